@@ -1,0 +1,59 @@
+"""The errors that a program raises while it is prepared or run, under TensorFlow's names."""
+
+__all__ = [
+    "FailedPreconditionError",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OpError",
+    "OutOfRangeError",
+    "ResourceExhaustedError",
+    "UnimplementedError",
+]
+
+
+class OpError(Exception):
+    """The base of all runtime errors.
+
+    Attributes:
+        node_def: The graph node at fault. There is no graph here, so the library passes `None`.
+        op: The operation at fault, likewise `None`.
+        message: What went wrong and what to do about it.
+    """
+
+    def __init__(self, node_def: object, op: object, message: str) -> None:
+        super().__init__(node_def, op, message)
+        self.node_def = node_def
+        self.op = op
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class FailedPreconditionError(OpError):
+    """The system is not in the state that the operation needs."""
+
+
+class InternalError(OpError):
+    """The program cannot be laid out on the configured IPUs."""
+
+
+class InvalidArgumentError(OpError):
+    """An argument does not suit the program or the device."""
+
+
+class NotFoundError(OpError):
+    """A variable, checkpoint or queue does not exist."""
+
+
+class OutOfRangeError(OpError):
+    """An infeed ran out of elements."""
+
+
+class ResourceExhaustedError(OpError):
+    """The program does not fit on the device."""
+
+
+class UnimplementedError(OpError):
+    """The program uses a combination that the runtime cannot run."""
