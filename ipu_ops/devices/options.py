@@ -1,0 +1,148 @@
+"""Every configuration option, as one table of dotted names, defaults and checks."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ipu_ops.devices import checks
+
+
+class SelectionOrder(enum.Enum):
+    """The order in which a program's shards take physical IPUs. It never changes results."""
+
+    AUTO = 0
+    ZIGZAG = 1
+    SNAKE = 2
+    HOOF = 3
+
+
+class ExecutionProfileType(enum.Enum):
+    """The detail of an execution report."""
+
+    NO_PROFILE = 0
+    DEVICE_PROFILE = 1
+    IPU_PROFILE = 2
+    TILE_PROFILE = 3
+
+
+class DeviceConnectionType(enum.Enum):
+    """When to attach to the hardware. A hint: emulated IPUs are always there."""
+
+    ALWAYS = 0
+    ON_DEMAND = 1
+    PRE_COMPILE = 2
+    NEVER = 3
+
+
+class Option(NamedTuple):
+    default: Any
+    check: checks.Check
+
+
+def _choice(default: enum.Enum) -> Option:
+    return Option(default, checks.member_of(type(default)))
+
+
+def _execution_profile(name: str, value: object) -> ExecutionProfileType:
+    if isinstance(value, ExecutionProfileType):
+        return value
+    if value is not None and not isinstance(value, bool):
+        raise checks.wrong_type(name, "True, False or an ExecutionProfileType", value)
+    return ExecutionProfileType.DEVICE_PROFILE if value else ExecutionProfileType.NO_PROFILE
+
+
+_OFF = Option(False, checks.flag)
+_ON = Option(True, checks.flag)
+_ZERO = Option(0, checks.size)
+_STRINGS = Option({}, checks.string_dict)
+
+OPTIONS: Mapping[str, Option] = {
+    "auto_select_ipus": Option([], checks.ipu_counts),
+    "select_ipus": Option([], checks.ipu_ids),
+    "jax_devices": Option(None, checks.optional(checks.jax_devices)),
+    "allow_recompute": _OFF,
+    "serialization_output_folder": Option("", checks.path),
+    "ipu_model.enforce_memory": _OFF,
+    "reports.profiling": _OFF,
+    "reports.enable_ipu_events": _OFF,
+    "reports.profile_execution": Option(ExecutionProfileType.NO_PROFILE, _execution_profile),
+    # The rest are hints: checked, stored and readable, with no effect on any program.
+    "selection_order": _choice(SelectionOrder.AUTO),
+    "compilation_poplar_options": _STRINGS,
+    "gcl_poplar_options": _STRINGS,
+    "convolutions.poplar_options": _STRINGS,
+    "device_connection.type": _choice(DeviceConnectionType.ALWAYS),
+    "device_connection.version": Option("", checks.text),
+    "device_connection.enable_remote_buffers": _OFF,
+    "experimental.always_rearrange_copies_on_the_host": _OFF,
+    "experimental.enable_prng_stability": _OFF,
+    "experimental.enable_remote_buffer_embedding": _OFF,
+    "experimental.multi_replica_distribution.process_count": _ZERO,
+    "experimental.multi_replica_distribution.process_index": _ZERO,
+    "floating_point_behaviour.inv": _OFF,
+    "floating_point_behaviour.div0": _OFF,
+    "floating_point_behaviour.oflo": _OFF,
+    "floating_point_behaviour.esr": _OFF,
+    "floating_point_behaviour.nanoo": _OFF,
+    "floating_point_behaviour.set_all": _OFF,
+    "io_tiles.num_io_tiles": _ZERO,
+    "io_tiles.place_ops_on_io_tiles": _OFF,
+    "io_tiles.available_memory_proportion": Option(0.9, checks.proportion),
+    "ipu_model.compile_ipu_code": _ON,
+    "ipu_model.tiles_per_ipu": _ZERO,
+    "ipu_model.version": Option("ipu2", checks.ipu_version),
+    "matmuls.clear_pass_type": _OFF,
+    "matmuls.poplar_options": _STRINGS,
+    "norms.use_stable_statistics": _OFF,
+    "norms.experimental.distributed_batch_norm_replica_group_size": Option(1, checks.count),
+    "optimizations.cholesky_block_size": _ZERO,
+    "optimizations.combine_embedding_lookups": _OFF,
+    "optimizations.combine_matmuls": _OFF,
+    "optimizations.enable_dynamic_slice_replacement": _ON,
+    "optimizations.enable_fast_math": _OFF,
+    "optimizations.enable_gather_simplifier": _ON,
+    "optimizations.enable_graph_convolution_caching": _ON,
+    "optimizations.enable_graph_outlining": _ON,
+    "optimizations.math.dot_strength": _ON,
+    "optimizations.math.fast": _OFF,
+    "optimizations.maximum_all_gather_buffer_size": _ZERO,
+    "optimizations.maximum_cross_replica_sum_buffer_size": _ZERO,
+    "optimizations.maximum_inter_ipu_copies_buffer_size": _ZERO,
+    "optimizations.maximum_reduce_many_buffer_size": _ZERO,
+    "optimizations.maximum_reduce_scatter_buffer_size": _ZERO,
+    "optimizations.maximum_send_recv_cluster_size": _ZERO,
+    "optimizations.merge_infeed_io_copies": _OFF,
+    "optimizations.merge_remote_buffers": _OFF,
+    "optimizations.minimum_remote_tensor_size": Option(128, checks.size),
+    "optimizations.prefetch_data_streams": _ON,
+    "optimizations.triangular_solve_expander_block_size": _ZERO,
+    "pooling.poplar_options": _STRINGS,
+    "reports.enable_poplar_serialized_graph": _OFF,
+    "reports.execution_poplar_options": _STRINGS,
+    "reports.graph_poplar_options": _STRINGS,
+    "reports.max_report_size": Option(0x10000000, checks.size),
+    "reports.report_directory": Option("", checks.path),
+    "reports.report_every_nth_execution": _ZERO,
+    "reports.use_poplar_cbor_report": _OFF,
+    "reports.use_poplar_text_report": _OFF,
+    "scheduling.algorithm": Option("", checks.text),
+    "scheduling.maximum_scheduler_lookahead_depth": Option(5, checks.size),
+    "scheduling.maximum_scheduler_search_space_size": Option(64, checks.size),
+    "slices.poplar_options": _STRINGS,
+}
+
+DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+
+# Options that ask for output. Ignoring one would leave its user waiting for what never comes.
+UNSUPPORTED: Mapping[str, str] = {
+    "reports.profile_execution": "Execution profiling",
+    "reports.profiling": "Profiling",
+    "reports.enable_ipu_events": "The event trace",
+    "ipu_model.enforce_memory": "Enforcing the IPU's memory limit",
+    "serialization_output_folder": "Saving compiled programs",
+}
+
+
+def checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Validates values by dotted name, and returns copies that share nothing with them."""
+    return {name: OPTIONS[name].check(name, value) for name, value in values.items()}

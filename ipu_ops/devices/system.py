@@ -1,0 +1,93 @@
+"""The process's emulated IPU system: the applied configuration and the devices that it names."""
+
+import copy
+import re
+
+import jax
+
+from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, lookup, require_config
+from ipu_ops.devices.options import DEFAULTS, UNSUPPORTED
+
+_DEVICE_NAME = re.compile(
+    r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
+    re.IGNORECASE,
+)
+_ONE_IPU = IPUConfig()
+
+_applied: IPUConfig | None = None
+
+
+def configure(config: IPUConfig) -> None:
+    """Applies a snapshot of `config`. If it is refused, the system stays as it was."""
+    global _applied
+    snapshot = copy.copy(require_config(config))
+    _check_applicable(snapshot)
+    # Compiled programs are tied to the active object, so an equal one must not replace it.
+    _applied = active_config() if snapshot == active_config() else snapshot
+
+
+def reset() -> None:
+    """Returns to the unconfigured system of one IPU."""
+    global _applied
+    _applied = None
+
+
+def is_configured() -> bool:
+    return _applied is not None
+
+
+def active_config() -> IPUConfig:
+    """The applied configuration, or a default one that means one IPU.
+
+    It is not a copy, so do not change it. It stays the same object for as long as equal
+    configurations are applied, which lets a cache test it with `is`.
+    """
+    return _ONE_IPU if _applied is None else _applied
+
+
+def ipu_count(ordinal: int) -> int:
+    """The number of IPUs in `/device:IPU:<ordinal>` under the active configuration."""
+    counts = ipu_counts(active_config())
+    if not 0 <= ordinal < len(counts):
+        raise ValueError(
+            f"There is no /device:IPU:{ordinal}: the system has {len(counts)} IPU device(s), "
+            "numbered from 0. To get more, give `auto_select_ipus` a list with one count per "
+            "device and call `configure_ipu_system`."
+        )
+    return counts[ordinal]
+
+
+def jax_devices() -> tuple[jax.Device, ...]:
+    """The JAX devices that the active configuration lets programs use."""
+    chosen = active_config().jax_devices
+    return tuple(chosen if isinstance(chosen, list) else jax.devices()[:chosen])
+
+
+def parse_device(name: str) -> int | None:
+    """The ordinal in an IPU device's name, or `None` if it names the CPU.
+
+    >>> [parse_device(name) for name in ("/device:IPU:1", "ipu:0", "/device:CPU:0", "cpu")]
+    [1, 0, None, None]
+    """
+    match = _DEVICE_NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        raise ValueError(
+            f"Expected a device name such as '/device:IPU:0' or 'cpu', but got {name!r}. "
+            "To choose the hardware that hosts the IPUs, set `IPUConfig.jax_devices`."
+        )
+    return int(match["ordinal"] or 0) if match["kind"].lower() == "ipu" else None
+
+
+def _check_applicable(config: IPUConfig) -> None:
+    """Checks what no single assignment can: options against each other and against the machine."""
+    ipu_counts(config)
+    check_reports(config)
+    if isinstance(config.jax_devices, int) and config.jax_devices > jax.device_count():
+        raise ValueError(
+            f"jax_devices={config.jax_devices}, but JAX has only {jax.device_count()} device(s). "
+            "Lower it or leave it None: any number of IPUs can share one device. On a CPU, "
+            "the environment variable JAX_NUM_CPU_DEVICES makes more."
+        )
+    for name, feature in UNSUPPORTED.items():
+        if lookup(config, name) != DEFAULTS[name]:
+            raise NotImplementedError(f"{feature} is not supported. Leave `{name}` unset.")

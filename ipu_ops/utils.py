@@ -1,0 +1,115 @@
+"""Functions that build a configuration, apply it and ask about the IPU system.
+
+>>> opts = create_ipu_config()
+>>> opts = auto_select_ipus(opts, [2, 4])
+>>> configure_ipu_system(opts)
+>>> get_num_of_ipus_in_device("/device:IPU:1")
+4
+>>> reset_ipu_configuration()
+"""
+
+import copy
+import os
+
+from ipu_ops.devices import (
+    DeviceConnectionType,
+    ExecutionProfileType,
+    IPUConfig,
+    SelectionOrder,
+    system,
+)
+from ipu_ops.devices.config import ipu_counts
+from ipu_ops.devices.functions import (
+    auto_select_ipus,
+    create_ipu_config,
+    select_ipus,
+    set_compilation_options,
+    set_convolution_options,
+    set_floating_point_behaviour_options,
+    set_gcl_options,
+    set_io_tile_options,
+    set_ipu_connection_type,
+    set_ipu_model_options,
+    set_matmul_options,
+    set_norm_options,
+    set_optimization_options,
+    set_pooling_options,
+    set_recomputation_options,
+    set_report_options,
+    set_serialization_options,
+)
+
+__all__ = [
+    "DeviceConnectionType",
+    "ExecutionProfileType",
+    "SelectionOrder",
+    "auto_select_ipus",
+    "configure_ipu_system",
+    "create_ipu_config",
+    "get_ipu_config",
+    "get_num_of_ipus_in_device",
+    "global_variables_initializer",
+    "move_variable_initialization_to_cpu",
+    "reset_ipu_configuration",
+    "running_on_ipu_model",
+    "select_ipus",
+    "set_compilation_options",
+    "set_convolution_options",
+    "set_floating_point_behaviour_options",
+    "set_gcl_options",
+    "set_io_tile_options",
+    "set_ipu_connection_type",
+    "set_ipu_model_options",
+    "set_matmul_options",
+    "set_norm_options",
+    "set_optimization_options",
+    "set_pooling_options",
+    "set_recomputation_options",
+    "set_report_options",
+    "set_serialization_options",
+]
+
+
+def configure_ipu_system(config: IPUConfig, device: str = "cpu") -> None:
+    """Applies a snapshot of `config`, replacing any other configuration. Variables survive.
+
+    Args:
+        config: From `IPUConfig()` or `create_ipu_config()`.
+        device: The host that does the configuring. Any valid device name gives the same result.
+    """
+    system.parse_device(device)
+    system.configure(config)
+
+
+def reset_ipu_configuration() -> None:
+    """Returns to the unconfigured system, which has one IPU. Variables survive."""
+    system.reset()
+
+
+def get_ipu_config() -> list[IPUConfig]:
+    """Copies of the applied configuration, one for each `/device:IPU:i`."""
+    if not system.is_configured():
+        raise RuntimeError("No IPU devices are configured. Call `configure_ipu_system` first.")
+    config = system.active_config()
+    return [copy.copy(config) for _ in ipu_counts(config)]
+
+
+def get_num_of_ipus_in_device(name: str) -> int:
+    """The number of IPUs in a device such as `"/device:IPU:0"`."""
+    ordinal = system.parse_device(name)
+    if ordinal is None:
+        raise ValueError(f"Expected an IPU device such as '/device:IPU:0', but got {name!r}.")
+    return system.ipu_count(ordinal)
+
+
+def running_on_ipu_model() -> bool:
+    """Whether `TF_POPLAR_FLAGS` now contains `--use_ipu_model`. The flag changes nothing else."""
+    return "--use_ipu_model" in os.environ.get("TF_POPLAR_FLAGS", "")
+
+
+def move_variable_initialization_to_cpu() -> None:
+    """Does nothing, and exists for ported programs: initializers never run as device code."""
+
+
+def global_variables_initializer() -> None:
+    """Does nothing, and exists for ported programs: a variable is initialized when it is made."""
