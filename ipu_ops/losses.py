@@ -1,0 +1,103 @@
+"""Losses that reduce a batch to one number, as `tf.losses` does.
+
+Each gives `sum(weights * losses)` divided by the number of losses whose weight is not zero, or 0
+if there are none. `weights` is a scalar, one number per example, or one per loss.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.nn.cross_entropy import (
+    as_float,
+    softmax_cross_entropy_with_logits,
+    sparse_softmax_cross_entropy_with_logits,
+)
+
+__all__ = ["mean_squared_error", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
+
+
+def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> jax.Array:
+    """Averages the squared differences, with no factor of one half.
+
+    >>> errors = [[1, 2], [3, 4]]
+    >>> print(mean_squared_error(jnp.zeros((2, 2)), errors))
+    7.5
+    >>> print(mean_squared_error(jnp.zeros((2, 2)), errors, weights=[[2], [0]]))
+    5.0
+    """
+    labels, predictions = match_shapes(as_float(labels), as_float(predictions))
+    weights = broadcast_weights(weights, labels.shape)
+    # Masking before the square keeps a missing (NaN) label out of the gradient too.
+    return _reduce(jnp.square(jnp.where(weights == 0, 0, predictions - labels)), weights)
+
+
+def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -> jax.Array:
+    """Averages the cross-entropy of `[..., classes]` logits against `[...]` class ids.
+
+    A label that is not one of the classes makes the loss NaN, unless its weight is zero:
+
+    >>> print(sparse_softmax_cross_entropy([1, -1], jnp.zeros((2, 2)), weights=[1, 0]))
+    0.6931472
+    """
+    return _reduce(sparse_softmax_cross_entropy_with_logits(labels, logits), weights)
+
+
+def softmax_cross_entropy(
+    onehot_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0
+) -> jax.Array:
+    """Averages the cross-entropy of `[..., classes]` logits against labels of the same shape.
+
+    `label_smoothing` is the share of each label's probability to spread over all classes.
+
+    >>> print(softmax_cross_entropy([[0, 1]], [[0, 0]], label_smoothing=0.5))
+    0.6931472
+    """
+    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}.")
+    labels = as_float(onehot_labels)
+    if labels.ndim:  # A scalar is refused below.
+        labels = labels * (1 - label_smoothing) + jnp.divide(label_smoothing, labels.shape[-1])
+    return _reduce(softmax_cross_entropy_with_logits(labels, logits), weights)
+
+
+def _reduce(losses: jax.Array, weights: Any) -> jax.Array:
+    weights = broadcast_weights(weights, losses.shape)
+    return weighted_sum(losses, weights) / jnp.maximum(jnp.count_nonzero(weights), 1)
+
+
+# The rules below are shared with the metrics, so that both read shapes and weights alike.
+
+
+def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Pairs labels with predictions, where NumPy would broadcast `[B, 1]` and `[B]` to `[B, B]`."""
+    if labels.shape == (*predictions.shape, 1):
+        return labels, predictions[..., None]
+    if predictions.shape == (*labels.shape, 1):
+        return labels[..., None], predictions
+    if labels.shape != predictions.shape:
+        raise ValueError(
+            "Labels and predictions must have the same shape, apart from a last axis of size 1, "
+            f"but got {labels.shape} and {predictions.shape}. Reshape one of them, or take "
+            "`argmax(-1)` of predictions that are class scores."
+        )
+    return labels, predictions
+
+
+def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Gives each element a weight. Axes line up from the left, so `[B]` is always per example."""
+    weights = as_float(1.0 if weights is None else weights)
+    rank = max(weights.ndim, len(shape))
+    given, wanted = ((*axes, *[1] * (rank - len(axes))) for axes in (weights.shape, shape))
+    if any(size not in (1, full) for size, full in zip(given, wanted, strict=True)):
+        raise ValueError(
+            f"Weights of shape {weights.shape} do not fit values of shape {shape}. Counting from "
+            "the first axis, each of their sizes must be 1 or that of the values."
+        )
+    return jnp.broadcast_to(weights.reshape(given), wanted).reshape(shape)
+
+
+def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Sums `weights * values`. A weight of zero leaves out its value, even one that is NaN."""
+    return jnp.sum(weights * jnp.where(weights == 0, 0, values))

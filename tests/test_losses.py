@@ -1,0 +1,57 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ipu_ops import losses
+
+
+@given(st.integers(0, 999), st.sampled_from([(), (3,), (3, 1), (1, 3), (3, 3), (3, 3, 1)]))
+def test_weighted_sum_over_the_count_of_nonzero_weights(seed, weights_shape):
+    rng = np.random.default_rng(seed)
+    weights = rng.integers(3, size=weights_shape)
+    full = np.ones((3, 3)) * weights.reshape((*weights_shape, 1, 1)[:2])
+    labels, logits = rng.integers(4, size=(3, 3)), rng.normal(size=(3, 3, 4))
+    onehot, logs = np.eye(4)[labels], logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    cases = [
+        (
+            losses.mean_squared_error(labels, logits[..., 0], weights),
+            (labels - logits[..., 0]) ** 2,
+        ),
+        (losses.sparse_softmax_cross_entropy(labels, logits, weights), -(onehot * logs).sum(-1)),
+        (
+            losses.softmax_cross_entropy(onehot.tolist(), logits, weights, label_smoothing=0.2),
+            -((0.8 * onehot + 0.05) * logs).sum(-1),
+        ),
+    ]
+    for loss, each in cases:
+        assert loss == pytest.approx((full * each).sum() / max(np.count_nonzero(full), 1), rel=1e-5)
+
+
+def test_a_column_pairs_with_a_vector():
+    assert losses.mean_squared_error([1, 2], [[1], [4]], [1, 3]) == 6
+    assert losses.mean_squared_error([[1], [2]], [1, 4], [[1], [3]]) == 6
+
+
+def test_narrow_types_do_not_overflow():
+    assert losses.mean_squared_error(np.uint8([200]), np.uint8([0])) == 40_000
+    assert losses.mean_squared_error(np.float16([0, 0]), np.float16([300, 300])) == 90_000
+
+
+def test_zero_weight_hides_a_missing_label_from_loss_and_gradient():
+    squared = jax.value_and_grad(lambda x: losses.mean_squared_error([1, np.nan], x, [1, 0]))
+    np.testing.assert_equal(jax.device_get(squared(jnp.zeros(2))), (1, [-2, 0]))
+    entropy = jax.grad(lambda x, w: losses.sparse_softmax_cross_entropy([0, -100], x, w))
+    np.testing.assert_allclose(entropy(jnp.zeros((2, 2)), [1, 0]), [[-0.5, 0.5], [0, 0]])
+    assert np.isnan(losses.sparse_softmax_cross_entropy([0, -100], jnp.zeros((2, 2))))
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"\(2, 1\) and \(2, 3\)"):
+        losses.mean_squared_error(np.zeros((2, 1)), np.zeros((2, 3)))
+    with pytest.raises(ValueError, match=r"Weights of shape \(3,\)"):
+        losses.mean_squared_error(np.zeros((2, 3)), np.zeros((2, 3)), np.ones(3))
+    with pytest.raises(ValueError, match="label_smoothing"):
+        losses.softmax_cross_entropy([[1, 0]], [[0, 0]], label_smoothing=2)
