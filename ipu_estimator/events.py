@@ -1,0 +1,155 @@
+"""Writes and reads the event files that TensorBoard shows.
+
+A file is a run of records: a length, its checksum, an `Event` protocol buffer, and its checksum.
+tensorboardX supplies the contents. Its own writer is not used, because that keeps a thread and an
+open file, and rewrites tags. It is imported on first use, to keep start-up short.
+"""
+
+import os
+import secrets
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+_HISTOGRAM_BUCKETS = 30
+
+
+class EventWriter:
+    """Appends summaries to one event file. Each can be read as soon as its method returns."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._file: Path | None = None
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+
+    def scalar(self, tag: str, value: Any, step: int) -> None:
+        """Writes one number as a `simple_value`."""
+        array = np.asarray(value, np.float64)
+        if array.size != 1:
+            raise ValueError(
+                f"The scalar summary {tag!r} needs one number, but got shape {array.shape}. "
+                "Reduce it, or write a histogram."
+            )
+        self._write(step, tag=tag, simple_value=array.item())
+
+    def histogram(self, tag: str, values: Any, step: int) -> None:
+        """Writes the distribution of the finite elements of `values`."""
+        from tensorboardX.summary import make_histogram
+
+        array = np.asarray(values, np.float64)
+        limit = float(np.finfo(np.float32).max)  # Keeps the sum of squares finite.
+        finite = array[np.isfinite(array)].clip(-limit, limit)
+        if not finite.size:
+            self._write(step, tag=tag, histo={"bucket_limit": [0], "bucket": [0]})
+            return
+        # Given a mere count, NumPy refuses values too close together to split that many ways.
+        edges = np.sort(np.linspace(finite.min(), finite.max(), _HISTOGRAM_BUCKETS + 1))
+        self._write(step, tag=tag, histo=make_histogram(finite, edges))
+
+    def image(self, tag: str, images: Any, step: int) -> None:
+        """Writes an `[H, W]` or `[H, W, C]` image, or an `[N, H, W, C]` batch as one grid.
+
+        Floats are clipped to [0, 1] and integers to [0, 255].
+        """
+        from tensorboardX.summary import image
+
+        pixels = _as_bytes(_as_image_batch(tag, np.asarray(images)))
+        self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
+
+    def _write(self, step: int, **value: Any) -> None:
+        record = _record(step=int(step), summary={"value": [value]})
+        with self._lock, self._current_file().open("ab") as file:
+            file.write(record)
+
+    def _current_file(self) -> Path:
+        """Starts a file on first use, after a deletion, and in a forked process."""
+        if self._file is None or self._process != os.getpid() or not self._file.exists():
+            self._directory.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names, so the time comes first.
+            file = self._directory / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
+            file.write_bytes(_record(file_version="brain.Event:2"))
+            self._file, self._process = file, os.getpid()
+        return self._file
+
+
+_writers: dict[Path, EventWriter] = {}
+
+
+def event_writer(directory: str | os.PathLike[str]) -> EventWriter:
+    """Creates `directory` and gives this process's one writer for it, however it is spelt."""
+    path = Path(directory).resolve()
+    path.mkdir(parents=True, exist_ok=True)
+    return _writers.setdefault(path, EventWriter(path))
+
+
+def summary_iterator(path: str | os.PathLike[str]) -> Iterator[Any]:
+    """Yields the `Event` protocol buffers in an event file.
+
+    Each has a `step` and a list `summary.value`, whose items have a `tag` and a `simple_value`,
+    `histo` or `image`. The first event only states the file's version, and its list is empty.
+    An incomplete last record, as a running or killed job leaves, ends the iteration.
+
+    Raises:
+        ValueError: A checksum is wrong.
+    """
+    from tensorboardX.proto.event_pb2 import Event
+
+    with Path(path).open("rb") as file:
+        while (length := _read_checked(file, _LENGTH.size)) is not None:
+            data = _read_checked(file, *_LENGTH.unpack(length))
+            if data is None:
+                return
+            yield Event.FromString(data)
+
+
+def _record(**fields: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = _LENGTH.pack(len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    from tensorboardX.record_writer import masked_crc32c
+
+    return _CHECKSUM.pack(masked_crc32c(data))
+
+
+def _read_checked(file: BinaryIO, size: int) -> bytes | None:
+    """Reads `size` bytes and their checksum, or gives `None` if the file ends first."""
+    start = file.tell()
+    chunk = file.read(size + _CHECKSUM.size)
+    if len(chunk) < size + _CHECKSUM.size:
+        return None
+    if chunk[size:] != _checksum(chunk[:size]):
+        raise ValueError(
+            f"{file.name} is corrupt, or is not an event file: the data at byte {start} does not "
+            "match its checksum."
+        )
+    return chunk[:size]
+
+
+def _as_image_batch(tag: str, images: np.ndarray) -> np.ndarray:
+    batch = np.atleast_3d(images)[None] if images.ndim in (2, 3) else images
+    if batch.ndim != 4 or batch.shape[-1] not in (1, 3, 4) or not batch.size:
+        raise ValueError(
+            f"The image summary {tag!r} needs a non-empty array of shape [H, W], [H, W, C] or "
+            f"[N, H, W, C], with C = 1, 3 or 4, but got {images.shape}. Give a batch of grey "
+            "images a last axis of size 1."
+        )
+    return batch
+
+
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+    scale = 1 if np.issubdtype(pixels.dtype, np.integer) else 255
+    levels = np.nan_to_num(pixels.astype(np.float64)).clip(0, 255 / scale) * scale
+    return levels.round().astype(np.uint8)
