@@ -38,6 +38,7 @@ from ipu_ops.devices.functions import (
     set_report_options,
     set_serialization_options,
 )
+from ipu_ops.program.randomness import reset_ipu_seed
 
 __all__ = [
     "DeviceConnectionType",
@@ -51,6 +52,7 @@ __all__ = [
     "global_variables_initializer",
     "move_variable_initialization_to_cpu",
     "reset_ipu_configuration",
+    "reset_ipu_seed",
     "running_on_ipu_model",
     "select_ipus",
     "set_compilation_options",

@@ -2,7 +2,10 @@ import os
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import ipu_ops
 
 settings.register_profile(
     "quick",
@@ -13,3 +16,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_system():
+    with ipu_ops.VariableStore():
+        yield
+    ipu_ops.utils.reset_ipu_configuration()
+
+
+@pytest.fixture(params=[1, 4], ids=["folded", "sharded"])
+def devices(request):
+    """The number of JAX devices: all replicas on one, or spread over four."""
+    return request.param

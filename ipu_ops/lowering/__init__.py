@@ -1,0 +1,1 @@
+"""Passes that turn a traced program, with its marker primitives, into plain JAX."""

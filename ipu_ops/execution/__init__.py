@@ -1,0 +1,1 @@
+"""Runs a traced program as compiled kernels, with the host moving data between them."""

@@ -1,0 +1,194 @@
+"""One compiled piece of a program, with buffers for its feeds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from ipu_ops.devices.layout import Layout
+from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.traffic import Port, Traffic
+from ipu_ops.lowering.bodies import Atom
+from ipu_ops.lowering.channels import Channels
+from ipu_ops.lowering.lower import Lowering
+from ipu_ops.lowering.replicas import Replicas
+from ipu_ops.lowering.variation import Variation
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a program runs, and which of its values have a leading replica axis there."""
+
+    layout: Layout
+    variation: Variation
+
+    def axis(self, atom: Atom) -> int | None:
+        return 0 if atom in self.variation else None
+
+    def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
+        """Passes a value from one variable to another, which may be the first to vary."""
+        if isinstance(source, Literal):
+            value = np.asarray(value, source.aval.dtype)
+        if destination in self.variation and source not in self.variation:
+            return self.spread(value)
+        return value
+
+    def convert_all(
+        self, values: Sequence[Any], sources: Sequence[Atom], destinations: Sequence[Atom]
+    ) -> list[Any]:
+        return list(map(self.convert, values, sources, destinations))
+
+    def spread(self, value: Any) -> Any:
+        """Gives each replica a copy."""
+        return jnp.broadcast_to(value, (self.layout.replicas, *jnp.shape(value)))
+
+
+class Supply(NamedTuple):
+    """Elements peeked from an infeed: how many, and their stacked leaves."""
+
+    elements: int
+    leaves: list[np.ndarray]
+
+
+class Kernel:
+    """Compiles `fn(lowering, *inputs)` for all replicas, on first use.
+
+    Args:
+        inputs, outputs: Variables with the types and the variation of `fn`'s own.
+        traffic: The most that `fn` moves through its feeds.
+        donated: The positions of the inputs whose buffers the outputs may take over.
+        commits: The position of each cell's new value among the outputs.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., list[Any]],
+        inputs: Sequence[Atom],
+        outputs: Sequence[Atom],
+        *,
+        target: Target,
+        traffic: Traffic,
+        donated: Collection[int],
+        commits: Mapping[int, int],
+    ) -> None:
+        self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
+        self._donated, self._commits = sorted(donated), commits
+        self._layout, self._traffic = target.layout, traffic
+        self._shardings = [self._layout.sharding(target.axis(var)) for var in inputs]
+        capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
+        self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
+        self._outfeeds = {port: n for port, n in capacities.items() if port.keep is not None}
+
+    def __call__(
+        self,
+        run: Run,
+        args: Sequence[Any],
+        supplies: Mapping[int, Supply],
+        *,
+        dequeues: Mapping[int, int] | None,
+        may_starve: bool = False,
+    ) -> list[Any]:
+        """Runs once, stores the cells, and settles with the feeds.
+
+        Args:
+            dequeues: How often each infeed will be read, if the host knows. It can then move the
+                infeeds on while the device is still busy.
+            may_starve: Whether the kernel could read past a supply. If it does, its work is
+                thrown away and the infeed's error is raised.
+        """
+        executable = self.executable
+        args = list(map(_placed, args, self._shardings))
+        buffers = {
+            port.feed: self._pad(supplies[port.feed], n) for port, n in self._infeeds.items()
+        }
+        with STATE_LOCK:
+            if may_starve or not run.is_alone():
+                for position in self._donated:
+                    args[position] = jnp.copy(args[position])
+            outputs, counts, outfeeds = executable(*args, buffers)
+            if may_starve:
+                self._check_supplies(run, supplies, counts)
+            for cell, position in self._commits.items():
+                varies = self._outputs[position] in self._target.variation
+                run.commit(cell, Stored(outputs[position], varies))
+        for feed in supplies:
+            steps = int(counts[feed]) if dequeues is None else dequeues[feed]
+            run.feeds[feed].advance(steps * self._layout.replicas)
+        for feed, leaves in outfeeds.items():
+            if entries := int(counts[feed]):
+                run.feeds[feed].receive([np.array(np.asarray(leaf)[:entries]) for leaf in leaves])
+        if self._traffic.prints:
+            jax.block_until_ready(counts)
+        return outputs
+
+    def _check_supplies(self, run: Run, supplies: Mapping[int, Supply], counts: Any) -> None:
+        for feed, supply in supplies.items():
+            needed = int(counts[feed]) * self._layout.replicas
+            if needed > supply.elements:
+                run.feeds[feed].require(supply.elements, needed=needed, consumed=0)
+
+    def _pad(self, supply: Supply, capacity: int) -> list[np.ndarray]:
+        """Shapes leaves as `[capacity, replicas, ...]`. The rows that are added are never used."""
+        replicas = self._layout.replicas
+        steps = supply.elements // replicas
+        buffers = []
+        for leaf in supply.leaves:
+            rows = leaf[: steps * replicas].reshape(steps, replicas, *leaf.shape[1:])
+            if steps < capacity:
+                rows, used = np.zeros((capacity, *rows.shape[1:]), rows.dtype), rows
+                rows[:steps] = used
+            buffers.append(rows)
+        return buffers
+
+    @functools.cached_property
+    def executable(self) -> jax.stages.Compiled:
+        layout, target = self._layout, self._target
+        replicas = Replicas(layout)
+        input_axes = tuple(map(target.axis, self._inputs))
+        output_axes = list(map(target.axis, self._outputs))
+
+        def on_device(*args: Any) -> Any:
+            *inputs, infeeds = args
+
+            def on_replica(*inputs: Any) -> Any:
+                outfeeds = _buffers(self._outfeeds, replicas.fold, jnp.zeros)
+                channels = Channels(replicas, infeeds, outfeeds)
+                outputs = self._fn(Lowering(layout, target.variation, channels), *inputs)
+                return outputs, channels.counts, channels.outfeeds
+
+            return replicas.over_fold(on_replica, input_axes, (output_axes, None, None))(*inputs)
+
+        axes = (*input_axes, 1), (output_axes, None, 1)
+        in_shardings, out_shardings = jax.tree.map(
+            layout.sharding, axes, is_leaf=lambda axis: axis is None
+        )
+        jitted = jax.jit(
+            replicas.over_devices(on_device, *axes),
+            in_shardings=in_shardings,
+            out_shardings=out_shardings,
+            donate_argnums=self._donated,
+        )
+        infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)
+        return jitted.lower(*map(self._abstract, self._inputs), infeeds).compile()
+
+    def _abstract(self, var: Atom) -> jax.ShapeDtypeStruct:
+        copies = (self._layout.replicas,) if var in self._target.variation else ()
+        return jax.ShapeDtypeStruct((*copies, *var.aval.shape), var.aval.dtype)
+
+
+def _buffers(ports: Mapping[Port, int], replicas: int, make: Callable[..., Any]) -> Any:
+    return {
+        port.feed: [make((capacity, replicas, *aval.shape), aval.dtype) for aval in port.avals]
+        for port, capacity in ports.items()
+    }
+
+
+def _placed(value: Any, sharding: jax.sharding.Sharding) -> Any:
+    if isinstance(value, jax.Array) and value.sharding != sharding:
+        return jax.device_put(value, sharding)
+    return value

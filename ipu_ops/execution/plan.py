@@ -1,0 +1,154 @@
+"""Cuts a body into the steps that the host drives.
+
+Most of a program is one `Segment`. A loop with feeds is a `Loop`, whose buffers stay within the
+budget however long it is. Only when an inner loop's feeds are too much for one kernel does the
+host enter the loop or the branch around it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ipu_ops import errors
+from ipu_ops.execution import traffic
+from ipu_ops.execution.kernel import Target
+from ipu_ops.execution.run import Run
+from ipu_ops.execution.steps import Loop, Piece, Segment
+from ipu_ops.execution.traffic import Traffic
+from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
+from ipu_ops.lowering.interpreter import Env, lookup
+from ipu_ops.lowering.primitives import assign_p, branch_p, loop_p
+
+Step: TypeAlias = Callable[[Run, Env], None]
+StepType: TypeAlias = Callable[[Piece, Target], Step]
+
+
+class Plan:
+    """Runs a body.
+
+    Args:
+        cells: The cells whose new values are stored along the way.
+        owned: The inputs that hold a cell's old value for the last time, and may be donated.
+    """
+
+    def __init__(
+        self, body: Body, target: Target, cells: Collection[int], owned: Mapping[int, Var]
+    ) -> None:
+        self._body, self._target = body, target
+        self.steps: list[Step] = []
+        cuts = list(_cut(body.eqns, target.layout.replicas))
+        last_use = {var: i for i, (_, eqns) in enumerate(cuts) for var in free_variables(eqns)}
+        last_use |= dict.fromkeys(variables(body.outvars), len(cuts))
+        holders = dict(owned)
+        for i, (step_type, eqns) in enumerate(cuts):
+            live = {var for var, last in last_use.items() if last > i}
+            written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
+            spent = {c: old for c, old in holders.items() if c in written and old not in live}
+            self.steps.append(step_type(Piece(eqns, live, written, spent), target))
+            # After a host-driven step, two variables may hold one buffer.
+            holders = holders | written if owned and step_type in (Segment, Loop) else {}
+
+    def __call__(self, run: Run, args: Sequence[Any], receivers: Sequence[Atom]) -> list[Any]:
+        """Returns the body's results, in the form that the `receivers` hold values."""
+        env = dict(zip(self._body.invars, args, strict=True))
+        for step in self.steps:
+            step(run, env)
+        outvars = self._body.outvars
+        return self._target.convert_all(lookup(env, outvars), outvars, receivers)
+
+
+class HostLoop:
+    """Runs a plan for each iteration of a loop."""
+
+    def __init__(self, piece: Piece, target: Target) -> None:
+        (self._eqn,) = piece.eqns
+        self._target = target
+        self._body, self._form = self._eqn.params["body"], self._eqn.params["form"]
+        if self._form.conditional:
+            _require_uniform(self._eqn.outvars[0], target)
+        self._dequeues = Traffic.of(self._body.eqns).dequeues
+        self._plan = Plan(self._body, target, piece.written, owned={})
+
+    def __call__(self, run: Run, env: Env) -> None:
+        eqn, form = self._eqn, self._form
+        operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
+        stop, constants, carry = form.split(operands)
+        for index in range(int(stop)):
+            if form.conditional and not carry[0]:
+                break
+            if form.drain and index % form.drain == 0 and not self._has_data(run):
+                break
+            carry = self._plan(run, [np.int32(index), *constants, *carry], eqn.outvars)
+        env.update(zip(eqn.outvars, carry, strict=True))
+
+    def _has_data(self, run: Run) -> bool:
+        feed, uses = next(iter(self._dequeues.items()))
+        needed = self._form.drain * uses * self._target.layout.replicas
+        return run.feeds[feed].peek(needed, needed)[0] == needed
+
+
+class HostBranch:
+    """Reads a predicate, and runs the plan of one side."""
+
+    def __init__(self, piece: Piece, target: Target) -> None:
+        (self._eqn,) = piece.eqns
+        self._target = target
+        _require_uniform(self._eqn.invars[0], target)
+        self._plans = [Plan(body, target, (), owned={}) for body in self._eqn.params["branches"]]
+
+    def __call__(self, run: Run, env: Env) -> None:
+        eqn = self._eqn
+        predicate, *operands = lookup(env, eqn.invars)
+        side = bool(predicate)
+        invars = eqn.params["branches"][side].invars
+        args = self._target.convert_all(operands, eqn.invars[1:], invars)
+        env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
+
+
+def _cut(eqns: Sequence[JaxprEqn], replicas: int) -> Iterator[tuple[StepType, list[JaxprEqn]]]:
+    straight: list[JaxprEqn] = []
+    for eqn in eqns:
+        step_type = _step_type(eqn, replicas)
+        if step_type is Segment:
+            straight.append(eqn)
+            continue
+        if straight:
+            yield Segment, straight
+        yield step_type, [eqn]
+        straight = []
+    if straight:
+        yield Segment, straight
+
+
+def _step_type(eqn: JaxprEqn, replicas: int) -> StepType:
+    if eqn.primitive not in (loop_p, branch_p):
+        return Segment
+    inside = [inner for body in inner_bodies(eqn) for inner in body.eqns]
+    is_divisible = any(
+        inner.primitive is loop_p and Traffic.of([inner]).nbytes(replicas) for inner in walk(inside)
+    )
+    if is_divisible and Traffic.of(inside).nbytes(replicas) > traffic.BUDGET:
+        return HostLoop if eqn.primitive is loop_p else HostBranch
+    return Loop if eqn.primitive is loop_p and Traffic.of([eqn]).nbytes(replicas) else Segment
+
+
+def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
+    for eqn in eqns:
+        if eqn.primitive is assign_p:
+            yield eqn.params["cell"], eqn.outvars[0]
+        elif eqn.primitive is loop_p:
+            yield from zip(eqn.params["form"].cells[::-1], eqn.outvars[::-1], strict=False)
+
+
+def _require_uniform(predicate: Atom, target: Target) -> None:
+    if predicate in target.variation:
+        raise errors.UnimplementedError(
+            None,
+            None,
+            "A condition that differs between replicas encloses a loop whose feeds have no bound "
+            f"or exceed {traffic.BUDGET >> 20} MiB. Make the condition the same on all replicas, "
+            "for example with `cross_replica_sum`, or give the inner loop fewer iterations "
+            "(`maximum_iterations` for a `while_loop`).",
+        )

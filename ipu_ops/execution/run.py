@@ -1,0 +1,84 @@
+"""What a running program sees of the host: its feeds and its cells."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+STATE_LOCK = threading.RLock()
+"""Held from the donation of a cell's buffer until its new value is stored, and to read one."""
+
+
+class Stored(NamedTuple):
+    """A cell's value. If `per_replica`, the array has a leading axis of one copy per replica."""
+
+    array: Any
+    per_replica: bool = False
+
+    @property
+    def copies(self) -> int | None:
+        """The number of replicas that it was made for, if they have a copy each."""
+        return len(self.array) if self.per_replica else None
+
+    @property
+    def first(self) -> Any:
+        """Replica 0's value."""
+        return self.array[0] if self.per_replica else self.array
+
+
+class Source(Protocol):
+    """The host's end of an infeed. Nothing is consumed until `advance`."""
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        """Stacks the next `count` elements, or fewer if the data ends or, past `at_least`, lags."""
+
+    def advance(self, count: int) -> None: ...
+
+    def stalled(self, offset: int) -> bool:
+        """Whether it is too soon to say what lies `offset` elements ahead."""
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        """Raises the reason why no usable element lies `offset` elements ahead, if none does."""
+
+
+class Sink(Protocol):
+    """The host's end of an outfeed."""
+
+    def receive(self, leaves: list[np.ndarray]) -> None:
+        """Takes entries as leaves of shape `[entries, replicas, ...]`."""
+
+
+@dataclasses.dataclass
+class Run:
+    """One call of a program.
+
+    Attributes:
+        feeds: A `Source` or a `Sink` for each feed's index.
+        commit: Stores a cell's new value. It is called after each kernel, so that an error
+            leaves the cells as they were after the last one.
+    """
+
+    feeds: Mapping[int, Any]
+    commit: Callable[[int, Stored], None]
+
+    _in_flight: ClassVar[int] = 0
+
+    @classmethod
+    @contextlib.contextmanager
+    def counted(cls) -> Iterator[None]:
+        """Spans a run, from before it reads its cells."""
+        with STATE_LOCK:
+            cls._in_flight += 1
+        try:
+            yield
+        finally:
+            with STATE_LOCK:
+                cls._in_flight -= 1
+
+    @classmethod
+    def is_alone(cls) -> bool:
+        """Whether no other thread is running a program, and so may be holding a cell's buffer."""
+        return cls._in_flight <= 1

@@ -1,0 +1,154 @@
+"""The two steps that call a kernel: a straight run of equations, and a loop cut into chunks."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ipu_ops.execution import traffic
+from ipu_ops.execution.kernel import Kernel, Supply, Target
+from ipu_ops.execution.run import Run
+from ipu_ops.execution.traffic import Traffic
+from ipu_ops.lowering.bodies import Body, free_variables, variables
+from ipu_ops.lowering.interpreter import Env, lookup
+from ipu_ops.lowering.lower import Lowering
+
+_OPEN_ENDED_CHUNK = 64  # How many iterations a loop of unknown length reads ahead.
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Consecutive equations of a body, and how they stand to the rest of it.
+
+    Attributes:
+        live: The variables that are used after them.
+        written: The variable that holds each cell's new value.
+        spent: The variable that held each written cell's old value, where nothing else needs it.
+    """
+
+    eqns: Sequence[JaxprEqn]
+    live: Collection[Var]
+    written: Mapping[int, Var]
+    spent: Mapping[int, Var]
+
+
+class Segment:
+    """Runs equations in one kernel call."""
+
+    def __init__(self, piece: Piece, target: Target) -> None:
+        self._replicas = target.layout.replicas
+        self._traffic = Traffic.of(piece.eqns)
+        wanted = {*piece.live, *piece.written.values()}
+        outputs = [var for eqn in piece.eqns for var in eqn.outvars if var in wanted]
+        self._body = body = Body(free_variables(piece.eqns), piece.eqns, outputs)
+        reusable = {
+            old
+            for cell, old in piece.spent.items()
+            if target.axis(old) == target.axis(piece.written[cell])
+        }
+        positions = {var: i for i, var in enumerate(outputs)}
+        self.kernel = Kernel(
+            lambda lowering, *args: lowering.run(body, args),
+            body.invars,
+            outputs,
+            target=target,
+            traffic=self._traffic,
+            donated=[i for i, var in enumerate(body.invars) if var in reusable],
+            commits={cell: positions[var] for cell, var in piece.written.items()},
+        )
+
+    def __call__(self, run: Run, env: Env) -> None:
+        dequeues, exact = self._traffic.dequeues, self._traffic.exact
+        supplies, is_short = {}, False
+        for feed, uses in dequeues.items():
+            needed = uses * self._replicas
+            supplies[feed] = supply = Supply(*run.feeds[feed].peek(needed, needed))
+            is_short |= supply.elements < needed
+            if exact and supply.elements < needed:
+                run.feeds[feed].require(supply.elements, needed=needed, consumed=0)
+        args = [env[var] for var in self._body.invars]
+        results = self.kernel(
+            run, args, supplies, dequeues=dequeues if exact else None, may_starve=is_short
+        )
+        env.update(zip(self._body.outvars, results, strict=True))
+
+
+class Loop:
+    """Runs a loop with feeds, as many iterations in each kernel call as the budget allows.
+
+    The kernel takes its range of iterations as arguments, so one compilation serves every chunk.
+    """
+
+    def __init__(self, piece: Piece, target: Target) -> None:
+        (eqn,) = piece.eqns
+        self._eqn, self._target = eqn, target
+        self._body, self._form = body, form = eqn.params["body"], eqn.params["form"]
+        self._once = Traffic.of(body.eqns)
+        self._dequeues = self._once.dequeues
+        self._unit = form.drain or 1
+        affordable = int(traffic.BUDGET // self._once.nbytes(target.layout.replicas))
+        chunk = min(affordable, form.bound or _OPEN_ENDED_CHUNK)
+        self._chunk = max(1, chunk // self._unit) * self._unit
+
+        def run_chunk(lowering: Lowering, start: Any, *operands: Any) -> list[Any]:
+            index, carry = lowering.loop(eqn, start, *operands)
+            return [index, *carry]
+
+        index = body.invars[0]
+        inputs, outputs = [index, *body.invars], [index, *eqn.outvars]
+        from_end = {cell: len(form.cells) - i for i, cell in enumerate(form.cells)}
+        operands = list(variables(eqn.invars))
+        self.kernel = Kernel(
+            run_chunk,
+            inputs,
+            outputs,
+            target=target,
+            traffic=self._once.times(self._chunk),
+            donated=[
+                len(inputs) - from_end[cell]
+                for cell, old in piece.spent.items()
+                if eqn.invars[-from_end[cell]] is old and operands.count(old) == 1
+            ],
+            commits={cell: len(outputs) - from_end[cell] for cell in piece.written},
+        )
+
+    def __call__(self, run: Run, env: Env) -> None:
+        eqn, form = self._eqn, self._form
+        operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
+        stop, constants, carry = form.split(operands)
+        index, stop = 0, int(stop)
+        while index < stop and (not form.conditional or np.any(np.asarray(carry[0]))):
+            supplies, count = self._gather(run, index, stop)
+            if not count and form.drain:
+                break
+            starving, count = not count, count or 1
+            is_known = self._once.exact and not form.conditional
+            reached, *carry = self.kernel(
+                run,
+                [np.int32(index), np.int32(index + count), *constants, *carry],
+                supplies,
+                dequeues={f: n * count for f, n in self._dequeues.items()} if is_known else None,
+                may_starve=starving,
+            )
+            index = int(reached) if form.conditional else index + count
+        env.update(zip(eqn.outvars, carry, strict=True))
+
+    def _gather(self, run: Run, index: int, stop: int) -> tuple[dict[int, Supply], int]:
+        """Peeks at the next chunk's data, and says how many iterations it is sure to feed."""
+        count, supplies = min(self._chunk, stop - index), {}
+        for position, (feed, uses) in enumerate(self._dequeues.items()):
+            source, each = run.feeds[feed], uses * self._target.layout.replicas
+            wanted = count * each
+            supplies[feed] = supply = Supply(*source.peek(wanted, min(wanted, self._unit * each)))
+            if supply.elements == wanted:
+                continue
+            count = supply.elements // (self._unit * each) * self._unit
+            may_end = self._form.drain and position == 0
+            may_stop_first = self._form.conditional and count > 0
+            is_fatal = self._once.exact and not may_end and not may_stop_first
+            if is_fatal and not source.stalled(supply.elements):
+                needed = (index + 1 if self._form.conditional else stop) * each
+                source.require(supply.elements, needed=needed, consumed=index * each)
+        return supplies, count

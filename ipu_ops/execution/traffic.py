@@ -1,0 +1,91 @@
+"""How much data a piece of program can move through its feeds."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from jax.extend.core import JaxprEqn
+
+from ipu_ops.lowering.primitives import Keep, branch_p, dequeue_p, enqueue_p, loop_p, print_p
+
+BUDGET = 16 * 2**20
+"""The bytes of feed buffers that one run of a kernel may use, unless a single step needs more."""
+
+_ELEMENT_OVERHEAD = 2048  # The host's cost of holding an element, however small it is.
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """One feed as a program uses it. `keep` is `None` for an infeed."""
+
+    feed: int
+    avals: tuple[Any, ...]
+    keep: Keep | None
+
+    @property
+    def is_buffered(self) -> bool:
+        """Whether each use takes a place of its own."""
+        return self.keep in (None, Keep.ALL)
+
+    @property
+    def nbytes(self) -> int:
+        return max(_ELEMENT_OVERHEAD, sum(aval.size * aval.dtype.itemsize for aval in self.avals))
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """The most uses of each port by one replica, which is infinite if there is no bound.
+
+    Attributes:
+        exact: Whether every run dequeues just that many elements.
+        prints: Whether it may also print.
+    """
+
+    uses: Counter[Port]
+    exact: bool = True
+    prints: bool = False
+
+    @classmethod
+    def of(cls, eqns: Iterable[JaxprEqn]) -> Self:
+        parts = [part for eqn in eqns if (part := cls._of_one(eqn))]
+        uses = sum((part.uses for part in parts), Counter())
+        return cls(uses, all(part.exact for part in parts), any(part.prints for part in parts))
+
+    @classmethod
+    def _of_one(cls, eqn: JaxprEqn) -> Self | None:
+        if eqn.primitive is dequeue_p:
+            return cls(Counter([Port(eqn.params["feed"], _avals(eqn.outvars), None)]))
+        if eqn.primitive is enqueue_p:
+            return cls(Counter([Port(eqn.params["feed"], _avals(eqn.invars), eqn.params["keep"])]))
+        if eqn.primitive is print_p:
+            return cls(Counter(), prints=True)
+        if eqn.primitive is branch_p:
+            false, true = (cls.of(body.eqns) for body in eqn.params["branches"])
+            same = false.exact and true.exact and false.dequeues == true.dequeues
+            return cls(false.uses | true.uses, same, false.prints or true.prints)
+        if eqn.primitive is loop_p:
+            form, once = eqn.params["form"], cls.of(eqn.params["body"].eqns)
+            total = once.times(math.inf if form.bound is None else form.bound)
+            exact = once.exact and not (form.conditional and once.dequeues)
+            return dataclasses.replace(total, exact=exact)
+        return None
+
+    def times(self, factor: Any) -> Self:
+        uses = Counter({port: count * factor for port, count in self.uses.items()})
+        return dataclasses.replace(self, uses=uses)
+
+    @property
+    def dequeues(self) -> dict[int, int]:
+        """The uses of each infeed."""
+        return {port.feed: count for port, count in self.uses.items() if port.keep is None}
+
+    def nbytes(self, replicas: int) -> float:
+        """The size of the buffers that grow with the traffic."""
+        ports = (port for port in self.uses if port.is_buffered)
+        return replicas * sum(port.nbytes * self.uses[port] for port in ports)
+
+
+def _avals(atoms: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(atom.aval for atom in atoms)

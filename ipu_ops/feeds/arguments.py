@@ -1,0 +1,53 @@
+"""The queues' constructors, which take the arguments of either Graphcore era."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ipu_ops import errors
+
+_LIMITS = {
+    "device_ordinal": (0, None),
+    "prefetch_depth": (0, 255),
+    "replication_factor": (1, None),
+    "buffer_depth": (1, None),
+    "data_to_prefetch": (1, None),
+    "io_batch_size": (1, None),
+}
+
+
+def queue_options(
+    args: Sequence[Any], kwargs: Mapping[str, Any], *, old: Sequence[str], new: Sequence[str]
+) -> dict[str, Any]:
+    """Names and checks the options that were given. A leading string means the old order."""
+    order = old if args and isinstance(args[0], str) else new
+    others = [name for name in dict.fromkeys([*old, *new]) if name not in order]
+    parameter: Callable[..., inspect.Parameter] = inspect.Parameter
+    signature = inspect.Signature(
+        [parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in order]
+        + [parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in others]
+    )
+    given = signature.bind(*args, **kwargs).arguments
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in options.keys() & _LIMITS.keys():
+        _check_range(name, options[name], *_LIMITS[name])
+    return options
+
+
+def check_replication_factor(given: int | None, replicas: int, queue: str) -> None:
+    if given not in (None, replicas):
+        raise errors.FailedPreconditionError(
+            None,
+            None,
+            f"{queue} has replication_factor={given}, but the program has {replicas} replicas. "
+            "Leave the argument out, and it is inferred.",
+        )
+
+
+def _check_range(name: str, value: Any, low: int, high: int | None) -> None:
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not is_integer or value < low or (high is not None and value > high):
+        expected = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"`{name}` must be an integer {expected}, got {value!r}.")

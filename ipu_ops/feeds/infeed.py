@@ -1,0 +1,179 @@
+"""The queue that feeds a dataset to a running program."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops import errors
+from ipu_ops.feeds.arguments import check_replication_factor, queue_options
+from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher, check_source
+from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.program.frames import Feed, current_frame, require_frame
+from ipu_ops.program.loops import spread
+from ipu_ops.program.values import Op
+
+
+class IPUInfeedQueue:
+    """Feeds a dataset to device code, reading ahead on a background thread.
+
+    Step t of replica r gets element `t * replicas + r`. The position lasts over loops, programs
+    and runs, and reading ahead never loses an element.
+
+    >>> from ipu_ops import Dataset, compile, repeat
+    >>> queue = IPUInfeedQueue(Dataset.range(100))
+    >>> compile(lambda: repeat(4, lambda total, x: total + x, [0], queue))
+    [array(6, dtype=int32)]
+
+    The arguments after `dataset` are `(device_ordinal, prefetch_depth, optimise_latency)`, or in
+    the older form `(feed_name, device_ordinal, replication_factor, data_to_prefetch,
+    prefetch_depth)`. A `replication_factor` is checked against the program. The others are labels
+    and hints.
+
+    Args:
+        dataset: A `Dataset`, or any iterable of nests of arrays.
+    """
+
+    def __init__(self, dataset: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        options = queue_options(
+            args,
+            kwargs,
+            old=(
+                "feed_name",
+                "device_ordinal",
+                "replication_factor",
+                "data_to_prefetch",
+                "prefetch_depth",
+            ),
+            new=("device_ordinal", "prefetch_depth", "optimise_latency"),
+        )
+        check_source(dataset)
+        self._dataset = dataset
+        self._label = f"Infeed {options['feed_name']!r}" if "feed_name" in options else "The infeed"
+        self._replication_factor = options.get("replication_factor")
+        self._replicas: int | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._is_deleted = False
+        self._dequeued = False
+
+    @property
+    def initializer(self) -> Op:
+        """Reading this starts the queue from the first element. It is optional the first time."""
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+        self._prefetcher, self._is_deleted = Prefetcher(self._dataset), False
+        return Op()
+
+    @property
+    def deleter(self) -> Op:
+        """Reading this stops the queue's thread and frees what it has read ahead."""
+        if self._prefetcher is None:
+            raise errors.NotFoundError(
+                None, None, f"{self._label} is not running, so there is nothing to delete."
+            )
+        self._prefetcher.close()
+        self._prefetcher, self._is_deleted = None, True
+        return Op()
+
+    @property
+    def number_of_tuple_elements(self) -> int:
+        """How many arguments an element supplies to a loop body."""
+        spec = self._reader().spec
+        args, keywords = spread(spec.tree.unflatten(spec.leaves))
+        return len(args) + len(keywords)
+
+    @property
+    def dequeued(self) -> bool:
+        """Whether any program has read from the queue."""
+        return self._dequeued
+
+    def get_next(self) -> NoReturn:
+        raise ValueError(
+            "An infeed has no `get_next`. Pass it as the `infeed_queue` of `repeat`, or call "
+            "`next(queue)` in device code."
+        )
+
+    def _dequeue(self) -> Any:
+        """Returns the next element, in device code."""
+        require_frame("Reading an infeed")
+        self._dequeued = True
+        spec = self._reader().spec
+        return dequeue(self, _QueueFeed(self, spec), spec)
+
+    def __next__(self) -> Any:
+        return self._dequeue()
+
+    def _reader(self, replicas: int | None = None) -> Prefetcher:
+        """The running queue, checked against a program's replica count if one is given."""
+        if replicas is not None:
+            check_replication_factor(self._replication_factor, replicas, self._label)
+            if self._replicas not in (None, replicas):
+                raise errors.FailedPreconditionError(
+                    None,
+                    None,
+                    f"{self._label} feeds a program with {self._replicas} replicas, so it cannot "
+                    f"also feed one with {replicas}. Make a queue for each.",
+                )
+            self._replicas = replicas
+        if self._is_deleted:
+            raise errors.FailedPreconditionError(
+                None, None, f"{self._label} was deleted. Read its `initializer` to start it again."
+            )
+        if self._prefetcher is None:
+            self._prefetcher = Prefetcher(self._dataset)
+        return self._prefetcher
+
+
+def dequeue(queue: object, feed: Feed, spec: ElementSpec) -> Any:
+    """Adds the reading of one element to the program."""
+    frame = current_frame()
+    assert frame is not None
+    frame.require_innermost("read an infeed")
+    avals = tuple(ShapedArray(leaf.shape, leaf.dtype) for leaf in spec.leaves)
+    index = frame.tracing.feed_index(queue, feed)
+    return spec.tree.unflatten(dequeue_p.bind(feed=index, avals=avals))
+
+
+@dataclasses.dataclass(frozen=True)
+class Elements:
+    """The `Source` of a prefetcher's elements, for as long as they have one spec."""
+
+    prefetcher: Prefetcher
+    spec: ElementSpec
+    label: str = "The infeed"
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        return self.prefetcher.peek(count, self.spec, at_least)
+
+    def advance(self, count: int) -> None:
+        self.prefetcher.advance(count)
+
+    def stalled(self, offset: int) -> bool:
+        return self.prefetcher.stalled(offset)
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        found = self.prefetcher.spec_at(offset)
+        if found is None:
+            raise errors.OutOfRangeError(
+                None,
+                None,
+                f"{self.label} ran out: the program needs {needed} elements, and "
+                f"{consumed + offset} were available. Repeat the dataset, run fewer iterations, or "
+                "read the queue's `initializer` to start it again.",
+            )
+        if found != self.spec:
+            raise ValueError(
+                f"{self.label} needs elements of one static shape, {self.spec}, but met {found}. "
+                "If that is a short last batch, use `batch(..., drop_remainder=True)`."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _QueueFeed:
+    queue: IPUInfeedQueue
+    spec: ElementSpec
+
+    def connect(self, replicas: int) -> Elements:
+        return Elements(self.queue._reader(replicas), self.spec, self.queue._label)

@@ -1,0 +1,201 @@
+"""The queue that carries values out of a running program."""
+
+import dataclasses
+import enum
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from ipu_ops import errors
+from ipu_ops.feeds.arguments import check_replication_factor, queue_options
+from ipu_ops.lowering.primitives import Keep, enqueue_p
+from ipu_ops.program.frames import Feed, current_frame, require_frame
+from ipu_ops.program.values import HostArray, Op, as_arrays, is_key
+
+
+class IPUOutfeedMode(enum.Enum):
+    """Whether an outfeed keeps every entry, or only the newest."""
+
+    ALL = "all"
+    LAST = "get_last"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entries:
+    """Consecutive entries, as leaves of shape `[entries, replicas, ...]`."""
+
+    tree: PyTreeDef
+    leaves: list[np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.leaves[0])
+
+    def __getitem__(self, rows: slice) -> Self:
+        return dataclasses.replace(self, leaves=[leaf[rows] for leaf in self.leaves])
+
+    @property
+    def form(self) -> Any:
+        return self.tree, [(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
+
+
+class IPUOutfeedQueue:
+    """Collects values from device code, for the host to `dequeue`.
+
+    >>> from ipu_ops import compile, repeat
+    >>> queue = IPUOutfeedQueue()
+    >>> _ = compile(lambda: repeat(3, lambda x: (2 * x, queue.enqueue({"x": x})), [1]))
+    >>> queue.dequeue()
+    {'x': array([1, 2, 4], dtype=int32)}
+
+    The arguments are `(outfeed_mode, device_ordinal, buffer_depth, optimise_latency)`, or in the
+    older form `(feed_name, outfeed_mode, outfeed_all, device_ordinal, replication_factor,
+    io_batch_size)`. The mode is `IPUOutfeedMode.ALL` by default, and `outfeed_all=False` means
+    `LAST`. A `replication_factor` is checked against the program. The others are labels and hints.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = queue_options(
+            args,
+            kwargs,
+            old=(
+                "feed_name",
+                "outfeed_mode",
+                "outfeed_all",
+                "device_ordinal",
+                "replication_factor",
+                "io_batch_size",
+            ),
+            new=("outfeed_mode", "device_ordinal", "buffer_depth", "optimise_latency"),
+        )
+        default = IPUOutfeedMode.ALL if options.get("outfeed_all", True) else IPUOutfeedMode.LAST
+        self._mode = options.get("outfeed_mode", default)
+        if not isinstance(self._mode, IPUOutfeedMode):
+            raise ValueError(
+                f"`outfeed_mode` must be IPUOutfeedMode.ALL or IPUOutfeedMode.LAST, got "
+                f"{self._mode!r}."
+            )
+        name = options.get("feed_name")
+        self._label = f"Outfeed {name!r}" if name else "The outfeed"
+        self._replication_factor = options.get("replication_factor")
+        self._lock = threading.Lock()
+        self._waiting: deque[_Entries] = deque()
+        self._port: _Port | None = None
+        self._replicas = 1
+
+    def enqueue(self, tensors: Any) -> Op:
+        """Adds one entry, any nest of arrays, in device code. A program may do so in one place."""
+        tracing = require_frame("`enqueue`").tracing
+        if self in tracing.feeds:
+            raise ValueError(
+                f"{self._label} is enqueued in two places in one program. Enqueue a tuple or dict "
+                "once, or use a queue for each place."
+            )
+        leaves, tree = jax.tree.flatten(as_arrays(tensors))
+        if not leaves or any(map(is_key, leaves)):
+            raise ValueError(f"An outfeed's entry must hold numeric arrays, got {tensors!r}.")
+        if not all(leaf.size for leaf in leaves):
+            shapes = [leaf.shape for leaf in leaves]
+            raise errors.InvalidArgumentError(
+                None, None, f"{self._label} cannot carry an empty array, but got shapes {shapes}."
+            )
+        self._port = _Port(self, tree, tuple(map(jax.typeof, leaves)))
+        return enqueue(self, self._port, leaves, Keep[self._mode.name])
+
+    def dequeue(self, wait_for_completion: bool = False) -> Any:
+        """Drains the queue, on the host. Another thread may call it during a run.
+
+        A leaf of shape `s` comes back as `[entries, replicas, *s]`, oldest first. Mode `LAST` has
+        no axis for entries, and one replica has none for replicas. If the entries change shape,
+        as after a short batch, each call returns the oldest run of like ones.
+
+        Args:
+            wait_for_completion: Has no effect, since a call returns only when its run is complete.
+        """
+        if current_frame():
+            raise RuntimeError("Call an outfeed's `dequeue` on the host, after the program.")
+        if self._port is None:
+            raise ValueError(
+                f"{self._label} cannot be dequeued before a program has an `enqueue` for it."
+            )
+        with self._lock:
+            run = [self._waiting.popleft()] if self._waiting else []
+            while self._waiting and self._waiting[0].form == run[0].form:
+                run.append(self._waiting.popleft())
+        if self._mode is IPUOutfeedMode.LAST:
+            if not run:
+                raise errors.FailedPreconditionError(
+                    None, None, f"{self._label} is empty. Run the program before each `dequeue`."
+                )
+            return self._present(run[0], 0)
+        run = run or [self._port.nothing(self._replicas)]
+        columns = zip(*(entries.leaves for entries in run), strict=True)
+        return self._present(_Entries(run[0].tree, list(map(np.concatenate, columns))), slice(None))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Takes one entry at a time, until the queue is empty."""
+        if self._mode is IPUOutfeedMode.LAST:
+            raise RuntimeError("Only an outfeed of mode ALL can be iterated. Use `dequeue`.")
+        return self
+
+    def __next__(self) -> Any:
+        iter(self)
+        with self._lock:
+            if not self._waiting:
+                raise StopIteration
+            entries = self._waiting.popleft()
+            if len(entries) > 1:
+                self._waiting.appendleft(entries[1:])
+        return self._present(entries, 0)
+
+    @property
+    def enqueued(self) -> bool:
+        """Whether any program has an `enqueue` for this queue."""
+        return self._port is not None
+
+    @property
+    def deleter(self) -> Op:
+        """Reading this discards the waiting entries."""
+        with self._lock:
+            self._waiting.clear()
+        return Op()
+
+    def _present(self, entries: _Entries, rows: slice | int) -> Any:
+        replicas = slice(None) if max(self._replicas, entries.leaves[0].shape[1]) > 1 else 0
+        leaves = (leaf[rows, replicas, ...].view(HostArray) for leaf in entries.leaves)
+        return entries.tree.unflatten(leaves)
+
+
+def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
+    """Adds the writing of one entry to the program."""
+    frame = require_frame("`enqueue`")
+    frame.require_innermost("write to an outfeed or a summary")
+    enqueue_p.bind(*leaves, feed=frame.tracing.feed_index(queue, feed), keep=keep)
+    return Op()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Port:
+    """One program's `enqueue`, and the `Sink` for it."""
+
+    queue: IPUOutfeedQueue
+    tree: PyTreeDef
+    avals: tuple[Any, ...]
+
+    def connect(self, replicas: int) -> Self:
+        check_replication_factor(self.queue._replication_factor, replicas, self.queue._label)
+        self.queue._replicas = replicas
+        return self
+
+    def receive(self, leaves: list[np.ndarray]) -> None:
+        with self.queue._lock:
+            if self.queue._mode is IPUOutfeedMode.LAST:
+                self.queue._waiting.clear()
+            self.queue._waiting.append(_Entries(self.tree, leaves))
+
+    def nothing(self, replicas: int) -> _Entries:
+        return _Entries(self.tree, [np.empty((0, replicas, *a.shape), a.dtype) for a in self.avals])

@@ -1,0 +1,167 @@
+"""Any Flax module as a layer whose state lives in variables."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.program.store import Name, current_store
+from ipu_ops.program.values import as_array
+from ipu_ops.program.variables import Variable, declare, initial_key, starts_from
+
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Weights(Protocol):
+    """One kind of Flax module, seen as a flat list of arrays."""
+
+    kind: str
+
+    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "Structure"]:
+        """Returns the initial arrays, and how they make a module."""
+
+
+class Structure(Protocol):
+    paths: Sequence[str]
+    trainable: Sequence[bool]
+
+    def apply(
+        self, arrays: Sequence[Any], draw_key: Callable[[], jax.Array], arguments: Arguments
+    ) -> tuple[Any, list[Any]]:
+        """Calls the module, and returns its result and its arrays, changed or not."""
+
+    def export(self, arrays: Sequence[Any]) -> Any:
+        """The arrays in Flax's own form."""
+
+
+class VariableSource(Protocol):
+    def get_variable_value(self, name: str) -> Any: ...
+
+
+class Flax:
+    """Runs a Flax module, keeping its parameters and statistics in variables.
+
+    The variables are named by the module's paths, and made on the first call. Each call stores new
+    batch statistics, and supplies random keys that differ by step and replica.
+
+    >>> import flax.linen as nn
+    >>> from ipu_ops import VariableStore
+    >>> with VariableStore():
+    ...     layer = Flax(nn.Dense(2), name="net")
+    ...     y = layer(np.ones((4, 3)))
+    >>> sorted(variable.name for variable in layer.variables)
+    ['net/bias', 'net/kernel']
+
+    Args:
+        module: A Linen module, an NNX module, or a factory `lambda rngs: Model(rngs=rngs)`. An NNX
+            module gives the initial values and is never changed. The others are initialised from
+            the seed and `name`, and a Linen module on zeros in place of its array arguments.
+        name: The prefix of its variables. The default comes from the module's class.
+    """
+
+    def __init__(self, module: Any, name: str | None = None) -> None:
+        self._weights = _weights_of(module)
+        self._name = Name(self._kind(), name)
+        self._variables: dict[str, Variable] = {}
+        self._structure: Structure | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self._name)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The parameters and statistics. There are none before the first call."""
+        return list(self._variables.values())
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.trainable]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Passes the arguments to the module. For NNX, `training=` also sets its mode."""
+        arguments = _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
+        starts, structure = self._initialize(arguments)
+        variables = [
+            declare(name, start, trainable=trainable, maker=self)
+            for name, start, trainable in zip(
+                self._names(structure), starts, structure.trainable, strict=True
+            )
+        ]
+        self._structure = structure
+        self._variables |= {variable.name: variable for variable in variables}
+        before = list(map(jnp.asarray, variables))
+        result, after = structure.apply(before, self._draw_key, arguments)
+        for variable, old, new in zip(variables, before, after, strict=True):
+            if new is not old:
+                variable.assign(new)
+        return result
+
+    def to_flax(self, *args: Any, source: VariableSource | None = None, **kwargs: Any) -> Any:
+        """Returns the current weights as a Linen variables dict, or as a new NNX module.
+
+        Args:
+            *args, **kwargs: An example call, which only a Linen module that this object has never
+                run needs.
+            source: An estimator, whose newest checkpoint is read. The default is this layer's own
+                variables.
+        """
+        structure = self._structure
+        if structure is None or args or kwargs:
+            structure = self._initialize(_map_arrays(as_array, (args, kwargs)))[1]
+        read = source.get_variable_value if source else self._value_of
+        return structure.export([jnp.asarray(read(name)) for name in self._names(structure)])
+
+    def _kind(self) -> str:
+        return self._weights.kind
+
+    def _draw_key(self) -> jax.Array:
+        return next_rng_key()
+
+    def _names(self, structure: Structure) -> list[str]:
+        return [f"{self.name}/{path}" for path in structure.paths]
+
+    def _initialize(self, arguments: Arguments) -> tuple[list[Any], Structure]:
+        def initialize() -> tuple[list[Any], Structure]:
+            zeros = _map_arrays(_blank, arguments)
+            return self._weights.initialize(initial_key(self.name), zeros)
+
+        return starts_from(initialize)
+
+    def _value_of(self, name: str) -> Any:
+        variable = self._variables.get(name, current_store().variables.get(name))
+        if variable is None:
+            raise ValueError(
+                f"There is no variable {name!r}. Run the layer first, or pass the estimator that "
+                "trained it as `source`."
+            )
+        return jnp.asarray(variable) if current_frame() else variable.numpy()
+
+
+def _weights_of(module: Any) -> Weights:
+    # Each half of Flax takes a while to import, and a program rarely needs both.
+    packages = {cls.__module__.rpartition(".")[0] for cls in type(module).__mro__}
+    if "flax.linen" in packages:
+        from ipu_ops.layers.linen import LinenWeights
+
+        return LinenWeights(module)
+    if "flax.nnx" in packages or (callable(module) and not isinstance(module, type)):
+        from ipu_ops.layers.nnx import NnxWeights
+
+        return NnxWeights(module)
+    raise TypeError(
+        "Expected an instance of a Linen or NNX module, or a factory such as "
+        f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
+    )
+
+
+def _map_arrays(fn: Callable[[Any], Any], nest: Any) -> Any:
+    return jax.tree.map(lambda x: fn(x) if isinstance(x, jax.Array | np.ndarray) else x, nest)
+
+
+def _blank(array: Any) -> jax.Array:
+    return jnp.zeros(array.shape, array.dtype)

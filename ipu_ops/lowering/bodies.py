@@ -1,0 +1,115 @@
+"""`Body`, the form in which passes hold a jaxpr, and ways to look through one."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from jax.extend import core
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
+
+Atom: TypeAlias = Any  # A `Var` or a `Literal`, whose `aval` is always that of an array here.
+
+# Primitives that only call one jaxpr, and the parameter that holds it.
+CALLS: Mapping[Primitive, str] = {
+    primitives.jit_p: "jaxpr",
+    primitives.remat_p: "jaxpr",
+    primitives.closed_call_p: "call_jaxpr",
+    primitives.custom_jvp_call_p: "call_jaxpr",
+    primitives.custom_vjp_call_p: "call_jaxpr",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Body:
+    """A list of equations with inputs and outputs.
+
+    It is a jaxpr that passes are free to cut and reassemble: JAX's own class has a constructor
+    that differs between releases.
+    """
+
+    invars: Sequence[Atom]
+    eqns: Sequence[JaxprEqn]
+    outvars: Sequence[Atom]
+    consts: Mapping[Var, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Self:
+        """Views an open or closed jaxpr as a body."""
+        if isinstance(jaxpr, cls):
+            return jaxpr
+        if not isinstance(jaxpr, core.ClosedJaxpr):
+            return cls(jaxpr.invars, jaxpr.eqns, jaxpr.outvars)
+        inner = jaxpr.jaxpr
+        consts = dict(zip(inner.constvars, jaxpr.consts, strict=True))
+        return cls(inner.invars, inner.eqns, inner.outvars, consts)
+
+    @property
+    def has_effects(self) -> bool:
+        return any(eqn.effects for eqn in self.eqns)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def prune(self, *, keep_effects: bool = True) -> Self:
+        """Drops the equations and constants that neither an output nor an effect needs."""
+        live = set(variables(self.outvars))
+        kept = []
+        for eqn in reversed(self.eqns):
+            if (keep_effects and eqn.effects) or not live.isdisjoint(eqn.outvars):
+                kept.append(eqn)
+                live.update(variables(eqn.invars))
+        consts = {var: value for var, value in self.consts.items() if var in live}
+        return self.replace(eqns=kept[::-1], consts=consts)
+
+    def __repr__(self) -> str:
+        return f"Body({', '.join(eqn.primitive.name for eqn in self.eqns)})"
+
+
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
+    """Leaves out the literals, which cannot be hashed."""
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """The variables that `eqns` use but do not define, in order of first use."""
+    defined = {var for eqn in eqns for var in eqn.outvars}
+    used = (var for eqn in eqns for var in variables(eqn.invars) if var not in defined)
+    return list(dict.fromkeys(used))
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, Body | core.Jaxpr | core.ClosedJaxpr)
+
+
+def inner_bodies(eqn: JaxprEqn) -> Iterator[Body]:
+    """The bodies among an equation's parameters."""
+    for param in eqn.params.values():
+        for item in param if isinstance(param, tuple) else (param,):
+            if is_jaxpr(item):
+                yield Body.of(item)
+
+
+def map_jaxprs(transform: Callable[[Any], Any], param: Any) -> Any:
+    """Transforms the jaxprs in one parameter, and returns any other parameter as it is."""
+    if is_jaxpr(param):
+        return transform(param)
+    if isinstance(param, tuple) and any(map(is_jaxpr, param)):
+        return getattr(param, "_make", tuple)(map_jaxprs(transform, item) for item in param)
+    return param
+
+
+def callee(eqn: JaxprEqn) -> Body:
+    """The body that one of `CALLS` runs."""
+    return Body.of(eqn.params[CALLS[eqn.primitive]])
+
+
+def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yields the equations and, at any depth, those inside them."""
+    for eqn in eqns:
+        yield eqn
+        for body in inner_bodies(eqn):
+            yield from walk(body.eqns)
+
+
+def contains(eqns: Iterable[JaxprEqn], wanted: Collection[Primitive]) -> bool:
+    return any(eqn.primitive in wanted for eqn in walk(eqns))

@@ -1,0 +1,92 @@
+"""The device's side of feeds and prints: buffers, cursors and the order of output."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ipu_ops.lowering.bodies import walk
+from ipu_ops.lowering.primitives import Keep, dequeue_p, enqueue_p, print_p
+from ipu_ops.lowering.printing import print_in_order
+from ipu_ops.lowering.replicas import Replicas
+
+CONSOLE = -1  # The channel of prints. Feeds are numbered from zero.
+
+
+def channels_of(eqns: Iterable[JaxprEqn]) -> set[int]:
+    """The channels that the equations use, at any depth."""
+    uses = (eqn for eqn in walk(eqns) if eqn.primitive in (dequeue_p, enqueue_p, print_p))
+    return {eqn.params.get("feed", CONSOLE) for eqn in uses}
+
+
+class Channels:
+    """What one run of a kernel has read and written so far.
+
+    A buffer is `[capacity, replicas of this device, ...]`. It stays outside the `vmap` over those
+    replicas, which would turn each access into a gather or a scatter.
+
+    Attributes:
+        counts: How often each channel has been used.
+        outfeeds: The buffers of each outfeed, one for each leaf.
+    """
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        infeeds: Mapping[int, Sequence[Any]],
+        outfeeds: Mapping[int, Sequence[Any]],
+    ) -> None:
+        self._replicas = replicas
+        self._infeeds = infeeds
+        self.outfeeds = dict(outfeeds)
+        self.counts = {channel: jnp.int32(0) for channel in (CONSOLE, *infeeds, *outfeeds)}
+
+    def save(self, used: set[int]) -> Any:
+        """The state of some channels, to be carried through a loop or a branch."""
+        return (
+            {channel: self.counts[channel] for channel in used},
+            {channel: self.outfeeds[channel] for channel in used & self.outfeeds.keys()},
+        )
+
+    def restore(self, state: Any) -> None:
+        counts, outfeeds = state
+        self.counts.update(counts)
+        self.outfeeds.update(outfeeds)
+
+    def dequeue(self, feed: int) -> list[Any]:
+        cursor = self._count(feed)
+        return [self._replicas.unstack_fold(_row(buffer, cursor)) for buffer in self._infeeds[feed]]
+
+    def enqueue(self, values: Sequence[Any], active: Any, *, feed: int, keep: Keep) -> list[Any]:
+        cursor = self._count(feed)
+        index = cursor if keep is Keep.ALL else 0
+
+        def write(buffer: Any, value: Any) -> Any:
+            row = self._replicas.stack_fold(value)
+            if keep is Keep.SUM:
+                row = row + _row(buffer, index)
+            if active is not None:
+                mask = self._replicas.stack_fold(jnp.broadcast_to(active, jnp.shape(value)))
+                row = jnp.where(mask, row, _row(buffer, index))
+            return lax.dynamic_update_index_in_dim(
+                buffer, row, index, 0, allow_negative_indices=False
+            )
+
+        self.outfeeds[feed] = list(map(write, self.outfeeds[feed], values))
+        return []
+
+    def print(self, value: Any, active: Any, *, label: str) -> list[Any]:
+        token = self.counts[CONSOLE]
+        self.counts[CONSOLE] = print_in_order(self._replicas, token, value, active, label=label)
+        return []
+
+    def _count(self, channel: int) -> Any:
+        before = self.counts[channel]
+        self.counts[channel] = before + 1
+        return before
+
+
+def _row(buffer: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(buffer, index, keepdims=False, allow_negative_indices=False)

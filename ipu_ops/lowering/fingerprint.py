@@ -1,0 +1,76 @@
+"""A key that is equal for two traces exactly when they may share an executable."""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from ipu_ops.lowering.bodies import Atom, Body, is_jaxpr
+
+# Their other parameters are derivative rules: new objects in each trace, and spent by now.
+_CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+
+
+class Identity:
+    """Makes any object a key that equals only itself, and keeps it alive meanwhile."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+def fingerprint(body: Body) -> Hashable:
+    """Describes a body whose gradients are resolved, with its variables numbered."""
+    numbers: dict[Atom, int] = defaultdict(itertools.count().__next__)
+
+    def atom(value: Atom) -> Hashable:
+        if isinstance(value, Literal):
+            return value.aval, _contents(value.val)
+        return numbers[value]
+
+    return (
+        tuple((atom(var), var.aval) for var in body.invars),
+        tuple((atom(var), _contents(value)) for var, value in body.consts.items()),
+        tuple(
+            (eqn.primitive, _params(eqn), *map(atom, eqn.invars), None, *map(atom, eqn.outvars))
+            for eqn in body.eqns
+        ),
+        tuple(map(atom, body.outvars)),
+    )
+
+
+def _params(eqn: JaxprEqn) -> Hashable:
+    if eqn.primitive in _CUSTOM_DERIVATIVES:
+        return _param(eqn.params["call_jaxpr"])
+    return tuple((name, _param(value)) for name, value in eqn.params.items())
+
+
+def _param(value: Any) -> Hashable:
+    if is_jaxpr(value):
+        return fingerprint(Body.of(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_param, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return _contents(value)
+    try:
+        hash(value)
+    except TypeError:
+        return Identity(value)
+    return value
+
+
+def _contents(value: Any) -> Hashable:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest()

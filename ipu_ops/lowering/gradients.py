@@ -1,0 +1,127 @@
+"""Turns "the gradient of this value" into `jax.vjp` of the equations that computed it."""
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ipu_ops.lowering.bodies import Atom, Body, variables
+from ipu_ops.lowering.interpreter import Env, Interpreter, lookup
+from ipu_ops.lowering.native import Native
+from ipu_ops.lowering.primitives import assign_p, detach_p, gradients_p, loop_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+    """What lies between some values and a loss, along which a gradient can flow."""
+
+    eqns: list[JaxprEqn]
+    variables: set[Var]
+
+
+def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Path:
+    """Finds the equations that depend differentiably on `xs`, and on which `loss` depends."""
+    tracked = set(_differentiable(xs))
+    for eqn in eqns:
+        if not tracked.isdisjoint(variables(eqn.invars)):
+            tracked.update(_differentiable_results(eqn))
+
+    needed = tracked.intersection(variables([loss]))
+    between = []
+    for eqn in reversed(eqns):
+        if not needed.isdisjoint(_differentiable_results(eqn)):
+            sources = tracked.intersection(variables(eqn.invars))
+            if sources:
+                between.append(eqn)
+                needed |= sources
+    return Path(between[::-1], needed)
+
+
+def _differentiable(atoms: Iterable[Atom]) -> Iterable[Var]:
+    return (var for var in variables(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact))
+
+
+def _differentiable_results(eqn: JaxprEqn) -> Iterable[Var]:
+    """No gradient flows back through an assignment, in a loop or out of one."""
+    if eqn.primitive is assign_p or eqn.primitive.name == "stop_gradient":
+        return ()
+    assigned = len(eqn.params["form"].cells) if eqn.primitive is loop_p else 0
+    return _differentiable(eqn.outvars[: len(eqn.outvars) - assigned])
+
+
+class GradientResolver(Interpreter):
+    """Evaluates one body, putting a backward pass in place of each `gradients` marker.
+
+    The equations since the previous marker run under `jax.vjp`, so the program's own forward pass
+    is the only one, and effects keep their order. A marker whose path goes back further traces
+    that part again, because an earlier `jax.vjp` has used up its custom derivative rules. XLA
+    merges the copies.
+    """
+
+    def __init__(self, body: Body) -> None:
+        super().__init__()
+        self._body = body
+
+    def resolve(self, args: Sequence[Any]) -> list[Any]:
+        body = self._body
+        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        pending: list[JaxprEqn] = []
+        for eqn in body.eqns:
+            if eqn.primitive is gradients_p:
+                self._differentiate(eqn, pending, env)
+                pending = []
+            else:
+                pending.append(eqn)
+        self.execute(pending, env)
+        return lookup(env, body.outvars)
+
+    def _differentiate(self, marker: JaxprEqn, pending: Sequence[JaxprEqn], env: Env) -> None:
+        """Adds the results of `pending`, and then the marker's, to `env`."""
+        loss, *xs = marker.invars
+        path = find_path(self._body.eqns, xs, loss)
+        on_path, fresh = set(map(id, path.eqns)), set(map(id, pending))
+        eqns = [*(eqn for eqn in path.eqns if id(eqn) not in fresh), *pending]
+        defined = {var for eqn in eqns for var in eqn.outvars}
+        wanted = [var for eqn in pending for var in eqn.outvars]
+        perturbed = {*xs, *(var for eqn in path.eqns for var in eqn.outvars)}
+
+        def forward(seeds: list[Any]) -> tuple[Any, list[Any]]:
+            seed_of = dict(zip(xs, seeds, strict=True))
+            local = ChainMap({x: seed for x, seed in seed_of.items() if x not in defined}, env)
+            for eqn in eqns:
+                if eqn.primitive is gradients_p:
+                    self._differentiate(eqn, [], local)
+                elif id(eqn) in on_path:
+                    _check_differentiable(eqn)
+                    Native(silent=id(eqn) not in fresh).execute([eqn], local)
+                else:
+                    self._execute_detached(eqn, perturbed, local)
+                # The gradient for a value made here is that for a zero added to it.
+                for var in seed_of.keys() & eqn.outvars:
+                    local[var] = local[var] + seed_of[var]
+            return local[loss], lookup(local, wanted)
+
+        seeds = [jnp.zeros(x.aval.shape, x.aval.dtype) if x in defined else env[x] for x in xs]
+        total, pull_back, results = jax.vjp(forward, seeds, has_aux=True)
+        (gradients,) = pull_back(jnp.ones_like(total))
+        env.update(zip([*wanted, *marker.outvars], [*results, *gradients], strict=True))
+
+    def _execute_detached(self, eqn: JaxprEqn, perturbed: set[Var], env: Env) -> None:
+        """Evaluates an equation that is off the path, and may have no derivative at all."""
+        tracked = (var for var in _differentiable(eqn.invars) if var in perturbed)
+        results: dict[Var, Any] = {}
+        detached = {var: detach_p.bind(env[var]) for var in tracked}
+        self.execute([eqn], ChainMap(results, detached, env))
+        env.update(results)
+
+
+def _check_differentiable(eqn: JaxprEqn) -> None:
+    if eqn.primitive is loop_p and eqn.params["form"].bound is None:
+        raise ValueError(
+            "The gradient flows through a loop whose length is not known in advance. Give "
+            "`while_loop` a `maximum_iterations`, or `repeat` a Python integer."
+        )

@@ -1,0 +1,83 @@
+"""The evaluator that every pass extends."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+
+from ipu_ops.lowering.bodies import Atom, Body, callee
+
+Env: TypeAlias = MutableMapping[Var, Any]
+Rule: TypeAlias = Callable[..., Any]
+"""Takes the equation and its operands' values, and returns what the primitive would."""
+
+
+def lookup(env: Env, atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+
+def abstract(atom: Atom) -> jax.ShapeDtypeStruct:
+    """A stand-in with the atom's type, for tracing."""
+    aval = atom.aval
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def forward(_: JaxprEqn, value: Any) -> Any:
+    """The rule of a marker that stands for its operand."""
+    return value
+
+
+class Interpreter:
+    """Evaluates a body, with `rules` in place of some of its primitives.
+
+    Attributes:
+        active: Where code runs on every replica but should act on only some, whether this replica
+            is one of those. Otherwise `None`.
+    """
+
+    def __init__(self) -> None:
+        self.rules: dict[Primitive, Rule] = {}
+        self.active: Any = None
+
+    def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        self.execute(body.eqns, env)
+        return lookup(env, body.outvars)
+
+    def execute(self, eqns: Iterable[JaxprEqn], env: Env) -> None:
+        """Evaluates equations in order, adding their results to `env`."""
+        for eqn in eqns:
+            rule = self.rules.get(eqn.primitive, self.default)
+            with self.origin(eqn):
+                results = rule(eqn, *lookup(env, eqn.invars))
+            if not eqn.primitive.multiple_results:
+                results = [results]
+            env.update(zip(eqn.outvars, results, strict=True))
+
+    def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+
+    def inline(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
+        return self.run(callee(eqn), args)
+
+    def narrowed(self, flag: Any) -> Any:
+        """Whether `flag` holds and this replica is active."""
+        return flag if self.active is None else jnp.logical_and(self.active, flag)
+
+    @contextlib.contextmanager
+    def only_where(self, active: Any) -> Iterator[None]:
+        outer, self.active = self.active, active
+        try:
+            yield
+        finally:
+            self.active = outer
+
+    @staticmethod
+    def origin(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+        """Credits new equations to the source line and the named scopes of `eqn`."""
+        scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        return source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)

@@ -1,0 +1,85 @@
+"""Loops and branches as JAX's own control flow, which JAX can differentiate and batch."""
+
+from typing import Any, NoReturn
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, primitives
+
+from ipu_ops import errors
+from ipu_ops.lowering.bodies import Body
+from ipu_ops.lowering.interpreter import Interpreter, forward
+from ipu_ops.lowering.primitives import (
+    LoopForm,
+    assign_p,
+    branch_p,
+    dequeue_p,
+    detach_p,
+    enqueue_p,
+    loop_p,
+    print_p,
+)
+
+
+class Native(Interpreter):
+    """Expands `loop` and `branch` for use under a JAX transformation.
+
+    Args:
+        silent: Leave out prints, because these equations have already run once.
+    """
+
+    def __init__(self, *, silent: bool = False) -> None:
+        super().__init__()
+        self._silent = silent
+        self.rules = {
+            loop_p: lambda eqn, *args: self.loop(*args, **eqn.params),
+            branch_p: lambda eqn, *args: self.branch(*args, **eqn.params),
+            assign_p: lambda _, value: lax.stop_gradient(value),
+            detach_p: forward,
+            dequeue_p: self._refuse_feed,
+            enqueue_p: self._refuse_feed,
+            print_p: self._print,
+            primitives.jit_p: self._jit,
+        }
+
+    def loop(self, *operands: Any, body: Body, form: LoopForm) -> list[Any]:
+        stop, constants, initial = form.split(operands)
+
+        def advance(index: Any, carry: list[Any]) -> list[Any]:
+            return self.run(body, [index, *constants, *carry])
+
+        def advance_if_running(index: Any, carry: list[Any]) -> list[Any]:
+            with self.only_where(self.narrowed(carry[0])):
+                return lax.cond(carry[0], lambda: advance(index, carry), lambda: carry)
+
+        if form.bound is None:
+            return lax.while_loop(
+                lambda state: (state[0] < stop) & state[1][0],
+                lambda state: (state[0] + 1, advance(*state)),
+                (jnp.int32(0), initial),
+            )[1]
+        step = advance_if_running if form.conditional else advance
+        indices = jnp.arange(form.bound, dtype=jnp.int32)
+        return lax.scan(lambda carry, index: (step(index, carry), None), initial, indices)[0]
+
+    def branch(self, predicate: Any, *operands: Any, branches: tuple[Body, Body]) -> list[Any]:
+        def take(side: bool) -> list[Any]:
+            with self.only_where(self.narrowed(predicate == side)):
+                return self.run(branches[side], operands)
+
+        return lax.cond(predicate, lambda: take(True), lambda: take(False))
+
+    def _print(self, eqn: JaxprEqn, value: Any, active: Any) -> list[Any]:
+        return [] if self._silent else self.default(eqn, value, self.narrowed(active))
+
+    def _jit(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
+        return self.inline(eqn, *args) if eqn.effects else self.default(eqn, *args)
+
+    def _refuse_feed(self, *_: Any) -> NoReturn:
+        raise errors.UnimplementedError(
+            None,
+            None,
+            "A loop or `cond` that uses an infeed or outfeed cannot be differentiated from "
+            "outside, or run under one of JAX's transformations. Take the gradient inside its "
+            "body, or dequeue before it and enqueue after it.",
+        )

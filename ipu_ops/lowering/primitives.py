@@ -1,0 +1,143 @@
+"""The marker primitives that device code leaves in its jaxpr.
+
+None of them can be run or compiled by JAX. Each records what the program asked for, and a later
+pass replaces it. Cells and feeds are named by their index in the program, so that two traces of
+the same code give equal equations.
+
+| Primitive | Operands | Parameters | Replaced by |
+|---|---|---|---|
+| `read` | | `cell`, `aval` | an input of the body |
+| `gradients` | loss, *xs | | `gradients.py` |
+| `detach` | value | | itself, when differentiated |
+| `assign` | value | `cell` | its operand |
+| `loop` | stop, *constants, *carry | see `LoopForm` | `lower.py`, or the host |
+| `branch` | predicate, *operands | `branches` (false, true) | `lower.py`, or the host |
+| `dequeue`, `enqueue` | | `feed`, ... | buffer reads and writes |
+| `print` | value, is the replica active | `label` | a callback |
+| `all_reduce`, `all_gather`, `replica_index` | | `group`, ... | `replicas.py` |
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from ipu_ops.lowering.bodies import Body
+
+T = TypeVar("T")
+
+# JAX lets this kind of effect through all its transformations, and never drops it as dead code.
+_EFFECTS = frozenset({jax.debug.DebugEffect()})
+
+
+class Keep(enum.Enum):
+    """What an outfeed keeps of the values that are enqueued."""
+
+    ALL = "all"
+    LAST = "last"
+    SUM = "sum"
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopForm:
+    """The static description of a `loop`, whose body maps (index, *constants, *carry) to carry.
+
+    Attributes:
+        constants: How many operands stay the same in every iteration.
+        cells: The cells whose values end the carry.
+        bound: The most iterations that it can run, if that is known.
+        conditional: Whether the carry starts with a flag that stops the loop when false.
+        drain: If positive, the loop ends quietly where its infeed does, after a multiple of this
+            many iterations. Otherwise a lack of data is an error.
+    """
+
+    constants: int
+    cells: tuple[int, ...]
+    bound: int | None
+    conditional: bool = False
+    drain: int = 0
+
+    def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[T]]:
+        """Splits the loop's operands, or its body's inputs, into (count, constants, carry)."""
+        count, *rest = operands
+        return count, rest[: self.constants], rest[self.constants :]
+
+
+def _pure(name: str, rule: Callable[..., Any], *, many: bool = False) -> Primitive:
+    primitive = Primitive(f"ipu_{name}")
+    primitive.multiple_results = many
+    primitive.def_abstract_eval(rule)
+    return primitive
+
+
+def _effectful(name: str, rule: Callable[..., tuple[Sequence[Any], bool]]) -> Primitive:
+    """Makes a primitive whose `rule` gives its results' types and whether it has an effect."""
+
+    def abstract_eval(*operands: Any, **params: Any) -> tuple[Sequence[Any], frozenset[Any]]:
+        results, has_effect = rule(*operands, **params)
+        return results, _EFFECTS if has_effect else frozenset()
+
+    primitive = Primitive(f"ipu_{name}")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(abstract_eval)
+    return primitive
+
+
+def _loop_type(*_: Any, body: Body, form: LoopForm) -> tuple[Sequence[Any], bool]:
+    return [var.aval for var in form.split(body.invars)[2]], body.has_effects
+
+
+def _branch_type(*_: Any, branches: tuple[Body, Body]) -> tuple[Sequence[Any], bool]:
+    results = [ShapedArray(var.aval.shape, var.aval.dtype) for var in branches[0].outvars]
+    return results, any(branch.has_effects for branch in branches)
+
+
+read_p = _pure("read", lambda *, cell, aval: aval)
+assign_p = _pure("assign", lambda value, *, cell: value)
+gradients_p = _pure("gradients", lambda loss, *xs: xs, many=True)
+detach_p = _pure("detach", lambda value: value)
+loop_p = _effectful("loop", _loop_type)
+branch_p = _effectful("branch", _branch_type)
+dequeue_p = _effectful("dequeue", lambda *, feed, avals: (avals, True))
+enqueue_p = _effectful("enqueue", lambda *values, feed, keep: ([], True))
+print_p = _effectful("print", lambda value, active, *, label: ([], True))
+replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
+all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
+all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
+
+# Marks a key drawn inside one of JAX's own transformations, to catch those that repeat it.
+borrowed_key_p = _pure("borrowed_key", lambda counter: counter)
+
+
+def _detach_jvp(primals: Sequence[Any], _: Sequence[Any]) -> tuple[Any, ad.Zero]:
+    # Unlike `stop_gradient`, this leaves nothing behind to block an enclosing derivative.
+    (value,) = primals
+    return value, ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _all_gather_transpose(cotangent: Any, _: Any, *, group: int) -> list[Any]:
+    total = all_reduce_p.bind(cotangent, group=group, mean=False)
+    return [lax.dynamic_index_in_dim(total, replica_index_p.bind() % group, keepdims=False)]
+
+
+def _print_batched(args: Sequence[Any], _: Any, *, label: str) -> tuple[list[Any], list[Any]]:
+    value, active = args
+    return print_p.bind(value, active.any(), label=label), []
+
+
+ad.primitive_jvps[detach_p] = _detach_jvp
+ad.deflinear2(all_reduce_p, lambda cotangent, _, **params: [all_reduce_p.bind(cotangent, **params)])
+ad.deflinear2(all_gather_p, _all_gather_transpose)
+batching.defvectorized(all_reduce_p)
+batching.primitive_batchers[print_p] = _print_batched
+batching.primitive_batchers[all_gather_p] = lambda args, axes, *, group: (
+    all_gather_p.bind(*args, group=group),
+    axes[0] + 1,
+)

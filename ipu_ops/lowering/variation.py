@@ -1,0 +1,86 @@
+"""Finds which values are the same on every replica, and which may differ.
+
+A uniform value is stored once and computed once per device. It also keeps control flow cheap: a
+branch on a uniform predicate runs one side, where a per-replica predicate may run both.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from ipu_ops import errors
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, walk
+from ipu_ops.lowering.primitives import (
+    all_gather_p,
+    all_reduce_p,
+    branch_p,
+    dequeue_p,
+    loop_p,
+    replica_index_p,
+)
+
+_COLLECTIVES = (all_reduce_p, all_gather_p)
+
+
+class Variation:
+    """The variables of a program that may differ between replicas. The set only ever grows."""
+
+    def __init__(self, replicas: int) -> None:
+        self._replicas = replicas
+        self._varying: set[Var] = set()
+
+    def __contains__(self, atom: Atom) -> bool:
+        return not isinstance(atom, Literal) and atom in self._varying
+
+    def flags(self, atoms: Iterable[Atom]) -> list[bool]:
+        return [atom in self for atom in atoms]
+
+    def visit(self, body: Body, inputs: Sequence[bool]) -> list[bool]:
+        """Marks a body's variables, given which inputs vary, and returns which outputs do."""
+        if self._replicas > 1:
+            self._mark(body.invars, inputs)
+            for eqn in body.eqns:
+                self._mark(eqn.outvars, self._results(eqn, self.flags(eqn.invars)))
+        return self.flags(body.outvars)
+
+    def _mark(self, atoms: Sequence[Var], flags: Sequence[bool]) -> None:
+        self._varying.update(var for var, flag in zip(atoms, flags, strict=True) if flag)
+
+    def _results(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
+        if eqn.primitive is loop_p:
+            return self._loop(eqn, operands)
+        if eqn.primitive is branch_p:
+            predicate, *inputs = operands
+            false, true = (self.visit(body, inputs) for body in eqn.params["branches"])
+            return [predicate or a or b for a, b in zip(false, true, strict=True)]
+        if eqn.primitive in CALLS:
+            # JAX shares one jaxpr between calls, so its variables are marked apart for each.
+            return Variation(self._replicas).visit(callee(eqn), operands)
+        if eqn.primitive in _COLLECTIVES and not self._is_source(eqn):
+            return [False]
+        varies = any(operands) or any(map(self._is_source, walk([eqn])))
+        if varies and eqn.primitive is primitives.while_p and contains([eqn], _COLLECTIVES):
+            raise errors.UnimplementedError(
+                None,
+                None,
+                "A collective inside `jax.lax.while_loop` would wait for ever if the replicas ran "
+                "different numbers of iterations. Use `ipu_ops.while_loop` or `ipu_ops.repeat`, "
+                "which keep them in step.",
+            )
+        return [varies] * len(eqn.outvars)
+
+    def _loop(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
+        body, form = eqn.params["body"], eqn.params["form"]
+        _, constants, carry = form.split(operands)
+        while True:
+            results = self.visit(body, [False, *constants, *carry])
+            diverges = form.conditional and carry[0]
+            widened = [diverges or a or b for a, b in zip(carry, results, strict=True)]
+            if widened == carry:
+                return carry
+            carry = widened
+
+    def _is_source(self, eqn: JaxprEqn) -> bool:
+        if eqn.primitive in _COLLECTIVES:
+            return eqn.params["group"] not in (None, self._replicas)
+        return eqn.primitive in (dequeue_p, replica_index_p)

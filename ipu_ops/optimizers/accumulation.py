@@ -1,0 +1,170 @@
+"""One update for several mini-batches."""
+
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops import errors
+from ipu_ops.optimizers.base import GradsAndVars
+from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.loops import cond
+from ipu_ops.program.variables import Variable
+
+
+class GradientAccumulationReductionMethod(enum.Enum):
+    """How the gradients of a window of n mini-batches are combined.
+
+    `MEAN` adds `g / n` each time. `RUNNING_MEAN` holds the mean so far, which keeps a float16
+    buffer in range. Wherever a method is asked for, its name will do, in any case.
+    """
+
+    SUM = 0
+    MEAN = 1
+    RUNNING_MEAN = 2
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        raise ValueError(
+            f"`reduction_method` must be one of {', '.join(cls.__members__)}, got {value!r}."
+        )
+
+
+def accumulate(
+    total: Any, grad: Any, *, method: GradientAccumulationReductionMethod, index: Any, count: Any
+) -> jax.Array:
+    """Adds the gradient of mini-batch `index`, out of `count`, to a buffer."""
+    dtype = total.dtype
+    wide = jnp.promote_types(dtype, grad.dtype)
+    total, grad = total.astype(wide), grad.astype(wide)
+    if method is GradientAccumulationReductionMethod.MEAN:
+        grad = grad / count
+    elif method is GradientAccumulationReductionMethod.RUNNING_MEAN:
+        total, grad = total * (index / (index + 1)), grad / (index + 1)
+    return (total + grad).astype(dtype)
+
+
+def buffer_dtype(dtype: Any, var: Variable) -> Any:
+    """Reads a `dtype` argument: a dtype, a function of the variable, or `None` for its own."""
+    if callable(dtype) and not isinstance(dtype, type):
+        dtype = dtype(var)
+    return var.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+
+
+def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
+    if sharding and offload is False:
+        raise ValueError(
+            "`replicated_optimizer_state_sharding` needs `offload_weight_update_variables`, which "
+            "is False. Set it to True or leave it out."
+        )
+
+
+class GradientAccumulationOptimizerV2(Wrapper):
+    """Updates once in `num_mini_batches` steps, with their combined gradients.
+
+    It must run in `repeat` or an estimator, for a whole number of such windows. It does nothing
+    across replicas.
+
+    Args:
+        offload_weight_update_variables, replicated_optimizer_state_sharding: Have no effect.
+        dtype: That of the buffers and of the gradients passed on, or a function from a variable to
+            it. By default, each variable's own.
+        reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.
+    """
+
+    _verify_usage = True
+
+    def __init__(
+        self,
+        opt: Any,
+        num_mini_batches: int,
+        offload_weight_update_variables: bool | None = None,
+        replicated_optimizer_state_sharding: bool = False,
+        dtype: Any = None,
+        reduction_method: Any = GradientAccumulationReductionMethod.SUM,
+        name: str = "GradientAccumulation",
+    ) -> None:
+        self._count = operator.index(num_mini_batches)
+        if self._count < 1:
+            raise ValueError(f"`num_mini_batches` must be at least 1, got {num_mini_batches}.")
+        check_state_sharding(offload_weight_update_variables, replicated_optimizer_state_sharding)
+        self._dtype = dtype
+        self._method = GradientAccumulationReductionMethod.parse(reduction_method)
+        super().__init__(self._inner(opt), name)
+
+    @staticmethod
+    def _inner(opt: Any) -> Any:
+        return opt
+
+    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        frame = current_frame()
+        if frame is None:
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"An optimizer that accumulates {self._count} mini-batches was applied 1 time, on "
+                "the host. Put the training step in `ipu_ops.repeat` or an estimator.",
+            )
+        if frame.tracing.frozen:
+            return
+        counter = self._counter("mini_batch")
+        index = jnp.asarray(counter)
+        buffers: list[Variable] = []
+
+        def add(grad: Any, var: Variable) -> jax.Array:
+            buffers.append(self._slot(var, "total", dtype=buffer_dtype(self._dtype, var)))
+            total = jnp.asarray(buffers[-1])
+            return accumulate(total, grad, method=self._method, index=index, count=self._count)
+
+        totals = map_gradients(add, pairs)
+        is_last = index + 1 >= self._count
+        counter.assign(jnp.where(is_last, 0, index + 1))
+        for buffer, total in zip(buffers, (t for t, _ in totals if t is not None), strict=True):
+            buffer.assign(jnp.where(is_last, 0, total))
+
+        def update() -> None:
+            apply(totals)
+
+        # A wrapper inside this one counts updates, so its window is a multiple of this one.
+        others, frame.windows = frame.windows, set()
+        cond(is_last, update, lambda: None)
+        own = {self._count * inner for inner in frame.windows or {1}}
+        frame.windows = others | own if self._verify_usage else others
+
+
+class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):
+    """Accumulates on each replica, and then applies the mean over replicas."""
+
+    _inner = staticmethod(CrossReplicaOptimizer)
+
+
+class GradientAccumulationOptimizer(GradientAccumulationOptimizerV2):
+    """The older form of `GradientAccumulationOptimizerV2`, which always sums.
+
+    Args:
+        verify_usage: If false, a window may span loops and calls, and no loop length is checked.
+    """
+
+    def __init__(
+        self,
+        opt: Any,
+        num_mini_batches: int,
+        verify_usage: bool = True,
+        name: str = "GradientAccumulation",
+    ) -> None:
+        super().__init__(opt, num_mini_batches, name=name)
+        self._verify_usage = verify_usage
+
+
+class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
+    """Sums on each replica, and then applies the mean over replicas."""
+
+    _inner = staticmethod(CrossReplicaOptimizer)

@@ -1,0 +1,156 @@
+"""TensorFlow's optimizers, with its formulas. Any rate may be a device value or a function."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.optimizers.base import GradsAndVars, Optimizer
+from ipu_ops.program.values import as_array
+from ipu_ops.program.variables import Variable
+
+
+class _Elementwise(Optimizer):
+    """Updates each variable by itself, in at least float32."""
+
+    def __init__(self, learning_rate: Any, name: str) -> None:
+        super().__init__(name=name)
+        self._learning_rate = learning_rate
+
+    def _apply(self, pairs: GradsAndVars) -> None:
+        rate = self._rate()
+        for grad, var in pairs:
+            grad = grad.astype(jnp.promote_types(var.dtype, jnp.float32))
+            var.assign_sub(self._descent(grad, var, rate))
+
+    def _rate(self) -> Any:
+        rate = self._learning_rate
+        return as_array(rate() if callable(rate) else rate)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        """Updates the state for `var`, and returns what to subtract from it."""
+        raise NotImplementedError
+
+
+class GradientDescentOptimizer(_Elementwise):
+    """`w -= rate * g`."""
+
+    def __init__(
+        self, learning_rate: Any, use_locking: bool = False, name: str = "GradientDescent"
+    ) -> None:
+        super().__init__(learning_rate, name)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        return rate * grad
+
+
+class MomentumOptimizer(_Elementwise):
+    """`a = momentum * a + g`, then `w -= rate * a`. Nesterov's step is `g + momentum * a`."""
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        momentum: Any,
+        use_nesterov: bool = False,
+        *,
+        use_locking: bool = False,
+        name: str = "Momentum",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._momentum, self._use_nesterov = momentum, use_nesterov
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        slot = self._slot(var, "momentum")
+        slot.assign(velocity := self._momentum * slot + grad)
+        return rate * (grad + self._momentum * velocity if self._use_nesterov else velocity)
+
+
+class SGD(_Elementwise):
+    """Keras' form of momentum: `a = momentum * a - rate * g`, then `w += a`."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: Any = 0.0,
+        nesterov: bool = False,
+        name: str = "SGD",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._momentum, self._nesterov = momentum, nesterov
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        if isinstance(self._momentum, int | float) and not self._momentum:
+            return rate * grad
+        slot = self._slot(var, "momentum")
+        slot.assign(velocity := self._momentum * slot - rate * grad)
+        return rate * grad - self._momentum * velocity if self._nesterov else -velocity
+
+
+class AdamOptimizer(_Elementwise):
+    """`w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
+
+    Unlike in optax, `epsilon` is added to the root of the uncorrected `v`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta1: Any = 0.9,
+        beta2: Any = 0.999,
+        epsilon: Any = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
+
+    def _apply(self, pairs: GradsAndVars) -> None:
+        self._counter("step").assign_add(1)
+        super()._apply(pairs)
+
+    def _rate(self) -> Any:
+        def correction(beta: Any) -> jax.Array:  # 1 - beta**t, without its rounding in float32.
+            return -jnp.expm1(self._counter("step") * jnp.log1p(beta - 1.0))
+
+        return super()._rate() * jnp.sqrt(correction(self._beta2)) / correction(self._beta1)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        m = _average(self._slot(var, "m"), grad, self._beta1)
+        v = _average(self._slot(var, "v"), grad**2, self._beta2)
+        return rate * m / (jnp.sqrt(v) + self._epsilon)
+
+
+class RMSPropOptimizer(_Elementwise):
+    """`a = momentum * a + rate * g / sqrt(s + epsilon)`, then `w -= a`.
+
+    `s` is the moving average of `g**2`, and unlike in optax it starts at 1. If `centered`, the
+    square of the moving average of `g` is taken from it.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        decay: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: Any = 1e-10,
+        centered: bool = False,
+        *,
+        use_locking: bool = False,
+        name: str = "RMSProp",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._decay, self._momentum = decay, momentum
+        self._epsilon, self._centered = epsilon, centered
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        spread = _average(self._slot(var, "rms", fill=1), grad**2, self._decay)
+        if self._centered:
+            spread -= _average(self._slot(var, "mg"), grad, self._decay) ** 2
+        slot = self._slot(var, "momentum")
+        slot.assign(step := self._momentum * slot + rate * grad / jnp.sqrt(spread + self._epsilon))
+        return step
+
+
+def _average(slot: Variable, sample: jax.Array, decay: Any) -> jax.Array:
+    slot.assign(average := decay * slot + (1 - decay) * sample)
+    return average

@@ -1,0 +1,1 @@
+"""Device code: variables, loops, collectives and gradients, and the tracing that records them."""

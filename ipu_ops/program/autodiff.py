@@ -1,0 +1,80 @@
+"""Gradients of a value that has already been computed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from ipu_ops.lowering.gradients import find_path
+from ipu_ops.lowering.introspection import equations_so_far
+from ipu_ops.lowering.primitives import gradients_p
+from ipu_ops.program.frames import Frame, require_frame
+from ipu_ops.program.loops import as_list
+from ipu_ops.program.variables import Variable
+
+
+def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
+    """Returns the gradient of the sum of `loss` with respect to each of `xs`, in device code.
+
+    >>> from ipu_ops import compile
+    >>> compile(lambda x: gradients(x**2, [x]), [3.0])
+    [array(6., dtype=float32)]
+
+    Args:
+        loss: A computed value of any shape, or a list of them.
+        xs: Variables, inputs or intermediate values. A lone one counts as a list of one.
+
+    Returns:
+        A list with `None` wherever no differentiable path leads from that `x` to `loss`.
+    """
+    frame = require_frame("`gradients`, like an optimizer's `minimize` and `compute_gradients`,")
+    if callable(loss):
+        raise TypeError("`loss` must be a computed value, not a function. Call it first.")
+    losses = [jnp.asarray(item) if isinstance(item, Variable) else item for item in as_list(loss)]
+    traced = [item for item in losses if isinstance(item, jax.core.Tracer)]
+    xs = as_list(xs)
+    if not traced:
+        return [None] * len(xs)
+    owner = frame.owner_of(traced[0])
+    if owner is None:
+        raise ValueError(
+            "`loss` was not computed in this program's own code, but inside one of JAX's "
+            "transformations or a loop that has ended. Return it from there first, or use "
+            "`jax.grad`."
+        )
+    with owner.resumed():
+        total = traced[0] if len(traced) == 1 else sum(map(jnp.sum, traced))
+        return _differentiate(owner, total, [_values_of(x, owner) for x in xs])
+
+
+def _values_of(x: Any, frame: Frame) -> list[Any]:
+    """A variable may have had several values. The loss can depend on any of them."""
+    if isinstance(x, Variable):
+        return frame.history.get(x._cell, [])
+    if not isinstance(x, jax.Array):
+        raise TypeError(
+            f"Gradients are taken with respect to variables and device values, got "
+            f"{type(x).__name__}. Pass it as an input, or wrap it in `jnp.asarray`."
+        )
+    return [x]
+
+
+def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list[Any]:
+    # A first marker, whose results go unused, tells which variables the values stand for.
+    values = [value for group in groups for value in group]
+    gradients_p.bind(loss, *values)
+    *eqns, probe = equations_so_far(frame.trace)
+    loss_atom, *atoms = probe.invars
+    if any(isinstance(atom, Literal) for atom in atoms):
+        raise ValueError(
+            "One of `xs` is a scalar constant, which JAX folds into the code that uses it. Pass "
+            "it as an input of the program, or make it a Variable."
+        )
+    path = find_path(eqns, atoms, loss_atom)
+    reached = {a: x for a, x in zip(atoms, values, strict=True) if a in path.variables}
+    results = dict(zip(reached, gradients_p.bind(loss, *reached.values()), strict=True))
+    remaining = iter(atoms)
+    parts = [[results[a] for a in (next(remaining) for _ in g) if a in results] for g in groups]
+    return [sum(part[1:], part[0]) if part else None for part in parts]

@@ -1,0 +1,59 @@
+"""State that lasts from one run of a program to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops.execution.run import STATE_LOCK, Stored
+from ipu_ops.program.frames import current_frame, on_host
+from ipu_ops.program.values import to_host
+
+
+class Cell:
+    """An array that device code and the host can both read and replace.
+
+    Its first value is computed when it is first needed, so a restored cell never computes one.
+    """
+
+    def __init__(self, aval: ShapedArray, initial_value: Callable[[], Any], label: str) -> None:
+        self.aval = aval
+        self._label = label
+        self._initial_value = initial_value
+        self._stored: Stored | None = None
+
+    @property
+    def stored(self) -> Stored:
+        """The value itself. A run may donate its buffer, so hand users a copy."""
+        if self._stored is None:
+            with on_host():
+                self._stored = Stored(jnp.array(self._initial_value()))
+        return self._stored
+
+    @stored.setter
+    def stored(self, stored: Stored | None) -> None:
+        """`None` goes back to the initial value."""
+        self._stored = stored
+
+    def read(self) -> Any:
+        """The current value: traced in device code, and a copy of replica 0's on the host."""
+        if frame := current_frame():
+            return frame.read(self)
+        with on_host():
+            return jnp.asarray(self.to_numpy())
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy of replica 0's value, which belongs to no device or mesh."""
+        with STATE_LOCK:
+            return np.asarray(to_host(self.stored))
+
+    def write(self, value: Any) -> None:
+        """Replaces the value with one of the same type. On the host, for every replica."""
+        if frame := current_frame():
+            frame.require_innermost(f"change {self._label}")
+            frame.write(self, value)
+        else:
+            with STATE_LOCK:
+                self._stored = Stored(jnp.array(value))

@@ -1,0 +1,182 @@
+"""`compile` and `function`: from a Python function to results on the host."""
+
+import dataclasses
+import enum
+import functools
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from ipu_ops.devices import active_config
+from ipu_ops.lowering.fingerprint import Identity
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.program import Program
+from ipu_ops.program.scopes import current_ordinal
+from ipu_ops.program.store import code_of, current_scope, current_store
+from ipu_ops.program.values import Op, as_array, as_arrays, is_array_data, is_op, to_host
+from ipu_ops.program.variables import Variable
+
+
+class CompilesItself:
+    """The base of the estimators' specs, which must not be returned through `compile`."""
+
+
+def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Any:
+    """Runs `computation(*inputs)` on the IPU device, at once.
+
+    It traces on every call, so it sees the current queues, closures and globals. If the traced
+    program equals an earlier one, nothing is compiled.
+
+    >>> compile(lambda x, y: x + y, [1.0, 2.0])
+    [array(3., dtype=float32)]
+
+    Returns:
+        Replica 0's results, as NumPy arrays that also have `.numpy()`. Flat results make a list,
+        even a single one, and nested ones keep their structure. Ops are dropped. With no values
+        at all, `None`.
+    """
+    _check_callable(computation)
+    if not isinstance(inputs, list | tuple | None):
+        raise TypeError(
+            f"`inputs` must be a list of the computation's arguments, got {type(inputs).__name__}. "
+            "Write `inputs=[x]` for a single one."
+        )
+
+    @functools.wraps(computation)
+    def without_ops(*args: Any) -> Any:
+        return _drop_ops(_checked(computation(*args)))
+
+    results = run_once(without_ops, *(inputs or ()))
+    if not jax.tree.leaves(results):
+        return None
+    items = results if type(results) in (list, tuple) else [results]
+    return list(items) if jax.tree_util.all_leaves(items) else results
+
+
+def function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a compiled callable, like `tf.function`.
+
+    As under `jax.jit`, `fn` is traced once for each set of argument shapes and dtypes. Arrays,
+    numbers and lists of numbers are inputs. Any other argument, such as a bool, a string, a queue
+    or a variable, is passed as it is, and a new one means a new trace.
+
+    >>> double = function(lambda x: 2 * x)
+    >>> double([1, 2]).numpy()
+    array([2, 4], dtype=int32)
+
+    Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
+    """
+    _check_callable(fn)
+    program_for = functools.lru_cache(maxsize=128)(lambda call, _context: call.trace(fn))
+
+    @functools.wraps(fn)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if current_frame():
+            return fn(*args, **kwargs)
+        call, arrays = Call.of(args, kwargs)
+        return run(program_for(call, trace_context()), arrays)
+
+    return compiled
+
+
+def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
+    """Traces and runs `fn`, or in device code just calls it."""
+    if current_frame():
+        return fn(*args)
+    call, arrays = Call.of(args, {})
+    return run(call.trace(fn, owner=owner), arrays)
+
+
+def trace_context() -> Hashable:
+    """What a trace depends on, apart from the function and its arguments."""
+    return current_store(), Identity(active_config()), current_ordinal(), current_scope()
+
+
+def run(program: Program[PyTreeDef], arrays: Sequence[Any]) -> Any:
+    return program.extra.unflatten(to_host(result) for result in program(*arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A call's arguments, less the contents of its arrays."""
+
+    tree: PyTreeDef
+    leaves: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Self, list[Any]]:
+        """Returns the description, and the arrays."""
+        leaves, tree = jax.tree.flatten(
+            (args, kwargs), is_leaf=lambda x: isinstance(x, Variable) or is_array_data(x)
+        )
+        arrays, described = [], []
+        for leaf in leaves:
+            if _is_input(leaf):
+                arrays.append(array := as_array(leaf))
+                described.append((array.shape, array.dtype))
+            else:
+                described.append(_Static(leaf))
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            raise ValueError("A program cannot run under a JAX transformation. Call it directly.")
+        return cls(tree, tuple(described)), arrays
+
+    def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
+        def flat(*arrays: Any) -> tuple[list[Any], PyTreeDef]:
+            inputs = iter(arrays)
+            leaves = (x.value if isinstance(x, _Static) else next(inputs) for x in self.leaves)
+            args, kwargs = self.tree.unflatten(leaves)
+            return flatten_results(_checked(fn(*args, **kwargs)))
+
+        types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, _Static)]
+        return Program(flat, types, owner=owner or code_of(fn), **options)
+
+
+def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:
+    """The arrays in a nest, with `None` in place of each op."""
+    return jax.tree.flatten(jax.tree.map(lambda x: None if is_op(x) else as_arrays(x), results))
+
+
+class _Static(Identity):
+    """An argument that is not an input. It is compared by value if it can be."""
+
+    def __hash__(self) -> int:
+        return hash(self.value) if isinstance(self.value, Hashable) else super().__hash__()
+
+    def __eq__(self, other: Any) -> bool:
+        if not isinstance(other, _Static) or type(other.value) is not type(self.value):
+            return False
+        by_value = isinstance(self.value, Hashable)
+        return super().__eq__(other) or (by_value and self.value == other.value)
+
+
+def _is_input(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | jax.Array | list):
+        return True
+    is_data = isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__")
+    return is_data and not isinstance(leaf, bool | Variable | Op | enum.Enum | type)
+
+
+def _check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"Expected a function to compile, got {type(fn).__name__}.")
+
+
+def _checked(results: Any) -> Any:
+    if isinstance(results, CompilesItself):
+        raise ValueError(
+            f"The computation returned an {type(results).__name__}. Estimators compile their "
+            "`model_fn` by themselves, so pass it to `IPUEstimator` without `compile`."
+        )
+    return results
+
+
+def _drop_ops(nest: Any) -> Any:
+    if type(nest) in (list, tuple):
+        return type(nest)(_drop_ops(item) for item in nest if not is_op(item))
+    if type(nest) is dict:
+        return {key: _drop_ops(item) for key, item in nest.items() if not is_op(item)}
+    return nest

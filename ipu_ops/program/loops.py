@@ -1,0 +1,266 @@
+"""`repeat`, `while_loop` and `cond`."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops import errors
+from ipu_ops.program import control
+from ipu_ops.program.compiling import flatten_results, run_once
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.store import code_of
+from ipu_ops.program.values import Op, as_array, as_arrays, is_op
+
+
+class Infeed(Protocol):
+    def _dequeue(self) -> Any: ...
+
+
+def repeat(
+    n: Any,
+    body: Callable[..., Any],
+    inputs: Any = None,
+    infeed_queue: Infeed | None = None,
+    use_while_v1: bool = True,
+) -> Any:
+    """Runs `body` `n` times, in one compiled loop.
+
+    >>> from ipu_ops import compile
+    >>> compile(lambda: repeat(10, lambda x: 2 * x, inputs=[1]))
+    [array(1024, dtype=int32)]
+
+    Args:
+        n: A Python integer, or an integer scalar computed on the device.
+        body: Takes the carried values and then one infeed element. A tuple element is spread, and
+            a dict becomes keywords. Returns the new carried values, followed by any ops.
+        inputs: The first carried values: a list, a tuple or a lone value.
+        use_while_v1: Has no effect.
+
+    Returns:
+        The last carried value if there is one, a list if there are several, and an op if none.
+    """
+    if not current_frame():
+        return run_once(lambda: repeat(n, body, inputs, infeed_queue), owner=code_of(body))
+    loop = _Loop(body, inputs, infeed_queue)
+    count = _iterations("n", n)
+    if not isinstance(count, int):
+        return loop.run_while(lambda *_: True, limit=count)
+    traced = control.trace_loop(lambda *leaves: (loop.step(leaves), None), loop.leaves)
+    for window in traced.windows:
+        if count % window:
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"The loop runs {count} times, but an optimizer in it accumulates {window} "
+                f"mini-batches, so the last gradients would not be applied. Use a multiple of "
+                f"{window}.",
+            )
+    return loop.result(
+        control.run_loop(traced, control.INDEX.type(count), loop.leaves, bound=count)
+    )
+
+
+def while_loop(
+    condition: Callable[..., Any],
+    body: Callable[..., Any],
+    inputs: Any = None,
+    infeed_queue: Infeed | None = None,
+    maximum_iterations: Any = None,
+    use_while_v1: bool = True,
+) -> Any:
+    """Runs `body` for as long as `condition(*carried values)` holds. See `repeat` for the rest.
+
+    Replicas stay in step: until the last has finished, the others keep their values, skip their
+    infeed elements and enqueue zeros.
+
+    Args:
+        maximum_iterations: An upper limit. A gradient through the loop needs a Python integer.
+    """
+    if not current_frame():
+        arguments = condition, body, inputs, infeed_queue, maximum_iterations
+        return run_once(lambda: while_loop(*arguments), owner=code_of(body))
+    limit = maximum_iterations
+    limit = None if limit is None else _iterations("maximum_iterations", limit)
+    return _Loop(body, inputs, infeed_queue).run_while(condition, limit=limit)
+
+
+def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
+    """Returns `true_fn()` if `pred` holds, and else `false_fn()`.
+
+    The two take no arguments, and must return the same structure, shapes and dtypes. They may
+    assign variables, use feeds and print, which happens only on the side that is taken.
+    """
+    for name, fn in (("true_fn", true_fn), ("false_fn", false_fn)):
+        _check_arguments(fn, f"`{name}`", (), (), {})
+    if not current_frame():
+        return run_once(lambda: cond(pred, true_fn, false_fn), owner=code_of(true_fn))
+    predicate = _predicate(pred, "`pred`")
+
+    def side(fn: Callable[[], Any]) -> Any:
+        return control.trace_branch(lambda: flatten_results(None if is_op(r := fn()) else r))
+
+    on_true, on_false = side(true_fn), side(false_fn)
+    if on_true.extra != on_false.extra:
+        raise TypeError(
+            f"The sides of `cond` must return the same structure, but `true_fn` returns "
+            f"{on_true.extra} and `false_fn` returns {on_false.extra}."
+        )
+    avals = ([var.aval for var in traced.body.outvars] for traced in (on_true, on_false))
+    _check_types(*avals, "`true_fn` returns", "`false_fn` returns")
+    results = on_true.extra.unflatten(control.run_branch(predicate, on_true, on_false))
+    return Op() if results is None else results
+
+
+def spread(element: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments that an infeed element stands for."""
+    if isinstance(element, tuple):
+        return tuple(element), {}
+    if isinstance(element, dict) and all(isinstance(key, str) for key in element):
+        return (), element
+    return (element,), {}
+
+
+def call_with_element(
+    fn: Callable[..., Any], what: str, values: Sequence[Any], infeed: Infeed | None
+) -> Any:
+    """Calls `fn` on `values`, followed by the infeed's next element if there is an infeed."""
+    fed, keywords = ((), {}) if infeed is None else spread(infeed._dequeue())
+    _check_arguments(fn, what, values, fed, keywords)
+    return fn(*values, *fed, **keywords)
+
+
+def check_infeed(infeed: Any) -> None:
+    if infeed is not None and not hasattr(infeed, "_dequeue"):
+        raise TypeError(
+            f"`infeed_queue` must be an IPUInfeedQueue, got {type(infeed).__name__}. "
+            "Wrap a dataset as `IPUInfeedQueue(dataset)`."
+        )
+
+
+def as_list(values: Any) -> list[Any]:
+    """A list or tuple as a list, `None` as an empty one, and anything else as its only item."""
+    if type(values) in (list, tuple):
+        return list(values)
+    return [] if values is None else [values]
+
+
+class _Loop:
+    """A user's loop body, as a function of flat lists of arrays."""
+
+    def __init__(self, body: Callable[..., Any], inputs: Any, infeed: Infeed | None) -> None:
+        check_infeed(infeed)
+        self._body, self._infeed = body, infeed
+        values = [as_arrays(value) for value in as_list(inputs)]
+        self._count = len(values)
+        self.leaves, self._tree = jax.tree.flatten(values)
+
+    def step(self, leaves: Sequence[Any]) -> list[Any]:
+        carried = self._tree.unflatten(leaves)
+        returned = call_with_element(self._body, "The loop body", carried, self._infeed)
+        values = _without_trailing_ops(as_list(returned))
+        if len(values) != self._count:
+            raise TypeError(
+                f"The loop body must return the {self._count} carried values, followed by any "
+                f"ops, but it returned {len(values)} values."
+            )
+        results, tree = jax.tree.flatten([as_arrays(value) for value in values])
+        if tree != self._tree:
+            raise TypeError(f"The loop carries {self._tree}, but its body returns {tree}.")
+        _check_types(leaves, results, "The loop carries", "its body returns")
+        return results
+
+    def run_while(self, condition: Callable[..., Any], *, limit: Any) -> Any:
+        """Runs with a flag at the front of the carry, which each iteration works out anew."""
+        is_static = isinstance(limit, int | None)
+
+        def holds(done: Any, leaves: Sequence[Any]) -> Any:
+            result = call_with_element(
+                condition, "The condition", self._tree.unflatten(leaves), None
+            )
+            flag = _predicate(result, "The loop's condition")
+            return flag if is_static else flag & (done < limit)
+
+        def step(_flag: Any, done: Any, *leaves: Any) -> tuple[list[Any], None]:
+            results = self.step(leaves)
+            return [holds(done + 1, results), done + 1, *results], None
+
+        none = control.INDEX.type(0)
+        carry = [holds(none, list(map(jnp.asarray, self.leaves))), none, *self.leaves]
+        traced = control.trace_loop(step, carry)
+        if traced.windows:
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"An optimizer accumulates {max(traced.windows)} mini-batches in a loop of unknown "
+                "length. Use `repeat` with a Python integer that is a multiple of that.",
+            )
+        bound = limit if is_static else None
+        count = control.INDEX.type(control.MAX_ITERATIONS if bound is None else bound)
+        return self.result(
+            control.run_loop(traced, count, carry, bound=bound, conditional=True)[2:]
+        )
+
+    def result(self, leaves: Sequence[Any]) -> Any:
+        values = self._tree.unflatten(leaves)
+        if len(values) == 1:
+            return values[0]
+        return values or Op()
+
+
+def _without_trailing_ops(returned: list[Any]) -> list[Any]:
+    count = sum(not is_op(item) for item in returned)
+    if any(map(is_op, returned[:count])):
+        raise ValueError(
+            "The loop body returns a value after an op (or None). Return the carried values "
+            "first, and then any ops."
+        )
+    return returned[:count]
+
+
+def _iterations(name: str, value: Any) -> Any:
+    """A count as a Python integer, or as a scalar if only the device knows it."""
+    count: Any = value if type(value) is int else as_array(value)
+    if type(value) is not int and (count.shape or count.dtype.kind not in "iu"):
+        raise TypeError(f"`{name}` must be one integer, got {value!r}.")
+    if isinstance(count, jax.core.Tracer):
+        return count
+    if not 0 <= count <= control.MAX_ITERATIONS:
+        raise ValueError(f"`{name}` must be from 0 to {control.MAX_ITERATIONS}, got {value}.")
+    return operator.index(count)
+
+
+def _predicate(value: Any, what: str) -> Any:
+    array = jnp.asarray(as_array(value))
+    if array.size != 1:
+        raise ValueError(f"{what} must be a single truth value, got shape {array.shape}.")
+    return array.reshape(()).astype(bool)
+
+
+def _check_arguments(
+    fn: Any, what: str, values: Sequence[Any], fed: Sequence[Any], keywords: dict[str, Any]
+) -> None:
+    if not callable(fn):
+        raise TypeError(f"{what} must be a function, got {type(fn).__name__}.")
+    signature = inspect.signature(fn, follow_wrapped=False)
+    try:
+        signature.bind(*values, *fed, **keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"{what} is given {len(values)} values and {len(fed) + len(keywords)} infeed "
+            f"arguments, but it takes {len(signature.parameters)}: {signature}."
+        ) from error
+
+
+def _check_types(first: Sequence[Any], second: Sequence[Any], *names: str) -> None:
+    def describe(field: str) -> str:
+        a, b = (", ".join(str(getattr(x, field)) for x in side) for side in (first, second))
+        return f"{names[0]} {field}s [{a}], but {names[1]} [{b}]."
+
+    if [x.dtype for x in first] != [x.dtype for x in second]:
+        raise TypeError(f"{describe('dtype')} Cast one to match the other.")
+    if [x.shape for x in first] != [x.shape for x in second]:
+        raise ValueError(f"{describe('shape')} They must be the same.")

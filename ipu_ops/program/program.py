@@ -1,0 +1,123 @@
+"""A traced function that can be run many times."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from ipu_ops import errors
+from ipu_ops.devices import ipu_count, jax_devices
+from ipu_ops.devices.layout import Layout, count_replicas
+from ipu_ops.execution.executable import Executable, Graph, executable_for
+from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.program.frames import Frame, Tracing, on_host
+from ipu_ops.program.scopes import current_ordinal
+from ipu_ops.program.store import naming
+from ipu_ops.program.tracing import trace_body
+from ipu_ops.program.variables import Variable
+
+T = TypeVar("T")
+
+
+class Program(Generic[T]):
+    """Traces a function now, for the current store and device, and compiles it when first run.
+
+    Args:
+        fn: Takes arrays of the given types, and returns (arrays, anything).
+        owner: To whom the unnamed layers that it makes belong.
+        tracing: Sets how it is traced, and afterwards tells what the trace found.
+
+    Attributes:
+        extra: What `fn` returned beside its arrays.
+        replicas: How many replicas the device holds. A lone program runs only one of them.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., tuple[Sequence[Any], T]],
+        types: Sequence[Any],
+        *,
+        owner: Hashable,
+        tracing: Tracing | None = None,
+    ) -> None:
+        self.tracing = tracing = tracing or Tracing()
+        ipus = ipu_count(current_ordinal())
+        with on_host(), naming(owner):
+            traced = trace_body(fn, types, Frame(tracing, parent=None))
+        self.extra = traced.extra
+        self.replicas = count_replicas(ipus=ipus, shards=tracing.shards)
+        self.layout = Layout.fit(1 if tracing.lone else self.replicas, jax_devices())
+        _check_windows(traced.windows)
+        _check_groups(tracing.groups, self.layout.replicas)
+        _check_captures(list(traced.captures.values()))
+
+        body = traced.arranged(
+            [*traced.reads.values(), *traced.captures, *traced.body.invars],
+            [*traced.writes.values(), *traced.body.outvars],
+        )
+        reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
+        self._graph = Graph(body, reads, writes)
+        self._cells = list(tracing.cells)
+        self._constants = jax.device_put(list(traced.captures.values()), self.layout.sharding(None))
+        self._executables: dict[frozenset[int], Executable] = {}
+        self._connect()
+
+    def reads(self, variable: Variable) -> bool:
+        """Whether the results depend on the value that the variable has before a run."""
+        return self.tracing.cells.get(variable._cell) in self._graph.reads
+
+    def writes(self, variable: Variable) -> bool:
+        return self.tracing.cells.get(variable._cell) in self._graph.writes
+
+    def __call__(self, *args: Any) -> list[Stored]:
+        """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
+        run = Run(self._connect(), self._commit)
+        with on_host(), Run.counted():
+            with STATE_LOCK:
+                cells = [self._cells[index].stored for index in self._graph.reads]
+            results = self._executable(cells)(run, cells, [*self._constants, *args])
+        jax.effects_barrier()
+        return results
+
+    def _executable(self, cells: Sequence[Stored]) -> Executable:
+        pairs = zip(self._graph.reads, cells, strict=True)
+        varying = frozenset(i for i, cell in pairs if cell.copies == self.layout.replicas)
+        if varying not in self._executables:
+            self._executables[varying] = executable_for(self._graph, self.layout, varying)
+        return self._executables[varying]
+
+    def _connect(self) -> dict[int, Any]:
+        return dict(enumerate(f.connect(self.replicas) for f in self.tracing.feeds.values()))
+
+    def _commit(self, index: int, stored: Stored) -> None:
+        self._cells[index].stored = stored
+
+
+def _check_windows(windows: set[int]) -> None:
+    if windows:
+        raise errors.FailedPreconditionError(
+            None,
+            None,
+            f"An optimizer accumulates {max(windows)} mini-batches, but the program runs it 1 "
+            "time, outside any loop. Put the training step in `ipu_ops.repeat` or an estimator.",
+        )
+
+
+def _check_groups(groups: set[int], replicas: int) -> None:
+    for group in groups:
+        if replicas % group:
+            raise errors.InvalidArgumentError(
+                None,
+                None,
+                f"A collective asks for groups of {group} replicas, but the program has "
+                f"{replicas}. The group size must divide the number of replicas.",
+            )
+
+
+def _check_captures(values: Sequence[Any]) -> None:
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        raise ValueError(
+            "The program uses a value that was traced elsewhere: in another program, or in a JAX "
+            "transformation around this call. Keep state in a Variable, and call programs from "
+            "the host."
+        )

@@ -1,0 +1,25 @@
+"""Which IPU device a program runs on."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from ipu_ops.devices import parse_device
+
+_ordinal = contextvars.ContextVar("ordinal", default=0)
+current_ordinal = _ordinal.get
+
+
+@contextlib.contextmanager
+def ipu_scope(device: str) -> Iterator[None]:
+    """Runs the programs that are compiled or called inside on `device`.
+
+    Args:
+        device: `"/device:IPU:<ordinal>"`. The default is device 0. A CPU's name changes nothing.
+    """
+    ordinal = parse_device(device)
+    token = _ordinal.set(current_ordinal() if ordinal is None else ordinal)
+    try:
+        yield
+    finally:
+        _ordinal.reset(token)

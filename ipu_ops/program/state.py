@@ -1,0 +1,49 @@
+"""Everything that a store holds, as one value that can be saved and put back."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.execution.run import STATE_LOCK, Stored
+from ipu_ops.program.store import VariableStore
+from ipu_ops.program.variables import restore_variable
+
+
+@dataclasses.dataclass(frozen=True)
+class StoreState:
+    """The values of variables by name, and how many random keys have been drawn."""
+
+    variables: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
+    draws: Stored | None = None
+
+
+def copy_state(store: VariableStore) -> StoreState:
+    """Copies a store's values to the host, with those that were loaded but not yet claimed."""
+
+    def on_host(stored: Stored) -> Stored:
+        return stored._replace(array=np.array(stored.array))
+
+    with STATE_LOCK:
+        values = {name: variable._cell.stored for name, variable in store.variables.items()}
+        copies = {name: on_host(stored) for name, stored in (store._waiting | values).items()}
+        return StoreState(copies, on_host(store._draws.stored))
+
+
+def load_state(store: VariableStore, state: StoreState) -> None:
+    """Replaces a store's values with copies of those in `state`.
+
+    A variable that `state` lacks goes back to its initial value. A value for which there is no
+    variable yet waits for one to be made.
+    """
+
+    def on_device(stored: Stored) -> Stored:
+        return stored._replace(array=jnp.array(stored.array))
+
+    for name, variable in store.variables.items():
+        variable._cell.stored = None
+        if name in state.variables:
+            restore_variable(variable, state.variables[name])
+    store._waiting = {n: value for n, value in state.variables.items() if n not in store.variables}
+    store._draws.stored = state.draws and on_device(state.draws)

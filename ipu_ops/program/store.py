@@ -1,0 +1,214 @@
+"""Where variables live, and how they get their names."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import inspect
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Final, Self
+
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops.execution.run import Stored
+from ipu_ops.program.cells import Cell
+
+if TYPE_CHECKING:
+    from ipu_ops.program.variables import Variable
+
+AUTO_REUSE: Final = "auto"
+"""The `reuse` of a `variable_scope` that makes a variable if it is new, and else reuses it."""
+
+
+class VariableStore:
+    """A set of named variables, with a random stream.
+
+    There is a process-wide default. `with VariableStore():` starts afresh, and a store can be
+    entered again later. A name means the same variable in every program of a store.
+
+    >>> from ipu_ops import get_variable
+    >>> with VariableStore() as store:
+    ...     w = get_variable("w", initializer=[1.0, 2.0])
+    >>> list(store.variables)
+    ['w']
+
+    Args:
+        seed: With a variable's name, it fixes the variable's initial value. It also seeds
+            `next_rng_key`.
+    """
+
+    def __init__(self, *, seed: int = 0) -> None:
+        self.variables: dict[str, Variable] = {}
+        self._seed, self._replicas_differ = seed, True
+        self._names: dict[Hashable, str] = {}
+        self._taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+        self._waiting: dict[str, Stored] = {}
+        word = np.dtype(np.uint32)
+        self._stream = Cell(ShapedArray((3,), word), self._stream_words, "the random seed")
+        self._draws = Cell(ShapedArray((), word), lambda: np.uint32(0), "the random stream")
+
+    def __enter__(self) -> Self:
+        _stores.set((*_stores.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _stores.set(_stores.get()[:-1])
+
+    def _key_words(self, name: str) -> np.ndarray:
+        """The two words of a random key that depends on only the seed and `name`."""
+        digest = hashlib.blake2b(f"{self._seed}/{name}".encode(), digest_size=8).digest()
+        return np.frombuffer(digest, "<u4")
+
+    def _stream_words(self) -> np.ndarray:
+        return np.array([*self._key_words(""), self._replicas_differ], np.uint32)
+
+    def _unique_name(self, identity: Hashable | None, wanted: str) -> str:
+        """Finds a free name, and gives the same one whenever it meets `identity` again."""
+        if identity in self._names:
+            return self._names[identity]
+        name = wanted
+        while name in self._taken or name in self.variables:
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        if identity is not None:
+            self._names[identity] = name
+        return name
+
+
+_stores = contextvars.ContextVar("stores", default=(VariableStore(),))
+
+
+def current_store() -> VariableStore:
+    return _stores.get()[-1]
+
+
+@dataclasses.dataclass
+class Namespace:
+    """The names that one trace of a program has used.
+
+    Attributes:
+        owner: Whose unnamed layers, variables and optimizers these are.
+        declared: Each variable that the program has made or looked up, and what did so.
+    """
+
+    owner: Hashable
+    declared: dict[str, object] = dataclasses.field(default_factory=dict)
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+_namespace = contextvars.ContextVar[Namespace | None]("namespace", default=None)
+current_namespace = _namespace.get
+
+
+@contextlib.contextmanager
+def naming(owner: Hashable | None) -> Iterator[Namespace]:
+    """Spans one run of some code, whose next run will find the same variables."""
+    namespace = Namespace(owner)
+    token = _namespace.set(None if owner is None else namespace)
+    try:
+        yield namespace
+    finally:
+        _namespace.reset(token)
+
+
+def code_of(fn: Callable[..., Any]) -> Hashable:
+    """What two function objects share if they come from the same `def` or `lambda`."""
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        return code_of(fn.func)
+    code = getattr(fn, "__code__", None)
+    return (code, code.co_filename) if code else type(fn)
+
+
+def automatic_name(kind: str) -> str:
+    """Names a new, unnamed object, in the current scope: `dense`, `dense_1` and so on.
+
+    In a program, the n-th object of a kind gets the same name in every trace of the same code.
+    """
+    wanted, identity = scoped(kind), None
+    if namespace := current_namespace():
+        identity = namespace.owner, wanted, namespace.counts[wanted]
+        namespace.counts[wanted] += 1
+    return current_store()._unique_name(identity, wanted)
+
+
+class Name:
+    """The name of a layer or an optimizer, which prefixes those of its variables.
+
+    An unnamed object that is made on the host may later be used with any store, so each store
+    settles its name on first use.
+
+    Args:
+        kind: What an unnamed object is called, before any number.
+        given: The user's name for it, which is used as it is.
+        reserve: Number it now, even on the host, so that its name does not depend on the order in
+            which objects are first used.
+    """
+
+    def __init__(self, kind: str, given: str | None = None, *, reserve: bool = True) -> None:
+        if given is not None and not (isinstance(given, str) and given):
+            raise TypeError(f"A name must be a non-empty string, got {given!r}.")
+        self._is_settled = given is not None or current_namespace() is not None
+        if given is not None:
+            self._wanted = scoped(given)
+        else:
+            self._wanted = automatic_name(kind) if reserve or self._is_settled else scoped(kind)
+        if reserve and not self._is_settled:
+            current_store()._names[self] = self._wanted
+
+    def __str__(self) -> str:
+        if not self._is_settled:
+            return current_store()._unique_name(self, self._wanted)
+        current_store()._taken.add(self._wanted)
+        return self._wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """An open `variable_scope`."""
+
+    name: str = ""
+    reuse: bool | str = False
+
+
+_scope = contextvars.ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
+current_scope = _scope.get
+
+
+@contextlib.contextmanager
+def variable_scope(
+    name: str | Scope, reuse: bool | str | None = None, use_resource: bool | None = None
+) -> Iterator[Scope]:
+    """Prefixes `name/` to the variables and layers that are made inside.
+
+    >>> from ipu_ops import get_variable
+    >>> with VariableStore(), variable_scope("encoder"):
+    ...     get_variable("w", shape=[2]).name
+    'encoder/w'
+
+    Args:
+        name: A name, or a scope that an earlier `with` yielded, to enter it again.
+        reuse: `True` looks variables up and makes none. `AUTO_REUSE` makes those that are missing.
+            Inner scopes inherit it.
+        use_resource: Has no effect.
+    """
+    if reuse not in (None, False, True, AUTO_REUSE):
+        raise ValueError(f"`reuse` must be None, a bool or AUTO_REUSE, got {reuse!r}.")
+    if not isinstance(name, str | Scope):
+        raise TypeError(f"A scope's name must be a string, got {name!r}.")
+    path = name.name if isinstance(name, Scope) else scoped(name)
+    scope = Scope(path, reuse or current_scope().reuse)
+    token = _scope.set(scope)
+    try:
+        yield scope
+    finally:
+        _scope.reset(token)
+
+
+def scoped(name: str) -> str:
+    return "/".join(part for part in (current_scope().name, name) if part)

@@ -1,0 +1,346 @@
+"""Named state that works like an array."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops import errors
+from ipu_ops.execution.run import Stored
+from ipu_ops.program.cells import Cell
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.store import (
+    automatic_name,
+    current_namespace,
+    current_scope,
+    current_store,
+    naming,
+    scoped,
+)
+from ipu_ops.program.tracing import defer, dry_run
+from ipu_ops.program.values import Op, as_array, is_key
+
+Initializer: TypeAlias = Callable[..., Any]
+"""Takes `(key, shape, dtype)` as in `jax.nn.initializers`, or `(shape, dtype)` as in Keras."""
+
+Start: TypeAlias = tuple[ShapedArray, Callable[[], Any]]
+"""A variable's type, and a function that computes its initial value."""
+
+
+class Variable:
+    """State that works like an array in `jnp` code, on the host and in device code.
+
+    >>> v = Variable([1.0, 2.0])
+    >>> _ = v.assign_add([1.0, 1.0])
+    >>> print(jnp.sum(v * 2))
+    10.0
+
+    On the host, each call makes a new variable, and a name that is taken gets a number. In device
+    code, the next trace of the same function finds the variable again. The host sees replica 0's
+    value. Raw `jax.lax` functions need `jnp.asarray(v)`. Two variables are `==` only if they are
+    the same one, so that `v in variables` works; against an array, `==` compares elements.
+
+    Args:
+        initial_value: An array, or a function of no arguments that returns one.
+        trainable: Whether optimizers update it by default.
+    """
+
+    name: str
+    trainable: bool
+    _cell: Cell
+
+    __array_priority__ = 100  # So that NumPy leaves `array * variable` to `__rmul__`.
+
+    def __new__(
+        cls, initial_value: Any, trainable: bool = True, name: str | None = None, dtype: Any = None
+    ) -> "Variable":
+        namespace = current_namespace()
+        if name and namespace and scoped(name) not in namespace.declared:
+            name = scoped(name)
+        else:
+            name = automatic_name(name or "Variable")
+        value = initial_value() if callable(initial_value) else initial_value
+        return declare(name, _start_from(as_array(value, dtype)), trainable=trainable)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._cell.aval.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._cell.aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def assign(self, value: Any) -> Op:
+        """Replaces the value with one of the same shape."""
+        value = as_array(value)
+        if value.shape != self.shape:
+            raise ValueError(
+                f"Cannot assign shape {value.shape} to variable {self.name!r} of shape "
+                f"{self.shape}. Reshape or broadcast the value first."
+            )
+        if jnp.issubdtype(value.dtype, jnp.inexact) and not jnp.issubdtype(self.dtype, jnp.inexact):
+            raise TypeError(
+                f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
+                "rounding. Cast the value, or make the variable from a float."
+            )
+        frame = current_frame()
+        if not (frame and frame.tracing.frozen and self.trainable):
+            self._cell.write(as_array(value, self.dtype))
+        return Op()
+
+    def assign_add(self, delta: Any) -> Op:
+        return self.assign(self + delta)
+
+    def assign_sub(self, delta: Any) -> Op:
+        return self.assign(self - delta)
+
+    def numpy(self) -> Any:
+        """A copy of replica 0's value, on the host."""
+        if current_frame():
+            raise RuntimeError(
+                f"Variable {self.name!r} has no NumPy value in device code. Use it in `jnp` "
+                "functions, or show it with `print_tensor`."
+            )
+        return self._cell.to_numpy()[()]
+
+    def __jax_array__(self) -> jax.Array:
+        return self._cell.read()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(jax.Array, name):
+            raise AttributeError(f"'Variable' object has no attribute {name!r}")
+        return getattr(self._cell.read(), name)
+
+    def __len__(self) -> int:
+        return len(self._cell.read())
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter(self._cell.read())
+
+    def __eq__(self, other: object) -> Any:
+        return self is other if isinstance(other, Variable) else self._cell.read() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self is not other if isinstance(other, Variable) else self._cell.read() != other
+
+    __hash__ = object.__hash__
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # A variable is a name for state: a copy of what holds it shares that state.
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self._cell.read()[_operand(index)]
+
+    def __add__(self, other: Any) -> jax.Array:
+        return self._cell.read() + _operand(other)
+
+    def __sub__(self, other: Any) -> jax.Array:
+        return self._cell.read() - _operand(other)
+
+    def __repr__(self) -> str:
+        return f"<Variable {self.name!r} {self.dtype}{list(self.shape)}>"
+
+
+def _operand(value: Any) -> Any:
+    return as_array(value) if isinstance(value, Variable | list) else value
+
+
+def _add_operators() -> None:
+    def direct(op: Any) -> Any:
+        return lambda self, *others: op(self._cell.read(), *map(_operand, others))
+
+    def reflected(op: Any) -> Any:
+        return lambda self, other: op(_operand(other), self._cell.read())
+
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+        setattr(Variable, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+    binary = ("mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+    for name in (*binary, "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "index"):
+        setattr(Variable, f"__{name}__", direct(getattr(operator, f"__{name}__")))
+    for kind in (bool, int, float):
+        setattr(Variable, f"__{kind.__name__}__", direct(kind))
+
+
+_add_operators()
+
+# `jnp` functions are jitted and reject an object that only has `__jax_array__`. As a pytree, a
+# variable goes in as its value and comes back as a plain array.
+jax.tree_util.register_pytree_node(
+    Variable, lambda variable: ((variable._cell.read(),), None), lambda _, leaves: leaves[0]
+)
+
+
+def declare(name: str, start: Start, *, trainable: bool, maker: object = None) -> Variable:
+    """Returns the store's variable of this full name, and makes it if there is none.
+
+    Args:
+        maker: The layer or optimizer that owns the variable. It may declare it many times.
+    """
+    store, namespace, reuse = current_store(), current_namespace(), current_scope().reuse
+    if namespace:
+        is_again = maker is not None and namespace.declared.get(name) is maker
+        if name in namespace.declared and not (reuse or is_again):
+            raise ValueError(
+                f"Variable {name!r} is made twice in one program. To share it, call one layer "
+                "object twice or use `variable_scope(..., reuse=True)`. Otherwise rename one."
+            )
+        namespace.declared.setdefault(name, maker)
+    aval = ShapedArray(start[0].shape, start[0].dtype)
+    if is_key(aval):
+        raise TypeError(
+            f"Variable {name!r} cannot hold a typed random key. Use `next_rng_key`, or store "
+            "`jax.random.key_data(key)`."
+        )
+    if name not in store.variables:
+        variable = store.variables[name] = object.__new__(Variable)
+        variable.name, variable.trainable = name, trainable
+        variable._cell = Cell(aval, start[1], f"variable {name!r}")
+        if name in store._waiting:
+            restore_variable(variable, store._waiting.pop(name))
+    variable = store.variables[name]
+    if (variable.shape, variable.dtype) != (aval.shape, aval.dtype):
+        raise ValueError(
+            f"Variable {name!r} is {variable.dtype}{list(variable.shape)}, but "
+            f"{aval.dtype}{list(aval.shape)} was asked for. Give the new one another name, or "
+            "start afresh inside `with VariableStore():`."
+        )
+    return variable
+
+
+def restore_variable(variable: Variable, stored: Stored) -> None:
+    """Gives a variable a saved value, which must have its shape."""
+    shape = stored.array.shape[stored.per_replica :]
+    if shape != variable.shape:
+        raise errors.InvalidArgumentError(
+            None,
+            None,
+            f"Variable {variable.name!r} has shape {variable.shape}, but its saved value has shape "
+            f"{shape}. Use the model that saved it, or train into another directory.",
+        )
+    variable._cell.stored = stored._replace(array=jnp.array(stored.array, variable.dtype))
+
+
+def get_variable(
+    name: str,
+    shape: int | Sequence[int] | None = None,
+    dtype: Any = None,
+    initializer: Initializer | Any = None,
+    trainable: bool = True,
+) -> Variable:
+    """Returns the variable called `name` in the current scope, making it on first use.
+
+    Args:
+        shape: Needed unless `initializer` is a value, or the variable exists.
+        dtype: By default that of a value given as `initializer`, else float32.
+        initializer: A value, or a function such as `constant_initializer(0)` or one of
+            `jax.nn.initializers`. The default is Glorot uniform, or zeros for integers.
+    """
+    name = scoped(name)
+    existing = current_store().variables.get(name)
+    if existing is None and current_scope().reuse is True:
+        raise ValueError(
+            f"Variable {name!r} does not exist, so it cannot be reused. Check the name, or use "
+            "`reuse=AUTO_REUSE` to make it."
+        )
+    wanted = None if shape is None else tuple(map(operator.index, np.atleast_1d(shape).tolist()))
+    if initializer is not None and not callable(initializer):
+        start = _start_from(as_array(initializer, dtype))
+        if wanted not in (None, start[0].shape):
+            raise ValueError(
+                f"Variable {name!r} has shape {wanted}, but its initial value has shape "
+                f"{start[0].shape}. Leave `shape` out, or use `constant_initializer`."
+            )
+    elif existing is not None:
+        dtype = jax.dtypes.canonicalize_dtype(dtype or existing.dtype)
+        start = ShapedArray(existing.shape if wanted is None else wanted, dtype), existing.numpy
+    elif wanted is None:
+        raise ValueError(f"Variable {name!r} needs a `shape`, or a value as its `initializer`.")
+    else:
+        dtype = jax.dtypes.canonicalize_dtype(dtype or np.float32)
+        start = _start_with(initializer or _default_initializer, name, wanted, dtype)
+    return declare(name, start, trainable=trainable)
+
+
+def trainable_variables(scope: str | None = None) -> list[Variable]:
+    """The current store's trainable variables, oldest first, whose names start with `scope`."""
+    variables = current_store().variables.values()
+    return [v for v in variables if v.trainable and v.name.startswith(scope or "")]
+
+
+def constant_initializer(value: Any = 0) -> Initializer:
+    """An initializer that fills a variable with a number, or with an array of as many elements."""
+
+    def initialize(_key: Any, shape: Sequence[int], dtype: Any = np.float32) -> Any:
+        array = as_array(value, dtype)
+        xp = array.__array_namespace__()
+        fits = array.size == np.prod(shape)
+        return xp.reshape(array, shape) if fits else xp.broadcast_to(array, tuple(shape))
+
+    return initialize
+
+
+def initial_key(name: str) -> jax.Array:
+    """The random key from which the variable or layer of this name starts."""
+    return jax.random.wrap_key_data(current_store()._key_words(name), impl="threefry2x32")
+
+
+def with_key(initializer: Initializer) -> Initializer:
+    """Makes an initializer of Keras' kind take a key as well."""
+    if next(iter(inspect.signature(initializer).parameters), None) == "shape":
+        return lambda _key, shape, dtype=np.float32: initializer(shape, dtype)
+    return initializer
+
+
+def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start], Any]:
+    """Traces `fn`, which returns (initial values, anything). The values are computed together."""
+    with naming(None):
+        avals, compute, extra = dry_run(fn)
+    unclaimed: dict[int, Any] = {}
+
+    def claim(position: int) -> Any:
+        if position not in unclaimed:
+            unclaimed.update(enumerate(compute()))
+        return unclaimed.pop(position)
+
+    return [(aval, lambda i=i: claim(i)) for i, aval in enumerate(avals)], extra  # type: ignore[misc]
+
+
+def _start_from(value: Any) -> Start:
+    if isinstance(value, np.ndarray):
+        value = value.copy()  # The caller may change it before it is first needed.
+    compute = defer([value])
+    return jax.typeof(value), lambda: compute()[0]
+
+
+def _start_with(initializer: Initializer, name: str, shape: tuple[int, ...], dtype: Any) -> Start:
+    def initialize() -> tuple[list[Any], None]:
+        value = as_array(with_key(initializer)(initial_key(name), shape, dtype), dtype)
+        if value.shape != shape:
+            raise ValueError(f"The initializer of {name!r} gave shape {value.shape}, not {shape}.")
+        return [value], None
+
+    return starts_from(initialize)[0][0]
+
+
+def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return np.zeros(shape, dtype)
+    if len(shape) >= 2:
+        return jax.nn.initializers.glorot_uniform()(key, shape, dtype)
+    limit = np.sqrt(3 / max(1, np.prod(shape)))  # Both fans of a vector are its length.
+    return jax.random.uniform(key, shape, dtype, -float(limit), float(limit))
