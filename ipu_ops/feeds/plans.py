@@ -1,0 +1,181 @@
+"""Plans: how to open a dataset's stream, and what is known about it beforehand."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.tree_util import PyTreeDef
+
+from ipu_ops import errors
+from ipu_ops.feeds import streams
+from ipu_ops.feeds.blocks import Block
+from ipu_ops.feeds.elements import ArraySpec, Dimension, Nest, Signature, Usually, nominal_size
+from ipu_ops.feeds.shuffling import Key
+from ipu_ops.feeds.streams import Stream
+
+Length = float
+"""A number of elements: an `int`, `math.inf`, or `UNKNOWN`, which arithmetic then carries along."""
+
+UNKNOWN = math.nan
+
+_PROBE = Key((0,), (0,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A recipe for a stream of blocks.
+
+    Attributes:
+        open: Makes the stream of one pass. Nothing runs until its first block is asked for.
+        declared: The signature, if it is known without running the user's code.
+        infer: Finds the signature, by running the user's code if need be.
+        in_memory: Whether reading runs none of the user's code, and so never blocks.
+        pass_counters: One for each stage that reshuffles, shared by all that is built on it.
+    """
+
+    open: Callable[[Key], Stream]
+    length: Length
+    declared: Signature | None
+    infer: Callable[[], Signature]
+    in_memory: bool = False
+    pass_counters: frozenset[Iterator[int]] = frozenset()
+
+    def start(self, entropy: int | None = None) -> Stream:
+        """Opens a new pass, or else pass 0 under the given entropy."""
+        if entropy is not None:
+            return self.open(Key((entropy,), (0,)))
+        number = max(map(next, self.pass_counters), default=0)
+        return self.open(Key((secrets.randbits(64),), (number,)))
+
+    def but(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
+    def then(self, transform: Callable[[Stream], Iterable[Block]], **changes: Any) -> "Plan":
+        """Adds a stage."""
+        return self.but(open=lambda key: pipe(self.open(key), transform), **changes)
+
+    def described(self, change: Callable[[Signature], Signature]) -> "Plan":
+        declared = self.declared and change(self.declared)
+        return self.but(declared=declared, infer=lambda: declared or change(self.infer()))
+
+    def first(self) -> Block | None:
+        with contextlib.closing(self.open(_PROBE)) as blocks:
+            return next(blocks, None)
+
+    def sample(self) -> Nest:
+        """The first element, or zeros in its place."""
+        block = self.first()
+        return next(block.elements()) if block else self.infer().zeros()
+
+
+def pipe(blocks: Stream, transform: Callable[[Stream], Iterable[Block]]) -> Stream:
+    # Closed here, since the traceback of a later stage's error would keep the source open.
+    with contextlib.closing(blocks):
+        yield from transform(blocks)
+
+
+def is_finite(length: Length) -> bool:
+    return isinstance(length, int)
+
+
+def shortest(lengths: Sequence[Length]) -> Length:
+    if 0 in lengths:
+        return 0
+    return UNKNOWN if any(map(math.isnan, lengths)) else min(lengths)
+
+
+def divide(length: Length, divisor: int, *, round_up: bool) -> Length:
+    return (length + round_up * (divisor - 1)) // divisor if is_finite(length) else length
+
+
+def mapped(plan: Plan, fn: Callable[..., Nest]) -> Plan:
+    return plan.then(
+        lambda blocks: (streams.apply(fn, element) for element in streams.elements(blocks)),
+        declared=None,
+        infer=functools.cache(lambda: streams.apply(fn, plan.sample()).signature),
+        in_memory=False,
+    )
+
+
+def interleaved(plan: Plan, expand: Callable[[Nest], Plan], cycle: int, block: int) -> Plan:
+    """Reads in turns from the plans that `expand` makes of each element."""
+
+    def open(key: Key) -> Stream:
+        with contextlib.closing(plan.open(key.salted(0))) as blocks:
+            elements = enumerate(streams.elements(blocks), start=1)
+            inner = (expand(element).open(key.salted(i)) for i, element in elements)
+            yield from streams.interleave(inner, cycle, block)
+
+    infer = functools.cache(lambda: expand(plan.sample()).infer())
+    return Plan(open, UNKNOWN, None, infer, pass_counters=plan.pass_counters)
+
+
+def zipped(tree: PyTreeDef, plans: Sequence[Plan]) -> Plan:
+    def open(key: Key) -> Stream:
+        return streams.zip_streams(tree, [p.open(key.salted(i)) for i, p in enumerate(plans)])
+
+    def describe(parts: Sequence[Signature]) -> Signature:
+        leaves = tuple(leaf for part in parts for leaf in part.leaves)
+        return Signature(streams.graft(tree, [part.tree for part in parts]), leaves)
+
+    return _combined(plans, open, shortest([plan.length for plan in plans]), describe)
+
+
+def concatenated(first: Plan, second: Plan) -> Plan:
+    def open(key: Key) -> Stream:
+        yield from first.open(key.salted(0))
+        yield from second.open(key.salted(1))
+
+    lengths = first.length, second.length
+    length = math.inf if math.inf in lengths else sum(lengths)
+    return _combined([first, second], open, length, lambda parts: _either(*parts))
+
+
+def _combined(
+    plans: Sequence[Plan],
+    open: Callable[[Key], Stream],
+    length: Length,
+    describe: Callable[[Sequence[Signature]], Signature],
+) -> Plan:
+    known = [plan.declared for plan in plans if plan.declared]
+    return Plan(
+        open,
+        length,
+        declared=describe(known) if len(known) == len(plans) else None,
+        infer=lambda: describe([plan.infer() for plan in plans]),
+        in_memory=all(plan.in_memory for plan in plans),
+        pass_counters=frozenset().union(*(plan.pass_counters for plan in plans)),
+    )
+
+
+def _either(a: Signature, b: Signature) -> Signature:
+    """Describes elements that may come from either of two datasets."""
+    pairs = list(zip(a.leaves, b.leaves, strict=False))
+    if a.tree != b.tree or any(
+        x.dtype != y.dtype or len(x.shape) != len(y.shape) for x, y in pairs
+    ):
+        raise TypeError(
+            f"Cannot concatenate datasets of {a} and {b}. "
+            "Use `map` to give them the same structure, dtypes and ranks."
+        )
+    leaves = (ArraySpec(tuple(map(_either_size, x.shape, y.shape)), x.dtype) for x, y in pairs)
+    return Signature(a.tree, tuple(leaves))
+
+
+def _either_size(a: Dimension, b: Dimension) -> Dimension:
+    if a is None or b is None:
+        return None
+    return a if a == b else Usually(nominal_size(a))
+
+
+def no_signature() -> errors.OutOfRangeError:
+    return errors.OutOfRangeError(
+        None,
+        None,
+        "The data has no elements, so their shapes are unknown. "
+        "To declare them, use `Dataset.from_generator` with an `output_signature`.",
+    )

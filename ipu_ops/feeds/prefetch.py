@@ -1,0 +1,208 @@
+"""Reads a dataset, or any iterable, ahead of the device on a background thread."""
+
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from ipu_ops.feeds import plans, readahead, sources
+from ipu_ops.feeds.dataset import Dataset
+from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
+
+__all__ = ["ElementSpec", "Prefetcher", "check_source"]
+
+_QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on every platform.
+_JOIN_SECONDS = 1.0
+
+
+def check_source(source: object) -> None:
+    """Raises if it is already clear, without running any of it, that `source` cannot be fed."""
+    kind = type(source)
+    is_iterable = isinstance(source, Iterable) or hasattr(kind, "__getitem__")
+    if not is_iterable or isinstance(source, str | bytes) or getattr(source, "shape", None) == ():
+        advice = " Call it, or wrap it in `Dataset.from_generator`." if callable(source) else ""
+        raise TypeError(
+            f"Expected a Dataset or an iterable of arrays, but got a {kind.__name__}.{advice}"
+        )
+    declared = source._plan.declared if isinstance(source, Dataset) else None
+    if declared and declared.has_unknown_dimension:
+        raise ValueError(
+            f"An infeed needs static shapes, but the dataset's elements are {declared.nest()!r}. "
+            "Declare or pad to a fixed size for each dimension, and batch with drop_remainder=True."
+        )
+
+
+class Prefetcher:
+    """Keeps the next elements of a source ready, stacked and in the device's dtypes.
+
+    Looking is separate from consuming, so elements that the device leaves unread are not lost.
+    Errors wait at their place in the data, and are raised only by `spec` and `spec_at`.
+
+    >>> prefetcher = Prefetcher(Dataset.range(5))
+    >>> prefetcher.peek(3, prefetcher.spec)
+    (3, [array([0, 1, 2], dtype=int32)])
+    >>> prefetcher.advance(2)
+    >>> prefetcher.peek(4, prefetcher.spec)
+    (3, [array([2, 3, 4], dtype=int32)])
+
+    Args:
+        source: Only the background thread reads it, from the first call that needs an element.
+        entropy: Decides the order of unseeded shuffles. `None` is like a new `iter(source)`.
+        position: How many elements to skip.
+    """
+
+    def __init__(
+        self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
+    ) -> None:
+        _check_natural("position", position)
+        plan = source._plan if isinstance(source, Dataset) else _plan_iterable(source)
+        self._declared = plan.declared
+        self._x64 = jax.enable_x64.value
+        self._buffer = readahead.Buffer(position)
+        self._thread = threading.Thread(
+            target=readahead.fill,
+            args=(self._buffer, plan, plan.start(entropy)),
+            kwargs={"x64": self._x64},
+            name="ipu-prefetch",
+            daemon=True,
+        )
+        # Weak, since a held error's traceback, once raised, leads from the buffer back to `self`.
+        self._stop = weakref.finalize(
+            self, _stop, weakref.ref(self._buffer), weakref.ref(self._thread)
+        )
+
+    @property
+    def spec(self) -> ElementSpec:
+        """The spec of a full element: as the dataset declares it, or else the first element's."""
+        if self._declared and not self._declared.has_unknown_dimension:
+            with jax.enable_x64(self._x64):
+                return device_spec(self._declared.tree, self._declared.nominal())
+        buffer = self._buffer
+        with buffer.changed:
+            while buffer.first is None:
+                self._request(1)
+                buffer.changed.wait(_QUIET_SECONDS)
+            if isinstance(buffer.first, readahead.HeldError):
+                buffer.first.throw()
+            return buffer.first
+
+    @property
+    def position(self) -> int:
+        """Where a new prefetcher must start to continue with the next unconsumed element."""
+        with self._buffer.changed:
+            return self._buffer.position
+
+    def peek(
+        self, count: int, spec: ElementSpec, at_least: int | None = None
+    ) -> tuple[int, list[np.ndarray]]:
+        """Stacks up to `count` leading elements that have `spec`, without consuming them.
+
+        Waits until it has them all, or meets the end, an error or an element of another spec.
+
+        Args:
+            count: Also sets how far the thread reads ahead: to twice this many.
+            spec: The spec that each element must have.
+            at_least: Settle for this many once the source goes quiet, as it does if it is waiting
+                for the device's results.
+
+        Returns:
+            The number of elements, and an array for each leaf. Do not write to them.
+        """
+        _check_natural("count", count)
+        buffer, began = self._buffer, time.monotonic()
+        with buffer.changed:
+            buffer.stride, buffer.needed = count, 0
+            self._request(count)
+            while True:
+                run = self._run(count, spec)
+                size = sum(chunk.size for chunk in run)
+                if size == count or size < buffer.size or buffer.ended:
+                    break
+                patience = _QUIET_SECONDS
+                if at_least is not None and size >= at_least:
+                    patience -= time.monotonic() - max(began, buffer.last_arrival)
+                if patience <= 0:
+                    break
+                buffer.changed.wait(patience)
+        return stack(run, spec)
+
+    def spec_at(self, offset: int) -> ElementSpec | None:
+        """Waits for the element `offset` places ahead, and gives its spec, or `None` at the end.
+
+        Raises the source's error instead, every time, if that comes first.
+        """
+        buffer = self._buffer
+        with buffer.changed:
+            while self.stalled(offset):
+                buffer.changed.wait(_QUIET_SECONDS)
+            if offset < buffer.size:
+                return list(buffer.leading(offset + 1))[-1].spec
+            if buffer.failure:
+                buffer.failure.throw()
+            return None
+
+    def stalled(self, offset: int) -> bool:
+        """Whether no element, end or error has yet arrived `offset` places ahead. Never waits."""
+        _check_natural("offset", offset)
+        with self._buffer.changed:
+            self._request(offset + 1)
+            return offset >= self._buffer.size and not self._buffer.ended
+
+    def advance(self, count: int) -> None:
+        """Consumes `count` elements that have been peeked."""
+        self._remove(0, count)
+
+    def drop(self, offset: int) -> None:
+        """Removes the element seen `offset` places ahead, and keeps those before it."""
+        self._remove(offset, 1)
+
+    def close(self) -> None:
+        """Stops the thread and frees the elements. A source that is blocked is left behind."""
+        self._buffer.close()
+        self._stop()
+
+    def _request(self, count: int) -> None:
+        buffer = self._buffer
+        buffer.needed = max(buffer.needed, count)
+        buffer.changed.notify_all()
+        if self._thread.ident is None and not buffer.ended:
+            self._thread.start()
+
+    def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:
+        return list(itertools.takewhile(lambda c: c.spec == spec, self._buffer.leading(count)))
+
+    def _remove(self, offset: int, count: int) -> None:
+        with self._buffer.changed:
+            if min(offset, count) < 0 or offset + count > self._buffer.size:
+                raise ValueError(
+                    f"Cannot consume {count} elements at offset {offset}: "
+                    f"only {self._buffer.size} have been read. Peek at them first."
+                )
+            self._buffer.remove(offset, count)
+
+
+def _plan_iterable(source: Iterable[Any]) -> plans.Plan:
+    def refuse() -> NoReturn:  # Looking again would iterate the source twice.
+        raise plans.no_signature()
+
+    return sources.from_iterable(lambda: source).but(infer=refuse)
+
+
+def _stop(
+    buffer_ref: weakref.ref[readahead.Buffer], thread_ref: weakref.ref[threading.Thread]
+) -> None:
+    if buffer := buffer_ref():
+        buffer.close()
+    thread = thread_ref()
+    if thread and thread.is_alive() and thread is not threading.current_thread():
+        thread.join(_JOIN_SECONDS)
+
+
+def _check_natural(name: str, value: int) -> None:
+    if value < 0:
+        raise ValueError(f"`{name}` must not be negative, but is {value}.")

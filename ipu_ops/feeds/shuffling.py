@@ -1,0 +1,89 @@
+"""The shuffle buffer, and the keys that make its order reproducible."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ipu_ops.feeds.blocks import Block, Reader, join
+from ipu_ops.feeds.streams import Stream
+
+
+class Key(NamedTuple):
+    """All that decides the order of one pass over a dataset. Each stage hands one to its inputs.
+
+    Attributes:
+        entropy: A random integer, followed by the salts of the stages that it came through.
+        epochs: The number of the pass, followed by the epoch of each `repeat` on the way.
+    """
+
+    entropy: tuple[int, ...]
+    epochs: tuple[int, ...]
+
+    def salted(self, salt: int) -> "Key":
+        return Key((*self.entropy, salt), self.epochs)
+
+    def in_epoch(self, epoch: int) -> "Key":
+        return Key(self.entropy, (*self.epochs, epoch))
+
+    def generator(self, seed: int | None, reshuffle: bool) -> np.random.Generator:
+        if not reshuffle:
+            # The entropy is left out as well: `take` and `skip` of such a shuffle are the usual
+            # way to split data, and must stay disjoint whoever reads them, in whichever process.
+            return np.random.default_rng((seed or 0) % 2**64)
+        entropy = self.entropy if seed is None else (seed,)
+        return np.random.default_rng([len(entropy), *(n % 2**64 for n in entropy), *self.epochs])
+
+
+def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Stream:
+    """Fills a buffer, lets each further element evict a random one, then empties it at random.
+
+    The order depends on `rng` alone, not on how the stream is cut into blocks.
+    """
+    reader = Reader(blocks)
+    buffer = list(reader.take(size))
+    for block in reader.rest():
+        slots = (rng.random(block.size) * size).astype(np.intp)
+        # Joining copies the whole buffer's indices, which only a large block pays for.
+        if block.size > max(len(buffer) // 4, size // 1000, 1) and _can_join([block, *buffer]):
+            pool = join([*buffer, block])
+            evicted, kept = _evict(slots, size)
+            buffer = [pool[kept]]
+            yield pool[evicted]
+            continue
+        if len(buffer) < size:
+            buffer = _singles(buffer)
+        for slot, single in zip(slots.tolist(), block.split(), strict=True):
+            yield buffer[slot]
+            buffer[slot] = single
+    order = rng.permutation(sum(block.size for block in buffer))
+    if buffer and _can_join(buffer):
+        yield join(buffer)[order]
+    else:
+        buffer = _singles(buffer)
+        yield from (buffer[i] for i in order)
+
+
+def _can_join(blocks: list[Block]) -> bool:
+    return blocks[0].is_light and all(map(blocks[0].is_like, blocks))
+
+
+def _singles(blocks: list[Block]) -> list[Block]:
+    return [single for block in blocks for single in block.split()]
+
+
+def _evict(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Puts newcomer `size + i` in `slots[i]`, for all i at once, of a buffer of `range(size)`.
+
+    Returns:
+        What each newcomer evicted, and what the buffer holds in the end.
+
+    >>> _evict(np.array([1, 0, 1]), size=3)
+    (array([1, 0, 3]), array([4, 5, 2]))
+    """
+    # Sorted by slot, then by arrival, everyone comes just after the one that they evict.
+    homes = np.concatenate([np.arange(size), slots])
+    queue = np.argsort(homes.astype(np.min_scalar_type(size)), kind="stable")
+    predecessor = np.empty_like(queue)
+    predecessor[queue[1:]] = queue[:-1]
+    return predecessor[size:], queue[np.bincount(homes).cumsum() - 1]
