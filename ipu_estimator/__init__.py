@@ -1,0 +1,27 @@
+"""TensorFlow's Estimator and Graphcore's IPU programming model, on JAX."""
+
+from ipu_estimator import hooks, metrics, summary
+from ipu_estimator.checkpoints import latest_checkpoint
+from ipu_estimator.estimator import IPUEstimator
+from ipu_estimator.events import summary_iterator
+from ipu_estimator.global_step import get_global_step
+from ipu_estimator.hooks import NanLossDuringTrainingError
+from ipu_estimator.run_config import IPURunConfig, RunConfig
+from ipu_estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
+
+__all__ = [
+    "LOSS_METRIC_KEY",
+    "EstimatorSpec",
+    "IPUEstimator",
+    "IPUEstimatorSpec",
+    "IPURunConfig",
+    "ModeKeys",
+    "NanLossDuringTrainingError",
+    "RunConfig",
+    "get_global_step",
+    "hooks",
+    "latest_checkpoint",
+    "metrics",
+    "summary",
+    "summary_iterator",
+]

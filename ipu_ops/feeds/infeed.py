@@ -105,8 +105,11 @@ class IPUInfeedQueue:
     def __next__(self) -> Any:
         return self._dequeue()
 
-    def _reader(self, replicas: int | None = None) -> Prefetcher:
-        """The running queue, checked against a program's replica count if one is given."""
+    def _reader(self, replicas: int | None = None, **start: Any) -> Prefetcher:
+        """The running queue, checked against a program's replica count if one is given.
+
+        `start` tells a queue that is not yet running where to begin.
+        """
         if replicas is not None:
             check_replication_factor(self._replication_factor, replicas, self._label)
             if self._replicas not in (None, replicas):
@@ -122,7 +125,7 @@ class IPUInfeedQueue:
                 None, None, f"{self._label} was deleted. Read its `initializer` to start it again."
             )
         if self._prefetcher is None:
-            self._prefetcher = Prefetcher(self._dataset)
+            self._prefetcher = Prefetcher(self._dataset, **start)
         return self._prefetcher
 
 

@@ -32,6 +32,7 @@ class Tracing:
     Attributes:
         frozen: Updates of trainable variables are ignored, as in evaluation.
         lone: The program runs on one replica, whatever the device has.
+        replicas: How many replicas it has, if the front end says so and its shards do not decide.
         cells: The index of each cell that the program uses.
         feeds: The program's end of each queue that it uses. Their order gives their indices.
         groups: The sizes of the groups of replicas that its collectives name.
@@ -41,6 +42,7 @@ class Tracing:
 
     frozen: bool = False
     lone: bool = False
+    replicas: int | None = None
     cells: dict["Cell", int] = dataclasses.field(default_factory=dict)
     feeds: dict[object, "Feed"] = dataclasses.field(default_factory=dict)
     groups: set[int] = dataclasses.field(default_factory=set)
@@ -145,8 +147,12 @@ class Frame:
 
     def rebind(self, cell: "Cell", value: Any) -> None:
         """Takes a value that is already marked as the cell's, such as the result of a loop."""
-        self.history.setdefault(cell, []).append(value)
         self.written[cell] = None
+        self.show(cell, value)
+
+    def show(self, cell: "Cell", value: Any) -> None:
+        """Makes later reads give `value`, without making it an output."""
+        self.history.setdefault(cell, []).append(value)
         if cell in self._captured:
             self._forget_helpers()
 
@@ -188,6 +194,17 @@ def on_host() -> Iterator[None]:
             yield
     finally:
         _frame.reset(token)
+
+
+def require_plain_host(action: str) -> None:
+    """Refuses host code under `jit` or the like, which would run once however often it is called."""
+    with jax.core.eval_context():
+        eager = _current_trace()
+    if _current_trace() is not eager:
+        raise ValueError(
+            f"Cannot {action} under one of JAX's own transformations, such as `jit`, `vmap` or "
+            "`grad`. Call it directly, or use `ipu_ops.function` in place of `jax.jit`."
+        )
 
 
 def _current_trace() -> Any:

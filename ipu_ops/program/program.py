@@ -12,7 +12,7 @@ from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.scopes import current_ordinal
-from ipu_ops.program.store import naming
+from ipu_ops.program.store import VariableStore, current_store, naming
 from ipu_ops.program.tracing import trace_body
 from ipu_ops.program.variables import Variable
 
@@ -42,14 +42,14 @@ class Program(Generic[T]):
     ) -> None:
         self.tracing = tracing = tracing or Tracing()
         ipus = ipu_count(current_ordinal())
-        with on_host(), naming(owner):
+        with on_host(), naming(owner) as namespace:
             traced = trace_body(fn, types, Frame(tracing, parent=None))
         self.extra = traced.extra
-        self.replicas = count_replicas(ipus=ipus, shards=tracing.shards)
+        self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
         self.layout = Layout.fit(1 if tracing.lone else self.replicas, jax_devices())
         _check_windows(traced.windows)
         _check_groups(tracing.groups, self.layout.replicas)
-        _check_captures(list(traced.captures.values()))
+        check_captures(list(traced.captures.values()))
 
         body = traced.arranged(
             [*traced.reads.values(), *traced.captures, *traced.body.invars],
@@ -58,6 +58,8 @@ class Program(Generic[T]):
         reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
         self._graph = Graph(body, reads, writes)
         self._cells = list(tracing.cells)
+        known = current_store().variables
+        self._made = [known[name]._cell for name in namespace.declared if name in known]
         self._constants = jax.device_put(list(traced.captures.values()), self.layout.sharding(None))
         self._executables: dict[frozenset[int], Executable] = {}
         self._connect()
@@ -66,14 +68,19 @@ class Program(Generic[T]):
         """Whether the results depend on the value that the variable has before a run."""
         return self.tracing.cells.get(variable._cell) in self._graph.reads
 
-    def writes(self, variable: Variable) -> bool:
-        return self.tracing.cells.get(variable._cell) in self._graph.writes
+    def written_outside(self, store: VariableStore) -> list[str]:
+        """Describes the cells that it writes and that belong to some other store."""
+        own = {store._draws, *(variable._cell for variable in store.variables.values())}
+        written = (self._cells[index] for index in self._graph.writes)
+        return [cell._label for cell in written if cell not in own]
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)
         with on_host(), Run.counted():
             with STATE_LOCK:
+                for cell in self._made:
+                    cell.initialize()  # It may start from a variable that this run changes.
                 cells = [self._cells[index].stored for index in self._graph.reads]
             results = self._executable(cells)(run, cells, [*self._constants, *args])
         jax.effects_barrier()
@@ -114,7 +121,7 @@ def _check_groups(groups: set[int], replicas: int) -> None:
             )
 
 
-def _check_captures(values: Sequence[Any]) -> None:
+def check_captures(values: Sequence[Any]) -> None:
     if any(isinstance(value, jax.core.Tracer) for value in values):
         raise ValueError(
             "The program uses a value that was traced elsewhere: in another program, or in a JAX "

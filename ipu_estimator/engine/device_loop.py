@@ -1,0 +1,196 @@
+"""A `model_fn`, traced for one shape of batch, in a loop of any length up to the configured one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.engine.functions import UserCode
+from ipu_estimator.engine.inputs import examples_in
+from ipu_estimator.engine.outlets import Outlet
+from ipu_estimator.engine.recording import DeviceRecorder, Summary, recording
+from ipu_estimator.engine.watched import watched_values
+from ipu_estimator.global_step import get_global_step
+from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.specs import ModeKeys, StepSpec
+from ipu_ops import runtime
+from ipu_ops.runtime import Elements, ElementSpec, Keep, Prefetcher
+
+_INT32 = jax.ShapeDtypeStruct((), np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What consecutive steps sent to the host. Arrays are `[steps, replicas, ...]`.
+
+    Attributes:
+        batch_size: The examples that one replica had in one step.
+        values: By field of the spec: `loss`, `predictions`, `eval_metric_ops`, and the arrays of
+            `host_call` and `eval_metrics`.
+        watched: The last step's value, on replica 0, of all that hooks may fetch.
+        logs: What was logged, for each logging hook in order.
+    """
+
+    steps: int
+    replicas: int
+    batch_size: int
+    values: Mapping[str, Any]
+    watched: Sequence[Any]
+    logs: Sequence[Any]
+    summaries: Sequence[Summary]
+
+    @property
+    def examples(self) -> int:
+        return self.steps * self.replicas * self.batch_size
+
+
+class DeviceLoop:
+    """Traces the model, in the current store.
+
+    Args:
+        lone: Run on one replica, as the batches that cannot feed them all do.
+        hooks: Those of the current call, to which `model_fn` may hand device values.
+
+    Attributes:
+        hooks: The spec's hooks.
+        window: The steps that must run together, because gradients accumulate over them.
+        host_fn: The function of the spec's `host_call` or `eval_metrics`.
+        watched: The traced values that `Outputs.watched` stand for.
+    """
+
+    def __init__(
+        self,
+        code: UserCode,
+        mode: str,
+        element: ElementSpec,
+        *,
+        lone: bool = False,
+        hooks: Sequence[SessionRunHook] = (),
+    ) -> None:
+        self._code, self._mode, self.element = code, mode, element
+        self._run_config = run_config = code.config.ipu_run_config
+        self._reader: Prefetcher | None = None
+        self._outlets: dict[str, Outlet] = {}
+        self.host_fn: Callable[..., Any] | None = None
+        self.window = 1
+        self._global_step = get_global_step()
+        tracing = runtime.Tracing(
+            frozen=mode != ModeKeys.TRAIN, lone=lone, replicas=run_config.num_replicas
+        )
+        self.program = runtime.Program(
+            lambda *args: self._trace(hooks, *args), [_INT32] * 3, owner=UserCode, tracing=tracing
+        )
+        self.replicas = self.program.layout.replicas
+        self._check_layout(tracing)
+
+    def run(self, reader: Prefetcher, steps: int, summary_schedule: tuple[int, int]) -> Outputs:
+        """Runs `steps` steps, or as many whole windows as come before a short batch or the end."""
+        self._reader = reader
+        try:
+            self.program(*map(np.int32, (steps, *summary_schedule)))
+        finally:  # After an error too, so that nothing is left over for the next call.
+            self._reader = None
+            values = {field: outlet.take() for field, outlet in self._outlets.items()}
+            logs = [outlet.take() for outlet in self.recorder.logs.values()]
+            summaries = self.recorder.take_summaries()
+        watched = [value[-1, 0] for value in values.pop("watched", None) or ()]
+        done = len(jax.tree.leaves(values.get("loss", values.get("predictions")))[0])
+        size = examples_in(self.element)
+        return Outputs(done, self.replicas, size, values, watched, logs, summaries)
+
+    def connect(self, replicas: int) -> Any:
+        """The program's infeed is whichever input the current call reads."""
+        return self._reader and Elements(self._reader, self.element)
+
+    def _trace(
+        self, hooks: Sequence[SessionRunHook], count: Any, *summary_schedule: Any
+    ) -> tuple[list[Any], None]:
+        is_training = self._mode == ModeKeys.TRAIN
+        self.recorder = DeviceRecorder(summary_schedule if is_training else None)
+        with recording(self.recorder):
+            traced = runtime.trace_loop(lambda: ([], self._step(hooks)), [])
+        self.window = math.lcm(*traced.windows)
+        bound = self._run_config.iterations_per_loop
+        if bound % self.window:
+            raise ValueError(
+                f"`iterations_per_loop` is {bound}, but gradients accumulate over {self.window} "
+                f"steps. Make it a multiple of {self.window}."
+            )
+        runtime.run_loop(traced, count, [], bound=bound, drain=self.window)
+        return [], None
+
+    def _step(self, hooks: Sequence[SessionRunHook]) -> None:
+        spec = self._code.make_spec(runtime.dequeue(self, self, self.element), self._mode)
+        if spec.mode != self._mode:
+            raise ValueError(
+                f"`model_fn` was called for {self._mode!r} but returned {spec.mode!r}."
+            )
+        assert isinstance(spec, StepSpec)
+        self._send(spec)
+        self.hooks = spec._hooks()
+        self.watched = watched_values([*self.hooks, *hooks])
+        if self.watched:
+            self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
+        self._settle_variables()
+
+    def _send(self, spec: StepSpec) -> None:
+        if self._mode == ModeKeys.PREDICT:
+            self._outlets["predictions"] = Outlet(_checked_predictions(spec.predictions))
+            return
+        self._outlets["loss"] = Outlet(runtime.as_array(spec.loss, np.float32).reshape(()))
+        if self._mode == ModeKeys.EVAL and spec.eval_metric_ops:
+            metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
+            self._outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
+        if call := spec.host_call if self._mode == ModeKeys.TRAIN else spec.eval_metrics:
+            self.host_fn, arrays = call
+            each = map(runtime.as_arrays, arrays)
+            self._outlets["host"] = Outlet(arrays if isinstance(arrays, dict) else tuple(each))
+
+    def _settle_variables(self) -> None:
+        frame = runtime.require_frame("A step")
+        if self._mode != ModeKeys.TRAIN:
+            for variable in runtime.current_store().variables.values():
+                frame.written.pop(variable._cell, None)  # An assignment lasts to the step's end.
+        elif self._global_step._cell in frame.written:
+            raise ValueError(
+                "`model_fn` increments the global step, but the estimator does that itself. Drop "
+                "the `global_step` argument of `minimize` or `apply_gradients`."
+            )
+        else:
+            self._global_step.assign_add(1)
+
+    def _check_layout(self, tracing: runtime.Tracing) -> None:
+        run_config = self._run_config
+        if tracing.shards > run_config.num_shards:
+            raise ValueError(
+                f"The model uses {tracing.shards} shards, but `num_shards` is "
+                f"{run_config.num_shards}. Raise it in IPURunConfig."
+            )
+        if self._mode == ModeKeys.TRAIN and self.replicas > 1 and not tracing.reduces:
+            raise ValueError(
+                f"The model trains on {self.replicas} replicas with no cross-replica sum or mean, "
+                "so each would learn its own weights. Wrap the optimizer in CrossReplicaOptimizer."
+            )
+
+
+def _checked_predictions(predictions: Any) -> Any:
+    arrays = runtime.as_arrays(
+        dict(predictions) if isinstance(predictions, Mapping) else predictions
+    )
+    parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
+    if not parts or not jax.tree_util.all_leaves(parts):
+        raise ValueError(
+            "`predictions` must be an array or a non-empty dict of arrays, got "
+            f"{jax.tree.structure(arrays)}."
+        )
+    return arrays
+
+
+def _summable(state: Any) -> Any:
+    array = jnp.asarray(state)
+    wide = jnp.float32 if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.int32
+    return array.astype(jnp.promote_types(array.dtype, wide))

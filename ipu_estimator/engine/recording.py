@@ -1,0 +1,102 @@
+"""Where summaries and logged values go, from device code or from a `host_call`."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.engine.outlets import Outlet
+from ipu_estimator.events import event_writer
+from ipu_estimator.global_step import get_global_step
+from ipu_ops import cond
+from ipu_ops.runtime import Keep
+
+
+class Summary(NamedTuple):
+    """One value for TensorBoard. `kind` is the name of an `EventWriter`'s method."""
+
+    kind: str
+    tag: str
+    value: Any
+    step: int
+
+    def write(self, directory: str) -> None:
+        getattr(event_writer(directory), self.kind)(self.tag, self.value, self.step)
+
+
+class Recorder(Protocol):
+    def summarize(self, kind: str, tag: str, value: Any) -> None: ...
+
+
+_recorder = contextvars.ContextVar[Recorder | None]("recorder", default=None)
+current_recorder = _recorder.get
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class HostRecorder:
+    """Writes a `host_call`'s summaries at once."""
+
+    directory: str
+    step: int
+
+    def summarize(self, kind: str, tag: str, value: Any) -> None:
+        Summary(kind, tag, value, self.step).write(self.directory)
+
+
+class DeviceRecorder:
+    """Gives each summary and each logging hook of a step an outlet.
+
+    Args:
+        schedule: Summaries are kept on steps `first`, `first + period` and so on, and never if
+            `period` is 0. `None` leaves them out of the program.
+    """
+
+    def __init__(self, schedule: tuple[Any, Any] | None) -> None:
+        self._schedule = schedule
+        self._summaries: list[tuple[str, str, Outlet]] = []
+        self.logs: dict[object, Outlet] = {}
+
+    def summarize(self, kind: str, tag: str, value: Any) -> None:
+        if self._schedule is None:
+            return
+        first, period = self._schedule
+        step = jnp.asarray(get_global_step())
+        is_due = (period > 0) & ((step - first) % jnp.maximum(period, 1) == 0)
+        # A replica that skips this code, under the user's own `cond`, sends zeros.
+        entry = True, step, value
+        cond(is_due, lambda: self._summaries.append((kind, tag, Outlet(entry))), lambda: None)
+
+    def log(self, hook: object, values: Any, keep: Keep) -> None:
+        if hook in self.logs:
+            raise RuntimeError(
+                "`log` is called twice on one IPULoggingTensorHook in one program. Log a dict of "
+                "all the values once."
+            )
+        self.logs[hook] = Outlet(values, keep)
+
+    def take_summaries(self) -> list[Summary]:
+        summaries = []
+        for kind, tag, outlet in self._summaries:
+            for present, steps, values in zip(*outlet.take() or (), strict=True):
+                value = _across_replicas(kind, values[present])
+                summaries.append(Summary(kind, tag, value, int(steps[present][0])))
+        return sorted(summaries, key=lambda summary: summary.step)
+
+
+def _across_replicas(kind: str, values: np.ndarray) -> Any:
+    if kind == "scalar":
+        return values.mean(dtype=np.float64)
+    return values if kind == "histogram" else values[0]

@@ -1,0 +1,48 @@
+"""Between a store's state and a checkpoint."""
+
+import functools
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
+from ipu_estimator.global_step import GLOBAL_STEP
+from ipu_ops.runtime import Stored, StoreState
+
+
+def to_checkpoint(state: StoreState, *, step: int, extras: dict[str, Any]) -> Checkpoint:
+    arrays = {name: stored.array for name, stored in state.variables.items()}
+    arrays[GLOBAL_STEP] = np.asarray(step, np.int64)
+    per_replica = frozenset(name for name, stored in state.variables.items() if stored.per_replica)
+    draws = 0 if state.draws is None else state.draws.array.tolist()
+    return Checkpoint(step, arrays, per_replica, {**extras, "random_draws": draws})
+
+
+def to_state(checkpoint: Checkpoint) -> StoreState:
+    """All that the checkpoint holds, for training to go on from."""
+    values = checkpoint.variables.items()
+    variables = {name: Stored(array, name in checkpoint.per_replica) for name, array in values}
+    draws = np.asarray(checkpoint.extras.get("random_draws", 0), np.uint32)
+    return StoreState(variables, Stored(draws, per_replica=bool(draws.ndim)))
+
+
+def to_weights(checkpoint: Checkpoint) -> StoreState:
+    """Replica 0's variables, so that an example's result does not depend on where it runs."""
+    variables = to_state(checkpoint).variables
+    return StoreState({name: Stored(stored.first) for name, stored in variables.items()})
+
+
+class CheckpointCache:
+    """Reads checkpoints, and keeps the last for as long as its files do not change."""
+
+    def __init__(self) -> None:
+        self._read = functools.lru_cache(maxsize=1)(self._read_stamped)
+
+    def read(self, prefix: str | os.PathLike[str]) -> Checkpoint:
+        return self._read(os.fspath(prefix), checkpoint_stamp(prefix))
+
+    @staticmethod
+    def _read_stamped(prefix: str, _stamp: Hashable) -> Checkpoint:
+        return read_checkpoint(prefix)

@@ -1,0 +1,187 @@
+"""One call of `train`, `evaluate` or `predict`: its variables, its data and its hooks."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.engine.inputs import Input
+from ipu_estimator.engine.model import Model
+from ipu_estimator.engine.outlets import without_lone_axis
+from ipu_estimator.global_step import GLOBAL_STEP
+from ipu_estimator.hooks.base import (
+    SessionRunArgs,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+    running,
+)
+from ipu_estimator.run_config import RunConfig
+from ipu_ops import Variable, errors, runtime
+from ipu_ops.runtime import StoreState
+
+
+@dataclasses.dataclass
+class Loop:
+    """One trip to the device. A short batch makes it several runs of a program."""
+
+    start: int
+    outputs: list[Outputs] = dataclasses.field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return sum(part.steps for part in self.outputs)
+
+    @property
+    def examples(self) -> int:
+        return sum(part.examples for part in self.outputs)
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Each step's mean over the replicas."""
+        with np.errstate(invalid="ignore"):
+            means = [part.values["loss"].mean(1, dtype=np.float64) for part in self.outputs]
+        return np.concatenate(means)
+
+    @property
+    def loss(self) -> float:
+        with np.errstate(invalid="ignore"):
+            return float(self.losses.mean())
+
+
+class Session:
+    """What hooks are given. For users it has one method, `run`.
+
+    Attributes:
+        first_step, step: The global step when the call began, and now.
+        loop: The loop that is running, or else the last one.
+        logs: What each logging hook has yet to show.
+        summary_period: Steps between the summaries that the device records, or 0 for none.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: Input,
+        config: RunConfig,
+        hooks: Sequence[SessionRunHook],
+        state: StoreState | None,
+    ) -> None:
+        self.model, self.data, self.config = model, data, config
+        self._passed_hooks = hooks
+        self.hooks = [*hooks, *(hook for hook in model.main.hooks if hook not in hooks)]
+        if state is not None:
+            _check_complete(model, state)
+        self._state = state or StoreState()
+        step = self._state.variables.get(GLOBAL_STEP)
+        self.first_step = self.step = 0 if step is None else int(step.array)
+        self.loop = Loop(self.step)
+        self.logs: dict[object, list[Any]] = defaultdict(list)
+        self.summary_period = 0
+        self.stop_requested = False
+        self._watched: dict[int, Any] = {}
+
+    def run(self, fetches: Any) -> Any:
+        """Maps a nest of variables, and of device values given to a hook, to NumPy values.
+
+        A device value is the last step's, on replica 0. Anything else comes back as it is.
+        """
+        with self.active():
+            return self._fetch(fetches, self.step)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes the model's variables hold this call's values."""
+        model = self.model
+        with model.entered(), running(self):
+            if model.user is not self:
+                if isinstance(model.user, Session):
+                    model.user._state = runtime.copy_state(model.store)
+                model.user = None
+                runtime.load_state(model.store, self._state)
+                model.user, self._state = self, StoreState()
+            yield
+
+    def begin(self) -> None:
+        with self.active():
+            for hook in self.hooks:
+                hook.begin()
+            for hook in self.hooks:
+                hook.after_create_session(self, None)
+
+    def run_loop(self, work: Callable[[], None]) -> Loop:
+        """Calls `work`, which runs steps, between the hooks' `before_run` and `after_run`."""
+        context = SessionRunContext(self)
+        with self.active():
+            requests = [_fetches(hook, hook.before_run(context)) for hook in self.hooks]
+            self.loop = Loop(self.step)
+            work()
+            results = [self._fetch(request, self.loop.start) for request in requests]
+            for hook, result in zip(self.hooks, results, strict=True):
+                hook.after_run(context, SessionRunValues(result))
+        self.stop_requested |= context.stop_requested
+        return self.loop
+
+    def run_steps(self, loop: DeviceLoop, steps: int) -> Outputs:
+        outputs = loop.run(self.data.reader, steps, (self.first_step, self.summary_period))
+        self.loop.outputs.append(outputs)
+        # Another shape of batch is another trace, whose hooks and values match by position.
+        main = self.model.main
+        self._watched = dict(zip(map(id, main.watched), outputs.watched, strict=False))
+        for hook, values in zip(main.recorder.logs, outputs.logs, strict=False):
+            if hook in self.hooks and values is not None:
+                self.logs[hook].append(without_lone_axis(values, main.replicas))
+        return outputs
+
+    def loop_for_one(self, element: runtime.ElementSpec) -> DeviceLoop:
+        return self.model.loop_for_one(element, self._passed_hooks)
+
+    def end(self) -> None:
+        with self.active():
+            for hook in self.hooks:
+                hook.end(self)
+
+    def close(self) -> None:
+        with self.model.lock:
+            if self.model.user is self:
+                self.model.user = None
+
+    def _fetch(self, fetches: Any, step: int) -> Any:
+        def fetch(item: Any) -> Any:
+            if isinstance(item, Variable):
+                return np.int64(step) if item.name == GLOBAL_STEP else item.numpy()
+            if not isinstance(item, jax.core.Tracer):
+                return item
+            if id(item) not in self._watched:
+                raise ValueError(
+                    "This device value has no result. Give it to a hook inside `model_fn`, outside "
+                    "any inner loop or branch, list that hook in the spec, and fetch it once a "
+                    "loop has run."
+                )
+            return self._watched[id(item)]
+
+        return jax.tree.map(fetch, fetches, is_leaf=lambda item: isinstance(item, Variable))
+
+
+def _fetches(hook: SessionRunHook, request: Any) -> Any:
+    if not isinstance(request, SessionRunArgs | None):
+        raise TypeError(
+            f"{type(hook).__name__}.before_run must return SessionRunArgs(fetches) or None, got "
+            f"{type(request).__name__}."
+        )
+    return None if request is None else request.fetches
+
+
+def _check_complete(model: Model, state: StoreState) -> None:
+    if missing := [name for name in model.required if name not in state.variables]:
+        raise errors.NotFoundError(
+            None,
+            None,
+            f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
+            "another model or optimizer. Use that one, or train into another `model_dir`.",
+        )

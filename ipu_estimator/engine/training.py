@@ -1,0 +1,153 @@
+"""`train`: steps, what to do with batches that do not fit, and the hooks that are always there."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_estimator import hooks
+from ipu_estimator.checkpoints import Checkpoint
+from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.engine.inputs import check_batch, examples_in
+from ipu_estimator.engine.recording import HostRecorder, recording
+from ipu_estimator.engine.saving import to_checkpoint
+from ipu_estimator.engine.session import Session
+from ipu_estimator.global_step import get_global_step
+from ipu_estimator.hooks.progress import ProgressHook
+from ipu_ops import runtime
+
+
+class TrainingSession(Session):
+    """A session that advances the global step, and can be saved."""
+
+    last_step: int | None = None
+    is_finished = False
+    _dropped = 0
+
+    def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
+        """Runs `steps` steps, or to the end of the data.
+
+        Args:
+            may_restart: Start the data over if an earlier call has used it up.
+        """
+        window = self.model.main.window
+        if steps is not None and steps % window:
+            raise ValueError(
+                f"There are {steps} steps to run, but gradients accumulate over {window}. Run a "
+                f"multiple of {window}."
+            )
+        self.last_step = None if steps is None else self.step + steps
+        if may_restart and self.data.reader.position and self._next_loop() is None:
+            self.data.restart()
+        with ProgressHook(self.config) as progress:
+            self.hooks += [*self._default_hooks(listeners), progress]
+            self.begin()
+            while not (self.is_finished or self.stop_requested) and self._next_loop():
+                self.run_loop(self._run_steps)
+            self.is_finished = True
+            self.end()
+        self._warn_of_unused_data()
+
+    def checkpoint(self) -> Checkpoint:
+        place = {
+            "entropy": self.data.entropy,
+            "position": self.data.reader.position,
+            "interrupted": not self.is_finished,
+        }
+        state = runtime.copy_state(self.model.store)
+        return to_checkpoint(state, step=self.step, extras={"input": place})
+
+    def _run_steps(self) -> None:
+        stop = self.step + self.config.ipu_run_config.iterations_per_loop
+        stop = stop if self.last_step is None else min(stop, self.last_step)
+        while self.step < stop and (loop := self._next_loop()):
+            outputs = self.run_steps(loop, stop - self.step)
+            self._check_loss(outputs)
+            if loop.host_fn:
+                self._call_host(loop.host_fn, outputs)
+            self.step += outputs.steps
+        self.is_finished = self.step == self.last_step
+
+    def _next_loop(self) -> DeviceLoop | None:
+        """The program for the data that comes next. Batches that fit none are dropped."""
+        main, reader = self.model.main, self.data.reader
+        group, ready = main.window * main.replicas, 0
+        while ready < group:
+            element = reader.spec_at(ready)
+            if element is None:
+                reader.advance(ready)
+                self._dropped += ready * examples_in(main.element)
+                return None
+            if element == main.element:
+                ready += 1
+            elif group == 1:
+                return self.loop_for_one(element)
+            else:
+                _check_is_short(element, main.element)
+                reader.drop(ready)
+                self._dropped += examples_in(element)
+        return main
+
+    def _check_loss(self, outputs: Outputs) -> None:
+        is_nan = np.isnan(outputs.values["loss"]).any(axis=1)
+        if is_nan.any():
+            raise hooks.NanLossDuringTrainingError(
+                f"The loss is NaN at step {self.step + is_nan.argmax()}. Nothing from this loop "
+                "was saved. Try a lower learning rate, and check the data for NaNs."
+            )
+
+    def _call_host(self, fn: Any, outputs: Outputs) -> None:
+        global_step = get_global_step()
+        for index in range(outputs.steps):
+            step = self.step + index
+            global_step.assign(step)
+            args = jax.tree.map(lambda leaf, i=index: leaf[i, 0], outputs.values["host"])
+            recorder = HostRecorder(self.config.model_dir, step)
+            with recording(recorder), runtime.naming(runtime.code_of(fn)):
+                result = fn(*args)
+            leaves = jax.tree.leaves(result)
+            if not all(runtime.is_op(x) or hasattr(x, "shape") or np.isreal(x) for x in leaves):
+                raise TypeError(
+                    f"The `host_call` function must return an op, an array or None, got {result!r}."
+                )
+        global_step.assign(self.step + outputs.steps)
+
+    def _default_hooks(self, listeners: Sequence[Any]) -> list[hooks.SessionRunHook]:
+        config = self.config
+        added: list[hooks.SessionRunHook] = []
+        if config.save_summary_steps:
+            added.append(hooks.SummarySaverHook(config.save_summary_steps))
+            if config.log_step_count_steps:
+                added.append(hooks.StepCounterHook(config.log_step_count_steps))
+        savers = [hook for hook in self.hooks if isinstance(hook, hooks.CheckpointSaverHook)]
+        intervals = config.save_checkpoints_secs, config.save_checkpoints_steps
+        if not savers and any(intervals):
+            savers = [hooks.CheckpointSaverHook(config.model_dir, *intervals)]
+            added += savers
+        if listeners and not savers:
+            raise ValueError("`saving_listeners` were given, but RunConfig disables checkpoints.")
+        self.listeners = {saver: listeners if saver is savers[0] else () for saver in savers}
+        return added
+
+    def _warn_of_unused_data(self) -> None:
+        main = self.model.main
+        if self._dropped:
+            warnings.warn(
+                f"{self._dropped} examples were not trained on. A step needs a full batch for each "
+                f"of {main.replicas} replicas, and an update needs {main.window} steps. Call "
+                "`repeat` before `batch` to use every example.",
+                stacklevel=4,
+            )
+        elif self.step == self.first_step and not self.stop_requested:
+            warnings.warn("The data is empty, so no step was run.", stacklevel=4)
+
+
+def _check_is_short(element: runtime.ElementSpec, full: runtime.ElementSpec) -> None:
+    check_batch(element, full)
+    if examples_in(element) > examples_in(full):
+        raise ValueError(
+            f"With replicas or accumulation all batches must have one size, but {full} is followed "
+            f"by the larger {element}. Use `batch(size, drop_remainder=True)`."
+        )

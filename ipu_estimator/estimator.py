@@ -1,0 +1,287 @@
+"""`IPUEstimator`."""
+
+import contextlib
+import itertools
+import operator
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint
+from ipu_estimator.engine import inference
+from ipu_estimator.engine.functions import UserCode, copy_containers
+from ipu_estimator.engine.inference import InferenceSession
+from ipu_estimator.engine.inputs import Input
+from ipu_estimator.engine.model import Models
+from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
+from ipu_estimator.engine.session import Session
+from ipu_estimator.engine.training import TrainingSession
+from ipu_estimator.events import event_writer
+from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
+from ipu_estimator.hooks.base import checked_hooks
+from ipu_estimator.run_config import RunConfig
+from ipu_estimator.specs import ModeKeys
+from ipu_ops import errors
+from ipu_ops.runtime import StoreState
+
+PathLike = str | os.PathLike[str]
+S = TypeVar("S", bound=Session)
+
+
+class IPUEstimator:
+    """Trains, evaluates and runs the model that `model_fn` describes, on replicated IPUs.
+
+    Args:
+        model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by name. It
+            returns an `EstimatorSpec` or an `IPUEstimatorSpec` for one step on one replica, and is
+            traced once for each mode and shape of batch.
+        model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
+        config: A `RunConfig`.
+        params: A dict for `model_fn` and each `input_fn`.
+        warm_start_from: Not implemented.
+        train_batch_size, eval_batch_size, predict_batch_size: A size for all replicas together.
+            In that mode, `params["batch_size"]` is one replica's share.
+    """
+
+    _code_type = UserCode
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        model_dir: PathLike | None = None,
+        config: RunConfig | None = None,
+        params: dict[str, Any] | None = None,
+        warm_start_from: Any = None,
+        train_batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        predict_batch_size: int | None = None,
+    ) -> None:
+        if not isinstance(config, RunConfig):
+            raise ValueError(
+                f"`config` must be an `ipu_estimator.RunConfig`, got {type(config).__name__}. For "
+                "one IPU and the defaults, pass `RunConfig()`."
+            )
+        if not isinstance(params, dict | None):
+            raise ValueError(f"`params` must be a dict, got {type(params).__name__}.")
+        if warm_start_from is not None:
+            raise NotImplementedError("`warm_start_from` is not implemented.")
+        if config.ipu_run_config.autosharding:
+            raise NotImplementedError("`autosharding` is not implemented.")
+        batch_sizes = {
+            ModeKeys.TRAIN: train_batch_size,
+            ModeKeys.EVAL: eval_batch_size,
+            ModeKeys.PREDICT: predict_batch_size,
+        }
+        params = copy_containers(dict(params or {}))
+        self._code_type(model_fn, config, params, batch_sizes)  # Checks before a folder is made.
+        self._model_dir = _choose_directory(model_dir, config.model_dir)
+        config = config.replace(model_dir=self._model_dir)
+        self._code = self._code_type(model_fn, config, params, batch_sizes)
+        self._models = Models(self._code)
+        self._checkpoints = CheckpointCache()
+
+    @property
+    def model_dir(self) -> str:
+        return self._model_dir
+
+    @property
+    def config(self) -> RunConfig:
+        return self._code.config
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the parameters."""
+        return copy_containers(self._code.params)
+
+    @property
+    def model_fn(self) -> Callable[..., Any]:
+        return self._code.model_fn
+
+    def latest_checkpoint(self) -> str | None:
+        """The prefix of the newest checkpoint in `model_dir`, if there is one."""
+        return latest_checkpoint(self.model_dir)
+
+    def eval_dir(self, name: str | None = None) -> str:
+        """Where the evaluation called `name` writes its events."""
+        folder = f"eval_{name}" if name else "eval"
+        if Path(folder).name != folder or "\\" in folder:
+            raise ValueError(f"An evaluation's `name` cannot hold a path separator, got {name!r}.")
+        return str(Path(self.model_dir, folder))
+
+    def get_variable_names(self) -> list[str]:
+        """The names in the newest checkpoint, with optimizer state and `global_step`."""
+        return sorted(self._newest().variables)
+
+    def get_variable_value(self, name: str) -> Any:
+        """A variable's value in the newest checkpoint, on replica 0."""
+        variables = to_weights(self._newest()).variables
+        if name not in variables:
+            message = f"The checkpoint has no variable {name!r}. It has {sorted(variables)}."
+            raise errors.NotFoundError(None, None, message)
+        return np.array(variables[name].array)[()]
+
+    def train(
+        self,
+        input_fn: Callable[..., Any],
+        hooks: Iterable[SessionRunHook] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Iterable[CheckpointSaverListener] | None = None,
+    ) -> Self:
+        """Trains on from the newest checkpoint.
+
+        Args:
+            input_fn: Takes any of `mode`, `params` and `config`. It returns a `Dataset`, an
+                `IPUInfeedQueue` or any iterable, whose element is one replica's batch:
+                `(features, labels)`, or features alone.
+            steps: How many more steps to run.
+            max_steps: The global step to stop at. With neither, training ends with the data.
+        """
+        if steps is not None and max_steps is not None:
+            raise ValueError(f"Give `steps` or `max_steps`, not both. Got {steps} and {max_steps}.")
+        steps, max_steps = _count("steps", steps), _count("max_steps", max_steps)
+        hooks = checked_hooks("hooks", hooks)
+        listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
+        checkpoint = self._checkpoint(None)
+        if max_steps is not None:
+            steps = max_steps - (checkpoint.step if checkpoint else 0)
+            if steps <= 0:
+                return self
+
+        saved = checkpoint.extras.get("input") if checkpoint else None
+        resume = self.config.resume_input
+        place = saved if saved and (saved["interrupted"] if resume is None else resume) else None
+        state = checkpoint and to_state(checkpoint)
+        with self._session(
+            TrainingSession, ModeKeys.TRAIN, input_fn, hooks, state, place
+        ) as session:
+            session.train(steps, listeners, may_restart=bool(resume))
+        return self
+
+    def evaluate(
+        self,
+        input_fn: Callable[..., Any],
+        steps: int | None = None,
+        hooks: Iterable[SessionRunHook] | None = None,
+        checkpoint_path: PathLike | None = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """Returns the spec's metrics, `"loss"` and `"global_step"`, and writes them as events.
+
+        Args:
+            steps: How many steps to run. By default all the data is used, each example once.
+            checkpoint_path: A checkpoint's prefix. The default is the newest.
+            name: Keeps this evaluation's events apart from those of others.
+        """
+        steps, hooks = _count("steps", steps), checked_hooks("hooks", hooks)
+        directory = self.eval_dir(name)
+        weights = self._weights(checkpoint_path)
+        with self._session(InferenceSession, ModeKeys.EVAL, input_fn, hooks, weights) as session:
+            results = inference.evaluate(session, steps)
+        for tag, value in results.items():
+            if tag != "global_step" and isinstance(value, np.number):
+                event_writer(directory).scalar(str(tag), value, session.step)
+        return results
+
+    def predict(
+        self,
+        input_fn: Callable[..., Any],
+        predict_keys: Sequence[str] | None = None,
+        hooks: Iterable[SessionRunHook] | None = None,
+        checkpoint_path: PathLike | None = None,
+        yield_single_examples: bool = True,
+        num_predictions: int | None = None,
+    ) -> Iterator[Any]:
+        """Yields the predictions for every example, in order, running one loop at a time.
+
+        Args:
+            predict_keys: The entries to keep, if the predictions are a dict.
+            yield_single_examples: If false, each item is a whole step's, with a leading replica
+                axis if there are several replicas.
+            num_predictions: The most items to yield.
+        """
+        limit = _count("num_predictions", num_predictions, least=0)
+        checked = checked_hooks("hooks", hooks)
+        keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
+
+        def generate() -> Iterator[Any]:
+            weights = self._weights(checkpoint_path)
+            mode = ModeKeys.PREDICT
+            with self._session(InferenceSession, mode, input_fn, checked, weights) as session:
+                items = inference.predictions(session, keys, single_examples=yield_single_examples)
+                yield from itertools.islice(items, limit)
+                if limit != 0:
+                    session.end()
+
+        return generate()
+
+    def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("`export_saved_model` is not implemented.")
+
+    @contextlib.contextmanager
+    def _session(
+        self,
+        session_type: type[S],
+        mode: str,
+        input_fn: Callable[..., Any],
+        hooks: Sequence[SessionRunHook],
+        state: StoreState | None,
+        place: dict[str, Any] | None = None,
+    ) -> Iterator[S]:
+        config, run_config = self.config, self.config.ipu_run_config
+        if run_config.ipu_options is not None:
+            run_config._check_ipu_count()  # The options may have been edited since.
+            run_config.ipu_options.configure_ipu_system()
+        data = Input(
+            self._code.make_input(input_fn, mode),
+            replicas=run_config.num_replicas,
+            entropy=place["entropy"] if place else config.tf_random_seed,
+            position=place["position"] if place else 0,
+        )
+        with contextlib.closing(data):
+            model = self._models.get(mode, data.reader.spec, hooks)
+            with contextlib.closing(session_type(model, data, config, hooks, state)) as session:
+                yield session
+
+    def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
+        prefix = self.latest_checkpoint() if path is None else path
+        return None if prefix is None else self._checkpoints.read(prefix)
+
+    def _newest(self) -> Checkpoint:
+        if checkpoint := self._checkpoint(None):
+            return checkpoint
+        raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
+
+    def _weights(self, path: PathLike | None) -> StoreState | None:
+        if checkpoint := self._checkpoint(path):
+            return to_weights(checkpoint)
+        message = (
+            f"There is no checkpoint in {self.model_dir}, so the model is freshly initialised."
+        )
+        warnings.warn(message, stacklevel=3)
+        return None
+
+
+def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
+    if argument is None:
+        return configured or tempfile.mkdtemp(prefix="ipu-estimator-")
+    if configured is not None and Path(argument) != Path(configured):
+        raise ValueError(
+            f"`model_dir` is {argument}, but `config.model_dir` is {configured}. Give only one."
+        )
+    return os.fspath(argument)
+
+
+def _count(name: str, value: Any, least: int = 1) -> int | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, got {value}.")
+    return operator.index(value)

@@ -1,0 +1,21 @@
+"""The variable that counts training steps."""
+
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops import Variable
+from ipu_ops.runtime import current_store, declare
+
+GLOBAL_STEP = "global_step"
+
+
+def get_global_step() -> Variable:
+    """The number of training steps done, as an int32 variable that the estimator advances.
+
+    In a `model_fn` it is the number of the step that is running, counted from 0. It counts steps,
+    whatever the replicas and accumulation. In evaluation and prediction it is the checkpoint's.
+    """
+    if (existing := current_store().variables.get(GLOBAL_STEP)) is not None:
+        return existing
+    start = ShapedArray((), np.dtype(np.int32)), lambda: np.int32(0)
+    return declare(GLOBAL_STEP, start, trainable=False)

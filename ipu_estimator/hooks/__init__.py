@@ -1,0 +1,32 @@
+"""Host code that runs around each device loop."""
+
+from ipu_estimator.hooks.base import (
+    SessionRunArgs,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
+from ipu_estimator.hooks.saving import (
+    CheckpointSaverHook,
+    CheckpointSaverListener,
+    StepCounterHook,
+    SummarySaverHook,
+)
+from ipu_estimator.hooks.stopping import NanLossDuringTrainingError, NanTensorHook, StopAtStepHook
+from ipu_estimator.hooks.tensor_logging import IPULoggingTensorHook, LoggingTensorHook
+
+__all__ = [
+    "CheckpointSaverHook",
+    "CheckpointSaverListener",
+    "IPULoggingTensorHook",
+    "LoggingTensorHook",
+    "NanLossDuringTrainingError",
+    "NanTensorHook",
+    "SessionRunArgs",
+    "SessionRunContext",
+    "SessionRunHook",
+    "SessionRunValues",
+    "StepCounterHook",
+    "StopAtStepHook",
+    "SummarySaverHook",
+]

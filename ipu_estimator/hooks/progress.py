@@ -1,0 +1,50 @@
+"""The progress bar of `train`, and its log lines."""
+
+import logging
+import sys
+import time
+from typing import Any, Self
+
+from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
+from ipu_estimator.run_config import RunConfig
+
+_logger = logging.getLogger("ipu_estimator")
+
+
+class ProgressHook(SessionRunHook):
+    """Shows the step, the loss and the examples per second. As a context, it closes its bar."""
+
+    def __init__(self, config: RunConfig) -> None:
+        wanted = config.progress_bar
+        self._is_shown = sys.stderr.isatty() if wanted is None else wanted
+        every = config.log_step_count_steps
+        self._timer = Timer(steps=every, seconds=None) if every else None
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        if self._is_shown:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(
+                desc="train", initial=session.step, total=session.last_step, unit="step"
+            )
+        self._since = time.perf_counter()
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        loop = run_context.session.loop
+        if self._timer and self._timer.fires(loop.start):
+            _logger.info("loss = %g, step = %d", loop.loss, loop.start)
+        if self._bar is not None:
+            since, self._since = self._since, time.perf_counter()
+            rate = loop.examples / (self._since - since)
+            self._bar.set_postfix_str(
+                f"loss={loop.loss:.4g}, {rate:,.0f} examples/s", refresh=False
+            )
+            self._bar.update(loop.steps)

@@ -1,0 +1,158 @@
+"""Hooks that write event files and checkpoints."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ipu_estimator.checkpoints import latest_checkpoint, write_checkpoint
+from ipu_estimator.events import event_writer
+from ipu_estimator.hooks.base import (
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+    Timer,
+    checked_hooks,
+)
+
+PathLike = str | os.PathLike[str]
+
+_logger = logging.getLogger("ipu_estimator")
+
+
+class _TrainingHook(SessionRunHook):
+    _timer: Timer
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        if not hasattr(session, "checkpoint"):
+            raise ValueError(f"{type(self).__name__} works only in `train`.")
+        self._timer.reset()
+
+
+class SummarySaverHook(_TrainingHook):
+    """Writes the loss and the model's summaries to `output_dir`, by default the `model_dir`.
+
+    The loss is a loop's mean, labelled with the step at the loop's start.
+    """
+
+    def __init__(
+        self,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        output_dir: PathLike | None = None,
+    ) -> None:
+        self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
+        self._directory = output_dir
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        super().after_create_session(session, coord)
+        period = int(self._timer.steps or session.config.ipu_run_config.iterations_per_loop)
+        session.summary_period = math.gcd(session.summary_period, period)
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        session, period = run_context.session, self._timer.steps
+        loop, directory = session.loop, self._directory or session.config.model_dir
+        if fires := self._timer.fires(loop.start):
+            event_writer(directory).scalar("loss", loop.loss, loop.start)
+        for summary in (summary for part in loop.outputs for summary in part.summaries):
+            if period is None:
+                is_due = fires and summary.step == loop.start
+            else:
+                is_due = (summary.step - session.first_step) % period == 0
+            if is_due:
+                summary.write(directory)
+
+
+class StepCounterHook(_TrainingHook):
+    """Writes and logs `global_step/sec`, from its second firing on."""
+
+    def __init__(
+        self,
+        every_n_steps: int | None = 100,
+        every_n_secs: float | None = None,
+        output_dir: PathLike | None = None,
+    ) -> None:
+        self._timer = Timer(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
+        self._directory = output_dir
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        session = run_context.session
+        if self._timer.fires(session.step) and self._timer.elapsed:
+            steps, seconds = self._timer.elapsed
+            directory = self._directory or session.config.model_dir
+            event_writer(directory).scalar("global_step/sec", steps / seconds, session.step)
+            _logger.info("global_step/sec: %g", steps / seconds)
+
+
+class CheckpointSaverListener:
+    """Told about each checkpoint. Override any of the methods."""
+
+    def begin(self) -> None:
+        """Called before training starts."""
+
+    def before_save(self, session: Any, global_step_value: int) -> None:
+        """Called before a checkpoint is written."""
+
+    def after_save(self, session: Any, global_step_value: int) -> bool | None:
+        """Called once it can be read. A true result stops training."""
+        return None
+
+    def end(self, session: Any, global_step_value: int) -> None:
+        """Called after the last checkpoint."""
+
+
+class CheckpointSaverHook(_TrainingHook):
+    """Saves when training starts, at each interval and at the end, in place of the default."""
+
+    def __init__(
+        self,
+        checkpoint_dir: PathLike,
+        save_secs: float | None = None,
+        save_steps: int | None = None,
+        listeners: Iterable[CheckpointSaverListener] | None = None,
+    ) -> None:
+        self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
+        self._directory = checkpoint_dir
+        self._own_listeners = checked_hooks("listeners", listeners, CheckpointSaverListener)
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        super().after_create_session(session, coord)
+        self._listeners = [*self._own_listeners, *session.listeners[self]]
+        for listener in self._listeners:
+            listener.begin()
+        self._timer.fires(session.step)
+        self._saved_step, self._saved_as_finished = session.step, False
+        restored = str(Path(self._directory, f"model.ckpt-{session.step}"))
+        if latest_checkpoint(self._directory) != restored:
+            self._save(session)
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        if self._timer.fires(run_context.session.step):
+            self._save(run_context.session)
+
+    def end(self, session: Any) -> None:
+        if self._saved_step != session.step:
+            self._save(session)
+        elif not self._saved_as_finished:
+            self._write(session)  # Or the next call would take this one for interrupted.
+        for listener in self._listeners:
+            listener.end(session, session.step)
+
+    def _save(self, session: Any) -> None:
+        for listener in self._listeners:
+            listener.before_save(session, session.step)
+        self._write(session)
+        answers = [listener.after_save(session, session.step) for listener in self._listeners]
+        session.stop_requested |= any(answers)
+
+    def _write(self, session: Any) -> None:
+        prefix = write_checkpoint(
+            self._directory,
+            session.checkpoint(),
+            keep_max=session.config.keep_checkpoint_max,
+            keep_every_n_hours=session.config.keep_checkpoint_every_n_hours,
+        )
+        self._saved_step, self._saved_as_finished = session.step, session.is_finished
+        _logger.info("Saved %s", prefix)

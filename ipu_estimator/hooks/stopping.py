@@ -1,0 +1,52 @@
+"""Hooks that end training."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.hooks.base import (
+    SessionRunArgs,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
+
+
+class NanLossDuringTrainingError(RuntimeError):
+    """The loss became NaN."""
+
+
+class StopAtStepHook(SessionRunHook):
+    """Stops after the loop that reaches `last_step`, or that completes `num_steps` more steps."""
+
+    def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
+        if (num_steps is None) == (last_step is None):
+            raise ValueError(
+                f"Give exactly one of `num_steps` and `last_step`, got {num_steps} and {last_step}."
+            )
+        self._num_steps, self._last_step = num_steps, last_step
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        session = run_context.session
+        last = self._last_step if self._num_steps is None else session.first_step + self._num_steps
+        if session.step >= last:
+            run_context.request_stop()
+
+
+class NanTensorHook(SessionRunHook):
+    """Raises, or only warns and stops, if a value is NaN at the end of a loop."""
+
+    def __init__(self, loss_tensor: Any, fail_on_nan_loss: bool = True) -> None:
+        self._tensor, self._fail = loss_tensor, fail_on_nan_loss
+
+    def before_run(self, run_context: SessionRunContext) -> SessionRunArgs:
+        return SessionRunArgs(self._tensor)
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        if np.isnan(run_values.results).any():
+            message = f"The watched value is NaN at global step {run_context.session.step}."
+            if self._fail:
+                raise NanLossDuringTrainingError(message)
+            warnings.warn(f"{message} Stopping.", stacklevel=2)
+            run_context.request_stop()

@@ -1,0 +1,55 @@
+"""TensorBoard summaries, from a `model_fn` or a `host_call`.
+
+In a `model_fn` they are recorded inside the device loop, on the first step of each `train` call and
+every `save_summary_steps` after it, and labelled with that very step. Evaluation and prediction
+ignore them. In a `host_call`, each call writes.
+"""
+
+from typing import Any
+
+from ipu_estimator.engine.recording import current_recorder
+from ipu_ops.runtime import Op, as_array
+
+__all__ = ["histogram", "image", "scalar"]
+
+
+def scalar(name: str, value: Any) -> Op:
+    """Records one number: the mean of `value` over the replicas."""
+    array = as_array(value)
+    if array.size != 1:
+        raise ValueError(
+            f"The scalar summary {name!r} needs one number, got shape {array.shape}. Reduce it, "
+            "or use `summary.histogram`."
+        )
+    return _record("scalar", name, array.reshape(()))
+
+
+def histogram(name: str, value: Any) -> Op:
+    """Records the distribution of the elements of `value` on all replicas."""
+    return _record("histogram", name, as_array(value))
+
+
+def image(name: str, value: Any, max_outputs: int = 3) -> Op:
+    """Records replica 0's image, `[H, W]` or `[H, W, C]`, or the first of a batch `[N, H, W, C]`.
+
+    Floats are shown from 0 to 1, and integers from 0 to 255.
+    """
+    array = as_array(value)
+    if array.ndim not in (2, 3, 4) or (array.ndim > 2 and array.shape[-1] not in (1, 3, 4)):
+        raise ValueError(
+            f"The image summary {name!r} needs shape [H, W], [H, W, C] or [N, H, W, C] with C of "
+            f"1, 3 or 4, got {array.shape}."
+        )
+    if max_outputs < 1:
+        raise ValueError(f"`max_outputs` must be at least 1, got {max_outputs}.")
+    return _record("image", name, array[:max_outputs] if array.ndim == 4 else array)
+
+
+def _record(kind: str, name: str, value: Any) -> Op:
+    if not isinstance(name, str):
+        raise TypeError(f"A summary takes its name first, as a string, got {name!r:.60}.")
+    recorder = current_recorder()
+    if recorder is None:
+        raise RuntimeError(f"`summary.{kind}` works only in a `model_fn` or a `host_call`.")
+    recorder.summarize(kind, name, value)
+    return Op()

@@ -1,0 +1,51 @@
+"""What a front end, such as an estimator, builds on beyond the names that users see.
+
+This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`. It is not for
+users' programs, and may change in any release.
+"""
+
+from ipu_ops.devices import active_config, ipu_count, jax_devices
+from ipu_ops.execution.run import Stored
+from ipu_ops.feeds.infeed import Elements, dequeue
+from ipu_ops.feeds.outfeed import enqueue
+from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
+from ipu_ops.lowering.primitives import Keep
+from ipu_ops.program.compiling import CompilesItself
+from ipu_ops.program.control import run_loop, trace_loop
+from ipu_ops.program.frames import Tracing, current_frame, require_frame
+from ipu_ops.program.program import Program
+from ipu_ops.program.state import StoreState, copy_state, load_state
+from ipu_ops.program.store import code_of, current_store, naming
+from ipu_ops.program.values import Op, as_array, as_arrays, is_op
+from ipu_ops.program.variables import declare
+
+__all__ = [
+    "CompilesItself",
+    "ElementSpec",
+    "Elements",
+    "Keep",
+    "Op",
+    "Prefetcher",
+    "Program",
+    "StoreState",
+    "Stored",
+    "Tracing",
+    "active_config",
+    "as_array",
+    "as_arrays",
+    "code_of",
+    "copy_state",
+    "current_frame",
+    "current_store",
+    "declare",
+    "dequeue",
+    "enqueue",
+    "ipu_count",
+    "is_op",
+    "jax_devices",
+    "load_state",
+    "naming",
+    "require_frame",
+    "run_loop",
+    "trace_loop",
+]
