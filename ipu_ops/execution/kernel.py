@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
@@ -32,7 +31,7 @@ class Target:
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
         """Passes a value from one variable to another, which may be the first to vary."""
-        if isinstance(source, Literal):
+        if not isinstance(value, jax.Array):  # A literal may be a Python number.
             value = np.asarray(value, source.aval.dtype)
         if destination in self.variation and source not in self.variation:
             return self.spread(value)

@@ -46,7 +46,7 @@ class Plan:
             live = {var for var, last in last_use.items() if last > i}
             written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
             spent = {c: old for c, old in holders.items() if c in written and old not in live}
-            self.steps.append(step_type(Piece(eqns, live, written, spent), target))
+            self.steps.append(step_type(Piece(eqns, live, written, spent, cells), target))
             # After a host-driven step, two variables may hold one buffer.
             holders = holders | written if owned and step_type in (Segment, Loop) else {}
 
@@ -96,7 +96,8 @@ class HostBranch:
         (self._eqn,) = piece.eqns
         self._target = target
         _require_uniform(self._eqn.invars[0], target)
-        self._plans = [Plan(body, target, (), owned={}) for body in self._eqn.params["branches"]]
+        sides = self._eqn.params["branches"]
+        self._plans = [Plan(body, target, piece.cells, owned={}) for body in sides]
 
     def __call__(self, run: Run, env: Env) -> None:
         eqn = self._eqn

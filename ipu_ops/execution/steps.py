@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
@@ -26,12 +27,14 @@ class Piece:
         live: The variables that are used after them.
         written: The variable that holds each cell's new value.
         spent: The variable that held each written cell's old value, where nothing else needs it.
+        cells: All the cells whose new values the plan stores along the way.
     """
 
     eqns: Sequence[JaxprEqn]
     live: Collection[Var]
     written: Mapping[int, Var]
     spent: Mapping[int, Var]
+    cells: Collection[int] = ()
 
 
 class Segment:
@@ -133,6 +136,8 @@ class Loop:
                 may_starve=starving,
             )
             index = int(reached) if form.conditional else index + count
+        if not index:  # The results are still the operands' buffers, which may be donated later.
+            carry = list(map(jnp.copy, carry))
         env.update(zip(eqn.outvars, carry, strict=True))
 
     def _gather(self, run: Run, index: int, stop: int) -> tuple[dict[int, Supply], int]:
@@ -140,7 +145,7 @@ class Loop:
         count, supplies = min(self._chunk, stop - index), {}
         for position, (feed, uses) in enumerate(self._dequeues.items()):
             source, each = run.feeds[feed], uses * self._target.layout.replicas
-            wanted = count * each
+            wanted = max(count, 1) * each  # An iteration may do without an earlier, empty infeed.
             supplies[feed] = supply = Supply(*source.peek(wanted, min(wanted, self._unit * each)))
             if supply.elements == wanted:
                 continue

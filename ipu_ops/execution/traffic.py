@@ -67,8 +67,10 @@ class Traffic:
             return cls(false.uses | true.uses, same, false.prints or true.prints)
         if eqn.primitive is loop_p:
             form, once = eqn.params["form"], cls.of(eqn.params["body"].eqns)
-            total = once.times(math.inf if form.bound is None else form.bound)
-            exact = once.exact and not (form.conditional and once.dequeues)
+            # The body of a loop of no iterations is still compiled, and needs its buffers.
+            total = once.times(math.inf if form.bound is None else max(form.bound, 1))
+            may_stop_short = form.conditional or form.bound == 0
+            exact = once.exact and not (may_stop_short and once.dequeues)
             return dataclasses.replace(total, exact=exact)
         return None
 

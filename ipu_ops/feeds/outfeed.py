@@ -104,6 +104,8 @@ class IPUOutfeedQueue:
                 None, None, f"{self._label} cannot carry an empty array, but got shapes {shapes}."
             )
         self._port = _Port(self, tree, tuple(map(jax.typeof, leaves)))
+        if self._mode is IPUOutfeedMode.LAST:
+            leaves.append(np.True_)  # It stays false for a replica that never gets here.
         return enqueue(self, self._port, leaves, Keep[self._mode.name])
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
@@ -194,8 +196,17 @@ class _Port:
     def receive(self, leaves: list[np.ndarray]) -> None:
         with self.queue._lock:
             if self.queue._mode is IPUOutfeedMode.LAST:
-                self.queue._waiting.clear()
-            self.queue._waiting.append(_Entries(self.tree, leaves))
+                self._replace(_Entries(self.tree, leaves[:-1]), absent=~leaves[-1])
+            else:
+                self.queue._waiting.append(_Entries(self.tree, leaves))
+
+    def _replace(self, entry: _Entries, *, absent: np.ndarray) -> None:
+        """Keeps only `entry`, in which replicas that enqueued nothing keep their earlier value."""
+        waiting = self.queue._waiting
+        if waiting and (earlier := waiting.pop()).form == entry.form:
+            for new, old in zip(entry.leaves, earlier.leaves, strict=True):
+                new[absent] = old[absent]
+        waiting.append(entry)
 
     def nothing(self, replicas: int) -> _Entries:
         return _Entries(self.tree, [np.empty((0, replicas, *a.shape), a.dtype) for a in self.avals])

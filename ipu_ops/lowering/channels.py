@@ -1,6 +1,6 @@
 """The device's side of feeds and prints: buffers, cursors and the order of output."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,6 +54,17 @@ class Channels:
         counts, outfeeds = state
         self.counts.update(counts)
         self.outfeeds.update(outfeeds)
+
+    def side_by_side(self, feeds: set[int], *sides: Callable[[], Any]) -> list[Any]:
+        """Runs alternatives that each start at the same step of the feeds, and ends at the last."""
+        start = {feed: self.counts[feed] for feed in feeds}
+        end, results = start, []
+        for side in sides:
+            self.counts.update(start)
+            results.append(side())
+            end = {feed: jnp.maximum(count, self.counts[feed]) for feed, count in end.items()}
+        self.counts.update(end)
+        return results
 
     def dequeue(self, feed: int) -> list[Any]:
         cursor = self._count(feed)

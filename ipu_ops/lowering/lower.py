@@ -13,7 +13,7 @@ from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Body, contains, inner_bodies, map_jaxprs
-from ipu_ops.lowering.channels import Channels, channels_of
+from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
 from ipu_ops.lowering.interpreter import Interpreter, Rule, abstract, forward
 from ipu_ops.lowering.printing import print_unordered
 from ipu_ops.lowering.replicas import Replicas
@@ -113,17 +113,26 @@ class Lowering(PureLowering):
         on_false, on_true = (
             functools.partial(self.run, body, operands) for body in eqn.params["branches"]
         )
-        if eqn.invars[0] not in self._variation:
+        diverges = eqn.invars[0] in self._variation
+        # XLA updates a buffer in place only on the true side. On the other it copies all of it.
+        if not diverges and not contains(eqn.params["branches"][0].eqns, [markers.enqueue_p]):
             return self._either(eqn, predicate, on_true, on_false)
 
         def nothing() -> list[Any]:
-            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+            return [jnp.zeros(kind.shape, kind.dtype) for kind in map(abstract, eqn.outvars)]
 
         def if_any(flag: Any, side: Callable[[], list[Any]]) -> list[Any]:
+            if not diverges:
+                return self._either(eqn, flag, side, nothing)
             with self.only_where(self.narrowed(flag)):
                 return self._either(eqn, self.replicas.any(self.active), side, nothing)
 
-        return _select(predicate, if_any(predicate, on_true), if_any(~predicate, on_false))
+        results = self._channels.side_by_side(
+            channels_of([eqn]) - {CONSOLE},
+            lambda: if_any(predicate, on_true),
+            lambda: if_any(jnp.logical_not(predicate), on_false),
+        )
+        return _select(predicate, *results)
 
     def _either(self, eqn: JaxprEqn, uniform: Any, *sides: Callable[[], list[Any]]) -> list[Any]:
         used = channels_of([eqn])

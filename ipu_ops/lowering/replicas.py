@@ -53,12 +53,12 @@ class Replicas:
         size = group or self.count
         if size == 1:
             return x
-        if size < self.count:
-            total = self._of_group(self._groups(x, size).sum(1, dtype=x.dtype), size)
-        else:
-            total = lax.psum(x, FOLD_AXIS)
-            total = lax.psum(total, DEVICE_AXIS) if self._is_sharded else total
-        return total / size if mean else total
+        if not mean:
+            return self._sum(x, size)
+        # In half precision the sum could overflow, although the mean fits.
+        dtype = jnp.result_type(x)
+        wide = jnp.asarray(x, jnp.promote_types(dtype, jnp.float32))
+        return (self._sum(wide, size) / size).astype(dtype)
 
     def all_gather(self, x: Any, *, group: int) -> Any:
         groups = self._groups(x, group)
@@ -75,6 +75,12 @@ class Replicas:
     def unstack_fold(self, stacked: Any) -> Any:
         """Hands each of this device's replicas its own row."""
         return stacked[0] if self.count == 1 else _own_row(stacked, lax.axis_index(FOLD_AXIS))
+
+    def _sum(self, x: Any, size: int) -> Any:
+        if size < self.count:
+            return self._of_group(self._groups(x, size).sum(1, dtype=jnp.result_type(x)), size)
+        total = lax.psum(x, FOLD_AXIS)
+        return lax.psum(total, DEVICE_AXIS) if self._is_sharded else total
 
     def _groups(self, x: Any, size: int) -> Any:
         stacked = self.stack_fold(x)

@@ -1,5 +1,6 @@
 """TensorFlow's optimizers, with its formulas. Any rate may be a device value or a function."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ class _Elementwise(Optimizer):
     """Updates each variable by itself, in at least float32."""
 
     def __init__(self, learning_rate: Any, name: str) -> None:
+        _check_rate(learning_rate)
         super().__init__(name=name)
         self._learning_rate = learning_rate
 
@@ -110,7 +112,7 @@ class AdamOptimizer(_Elementwise):
 
     def _rate(self) -> Any:
         def correction(beta: Any) -> jax.Array:  # 1 - beta**t, without its rounding in float32.
-            return -jnp.expm1(self._counter("step") * jnp.log1p(beta - 1.0))
+            return -jnp.expm1(jnp.asarray(self._counter("step")) * jnp.log1p(beta - 1.0))
 
         return super()._rate() * jnp.sqrt(correction(self._beta2)) / correction(self._beta1)
 
@@ -149,6 +151,17 @@ class RMSPropOptimizer(_Elementwise):
         slot = self._slot(var, "momentum")
         slot.assign(step := self._momentum * slot + rate * grad / jnp.sqrt(spread + self._epsilon))
         return step
+
+
+def _check_rate(rate: Any) -> None:
+    if callable(rate):
+        try:
+            inspect.signature(rate).bind()
+        except TypeError as error:
+            raise TypeError(
+                "A `learning_rate` that is a function must take no arguments. Call a schedule on "
+                "the step yourself, or give it to an optax optimizer, as in `optax.sgd(schedule)`."
+            ) from error
 
 
 def _average(slot: Variable, sample: jax.Array, decay: Any) -> jax.Array:
