@@ -29,6 +29,15 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
+def is_hashable(value: object) -> bool:
+    """Unlike `isinstance(value, Hashable)`, this is false for a tuple that holds a list."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 def fingerprint(body: Body) -> Hashable:
     """Describes a body whose gradients are resolved, with its variables numbered."""
     numbers: dict[Atom, int] = defaultdict(itertools.count().__next__)
@@ -62,11 +71,7 @@ def _param(value: Any) -> Hashable:
         return tuple(map(_param, value))
     if isinstance(value, np.ndarray | jax.Array):
         return _contents(value)
-    try:
-        hash(value)
-    except TypeError:
-        return Identity(value)
-    return value
+    return value if is_hashable(value) else Identity(value)
 
 
 def _contents(value: Any) -> Hashable:

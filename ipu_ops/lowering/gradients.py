@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Path:
 
 
 def _differentiable(atoms: Iterable[Atom]) -> Iterable[Var]:
-    return (var for var in variables(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact))
+    return variables(atom for atom in atoms if jnp.issubdtype(atom.aval.dtype, jnp.inexact))
 
 
 def _differentiable_results(eqn: JaxprEqn) -> Iterable[Var]:
@@ -60,11 +60,17 @@ class GradientResolver(Interpreter):
     is the only one, and effects keep their order. A marker whose path goes back further traces
     that part again, because an earlier `jax.vjp` has used up its custom derivative rules. XLA
     merges the copies.
+
+    Args:
+        on_assign: Is told each cell's index and new value, for derivative rules that read it.
     """
 
-    def __init__(self, body: Body) -> None:
+    def __init__(
+        self, body: Body, on_assign: Callable[[int, Any], None] = lambda cell, value: None
+    ) -> None:
         super().__init__()
-        self._body = body
+        self._body, self._on_assign = body, on_assign
+        self.rules = dict.fromkeys((assign_p, loop_p), self._assign)
 
     def resolve(self, args: Sequence[Any]) -> list[Any]:
         body = self._body
@@ -81,7 +87,8 @@ class GradientResolver(Interpreter):
 
     def _differentiate(self, marker: JaxprEqn, pending: Sequence[JaxprEqn], env: Env) -> None:
         """Adds the results of `pending`, and then the marker's, to `env`."""
-        loss, *xs = marker.invars
+        operands: Sequence[Atom] = marker.invars
+        loss, *xs = operands
         path = find_path(self._body.eqns, xs, loss)
         on_path, fresh = set(map(id, path.eqns)), set(map(id, pending))
         eqns = [*(eqn for eqn in path.eqns if id(eqn) not in fresh), *pending]
@@ -109,6 +116,15 @@ class GradientResolver(Interpreter):
         total, pull_back, results = jax.vjp(forward, seeds, has_aux=True)
         (gradients,) = pull_back(jnp.ones_like(total))
         env.update(zip([*wanted, *marker.outvars], [*results, *gradients], strict=True))
+
+    def _assign(self, eqn: JaxprEqn, *args: Any) -> Any:
+        results = self.default(eqn, *args)
+        if eqn.primitive is assign_p:
+            self._on_assign(eqn.params["cell"], results)
+        else:
+            for cell, value in zip(eqn.params["form"].cells[::-1], results[::-1], strict=False):
+                self._on_assign(cell, value)
+        return results
 
     def _execute_detached(self, eqn: JaxprEqn, perturbed: set[Var], env: Env) -> None:
         """Evaluates an equation that is off the path, and may have no derivative at all."""

@@ -64,6 +64,12 @@ class Interpreter:
     def inline(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         return self.run(callee(eqn), args)
 
+    def retrace(self, jaxpr: Any) -> Any:
+        """Applies the rules to a jaxpr that is a parameter of one of JAX's own primitives."""
+        body = Body.of(jaxpr)
+        closed = jax.make_jaxpr(lambda *args: self.run(body, args))(*map(abstract, body.invars))
+        return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
+
     def narrowed(self, flag: Any) -> Any:
         """Whether `flag` holds and this replica is active."""
         return flag if self.active is None else jnp.logical_and(self.active, flag)

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipu_ops import errors
-from ipu_ops.lowering.bodies import Body
+from ipu_ops.lowering.bodies import Body, contains, inner_bodies, map_jaxprs
 from ipu_ops.lowering.interpreter import Interpreter, forward
 from ipu_ops.lowering.primitives import (
     LoopForm,
@@ -39,8 +39,15 @@ class Native(Interpreter):
             dequeue_p: self._refuse_feed,
             enqueue_p: self._refuse_feed,
             print_p: self._print,
-            primitives.jit_p: self._jit,
+            primitives.jit_p: self._call,
+            primitives.remat_p: self._call,
         }
+
+    def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        if any(contains(body.eqns, [print_p]) for body in inner_bodies(eqn)):
+            retrace = Native(silent=self._silent).retrace
+            eqn = eqn.replace(params={k: map_jaxprs(retrace, v) for k, v in eqn.params.items()})
+        return super().default(eqn, *args)
 
     def loop(self, *operands: Any, body: Body, form: LoopForm) -> list[Any]:
         stop, constants, initial = form.split(operands)
@@ -72,7 +79,8 @@ class Native(Interpreter):
     def _print(self, eqn: JaxprEqn, value: Any, active: Any) -> list[Any]:
         return [] if self._silent else self.default(eqn, value, self.narrowed(active))
 
-    def _jit(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
+    def _call(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
+        """Inlines a `jit` or `checkpoint` that prints, since recomputing it would print again."""
         return self.inline(eqn, *args) if eqn.effects else self.default(eqn, *args)
 
     def _refuse_feed(self, *_: Any) -> NoReturn:

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
+from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
-from ipu_ops.lowering.introspection import equations_so_far
+from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
 from ipu_ops.lowering.primitives import gradients_p
 from ipu_ops.program.frames import Frame, require_frame
 from ipu_ops.program.loops import as_list
@@ -37,16 +38,25 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
     xs = as_list(xs)
     if not traced:
         return [None] * len(xs)
-    owner = frame.owner_of(traced[0])
-    if owner is None:
+    owner = _innermost_owner(frame, traced)
+    with owner.resumed():
+        total = traced[0] if len(traced) == 1 else sum(map(jnp.sum, traced))
+        groups = [_values_of(x, owner) for x in xs]
+        _check_path_stays_inside(owner, total, xs)
+        return _differentiate(owner, total, groups)
+
+
+def _innermost_owner(frame: Frame, losses: Sequence[Any]) -> Frame:
+    owners = [frame.owner_of(loss) for loss in losses]
+    if None in owners:
         raise ValueError(
             "`loss` was not computed in this program's own code, but inside one of JAX's "
             "transformations or a loop that has ended. Return it from there first, or use "
             "`jax.grad`."
         )
-    with owner.resumed():
-        total = traced[0] if len(traced) == 1 else sum(map(jnp.sum, traced))
-        return _differentiate(owner, total, [_values_of(x, owner) for x in xs])
+    while frame not in owners and frame.parent:
+        frame = frame.parent
+    return frame
 
 
 def _values_of(x: Any, frame: Frame) -> list[Any]:
@@ -61,12 +71,37 @@ def _values_of(x: Any, frame: Frame) -> list[Any]:
     return [x]
 
 
+def _probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
+    """Returns a body's equations so far, and what the values are called in them."""
+    with frame.resumed():
+        gradients_p.bind(*values)  # Its results go unused, so it is pruned.
+    *eqns, marker = equations_so_far(frame.trace)
+    return eqns, list(marker.invars)
+
+
+def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None:
+    """A body is differentiated alone, so it would miss a path through a value from outside."""
+    if (parent := frame.parent) is None:
+        return
+    eqns, (loss_atom,) = _probe(frame, [loss])
+    captures = captures_so_far(frame.trace)
+    for var in find_path(eqns, captures, loss_atom).variables & captures.keys():
+        value = captures[var]
+        if outer := parent.owner_of(value):
+            sources = [v for x in xs if x is not value for v in _values_of(x, outer)]
+            outer_eqns, (atom, *atoms) = _probe(outer, [value, *filter(outer.owner_of, sources)])
+            if find_path(outer_eqns, atoms, atom).variables:
+                raise ValueError(
+                    "`loss` is computed in a loop or `cond`, from a value that was computed "
+                    "outside it and also depends on what is being differentiated. Compute all of "
+                    "`loss` in one place, or mark that value with `jax.lax.stop_gradient`."
+                )
+            _check_path_stays_inside(outer, value, [x for x in xs if x is not value])
+
+
 def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list[Any]:
-    # A first marker, whose results go unused, tells which variables the values stand for.
     values = [value for group in groups for value in group]
-    gradients_p.bind(loss, *values)
-    *eqns, probe = equations_so_far(frame.trace)
-    loss_atom, *atoms = probe.invars
+    eqns, (loss_atom, *atoms) = _probe(frame, [loss, *values])
     if any(isinstance(atom, Literal) for atom in atoms):
         raise ValueError(
             "One of `xs` is a scalar constant, which JAX folds into the code that uses it. Pass "

@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops.execution.run import STATE_LOCK, Stored
-from ipu_ops.program.frames import current_frame, on_host
+from ipu_ops.program.frames import current_frame, on_host, require_plain_host
 from ipu_ops.program.values import to_host
 
 
@@ -27,15 +27,19 @@ class Cell:
     @property
     def stored(self) -> Stored:
         """The value itself. A run may donate its buffer, so hand users a copy."""
-        if self._stored is None:
-            with on_host():
-                self._stored = Stored(jnp.array(self._initial_value()))
-        return self._stored
+        return self.initialize()
 
     @stored.setter
     def stored(self, stored: Stored | None) -> None:
         """`None` goes back to the initial value."""
         self._stored = stored
+
+    def initialize(self) -> Stored:
+        """Computes the first value, unless the cell has one."""
+        if self._stored is None:
+            with on_host():
+                self._stored = Stored(jnp.array(self._initial_value()))
+        return self._stored
 
     def read(self) -> Any:
         """The current value: traced in device code, and a copy of replica 0's on the host."""
@@ -55,5 +59,6 @@ class Cell:
             frame.require_innermost(f"change {self._label}")
             frame.write(self, value)
         else:
+            require_plain_host(f"change {self._label}")
             with STATE_LOCK:
                 self._stored = Stored(jnp.array(value))

@@ -12,9 +12,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops.devices import active_config
-from ipu_ops.lowering.fingerprint import Identity
-from ipu_ops.program.frames import current_frame
-from ipu_ops.program.program import Program
+from ipu_ops.lowering.fingerprint import Identity, is_hashable
+from ipu_ops.program.frames import current_frame, require_plain_host
+from ipu_ops.program.program import Program, check_captures
 from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.store import code_of, current_scope, current_store
 from ipu_ops.program.values import Op, as_array, as_arrays, is_array_data, is_op, to_host
@@ -110,18 +110,19 @@ class Call:
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Self, list[Any]]:
         """Returns the description, and the arrays."""
+        require_plain_host("run a program")
         leaves, tree = jax.tree.flatten(
             (args, kwargs), is_leaf=lambda x: isinstance(x, Variable) or is_array_data(x)
         )
-        arrays, described = [], []
+        arrays: list[Any] = []
+        described: list[Any] = []
         for leaf in leaves:
             if _is_input(leaf):
                 arrays.append(array := as_array(leaf))
                 described.append((array.shape, array.dtype))
             else:
                 described.append(_Static(leaf))
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            raise ValueError("A program cannot run under a JAX transformation. Call it directly.")
+        check_captures(arrays)
         return cls(tree, tuple(described)), arrays
 
     def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
@@ -144,12 +145,12 @@ class _Static(Identity):
     """An argument that is not an input. It is compared by value if it can be."""
 
     def __hash__(self) -> int:
-        return hash(self.value) if isinstance(self.value, Hashable) else super().__hash__()
+        return hash(self.value) if is_hashable(self.value) else super().__hash__()
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, _Static) or type(other.value) is not type(self.value):
             return False
-        by_value = isinstance(self.value, Hashable)
+        by_value = is_hashable(self.value) and is_hashable(other.value)
         return super().__eq__(other) or (by_value and self.value == other.value)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
@@ -43,6 +44,8 @@ def run_loop(
 ) -> list[Any]:
     """Adds `count` iterations of a traced body to the program. `LoopForm` explains the options."""
     frame = require_frame("A loop")
+    if bound == 0:
+        return list(map(jnp.asarray, carry))
     read_only = [cell for cell in traced.reads if cell not in traced.writes]
     written = list(traced.writes)
     index, *carried = traced.body.invars

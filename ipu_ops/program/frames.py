@@ -148,9 +148,9 @@ class Frame:
     def rebind(self, cell: "Cell", value: Any) -> None:
         """Takes a value that is already marked as the cell's, such as the result of a loop."""
         self.written[cell] = None
-        self.show(cell, value)
+        self.expose(cell, value)
 
-    def show(self, cell: "Cell", value: Any) -> None:
+    def expose(self, cell: "Cell", value: Any) -> None:
         """Makes later reads give `value`, without making it an output."""
         self.history.setdefault(cell, []).append(value)
         if cell in self._captured:
@@ -197,7 +197,7 @@ def on_host() -> Iterator[None]:
 
 
 def require_plain_host(action: str) -> None:
-    """Refuses host code under `jit` or the like, which would run once however often it is called."""
+    """Refuses host code under `jit` or the like, which would run only when traced."""
     with jax.core.eval_context():
         eager = _current_trace()
     if _current_trace() is not eager:

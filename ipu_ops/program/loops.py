@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.program import control
 from ipu_ops.program.compiling import flatten_results, run_once
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.store import code_of
+from ipu_ops.program.store import code_of, naming_as_now
 from ipu_ops.program.values import Op, as_array, as_arrays, is_op
 
 
@@ -109,8 +110,8 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
             f"The sides of `cond` must return the same structure, but `true_fn` returns "
             f"{on_true.extra} and `false_fn` returns {on_false.extra}."
         )
-    avals = ([var.aval for var in traced.body.outvars] for traced in (on_true, on_false))
-    _check_types(*avals, "`true_fn` returns", "`false_fn` returns")
+    first, second = ([var.aval for var in traced.body.outvars] for traced in (on_true, on_false))
+    _check_types(first, second, "`true_fn` returns", "`false_fn` returns")
     results = on_true.extra.unflatten(control.run_branch(predicate, on_true, on_false))
     return Op() if results is None else results
 
@@ -156,6 +157,7 @@ class _Loop:
         self._body, self._infeed = body, infeed
         values = [as_arrays(value) for value in as_list(inputs)]
         self._count = len(values)
+        self._tree: PyTreeDef
         self.leaves, self._tree = jax.tree.flatten(values)
 
     def step(self, leaves: Sequence[Any]) -> list[Any]:
@@ -186,8 +188,10 @@ class _Loop:
 
         def step(_flag: Any, done: Any, *leaves: Any) -> tuple[list[Any], None]:
             results = self.step(leaves)
-            return [holds(done + 1, results), done + 1, *results], None
+            with same_names:
+                return [holds(done + 1, results), done + 1, *results], None
 
+        same_names = naming_as_now()  # The condition is traced before the loop and again in it.
         none = control.INDEX.type(0)
         carry = [holds(none, list(map(jnp.asarray, self.leaves))), none, *self.leaves]
         traced = control.trace_loop(step, carry)

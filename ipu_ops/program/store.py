@@ -80,7 +80,7 @@ class VariableStore:
         return name
 
 
-_stores = contextvars.ContextVar("stores", default=(VariableStore(),))
+_stores = contextvars.ContextVar[tuple[VariableStore, ...]]("stores", default=(VariableStore(),))
 
 
 def current_store() -> VariableStore:
@@ -109,9 +109,21 @@ current_namespace = _namespace.get
 def naming(owner: Hashable | None) -> Iterator[Namespace]:
     """Spans one run of some code, whose next run will find the same variables."""
     namespace = Namespace(owner)
-    token = _namespace.set(None if owner is None else namespace)
-    try:
+    with _using(None if owner is None else namespace):
         yield namespace
+
+
+def naming_as_now() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the code that runs next can run again, with the same variables."""
+    now = current_namespace()
+    return _using(now and Namespace(now.owner, now.declared.copy(), now.counts.copy()))
+
+
+@contextlib.contextmanager
+def _using(namespace: Namespace | None) -> Iterator[None]:
+    token = _namespace.set(namespace)
+    try:
+        yield
     finally:
         _namespace.reset(token)
 
@@ -122,7 +134,8 @@ def code_of(fn: Callable[..., Any]) -> Hashable:
     if isinstance(fn, functools.partial):
         return code_of(fn.func)
     code = getattr(fn, "__code__", None)
-    return (code, code.co_filename) if code else type(fn)
+    identity: Any = (code, code.co_filename) if code else type(fn)
+    return identity
 
 
 def automatic_name(kind: str) -> str:

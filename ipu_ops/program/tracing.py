@@ -101,7 +101,7 @@ def _resolve_gradients(body: Body, frame: Frame) -> Body:
         # Custom derivative rules run now, and may read variables or call collectives.
         with frame.entered():
             cells = list(frame.tracing.cells)
-            resolver = GradientResolver(body)
+            resolver = GradientResolver(body, lambda i, value: frame.expose(cells[i], value))
             resolver.rules[read_p] = lambda eqn: frame.entry_value(cells[eqn.params["cell"]])
             return resolver.resolve(args)
 
@@ -159,8 +159,9 @@ def _settle_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None:
         if not used.isdisjoint(body.invars) or contains(part.eqns, _KNOWN_ONLY_AT_RUN_TIME):
             raise ValueError(
                 "A variable's initial value depends on the program's inputs, a loop's state, a "
-                "gradient or the replica, but it is needed before the program runs. Start from a "
-                "constant of the same shape, such as `jnp.zeros(x.shape)`, and `assign` to it."
+                "gradient, the replica or `next_rng_key`, but it is needed before the program "
+                "runs. Give `get_variable` an initializer function, or start from a constant such "
+                "as `jnp.zeros(x.shape)` and `assign` to it."
             )
         cells = list(frame.tracing.cells)
         reads = {e.outvars[0]: cells[e.params["cell"]] for e in part.eqns if e.primitive is read_p}

@@ -1,6 +1,7 @@
 """Named state that works like an array."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
@@ -81,13 +82,14 @@ class Variable:
 
     def assign(self, value: Any) -> Op:
         """Replaces the value with one of the same shape."""
-        value = as_array(value)
+        is_float = jnp.issubdtype(self.dtype, jnp.inexact)
+        value = as_array(value, self.dtype if is_float else None)
         if value.shape != self.shape:
             raise ValueError(
                 f"Cannot assign shape {value.shape} to variable {self.name!r} of shape "
                 f"{self.shape}. Reshape or broadcast the value first."
             )
-        if jnp.issubdtype(value.dtype, jnp.inexact) and not jnp.issubdtype(self.dtype, jnp.inexact):
+        if jnp.issubdtype(value.dtype, jnp.inexact) and not is_float:
             raise TypeError(
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
                 "rounding. Cast the value, or make the variable from a float."
@@ -296,7 +298,8 @@ def constant_initializer(value: Any = 0) -> Initializer:
 
 def initial_key(name: str) -> jax.Array:
     """The random key from which the variable or layer of this name starts."""
-    return jax.random.wrap_key_data(current_store()._key_words(name), impl="threefry2x32")
+    words = jnp.asarray(current_store()._key_words(name))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def with_key(initializer: Initializer) -> Initializer:
@@ -342,5 +345,5 @@ def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> 
         return np.zeros(shape, dtype)
     if len(shape) >= 2:
         return jax.nn.initializers.glorot_uniform()(key, shape, dtype)
-    limit = np.sqrt(3 / max(1, np.prod(shape)))  # Both fans of a vector are its length.
-    return jax.random.uniform(key, shape, dtype, -float(limit), float(limit))
+    limit = math.sqrt(3 / max(1, math.prod(shape)))  # Both fans of a vector are its length.
+    return jax.random.uniform(key, shape, dtype, -limit, limit)
