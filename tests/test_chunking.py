@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from support import configure
@@ -161,6 +161,7 @@ READ, OTHER, ASSIGN = ("read", 0), ("read", 1), ("assign",)
 ALL, LAST = ("write", "ALL"), ("write", "LAST")
 
 
+@settings(max_examples=12)  # Each one compiles several kernels.
 @given(
     block=blocks(3),
     slots=st.sampled_from([0, 3, 8, 30, 8192]),
