@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipu_ops.devices.layout import Layout
-from ipu_ops.lowering import cpu
+from ipu_ops.lowering import contraction, cpu
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Body, contains, inner_bodies, map_jaxprs
 from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
@@ -41,7 +40,13 @@ class PureLowering(Interpreter):
             markers.all_reduce_p: _with_params(self.replicas.all_reduce),
             markers.all_gather_p: _with_params(self.replicas.all_gather),
             markers.print_p: _with_params(functools.partial(print_unordered, self.replicas)),
+            contraction.joint_product_p: self._joint_product,
+            contraction.finish_reduction_p: self._finish_reduction,
         }
+
+    def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        is_folded = self.replicas.fold > 1
+        return super().run(contraction.contract_replicas(body) if is_folded else body, args)
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
         if any(contains(body.eqns, self.rules) for body in inner_bodies(eqn)):
@@ -50,10 +55,16 @@ class PureLowering(Interpreter):
         return super().default(eqn, *args)
 
     def _lower(self, jaxpr: Any) -> Any:
-        body = Body.of(jaxpr)
-        lowered = jax.make_jaxpr(lambda *args: PureLowering(self._layout).run(body, args))
-        closed = lowered(*map(abstract, body.invars))
-        return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
+        return PureLowering(self._layout).retrace(jaxpr)
+
+    def _joint_product(self, eqn: JaxprEqn, *operands: Any) -> Any:
+        product = eqn.params["product"]
+        joined = map(contraction.join, map(self.replicas.stack_fold, operands), eqn.params["axes"])
+        return self.rules.get(product.primitive, self.default)(product, *joined)
+
+    def _finish_reduction(self, eqn: JaxprEqn, partial: Any) -> Any:
+        total = self.replicas.sum_devices(partial)
+        return total / self.replicas.count if eqn.params["mean"] else total
 
     def _recompute(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         if eqn.params["differentiated"] and eqn.params["prevent_cse"]:

@@ -68,6 +68,10 @@ class Replicas:
         """Whether the flag holds on any replica."""
         return self.all_reduce(flag.astype(jnp.int32), group=None, mean=False) > 0
 
+    def sum_devices(self, partial: Any) -> Any:
+        """Completes a sum over all replicas, given this device's part of it."""
+        return lax.psum(partial, DEVICE_AXIS) if self._is_sharded else partial
+
     def stack_fold(self, x: Any) -> Any:
         """Stacks the values of this device's replicas."""
         return jnp.asarray(x)[None] if self.count == 1 else lax.all_gather(x, FOLD_AXIS)
@@ -79,8 +83,7 @@ class Replicas:
     def _sum(self, x: Any, size: int) -> Any:
         if size < self.count:
             return self._of_group(self._groups(x, size).sum(1, dtype=jnp.result_type(x)), size)
-        total = lax.psum(x, FOLD_AXIS)
-        return lax.psum(total, DEVICE_AXIS) if self._is_sharded else total
+        return self.sum_devices(lax.psum(x, FOLD_AXIS))
 
     def _groups(self, x: Any, size: int) -> Any:
         stacked = self.stack_fold(x)

@@ -1,0 +1,67 @@
+"""Sums a weight's gradient over the replicas of a device inside the product that computes it.
+
+Otherwise each of those replicas would materialise a whole gradient, only for them to be added up.
+A product sums over an axis already, so the replicas' operands are joined along that axis.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from ipu_ops.lowering.bodies import Body, variables
+from ipu_ops.lowering.primitives import all_reduce_p
+
+# Keys for the lowering's rules. They stand in equations that are interpreted, and never bound.
+joint_product_p = Primitive("ipu_joint_product")
+finish_reduction_p = Primitive("ipu_finish_reduction")
+
+_REARRANGEMENTS = (primitives.transpose_p, primitives.reshape_p, primitives.squeeze_p)
+
+
+def contract_replicas(body: Body) -> Body:
+    """Marks each product that feeds only a sum or mean over all replicas, and that reduction."""
+    reductions = [e for e in body.eqns if e.primitive is all_reduce_p and not e.params["group"]]
+    if not reductions:
+        return body
+    producers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+    uses = Counter(variables([*body.outvars, *(var for eqn in body.eqns for var in eqn.invars)]))
+
+    def sole_source(eqn: JaxprEqn) -> JaxprEqn | None:
+        sources = (producers.get(var) for var in variables(eqn.invars[:1]) if uses[var] == 1)
+        source = next(sources, None)
+        return sole_source(source) if source and source.primitive in _REARRANGEMENTS else source
+
+    replaced = {}
+    for reduction in reductions:
+        if (product := sole_source(reduction)) and (axes := _summed_axes(product)):
+            params = {"product": product, "axes": axes}
+            replaced[id(product)] = product.replace(primitive=joint_product_p, params=params)
+            replaced[id(reduction)] = reduction.replace(primitive=finish_reduction_p)
+    return body.replace(eqns=[replaced.get(id(eqn), eqn) for eqn in body.eqns])
+
+
+def join(stacked: Any, axis: int) -> Any:
+    """Merges the leading replica axis into `axis` of one replica's operand."""
+    moved = jnp.moveaxis(stacked, 0, axis)
+    shape: Sequence[int] = moved.shape
+    return moved.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+
+
+def _summed_axes(eqn: JaxprEqn) -> tuple[int, int] | None:
+    """An axis of each operand that the equation sums over, if it is such a product."""
+    result: Any = eqn.outvars[0].aval
+    if result.dtype not in (jnp.float32, jnp.float64):  # A narrower sum could overflow.
+        return None
+    if eqn.primitive is primitives.dot_general_p:
+        (left, right), _ = eqn.params["dimension_numbers"]
+        return (left[0], right[0]) if left else None
+    if (
+        eqn.primitive is primitives.conv_general_dilated_p
+        and eqn.params["feature_group_count"] == 1
+    ):
+        numbers = eqn.params["dimension_numbers"]
+        return numbers.lhs_spec[1], numbers.rhs_spec[1]
+    return None
