@@ -1,5 +1,40 @@
 """Layers: any Flax module, and Keras' common ones."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ipu_ops.layers.flax_layer import Flax
 
-__all__ = ["Flax"]
+if TYPE_CHECKING:
+    from ipu_ops.layers.basic import Dense, Dropout, Embedding, Flatten
+    from ipu_ops.layers.images import AveragePooling2D, Conv2D, MaxPooling2D
+    from ipu_ops.layers.normalization import BatchNormalization, LayerNormalization
+    from ipu_ops.layers.recurrent import GRU, LSTM
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "AveragePooling2D",
+    "BatchNormalization",
+    "Conv2D",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Flax",
+    "LayerNormalization",
+    "MaxPooling2D",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These files import Flax, which is slow, so they wait until a layer is asked for.
+    if name in __all__:
+        for file in ("basic", "images", "normalization", "recurrent"):
+            if layer := getattr(importlib.import_module(f"{__name__}.{file}"), name, None):
+                return layer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

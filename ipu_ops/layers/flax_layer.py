@@ -10,7 +10,7 @@ import numpy as np
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.randomness import next_rng_key
 from ipu_ops.program.store import Name, current_store
-from ipu_ops.program.values import as_array
+from ipu_ops.program.values import as_array, is_array_data
 from ipu_ops.program.variables import Variable, declare, initial_key, starts_from
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -20,6 +20,7 @@ class Weights(Protocol):
     """One kind of Flax module, seen as a flat list of arrays."""
 
     kind: str
+    needs_example: bool
 
     def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "Structure"]:
         """Returns the initial arrays, and how they make a module."""
@@ -36,6 +37,9 @@ class Structure(Protocol):
 
     def export(self, arrays: Sequence[Any]) -> Any:
         """The arrays in Flax's own form."""
+
+    def including(self, earlier: Any) -> "Structure":
+        """Adds the arrays that only an earlier call used."""
 
 
 class VariableSource(Protocol):
@@ -64,6 +68,7 @@ class Flax:
     """
 
     def __init__(self, module: Any, name: str | None = None) -> None:
+        self._trainable = True
         self._weights = _weights_of(module)
         self._name = Name(self._kind(), name)
         self._variables: dict[str, Variable] = {}
@@ -83,16 +88,19 @@ class Flax:
         return [variable for variable in self.variables if variable.trainable]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Passes the arguments to the module. For NNX, `training=` also sets its mode."""
-        arguments = _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
+        """Passes the arguments to the module. For NNX, `training=` also sets its mode.
+
+        `method=` names a method to run in place of `__call__`.
+        """
+        arguments = _on_device(args, kwargs)
         starts, structure = self._initialize(arguments)
         variables = [
-            declare(name, start, trainable=trainable, maker=self)
+            declare(name, start, trainable=trainable and self._trainable, maker=self)
             for name, start, trainable in zip(
                 self._names(structure), starts, structure.trainable, strict=True
             )
         ]
-        self._structure = structure
+        self._structure = structure.including(self._structure) if self._structure else structure
         self._variables |= {variable.name: variable for variable in variables}
         before = list(map(jnp.asarray, variables))
         result, after = structure.apply(before, self._draw_key, arguments)
@@ -111,8 +119,13 @@ class Flax:
                 variables.
         """
         structure = self._structure
+        if structure is None and self._weights.needs_example and not (args or kwargs):
+            raise ValueError(
+                f"Layer {self.name!r} has not run, so its variables are unknown. Pass the "
+                "arguments of an example call, as in `to_flax(features)`."
+            )
         if structure is None or args or kwargs:
-            structure = self._initialize(_map_arrays(as_array, (args, kwargs)))[1]
+            structure = self._initialize(_on_device(args, kwargs))[1]
         read = source.get_variable_value if source else self._value_of
         return structure.export([jnp.asarray(read(name)) for name in self._names(structure)])
 
@@ -157,6 +170,12 @@ def _weights_of(module: Any) -> Weights:
         "Expected an instance of a Linen or NNX module, or a factory such as "
         f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
     )
+
+
+def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    """A list of numbers is data if it is passed by position, and else an option, like `axes=`."""
+    args = tuple(as_array(x) if is_array_data(x) else x for x in args)
+    return _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
 
 
 def _map_arrays(fn: Callable[[Any], Any], nest: Any) -> Any:

@@ -18,12 +18,13 @@ class NnxWeights:
         self._module = module
         self._is_factory = not isinstance(module, nnx.Module)
         self.kind = "module" if self._is_factory else type(module).__name__.lower()
+        self.needs_example = False
 
     def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "_Structure"]:
         module = self._module(nnx.Rngs(key)) if self._is_factory else self._module
         if not isinstance(module, nnx.Module):
             raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
-        graph, params, streams, others = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        graph, params, streams, others = _split(module)
         items, tree = jax.tree.flatten_with_path((params, others))
         stream_leaves, stream_tree = jax.tree.flatten(streams)
         structure = _Structure(
@@ -57,16 +58,17 @@ class _Structure:
         module = self._merge(arrays, draw_key)
         if kwargs.get("training") is not None:
             module.train() if kwargs["training"] else module.eval()
-        if "training" not in inspect.signature(module).parameters:
-            kwargs = {name: value for name, value in kwargs.items() if name != "training"}
-        result = module(*args, **kwargs)
-        _, params, _, others = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        result = _call(module, *args, **kwargs)
+        _, params, _, others = _split(module)
         after = {_name(path[1:]): x for path, x in jax.tree.leaves_with_path((params, others))}
         return result, list(map(after.get, self.paths, arrays))
 
     def export(self, arrays: Sequence[Any]) -> Any:
         seeds = iter(range(len(self.stream_types)))
         return self._merge(arrays, lambda: jax.random.key(next(seeds)))
+
+    def including(self, earlier: "_Structure") -> "_Structure":
+        return self  # An NNX module has all its arrays from the start.
 
     def _merge(self, arrays: Sequence[Any], draw_key: Callable[[], jax.Array]) -> Any:
         streams = self.stream_tree.unflatten(
@@ -76,6 +78,18 @@ class _Structure:
             for aval in self.stream_types
         )
         return nnx.merge(self.graph, *self.tree.unflatten(arrays), streams)
+
+
+def _split(module: nnx.Module) -> Any:
+    return nnx.split(module, nnx.Param, nnx.RngState, ...)
+
+
+def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+    """Runs a method given as in Linen, and passes `training` on only if the method names it."""
+    fn = method if callable(method) else getattr(type(module), method or "__call__")
+    if "training" not in inspect.signature(fn).parameters:
+        kwargs.pop("training", None)
+    return fn(module, *args, **kwargs)
 
 
 def _name(path: Sequence[Any]) -> str:

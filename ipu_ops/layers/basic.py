@@ -1,0 +1,140 @@
+"""`Dense`, `Embedding`, `Flatten` and `Dropout`."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar, Unpack
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.layers import options
+from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.options import Activation
+from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.program.variables import Initializer
+
+
+class Dense(KerasLayer):
+    """Computes `activation(inputs @ kernel + bias)` over the last axis.
+
+    >>> from ipu_ops import VariableStore
+    >>> with VariableStore():
+    ...     layer = Dense(1, kernel_initializer="ones")
+    ...     print(layer([[1, 2], [3, 4]]).tolist(), layer.variables)
+    [[3.0], [7.0]] [<Variable 'dense/kernel' float32[2, 1]>, <Variable 'dense/bias' float32[1]>]
+    """
+
+    _default_name = "dense"
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | Activation | None = None,
+        use_bias: bool = True,
+        kernel_initializer: str | Initializer = "glorot_uniform",
+        bias_initializer: str | Initializer = "zeros",
+        **common: Unpack[Common],
+    ) -> None:
+        self._activation = options.activation("activation", activation)
+        self._options: dict[str, Any] = {
+            "features": options.size("units", units),
+            "use_bias": use_bias,
+            "kernel_init": options.initializer("kernel_initializer", kernel_initializer),
+            "bias_init": options.initializer("bias_initializer", bias_initializer),
+        }
+        super().__init__(**common)
+
+    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        self._check_input(x, x.ndim > 0, "of shape [..., features]")
+        x = self._cast(x)
+        dense = nn.Dense(**self._options, dtype=x.dtype, param_dtype=self._weight_dtype)
+        return self._activation(scope.inline(dense)(x))
+
+
+class Embedding(KerasLayer):
+    """Looks up a row of `embeddings`, of shape `[input_dim, output_dim]`, for each id.
+
+    An id outside `[0, input_dim)` gives NaNs, since compiled code cannot raise.
+    """
+
+    _default_name = "embedding"
+    _keras_names: ClassVar = {"embedding": "embeddings"}
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: str | Initializer = "uniform",
+        **common: Unpack[Common],
+    ) -> None:
+        self._shape = options.size("input_dim", input_dim), options.size("output_dim", output_dim)
+        self._initializer = options.initializer("embeddings_initializer", embeddings_initializer)
+        super().__init__(**common)
+
+    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        # The parameter is `nn.Embed`'s, whose own look-up would count a negative id from the end.
+        table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
+        return table.at[x.astype(jnp.int32)].get(mode="fill", wrap_negative_indices=False)
+
+
+class Flatten(KerasLayer):
+    """Merges all axes but the first. With `"channels_first"`, axis 1 is first moved to the end."""
+
+    _default_name = "flatten"
+
+    def __init__(self, data_format: str | None = None, **common: Unpack[Common]) -> None:
+        self._channels_first = options.is_channels_first(data_format)
+        super().__init__(**common)
+
+    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        self._check_input(x, x.ndim > 0, "of shape [batch, ...]")
+        if self._channels_first and x.ndim > 1:
+            x = jnp.moveaxis(x, 1, -1)
+        flat = x.reshape(len(x), math.prod(x.shape[1:]))
+        return flat if self._dtype is None else self._cast(flat)
+
+
+class Dropout(KerasLayer):
+    """With `training=True`, zeroes a share `rate` of the values and divides the rest by `1 - rate`.
+
+    Each call, step and replica gets its own mask.
+
+    Args:
+        noise_shape: The mask's shape, with 1 along each axis that shares one draw. `None` stands
+            for the input's size.
+        seed: Is mixed into the keys from `next_rng_key`, to choose another sequence of masks.
+    """
+
+    _default_name = "dropout"
+
+    def __init__(
+        self,
+        rate: float,
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        self._rate = options.fraction("rate", rate)
+        self._noise_shape = None if noise_shape is None else tuple(noise_shape)
+        self._seed = None if seed is None else operator.index(seed) % 2**32
+        super().__init__(**common)
+
+    def __call__(self, inputs: Any, training: bool | None = None) -> Any:
+        return self._run(inputs, key=next_rng_key() if training and self._rate else None)
+
+    def _forward(self, scope: Scope, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        dropout = nn.Dropout(self._rate, self._shared_axes(x), deterministic=key is None)
+        if key is not None and self._seed is not None:
+            key = jax.random.fold_in(key, jnp.uint32(self._seed))
+        return dropout(self._cast(x), rng=key)
+
+    def _shared_axes(self, x: jax.Array) -> list[int]:
+        if self._noise_shape is None:
+            return []
+        shape = (1,) * (x.ndim - len(self._noise_shape)) + self._noise_shape
+        fits = all(n in (None, 1, size) for n, size in zip(shape, x.shape, strict=False))
+        expected = f"to which `noise_shape` {self._noise_shape} broadcasts"
+        self._check_input(x, fits and len(shape) == x.ndim, expected)
+        return [axis for axis, n in enumerate(shape) if n == 1]

@@ -1,0 +1,94 @@
+"""What the layers with Keras' arguments share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypedDict
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.layers.flax_layer import Flax, Structure
+from ipu_ops.program.values import as_array
+
+_HALF_TYPES = (jnp.float16, jnp.bfloat16)
+
+
+class Common(TypedDict, total=False):
+    """The keywords that every layer takes. See `KerasLayer`."""
+
+    name: str | None
+    dtype: Any
+    trainable: bool
+
+
+class Scope(nn.Module):
+    """A Linen module whose body is a function, which gets the module as its first argument."""
+
+    forward: Callable[..., Any]
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, **options: Any) -> Any:
+        return self.forward(self, inputs, **options)
+
+    @nn.nowrap
+    def inline(self, module: nn.Module) -> nn.Module:
+        """Keeps a submodule's name out of its variables' paths."""
+        nn.share_scope(self, module)
+        return module
+
+
+class KerasLayer(Flax):
+    """A layer that a subclass defines in Linen, by `_forward`.
+
+    Args:
+        name: The prefix of its variables. The default is Keras', such as `dense` or `dense_1`.
+        dtype: The type of its weights and computation. By default the weights are float32, and so
+            is the computation unless the input is float16 or bfloat16.
+        trainable: Whether optimizers update its weights by default.
+    """
+
+    _default_name: ClassVar[str]
+    _keras_names: ClassVar[dict[str, str]] = {}
+    """Keras' name for each variable that Flax calls something else."""
+
+    def __init__(
+        self, *, name: str | None = None, dtype: Any = None, trainable: bool = True
+    ) -> None:
+        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
+        super().__init__(Scope(self._forward, parent=None), name)
+        self._dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        self._weight_dtype = jnp.float32 if dtype is None else self._dtype
+        self._trainable = trainable
+
+    def __call__(self, inputs: Any, training: bool | None = None) -> Any:
+        """Applies the layer. Only dropout and batch normalization look at `training`."""
+        return self._run(inputs)
+
+    def _forward(self, scope: Scope, x: jax.Array) -> Any:
+        raise NotImplementedError
+
+    def _run(self, inputs: Any, **options: Any) -> Any:
+        return super().__call__(as_array(inputs), **options)
+
+    def _cast(self, x: jax.Array) -> jax.Array:
+        """Gives an input the type in which the layer computes."""
+        if self._dtype is not None:
+            return x.astype(self._dtype)
+        return x if x.dtype in _HALF_TYPES else x.astype(jnp.float32)
+
+    def _check_input(self, x: jax.Array, fits: bool, expected: str) -> None:
+        if not fits:
+            raise ValueError(
+                f"Layer {self.name!r} expects an input {expected}, got shape {x.shape}."
+            )
+
+    def _kind(self) -> str:
+        return self._default_name
+
+    def _draw_key(self) -> jax.Array:
+        # Never used: a layer that drops values passes `_forward` a key, and only when training.
+        return jax.random.key(0)
+
+    def _names(self, structure: Structure) -> list[str]:
+        return [f"{self.name}/{self._keras_names.get(path, path)}" for path in structure.paths]

@@ -1,0 +1,233 @@
+"""`LSTM` and `GRU`.
+
+Flax's cells keep a matrix for each gate. These keep Keras' fused ones, so that Keras' initializers
+mean the same, its weights fit, and the inputs of all steps go through one product.
+"""
+
+from typing import Any, ClassVar, TypeAlias, Unpack
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.layers import options
+from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.options import Activation
+from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.program.values import as_array
+from ipu_ops.program.variables import Initializer
+
+State: TypeAlias = list[jax.Array]
+"""The output, then for an LSTM the cell. Each has shape `[batch, units]`."""
+
+
+class _Recurrent(KerasLayer):
+    _gates: ClassVar[int]
+    _states: ClassVar[int]
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | Activation | None,
+        recurrent_activation: str | Activation | None,
+        use_bias: bool,
+        kernel_initializer: str | Initializer,
+        recurrent_initializer: str | Initializer,
+        bias_initializer: str | Initializer,
+        dropout: float,
+        return_sequences: bool,
+        return_state: bool,
+        go_backwards: bool,
+        *,
+        common: Common,
+    ) -> None:
+        self._units, self._use_bias = options.size("units", units), use_bias
+        self._activation = options.activation("activation", activation)
+        self._gate = options.activation("recurrent_activation", recurrent_activation)
+        self._kernel_init = options.initializer("kernel_initializer", kernel_initializer)
+        self._recurrent_init = options.initializer("recurrent_initializer", recurrent_initializer)
+        self._bias_init = options.initializer("bias_initializer", bias_initializer)
+        self._dropout = options.fraction("dropout", dropout)
+        self._return_sequences, self._return_state = return_sequences, return_state
+        self._go_backwards = go_backwards
+        super().__init__(**common)
+
+    def __call__(  # type: ignore[override]
+        self,
+        inputs: Any,
+        *,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: bool | None = None,
+    ) -> Any:
+        """Runs over inputs of shape `[batch, time, features]`.
+
+        Args:
+            initial_state: A list like the states that `return_state` gives. The default is zeros.
+            mask: Of shape `[batch, time]`. Where it is false, a step keeps the state and repeats
+                the last output.
+            training: Whether `dropout` applies.
+
+        Returns:
+            The last output, or with `return_sequences` all of them in the order they were computed.
+            With `return_state`, a list of that and the last states.
+        """
+        return self._run(
+            inputs,
+            state=None if initial_state is None else self._as_state(initial_state),
+            mask=None if mask is None else as_array(mask, bool),
+            key=next_rng_key() if training and self._dropout else None,
+        )
+
+    def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
+        raise NotImplementedError
+
+    def _step(self, state: State, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> State:
+        """The next state, given one step's input times `kernel`, and the other two weights."""
+        raise NotImplementedError
+
+    def _forward(
+        self, scope: Scope, x: jax.Array, state: Any = None, mask: Any = None, key: Any = None
+    ) -> Any:
+        self._check_input(x, x.ndim == 3, "of shape [batch, time, features]")
+        mask = jnp.ones(x.shape[:2], bool) if mask is None else mask
+        self._check_input(x, mask.shape == x.shape[:2], f"that starts with `mask`'s {mask.shape}")
+        x = nn.Dropout(self._dropout, [1], deterministic=key is None)(self._cast(x), rng=key)
+        kernel, recurrent_kernel, bias = self._parameters(scope, x)
+
+        def step(old: State, item: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
+            new = self._step(old, item[0], recurrent_kernel, bias)
+            new = jax.tree.map(lambda a, b: jnp.where(item[1][:, None], a, b), new, old)
+            return new, new[0]
+
+        order = slice(None, None, -1 if self._go_backwards else 1)
+        steps = x.swapaxes(0, 1)[order] @ kernel, mask.T[order]
+        state, outputs = jax.lax.scan(step, self._first_state(x, state), steps)
+        output = outputs.swapaxes(0, 1) if self._return_sequences else state[0]
+        return [output, *state] if self._return_state else output
+
+    def _parameters(self, scope: Scope, x: jax.Array) -> list[jax.Array]:
+        width, dtype = self._gates * self._units, self._weight_dtype
+        weights = [
+            scope.param("kernel", self._kernel_init, (x.shape[-1], width), dtype),
+            scope.param("recurrent_kernel", self._recurrent_init, (self._units, width), dtype),
+            scope.param("bias", self._initial_bias, dtype) if self._use_bias else jnp.zeros(width),
+        ]
+        return [weight.astype(x.dtype) for weight in weights]
+
+    def _as_state(self, value: Any) -> State:
+        is_list = isinstance(value, list | tuple) and all(as_array(x).ndim == 2 for x in value)
+        return list(map(as_array, value if is_list else [value]))
+
+    def _first_state(self, x: jax.Array, given: State | None) -> State:
+        shapes = [(len(x), self._units)] * self._states
+        if given is None:
+            return [jnp.zeros(shape, x.dtype) for shape in shapes]
+        if (found := [part.shape for part in given]) != shapes:
+            raise ValueError(
+                f"Layer {self.name!r} expects an `initial_state` of shapes {shapes}, got {found}."
+            )
+        return [part.astype(x.dtype) for part in given]
+
+
+class LSTM(_Recurrent):
+    """A long short-term memory, whose states are the output and the cell.
+
+    The columns of `kernel`, `recurrent_kernel` and `bias` are the input gate's, the forget gate's,
+    the candidate's and the output gate's.
+
+    >>> from ipu_ops import VariableStore
+    >>> with VariableStore():
+    ...     LSTM(4, return_sequences=True)(jnp.ones((2, 5, 3))).shape
+    (2, 5, 4)
+
+    Args:
+        unit_forget_bias: Start the forget gate's bias at 1.
+        dropout: The share of input features that are dropped, the same at every step.
+    """
+
+    _default_name, _gates, _states = "lstm", 4, 2
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | Activation | None = "tanh",
+        recurrent_activation: str | Activation | None = "sigmoid",
+        use_bias: bool = True,
+        kernel_initializer: str | Initializer = "glorot_uniform",
+        recurrent_initializer: str | Initializer = "orthogonal",
+        bias_initializer: str | Initializer = "zeros",
+        unit_forget_bias: bool = True,
+        *,
+        dropout: float = 0.0,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        self._unit_forget_bias = unit_forget_bias
+        cell: Any = units, activation, recurrent_activation, use_bias
+        initializers = kernel_initializer, recurrent_initializer, bias_initializer
+        sequence = dropout, return_sequences, return_state, go_backwards
+        super().__init__(*cell, *initializers, *sequence, common=common)
+
+    def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
+        bias = self._bias_init(key, (4 * self._units,), dtype)
+        return bias.at[self._units : 2 * self._units].set(1) if self._unit_forget_bias else bias
+
+    def _step(self, state: State, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> State:
+        output, cell = state
+        write, keep, candidate, read = jnp.split(x + output @ kernel + bias[None], 4, axis=-1)
+        cell = self._gate(keep) * cell + self._gate(write) * self._activation(candidate)
+        return [self._gate(read) * self._activation(cell), cell]
+
+
+class GRU(_Recurrent):
+    """A gated recurrent unit, whose one state is its output.
+
+    The columns of `kernel`, `recurrent_kernel` and `bias` are the update gate's, the reset gate's
+    and the candidate's.
+
+    Args:
+        dropout: The share of input features that are dropped, the same at every step.
+        reset_after: Apply the reset gate after the recurrent product rather than before. `bias`
+            then has two rows, for the input and for that product.
+    """
+
+    _default_name, _gates, _states = "gru", 3, 1
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | Activation | None = "tanh",
+        recurrent_activation: str | Activation | None = "sigmoid",
+        use_bias: bool = True,
+        kernel_initializer: str | Initializer = "glorot_uniform",
+        recurrent_initializer: str | Initializer = "orthogonal",
+        bias_initializer: str | Initializer = "zeros",
+        *,
+        dropout: float = 0.0,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        reset_after: bool = True,
+        **common: Unpack[Common],
+    ) -> None:
+        self._reset_after = reset_after
+        cell: Any = units, activation, recurrent_activation, use_bias
+        initializers = kernel_initializer, recurrent_initializer, bias_initializer
+        sequence = dropout, return_sequences, return_state, go_backwards
+        super().__init__(*cell, *initializers, *sequence, common=common)
+
+    def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
+        width = 3 * self._units
+        return self._bias_init(key, (2, width) if self._reset_after else (width,), dtype)
+
+    def _step(self, state: State, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> State:
+        (output,), bias = state, jnp.atleast_2d(bias)
+        x_keep, x_reset, x_new = jnp.split(x + bias[:1], 3, axis=-1)
+        recurrent = output @ kernel + (bias[1:] if len(bias) == 2 else 0)
+        h_keep, h_reset, h_new = jnp.split(recurrent, 3, axis=-1)
+        keep, reset = self._gate(x_keep + h_keep), self._gate(x_reset + h_reset)
+        past = reset * h_new if self._reset_after else (reset * output) @ kernel[:, -self._units :]
+        return [keep * output + (1 - keep) * self._activation(x_new + past)]
