@@ -166,10 +166,20 @@ class LSTM(_Recurrent):
         **common: Unpack[Common],
     ) -> None:
         self._unit_forget_bias = unit_forget_bias
-        cell: Any = units, activation, recurrent_activation, use_bias
-        initializers = kernel_initializer, recurrent_initializer, bias_initializer
-        sequence = dropout, return_sequences, return_state, go_backwards
-        super().__init__(*cell, *initializers, *sequence, common=common)
+        super().__init__(
+            units,
+            activation,
+            recurrent_activation,
+            use_bias,
+            kernel_initializer,
+            recurrent_initializer,
+            bias_initializer,
+            dropout,
+            return_sequences,
+            return_state,
+            go_backwards,
+            common=common,
+        )
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         bias = self._bias_init(key, (4 * self._units,), dtype)
@@ -214,10 +224,20 @@ class GRU(_Recurrent):
         **common: Unpack[Common],
     ) -> None:
         self._reset_after = reset_after
-        cell: Any = units, activation, recurrent_activation, use_bias
-        initializers = kernel_initializer, recurrent_initializer, bias_initializer
-        sequence = dropout, return_sequences, return_state, go_backwards
-        super().__init__(*cell, *initializers, *sequence, common=common)
+        super().__init__(
+            units,
+            activation,
+            recurrent_activation,
+            use_bias,
+            kernel_initializer,
+            recurrent_initializer,
+            bias_initializer,
+            dropout,
+            return_sequences,
+            return_state,
+            go_backwards,
+            common=common,
+        )
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         width = 3 * self._units
