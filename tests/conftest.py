@@ -1,6 +1,10 @@
 import os
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The tests spend their time compiling programs that run for microseconds.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -242,3 +242,8 @@ def test_errors(program, error, message):
     get_variable("old", [2])
     with pytest.raises(error, match=message):
         compile(program)
+
+
+def test_a_two_argument_initializer_gets_the_shape_and_dtype():
+    variable = ipu_ops.get_variable("w", [2], initializer=lambda s, d: np.full(s, 3, d))
+    assert variable.numpy().tolist() == [3, 3]

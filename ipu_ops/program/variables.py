@@ -304,7 +304,8 @@ def initial_key(name: str) -> jax.Array:
 
 def with_key(initializer: Initializer) -> Initializer:
     """Makes an initializer of Keras' kind take a key as well."""
-    if next(iter(inspect.signature(initializer).parameters), None) == "shape":
+    names = list(inspect.signature(initializer).parameters)
+    if names[:1] == ["shape"] or (len(names) == 2 and names[1] not in ("shape", "kwargs")):
         return lambda _key, shape, dtype=np.float32: initializer(shape, dtype)
     return initializer
 
