@@ -156,7 +156,7 @@ class IPUEstimator:
         saved = checkpoint.extras.get("input") if checkpoint else None
         resume = self.config.resume_input
         place = saved if saved and (saved["interrupted"] if resume is None else resume) else None
-        state = checkpoint and to_state(checkpoint)
+        state = to_state(checkpoint) if checkpoint else None
         with self._session(
             TrainingSession, ModeKeys.TRAIN, input_fn, hooks, state, place
         ) as session:
@@ -237,14 +237,10 @@ class IPUEstimator:
         if run_config.ipu_options is not None:
             run_config._check_ipu_count()  # The options may have been edited since.
             run_config.ipu_options.configure_ipu_system()
-        data = Input(
-            self._code.make_input(input_fn, mode),
-            replicas=run_config.num_replicas,
-            entropy=place["entropy"] if place else config.tf_random_seed,
-            position=place["position"] if place else 0,
-        )
+        data = Input(lambda: self._code.make_input(input_fn, mode), config)
         with contextlib.closing(data):
-            model = self._models.get(mode, data.reader.spec, hooks)
+            data.open(*((place["entropy"], place["position"]) if place else ()))
+            model = self._models.get(mode, data.element, hooks)
             with contextlib.closing(session_type(model, data, config, hooks, state)) as session:
                 yield session
 

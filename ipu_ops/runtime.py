@@ -16,7 +16,7 @@ from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
 from ipu_ops.program.state import StoreState, copy_state, load_state
 from ipu_ops.program.store import code_of, current_store, naming
-from ipu_ops.program.values import Op, as_array, as_arrays, is_op
+from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
 from ipu_ops.program.variables import declare
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "dequeue",
     "enqueue",
     "ipu_count",
+    "is_key",
     "is_op",
     "jax_devices",
     "load_state",

@@ -31,6 +31,7 @@ class Outputs:
         batch_size: The examples that one replica had in one step.
         values: By field of the spec: `loss`, `predictions`, `eval_metric_ops`, and the arrays of
             `host_call` and `eval_metrics`.
+        host_fn: The function that takes those arrays, from the trace that made them.
         watched: The last step's value, on replica 0, of all that hooks may fetch.
         logs: What was logged, for each logging hook in order.
     """
@@ -39,6 +40,7 @@ class Outputs:
     replicas: int
     batch_size: int
     values: Mapping[str, Any]
+    host_fn: Callable[..., Any] | None
     watched: Sequence[Any]
     logs: Sequence[Any]
     summaries: Sequence[Summary]
@@ -58,7 +60,6 @@ class DeviceLoop:
     Attributes:
         hooks: The spec's hooks.
         window: The steps that must run together, because gradients accumulate over them.
-        host_fn: The function of the spec's `host_call` or `eval_metrics`.
         watched: The traced values that `Outputs.watched` stand for.
     """
 
@@ -75,7 +76,7 @@ class DeviceLoop:
         self._run_config = run_config = code.config.ipu_run_config
         self._reader: Prefetcher | None = None
         self._outlets: dict[str, Outlet] = {}
-        self.host_fn: Callable[..., Any] | None = None
+        self._host_fn: Callable[..., Any] | None = None
         self.window = 1
         self._global_step = get_global_step()
         tracing = runtime.Tracing(
@@ -100,7 +101,7 @@ class DeviceLoop:
         watched = [value[-1, 0] for value in values.pop("watched", None) or ()]
         done = len(jax.tree.leaves(values.get("loss", values.get("predictions")))[0])
         size = examples_in(self.element)
-        return Outputs(done, self.replicas, size, values, watched, logs, summaries)
+        return Outputs(done, self.replicas, size, values, self._host_fn, watched, logs, summaries)
 
     def connect(self, replicas: int) -> Any:
         """The program's infeed is whichever input the current call reads."""
@@ -111,8 +112,13 @@ class DeviceLoop:
     ) -> tuple[list[Any], None]:
         is_training = self._mode == ModeKeys.TRAIN
         self.recorder = DeviceRecorder(summary_schedule if is_training else None)
+
+        def body() -> tuple[list[Any], None]:
+            self._step(hooks)
+            return [], None
+
         with recording(self.recorder):
-            traced = runtime.trace_loop(lambda: ([], self._step(hooks)), [])
+            traced = runtime.trace_loop(body, [])
         self.window = math.lcm(*traced.windows)
         bound = self._run_config.iterations_per_loop
         if bound % self.window:
@@ -146,7 +152,7 @@ class DeviceLoop:
             metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
             self._outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
         if call := spec.host_call if self._mode == ModeKeys.TRAIN else spec.eval_metrics:
-            self.host_fn, arrays = call
+            self._host_fn, arrays = call
             each = map(runtime.as_arrays, arrays)
             self._outlets["host"] = Outlet(arrays if isinstance(arrays, dict) else tuple(each))
 
@@ -154,7 +160,8 @@ class DeviceLoop:
         frame = runtime.require_frame("A step")
         if self._mode != ModeKeys.TRAIN:
             for variable in runtime.current_store().variables.values():
-                frame.written.pop(variable._cell, None)  # An assignment lasts to the step's end.
+                if variable._cell in frame.written:
+                    frame.revert(variable._cell)  # An assignment lasts to the step's end.
         elif self._global_step._cell in frame.written:
             raise ValueError(
                 "`model_fn` increments the global step, but the estimator does that itself. Drop "

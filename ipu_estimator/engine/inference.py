@@ -1,5 +1,7 @@
 """`evaluate` and `predict`, which see every example once."""
 
+import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,9 +31,12 @@ class InferenceSession(Session):
         self._remaining = math.inf if steps is None else steps * run_config.num_replicas
         self.begin()
         while self._remaining and not self.stop_requested and self.data.reader.spec_at(0):
-            yield self.run_loop(
-                lambda: self._run_batches(int(min(per_loop, self._remaining)))
-            ).outputs
+            batches = int(min(per_loop, self._remaining))
+            if self.model.sessions > 1:
+                # The other call may be this one's input, and need the model's lock to give more.
+                with contextlib.suppress(Exception):  # The loop meets it again, in its place.
+                    self.data.reader.spec_at(batches - 1)
+            yield self.run_loop(functools.partial(self._run_batches, batches)).outputs
 
     def _run_batches(self, batches: int) -> None:
         while batches and (loop := self._next_loop(batches)):
@@ -76,13 +81,12 @@ def evaluate(session: InferenceSession, steps: int | None) -> dict[str, Any]:
 
 
 def _metrics(session: Session, outputs: Outputs) -> Mapping[str, Metric]:
-    main = session.model.main
-    if main.host_fn is None:
+    if (fn := outputs.host_fn) is None:
         summed = outputs.values.get("eval_metric_ops", {})
         return jax.tree.map(lambda state: state.sum((0, 1), dtype=np.float64), summed)
-    arrays = without_lone_axis(outputs.values["host"], main.replicas)
+    arrays = without_lone_axis(outputs.values["host"], session.model.main.replicas)
     with session.active():
-        metrics = main.host_fn(**arrays) if isinstance(arrays, dict) else main.host_fn(*arrays)
+        metrics = fn(**arrays) if isinstance(arrays, dict) else fn(*arrays)
     check_metrics("the result of the `eval_metrics` function", metrics)
     return jax.tree.map(lambda state: np.asarray(state, np.float64), dict(metrics))
 
@@ -100,6 +104,7 @@ def predictions(
         for outputs in loop:
             arrays = _selected(outputs.values["predictions"], keys)
             arrays = _by_example(arrays) if single_examples else without_lone_axis(arrays, replicas)
+            tree: Any
             leaves, tree = jax.tree.flatten(arrays)
             yield from map(tree.unflatten, zip(*leaves, strict=True))
 

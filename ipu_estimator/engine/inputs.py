@@ -1,47 +1,73 @@
 """The data of one call of `train`, `evaluate` or `predict`."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
-from ipu_ops import IPUInfeedQueue
+from ipu_estimator.run_config import RunConfig
+from ipu_ops import Dataset, IPUInfeedQueue
 from ipu_ops.runtime import ElementSpec, Prefetcher
+
+_SKIP_AT_ONCE = 16
 
 
 class Input:
-    """Reads what an `input_fn` returned.
+    """Reads what an `input_fn` returns.
 
     A user's queue goes on from where it stands, and is left running. If it has been used up, it
     starts again.
 
-    Args:
-        entropy: Fixes the order of unseeded shuffles. The default is a new order.
-        position: How many elements to skip.
+    Attributes:
+        element: The form of a full batch.
+        entropy: Fixes the order of unseeded shuffles.
     """
 
-    def __init__(
-        self, source: Any, *, replicas: int, entropy: int | None = None, position: int = 0
-    ) -> None:
-        self._source, self._replicas = source, replicas
-        self._is_queue = isinstance(source, IPUInfeedQueue)
-        self.entropy = secrets.randbits(63) if entropy is None else entropy % 2**63
-        if self._is_queue:
-            self.reader = source._reader(replicas, entropy=self.entropy, position=position)
-            if not position and self.reader.position and self.reader.spec_at(0) is None:
-                self.restart()
-        else:
-            self.reader = Prefetcher(source, entropy=self.entropy, position=position)
+    reader: Prefetcher
+    element: ElementSpec
+    entropy: int
 
-    def restart(self) -> None:
-        if self._is_queue:
-            _ = self._source.initializer
-            self.reader = self._source._reader(self._replicas)
+    def __init__(self, make_source: Callable[[], Any], config: RunConfig) -> None:
+        self._make_source, self._config = make_source, config
+        self._own_reader: Prefetcher | None = None
+        if (depth := config.ipu_run_config.prefetch_depth) is not None:
+            IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
+
+    def open(self, entropy: int | None = None, position: int = 0) -> None:
+        """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
+        self.close()
+        entropy = self._config.tf_random_seed if entropy is None else entropy
+        self.entropy = secrets.randbits(63) if entropy is None else entropy % 2**63
+        source = self._make_source()
+        if isinstance(source, IPUInfeedQueue):
+            self._open_queue(source, position)
+            return
+        self.reader = self._own_reader = Prefetcher(source, entropy=self.entropy)
+        self.element = self.reader.spec  # The batch at `position` may be short, or missing.
+        if position and isinstance(source, Dataset):
+            self.close()
+            self.reader = Prefetcher(source, entropy=self.entropy, position=position)
+            self._own_reader = self.reader
         else:
-            self.reader.close()
-            self.reader = Prefetcher(self._source, entropy=self.entropy)
+            self._skip_to(position)
 
     def close(self) -> None:
-        if not self._is_queue:
-            self.reader.close()
+        if self._own_reader:
+            self._own_reader.close()
+
+    def _open_queue(self, queue: IPUInfeedQueue, position: int) -> None:
+        replicas = self._config.ipu_run_config.num_replicas
+        self.reader = queue._reader(replicas, entropy=self.entropy, position=position)
+        if not position and self.reader.position and self.reader.spec_at(0) is None:
+            _ = queue.initializer
+            self.reader = queue._reader(replicas)
+        self.element = self.reader.spec
+
+    def _skip_to(self, position: int) -> None:
+        """Reads on, since an iterator cannot be opened a second time."""
+        reader = self.reader
+        while reader.position < position and (element := reader.spec_at(0)):
+            count, _ = reader.peek(min(position - reader.position, _SKIP_AT_ONCE), element)
+            reader.advance(count)
 
 
 def examples_in(spec: ElementSpec) -> int:

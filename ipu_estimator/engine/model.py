@@ -2,14 +2,18 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
 from ipu_estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.inputs import check_batch
+from ipu_estimator.engine.watched import held_values
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_ops import VariableStore, ipu_scope, runtime
+from ipu_ops import Variable, VariableStore, ipu_scope, runtime
 from ipu_ops.runtime import ElementSpec
+
+_stores = weakref.WeakSet[VariableStore]()
 
 
 class Model:
@@ -19,6 +23,7 @@ class Model:
         main: The loop over full batches, on all replicas.
         required: The variables that a checkpoint must have.
         lock: Held while a call uses the store. Several `predict` iterators may share one model.
+        sessions: How many calls are open.
         user: The call whose values the store now holds.
     """
 
@@ -27,7 +32,9 @@ class Model:
     ) -> None:
         self._code, self._mode = code, mode
         self.store = VariableStore(seed=code.config.tf_random_seed or 0)
+        _stores.add(self.store)
         self.lock = threading.RLock()
+        self.sessions = 0
         self.user: object = None
         self._others: dict[ElementSpec, DeviceLoop] = {}
         with self.entered():
@@ -52,6 +59,30 @@ class Model:
             self._others[element] = loop
         return self._others[element]
 
+    @property
+    def watched(self) -> dict[int, int]:
+        """The position in `Outputs.watched` of each value that a hook was given, by its `id`.
+
+        Another shape of batch is another trace, whose values match the first's by position.
+        """
+        loops = self.main, *self._others.values()
+        return {id(value): i for loop in loops for i, value in enumerate(loop.watched)}
+
+    def serves(self, hooks: Sequence[SessionRunHook]) -> bool:
+        """False if a hook that outlives `model_fn` holds only values that no loop here returns.
+
+        It missed the call that traced them, or another mode's trace has replaced them since.
+        """
+        watched = self.watched
+        held = (held_values([hook]) for hook in (*hooks, *self.main.hooks))
+        return all(any(id(value) in watched for value in values) for values in held if values)
+
+    def counterpart(self, variable: Variable) -> Variable:
+        """This model's form of a variable that a hook may have got from another mode's trace."""
+        name = variable.name
+        is_a_models = any(store.variables.get(name) is variable for store in list(_stores))
+        return self.store.variables.get(name, variable) if is_a_models else variable
+
     def _check_variables_are_its_own(self) -> None:
         if foreign := self.main.program.written_outside(self.store):
             raise ValueError(
@@ -68,7 +99,10 @@ class Models:
         self._models: dict[Hashable, Model] = {}
 
     def get(self, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]) -> Model:
+        if threading.current_thread().name == "ipu-prefetch":
+            # This call feeds another, which holds its model's lock while it waits for the data.
+            return Model(self._code, mode, element, hooks)
         key = mode, element, runtime.jax_devices(), runtime.active_config().allow_recompute
-        if key not in self._models:
+        if key not in self._models or not self._models[key].serves(hooks):
             self._models[key] = Model(self._code, mode, element, hooks)
         return self._models[key]

@@ -12,6 +12,7 @@ class Outlet:
     """Carries one nest of arrays out of each step. Leaves arrive as `[steps, replicas, ...]`."""
 
     def __init__(self, nest: Any, keep: Keep = Keep.ALL) -> None:
+        self._tree: Any
         leaves, self._tree = jax.tree.flatten(as_arrays(nest))
         self._blocks: list[list[np.ndarray]] = []
         enqueue(self, self, leaves, keep)

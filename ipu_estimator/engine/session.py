@@ -74,7 +74,7 @@ class Session:
     ) -> None:
         self.model, self.data, self.config = model, data, config
         self._passed_hooks = hooks
-        self.hooks = [*hooks, *(hook for hook in model.main.hooks if hook not in hooks)]
+        self.hooks = list({id(hook): hook for hook in (*hooks, *model.main.hooks)}.values())
         if state is not None:
             _check_complete(model, state)
         self._state = state or StoreState()
@@ -84,7 +84,9 @@ class Session:
         self.logs: dict[object, list[Any]] = defaultdict(list)
         self.summary_period = 0
         self.stop_requested = False
-        self._watched: dict[int, Any] = {}
+        self._watched: Sequence[Any] = ()
+        with model.lock:
+            model.sessions += 1
 
     def run(self, fetches: Any) -> Any:
         """Maps a nest of variables, and of device values given to a hook, to NumPy values.
@@ -130,9 +132,9 @@ class Session:
     def run_steps(self, loop: DeviceLoop, steps: int) -> Outputs:
         outputs = loop.run(self.data.reader, steps, (self.first_step, self.summary_period))
         self.loop.outputs.append(outputs)
-        # Another shape of batch is another trace, whose hooks and values match by position.
+        self._watched = outputs.watched
+        # Another shape of batch is another trace, whose logging hooks match by position.
         main = self.model.main
-        self._watched = dict(zip(map(id, main.watched), outputs.watched, strict=False))
         for hook, values in zip(main.recorder.logs, outputs.logs, strict=False):
             if hook in self.hooks and values is not None:
                 self.logs[hook].append(without_lone_axis(values, main.replicas))
@@ -148,22 +150,25 @@ class Session:
 
     def close(self) -> None:
         with self.model.lock:
+            self.model.sessions -= 1
             if self.model.user is self:
                 self.model.user = None
 
     def _fetch(self, fetches: Any, step: int) -> Any:
         def fetch(item: Any) -> Any:
             if isinstance(item, Variable):
-                return np.int64(step) if item.name == GLOBAL_STEP else item.numpy()
+                is_step = item.name == GLOBAL_STEP
+                return np.int64(step) if is_step else self.model.counterpart(item).numpy()
             if not isinstance(item, jax.core.Tracer):
                 return item
-            if id(item) not in self._watched:
+            position = self.model.watched.get(id(item))
+            if position is None or position >= len(self._watched):
                 raise ValueError(
                     "This device value has no result. Give it to a hook inside `model_fn`, outside "
                     "any inner loop or branch, list that hook in the spec, and fetch it once a "
                     "loop has run."
                 )
-            return self._watched[id(item)]
+            return self._watched[position]
 
         return jax.tree.map(fetch, fetches, is_leaf=lambda item: isinstance(item, Variable))
 

@@ -1,5 +1,6 @@
 """`train`: steps, what to do with batches that do not fit, and the hooks that are always there."""
 
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ class TrainingSession(Session):
             )
         self.last_step = None if steps is None else self.step + steps
         if may_restart and self.data.reader.position and self._next_loop() is None:
-            self.data.restart()
+            self.data.open()
         with ProgressHook(self.config) as progress:
             self.hooks += [*self._default_hooks(listeners), progress]
             self.begin()
@@ -49,6 +50,11 @@ class TrainingSession(Session):
             self.is_finished = True
             self.end()
         self._warn_of_unused_data()
+
+    @property
+    def model_dir(self) -> str:
+        assert self.config.model_dir is not None
+        return self.config.model_dir
 
     def checkpoint(self) -> Checkpoint:
         place = {
@@ -65,8 +71,8 @@ class TrainingSession(Session):
         while self.step < stop and (loop := self._next_loop()):
             outputs = self.run_steps(loop, stop - self.step)
             self._check_loss(outputs)
-            if loop.host_fn:
-                self._call_host(loop.host_fn, outputs)
+            if outputs.host_fn:
+                self._call_host(outputs.host_fn, outputs)
             self.step += outputs.steps
         self.is_finished = self.step == self.last_step
 
@@ -104,11 +110,10 @@ class TrainingSession(Session):
             step = self.step + index
             global_step.assign(step)
             args = jax.tree.map(lambda leaf, i=index: leaf[i, 0], outputs.values["host"])
-            recorder = HostRecorder(self.config.model_dir, step)
+            recorder = HostRecorder(self.model_dir, step)
             with recording(recorder), runtime.naming(runtime.code_of(fn)):
                 result = fn(*args)
-            leaves = jax.tree.leaves(result)
-            if not all(runtime.is_op(x) or hasattr(x, "shape") or np.isreal(x) for x in leaves):
+            if not all(map(_is_op_or_array, jax.tree.leaves(result))):
                 raise TypeError(
                     f"The `host_call` function must return an op, an array or None, got {result!r}."
                 )
@@ -124,7 +129,7 @@ class TrainingSession(Session):
         savers = [hook for hook in self.hooks if isinstance(hook, hooks.CheckpointSaverHook)]
         intervals = config.save_checkpoints_secs, config.save_checkpoints_steps
         if not savers and any(intervals):
-            savers = [hooks.CheckpointSaverHook(config.model_dir, *intervals)]
+            savers = [hooks.CheckpointSaverHook(self.model_dir, *intervals)]
             added += savers
         if listeners and not savers:
             raise ValueError("`saving_listeners` were given, but RunConfig disables checkpoints.")
@@ -142,6 +147,10 @@ class TrainingSession(Session):
             )
         elif self.step == self.first_step and not self.stop_requested:
             warnings.warn("The data is empty, so no step was run.", stacklevel=4)
+
+
+def _is_op_or_array(value: Any) -> bool:
+    return runtime.is_op(value) or hasattr(value, "shape") or isinstance(value, numbers.Number)
 
 
 def _check_is_short(element: runtime.ElementSpec, full: runtime.ElementSpec) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_ops.runtime import require_frame
+from ipu_ops.runtime import is_key, require_frame
 
 _DEPTH = 6
 
@@ -21,6 +21,11 @@ def watched_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
     returns everything that a hook could name.
     """
     frame = require_frame("A hook")
+    return [value for value in held_values(hooks) if frame.owner_of(value) is frame]
+
+
+def held_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
+    """The traced values within the hooks' reach, from any trace."""
     level: list[Any] = list(hooks)
     seen = {id(item): item for item in level}
     found = []
@@ -28,7 +33,7 @@ def watched_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
         parts = {id(part): part for item in level for part in _parts(item)}
         level = [part for key, part in parts.items() if key not in seen]
         seen |= parts
-        found += [part for part in level if frame.owner_of(part) is frame]
+        found += [part for part in level if isinstance(part, jax.core.Tracer) and not is_key(part)]
     return found
 
 
@@ -42,9 +47,11 @@ def _parts(item: Any) -> Iterator[Any]:
         for cell in item.__closure__ or ():
             with contextlib.suppress(ValueError):  # The name is not bound yet.
                 yield cell.cell_contents
+    elif isinstance(item, types.MethodType):
+        yield from (item.__func__, item.__self__)
     elif isinstance(item, functools.partial):
         yield from (item.func, item.args, item.keywords)
     elif not isinstance(item, jax.Array | type | types.ModuleType):
         yield from getattr(item, "__dict__", {}).values()
         if isinstance(item, SessionRunHook):
-            yield from vars(type(item)).values()
+            yield from (member for kind in type(item).__mro__ for member in vars(kind).values())

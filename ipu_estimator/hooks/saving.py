@@ -125,8 +125,7 @@ class CheckpointSaverHook(_TrainingHook):
         self._timer.fires(session.step)
         self._saved_step, self._saved_as_finished = session.step, False
         restored = str(Path(self._directory, f"model.ckpt-{session.step}"))
-        if latest_checkpoint(self._directory) != restored:
-            self._save(session)
+        self._save(session, is_written=latest_checkpoint(self._directory) == restored)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         if self._timer.fires(run_context.session.step):
@@ -140,10 +139,11 @@ class CheckpointSaverHook(_TrainingHook):
         for listener in self._listeners:
             listener.end(session, session.step)
 
-    def _save(self, session: Any) -> None:
+    def _save(self, session: Any, *, is_written: bool = False) -> None:
         for listener in self._listeners:
             listener.before_save(session, session.step)
-        self._write(session)
+        if not is_written:
+            self._write(session)
         answers = [listener.after_save(session, session.step) for listener in self._listeners]
         session.stop_requested |= any(answers)
 

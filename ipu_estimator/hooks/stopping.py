@@ -18,7 +18,10 @@ class NanLossDuringTrainingError(RuntimeError):
 
 
 class StopAtStepHook(SessionRunHook):
-    """Stops after the loop that reaches `last_step`, or that completes `num_steps` more steps."""
+    """Stops after the loop that reaches `last_step`, or that completes `num_steps` more steps.
+
+    In `evaluate` and `predict`, steps are counted on from the checkpoint's.
+    """
 
     def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
         if (num_steps is None) == (last_step is None):
@@ -27,10 +30,12 @@ class StopAtStepHook(SessionRunHook):
             )
         self._num_steps, self._last_step = num_steps, last_step
 
+    def after_create_session(self, session: Any, coord: None) -> None:
+        self._left = self._last_step - session.step if self._num_steps is None else self._num_steps
+
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        session = run_context.session
-        last = self._last_step if self._num_steps is None else session.first_step + self._num_steps
-        if session.step >= last:
+        self._left -= run_context.session.loop.steps
+        if self._left <= 0:
             run_context.request_stop()
 
 
