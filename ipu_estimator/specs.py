@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from ipu_estimator.hooks.base import SessionRunHook, checked_hooks
 from ipu_estimator.metrics import Metric
+from ipu_ops.optimizers import Optimizer
 from ipu_ops.runtime import CompilesItself, as_array
 
 
@@ -55,6 +56,7 @@ class StepSpec(Spec):
 
     predictions: Any
     loss: Any
+    train_op: Any
     eval_metric_ops: Mapping[str, Metric] | None
     eval_metrics: Any = None
     host_call: Any = None
@@ -71,6 +73,11 @@ class StepSpec(Spec):
             raise ValueError(f"`loss` must have one element, got shape {loss.shape}. Reduce it.")
         if self.mode == ModeKeys.TRAIN:
             self._require("train_op")
+            if callable(self.train_op) or isinstance(self.train_op, Optimizer):
+                raise TypeError(
+                    "`train_op` must be the result of an update, such as "
+                    f"`optimizer.minimize(loss)`, got {self.train_op!r:.80}."
+                )
         elif self.eval_metric_ops is not None:
             if self.eval_metrics is not None:
                 raise ValueError(

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_estimator_support import Crash, CrashAt, estimator, numbers, summing, variables
+from estimator_support import Crash, CrashAt, estimator, numbers, summing, variables
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, ModeKeys, hooks, latest_checkpoint

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_estimator_support import estimator, numbers, summing, unsaved
+from estimator_support import estimator, numbers, summing, unsaved
 
 import ipu_ops
 from ipu_estimator import (

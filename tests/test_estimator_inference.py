@@ -3,9 +3,9 @@ import logging
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from estimator_support import Fetch, estimator, numbers, reader_threads, scalars, summing
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from test_estimator_support import Fetch, estimator, numbers, reader_threads, scalars, summing
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUEstimatorSpec, hooks, metrics

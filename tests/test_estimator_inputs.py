@@ -3,7 +3,7 @@ import traceback
 
 import numpy as np
 import pytest
-from test_estimator_support import Crash, estimator, numbers, reader_threads, summing, variables
+from estimator_support import Crash, estimator, numbers, reader_threads, summing, variables
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUEstimator, RunConfig, hooks

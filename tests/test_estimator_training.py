@@ -6,10 +6,10 @@ import numpy as np
 import optax
 import pytest
 from compilations import compilations
+from estimator_support import Fetch, estimator, numbers, scalars, summing, unsaved, variables
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import increasing
-from test_estimator_support import Fetch, estimator, numbers, scalars, summing, unsaved, variables
 
 import ipu_ops
 from ipu_estimator import (

@@ -5,7 +5,7 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_estimator_support import Crash, CrashAt, Fetch, estimator, numbers, summing, unsaved
+from estimator_support import Crash, CrashAt, Fetch, estimator, numbers, summing, unsaved
 
 import ipu_ops
 from ipu_estimator import NanLossDuringTrainingError, get_global_step, hooks

@@ -3,8 +3,8 @@ import io
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from estimator_support import estimator, events, numbers, scalars, summing, unsaved
 from PIL import Image
-from test_estimator_support import estimator, events, numbers, scalars, summing, unsaved
 
 import ipu_ops
 from ipu_estimator import hooks, summary

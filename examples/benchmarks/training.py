@@ -128,13 +128,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, help="Fashion-MNIST's IDX files")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     data = load_images(args.data_dir)
     print_heading()
     for name in args.models:
         results: dict[str, list[Result]] = {who: [] for who in CONTENDERS}
-        for _ in range(args.rounds):
+        for _ in range(WORKLOADS[name].rounds):
             for who, contender in CONTENDERS.items():
                 results[who].append(contender(WORKLOADS[name], data))
         report(name, results)

@@ -31,18 +31,22 @@ class CNN(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`loop` steps make one trip to the device, and a measurement covers `loops` of them."""
+    """`loop` steps make one trip to the device, and a measurement covers `loops` of them.
+
+    Quick workloads get more `rounds` of measurement, since noise moves them more.
+    """
 
     model: nn.Module
     optimizer: Any
     batch_size: int
     loop: int
     loops: int
+    rounds: int
 
 
 WORKLOADS = {
-    "mlp": Workload(MLP(), optax.sgd(0.05), batch_size=32, loop=100, loops=60),
-    "cnn": Workload(CNN(), optax.adam(1e-3), batch_size=64, loop=10, loops=6),
+    "mlp": Workload(MLP(), optax.sgd(0.05), batch_size=32, loop=100, loops=25, rounds=21),
+    "cnn": Workload(CNN(), optax.adam(1e-3), batch_size=64, loop=25, loops=3, rounds=5),
 }
 
 

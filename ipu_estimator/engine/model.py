@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.inputs import check_batch
 from ipu_estimator.engine.watched import held_values
 from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.specs import ModeKeys
 from ipu_ops import Variable, VariableStore, ipu_scope, runtime
 from ipu_ops.runtime import ElementSpec
 
@@ -84,11 +86,18 @@ class Model:
         return self.store.variables.get(name, variable) if is_a_models else variable
 
     def _check_variables_are_its_own(self) -> None:
-        if foreign := self.main.program.written_outside(self.store):
-            raise ValueError(
-                f"`model_fn` changes {foreign[0]}, which was made outside it and so would not be "
-                "saved. Make the variable inside `model_fn`."
-            )
+        for cell, is_written in self.main.program.foreign_cells(self.store):
+            if is_written:
+                raise ValueError(
+                    f"`model_fn` changes {cell.label}, which was made outside it and so would not "
+                    "be saved. Make the variable inside `model_fn`."
+                )
+            if cell.trainable and self._mode == ModeKeys.TRAIN:
+                warnings.warn(
+                    f"`model_fn` reads {cell.label}, which was made outside it and so is neither "
+                    "trained nor saved. Make it inside `model_fn`, or with `trainable=False`.",
+                    stacklevel=2,
+                )
 
 
 class Models:

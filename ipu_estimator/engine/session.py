@@ -188,5 +188,6 @@ def _check_complete(model: Model, state: StoreState) -> None:
             None,
             None,
             f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
-            "another model or optimizer. Use that one, or train into another `model_dir`.",
+            "another model or optimizer. Use that one, or train into another `model_dir`. A "
+            "layer that is made outside `model_fn` needs a `name`, or each new one gets a number.",
         )

@@ -177,5 +177,6 @@ def no_signature() -> errors.OutOfRangeError:
         None,
         None,
         "The data has no elements, so their shapes are unknown. "
-        "To declare them, use `Dataset.from_generator` with an `output_signature`.",
+        "If it is an iterator that has been used up, pass a new one. To declare the shapes of "
+        "empty data, use `Dataset.from_generator` with an `output_signature`.",
     )

@@ -40,9 +40,9 @@ class PureLowering(Interpreter):
             markers.all_reduce_p: _with_params(self.replicas.all_reduce),
             markers.all_gather_p: _with_params(self.replicas.all_gather),
             markers.print_p: _with_params(functools.partial(print_unordered, self.replicas)),
-            contraction.joint_product_p: self._joint_product,
-            contraction.finish_reduction_p: self._finish_reduction,
         }
+        self.rules[contraction.joint_product_p] = self._joint_product
+        self.rules[contraction.finish_reduction_p] = self._finish_reduction
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         is_folded = self.replicas.fold > 1

@@ -48,7 +48,7 @@ class Optimizer:
         if not variables:
             raise ValueError(
                 "There are no variables to optimize. Make the model's variables before calling "
-                "the optimizer, or pass a non-empty `var_list`."
+                "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
             )
         return list(zip(gradients(loss, variables), variables, strict=True))
 

@@ -18,9 +18,14 @@ class Cell:
     Its first value is computed when it is first needed, so a restored cell never computes one.
     """
 
-    def __init__(self, aval: ShapedArray, initial_value: Callable[[], Any], label: str) -> None:
-        self.aval = aval
-        self._label = label
+    def __init__(
+        self,
+        aval: ShapedArray,
+        initial_value: Callable[[], Any],
+        label: str,
+        trainable: bool = False,
+    ) -> None:
+        self.aval, self.label, self.trainable = aval, label, trainable
         self._initial_value = initial_value
         self._stored: Stored | None = None
 
@@ -56,9 +61,9 @@ class Cell:
     def write(self, value: Any) -> None:
         """Replaces the value with one of the same type. On the host, for every replica."""
         if frame := current_frame():
-            frame.require_innermost(f"change {self._label}")
+            frame.require_innermost(f"change {self.label}")
             frame.write(self, value)
         else:
-            require_plain_host(f"change {self._label}")
+            require_plain_host(f"change {self.label}")
             with STATE_LOCK:
                 self._stored = Stored(jnp.array(value))

@@ -154,6 +154,8 @@ class _Loop:
 
     def __init__(self, body: Callable[..., Any], inputs: Any, infeed: Infeed | None) -> None:
         check_infeed(infeed)
+        if hasattr(inputs, "_dequeue"):
+            raise TypeError("`inputs` is an infeed queue. Pass it as `infeed_queue=`.")
         self._body, self._infeed = body, infeed
         values = [as_arrays(value) for value in as_list(inputs)]
         self._count = len(values)

@@ -10,6 +10,7 @@ from ipu_ops.devices import ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.store import VariableStore, current_store, naming
@@ -68,11 +69,13 @@ class Program(Generic[T]):
         """Whether the results depend on the value that the variable has before a run."""
         return self.tracing.cells.get(variable._cell) in self._graph.reads
 
-    def written_outside(self, store: VariableStore) -> list[str]:
-        """Describes the cells that it writes and that belong to some other store."""
-        own = {store._draws, *(variable._cell for variable in store.variables.values())}
-        written = (self._cells[index] for index in self._graph.writes)
-        return [cell._label for cell in written if cell not in own]
+    def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
+        """The cells that it uses but that belong to another store, and whether it writes each."""
+        own = {store._draws, store._stream, *(v._cell for v in store.variables.values())}
+        used = sorted({*self._graph.reads, *self._graph.writes})
+        return [
+            (self._cells[i], i in self._graph.writes) for i in used if self._cells[i] not in own
+        ]
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""

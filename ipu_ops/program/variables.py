@@ -52,7 +52,6 @@ class Variable:
     """
 
     name: str
-    trainable: bool
     _cell: Cell
 
     __array_priority__ = 100  # So that NumPy leaves `array * variable` to `__rmul__`.
@@ -67,6 +66,10 @@ class Variable:
             name = automatic_name(name or "Variable")
         value = initial_value() if callable(initial_value) else initial_value
         return declare(name, _start_from(as_array(value, dtype)), trainable=trainable)
+
+    @property
+    def trainable(self) -> bool:
+        return self._cell.trainable
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -210,8 +213,8 @@ def declare(name: str, start: Start, *, trainable: bool, maker: object = None) -
         )
     if name not in store.variables:
         variable = store.variables[name] = object.__new__(Variable)
-        variable.name, variable.trainable = name, trainable
-        variable._cell = Cell(aval, start[1], f"variable {name!r}")
+        variable.name = name
+        variable._cell = Cell(aval, start[1], f"variable {name!r}", trainable)
         if name in store._waiting:
             restore_variable(variable, store._waiting.pop(name))
     variable = store.variables[name]

@@ -19,7 +19,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 
 _MAX_UNROLLED = 64  # The most slices written out for one convolution, to bound compile time.
 _FEW = 4  # With this few features or rows, XLA's routine gathers more than it multiplies.
-_CHUNK_PRODUCTS = 2**13  # Products per chunk in one entry of a filter gradient.
+_CHUNK_PRODUCTS = 2**12  # Products per chunk in one entry of a filter gradient.
 _CHUNK_PATCHES = 2**19  # Elements per chunk in a matrix of patches.
 
 

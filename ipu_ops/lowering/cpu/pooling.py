@@ -63,8 +63,14 @@ def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
     scores = x if params["select_prim"] is lax.ge_p else -x
     scores = lax.pad(scores, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
     search = _winners if overlapping or math.prod(window) <= _TINY_WINDOW else _winners_of_tiles
-    # Without the barrier, XLA repeats the search for each element of a window.
-    winners = lax.optimization_barrier(search(scores, window, strides))
+    # XLA fuses across a barrier, and would repeat the search, with all that feeds it, for each
+    # element of a window. It cannot fuse across a branch.
+    grid = (np.subtract(shape, window) // strides + 1).tolist()
+    winners = lax.cond(
+        lax.optimization_barrier(True),
+        lambda: search(scores, window, strides),
+        lambda: lax.slice(scores, [0] * x.ndim, grid).astype(np.int32),  # Never taken.
+    )
     if overlapping:
         updates = _at_least_single(cotangent).ravel()
         total = jax.ops.segment_sum(updates, winners.ravel(), scores.size)
