@@ -6,19 +6,28 @@ from ipu_estimator.estimator import IPUEstimator
 from ipu_estimator.events import summary_iterator
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks import NanLossDuringTrainingError
+from ipu_estimator.pipeline_estimator import IPUPipelineEstimator
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
+from ipu_estimator.strategy import IPUStrategy, IPUStrategyV1, ReduceOp, get_replica_context
 
 __all__ = [
     "LOSS_METRIC_KEY",
     "EstimatorSpec",
     "IPUEstimator",
     "IPUEstimatorSpec",
+    "IPUPipelineEstimator",
+    "IPUPipelineEstimatorSpec",
     "IPURunConfig",
+    "IPUStrategy",
+    "IPUStrategyV1",
     "ModeKeys",
     "NanLossDuringTrainingError",
+    "ReduceOp",
     "RunConfig",
     "get_global_step",
+    "get_replica_context",
     "hooks",
     "latest_checkpoint",
     "metrics",

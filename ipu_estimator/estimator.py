@@ -38,8 +38,8 @@ class IPUEstimator:
 
     Args:
         model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by name. It
-            returns an `EstimatorSpec` or an `IPUEstimatorSpec` for one step on one replica, and is
-            traced once for each mode and shape of batch.
+            returns an `EstimatorSpec`, `IPUEstimatorSpec` or `IPUPipelineEstimatorSpec` for one
+            step on one replica, and is traced once for each mode and shape of batch.
         model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
         config: A `RunConfig`.
         params: A dict for `model_fn` and each `input_fn`.
@@ -70,8 +70,6 @@ class IPUEstimator:
             raise ValueError(f"`params` must be a dict, got {type(params).__name__}.")
         if warm_start_from is not None:
             raise NotImplementedError("`warm_start_from` is not implemented.")
-        if config.ipu_run_config.autosharding:
-            raise NotImplementedError("`autosharding` is not implemented.")
         batch_sizes = {
             ModeKeys.TRAIN: train_batch_size,
             ModeKeys.EVAL: eval_batch_size,

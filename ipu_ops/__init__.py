@@ -5,6 +5,13 @@ from ipu_ops.devices import IPUConfig, SelectionOrder
 from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
+from ipu_ops.lowering.schedule import PipelineSchedule
+from ipu_ops.pipelining.options import (
+    OptimizerFunctionOutput,
+    PipelineStageOptions,
+    RecomputationMode,
+)
+from ipu_ops.pipelining.pipeline import pipeline, recomputation_checkpoint
 from ipu_ops.program.autodiff import gradients
 from ipu_ops.program.collectives import (
     all_gather,
@@ -19,6 +26,7 @@ from ipu_ops.program.debugging import print_tensor
 from ipu_ops.program.loops import cond, repeat, while_loop
 from ipu_ops.program.randomness import next_rng_key
 from ipu_ops.program.scopes import ipu_scope
+from ipu_ops.program.sharding import automatic_sharding, ipu_autoshard, ipu_shard
 from ipu_ops.program.store import AUTO_REUSE, VariableStore, variable_scope
 from ipu_ops.program.variables import (
     Variable,
@@ -34,11 +42,16 @@ __all__ = [
     "IPUInfeedQueue",
     "IPUOutfeedMode",
     "IPUOutfeedQueue",
+    "OptimizerFunctionOutput",
+    "PipelineSchedule",
+    "PipelineStageOptions",
+    "RecomputationMode",
     "SelectionOrder",
     "Variable",
     "VariableStore",
     "all_gather",
     "all_to_all",
+    "automatic_sharding",
     "compile",
     "cond",
     "constant_initializer",
@@ -48,13 +61,17 @@ __all__ = [
     "function",
     "get_variable",
     "gradients",
+    "ipu_autoshard",
     "ipu_scope",
+    "ipu_shard",
     "layers",
     "losses",
     "next_rng_key",
     "nn",
     "optimizers",
+    "pipeline",
     "print_tensor",
+    "recomputation_checkpoint",
     "reduce_scatter",
     "repeat",
     "replication_index",

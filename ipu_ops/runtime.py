@@ -4,13 +4,17 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
-from ipu_ops.devices import active_config, ipu_count, jax_devices
+from ipu_ops.devices import active_config, ipu_count, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
-from ipu_ops.feeds.infeed import Elements, dequeue
+from ipu_ops.feeds.dataset import iterating_with
+from ipu_ops.feeds.infeed import Elements, dequeue, started_infeed
 from ipu_ops.feeds.outfeed import enqueue
 from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
 from ipu_ops.lowering.primitives import Keep
-from ipu_ops.program.compiling import CompilesItself
+from ipu_ops.optimizers.instructions import instructing
+from ipu_ops.pipelining.micro_batch import MicroBatch
+from ipu_ops.pipelining.options import PipelineOptions
+from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
@@ -24,9 +28,12 @@ __all__ = [
     "ElementSpec",
     "Elements",
     "Keep",
+    "MicroBatch",
     "Op",
+    "PipelineOptions",
     "Prefetcher",
     "Program",
+    "Static",
     "StoreState",
     "Stored",
     "Tracing",
@@ -40,13 +47,17 @@ __all__ = [
     "declare",
     "dequeue",
     "enqueue",
+    "instructing",
     "ipu_count",
     "is_key",
     "is_op",
+    "iterating_with",
     "jax_devices",
     "load_state",
     "naming",
+    "parse_device",
     "require_frame",
     "run_loop",
+    "started_infeed",
     "trace_loop",
 ]

@@ -16,8 +16,9 @@ from ipu_estimator.engine.recording import DeviceRecorder, Summary, recording
 from ipu_estimator.engine.watched import watched_values
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
-from ipu_ops import runtime
+from ipu_ops import automatic_sharding, runtime
 from ipu_ops.runtime import Elements, ElementSpec, Keep, Prefetcher
 
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
@@ -77,6 +78,7 @@ class DeviceLoop:
         self._reader: Prefetcher | None = None
         self._outlets: dict[str, Outlet] = {}
         self._host_fn: Callable[..., Any] | None = None
+        self._micro_batch: runtime.MicroBatch | None = None
         self.window = 1
         self._global_step = get_global_step()
         tracing = runtime.Tracing(
@@ -92,14 +94,15 @@ class DeviceLoop:
         """Runs `steps` steps, or as many whole windows as come before a short batch or the end."""
         self._reader = reader
         try:
-            self.program(*map(np.int32, (steps, *summary_schedule)))
+            iterations = steps // self.window if self._micro_batch else steps
+            self.program(*map(np.int32, (iterations, *summary_schedule)))
         finally:  # After an error too, so that nothing is left over for the next call.
             self._reader = None
             values = {field: outlet.take() for field, outlet in self._outlets.items()}
             logs = [outlet.take() for outlet in self.recorder.logs.values()]
             summaries = self.recorder.take_summaries()
         watched = [value[-1, 0] for value in values.pop("watched", None) or ()]
-        done = len(jax.tree.leaves(values.get("loss", values.get("predictions")))[0])
+        done = len(jax.tree.leaves([values.get(f) for f in ("loss", "predictions", "host")])[0])
         size = examples_in(self.element)
         return Outputs(done, self.replicas, size, values, self._host_fn, watched, logs, summaries)
 
@@ -119,29 +122,65 @@ class DeviceLoop:
 
         with recording(self.recorder):
             traced = runtime.trace_loop(body, [])
-        self.window = math.lcm(*traced.windows)
+        batch = self._micro_batch
+        self.window = batch.options.window if batch and is_training else math.lcm(*traced.windows)
         bound = self._run_config.iterations_per_loop
         if bound % self.window:
             raise ValueError(
                 f"`iterations_per_loop` is {bound}, but gradients accumulate over {self.window} "
                 f"steps. Make it a multiple of {self.window}."
             )
-        runtime.run_loop(traced, count, [], bound=bound, drain=self.window)
+        if batch is None:
+            runtime.run_loop(traced, count, [], bound=bound, drain=self.window)
+        elif is_training:
+            batch.run_windows(traced, count, bound=bound // self.window, drain=1)
+            self._check_global_step_is_kept(batch.updates(self._global_step))
+        else:  # With no update to wait for, the whole loop is one window.
+            batch.run_window(traced, count, bound=bound, drain=1)
         return [], None
 
     def _step(self, hooks: Sequence[SessionRunHook]) -> None:
-        spec = self._code.make_spec(runtime.dequeue(self, self, self.element), self._mode)
+        element = runtime.dequeue(self, self, self.element)
+        spec = self._code.make_spec(element, self._mode)
         if spec.mode != self._mode:
             raise ValueError(
                 f"`model_fn` was called for {self._mode!r} but returned {spec.mode!r}."
             )
-        assert isinstance(spec, StepSpec)
-        self._send(spec)
+        if isinstance(spec, IPUPipelineEstimatorSpec):
+            self._run_pipeline(spec, element)
+        elif isinstance(spec, StepSpec):
+            self._send(spec)
+            if self._run_config.autosharding:
+                result = spec.predictions if self._mode == ModeKeys.PREDICT else spec.loss
+                automatic_sharding(
+                    self._run_config.num_shards,
+                    jax.tree.leaves(element),
+                    jax.tree.leaves(result),
+                    frozen_inference=self._mode != ModeKeys.TRAIN,
+                )
         self.hooks = spec._hooks()
         self.watched = watched_values([*self.hooks, *hooks])
         if self.watched:
             self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
         self._settle_variables()
+
+    def _run_pipeline(self, spec: IPUPipelineEstimatorSpec, element: Any) -> None:
+        batch = self._micro_batch = runtime.MicroBatch(spec._options(self._run_config.num_shards))
+        # A `model_fn` that was given the data may have passed it to the stages itself.
+        is_fed = not self._code.sees_data or batch.wants(element)
+        outputs, loss = batch.run_stages((element,) if is_fed else ()), None
+        if self._mode == ModeKeys.TRAIN:
+            loss = batch.optimize(outputs)
+            self._outlets["loss"] = Outlet(jnp.mean(runtime.as_array(loss, np.float32)))
+        elif not outputs:
+            raise ValueError(f"In mode {self._mode!r} the last stage must return its results.")
+        elif self._mode == ModeKeys.EVAL:
+            self._host_fn = spec.eval_metrics_fn
+            self._outlets["host"] = Outlet(outputs if isinstance(outputs, dict) else tuple(outputs))
+        else:
+            self._outlets["predictions"] = Outlet(_checked_predictions(_only_output(outputs)))
+        if batch.options.outfeed_queue is not None:
+            batch.enqueue(outputs, loss)
 
     def _send(self, spec: StepSpec) -> None:
         if self._mode == ModeKeys.PREDICT:
@@ -162,13 +201,17 @@ class DeviceLoop:
             for variable in runtime.current_store().variables.values():
                 if variable._cell in frame.written:
                     frame.revert(variable._cell)  # An assignment lasts to the step's end.
-        elif self._global_step._cell in frame.written:
+        else:
+            self._check_global_step_is_kept(self._global_step._cell in frame.written)
+            self._global_step.assign_add(1)
+
+    @staticmethod
+    def _check_global_step_is_kept(is_assigned: bool) -> None:
+        if is_assigned:
             raise ValueError(
                 "`model_fn` increments the global step, but the estimator does that itself. Drop "
                 "the `global_step` argument of `minimize` or `apply_gradients`."
             )
-        else:
-            self._global_step.assign_add(1)
 
     def _check_layout(self, tracing: runtime.Tracing) -> None:
         run_config = self._run_config
@@ -182,6 +225,17 @@ class DeviceLoop:
                 f"The model trains on {self.replicas} replicas with no cross-replica sum or mean, "
                 "so each would learn its own weights. Wrap the optimizer in CrossReplicaOptimizer."
             )
+
+
+def _only_output(outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        return outputs
+    if len(outputs) != 1:
+        raise ValueError(
+            f"In prediction the last stage must return one array or a dict, got {len(outputs)} "
+            "outputs."
+        )
+    return outputs[0]
 
 
 def _checked_predictions(predictions: Any) -> Any:

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from ipu_estimator.run_config import RunConfig
-from ipu_estimator.specs import ModeKeys, Spec, StepSpec
+from ipu_estimator.specs import ModeKeys, Spec
 from ipu_ops import IPUInfeedQueue
 
-_CONTEXT = ("mode", "params", "config")
+CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {
     ModeKeys.TRAIN: "train_batch_size",
     ModeKeys.EVAL: "eval_batch_size",
@@ -31,6 +31,8 @@ class UserCode:
     params: dict[str, Any]
     batch_sizes: Mapping[str, int | None]
 
+    sees_data: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if "input_fn" in self.params:
             raise ValueError("`params` must not hold the reserved key 'input_fn'. Rename it.")
@@ -42,7 +44,7 @@ class UserCode:
                 self._check_batch_size(_BATCH_SIZE_ARGUMENTS[mode], operator.index(size))
 
     def make_input(self, input_fn: Callable[..., Any], mode: str) -> Any:
-        wanted = arguments_of(input_fn, "input_fn", _CONTEXT, others_may_default=True)
+        wanted = arguments_of(input_fn, "input_fn", CONTEXT, others_may_default=True)
         if self.batch_sizes.get(mode) is not None and "params" not in wanted:
             raise ValueError(
                 f"`{_BATCH_SIZE_ARGUMENTS[mode]}` is set, so `input_fn` must take `params` and "
@@ -74,15 +76,15 @@ class UserCode:
             raise ValueError("The data has labels, but `model_fn` has no `labels` argument.")
         data = {"features": features} | ({"labels": labels} if "labels" in wanted else {})
         spec = self.model_fn(**data, **self._context(mode, wanted))
-        if not isinstance(spec, StepSpec):
+        if not isinstance(spec, Spec):
             raise ValueError(
-                "`model_fn` must return an EstimatorSpec or an IPUEstimatorSpec, but returned "
-                f"{type(spec).__name__}."
+                "`model_fn` must return an EstimatorSpec, an IPUEstimatorSpec or an "
+                f"IPUPipelineEstimatorSpec, but returned {type(spec).__name__}."
             )
         return spec
 
     def _model_arguments(self) -> Collection[str]:
-        wanted = arguments_of(self.model_fn, "model_fn", ("features", "labels", *_CONTEXT))
+        wanted = arguments_of(self.model_fn, "model_fn", ("features", "labels", *CONTEXT))
         if "features" not in wanted:
             raise ValueError(f"`model_fn` must have a `features` argument, but has {wanted}.")
         return wanted

@@ -14,6 +14,7 @@ from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
 from ipu_estimator.engine.outlets import without_lone_axis
 from ipu_estimator.engine.session import Session
 from ipu_estimator.metrics import Metric
+from ipu_estimator.pipeline_spec import split_loss
 from ipu_estimator.specs import LOSS_METRIC_KEY, check_metrics
 
 
@@ -66,9 +67,10 @@ def evaluate(session: InferenceSession, steps: int | None) -> dict[str, Any]:
     loss = examples = 0.0
     for loop in session.loops(steps):
         for outputs in loop:
-            loss += outputs.values["loss"].sum(dtype=np.float64) * outputs.batch_size
+            mean_loss, metrics = _results(session, outputs)
+            loss += mean_loss * outputs.examples
             examples += outputs.examples
-            for name, metric in _metrics(session, outputs).items():
+            for name, metric in metrics.items():
                 totals[name] = _add(totals[name], metric) if name in totals else metric
     session.end()
     if not examples:
@@ -80,15 +82,20 @@ def evaluate(session: InferenceSession, steps: int | None) -> dict[str, Any]:
     }
 
 
-def _metrics(session: Session, outputs: Outputs) -> Mapping[str, Metric]:
+def _results(session: Session, outputs: Outputs) -> tuple[float, Mapping[str, Metric]]:
+    """The mean loss of some steps, and their metrics."""
+    losses: Any = outputs.values.get("loss")
     if (fn := outputs.host_fn) is None:
         summed = outputs.values.get("eval_metric_ops", {})
-        return jax.tree.map(lambda state: state.sum((0, 1), dtype=np.float64), summed)
+        metrics = jax.tree.map(lambda state: state.sum((0, 1), dtype=np.float64), summed)
+        return np.mean(losses, dtype=np.float64), metrics
     arrays = without_lone_axis(outputs.values["host"], session.model.main.replicas)
     with session.active():
         metrics = fn(**arrays) if isinstance(arrays, dict) else fn(*arrays)
+    # A pipeline leaves the loss to its host function too.
+    loss, metrics = split_loss(metrics) if losses is None else (losses.mean(dtype=float), metrics)
     check_metrics("the result of the `eval_metrics` function", metrics)
-    return jax.tree.map(lambda state: np.asarray(state, np.float64), dict(metrics))
+    return loss, jax.tree.map(lambda state: np.asarray(state, np.float64), dict(metrics))
 
 
 def _add(total: Metric, metric: Metric) -> Metric:

@@ -48,6 +48,17 @@ class Layout:
         used = max(n for n in range(1, len(available) + 1) if replicas % n == 0)
         return cls(replicas, tuple(available[:used]))
 
+    @classmethod
+    def spread(
+        cls, replicas: int, shards: Sequence[int], available: Sequence[jax.Device]
+    ) -> dict[int, Self]:
+        """Gives each of a pipeline's shards devices of its own, or none if there are too few."""
+        count = len(shards)
+        if not 1 < count <= len(available):
+            return {}
+        usable = tuple(available[: len(available) // count * count])
+        return {shard: cls.fit(replicas, usable[i::count]) for i, shard in enumerate(shards)}
+
     @property
     def fold(self) -> int:
         """The number of replicas that share one device."""
@@ -68,6 +79,7 @@ class Layout:
             return PartitionSpec()
         return PartitionSpec(*[None] * replica_axis, DEVICE_AXIS)
 
+    @functools.cache  # noqa: B019 (layouts are few, and `fit` keeps them anyway)
     def sharding(self, replica_axis: int | None) -> Sharding:
         if len(self.devices) == 1:
             return jax.sharding.make_single_device_sharding(self.devices[0])

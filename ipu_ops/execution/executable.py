@@ -5,12 +5,16 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from ipu_ops.devices.layout import Layout
-from ipu_ops.execution.kernel import Target
 from ipu_ops.execution.plan import Plan
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
-from ipu_ops.lowering.bodies import Body
+from ipu_ops.execution.target import Target
+from ipu_ops.lowering.bodies import Atom, Body
 from ipu_ops.lowering.fingerprint import fingerprint
+from ipu_ops.lowering.placement import Placement, pipeline_shards
 from ipu_ops.lowering.variation import Variation
 
 
@@ -52,19 +56,32 @@ class Graph:
 
 
 class Executable:
-    """A graph on a layout. `varying` are the cells that it reads with a copy for each replica."""
+    """A graph on a layout.
 
-    def __init__(self, graph: Graph, layout: Layout, varying: frozenset[int]) -> None:
+    Args:
+        varying: The cells that it reads with a copy for each replica.
+        pool: The JAX devices over which a pipeline may be spread.
+    """
+
+    def __init__(
+        self, graph: Graph, layout: Layout, varying: frozenset[int], pool: Sequence[jax.Device]
+    ) -> None:
         self._graph = graph
-        variation, self._varying = graph.settle(layout.replicas, varying)
+        variation, _ = graph.settle(layout.replicas, varying)
         self._target = Target(layout, variation)
+        self._homes = [self._target] * len(graph.reads)
         holders = dict(zip(graph.reads, graph.body.invars, strict=False))
+        if shards := Layout.spread(layout.replicas, pipeline_shards(graph.body), pool):
+            placement = Placement(graph.body)
+            self._target = Target(shards[min(shards)], variation, shards, placement)
+            self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
         self.plan = Plan(graph.body, self._target, graph.writes, owned=holders)
 
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
         """Runs the graph on the cells that it reads, stores those it writes, and gives the rest."""
         graph, target = self._graph, self._target
-        inputs = [*map(self._load, graph.reads, cells), *args]
+        load = functools.partial(_load, run)
+        inputs = [*map(load, graph.reads, cells, graph.body.invars, self._homes), *args]
         outvars = graph.body.outvars
         values = self.plan(run, inputs, outvars)
         results = list(map(Stored, values, target.variation.flags(outvars)))
@@ -73,17 +90,29 @@ class Executable:
                 run.commit(cell, stored)
         return results[len(graph.writes) :]
 
-    def _load(self, cell: int, stored: Stored) -> Any:
-        if cell not in self._varying:
-            return stored.first
-        if stored.copies == self._target.layout.replicas:
-            return stored.array
-        return self._target.spread(stored.first)
+
+def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target) -> Any:
+    """Brings a cell's value to the devices that use it. If its form suits them, it stays there."""
+    axis = home.axis(var)
+    if stored.copies != (None if axis is None else home.layout.replicas):
+        value = stored.first if axis is None else home.spread(stored.first)
+    else:
+        value = stored.array
+    is_same_form = value is stored.array
+    if isinstance(value, jax.Array):
+        value = home.put(value, var)
+    else:  # The device may adopt the memory that it is given, and later write to it.
+        value = jax.device_put(np.array(value), home.layout.sharding(axis))
+    if is_same_form and value is not stored.array and run.is_alone():
+        run.commit(cell, stored._replace(array=value))
+    return value
 
 
-def executable_for(graph: Graph, layout: Layout, varying: frozenset[int]) -> Executable:
+def executable_for(
+    graph: Graph, layout: Layout, varying: frozenset[int], pool: Sequence[jax.Device] = ()
+) -> Executable:
     """Returns the executable of an equal graph if there is one, so that nothing is compiled."""
-    return _shared(graph, layout, graph.settle(layout.replicas, varying)[1])
+    return _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool)
 
 
 _shared = functools.lru_cache(maxsize=256)(Executable)

@@ -1,6 +1,5 @@
 """One compiled piece of a program, with buffers for its feeds."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,42 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Port, Traffic
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.channels import Channels
 from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.replicas import Replicas
-from ipu_ops.lowering.variation import Variation
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """Where a program runs, and which of its values have a leading replica axis there."""
-
-    layout: Layout
-    variation: Variation
-
-    def axis(self, atom: Atom) -> int | None:
-        return 0 if atom in self.variation else None
-
-    def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
-        """Passes a value from one variable to another, which may be the first to vary."""
-        if not isinstance(value, jax.Array):  # A literal may be a Python number.
-            value = np.asarray(value, source.aval.dtype)
-        if destination in self.variation and source not in self.variation:
-            return self.spread(value)
-        return value
-
-    def convert_all(
-        self, values: Sequence[Any], sources: Sequence[Atom], destinations: Sequence[Atom]
-    ) -> list[Any]:
-        return list(map(self.convert, values, sources, destinations))
-
-    def spread(self, value: Any) -> Any:
-        """Gives each replica a copy."""
-        return jnp.broadcast_to(value, (self.layout.replicas, *jnp.shape(value)))
 
 
 class Supply(NamedTuple):
@@ -78,7 +48,6 @@ class Kernel:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
         self._donated, self._commits = sorted(donated), commits
         self._layout, self._traffic = target.layout, traffic
-        self._shardings = [self._layout.sharding(target.axis(var)) for var in inputs]
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
         self._outfeeds = {port: n for port, n in capacities.items() if port.keep is not None}
@@ -101,7 +70,7 @@ class Kernel:
                 thrown away and the infeed's error is raised.
         """
         executable = self.executable
-        args = list(map(_placed, args, self._shardings))
+        args = list(map(self._target.put, args, self._inputs))
         buffers = {
             port.feed: self._pad(supplies[port.feed], n) for port, n in self._infeeds.items()
         }
@@ -118,12 +87,16 @@ class Kernel:
         for feed in supplies:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
             run.feeds[feed].advance(steps * self._layout.replicas)
+        if outfeeds or self._traffic.prints:
+            run.later(self._deliver, run, counts, outfeeds)
+        return outputs
+
+    def _deliver(self, run: Run, counts: Any, outfeeds: Mapping[int, Sequence[Any]]) -> None:
         for feed, leaves in outfeeds.items():
             if entries := int(counts[feed]):
                 run.feeds[feed].receive([np.array(np.asarray(leaf)[:entries]) for leaf in leaves])
         if self._traffic.prints:
             jax.block_until_ready(counts)
-        return outputs
 
     def _check_supplies(self, run: Run, supplies: Mapping[int, Supply], counts: Any) -> None:
         for feed, supply in supplies.items():
@@ -185,9 +158,3 @@ def _buffers(ports: Mapping[Port, int], replicas: int, make: Callable[..., Any])
         port.feed: [make((capacity, replicas, *aval.shape), aval.dtype) for aval in port.avals]
         for port, capacity in ports.items()
     }
-
-
-def _placed(value: Any, sharding: jax.sharding.Sharding) -> Any:
-    if isinstance(value, jax.Array) and value.sharding != sharding:
-        return jax.device_put(value, sharding)
-    return value

@@ -3,8 +3,12 @@
 Most of a program is one `Segment`. A loop with feeds is a `Loop`, whose buffers stay within the
 budget however long it is. Only when an inner loop's feeds are too much for one kernel does the
 host enter the loop or the branch around it.
+
+If a pipeline's shards have devices of their own, the host also enters whatever encloses the
+`Pipeline`, and the equations around it make a `Segment` for each shard.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,13 +17,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
-from ipu_ops.execution.kernel import Target
+from ipu_ops.execution.pipeline import Pipeline
 from ipu_ops.execution.run import Run
 from ipu_ops.execution.steps import Loop, Piece, Segment
+from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
 from ipu_ops.lowering.interpreter import Env, lookup
-from ipu_ops.lowering.primitives import assign_p, branch_p, loop_p
+from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
 Step: TypeAlias = Callable[[Run, Env], None]
 StepType: TypeAlias = Callable[[Piece, Target], Step]
@@ -38,15 +43,15 @@ class Plan:
     ) -> None:
         self._body, self._target = body, target
         self.steps: list[Step] = []
-        cuts = list(_cut(body.eqns, target.layout.replicas))
-        last_use = {var: i for i, (_, eqns) in enumerate(cuts) for var in free_variables(eqns)}
+        cuts = list(_cut(body.eqns, target))
+        last_use = {var: i for i, (*_, eqns) in enumerate(cuts) for var in free_variables(eqns)}
         last_use |= dict.fromkeys(variables(body.outvars), len(cuts))
         holders = dict(owned)
-        for i, (step_type, eqns) in enumerate(cuts):
+        for i, (step_type, place, eqns) in enumerate(cuts):
             live = {var for var, last in last_use.items() if last > i}
             written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
             spent = {c: old for c, old in holders.items() if c in written and old not in live}
-            self.steps.append(step_type(Piece(eqns, live, written, spent, cells), target))
+            self.steps.append(step_type(Piece(eqns, live, written, spent, cells), place))
             # After a host-driven step, two variables may hold one buffer.
             holders = holders | written if owned and step_type in (Segment, Loop) else {}
 
@@ -108,24 +113,33 @@ class HostBranch:
         env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
 
 
-def _cut(eqns: Sequence[JaxprEqn], replicas: int) -> Iterator[tuple[StepType, list[JaxprEqn]]]:
-    straight: list[JaxprEqn] = []
-    for eqn in eqns:
-        step_type = _step_type(eqn, replicas)
-        if step_type is Segment:
-            straight.append(eqn)
-            continue
-        if straight:
-            yield Segment, straight
-        yield step_type, [eqn]
-        straight = []
-    if straight:
-        yield Segment, straight
+def _cut(
+    eqns: Sequence[JaxprEqn], target: Target
+) -> Iterator[tuple[StepType, Target, list[JaxprEqn]]]:
+    placement = target.placement
+    for step_type, run in itertools.groupby(eqns, lambda eqn: _step_type(eqn, target)):
+        for group in [list(run)] if step_type is Segment else ([eqn] for eqn in run):
+            if placement is None:
+                yield step_type, target, group
+            else:
+                yield from ((step_type, target.on(s), part) for s, part in placement.split(group))
 
 
-def _step_type(eqn: JaxprEqn, replicas: int) -> StepType:
+def _pipeline(piece: Piece, target: Target) -> Step:
+    return Pipeline(piece, target, make_plan=lambda body, place: Plan(body, place, (), owned={}))
+
+
+def _step_type(eqn: JaxprEqn, target: Target) -> StepType:
     if eqn.primitive not in (loop_p, branch_p):
         return Segment
+    if target.placement is not None:
+        if is_pipeline(eqn):
+            return _pipeline
+        is_uniform_branch = eqn.primitive is branch_p and eqn.invars[0] not in target.variation
+        is_scattered = is_uniform_branch and target.placement.is_scattered(eqn)
+        if is_scattered or any(map(is_pipeline, walk([eqn]))):
+            return HostLoop if eqn.primitive is loop_p else HostBranch
+    replicas = target.layout.replicas
     inside = [inner for body in inner_bodies(eqn) for inner in body.eqns]
     is_divisible = any(
         inner.primitive is loop_p and Traffic.of([inner]).nbytes(replicas) for inner in walk(inside)
@@ -148,8 +162,8 @@ def _require_uniform(predicate: Atom, target: Target) -> None:
         raise errors.UnimplementedError(
             None,
             None,
-            "A condition that differs between replicas encloses a loop whose feeds have no bound "
-            f"or exceed {traffic.BUDGET >> 20} MiB. Make the condition the same on all replicas, "
-            "for example with `cross_replica_sum`, or give the inner loop fewer iterations "
-            "(`maximum_iterations` for a `while_loop`).",
+            "A condition that differs between replicas encloses a pipeline, or a loop whose feeds "
+            f"have no bound or exceed {traffic.BUDGET >> 20} MiB. Make the condition the same on "
+            "all replicas, for example with `cross_replica_sum`, or give the inner loop fewer "
+            "iterations (`maximum_iterations` for a `while_loop`).",
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -59,12 +60,25 @@ class Run:
         feeds: A `Source` or a `Sink` for each feed's index.
         commit: Stores a cell's new value. It is called after each kernel, so that an error
             leaves the cells as they were after the last one.
+        postponed: If a list, what would wait for the device goes there until `finish`.
     """
 
     feeds: Mapping[int, Any]
     commit: Callable[[int, Stored], None]
+    postponed: list[Callable[[], Any]] | None = None
 
     _in_flight: ClassVar[int] = 0
+
+    def later(self, fn: Callable[..., Any], *args: Any) -> None:
+        """Calls something that waits for the device, now or in `finish`."""
+        if self.postponed is None:
+            fn(*args)
+        else:
+            self.postponed.append(functools.partial(fn, *args))
+
+    def finish(self) -> None:
+        while self.postponed:
+            self.postponed.pop(0)()
 
     @classmethod
     @contextlib.contextmanager

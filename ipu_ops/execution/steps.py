@@ -9,8 +9,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ipu_ops.execution import traffic
-from ipu_ops.execution.kernel import Kernel, Supply, Target
+from ipu_ops.execution.kernel import Kernel, Supply
 from ipu_ops.execution.run import Run
+from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Body, free_variables, variables
 from ipu_ops.lowering.interpreter import Env, lookup

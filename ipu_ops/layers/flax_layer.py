@@ -103,7 +103,8 @@ class Flax:
         self._structure = structure.including(self._structure) if self._structure else structure
         self._variables |= {variable.name: variable for variable in variables}
         before = list(map(jnp.asarray, variables))
-        result, after = structure.apply(before, self._draw_key, arguments)
+        with jax.named_scope(self.name):
+            result, after = structure.apply(before, self._draw_key, arguments)
         for variable, old, new in zip(variables, before, after, strict=True):
             if new is not old:
                 variable.assign(new)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from ipu_ops.lowering.bodies import Atom, Body, is_jaxpr
+from ipu_ops.lowering.tags import Tag
 
 # Their other parameters are derivative rules: new objects in each trace, and spent by now.
 _CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
@@ -51,11 +52,22 @@ def fingerprint(body: Body) -> Hashable:
         tuple((atom(var), var.aval) for var in body.invars),
         tuple((atom(var), _contents(value)) for var, value in body.consts.items()),
         tuple(
-            (eqn.primitive, _params(eqn), *map(atom, eqn.invars), None, *map(atom, eqn.outvars))
+            (
+                eqn.primitive,
+                _tags(eqn),
+                _params(eqn),
+                *map(atom, eqn.invars),
+                None,
+                *map(atom, eqn.outvars),
+            )
             for eqn in body.eqns
         ),
         tuple(map(atom, body.outvars)),
     )
+
+
+def _tags(eqn: JaxprEqn) -> Hashable:
+    return Tag.SHARD.of(eqn), Tag.PART.of(eqn)
 
 
 def _params(eqn: JaxprEqn) -> Hashable:

@@ -61,7 +61,7 @@ class Native(Interpreter):
 
         if form.bound is None:
             return lax.while_loop(
-                lambda state: (state[0] < stop) & state[1][0],
+                lambda state: (state[0] < stop) & (not form.conditional or state[1][0]),
                 lambda state: (state[0] + 1, advance(*state)),
                 (jnp.int32(0), initial),
             )[1]

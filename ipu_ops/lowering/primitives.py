@@ -26,10 +26,11 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
 from ipu_ops.lowering.bodies import Body
+from ipu_ops.lowering.schedule import PipelineForm
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class LoopForm:
         conditional: Whether the carry starts with a flag that stops the loop when false.
         drain: If positive, the loop ends quietly where its infeed does, after a multiple of this
             many iterations. Otherwise a lack of data is an error.
+        pipeline: If its iterations are micro-batches, how they may overlap on several devices.
     """
 
     constants: int
@@ -63,6 +65,7 @@ class LoopForm:
     bound: int | None
     conditional: bool = False
     drain: int = 0
+    pipeline: PipelineForm | None = None
 
     def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """Splits the loop's operands, or its body's inputs, into (count, constants, carry)."""
@@ -114,6 +117,18 @@ all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.sh
 
 # Marks a key drawn inside one of JAX's own transformations, to catch those that repeat it.
 borrowed_key_p = _pure("borrowed_key", lambda counter: counter)
+
+
+CHECKPOINT = "ipu_recomputation_checkpoint"
+
+
+def is_checkpoint(eqn: JaxprEqn) -> bool:
+    """Whether the equation comes from `recomputation_checkpoint`."""
+    return eqn.primitive.name == "name" and eqn.params["name"] == CHECKPOINT
+
+
+def is_pipeline(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is loop_p and eqn.params["form"].pipeline is not None
 
 
 def _detach_jvp(primals: Sequence[Any], _: Sequence[Any]) -> tuple[Any, ad.Zero]:

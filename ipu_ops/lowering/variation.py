@@ -71,7 +71,14 @@ class Variation:
 
     def _loop(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
         body, form = eqn.params["body"], eqn.params["form"]
-        _, constants, carry = form.split(operands)
+        count, constants, carry = form.split(operands)
+        if count:
+            raise errors.UnimplementedError(
+                None,
+                None,
+                "A pipeline's `gradient_accumulation_count` and `repeat_count` must be the same on "
+                "all replicas. Compute them from the program's inputs, not from an infeed.",
+            )
         while True:
             results = self.visit(body, [False, *constants, *carry])
             diverges = form.conditional and carry[0]

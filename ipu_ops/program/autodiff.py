@@ -71,7 +71,7 @@ def _values_of(x: Any, frame: Frame) -> list[Any]:
     return [x]
 
 
-def _probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
+def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
     """Returns a body's equations so far, and what the values are called in them."""
     with frame.resumed():
         gradients_p.bind(*values)  # Its results go unused, so it is pruned.
@@ -83,13 +83,13 @@ def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None
     """A body is differentiated alone, so it would miss a path through a value from outside."""
     if (parent := frame.parent) is None:
         return
-    eqns, (loss_atom,) = _probe(frame, [loss])
+    eqns, (loss_atom,) = probe(frame, [loss])
     captures = captures_so_far(frame.trace)
     for var in find_path(eqns, captures, loss_atom).variables & captures.keys():
         value = captures[var]
         if outer := parent.owner_of(value):
             sources = [v for x in xs if x is not value for v in _values_of(x, outer)]
-            outer_eqns, (atom, *atoms) = _probe(outer, [value, *filter(outer.owner_of, sources)])
+            outer_eqns, (atom, *atoms) = probe(outer, [value, *filter(outer.owner_of, sources)])
             if find_path(outer_eqns, atoms, atom).variables:
                 raise ValueError(
                     "`loss` is computed in a loop or `cond`, from a value that was computed "
@@ -101,7 +101,7 @@ def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None
 
 def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list[Any]:
     values = [value for group in groups for value in group]
-    eqns, (loss_atom, *atoms) = _probe(frame, [loss, *values])
+    eqns, (loss_atom, *atoms) = probe(frame, [loss, *values])
     if any(isinstance(atom, Literal) for atom in atoms):
         raise ValueError(
             "One of `xs` is a scalar constant, which JAX folds into the code that uses it. Pass "

@@ -16,6 +16,7 @@ class Cell:
     """An array that device code and the host can both read and replace.
 
     Its first value is computed when it is first needed, so a restored cell never computes one.
+    A value from the host stays there until a program puts it on the device that needs it.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Cell:
         """Computes the first value, unless the cell has one."""
         if self._stored is None:
             with on_host():
-                self._stored = Stored(jnp.array(self._initial_value()))
+                self._stored = Stored(np.array(self._initial_value()))
         return self._stored
 
     def read(self) -> Any:
@@ -66,4 +67,4 @@ class Cell:
         else:
             require_plain_host(f"change {self.label}")
             with STATE_LOCK:
-                self._stored = Stored(jnp.array(value))
+                self._stored = Stored(np.array(value))

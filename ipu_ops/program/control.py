@@ -1,16 +1,18 @@
 """Loops and branches over flat lists of arrays, through which cells are threaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Var
+from jax.extend.core import Var, primitives
 
+from ipu_ops.lowering.interpreter import Interpreter
 from ipu_ops.lowering.native import Native
 from ipu_ops.lowering.primitives import LoopForm, branch_p, loop_p
+from ipu_ops.lowering.schedule import PipelineForm
 from ipu_ops.program.frames import Frame, require_frame
 from ipu_ops.program.tracing import Traced, trace_body
 
@@ -41,6 +43,7 @@ def run_loop(
     bound: int | None,
     conditional: bool = False,
     drain: int = 0,
+    pipeline: PipelineForm | None = None,
 ) -> list[Any]:
     """Adds `count` iterations of a traced body to the program. `LoopForm` explains the options."""
     frame = require_frame("A loop")
@@ -55,7 +58,7 @@ def run_loop(
         [index, *constants, *carried, *state], [*traced.body.outvars, *traced.writes.values()]
     )
     cells = tuple(map(frame.tracing.cell_index, written))
-    form = LoopForm(len(constants), cells, bound, conditional, drain)
+    form = LoopForm(len(constants), cells, bound, conditional, drain, pipeline)
     operands = [
         count,
         *traced.captures.values(),
@@ -100,6 +103,20 @@ def run_branch(predicate: Any, on_true: Traced[Any], on_false: Traced[Any]) -> l
         cell.write(value)
     frame.windows |= on_false.windows | on_true.windows
     return results[:values]
+
+
+def run_inline(traced: Traced[Any], captures: Mapping[Var, Any]) -> None:
+    """Adds a body that was traced elsewhere to the program, with the given closed-over values.
+
+    Its jitted helpers are opened, so that their work can be placed equation by equation.
+    """
+    frame = require_frame("An update")
+    body = traced.arranged([*captures, *traced.reads.values()], list(traced.writes.values()))
+    interpreter = Interpreter()
+    interpreter.rules[primitives.jit_p] = interpreter.inline
+    results = interpreter.run(body, [*captures.values(), *map(frame.read, traced.reads)])
+    for cell, value in zip(traced.writes, results, strict=True):
+        frame.rebind(cell, value)
 
 
 def _like(var: Any) -> Var:

@@ -84,6 +84,8 @@ class Frame:
         written: The cells that were assigned, in order.
         windows: The numbers of steps over which optimizers in this body accumulate.
         deferred: Values that are needed on the host, to initialise variables.
+        touched: The cells that were read or assigned since this was last cleared.
+        shards: The shard that automatic sharding chose for the equation of each variable.
         index: The iteration of the innermost loop, if there is one.
     """
 
@@ -95,6 +97,8 @@ class Frame:
         self.written: dict[Cell, None] = {}
         self.windows: set[int] = set()
         self.deferred: list[Deferred] = []
+        self.touched: set[Cell] = set()
+        self.shards: dict[core.Var, int] = {}
         self.index: Any = parent.index if parent else None
         self._entry_values: dict[Cell, Any] = {}
         self._captured: set[Cell] = set()
@@ -136,6 +140,7 @@ class Frame:
         return self._entry_values[cell]
 
     def read(self, cell: "Cell") -> Any:
+        self.touched.add(cell)
         if cell not in self.history:
             self.history[cell] = [self.entry_value(cell)]
         if not self.is_innermost:
@@ -148,6 +153,7 @@ class Frame:
     def rebind(self, cell: "Cell", value: Any) -> None:
         """Takes a value that is already marked as the cell's, such as the result of a loop."""
         self.written[cell] = None
+        self.touched.add(cell)
         self.expose(cell, value)
 
     def expose(self, cell: "Cell", value: Any) -> None:

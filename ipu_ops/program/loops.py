@@ -47,7 +47,7 @@ def repeat(
     if not current_frame():
         return run_once(lambda: repeat(n, body, inputs, infeed_queue), owner=code_of(body))
     loop = _Loop(body, inputs, infeed_queue)
-    count = _iterations("n", n)
+    count = iterations("n", n)
     if not isinstance(count, int):
         return loop.run_while(lambda *_: True, limit=count)
     traced = control.trace_loop(lambda *leaves: (loop.step(leaves), None), loop.leaves)
@@ -85,7 +85,7 @@ def while_loop(
         arguments = condition, body, inputs, infeed_queue, maximum_iterations
         return run_once(lambda: while_loop(*arguments), owner=code_of(body))
     limit = maximum_iterations
-    limit = None if limit is None else _iterations("maximum_iterations", limit)
+    limit = None if limit is None else iterations("maximum_iterations", limit)
     return _Loop(body, inputs, infeed_queue).run_while(condition, limit=limit)
 
 
@@ -96,7 +96,7 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
     assign variables, use feeds and print, which happens only on the side that is taken.
     """
     for name, fn in (("true_fn", true_fn), ("false_fn", false_fn)):
-        _check_arguments(fn, f"`{name}`", (), (), {})
+        check_arguments(fn, f"`{name}`", (), (), {})
     if not current_frame():
         return run_once(lambda: cond(pred, true_fn, false_fn), owner=code_of(true_fn))
     predicate = _predicate(pred, "`pred`")
@@ -130,7 +130,7 @@ def call_with_element(
 ) -> Any:
     """Calls `fn` on `values`, followed by the infeed's next element if there is an infeed."""
     fed, keywords = ((), {}) if infeed is None else spread(infeed._dequeue())
-    _check_arguments(fn, what, values, fed, keywords)
+    check_arguments(fn, what, values, fed, keywords)
     return fn(*values, *fed, **keywords)
 
 
@@ -227,15 +227,15 @@ def _without_trailing_ops(returned: list[Any]) -> list[Any]:
     return returned[:count]
 
 
-def _iterations(name: str, value: Any) -> Any:
+def iterations(name: str, value: Any, least: int = 0) -> Any:
     """A count as a Python integer, or as a scalar if only the device knows it."""
     count: Any = value if type(value) is int else as_array(value)
     if type(value) is not int and (count.shape or count.dtype.kind not in "iu"):
         raise TypeError(f"`{name}` must be one integer, got {value!r}.")
     if isinstance(count, jax.core.Tracer):
         return count
-    if not 0 <= count <= control.MAX_ITERATIONS:
-        raise ValueError(f"`{name}` must be from 0 to {control.MAX_ITERATIONS}, got {value}.")
+    if not least <= count <= control.MAX_ITERATIONS:
+        raise ValueError(f"`{name}` must be from {least} to {control.MAX_ITERATIONS}, got {value}.")
     return operator.index(count)
 
 
@@ -246,7 +246,7 @@ def _predicate(value: Any, what: str) -> Any:
     return array.reshape(()).astype(bool)
 
 
-def _check_arguments(
+def check_arguments(
     fn: Any, what: str, values: Sequence[Any], fed: Sequence[Any], keywords: dict[str, Any]
 ) -> None:
     if not callable(fn):

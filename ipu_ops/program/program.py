@@ -1,6 +1,6 @@
 """A traced function that can be run many times."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -10,6 +10,7 @@ from ipu_ops.devices import ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.lowering.placement import Placement
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.scopes import current_ordinal
@@ -47,7 +48,8 @@ class Program(Generic[T]):
             traced = trace_body(fn, types, Frame(tracing, parent=None))
         self.extra = traced.extra
         self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
-        self.layout = Layout.fit(1 if tracing.lone else self.replicas, jax_devices())
+        self._pool = jax_devices()
+        self.layout = Layout.fit(1 if tracing.lone else self.replicas, self._pool)
         _check_windows(traced.windows)
         _check_groups(tracing.groups, self.layout.replicas)
         check_captures(list(traced.captures.values()))
@@ -68,6 +70,13 @@ class Program(Generic[T]):
     def reads(self, variable: Variable) -> bool:
         """Whether the results depend on the value that the variable has before a run."""
         return self.tracing.cells.get(variable._cell) in self._graph.reads
+
+    def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
+        """The shard that keeps each of the variables that the program reads, by name."""
+        placement = Placement(self._graph.body)
+        inputs = dict(zip(self._graph.reads, self._graph.body.invars, strict=False))
+        used = ((v.name, inputs.get(self.tracing.cells.get(v._cell, -1))) for v in variables)
+        return {name: placement.home(var) for name, var in used if var is not None}
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         """The cells that it uses but that belong to another store, and whether it writes each."""
@@ -93,7 +102,9 @@ class Program(Generic[T]):
         pairs = zip(self._graph.reads, cells, strict=True)
         varying = frozenset(i for i, cell in pairs if cell.copies == self.layout.replicas)
         if varying not in self._executables:
-            self._executables[varying] = executable_for(self._graph, self.layout, varying)
+            self._executables[varying] = executable_for(
+                self._graph, self.layout, varying, self._pool
+            )
         return self._executables[varying]
 
     def _connect(self) -> dict[int, Any]:

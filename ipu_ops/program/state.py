@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 
-import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.execution.run import STATE_LOCK, Stored
@@ -32,18 +31,15 @@ def copy_state(store: VariableStore) -> StoreState:
 
 
 def load_state(store: VariableStore, state: StoreState) -> None:
-    """Replaces a store's values with copies of those in `state`.
+    """Replaces a store's values with those in `state`, whose arrays are never changed.
 
     A variable that `state` lacks goes back to its initial value. A value for which there is no
     variable yet waits for one to be made.
     """
-
-    def on_device(stored: Stored) -> Stored:
-        return stored._replace(array=jnp.array(stored.array))
 
     for name, variable in store.variables.items():
         variable._cell.stored = None
         if name in state.variables:
             restore_variable(variable, state.variables[name])
     store._waiting = {n: value for n, value in state.variables.items() if n not in store.variables}
-    store._draws.stored = state.draws and on_device(state.draws)
+    store._draws.stored = state.draws

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.devices import jax_devices
 from ipu_ops.devices.layout import Layout
@@ -24,6 +24,7 @@ from ipu_ops.lowering.primitives import (
     read_p,
     replica_index_p,
 )
+from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Deferred, Frame, Tracing, current_frame, on_host
 
@@ -71,6 +72,8 @@ def trace_body(
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
     _check_borrowed_keys(body, repeated=False)
+    if frame.shards:
+        body = body.replace(eqns=[_with_shard(eqn, frame.shards) for eqn in body.eqns])
     if any(eqn.primitive is gradients_p for eqn in body.eqns):
         body = _resolve_gradients(body, frame).prune()
 
@@ -80,6 +83,11 @@ def trace_body(
     writes = dict(zip(frame.written, body.outvars, strict=False))
     closed = Body(body.invars, eqns, body.outvars[len(writes) :])
     return Traced(closed, reads, writes, dict(body.consts), frame.windows, seen["extra"])
+
+
+def _with_shard(eqn: JaxprEqn, shards: Mapping[Var, int]) -> JaxprEqn:
+    shard = shards.get(eqn.outvars[0]) if eqn.outvars else None
+    return eqn if shard is None else Tag.SHARD.around(eqn, shard)
 
 
 def _check_borrowed_keys(body: Body, *, repeated: bool) -> None:

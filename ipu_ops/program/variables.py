@@ -237,7 +237,7 @@ def restore_variable(variable: Variable, stored: Stored) -> None:
             f"Variable {variable.name!r} has shape {variable.shape}, but its saved value has shape "
             f"{shape}. Use the model that saved it, or train into another directory.",
         )
-    variable._cell.stored = stored._replace(array=jnp.array(stored.array, variable.dtype))
+    variable._cell.stored = stored._replace(array=np.asarray(stored.array, variable.dtype))
 
 
 def get_variable(

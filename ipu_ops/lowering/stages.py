@@ -1,0 +1,140 @@
+"""Cuts the body of a pipeline's loop into a forward and a backward task for each stage function.
+
+Tasks are numbered in the order in which one micro-batch meets them. With P functions, function p
+has task p and, in training, task `2 * (P - 1) - p`. So the last has one task for both directions,
+which every schedule runs back to back.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from ipu_ops.lowering.bodies import Body, free_variables, variables
+from ipu_ops.lowering.primitives import LoopForm, is_checkpoint
+from ipu_ops.lowering.schedule import Recompute
+from ipu_ops.lowering.tags import Tag
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What one stage function does for one micro-batch, in one direction.
+
+    The inputs of its `body` are the loop's own, or outputs of earlier tasks. Those that a backward
+    task takes from its forward task are the stashed activations.
+    """
+
+    stage: int
+    backward: bool
+    shard: int
+    body: Body
+
+
+def split_stages(body: Body, form: LoopForm) -> list[Task]:
+    """Returns the tasks that have work to do, in order."""
+    assert form.pipeline is not None
+    return _Splitter(body, form).tasks(form.pipeline.parts, form.pipeline.recompute)
+
+
+class _Splitter:
+    def __init__(self, body: Body, form: LoopForm) -> None:
+        assert form.pipeline is not None
+        self._body = body
+        self._last = len(form.pipeline.parts) - 1
+        self._training = form.pipeline.training
+        self._producer = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+        self._part = {id(eqn): Tag.PART.of(eqn) for eqn in body.eqns}
+        _, constants, carry = form.split(body.invars)
+        self._invariant = self._computed_from(constants)
+        # Equations with no task are computed again by each task that needs them.
+        self._task: dict[int, int] = {}
+        self._place_early(floating=self._counters(carry, constants))
+        self._place_late()
+
+    def tasks(self, parts: Sequence[tuple[int, int]], recompute: Recompute) -> list[Task]:
+        numbers = range(2 * self._last + 1 if self._training else self._last + 1)
+        results = set(variables(self._body.outvars))
+        eqns = [self._equations(number, results, recompute) for number in numbers]
+        inputs = list(map(free_variables, eqns))
+        wanted = results.union(*inputs)
+        tasks = []
+        for number in numbers:
+            own = (eqn for eqn in eqns[number] if self._task.get(id(eqn), 0) == number)
+            outputs = [var for eqn in own for var in eqn.outvars if var in wanted]
+            stage, shard = parts[min(number, self._mirror(number))]
+            if eqns[number]:
+                body = Body(inputs[number], eqns[number], outputs)
+                tasks.append(Task(stage, number > self._last, shard, body))
+        return tasks
+
+    def _mirror(self, number: int) -> int:
+        return 2 * self._last - number
+
+    def _computed_from(self, sources: Iterable[Var]) -> set[int]:
+        """The equations without effects that depend on nothing but `sources`."""
+        known, found = set(sources), set()
+        for eqn in self._body.eqns:
+            if not eqn.effects and known.issuperset(variables(eqn.invars)):
+                known.update(eqn.outvars)
+                found.add(id(eqn))
+        return found
+
+    def _counters(self, carry: Sequence[Var], constants: Sequence[Var]) -> set[int]:
+        """The equations that advance a counter, such as the random stream's or the global step.
+
+        Stages take turns to advance these. If each did its own share, the first could not start on
+        a micro-batch until the last had finished the one before.
+        """
+        found: set[int] = set()
+        for before, after in zip(carry, self._body.outvars, strict=True):
+            if not after.aval.shape and jnp.issubdtype(after.aval.dtype, jnp.integer):
+                update = Body([], self._body.eqns, [after]).prune(keep_effects=False)
+                if self._computed_from([before, *constants]).issuperset(map(id, update.eqns)):
+                    found.update(map(id, update.eqns))
+        return found
+
+    def _place_early(self, floating: set[int]) -> None:
+        """Gives each equation the first task, of its own function if any, that has its inputs."""
+        for eqn in self._body.eqns:
+            sources = (self._producer.get(var) for var in variables(eqn.invars))
+            after = [self._task[id(source)] for source in sources if id(source) in self._task]
+            earliest, part = max(after, default=0), self._part[id(eqn)]
+            if id(eqn) in floating or (part is None and not after and not eqn.effects):
+                continue
+            own = [] if part is None else [part, self._mirror(part)][: 1 + self._training]
+            self._task[id(eqn)] = next((task for task in own if task >= earliest), earliest)
+
+    def _place_late(self) -> None:
+        """Moves to the backward task what only it needs, which would otherwise be stashed."""
+        needed_by = dict.fromkeys(variables(self._body.outvars), 0)
+        for eqn in reversed(self._body.eqns):
+            if (task := self._task.get(id(eqn))) is None:
+                continue
+            deadline = min((needed_by[var] for var in eqn.outvars if var in needed_by), default=0)
+            if task == self._part[id(eqn)] and deadline >= self._mirror(task) and not eqn.effects:
+                task = self._task[id(eqn)] = self._mirror(task) if self._training else task
+            for var in variables(eqn.invars):
+                needed_by[var] = min(task, needed_by.get(var, task))
+
+    def _equations(self, number: int, results: set[Var], recompute: Recompute) -> list[JaxprEqn]:
+        """A task's own equations, with those that it computes again rather than receive."""
+
+        def is_repeated(eqn: JaxprEqn) -> bool:
+            if (task := self._task.get(id(eqn))) is None:
+                return True
+            if number <= self._last or task != self._mirror(number) or eqn.effects:
+                return False
+            if id(eqn) in self._invariant or recompute is Recompute.FROM_INPUTS:
+                return True
+            return recompute is Recompute.FROM_CHECKPOINTS and not is_checkpoint(eqn)
+
+        needed = {var for var in results if id(self._producer.get(var)) not in self._task}
+        needed = needed if number == 0 else set()
+        chosen = []
+        for eqn in reversed(self._body.eqns):
+            is_own = self._task.get(id(eqn)) == number
+            if is_own or (not needed.isdisjoint(eqn.outvars) and is_repeated(eqn)):
+                chosen.append(eqn)
+                needed.update(variables(eqn.invars))
+        return chosen[::-1]

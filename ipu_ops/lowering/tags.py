@@ -1,0 +1,38 @@
+"""Which shard, and which part of a pipeline, an equation belongs to.
+
+A tag is a `jax.named_scope`. JAX copies those from a forward equation to its derivatives, and
+every interpreter here enters them again, so tags last through all the passes.
+"""
+
+import contextlib
+import enum
+import re
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+
+class Tag(enum.Enum):
+    SHARD = "shard"
+    PART = "part"  # One function of a pipeline, numbered through all its stages.
+    AUTOSHARD = "autoshard"
+
+    def scope(self, number: int) -> contextlib.AbstractContextManager[Any]:
+        """Tags the equations that are traced inside."""
+        return jax.named_scope(self._text(number))
+
+    def of(self, eqn: JaxprEqn) -> int | None:
+        """The number in an equation's innermost tag of this kind."""
+        found = re.findall(rf"<ipu {self.value} (\d+)>", str(eqn.source_info.name_stack))
+        return int(found[-1]) if found else None
+
+    def around(self, eqn: JaxprEqn, number: int) -> JaxprEqn:
+        """Tags an equation that has been traced already. Its own tags stay innermost."""
+        outer = source_info_util.new_name_stack(self._text(number))
+        source_info = eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack)
+        return eqn.replace(source_info=source_info)
+
+    def _text(self, number: int) -> str:
+        return f"<ipu {self.value} {number}>"

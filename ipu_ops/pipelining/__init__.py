@@ -1,0 +1,1 @@
+"""Pipelines: a model as stages, each on an IPU, through which micro-batches flow."""

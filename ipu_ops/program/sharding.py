@@ -1,0 +1,128 @@
+"""Splitting a model over the IPUs of one replica, by hand or automatically."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from ipu_ops.lowering.bodies import Atom, Body, variables
+from ipu_ops.lowering.primitives import read_p
+from ipu_ops.lowering.tags import Tag
+from ipu_ops.program.autodiff import probe
+from ipu_ops.program.frames import current_frame, require_frame
+from ipu_ops.program.loops import as_list
+
+EdgeFilter = Callable[[tuple[str, str]], bool]
+
+
+@contextlib.contextmanager
+def ipu_shard(index: int) -> Iterator[None]:
+    """Places the enclosed work on one IPU of each replica. The innermost scope wins.
+
+    Gradients follow their forward operation, and other operations follow their inputs. A program
+    with S shards gives each replica S IPUs, rounded up to a power of two. That number of replicas
+    is the only way in which shards change a result.
+    """
+    index = operator.index(index)
+    if index < 0:
+        raise ValueError(f"A shard's index must not be negative, got {index}.")
+    if frame := current_frame():
+        frame.tracing.shards = max(frame.tracing.shards, index + 1)
+    with Tag.SHARD.scope(index):
+        yield
+
+
+def ipu_autoshard() -> contextlib.AbstractContextManager[Any]:
+    """Limits `automatic_sharding` to the enclosed work."""
+    return Tag.AUTOSHARD.scope(0)
+
+
+def automatic_sharding(
+    num_shards: int,
+    input_ts: Any,
+    loss_ts: Any,
+    edge_filter: EdgeFilter | None = None,
+    frozen_inference: bool = False,
+) -> None:
+    """Cuts the work from `input_ts` to `loss_ts` into consecutive shards of about equal memory.
+
+    Call it in device code, once the loss is computed. Memory is that of the weights and of the
+    activations that the backward pass needs. If there are too few places to cut, shards stay empty.
+
+    Args:
+        input_ts, loss_ts: A device value each, or a list of them.
+        edge_filter: Gets the names of two operations, and returns true to keep the value that goes
+            from the first to the second on one shard. A name is `<named scopes>/<primitive>`.
+        frozen_inference: Count only the weights, since there is no backward pass.
+    """
+    frame = require_frame("`automatic_sharding`")
+    if operator.index(num_shards) < 1:
+        raise ValueError(f"`num_shards` must be at least 1, got {num_shards}.")
+    frame.tracing.shards = max(frame.tracing.shards, num_shards)
+    inputs = as_list(input_ts)
+    eqns, atoms = probe(frame, [*inputs, *as_list(loss_ts)])
+    forward = Body([], eqns, atoms[len(inputs) :]).prune(keep_effects=False).eqns
+    chain, costs = _costs(forward, atoms[: len(inputs)], activations=not frozen_inference)
+    cuts = _balanced_cuts(costs, _cut_points(chain, forward, edge_filter), num_shards)
+    for shard, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(chain)])):
+        frame.shards |= {var: shard for eqn in chain[start:stop] for var in eqn.outvars}
+
+
+def _costs(
+    forward: Sequence[JaxprEqn], inputs: Sequence[Atom], *, activations: bool
+) -> tuple[list[JaxprEqn], list[int]]:
+    """The equations to cut, and the bytes of each one's results and newly used weights."""
+    is_limited = any(Tag.AUTOSHARD.of(eqn) is not None for eqn in forward)
+    downstream, uncharged = set(variables(inputs)), dict[Var, int]()
+    chain, costs = [], []
+    for eqn in forward:
+        weights = sum(uncharged.pop(var, 0) for var in variables(eqn.invars))
+        if downstream.isdisjoint(variables(eqn.invars)):
+            weights += _nbytes(eqn.outvars) if eqn.primitive is read_p else 0
+            uncharged |= dict.fromkeys(eqn.outvars[:1], weights)
+            continue
+        downstream.update(eqn.outvars)
+        if not is_limited or Tag.AUTOSHARD.of(eqn) is not None:
+            chain.append(eqn)
+            costs.append(weights + activations * _nbytes(eqn.outvars))
+    return chain, costs
+
+
+def _cut_points(
+    chain: Sequence[JaxprEqn], forward: Sequence[JaxprEqn], edge_filter: EdgeFilter | None
+) -> list[int]:
+    """The positions before which a cut parts neither a filtered edge nor the uses of a weight."""
+    weights = {eqn.outvars[0] for eqn in forward if eqn.primitive is read_p}
+    is_kept = edge_filter or (lambda _: False)
+    is_open = np.ones(len(chain), bool)
+    first_seen: dict[Var, int] = {}
+    for position, eqn in enumerate(chain):
+        for var in variables(eqn.invars):
+            if var in weights:
+                is_open[first_seen.setdefault(var, position) + 1 : position + 1] = False
+            elif var in first_seen and is_kept((_name(chain[first_seen[var]]), _name(eqn))):
+                is_open[first_seen[var] + 1 : position + 1] = False
+        first_seen |= dict.fromkeys(eqn.outvars, position)
+    return [position for position in range(1, len(chain)) if is_open[position]]
+
+
+def _balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> list[int]:
+    """Gives each shard in turn the piece that is nearest to an equal share of what remains."""
+    before, cuts = np.cumsum([0, *costs]), [0]
+    for remaining in range(shards, 1, -1):
+        target = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / remaining
+        if later := [point for point in points if point > cuts[-1]]:
+            cuts.append(later[np.abs(before[later] - target).argmin()])
+    return cuts[1:]
+
+
+def _nbytes(atoms: Sequence[Atom]) -> int:
+    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
+
+
+def _name(eqn: JaxprEqn) -> str:
+    return f"{eqn.source_info.name_stack}/{eqn.primitive.name}".lstrip("/")
