@@ -1,0 +1,172 @@
+"""With a JAX device for each stage, a pipeline really is one: in placement, order and memory."""
+
+import gc
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from compilations import compilations
+from support import ipu_options
+
+import ipu_ops
+from ipu_ops import PipelineSchedule, RecomputationMode
+from ipu_ops.execution import pipeline as executor
+from ipu_ops.lowering.schedule import PipelineForm
+from ipu_ops.optimizers import AdamOptimizer, CrossReplicaOptimizer
+
+WIDTH, DEPTH = 32, 3
+
+
+def stage(number, mark=False):
+    def run(x):
+        for layer in range(DEPTH):
+            w = ipu_ops.get_variable(f"stage{number}/w{layer}", initializer=np.eye(WIDTH))
+            x = jnp.tanh(x @ w)
+            x = ipu_ops.recomputation_checkpoint(x) if mark and layer == 0 else x
+        return x
+
+    return run
+
+
+def train(count, *, batch=2, replicas=1, recompute=False, mark=False, optimizer=None, **options):
+    config = ipu_options(4 * replicas, devices=4 * replicas)
+    config.allow_recompute = recompute
+    config.configure_ipu_system()
+    infeed = ipu_ops.IPUInfeedQueue(ipu_ops.Dataset.from_tensors(np.ones((batch, WIDTH))).repeat())
+
+    def optimize(x):
+        opt = CrossReplicaOptimizer(optimizer() if optimizer else optax.sgd(0.01))
+        return ipu_ops.OptimizerFunctionOutput(opt, x.mean())
+
+    ipu_ops.compile(
+        lambda: ipu_ops.pipeline(
+            [stage(number, mark) for number in range(4)],
+            count,
+            infeed_queue=infeed,
+            optimizer_function=optimize,
+            outfeed_mask=[True],
+            **options,
+        )
+    )
+    assert infeed.deleter
+
+
+def bytes_by_device():
+    """What all live arrays hold, counting a buffer once however many arrays share it."""
+    shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
+    buffers = {s.data.unsafe_buffer_pointer(): (s.device.id, s.data.nbytes) for s in shards}
+    held = Counter()
+    for device, size in buffers.values():
+        held[device] += size
+    return held
+
+
+def clipped_adamw():
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "replicas"), [(AdamOptimizer, 1), (clipped_adamw, 1), (clipped_adamw, 2)]
+)
+def test_weights_and_optimizer_state_are_only_on_their_stages_devices(optimizer, replicas):
+    gc.collect()
+    before = bytes_by_device()
+    with ipu_ops.VariableStore() as store:
+        train(4, optimizer=optimizer, replicas=replicas)
+    arrays = {name: v._cell.stored.array for name, v in store.variables.items() if v.shape}
+    assert len(arrays) == 3 * 4 * DEPTH  # The weights, and Adam's two moments.
+    for name, array in arrays.items():
+        number = int(name.split("stage")[1][0])
+        assert {device.id for device in array.devices()} == set(range(number, 4 * replicas, 4))
+    held = bytes_by_device() - before
+    assert max(held.values()) <= 0.3 * sum(array.nbytes for array in arrays.values())
+
+
+def test_inference_leaves_each_weight_with_its_stage():
+    ipu_options(4, devices=4).configure_ipu_system()
+    outfeed = ipu_ops.IPUOutfeedQueue()
+    with ipu_ops.VariableStore() as store:
+        stages = list(map(stage, range(4)))
+        ipu_ops.pipeline(stages, 2, inputs=[np.ones((2, WIDTH))], outfeed_queue=outfeed)
+    for name, variable in store.variables.items():
+        assert [device.id for device in variable._cell.stored.array.devices()] == [int(name[5])]
+
+
+@pytest.fixture
+def on_dispatch(monkeypatch):
+    """Calls a function with (task, micro-batch, flight) after each task is dispatched."""
+    original, listeners = executor._Flight._try, []
+
+    def spy(flight, run, number, allowed):
+        if was_dispatched := original(flight, run, number, allowed):
+            for listener in listeners:
+                listener(flight._pipeline.tasks[number], flight._next[number] - 1, flight)
+        return was_dispatched
+
+    monkeypatch.setattr(executor._Flight, "_try", spy)
+    return listeners
+
+
+@pytest.mark.parametrize("schedule", PipelineSchedule)
+def test_tasks_are_dispatched_in_the_order_of_the_table(schedule, on_dispatch):
+    seen = []
+    on_dispatch.append(lambda task, m, _: seen.append((task.stage, task.backward, m)))
+    train(9, pipeline_schedule=schedule)
+    form = PipelineForm(tuple((i, i) for i in range(4)), schedule, training=True)
+    ticks = {tuple(slot): tick for tick, slots in enumerate(form.table(9)) for slot in slots}
+    # The last stage does its backward step in the same program as its forward one.
+    assert sorted(seen) == sorted(slot for slot in ticks if slot[:2] != (3, True))
+    assert [ticks[slot] for slot in seen] == sorted(ticks[slot] for slot in seen)
+
+
+def test_random_numbers_do_not_make_stages_wait_for_each_other(on_dispatch):
+    seen = []
+    on_dispatch.append(lambda task, m, _: seen.append((task.stage, m)))
+    ipu_options(4, devices=4).configure_ipu_system()
+    stages = [lambda x: x + jax.random.uniform(ipu_ops.next_rng_key())] * 4
+    ipu_ops.pipeline(stages, 4, inputs=[0.0], outfeed_queue=ipu_ops.IPUOutfeedQueue())
+    assert seen.index((0, 3)) < seen.index((3, 0))
+
+
+@pytest.fixture
+def peak(on_dispatch):
+    """Trains, and gives the most that the second stage's device held, in activations of a layer."""
+    batch = 512
+
+    def measure(count, **options):
+        gc.collect()
+        before, held = bytes_by_device()[1], []
+        on_dispatch[:] = [lambda task, *_: task.stage == 1 and held.append(bytes_by_device()[1])]
+        with ipu_ops.VariableStore():
+            train(count, batch=batch, **options)
+        return (max(held) - before) / (batch * WIDTH * 4)
+
+    return measure
+
+
+def test_schedules_and_recomputation_lower_the_peak(peak):
+    grouped = peak(12)
+    interleaved = peak(12, pipeline_schedule=PipelineSchedule.Interleaved)
+    sequential = peak(12, pipeline_schedule=PipelineSchedule.Sequential)
+    recomputed = peak(12, recompute=True)
+    mode = RecomputationMode.RecomputeAndBackpropagateInterleaved
+    checkpointed = peak(12, recompute=True, mark=True, recomputation_mode=mode)
+    assert sequential < interleaved < 0.75 * grouped
+    assert recomputed < checkpointed < grouped
+    assert recomputed < 0.5 * grouped
+
+
+def test_the_peak_does_not_grow_with_the_accumulation_count(peak):
+    assert peak(48) == pytest.approx(peak(12), rel=0.05)
+
+
+def test_compilation_does_not_grow_with_the_accumulation_count():
+    def programs(count):
+        with ipu_ops.VariableStore(), compilations() as names:
+            train(count, batch=7)
+        return len(names)
+
+    assert programs(3) >= programs(31) > 0
