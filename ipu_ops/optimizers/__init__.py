@@ -1,4 +1,4 @@
-"""Optimizers, and wrappers for replicas and accumulation.
+"""Optimizers, and wrappers for replicas, accumulation and loss scaling.
 
 A bare optax transformation is accepted wherever an optimizer is passed.
 """
@@ -12,6 +12,7 @@ from ipu_ops.optimizers.accumulation import (
 )
 from ipu_ops.optimizers.base import Optimizer, clip_by_global_norm
 from ipu_ops.optimizers.from_optax import OptaxOptimizer
+from ipu_ops.optimizers.loss_scaling import LossScaleOptimizer
 from ipu_ops.optimizers.rules import (
     SGD,
     AdamOptimizer,
@@ -19,7 +20,11 @@ from ipu_ops.optimizers.rules import (
     MomentumOptimizer,
     RMSPropOptimizer,
 )
-from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, MapGradientOptimizer
+from ipu_ops.optimizers.wrappers import (
+    CrossReplicaOptimizer,
+    MapGradientOptimizer,
+    ShardedOptimizer,
+)
 
 __all__ = [
     "SGD",
@@ -31,10 +36,12 @@ __all__ = [
     "GradientAccumulationOptimizerV2",
     "GradientAccumulationReductionMethod",
     "GradientDescentOptimizer",
+    "LossScaleOptimizer",
     "MapGradientOptimizer",
     "MomentumOptimizer",
     "OptaxOptimizer",
     "Optimizer",
     "RMSPropOptimizer",
+    "ShardedOptimizer",
     "clip_by_global_norm",
 ]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from ipu_ops.program.autodiff import gradients
+from ipu_ops.optimizers.instructions import current_instructions
+from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.loops import as_list
 from ipu_ops.program.store import Name
@@ -50,7 +51,8 @@ class Optimizer:
                 "There are no variables to optimize. Make the model's variables before calling "
                 "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
             )
-        return list(zip(gradients(loss, variables), variables, strict=True))
+        grads = current_instructions().differentiate(loss, variables)
+        return list(zip(grads, variables, strict=True))
 
     def apply_gradients(
         self,
@@ -60,11 +62,15 @@ class Optimizer:
     ) -> Op:
         """Updates each variable that has a gradient, in device code or on the host.
 
+        Under `strategy.run` it first sums the gradients over replicas.
+
         Args:
             global_step: A variable to add one to.
             name: Has no effect.
         """
         pairs = [pair for pair in checked(grads_and_vars) if pair[0] is not None]
+        if current_instructions().sum_replicas:
+            pairs = [(cross_replica_sum(widened(grad)), var) for grad, var in pairs]
         if pairs:
             self._apply(pairs)
         if global_step is not None:
@@ -101,12 +107,14 @@ class Optimizer:
     def _slot(self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None) -> Variable:
         """State with the shape of `var`. Half-precision weights get float32 state."""
         dtype = dtype or jnp.promote_types(var.dtype, jnp.float32)
-        slot = self._declare(f"{var.name}/{self._state_name}/{name}", _full(var.shape, fill, dtype))
+        slot = self._declare(
+            f"{var.name}/{self._state_name}/{name}", filled(var.shape, fill, dtype)
+        )
         self._slots.setdefault(name, {})[var.name] = slot
         return slot
 
     def _counter(self, name: str) -> Variable:
-        return self._declare(f"{self._state_name}/{name}", _full((), 0, np.int32))
+        return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
 
     def _declare(self, name: str, start: Start) -> Variable:
         self._state[name] = declare(name, start, trainable=False, maker=self)
@@ -136,6 +144,11 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def widened(array: jax.Array) -> jax.Array:
+    """The array in at least float32."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any], jax.Array]:
     """Scales arrays so that their joint L2 norm is at most `clip_norm`. A `None` stays.
 
@@ -160,6 +173,7 @@ def _variables(var_list: Any) -> list[Variable]:
     return list(dict.fromkeys(variables))
 
 
-def _full(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
+def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
+    """The start of a variable whose elements are all `fill`."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)

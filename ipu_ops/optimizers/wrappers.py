@@ -1,10 +1,12 @@
 """Optimizers that change the gradients on their way to another."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ipu_ops.optimizers.base import GradsAndVars, Optimizer, checked, given
 from ipu_ops.optimizers.from_optax import as_optimizer
+from ipu_ops.optimizers.instructions import current_instructions, instructing
 from ipu_ops.program.collectives import cross_replica_mean
 from ipu_ops.program.values import Op
 from ipu_ops.program.variables import Variable
@@ -30,7 +32,7 @@ class Wrapper(Optimizer):
         **options: Any,
     ) -> Op:
         options |= given(global_step=global_step, name=name)
-        self._pass_on(checked(grads_and_vars), lambda p: self._opt.apply_gradients(p, **options))
+        self._pass_on(checked(grads_and_vars), lambda pairs: self._apply_inner(pairs, options))
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
@@ -45,6 +47,15 @@ class Wrapper(Optimizer):
     def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
 
+    def _apply_inner(self, pairs: GradsAndVars, options: dict[str, Any]) -> None:
+        apply = functools.partial(self._opt.apply_gradients, **options)
+        guard = current_instructions().guard
+        if guard is None or isinstance(self._opt, Wrapper):
+            apply(pairs)
+        else:
+            with instructing(guard=None):
+                guard(pairs, apply)
+
 
 def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> GradsAndVars:
     return [(None if grad is None else fn(grad, var), var) for grad, var in pairs]
@@ -57,7 +68,15 @@ class CrossReplicaOptimizer(Wrapper):
         super().__init__(opt, name)
 
     def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
-        apply(map_gradients(lambda grad, _: cross_replica_mean(grad), pairs))
+        with instructing(sum_replicas=False):  # A strategy must not reduce them a second time.
+            apply(map_gradients(lambda grad, _: cross_replica_mean(grad), pairs))
+
+
+class ShardedOptimizer(Wrapper):
+    """Changes nothing, since a gradient is always computed on the shard of its forward pass."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer, "ShardedOptimizer")
 
 
 class MapGradientOptimizer(Wrapper):
