@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import contextvars
 import itertools
 import math
 import operator
@@ -21,6 +22,8 @@ from ipu_ops.feeds.streams import Stream
 
 # TensorFlow takes the number of cores, which would make the order depend on the machine.
 _DEFAULT_CYCLE_LENGTH = 4
+
+_make_iterator = contextvars.ContextVar[Callable[["Dataset"], Any] | None]("iterator", default=None)
 
 
 class Dataset:
@@ -282,7 +285,8 @@ class Dataset:
         What a function or an untyped generator produces is learnt from its first element. If there
         is none, the function is called once on zeros.
         """
-        with jax.core.eval_context():  # The function may use `jnp`, and the caller may be tracing.
+        # The function may use `jnp` or read a dataset, and the caller may be tracing.
+        with jax.core.eval_context(), iterating_with(None):
             return self._plan.infer().nest()
 
     def cardinality(self) -> int:
@@ -293,12 +297,13 @@ class Dataset:
         return -1 if length == math.inf else -2
 
     def as_numpy_iterator(self) -> Iterator[Nest]:
-        """The same as `iter(dataset)`."""
-        return iter(self)
+        """Starts a new pass on the host. The arrays are copies that the caller may change."""
+        return _elements(self._plan.start())
 
     def __iter__(self) -> Iterator[Nest]:
-        """Starts a new pass. The arrays are copies that the caller may keep or change."""
-        return _elements(self._plan.start())
+        """`as_numpy_iterator()`, except that in an `IPUStrategy`'s scope it makes an infeed."""
+        make = _make_iterator.get()
+        return make(self) if make else self.as_numpy_iterator()
 
     def __len__(self) -> int:
         if (length := self.cardinality()) < 0:
@@ -313,9 +318,24 @@ class Dataset:
         return f"<Dataset of {declared.nest()!r}>" if declared else "<Dataset>"
 
 
+@contextlib.contextmanager
+def iterating_with(make: Callable[[Dataset], Any] | None) -> Iterator[None]:
+    """Makes `iter(dataset)` return `make(dataset)`, or with `None` an ordinary iterator."""
+    token = _make_iterator.set(make)
+    try:
+        yield
+    finally:
+        _make_iterator.reset(token)
+
+
 def _elements(blocks: Stream) -> Iterator[Nest]:
+    def pull() -> Block | None:
+        with iterating_with(None):  # A generator or a mapped function may read another dataset.
+            return next(blocks, None)
+
     with contextlib.closing(blocks):
-        yield from streams.elements(blocks)
+        while (block := pull()) is not None:
+            yield from block.elements()
 
 
 def _batched(plan: Plan, size: int, drop_remainder: bool) -> Dataset:

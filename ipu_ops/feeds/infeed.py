@@ -11,7 +11,7 @@ from ipu_ops import errors
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher, check_source
 from ipu_ops.lowering.primitives import dequeue_p
-from ipu_ops.program.frames import Feed, current_frame, require_frame
+from ipu_ops.program.frames import Feed, current_frame
 from ipu_ops.program.loops import spread
 from ipu_ops.program.values import Op
 
@@ -97,7 +97,12 @@ class IPUInfeedQueue:
 
     def _dequeue(self) -> Any:
         """Returns the next element, in device code."""
-        require_frame("Reading an infeed")
+        if not current_frame():
+            raise RuntimeError(
+                "Reading an infeed works only in device code, so pass it to `strategy.run` or "
+                "`repeat`. In a strategy's scope `iter(dataset)` and `for` make an infeed too. To "
+                "read a dataset on the host there, use `dataset.as_numpy_iterator()`."
+            )
         self._dequeued = True
         spec = self._reader().spec
         return dequeue(self, _QueueFeed(self, spec), spec)
@@ -127,6 +132,18 @@ class IPUInfeedQueue:
         if self._prefetcher is None:
             self._prefetcher = Prefetcher(self._dataset, **start)
         return self._prefetcher
+
+
+def started_infeed(dataset: Iterable[Any]) -> IPUInfeedQueue:
+    """What `iter(dataset)` gives in a strategy's scope."""
+    if current_frame():  # A `for` would be traced for ever, since an infeed's end is not known yet.
+        raise RuntimeError(
+            "A dataset cannot be iterated inside `strategy.run`. Pass `iter(dataset)` in as an "
+            "argument, and read it with `next` or as the `infeed_queue` of `repeat`."
+        )
+    queue = IPUInfeedQueue(dataset)
+    queue._reader()
+    return queue
 
 
 def dequeue(queue: object, feed: Feed, spec: ElementSpec) -> Any:

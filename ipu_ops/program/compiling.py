@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.devices import active_config
+from ipu_ops.devices import active_config, ipu_count, jax_devices
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
 from ipu_ops.program.frames import current_frame, require_plain_host
 from ipu_ops.program.program import Program, check_captures
@@ -93,7 +93,8 @@ def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
 
 def trace_context() -> Hashable:
     """What a trace depends on, apart from the function and its arguments."""
-    return current_store(), Identity(active_config()), current_ordinal(), current_scope()
+    machine = ipu_count(current_ordinal()), jax_devices(), active_config().allow_recompute
+    return current_store(), current_scope(), machine
 
 
 def run(program: Program[PyTreeDef], arrays: Sequence[Any]) -> Any:
@@ -121,18 +122,18 @@ class Call:
                 arrays.append(array := as_array(leaf))
                 described.append((array.shape, array.dtype))
             else:
-                described.append(_Static(leaf))
+                described.append(Static(leaf))
         check_captures(arrays)
         return cls(tree, tuple(described)), arrays
 
     def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
         def flat(*arrays: Any) -> tuple[list[Any], PyTreeDef]:
             inputs = iter(arrays)
-            leaves = (x.value if isinstance(x, _Static) else next(inputs) for x in self.leaves)
+            leaves = (x.value if isinstance(x, Static) else next(inputs) for x in self.leaves)
             args, kwargs = self.tree.unflatten(leaves)
             return flatten_results(_checked(fn(*args, **kwargs)))
 
-        types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, _Static)]
+        types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, Static)]
         return Program(flat, types, owner=owner or code_of(fn), **options)
 
 
@@ -141,14 +142,14 @@ def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:
     return jax.tree.flatten(jax.tree.map(lambda x: None if is_op(x) else as_arrays(x), results))
 
 
-class _Static(Identity):
+class Static(Identity):
     """An argument that is not an input. It is compared by value if it can be."""
 
     def __hash__(self) -> int:
         return hash(self.value) if is_hashable(self.value) else super().__hash__()
 
     def __eq__(self, other: Any) -> bool:
-        if not isinstance(other, _Static) or type(other.value) is not type(self.value):
+        if not isinstance(other, Static) or type(other.value) is not type(self.value):
             return False
         by_value = is_hashable(self.value) and is_hashable(other.value)
         return super().__eq__(other) or (by_value and self.value == other.value)

@@ -1,0 +1,155 @@
+"""`IPUStrategy`: a training loop of your own, with its steps on the device."""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import ipu_ops
+from ipu_ops import runtime
+
+
+class ReduceOp(enum.Enum):
+    """How values are combined. Wherever one is asked for, its name will do, in any case."""
+
+    SUM = "SUM"
+    MEAN = "MEAN"
+
+
+class IPUStrategy:
+    """Runs functions on all replicas of an IPU device, from eager code.
+
+    >>> from ipu_ops import Variable, VariableStore, optimizers
+    >>> strategy = IPUStrategy()
+    >>> with VariableStore(), strategy.scope():
+    ...     w, optimizer = Variable(1.0), optimizers.SGD(0.25)
+    ...     def step(target):
+    ...         optimizer.minimize((w - target) ** 2)
+    ...         return w
+    ...     [float(strategy.run(step, args=[3.0])) for _ in range(2)]
+    [2.0, 2.5]
+
+    Args:
+        ipu_device: The configured device to run on, which decides the number of replicas.
+        enable_dataset_iterators: Whether `iter(dataset)` in the scope makes an infeed.
+        cpu_device, enable_keras_extensions: Have no effect.
+    """
+
+    def __init__(
+        self,
+        ipu_device: str = "/device:IPU:0",
+        cpu_device: str = "/device:CPU:0",
+        enable_dataset_iterators: bool = True,
+        enable_keras_extensions: bool = True,
+    ) -> None:
+        if runtime.parse_device(ipu_device) is None:
+            raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
+        self._device = ipu_device
+        self._make_iterator = runtime.started_infeed if enable_dataset_iterators else None
+        self._compiled = functools.lru_cache(maxsize=128)(lambda fn: _replicated(fn.value))
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """Always 1, whatever the device has, so that code which divides a loss by it is inert."""
+        return 1
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Makes this strategy's device the default, and `iter(dataset)` an infeed."""
+        with ipu_ops.ipu_scope(self._device), runtime.iterating_with(self._make_iterator):
+            yield
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Runs `fn(*args, **kwargs)` on all replicas, each with the same arguments.
+
+        As under `ipu_ops.function`, `fn` is traced once for each set of argument shapes. Optimizers
+        in it sum their gradients over replicas, unless a `CrossReplica` wrapper is around them.
+
+        Returns:
+            Replica 0's results in `fn`'s own structure, as NumPy arrays that also have `.numpy()`.
+
+        Raises:
+            TypeError: If an argument or a result is a float64 array.
+        """
+        if not callable(fn):
+            raise TypeError(f"`fn` must be a function to run, got {type(fn).__name__}.")
+        if not isinstance(args, list | tuple):
+            raise TypeError(
+                f"`args` must be a list or tuple of `fn`'s arguments, got {type(args).__name__}. "
+                "Write `args=[x]` for a single one."
+            )
+        _refuse_float64("input", (args, kwargs))
+        with self.scope():
+            return self._compiled(runtime.Static(fn))(*args, **(kwargs or {}))
+
+    experimental_run_v2 = run
+
+    def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
+        """Returns a result of `run` as it is, or its sum or mean along `axis`.
+
+        The host has only replica 0's result. To combine replicas, call `all_reduce` inside `run`.
+        """
+        reduction = jnp.sum if _parse(reduce_op) is ReduceOp.SUM else jnp.mean
+        if axis is None:
+            return value
+        with ipu_ops.ipu_scope(self._device):
+            return _reduce_along(reduction, runtime.Static(axis), value)
+
+
+IPUStrategyV1 = IPUStrategy
+
+
+class ReplicaContext:
+    """What `get_replica_context` returns."""
+
+    def all_reduce(self, reduce_op: ReduceOp | str, value: Any) -> Any:
+        """Gives every replica the sum or mean, over all replicas, of each array in a nest."""
+        is_sum = _parse(reduce_op) is ReduceOp.SUM
+        collective = ipu_ops.cross_replica_sum if is_sum else ipu_ops.cross_replica_mean
+        return jax.tree.map(collective, runtime.as_arrays(value))
+
+
+def get_replica_context() -> ReplicaContext:
+    """The running replica's view of the others. On the host there are no others."""
+    return ReplicaContext()
+
+
+def _replicated(fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code, not to this.
+    def on_replica(*args: Any, **kwargs: Any) -> Any:
+        with runtime.instructing(sum_replicas=True):
+            results = fn(*args, **kwargs)
+        _refuse_float64("output", results)
+        return results
+
+    return ipu_ops.function(on_replica)
+
+
+@ipu_ops.function
+def _reduce_along(reduction: Callable[..., Any], axis: runtime.Static, value: Any) -> Any:
+    return jax.tree.map(lambda array: reduction(array, axis.value), value)
+
+
+def _parse(reduce_op: Any) -> ReduceOp:
+    try:
+        return ReduceOp(reduce_op.upper() if isinstance(reduce_op, str) else reduce_op)
+    except ValueError:
+        raise ValueError(f"`reduce_op` must be ReduceOp.SUM or MEAN, got {reduce_op!r}.") from None
+
+
+def _refuse_float64(side: str, nest: Any) -> None:
+    for leaf in jax.tree.leaves(nest, is_leaf=lambda x: isinstance(x, ipu_ops.Variable)):
+        if str(getattr(leaf, "dtype", "")) == "float64":
+            raise TypeError(
+                f"An {side} of `strategy.run` is float64, which an IPU does not have. Cast it "
+                "with `.astype('float32')`."
+            )
