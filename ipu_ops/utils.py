@@ -38,6 +38,7 @@ from ipu_ops.devices.functions import (
     set_report_options,
     set_serialization_options,
 )
+from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
 from ipu_ops.program.randomness import reset_ipu_seed
 
 __all__ = [
@@ -47,9 +48,11 @@ __all__ = [
     "auto_select_ipus",
     "configure_ipu_system",
     "create_ipu_config",
+    "dataset_benchmark",
     "get_ipu_config",
     "get_num_of_ipus_in_device",
     "global_variables_initializer",
+    "infeed_benchmark",
     "move_variable_initialization_to_cpu",
     "reset_ipu_configuration",
     "reset_ipu_seed",
