@@ -123,12 +123,11 @@ def test_functions_add_to_dictionaries_and_change_nothing_on_error():
     assert opts.matmuls.poplar_options == {"partialsType": "half", "a": "b"}
 
 
-def test_configuring_takes_a_snapshot_that_an_equal_configuration_keeps():
+def test_configuring_takes_a_snapshot():
     config = config_with({"auto_select_ipus": [2]})
     config.configure_ipu_system()
     active = devices.active_config()
-    config_with({"auto_select_ipus": (2,)}).configure_ipu_system()
-    assert devices.active_config() is active
+    assert active == config_with({"auto_select_ipus": (2,)})
 
     for edited in config, utils.get_ipu_config()[0]:
         edited.auto_select_ipus.append(4)

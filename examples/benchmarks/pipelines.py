@@ -91,8 +91,9 @@ def seconds(run: Callable[[], None]) -> float:
 
 
 def compare(name: str, case: Case, rounds: int) -> None:
-    schedules = [None, PipelineSchedule.Grouped, PipelineSchedule.Interleaved]
-    programs = {s: make_program(case, s) for s in schedules[: 2 if case.devices == 1 else 3]}
+    # On one device every schedule is the same program.
+    schedules = list(PipelineSchedule) if case.devices > 1 else [PipelineSchedule.Grouped]
+    programs = {schedule: make_program(case, schedule) for schedule in (None, *schedules)}
     for run in programs.values():
         run()
     turns = [{s: seconds(run) for s, run in programs.items()} for _ in range(rounds)]

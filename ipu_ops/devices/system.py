@@ -22,8 +22,7 @@ def configure(config: IPUConfig) -> None:
     global _applied
     snapshot = copy.copy(require_config(config))
     _check_applicable(snapshot)
-    # Compiled programs are tied to the active object, so an equal one must not replace it.
-    _applied = active_config() if snapshot == active_config() else snapshot
+    _applied = snapshot
 
 
 def reset() -> None:
@@ -39,8 +38,7 @@ def is_configured() -> bool:
 def active_config() -> IPUConfig:
     """The applied configuration, or a default one that means one IPU.
 
-    It is not a copy, so do not change it. It stays the same object for as long as equal
-    configurations are applied, which lets a cache test it with `is`.
+    It is not a copy, so do not change it.
     """
     return _ONE_IPU if _applied is None else _applied
 
