@@ -1,6 +1,5 @@
 """Optimizers that change the gradients on their way to another."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,7 +47,9 @@ class Wrapper(Optimizer):
         apply(pairs)
 
     def _apply_inner(self, pairs: GradsAndVars, options: dict[str, Any]) -> None:
-        apply = functools.partial(self._opt.apply_gradients, **options)
+        def apply(pairs: GradsAndVars) -> None:
+            self._opt.apply_gradients(pairs, **options)
+
         guard = current_instructions().guard
         if guard is None or isinstance(self._opt, Wrapper):
             apply(pairs)
