@@ -101,3 +101,9 @@ def test_errors():
         reset_ipu_seed(1.5)
     with pytest.raises(ValueError, match="initializer function"):
         compile(lambda: ipu_ops.Variable(draw()))
+
+
+def test_each_element_of_a_vmap_gets_its_own_key():
+    draw = jax.vmap(jax.vmap(lambda x: x + jax.random.uniform(ipu_ops.next_rng_key())))
+    results = ipu_ops.compile(lambda x: (draw(x), draw(x)), [np.zeros((3, 4))])
+    assert len(np.unique(results)) == 24

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
@@ -115,7 +116,8 @@ replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
 
-# Marks a key drawn inside one of JAX's own transformations, to catch those that repeat it.
+# Marks a key drawn inside one of JAX's own transformations, which might repeat it. `vmap` gives
+# each element its own, and a loop is refused.
 borrowed_key_p = _pure("borrowed_key", lambda counter: counter)
 
 
@@ -147,10 +149,21 @@ def _print_batched(args: Sequence[Any], _: Any, *, label: str) -> tuple[list[Any
     return print_p.bind(value, active.any(), label=label), []
 
 
+def _borrowed_key_batched(axis: Any, args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
+    def scramble(counter: Any, element: Any) -> Any:
+        key = jax.random.wrap_key_data(jnp.stack([counter, element]), impl="threefry2x32")
+        return jax.random.bits(key, dtype=np.uint32)
+
+    counters, elements = borrowed_key_p.bind(*args), jnp.arange(axis.size, dtype=np.uint32)
+    counters = batching.bdim_at_front(counters, dims[0], axis.size)
+    return jnp.vectorize(scramble)(counters, lax.broadcast_in_dim(elements, counters.shape, [0])), 0
+
+
 ad.primitive_jvps[detach_p] = _detach_jvp
 ad.deflinear2(all_reduce_p, lambda cotangent, _, **params: [all_reduce_p.bind(cotangent, **params)])
 ad.deflinear2(all_gather_p, _all_gather_transpose)
 batching.defvectorized(all_reduce_p)
+batching.fancy_primitive_batchers[borrowed_key_p] = _borrowed_key_batched
 batching.primitive_batchers[print_p] = _print_batched
 batching.primitive_batchers[all_gather_p] = lambda args, axes, *, group: (
     all_gather_p.bind(*args, group=group),
