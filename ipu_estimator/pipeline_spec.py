@@ -1,12 +1,13 @@
 """What a `model_fn` returns to run as a pipeline."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from ipu_estimator.specs import LOSS_METRIC_KEY, ModeKeys, Spec
+from ipu_estimator.specs import LOSS_METRIC_KEY, ModeKeys, Spec, check_metrics
 from ipu_ops.optimizers import GradientAccumulationReductionMethod
 from ipu_ops.runtime import PipelineOptions
 
@@ -68,6 +69,10 @@ class IPUPipelineEstimatorSpec(Spec):
             self._require(
                 "optimizer_function" if self.mode == ModeKeys.TRAIN else "eval_metrics_fn"
             )
+        if self.mode == ModeKeys.EVAL and not callable(self.eval_metrics_fn):
+            raise TypeError(
+                f"`eval_metrics_fn` must be a function, got {type(self.eval_metrics_fn).__name__}."
+            )
         if self.loss_accumulator_dtype is not None:
             np.dtype(self.loss_accumulator_dtype)  # Raises unless it is one.
         known = {field.name for field in dataclasses.fields(PipelineOptions)}
@@ -86,7 +91,8 @@ class IPUPipelineEstimatorSpec(Spec):
     def _options(self, num_shards: int) -> PipelineOptions:
         """The checked pipeline of this spec's mode."""
         self._check_shards(num_shards)
-        arguments = self.pipeline_op_kwargs | {"optimizer_function": self.optimizer_function}
+        arguments: dict[str, Any] = {"optimizer_function": self.optimizer_function}
+        arguments |= self.pipeline_op_kwargs
         if self.mode != ModeKeys.TRAIN:
             arguments = {name: x for name, x in arguments.items() if name not in _FOR_TRAINING}
         options = PipelineOptions(
@@ -116,6 +122,19 @@ class IPUPipelineEstimatorSpec(Spec):
             )
 
 
+def needs_element(options: PipelineOptions) -> bool:
+    """Whether the first stage cannot do with `inputs` alone. Its defaults stay as they are."""
+    signature, inputs = inspect.signature(options.stages[0][0]), options.inputs
+    if type(inputs) not in (list, tuple):
+        inputs = [] if inputs is None else [inputs]
+    try:
+        signature.bind(*inputs)
+    except TypeError:
+        return True
+    # `*args` and `**kwargs` would otherwise get nothing at all.
+    return not inputs and any(p.default is p.empty for p in signature.parameters.values())
+
+
 def split_loss(results: Any) -> tuple[float, dict[str, Any]]:
     """Takes the mean loss out of what an `eval_metrics_fn` returned."""
     if not isinstance(results, Mapping):
@@ -126,4 +145,5 @@ def split_loss(results: Any) -> tuple[float, dict[str, Any]]:
     loss = np.asarray(metrics.pop(LOSS_METRIC_KEY))
     if loss.dtype == object:
         raise TypeError("The 'loss' from `eval_metrics_fn` must be a plain array, not a Metric.")
+    check_metrics("the result of `eval_metrics_fn`", metrics)
     return float(loss.mean(dtype=np.float64)), metrics

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.inputs import examples_in
 from ipu_estimator.engine.outlets import Outlet
 from ipu_estimator.engine.recording import DeviceRecorder, Summary, recording
+from ipu_estimator.engine.sending import Sent, send_pipeline, send_step
 from ipu_estimator.engine.watched import watched_values
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import automatic_sharding, runtime
 from ipu_ops.runtime import Elements, ElementSpec, Keep, Prefetcher
@@ -147,53 +147,35 @@ class DeviceLoop:
                 f"`model_fn` was called for {self._mode!r} but returned {spec.mode!r}."
             )
         if isinstance(spec, IPUPipelineEstimatorSpec):
-            self._run_pipeline(spec, element)
-        elif isinstance(spec, StepSpec):
-            self._send(spec)
+            sent = self._trace_pipeline(spec, element)
+        else:
+            assert isinstance(spec, StepSpec)
+            sent = send_step(spec)
             if self._run_config.autosharding:
-                result = spec.predictions if self._mode == ModeKeys.PREDICT else spec.loss
-                automatic_sharding(
-                    self._run_config.num_shards,
-                    jax.tree.leaves(element),
-                    jax.tree.leaves(result),
-                    frozen_inference=self._mode != ModeKeys.TRAIN,
-                )
+                self._shard(spec, element)
+        self._outlets, self._host_fn = sent.outlets, sent.host_fn
         self.hooks = spec._hooks()
         self.watched = watched_values([*self.hooks, *hooks])
         if self.watched:
             self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
         self._settle_variables()
 
-    def _run_pipeline(self, spec: IPUPipelineEstimatorSpec, element: Any) -> None:
+    def _trace_pipeline(self, spec: IPUPipelineEstimatorSpec, element: Any) -> Sent:
         batch = self._micro_batch = runtime.MicroBatch(spec._options(self._run_config.num_shards))
         # A `model_fn` that was given the data may have passed it to the stages itself.
-        is_fed = not self._code.sees_data or batch.wants(element)
-        outputs, loss = batch.run_stages((element,) if is_fed else ()), None
-        if self._mode == ModeKeys.TRAIN:
-            loss = batch.optimize(outputs)
-            self._outlets["loss"] = Outlet(jnp.mean(runtime.as_array(loss, np.float32)))
-        elif not outputs:
-            raise ValueError(f"In mode {self._mode!r} the last stage must return its results.")
-        elif self._mode == ModeKeys.EVAL:
-            self._host_fn = spec.eval_metrics_fn
-            self._outlets["host"] = Outlet(outputs if isinstance(outputs, dict) else tuple(outputs))
-        else:
-            self._outlets["predictions"] = Outlet(_checked_predictions(_only_output(outputs)))
-        if batch.options.outfeed_queue is not None:
-            batch.enqueue(outputs, loss)
+        is_fed = not self._code.sees_data or needs_element(batch.options)
+        return send_pipeline(spec, batch, batch.run_stages((element,) if is_fed else ()))
 
-    def _send(self, spec: StepSpec) -> None:
-        if self._mode == ModeKeys.PREDICT:
-            self._outlets["predictions"] = Outlet(_checked_predictions(spec.predictions))
-            return
-        self._outlets["loss"] = Outlet(runtime.as_array(spec.loss, np.float32).reshape(()))
-        if self._mode == ModeKeys.EVAL and spec.eval_metric_ops:
-            metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
-            self._outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
-        if call := spec.host_call if self._mode == ModeKeys.TRAIN else spec.eval_metrics:
-            self._host_fn, arrays = call
-            each = map(runtime.as_arrays, arrays)
-            self._outlets["host"] = Outlet(arrays if isinstance(arrays, dict) else tuple(each))
+    def _shard(self, spec: StepSpec, element: Any) -> None:
+        result = spec.predictions if self._mode == ModeKeys.PREDICT else spec.loss
+        data = jax.tree.leaves(element)
+        computed = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.core.Tracer)]
+        automatic_sharding(
+            self._run_config.num_shards,
+            data,
+            computed or data,  # Constant results leave nothing to cut.
+            frozen_inference=self._mode != ModeKeys.TRAIN,
+        )
 
     def _settle_variables(self) -> None:
         frame = runtime.require_frame("A step")
@@ -225,33 +207,3 @@ class DeviceLoop:
                 f"The model trains on {self.replicas} replicas with no cross-replica sum or mean, "
                 "so each would learn its own weights. Wrap the optimizer in CrossReplicaOptimizer."
             )
-
-
-def _only_output(outputs: Any) -> Any:
-    if isinstance(outputs, dict):
-        return outputs
-    if len(outputs) != 1:
-        raise ValueError(
-            f"In prediction the last stage must return one array or a dict, got {len(outputs)} "
-            "outputs."
-        )
-    return outputs[0]
-
-
-def _checked_predictions(predictions: Any) -> Any:
-    arrays = runtime.as_arrays(
-        dict(predictions) if isinstance(predictions, Mapping) else predictions
-    )
-    parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
-    if not parts or not jax.tree_util.all_leaves(parts):
-        raise ValueError(
-            "`predictions` must be an array or a non-empty dict of arrays, got "
-            f"{jax.tree.structure(arrays)}."
-        )
-    return arrays
-
-
-def _summable(state: Any) -> Any:
-    array = jnp.asarray(state)
-    wide = jnp.float32 if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.int32
-    return array.astype(jnp.promote_types(array.dtype, wide))

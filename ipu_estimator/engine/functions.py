@@ -78,8 +78,8 @@ class UserCode:
         spec = self.model_fn(**data, **self._context(mode, wanted))
         if not isinstance(spec, Spec):
             raise ValueError(
-                "`model_fn` must return an EstimatorSpec, an IPUEstimatorSpec or an "
-                f"IPUPipelineEstimatorSpec, but returned {type(spec).__name__}."
+                "`model_fn` must return an EstimatorSpec or an IPUEstimatorSpec, or for a pipeline "
+                f"an IPUPipelineEstimatorSpec, but returned {type(spec).__name__}."
             )
         return spec
 

@@ -92,9 +92,11 @@ def _results(session: Session, outputs: Outputs) -> tuple[float, Mapping[str, Me
     arrays = without_lone_axis(outputs.values["host"], session.model.main.replicas)
     with session.active():
         metrics = fn(**arrays) if isinstance(arrays, dict) else fn(*arrays)
-    # A pipeline leaves the loss to its host function too.
-    loss, metrics = split_loss(metrics) if losses is None else (losses.mean(dtype=float), metrics)
-    check_metrics("the result of the `eval_metrics` function", metrics)
+    if losses is None:  # A pipeline leaves the loss to its host function too.
+        loss, metrics = split_loss(metrics)
+    else:
+        loss = losses.mean(dtype=float)
+        check_metrics("the result of the `eval_metrics` function", metrics)
     return loss, jax.tree.map(lambda state: np.asarray(state, np.float64), dict(metrics))
 
 

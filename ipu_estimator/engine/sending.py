@@ -1,0 +1,112 @@
+"""Sends the values of a spec to the host, from the step that is being traced."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.engine.outlets import Outlet
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
+from ipu_estimator.specs import ModeKeys, StepSpec
+from ipu_ops import runtime
+from ipu_ops.runtime import Keep, MicroBatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Sent:
+    """What one step sends.
+
+    Attributes:
+        outlets: Any of `loss`, `predictions`, `eval_metric_ops` and `host`.
+        host_fn: The function that takes the arrays from `host`.
+    """
+
+    outlets: dict[str, Outlet]
+    host_fn: Callable[..., Any] | None = None
+
+
+def send_step(spec: StepSpec) -> Sent:
+    """Sends the fields of the spec's mode."""
+    if spec.mode == ModeKeys.PREDICT:
+        return _send_predictions(spec.predictions)
+    outlets = {"loss": Outlet(runtime.as_array(spec.loss, np.float32).reshape(()))}
+    if spec.mode == ModeKeys.EVAL and spec.eval_metric_ops:
+        metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
+        outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
+    if call := spec.host_call if spec.mode == ModeKeys.TRAIN else spec.eval_metrics:
+        host_fn, arrays = call
+        return Sent(outlets | {"host": _arguments_outlet(arrays)}, host_fn)
+    return Sent(outlets)
+
+
+def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: Any) -> Sent:
+    """Sends what the spec's mode makes of the last stage's outputs."""
+    loss = None
+    if spec.mode == ModeKeys.TRAIN:
+        loss = batch.optimize(outputs)
+        sent = Sent({"loss": Outlet(jnp.mean(runtime.as_array(loss, np.float32)))})
+    elif not outputs:
+        raise ValueError(f"In mode {spec.mode!r} the last stage must return its results.")
+    elif spec.mode == ModeKeys.EVAL:
+        _check_takes(spec.eval_metrics_fn, outputs)
+        sent = Sent({"host": _arguments_outlet(outputs)}, spec.eval_metrics_fn)
+    else:
+        sent = _send_predictions(_only_output(outputs))
+    if batch.options.outfeed_queue is not None:
+        batch.enqueue(outputs, loss)
+    return sent
+
+
+def _arguments_outlet(arrays: Any) -> Outlet:
+    """A dict is a host function's keywords, and a list its positional arguments."""
+    return Outlet(arrays if isinstance(arrays, dict) else tuple(map(runtime.as_arrays, arrays)))
+
+
+def _check_takes(fn: Any, outputs: Any) -> None:
+    """Raises now, and not after a loop has been compiled and run."""
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # A built-in, such as `dict`, may have none.
+        return
+    args, keywords = ((), outputs) if isinstance(outputs, dict) else (outputs, {})
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        given = f"the keywords {list(keywords)}" if keywords else f"{len(args)} arrays"
+        raise TypeError(
+            f"`eval_metrics_fn` gets the last stage's outputs, {given}, but takes {signature}."
+        ) from error
+
+
+def _send_predictions(predictions: Any) -> Sent:
+    arrays = runtime.as_arrays(
+        dict(predictions) if isinstance(predictions, Mapping) else predictions
+    )
+    parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
+    if not parts or not jax.tree_util.all_leaves(parts):
+        raise ValueError(
+            "`predictions` must be an array or a non-empty dict of arrays, got "
+            f"{jax.tree.structure(arrays)}."
+        )
+    return Sent({"predictions": Outlet(arrays)})
+
+
+def _only_output(outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        return outputs
+    if len(outputs) != 1:
+        raise ValueError(
+            f"In prediction the last stage must return one array or a dict, got {len(outputs)} "
+            "outputs."
+        )
+    return outputs[0]
+
+
+def _summable(state: Any) -> Any:
+    array = jnp.asarray(state)
+    wide = jnp.float32 if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.int32
+    return array.astype(jnp.promote_types(array.dtype, wide))
