@@ -1,0 +1,48 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from estimator_support import scalars
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run_example(name, *args, **constants):
+        monkeypatch.setattr(sys, "argv", [name, "--model-dir", str(tmp_path), *map(str, args)])
+        main = runpy.run_path(str(EXAMPLES / name))["main"]
+        main.__globals__.update(constants)
+        main()
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_all_together_learns_and_prints_what_tensorboard_reads(run, tmp_path):
+    output = run("all_together.py")
+    assert "outfeed: 400 steps of 2 replicas" in output
+    for tag in ("loss", "active_units"):
+        printed = re.findall(rf"step (\d+): {tag} = (.*)", output)
+        np.testing.assert_allclose(np.array(printed, float), scalars(tmp_path, tag), atol=1e-4)
+    steps, losses = zip(*scalars(tmp_path, "loss"), strict=True)
+    assert steps == (0, 100, 200, 300)
+    assert losses[-1] < losses[0] / 5
+
+
+def test_the_transformer_beats_the_unigram_entropy(run):
+    smaller = {"WIDTH": 16, "HEADS": 1, "MODULES": "argparse json logging threading"}
+    output = run("pipelined_transformer.py", "--steps", 360, "--sample", 5, **smaller)
+    entropy, loss = map(float, re.findall(r"(\S+) nats per character", output))
+    assert 3 < entropy < 3.4
+    assert 1.5 < loss < entropy - 0.2
+    assert re.search(r"^sample: Return the name of the file\. If [ -~]{5}$", output, re.M)
+
+
+def test_the_transformer_wants_whole_windows(run, capsys):
+    with pytest.raises(SystemExit):
+        run("pipelined_transformer.py", "--steps", 6)
+    assert "multiple of 4, got 6" in capsys.readouterr().err
