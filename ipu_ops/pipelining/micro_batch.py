@@ -153,6 +153,8 @@ class MicroBatch:
         """Adds a loop of whole windows to the body being traced."""
         window = self.options.window
         size = window if isinstance(window, int) else None
+        if size is None:  # An empty window has no gradients, and must not update.
+            repeats, bound = jnp.where(window > 0, repeats, 0), None
 
         def body() -> tuple[list[Any], None]:
             self.run_window(traced, as_arrays(window), bound=size, drain=0)

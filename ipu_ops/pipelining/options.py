@@ -2,10 +2,9 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import jax
 
 from ipu_ops.devices import active_config
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
@@ -242,7 +241,7 @@ class PipelineOptions:
             if (per_stage := getattr(self, name)) is not None:
                 _check_type(name, per_stage, list, tuple)
                 self._check_length(name, per_stage)
-                for options in jax.tree.leaves(per_stage):
+                for options in itertools.chain(*map(_listed, per_stage)):
                     _check_type(f"each of {name}", options, PipelineStageOptions)
         update = self.weight_update_poplar_options
         _check_type("weight_update_poplar_options", update, PipelineStageOptions)

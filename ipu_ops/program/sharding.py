@@ -1,11 +1,15 @@
 """Splitting a model over the IPUs of one replica, by hand or automatically."""
 
+import bisect
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
@@ -14,7 +18,6 @@ from ipu_ops.lowering.primitives import read_p
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.loops import as_list
 
 EdgeFilter = Callable[[tuple[str, str]], bool]
 
@@ -54,7 +57,7 @@ def automatic_sharding(
     activations that the backward pass needs. If there are too few places to cut, shards stay empty.
 
     Args:
-        input_ts, loss_ts: A device value each, or a list of them.
+        input_ts, loss_ts: A device value each, or a nest of them.
         edge_filter: Gets the names of two operations, and returns true to keep the value that goes
             from the first to the second on one shard. A name is `<named scopes>/<primitive>`.
         frozen_inference: Count only the weights, since there is no backward pass.
@@ -63,13 +66,23 @@ def automatic_sharding(
     if operator.index(num_shards) < 1:
         raise ValueError(f"`num_shards` must be at least 1, got {num_shards}.")
     frame.tracing.shards = max(frame.tracing.shards, num_shards)
-    inputs = as_list(input_ts)
-    eqns, atoms = probe(frame, [*inputs, *as_list(loss_ts)])
+    inputs = _device_values("input_ts", input_ts)
+    eqns, atoms = probe(frame, [*inputs, *_device_values("loss_ts", loss_ts)])
     forward = Body([], eqns, atoms[len(inputs) :]).prune(keep_effects=False).eqns
     chain, costs = _costs(forward, atoms[: len(inputs)], activations=not frozen_inference)
     cuts = _balanced_cuts(costs, _cut_points(chain, forward, edge_filter), num_shards)
     for shard, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(chain)])):
         frame.shards |= {var: shard for eqn in chain[start:stop] for var in eqn.outvars}
+
+
+def _device_values(name: str, given: Any) -> list[Any]:
+    values = jax.tree.leaves(given)
+    if not values or not all(isinstance(value, jax.core.Tracer) for value in values):
+        raise ValueError(
+            f"`{name}` must hold values of the program, such as its inputs, an infeed's element or "
+            f"the loss, got {given!r:.80}."
+        )
+    return values
 
 
 def _costs(
@@ -96,28 +109,55 @@ def _cut_points(
     chain: Sequence[JaxprEqn], forward: Sequence[JaxprEqn], edge_filter: EdgeFilter | None
 ) -> list[int]:
     """The positions before which a cut parts neither a filtered edge nor the uses of a weight."""
-    weights = {eqn.outvars[0] for eqn in forward if eqn.primitive is read_p}
+    weights = _weights_behind(forward, chain)
     is_kept = edge_filter or (lambda _: False)
     is_open = np.ones(len(chain), bool)
     first_seen: dict[Var, int] = {}
     for position, eqn in enumerate(chain):
         for var in variables(eqn.invars):
             if var in weights:
-                is_open[first_seen.setdefault(var, position) + 1 : position + 1] = False
+                first = min(first_seen.setdefault(weight, position) for weight in weights[var])
+                is_open[first + 1 : position + 1] = False
             elif var in first_seen and is_kept((_name(chain[first_seen[var]]), _name(eqn))):
                 is_open[first_seen[var] + 1 : position + 1] = False
         first_seen |= dict.fromkeys(eqn.outvars, position)
     return [position for position in range(1, len(chain)) if is_open[position]]
 
 
+def _weights_behind(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> dict[Var, set[Var]]:
+    """Which weights each value is computed from off the chain, as a cast or a transpose is."""
+    on_chain, weights = set(map(id, chain)), dict[Var, set[Var]]()
+    for eqn in forward:
+        found = {w for var in variables(eqn.invars) for w in weights.get(var, ())}
+        # Integers are counters and the random stream, which every shard may use.
+        if eqn.primitive is read_p and _is_inexact(eqn.outvars[0]):
+            found = set(eqn.outvars)
+        if found and id(eqn) not in on_chain:
+            weights |= dict.fromkeys(eqn.outvars, found)
+    return weights
+
+
 def _balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> list[int]:
-    """Gives each shard in turn the piece that is nearest to an equal share of what remains."""
-    before, cuts = np.cumsum([0, *costs]), [0]
+    """Fills each shard in turn, up to the least size at which what remains still fits."""
+    places = [0, *points, len(costs)]
+    before = np.cumsum([0, *costs])[places].tolist()
+
+    def reach(start: int, pieces: int, size: int) -> int:
+        for _ in range(pieces):
+            start = bisect.bisect_right(before, before[start] + size) - 1
+        return start
+
+    start, cuts = 0, []
     for remaining in range(shards, 1, -1):
-        target = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / remaining
-        if later := [point for point in points if point > cuts[-1]]:
-            cuts.append(later[np.abs(before[later] - target).argmin()])
-    return cuts[1:]
+        reach_with = functools.partial(reach, start, remaining)
+        size = bisect.bisect_left(range(before[-1] + 1), len(places) - 1, key=reach_with)
+        start = reach(start, 1, size)
+        cuts.append(places[start])
+    return cuts
+
+
+def _is_inexact(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 def _nbytes(atoms: Sequence[Atom]) -> int:
