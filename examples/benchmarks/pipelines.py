@@ -131,7 +131,11 @@ def main() -> None:
         compare(name, case, rounds)
     print("\n| Case | Seconds to compile, for a count of 4 | 32 | 256 |\n|---|---|---|---|")
     for name, case in CASES.items():
-        times = (compile_seconds(case._replace(count=count)) for count in (4, 32, 256))
+        # The least of three rounds. Each changes the count a little, so that nothing is reused.
+        tries = [
+            [compile_seconds(case._replace(count=n + i)) for n in (4, 32, 256)] for i in range(3)
+        ]
+        times = np.min(tries, axis=0)
         print(f"| {name} | {' | '.join(f'{duration:.2f}' for duration in times)} |")
 
 

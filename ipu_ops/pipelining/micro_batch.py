@@ -7,7 +7,6 @@ also carries a `PipelineForm`, by which the runtime can spread it over several.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,15 +67,6 @@ class MicroBatch:
             outputs = results[0] if len(results) == 1 else _joined(results, number)
             (values, keywords), fed = _as_arguments(outputs), ()
         return outputs
-
-    def wants(self, element: Any) -> bool:
-        """Whether the first stage has arguments for an element, beyond those for `inputs`."""
-        signature = inspect.signature(self.options.stages[0][0])
-        for args, keywords in spread(element), ((), {}):
-            with contextlib.suppress(TypeError):
-                signature.bind(*as_list(self.options.inputs), *args, **keywords)
-                return bool(args or keywords)
-        return True
 
     def optimize(self, outputs: Any) -> Any:
         """Adds the gradients to the buffers, traces the update, and returns the loss."""
