@@ -147,7 +147,7 @@ def _parse(reduce_op: Any) -> ReduceOp:
 
 
 def _refuse_float64(side: str, nest: Any) -> None:
-    for leaf in jax.tree.leaves(nest, is_leaf=lambda x: isinstance(x, ipu_ops.Variable)):
+    for leaf in jax.tree.leaves(nest, is_leaf=lambda x: isinstance(x, ipu_ops.Variable | Iterator)):
         if str(getattr(leaf, "dtype", "")) == "float64":
             raise TypeError(
                 f"An {side} of `strategy.run` is float64, which an IPU does not have. Cast it "

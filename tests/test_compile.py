@@ -226,3 +226,10 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 assert len(jax.devices("cpu")) == 3
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_a_function_refuses_an_iterator_that_it_would_read_only_once():
+    with pytest.raises(TypeError, match="host iterator"):
+        ipu_ops.function(next)(iter([1.0, 2.0]))
+    infeed, take = ipu_ops.IPUInfeedQueue([1.0, 2.0]), ipu_ops.function(lambda queue: next(queue))
+    assert [take(infeed), take(infeed)] == [1, 2]

@@ -173,3 +173,8 @@ def test_stages_on_two_devices_must_not_read_one_infeed():
     infeed = ipu_ops.IPUInfeedQueue(ipu_ops.Dataset.range(9))
     with pytest.raises(errors.UnimplementedError, match="read one infeed"):
         ipu_ops.pipeline([stage, stage], 2, inputs=[0], outfeed_queue=IPUOutfeedQueue())
+
+
+def test_a_repeat_count_in_the_place_of_the_dtype_is_named():
+    with pytest.raises(TypeError, match="gradient_accumulation_dtype"):
+        ipu_ops.pipeline([abs, abs], 4, 2)

@@ -172,7 +172,8 @@ class MicroBatch:
                     None,
                     None,
                     f"Stage {first} on shard {home} and stage {stage} on shard {shard} both use "
-                    f"{cell.label}. Put them on one shard with `device_mapping`.",
+                    f"{cell.label}. Put them on one shard with `device_mapping`. If a stage calls "
+                    "an optimizer, leave that to `optimizer_function`.",
                 )
 
     def _held(self, value: Any) -> Any:

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ipu_ops.devices import active_config
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
 from ipu_ops.lowering.schedule import PipelineForm, PipelineSchedule, Recompute
@@ -134,6 +136,9 @@ class PipelineOptions:
                 "`optimizer_function` must be a function that returns an OptimizerFunctionOutput, "
                 f"got {self.optimizer_function!r:.80}."
             )
+        for name in ("gradient_accumulation_dtype", "accumulate_outfeed_dtype"):
+            if not callable(dtype := getattr(self, name)):
+                _check_type(name, dtype, np.dtype, str)
         self._check_serialization()
         self._check_outfeed()
         self._check_hints()

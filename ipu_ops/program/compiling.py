@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -71,7 +71,11 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
     """
     _check_callable(fn)
-    program_for = functools.lru_cache(maxsize=128)(lambda call, _context: call.trace(fn))
+
+    @functools.lru_cache(maxsize=128)
+    def program_for(call: Call, _context: Hashable) -> Any:
+        _refuse_host_iterators(call)
+        return call.trace(fn)
 
     @functools.wraps(fn)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -113,7 +117,7 @@ class Call:
         """Returns the description, and the arrays."""
         require_plain_host("run a program")
         leaves, tree = jax.tree.flatten(
-            (args, kwargs), is_leaf=lambda x: isinstance(x, Variable) or is_array_data(x)
+            (args, kwargs), is_leaf=lambda x: isinstance(x, Variable | Iterator) or is_array_data(x)
         )
         arrays: list[Any] = []
         described: list[Any] = []
@@ -160,6 +164,17 @@ def _is_input(leaf: Any) -> bool:
         return True
     is_data = isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__")
     return is_data and not isinstance(leaf, bool | Variable | Op | enum.Enum | type)
+
+
+def _refuse_host_iterators(call: Call) -> None:
+    for value in (leaf.value for leaf in call.leaves if isinstance(leaf, Static)):
+        is_queue = hasattr(value, "_dequeue") or hasattr(value, "enqueue")
+        if isinstance(value, Iterator) and not is_queue:
+            raise TypeError(
+                f"An argument is a host iterator ({type(value).__name__}), which would be read "
+                "only once, while tracing. Pass `next(iterator)`, or an infeed: "
+                "`IPUInfeedQueue(data)`, or `iter(dataset)` inside `strategy.scope()`."
+            )
 
 
 def _check_callable(fn: Any) -> None:
