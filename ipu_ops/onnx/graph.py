@@ -1,0 +1,245 @@
+"""Runs a graph's nodes as JAX operations, folding constants on the host."""
+
+import functools
+import graphlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from onnx import defs, helper
+
+from ipu_ops import errors
+from ipu_ops.onnx import operators  # noqa: F401 (it fills the registry)
+from ipu_ops.onnx.node import Node, attribute_value
+from ipu_ops.onnx.registry import Operator, find_operator
+from ipu_ops.program.frames import on_host
+
+Values = MutableMapping[str, Any]
+Opsets = Mapping[str, int]
+
+
+def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+class Graph:
+    """A graph, a subgraph or the body of a function, checked and put in order.
+
+    A value that is a NumPy array is a constant. So the arithmetic on shapes that exporters emit is
+    done while tracing, in ONNX's own types.
+
+    Attributes:
+        inputs, outputs: Their names, in order.
+        initializers: Constants by name. Those that are also inputs are defaults.
+        captured: The names that it takes from an enclosing graph.
+    """
+
+    def __init__(self, proto: onnx.GraphProto, opsets: Opsets) -> None:
+        if proto.sparse_initializer:
+            raise errors.UnimplementedError(None, None, "Sparse initializers are not supported.")
+        self.inputs = [value.name for value in proto.input]
+        self.outputs = [value.name for value in proto.output]
+        self.initializers = {t.name: onnx.numpy_helper.to_array(t) for t in proto.initializer}
+        self.steps = _in_order([Step(node, opsets) for node in proto.node])
+        made = {*self.inputs, *self.initializers, *(n for s in self.steps for n in s.proto.output)}
+        self.captured = {*self.outputs, *(name for s in self.steps for name in s.needs)} - made
+
+    def __call__(self, given: Mapping[str, Any], *, training: bool = False) -> Values:
+        """Returns every value by name. `given` has the inputs, and may replace initializers."""
+        values = {**self.initializers, **given}
+        for step in self.steps:
+            step(values, training)
+        return values
+
+    def static_values(self) -> set[str]:
+        """The names whose values, and not only whose shapes, decide some shape."""
+        found: set[str] = set()
+        for step in reversed(self.steps):
+            found |= step.static_inputs()
+            if found.intersection(step.proto.output) and step.proto.op_type not in _SHAPE_READERS:
+                found |= step.needs
+        return found
+
+
+_SHAPE_READERS = ("Shape", "Size")
+
+
+class Step:
+    """One node, with its implementation or else the function by which ONNX defines it."""
+
+    def __init__(self, proto: onnx.NodeProto, opsets: Opsets) -> None:
+        self.proto, self._opsets = proto, opsets
+        domain = _domain(proto.domain)
+        opset = opsets.get(domain, 0)
+        is_known = defs.has(proto.op_type, opset, domain)
+        self.schema = defs.get_schema(proto.op_type, opset, domain) if is_known else None
+        self._operator = find_operator(domain, proto.op_type, opset)
+        if self._operator is None and self._function_opset(opset) is None:
+            raise errors.UnimplementedError(
+                None,
+                None,
+                f"The operator {domain or 'ai.onnx'}.{proto.op_type}, version {opset}, is not "
+                f"supported (node {proto.name!r}).",
+            )
+        declared = self.schema.attributes.values() if self.schema else ()
+        defaults = (a.default_value for a in declared if a.default_value.type)
+        self._attributes = {
+            attribute.name: attribute for attribute in (*defaults, *proto.attribute)
+        }
+        values = {name: attribute_value(a) for name, a in self._attributes.items()}
+        self.graphs = {
+            k: Graph(v, opsets) for k, v in values.items() if isinstance(v, onnx.GraphProto)
+        }
+        name = proto.name or next(iter(proto.output), "")
+        self._node = functools.partial(
+            Node, proto.op_type, name, opset, values | self.graphs, len(proto.output)
+        )
+        self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
+
+    def __call__(self, values: Values, training: bool) -> None:
+        def run(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+            captured = {name: values[name] for name in graph.captured}
+            given = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), captured)
+            results = graph(given, training=training)
+            return [results[name] for name in graph.outputs]
+
+        node = self._node(training, run)
+        inputs = [values[name] if name else None for name in self.proto.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if self._operator is None:
+            body = self._function_body(node.opset, inputs)
+            results = run(body, inputs + [None] * len(body.inputs))
+        else:
+            with jax.named_scope(node.op_type):
+                results = self._apply(self._operator, node, inputs)
+        for position, name in enumerate(self.proto.output):
+            if name:
+                if position >= len(results):
+                    raise node.unsupported(f"output {position}")
+                values[name] = results[position]
+
+    def static_inputs(self) -> set[str]:
+        """The inputs that must be constants. For a function, all that have no derivative."""
+        if self._operator is not None:
+            positions = self._operator.static
+        else:
+            assert self.schema is not None
+            fixed = defs.OpSchema.DifferentiationCategory.NonDifferentiable
+            formals = enumerate(self.schema.inputs)
+            positions = [i for i, p in formals if i and p.differentiation_category == fixed]
+        inner = (graph.static_values() & graph.captured for graph in self.graphs.values())
+        return {name for i, name in enumerate(self.proto.input) if i in positions}.union(*inner)
+
+    def _apply(self, op: Operator, node: Node, inputs: list[Any]) -> list[Any]:
+        for position in op.static:
+            if position < len(inputs) and not _is_constant(inputs[position]):
+                raise node.unsupported(
+                    f"the input {self.proto.input[position]!r} computed at run time. It decides a "
+                    "shape, so it must follow from initializers and from the shapes of other values"
+                )
+        if op.folds and all(map(_is_constant, inputs)):
+            with on_host(), jax.enable_x64(True):
+                return jax.tree.map(np.asarray, _call(op, node, inputs))
+        kept = (x if i in op.static or x is None else _narrowed(x) for i, x in enumerate(inputs))
+        return _call(op, node, list(kept))
+
+    def _function_opset(self, opset: int) -> int | None:
+        versions = self.schema.all_function_opset_versions if self.schema else ()
+        return max((version for version in versions if version <= opset), default=None)
+
+    def _function_body(self, opset: int, inputs: Sequence[Any]) -> Graph:
+        schema, version = self.schema, self._function_opset(opset)
+        assert schema is not None
+        if version in schema.function_opset_versions:
+            data = schema.get_function_with_opset_version(version)
+        else:
+            padded = [*inputs, *[None] * (len(self.proto.input) - len(inputs))]
+            types = [_type_of(value).SerializeToString() for value in padded]
+            proto = self.proto.SerializeToString()
+            data = schema.get_context_dependent_function_with_opset_version(version, proto, types)
+        function = onnx.FunctionProto.FromString(data)
+        if not function.node:
+            raise self._node().unsupported("these attributes and inputs")
+        for node in _all_nodes(function.node):
+            _fill_in(node, self._attributes)
+        names = (
+            list(map(helper.make_empty_tensor_value_info, n))
+            for n in (function.input, function.output)
+        )
+        graph = helper.make_graph(function.node, function.name, *names)
+        made = {name for node in function.node for name in node.output} | set(function.input)
+        for output in graph.output:  # A function may leave out an output that the node skips.
+            output.name = output.name if output.name in made else function.input[0]
+        return Graph(graph, {**self._opsets, **opsets_of(function.opset_import)})
+
+
+def _call(op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    try:
+        results = op.fn(node, *inputs)
+    except (TypeError, ValueError, IndexError) as error:
+        given = ", ".join("none" if x is None else f"{x.dtype}{list(x.shape)}" for x in inputs)
+        raise node.invalid(f"it cannot take the inputs {given} ({error})") from error
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _is_constant(value: Any) -> bool:
+    return value is None or isinstance(value, np.ndarray)
+
+
+def _narrowed(value: Any) -> Any:
+    """A constant in a type that JAX has. Extreme values, which stand for "no limit", saturate."""
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if dtype == value.dtype:
+        return value
+    if jnp.issubdtype(dtype, jnp.integer):
+        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtype)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g.node)
+
+
+def _fill_in(node: onnx.NodeProto, callers: Mapping[str, onnx.AttributeProto]) -> None:
+    """Replaces the attributes that refer to those of a function's caller."""
+    for attribute in list(node.attribute):
+        if not (reference := attribute.ref_attr_name):
+            continue
+        if reference in callers:
+            name = attribute.name
+            attribute.CopyFrom(callers[reference])
+            attribute.name = name
+        else:
+            node.attribute.remove(attribute)
+
+
+def _in_order(steps: list[Step]) -> list[Step]:
+    """Keeps an order that works, as ONNX requires of a file, and otherwise finds one."""
+    makers = {name: i for i, step in enumerate(steps) for name in step.proto.output if name}
+    sources = {i: {makers[n] for n in step.needs if n in makers} for i, step in enumerate(steps)}
+    if all(source < i for i, earlier in sources.items() for source in earlier):
+        return steps
+    try:
+        return [steps[i] for i in graphlib.TopologicalSorter(sources).static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(repr(steps[i].proto.output[0]) for i in error.args[1])
+        raise errors.InvalidArgumentError(None, None, f"The graph has a cycle: {cycle}.") from None

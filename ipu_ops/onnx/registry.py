@@ -1,0 +1,49 @@
+"""The table of operators, by domain, type and opset."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """One implementation. See `operator`."""
+
+    fn: Callable[..., Any]
+    since: int
+    static: Collection[int]
+    folds: bool
+
+
+_operators: dict[tuple[str, str], list[Operator]] = defaultdict(list)
+
+
+def operator(
+    *types: str, since: int = 1, static: Collection[int] = (), folds: bool = True, domain: str = ""
+) -> Callable[[F], F]:
+    """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.
+
+    An input that is skipped is `None`, and trailing ones are not passed. An input is a NumPy array
+    if it is a constant, and else a JAX array.
+
+    Args:
+        since: The first opset that it serves. It serves those up to the next registration.
+        static: The positions of inputs that decide shapes. They must be constants, and arrive as
+            NumPy arrays of their ONNX type, even where JAX has no 64-bit types.
+        folds: Whether to compute it on the host when all its inputs are constants.
+    """
+
+    def register(fn: F) -> F:
+        for op_type in types:
+            _operators[domain, op_type].append(Operator(fn, since, static, folds))
+        return fn
+
+    return register
+
+
+def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
+    candidates = (op for op in _operators.get((domain, op_type), ()) if op.since <= opset)
+    return max(candidates, key=lambda op: op.since, default=None)
