@@ -1,0 +1,45 @@
+"""Products of matrices, and determinants."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators.elementwise import check_same_type
+from ipu_ops.onnx.registry import operator
+
+
+@operator("MatMul")
+def matmul(node: Node, a: Any, b: Any) -> jax.Array:
+    check_same_type(node, a, b)
+    return jnp.matmul(a, b)
+
+
+@operator("Gemm")
+def gemm(node: Node, a: Any, b: Any, c: Any = None) -> jax.Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise node.invalid(f"A and B must be matrices, not {list(a.shape)} and {list(b.shape)}")
+    y = _scaled(
+        matmul(node, a.T if node["transA"] else a, b.T if node["transB"] else b), node["alpha"]
+    )
+    if c is not None and node["beta"] != 0:
+        y += _scaled(jnp.broadcast_to(c, y.shape), node["beta"])
+    return y.astype(a.dtype)
+
+
+@operator("Einsum")
+def einsum(node: Node, *operands: Any) -> jax.Array:
+    check_same_type(node, *operands)
+    return jnp.einsum(node["equation"].replace(" ", ""), *operands).astype(operands[0].dtype)
+
+
+@operator("Det")
+def det(node: Node, x: Any) -> jax.Array:
+    wide = jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))  # LAPACK has no halves.
+    return jnp.linalg.det(wide).astype(x.dtype)
+
+
+def _scaled(x: jax.Array, factor: float) -> jax.Array:
+    """A factor of one leaves integers exact."""
+    return x if factor == 1 else factor * x
