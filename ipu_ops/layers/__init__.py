@@ -1,4 +1,4 @@
-"""Layers: any Flax module, and Keras' common ones."""
+"""Layers: any Flax module or ONNX model, and Keras' common ones."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ipu_ops.layers.basic import Dense, Dropout, Embedding, Flatten
     from ipu_ops.layers.images import AveragePooling2D, Conv2D, MaxPooling2D
     from ipu_ops.layers.normalization import BatchNormalization, LayerNormalization
+    from ipu_ops.layers.onnx_layer import Onnx as Onnx
     from ipu_ops.layers.recurrent import GRU, LSTM
 
 __all__ = [
@@ -28,6 +29,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "Onnx":  # It needs an extra, so `import *` leaves it out.
+        return importlib.import_module(f"{__name__}.onnx_layer").Onnx
     # These files import Flax, which is slow, so they wait until a layer is asked for.
     if name in __all__:
         for file in ("basic", "images", "normalization", "recurrent"):

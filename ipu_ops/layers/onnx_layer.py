@@ -1,0 +1,207 @@
+"""An ONNX model as a layer whose weights live in variables."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+import ipu_ops.onnx  # noqa: F401 (before `onnx`, to say how to install that if it is missing)
+
+# isort: split
+import onnx
+
+from ipu_ops import errors
+from ipu_ops.onnx.graph import Graph, Step, opsets_of
+from ipu_ops.onnx.loading import ModelSource, load_model
+from ipu_ops.onnx.node import device_dtype
+from ipu_ops.program.store import Name
+from ipu_ops.program.values import as_array
+from ipu_ops.program.variables import Variable, declare
+
+
+class Onnx:
+    """Runs an ONNX model, keeping its weights and batch statistics in variables.
+
+    The variables are named after the model's initializers, and made on the first call.
+
+    >>> model = onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 21]>
+    ...     scale (float[N] x) => (float[N] y) <float w = {3}> { y = Mul(x, w) }
+    ... ''')
+    >>> from ipu_ops import VariableStore
+    >>> with VariableStore():
+    ...     layer = Onnx(model, name="net")
+    ...     print(layer([1, 2]), layer.variables)
+    [3. 6.] [<Variable 'net/w' float32[]>]
+
+    Args:
+        model: A path, a serialised model or an `onnx.ModelProto`, which is never changed.
+        name: The prefix of its variables. The default is `onnx`.
+    """
+
+    def __init__(self, model: ModelSource, name: str | None = None) -> None:
+        proto = load_model(model)
+        graph = self._graph = Graph(proto.graph, opsets_of(proto.opset_import))
+        self._inputs = {
+            value.name: _Input(value)
+            for value in proto.graph.input
+            if value.name not in graph.initializers
+        }
+        self._static = graph.static_values()
+        self._is_trainable = _weights(graph, self._static)
+        self._name = Name("onnx", name)
+        self._variables: dict[str, Variable] = {}
+
+    @property
+    def name(self) -> str:
+        return str(self._name)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The weights and statistics. There are none before the first call."""
+        return list(self._variables.values())
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.trainable]
+
+    def __call__(self, /, *inputs: Any, training: bool = False, **inputs_by_name: Any) -> Any:
+        """Returns the model's only output, or else a dict of its outputs by name.
+
+        Args:
+            *inputs, **inputs_by_name: The graph's inputs, other than those with an initializer.
+            training: Whether to store new batch statistics, and to apply dropout where the model
+                does not say.
+        """
+        given = {
+            name: self._inputs[name].convert(value, is_static=name in self._static)
+            for name, value in self._bind(inputs, inputs_by_name).items()
+        }
+        self._variables = {name: self._declare(name) for name in self._is_trainable}
+        weights = {name: jnp.asarray(variable) for name, variable in self._variables.items()}
+        with jax.named_scope(self.name):
+            values = self._graph(given | weights, training=bool(training))
+        if training:
+            for old, new in _statistics(self._graph):
+                if new and old in self._variables:
+                    self._variables[old].assign(values[new])
+        outputs = {name: jnp.asarray(as_array(values[name])) for name in self._graph.outputs}
+        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+    def _bind(self, inputs: Sequence[Any], by_name: dict[str, Any]) -> dict[str, Any]:
+        names = list(self._inputs)
+        bound = dict(zip(names, inputs, strict=False))
+        if len(inputs) > len(names):
+            problem = f"got {len(inputs)} by position"
+        elif unknown := [name for name in by_name if name not in names]:
+            problem = f"got the unknown {unknown}"
+        elif twice := [name for name in by_name if name in bound]:
+            problem = f"got {twice} both by position and by name"
+        elif missing := [name for name in names if name not in bound | by_name]:
+            problem = f"did not get {missing}"
+        else:
+            return bound | by_name
+        raise TypeError(f"Layer {self.name!r} takes the inputs {names}, but {problem}.")
+
+    def _declare(self, name: str) -> Variable:
+        value = self._graph.initializers[name]
+        aval = ShapedArray(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+        start = aval, lambda: np.array(value, aval.dtype)
+        return declare(f"{self.name}/{name}", start, trainable=self._is_trainable[name], maker=self)
+
+
+class _Input:
+    """What a graph declares about one of its inputs."""
+
+    def __init__(self, value: onnx.ValueInfoProto) -> None:
+        tensor = value.type.tensor_type
+        if not tensor.elem_type:
+            raise errors.UnimplementedError(
+                None, None, f"The input {value.name!r} is not a tensor with an element type."
+            )
+        device_dtype(tensor.elem_type)  # It refuses strings.
+        self._name = value.name
+        self._dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        # Some exporters write -1 for a size that is free.
+        dims = [
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+            for dim in tensor.shape.dim
+        ]
+        self._dims = dims if tensor.HasField("shape") else None
+
+    def convert(self, value: Any, *, is_static: bool) -> Any:
+        """Gives a JAX array, or a constant if the value decides a shape and is known already."""
+        try:
+            if is_static and not any(
+                isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
+            ):
+                array = np.asarray(value).astype(self._dtype)
+            else:
+                array = jnp.asarray(as_array(value, self._dtype))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"The input {self._name!r} must be {self._dtype}. {error}") from error
+        self._check_shape(array.shape)
+        return array
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if self._dims is None:
+            return
+        pairs = zip(self._dims, shape, strict=False)
+        if len(shape) != len(self._dims) or any(isinstance(d, int) and d != n for d, n in pairs):
+            wanted = ", ".join(str(dim) or "?" for dim in self._dims)
+            raise ValueError(
+                f"The input {self._name!r} must have shape [{wanted}], but has {list(shape)}."
+            )
+
+
+def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
+    """The initializers that become variables, and whether each is trainable."""
+    statistics = {old for old, _ in _statistics(graph)}
+    differentiable = _differentiable(graph)
+    return {
+        name: name not in statistics and name in differentiable
+        for name, value in graph.initializers.items()
+        if jnp.issubdtype(value.dtype, jnp.floating)
+        and name not in static
+        and (name in differentiable or name in statistics)
+    }
+
+
+def _statistics(graph: Graph) -> Iterator[tuple[str, str]]:
+    """Each running mean and variance, with the name of its new value if this graph has one."""
+    copies: dict[str, str] = {}  # Exporters store equal initializers once, and copy them.
+    for step in graph.steps:
+        node = step.proto
+        if node.op_type == "Identity":
+            copies[node.output[0]] = copies.get(node.input[0], node.input[0])
+        elif node.op_type == "BatchNormalization":
+            for old, new in zip(node.input[3:], [*node.output[1:], "", ""], strict=False):
+                yield (copies[old], "") if old in copies else (old, new)
+        for inner in step.graphs.values():
+            yield from ((copies.get(old, old), "") for old, _ in _statistics(inner))
+
+
+def _differentiable(graph: Graph) -> set[str]:
+    """The names that are outputs, or have a use that ONNX does not mark as non-differentiable."""
+    found = set(graph.outputs)
+    for step in reversed(graph.steps):
+        if step.proto.op_type != "Identity" or step.proto.output[0] in found:
+            fixed = _fixed_positions(step)
+            found.update(name for i, name in enumerate(step.proto.input) if i not in fixed)
+        for inner in step.graphs.values():
+            found |= _differentiable(inner) & inner.captured
+    return found
+
+
+def _fixed_positions(step: Step) -> set[int]:
+    """Schemas before opset 13 have no marks, so those of the newest apply too, by input name."""
+    if step.schema is None:
+        return set()
+    newest = onnx.defs.get_schema(step.schema.name, domain=step.schema.domain)
+    mark = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
+    formals = (*step.schema.inputs, *newest.inputs)
+    fixed = {formal.name for formal in formals if formal.differentiation_category == mark}
+    return {i for i, formal in enumerate(step.schema.inputs) if formal.name in fixed}

@@ -1,0 +1,145 @@
+"""Reads an ONNX model into one checked, self-contained message."""
+
+import math
+import os
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError, Message
+
+from ipu_ops import errors
+
+ModelSource: TypeAlias = bytes | str | os.PathLike[str] | onnx.ModelProto
+
+
+def load_model(model: ModelSource) -> onnx.ModelProto:
+    """Returns a new message, with its local functions inlined and its external data read in.
+
+    External data must be inside the model's folder once links are followed, or else be named by an
+    absolute path.
+
+    Args:
+        model: A serialised model, the path of one, or a message, which is not changed.
+    """
+    proto, folder = _parse(model)
+    if proto.functions:  # First, since the inliner cannot take more than 2 GB.
+        proto = _inlined(proto)
+    _check_sources(proto.graph, frozenset())
+    for tensor in _tensors(proto):
+        _complete(tensor, folder)
+    return proto
+
+
+def _invalid(message: str) -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(None, None, message)
+
+
+def _parse(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+    proto, folder, origin = onnx.ModelProto(), None, "The data given"
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        if not os.path.isfile(path):
+            raise errors.NotFoundError(None, None, f"There is no ONNX file at {str(path)!r:.300}.")
+        model, folder, origin = path.read_bytes(), path.parent.resolve(), f"The file {str(path)!r}"
+    if isinstance(model, onnx.ModelProto):
+        proto.CopyFrom(model)
+    elif isinstance(model, bytes | bytearray | memoryview):
+        try:
+            proto.ParseFromString(bytes(model))
+        except DecodeError as error:
+            raise _invalid(f"{origin} is not an ONNX model, or is cut short.") from error
+    else:
+        raise TypeError(f"Expected bytes, a path or an `onnx.ModelProto`, got {model!r:.80}.")
+    if not (proto.HasField("graph") and proto.opset_import):
+        missing = "opset" if proto.HasField("graph") else "graph"
+        raise _invalid(f"{origin} is not an ONNX model, or is empty or cut short: no {missing}.")
+    return proto, folder
+
+
+def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(proto, convert_version=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise _invalid(f"The model's local functions cannot be inlined: {error}") from error
+
+
+def _check_sources(graph: onnx.GraphProto, outer: Set[str]) -> None:
+    known = {"", *outer, *(value.name for value in graph.input)}
+    known.update(tensor.name for tensor in graph.initializer)
+    known.update(tensor.values.name for tensor in graph.sparse_initializer)
+    known.update(name for node in graph.node for name in node.output)
+    readers = {value.name: f"an output of the graph {graph.name!r}" for value in graph.output}
+    for node in graph.node:
+        readers |= dict.fromkeys(node.input, f"an input of the {node.op_type} node {node.name!r}")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _check_sources(attribute.g, known)
+    for name, reader in readers.items():
+        if name not in known:
+            raise _invalid(f"No input, initializer or node produces {name!r}, which is {reader}.")
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """The tensors at any depth: initializers, attributes, and those of subgraphs."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _tensors(child)
+
+
+def _complete(tensor: onnx.TensorProto, folder: Path | None) -> None:
+    """Moves a tensor's data into it, and checks that the data fills its shape."""
+    try:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = _external_data(tensor, folder)
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+        onnx.numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise _invalid(
+            f"The tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: {error}."
+        ) from error
+
+
+def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _data_file(tensor.name, entries.get("location", ""), folder)
+    offset = int(entries.get("offset", 0))
+    available = path.stat().st_size - offset
+    # Types of less than a byte are packed, so for them this is only an upper bound.
+    itemsize = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    most = math.prod(tensor.dims) * itemsize
+    length = int(entries.get("length", min(most, available) if itemsize == 1 else most))
+    if offset < 0 or not 0 <= length <= available:
+        raise _invalid(
+            f"The tensor {tensor.name!r} needs {length} bytes from offset {offset} of "
+            f"{str(path)!r}, which has {available + offset}. Copy or download that file again."
+        )
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def _data_file(name: str, location: str, folder: Path | None) -> Path:
+    where = f"The tensor {name!r} keeps its data in {location!r}"
+    path = Path(location)
+    if not path.is_absolute():
+        if folder is None:
+            raise _invalid(f"{where}, beside the model's file. Pass the path of that file.")
+        path = Path(os.path.realpath(folder / path))
+        if not path.is_relative_to(folder):
+            raise _invalid(
+                f"{where}, which leads outside the model's folder {str(folder)!r}. Put the file "
+                "itself, and not a link to it, in that folder."
+            )
+    if not os.path.isfile(path):
+        raise errors.NotFoundError(
+            None, None, f"{where}, but there is no regular file at {str(path)!r}."
+        )
+    return path
