@@ -1,0 +1,92 @@
+"""The geometry that convolutions and pools share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from ipu_ops.onnx.node import Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """How a kernel slides along one axis, of length `size` without its padding."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def steps(self) -> int:
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
+
+    @property
+    def spread(self) -> int:
+        """The length that `size` steps cover, which is what a transposed operator makes."""
+        return (self.size - 1) * self.stride + self.span
+
+    def taps(self) -> np.ndarray:
+        """The position that each step reads with each element of the kernel: `[steps, kernel]`."""
+        starts = np.arange(self.steps) * self.stride - self.before
+        return np.add.outer(starts, np.arange(self.kernel) * self.dilation)
+
+    def padded_by(self, total: int, auto_pad: str) -> Self:
+        """Shares padding between the ends. Only SAME_UPPER puts an odd element last.
+
+        A negative total, which lengthens a transposed convolution, all goes at the end.
+        """
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        before = max(before, 0)
+        return dataclasses.replace(self, before=before, after=total - before)
+
+    def rounded_up(self) -> Self:
+        """Pads for a last, partial step, unless that would start beyond the input."""
+        steps = -((self.span - self.before - self.size - self.after) // self.stride) + 1
+        steps -= (steps - 1) * self.stride >= self.before + self.size
+        after = (steps - 1) * self.stride + self.span - self.before - self.size
+        return dataclasses.replace(self, after=max(after, 0))
+
+
+def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
+    """A window for each spatial axis, with only the padding that `pads` states."""
+    rank = len(sizes)
+    strides, dilations = node["strides"] or [1] * rank, node["dilations"] or [1] * rank
+    pads = node["pads"] or [0] * 2 * rank
+    for name, values in {"kernel": kernel, "strides": strides, "dilations": dilations}.items():
+        if not values or len(values) != rank or min(values) < 1:
+            raise node.invalid(
+                f"its {name} must have a positive number for each of the input's {rank} spatial "
+                f"axes, but got {values}"
+            )
+    if len(pads) != 2 * rank or min(pads) < 0:
+        raise node.invalid(f"its pads must be {2 * rank} numbers, none negative, but got {pads}")
+    if node["auto_pad"] not in (None, "", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise node.invalid(
+            f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, not {node['auto_pad']!r}"
+        )
+    if node["auto_pad"] == "VALID":
+        pads = [0] * 2 * rank
+    return list(map(Window, sizes, kernel, strides, dilations, pads[:rank], pads[rank:]))
+
+
+def pads_to_same(node: Node) -> bool:
+    return node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER")
+
+
+def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
+    """A window for each spatial axis, with the padding of `pads` or `auto_pad`."""
+    windows = stated_windows(node, sizes, kernel)
+    if pads_to_same(node):
+        return [
+            w.padded_by(max(w.span - (w.size - 1) % w.stride - 1, 0), node["auto_pad"])
+            for w in windows
+        ]
+    return windows

@@ -1,0 +1,135 @@
+"""Pools over sliding windows and whole images, and the operators that scatter windows back."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.operators._precision import root, widened
+from ipu_ops.onnx.operators._windows import Window, sliding_windows, stated_windows
+from ipu_ops.onnx.registry import operator
+
+
+@operator("MaxPool")
+def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
+    windows = _pool_windows(node, x)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    lowest = np.array(-np.inf if is_float else jnp.iinfo(x.dtype).min, x.dtype)
+    # JAX cannot differentiate a dilated `reduce_window` maximum.
+    if node.outputs == 1 and all(window.dilation == 1 for window in windows):
+        return _reduce(x, lowest, lax.max, windows)
+    positions = _argmax(x, lowest, windows)
+    y = jnp.take_along_axis(_flat(x), _flat(positions), axis=2).reshape(positions.shape)
+    sizes = x.shape[2:]
+    if node["storage_order"]:
+        transposed = np.arange(math.prod(sizes)).reshape(sizes, order="F")
+        positions = jnp.asarray(transposed.ravel(), index_dtype())[positions]
+    images = jnp.arange(math.prod(x.shape[:2]), dtype=index_dtype())
+    return y, positions + images.reshape(x.shape[:2] + (1,) * len(sizes)) * math.prod(sizes)
+
+
+@operator("AveragePool")
+def average_pool(node: Node, x: Array) -> Array:
+    windows = _pool_windows(node, x)
+    total = _reduce(widened(x), 0.0, lax.add, windows)
+    counts = []
+    # What `ceil_mode` adds to the padding is never counted.
+    for w, stated in zip(windows, _padded_windows(node, x), strict=True):
+        before, after = (stated.before, stated.after) if node["count_include_pad"] else (0, 0)
+        counts.append(((w.taps() >= -before) & (w.taps() < w.size + after)).sum(axis=1))
+    count = functools.reduce(np.multiply.outer, counts)[None, None]
+    return (total / np.maximum(count, 1).astype(total.dtype)).astype(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(node: Node, x: Array) -> Array:
+    total = _reduce(jnp.abs(widened(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
+    return root(total, node["p"]).astype(x.dtype)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(node: Node, x: Array) -> Array:
+    return jnp.max(x, range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(node: Node, x: Array) -> Array:
+    return jnp.mean(x, range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(node: Node, x: Array) -> Array:
+    total = jnp.sum(jnp.abs(widened(x)) ** node["p"], range(2, x.ndim), keepdims=True)
+    return root(total, node["p"]).astype(x.dtype)
+
+
+@operator("MaxUnpool", static=[2])
+def max_unpool(node: Node, x: Array, indices: Array, output_shape: Any = None) -> Array:
+    """Indices count the elements of the output, as those of MaxPool count its input's."""
+    windows = stated_windows(node, x.shape[2:], node["kernel_shape"])
+    inferred = [*x.shape[:2], *(w.spread - w.before - w.after for w in windows)]
+    shape = inferred if output_shape is None else output_shape.tolist()
+    zeros = jnp.zeros(math.prod(shape), x.dtype)
+    return zeros.at[jnp.ravel(indices)].set(jnp.ravel(x)).reshape(shape)
+
+
+@operator("Col2Im", static=[1, 2])
+def col2im(node: Node, x: Array, image_shape: np.ndarray, block_shape: np.ndarray) -> Array:
+    sizes = image_shape.tolist()
+    positions = _positions(stated_windows(node, sizes, block_shape.tolist()))
+    positions = positions.reshape(-1, positions.shape[-1]).T
+    if x.shape[2] != positions.shape[1]:
+        raise node.invalid(f"the image has {positions.shape[1]} blocks, but got {x.shape[2]}")
+    blocks = jnp.reshape(x, (len(x), -1, *positions.shape))
+    image = jnp.zeros((*blocks.shape[:2], math.prod(sizes)), x.dtype)
+    return image.at[:, :, positions].add(blocks, mode="drop").reshape(*blocks.shape[:2], *sizes)
+
+
+def _padded_windows(node: Node, x: Array) -> list[Window]:
+    return sliding_windows(node, x.shape[2:], node["kernel_shape"])
+
+
+def _pool_windows(node: Node, x: Array) -> list[Window]:
+    windows = [w.rounded_up() if node["ceil_mode"] else w for w in _padded_windows(node, x)]
+    if any(window.steps < 1 for window in windows):
+        raise node.invalid(
+            f"the kernel {node['kernel_shape']} does not fit in the padded input {x.shape}"
+        )
+    return windows
+
+
+def _reduce(x: Array, neutral: Any, combine: Callable, windows: Sequence[Window]) -> Array:
+    rows = [(1, 1, 1, 1, 0, 0)] * 2 + list(map(dataclasses.astuple, windows))
+    _, kernel, strides, dilations, before, after = zip(*rows, strict=True)
+    padding = list(zip(before, after, strict=True))
+    return lax.reduce_window(
+        jnp.asarray(x), neutral, combine, kernel, strides, padding, None, dilations
+    )
+
+
+def _positions(windows: Sequence[Window]) -> Array:
+    """Where each tap is in a flattened image, `[*steps, taps]`. Padding is one past its end."""
+    rank, flat, inside = len(windows), jnp.zeros((), index_dtype()), jnp.array(True)
+    for axis, window in enumerate(windows):
+        others = [i for i in range(2 * rank) if i not in (axis, rank + axis)]
+        taps = jnp.expand_dims(jnp.asarray(window.taps(), index_dtype()), others)
+        flat, inside = flat * window.size + taps, inside & (taps >= 0) & (taps < window.size)
+    return lax.collapse(jnp.where(inside, flat, math.prod(w.size for w in windows)), rank)
+
+
+def _argmax(x: Array, lowest: np.ndarray, windows: Sequence[Window]) -> Array:
+    """The position in its flattened image of each window's first maximum."""
+    positions, images = _positions(windows), _flat(lax.stop_gradient(x))
+    taps = jnp.pad(images, [(0, 0), (0, 0), (0, 1)], constant_values=lowest)[:, :, positions]
+    is_best = (taps == taps.max(axis=-1, keepdims=True)) | jnp.isnan(taps)
+    return jnp.where(is_best, positions[None, None], images.shape[2]).min(axis=-1)
+
+
+def _flat(x: Array) -> Array:
+    return lax.collapse(jnp.asarray(x), 2)
