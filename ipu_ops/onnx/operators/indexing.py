@@ -5,6 +5,7 @@ raised, reading there gives NaN (or an extreme integer) and writing there does n
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -121,6 +122,8 @@ def _write(node: Node, x: Any, coordinates: Coordinates, updates: Any) -> jax.Ar
         raise node.invalid(f"its updates have the shape {updates.shape}, where {shape} is needed")
     if reduction == "mul" and jnp.issubdtype(x.dtype, jnp.floating) and updates.size:
         return _multiply_at(x, coordinates, updates)
+    if reduction == "mean":
+        return _average_at(x, coordinates, updates).astype(x.dtype)
     at = x.at[coordinates]
     methods = {"none": at.set, "add": at.add, "mul": at.multiply, "max": at.max, "min": at.min}
     if x.dtype == bool:
@@ -128,6 +131,19 @@ def _write(node: Node, x: Any, coordinates: Coordinates, updates: Any) -> jax.Ar
     if reduction not in methods:
         raise node.unsupported(f"the reduction {reduction!r}")
     return methods[reduction](updates, mode="drop")
+
+
+def _average_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:
+    """The mean of each element and its updates. Dividing first keeps the sum from overflowing."""
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    dtype = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float else np.int32
+    counts = jnp.ones(x.shape, dtype).at[coordinates].add(1, mode="drop")
+
+    def total(part: Callable[[Any, Any], jax.Array]) -> jax.Array:
+        parts = part(updates.astype(dtype), counts[coordinates])
+        return part(x.astype(dtype), counts).at[coordinates].add(parts, mode="drop")
+
+    return total(jnp.divide) if is_float else total(jnp.floor_divide) + total(jnp.mod) // counts
 
 
 def _multiply_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:

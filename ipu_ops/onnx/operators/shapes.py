@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from onnx import helper
 
-from ipu_ops.onnx.node import Node, device_dtype
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.registry import operator
 
 
@@ -179,7 +180,7 @@ def range_(node: Node, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) 
 @operator("EyeLike", folds=False)
 def eye_like(node: Node, x: Any) -> np.ndarray:
     rows, columns = x.shape
-    dtype = device_dtype(node["dtype"]) if node["dtype"] else x.dtype
+    dtype = helper.tensor_dtype_to_np_dtype(node["dtype"]) if node["dtype"] else x.dtype
     return np.eye(rows, columns, node["k"], dtype)
 
 
