@@ -13,7 +13,7 @@ from ipu_ops.onnx.registry import operator
 
 def converted(node: Node, x: Any, dtype: np.dtype) -> jax.Array:
     """`x` as `dtype`, under the node's `saturate` and `round_mode`."""
-    if any(t.name.startswith("float6") for t in (x.dtype, dtype)):
+    if any(t.name.startswith("float6_") for t in (x.dtype, dtype)):
         raise node.unsupported("6-bit floats")
     x = jnp.asarray(x)
     if x.dtype == dtype:
