@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -17,6 +18,7 @@ def integers(dtype, *shape):
 
 
 def run(op_type, inputs, opset, outputs=1, training=False, **attributes):
+    inputs = [None if x is None else np.asarray(x) for x in inputs]
     model = one_node(op_type, inputs, opset, outputs, **attributes)
     graph = Graph(model.graph, opsets_of(model.opset_import))
     values = graph({f"x{i}": x for i, x in enumerate(inputs)}, training=training)
@@ -29,6 +31,7 @@ def case(op_type, inputs, opset, **options):
 
 X, LINE = normal(2, 4, 6, 5), normal(2, 4, 7)
 STATISTICS = [normal(4), normal(5)[:4], normal(6)[:4], np.exp(normal(7)[:4])]
+ROIS = np.float32([[0.37, 1.1, 3.9, 4.6], [2.2, 2.1, 2.6, 2.8], [-40.3, -3.2, 31.1, 60.7]])
 POOL = {"kernel_shape": [3, 2], "strides": [2, 2]}
 
 
@@ -62,6 +65,8 @@ DIFFERENTIABLE = [
     case("InstanceNormalization", [LINE, *STATISTICS[:2]], 7),
     case("LayerNormalization", [LINE, normal(4, 7), normal(7)], 17, axis=1),
     case("LpNormalization", [LINE], 7, axis=1),
+    case("GridSample", [X, normal(2, 3, 2, 2)], 16),
+    case("RoiAlign", [X, ROIS, np.int64([1, 0, 1])], 10, output_height=2, output_width=3),
     case("LRN", [X], 7, size=3, alpha=0.5),
     case("GRU", sequence(3, 1, [4, 1, 2]), 7, outputs=2, hidden_size=2, direction="reverse"),
     case(
@@ -120,8 +125,18 @@ FORWARD = [
     ),
     case("BatchNormalization", [LINE, *[np.exp(normal(4, 7))] * 4], 7, spatial=0),
     case("LpNormalization", [np.float32([[0, 0], [1, -3]])], 7, p=1),
+    case("MaxRoiPool", [X, np.c_[np.float32([1, 0, 1]), ROIS]], 7, pooled_shape=[2, 4]),
     case("Dropout", [X], 7),
-    case("Dropout", [X, np.float32(0.3), np.False_], 13, outputs=2),
+    case("GridSample", [X, normal(2, 3, 2, 2)], 16, mode="bicubic", padding_mode="reflection"),
+    case(
+        "GridSample",
+        [X, normal(2, 3, 2, 2)],
+        20,
+        mode="nearest",
+        padding_mode="border",
+        align_corners=1,
+    ),
+    case("RoiAlign", [X, ROIS, np.int64([1, 0, 1])], 16, output_height=2, mode="max"),
     case(
         "RNN",
         sequence(1, 2, [4, 1, 2]),
@@ -216,3 +231,22 @@ def test_distributions(op_type, inputs, options, dtype, mean, deviation):
     (sample,) = map(np.asarray, run(op_type, inputs, 15, **options))
     assert (sample.size, sample.dtype) == (4000, dtype)
     assert (sample.mean(), sample.std()) == pytest.approx((mean, deviation), abs=0.05)
+
+
+@pytest.mark.parametrize("mode", [np.array, jax.numpy.array], ids=["constant", "computed"])
+def test_dropout_is_the_identity_unless_its_input_says_training(mode):
+    model = one_node("Dropout", [X, np.array(0.5), np.array(False)], 13, outputs=2)
+    graph = Graph(model.graph, opsets_of(model.opset_import))
+    values = graph({"x0": X, "x1": np.array(0.5), "x2": mode(False)}, training=True)
+    np.testing.assert_array_equal(values["y0"], X)
+    assert values["y1"].all()
+
+
+def test_batch_first_layout_is_a_transpose():
+    x, w, r, bias, lengths, h = sequence(3, 2, [4, 1, 2])
+    options = {"outputs": 2, "hidden_size": 2, "direction": "bidirectional"}
+    y, final = run("GRU", [x, w, r, bias, lengths, h], 14, **options)
+    swapped = [x.swapaxes(0, 1), w, r, bias, lengths, h.swapaxes(0, 1)]
+    other_y, other_final = run("GRU", swapped, 14, layout=1, **options)
+    np.testing.assert_allclose(other_y, y.transpose(2, 0, 1, 3), atol=1e-6)
+    np.testing.assert_allclose(other_final, final.swapaxes(0, 1), atol=1e-6)

@@ -91,7 +91,7 @@ _KINDS = {
 
 @operator(*_KINDS)
 def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State:
-    bias, lengths, h, c, peepholes = *optional, *[None] * (5 - len(optional))
+    bias, lengths, h, c, peepholes = optional + (None,) * (5 - len(optional))
     kind, backwards = _KINDS[node.op_type], _RUNS_BACKWARDS.get(node["direction"])
     if backwards is None:
         raise node.invalid(f"direction must be in {[*_RUNS_BACKWARDS]}, not {node['direction']!r}")

@@ -1,0 +1,139 @@
+"""Operators that read an image at coordinates that are computed at run time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._precision import widened
+from ipu_ops.onnx.registry import operator
+
+# The pixels that are read along one axis, and the weight of each.
+Taps = tuple[Array, Array]
+
+
+@operator("GridSample")
+def grid_sample(node: Node, x: Array, grid: Array) -> Array:
+    rank = x.ndim - 2
+    if grid.ndim != x.ndim or grid.shape[-1] != rank:
+        raise node.invalid(f"the grid {grid.shape} must end in {rank} axes of {rank} coordinates")
+
+    def sample(image: Array, point: Array) -> Array:
+        # A point lists the innermost axis first.
+        taps = list(map(functools.partial(_grid_taps, node), point[::-1], image.shape[1:]))
+        patch = image[:, *jnp.ix_(*(pixels for pixels, _ in taps))]
+        weights = functools.reduce(jnp.multiply.outer, (weights for _, weights in taps))
+        return jnp.sum(patch * weights[None], range(1, rank + 1))
+
+    points = lax.collapse(widened(grid), 1, -1)
+    y = jax.vmap(jax.vmap(sample, (None, 0), 1))(jnp.asarray(x), points)
+    return y.reshape(*x.shape[:2], *grid.shape[1:-1]).astype(x.dtype)
+
+
+def _grid_taps(node: Node, coordinate: Array, size: int) -> Taps:
+    corners = node["align_corners"]
+    position = ((coordinate + 1) * (size - corners) + corners - 1) / 2
+    pixels, weights = _interpolation(node, position)
+    match node["padding_mode"]:
+        case "zeros":
+            weights = jnp.where((pixels >= 0) & (pixels < size), weights, 0)
+        case "reflection":
+            period = max(2 * (size - corners), 1)
+            pixels = jnp.minimum(pixels % period, (corners - 1 - pixels) % period)
+        case mode if mode != "border":
+            raise node.unsupported(f"the padding_mode {mode!r}")
+    return jnp.clip(pixels, 0, size - 1).astype(jnp.int32), weights
+
+
+def _interpolation(node: Node, position: Array) -> Taps:
+    low = jnp.floor(position)
+    t = position - low
+    match node["mode"]:
+        case "nearest":
+            return jnp.round(position)[None], jnp.ones(1, position.dtype)
+        case "linear" | "bilinear":
+            return jnp.stack([low, low + 1]), jnp.stack([1 - t, t])
+        case "cubic" | "bicubic":  # Keys' kernel, with a = -0.75.
+            near = [(1.25 * d - 2.25) * d * d + 1 for d in (t, 1 - t)]
+            far = [-0.75 * d * (1 - d) ** 2 for d in (t, 1 - t)]
+            return low + jnp.arange(-1, 3, dtype=low.dtype), jnp.stack([far[0], *near, far[1]])
+    raise node.unsupported(f"the mode {node['mode']!r}")
+
+
+@operator("RoiAlign")
+def roi_align(node: Node, x: Array, rois: Array, batch_indices: Array) -> Array:
+    if node["mode"] not in ("avg", "max"):
+        raise node.unsupported(f"the mode {node['mode']!r}")
+
+    def align(region: tuple[Array, Array]) -> Array:
+        (left, top, right, bottom), index = region
+        rows = _aligned_bins(node, widened(x)[index], top, bottom, node["output_height"])
+        return _aligned_bins(node, rows, left, right, node["output_width"])
+
+    regions = widened(rois) * node["spatial_scale"], jnp.asarray(batch_indices)
+    return lax.map(align, regions).astype(x.dtype)
+
+
+def _aligned_bins(node: Node, image: Array, start: Array, end: Array, bins: int) -> Array:
+    """Pools the second axis of `[channels, size, other]`, to give `[channels, other, bins]`."""
+    size = image.shape[1]
+    positions, is_sample, count = _bin_samples(node, start, end, bins, size)
+    is_inside = (positions >= -1) & (positions <= size)
+    positions = jnp.clip(positions, 0, size - 1)
+    low = jnp.floor(positions)
+    pixels = jnp.stack([low, jnp.minimum(low + 1, size - 1)]).astype(jnp.int32)
+    weights = jnp.stack([1 - (positions - low), positions - low]) * (is_inside & is_sample)[None]
+    image = image.swapaxes(1, 2)
+    if node["mode"] == "max":  # ONNX takes the greatest term of the interpolation, not its sum.
+        terms = image[:, :, pixels] * weights[None, None]
+        best = jnp.max(terms, (2, 4), initial=-jnp.inf, where=is_sample[None, None, None])
+        return jnp.where(count > 0, best, 0)
+    columns = jnp.arange(bins)[None, :, None]
+    matrix = jnp.zeros((size, bins), weights.dtype).at[pixels, columns].add(weights)
+    return image @ (matrix / jnp.maximum(count, 1)).astype(image.dtype)
+
+
+def _bin_samples(
+    node: Node, start: Array, end: Array, bins: int, size: int
+) -> tuple[Array, Array, Array]:
+    """Positions as `[bins, slots]`, which slots are in use, and the number of samples in a bin."""
+    if node["coordinate_transformation_mode"] == "half_pixel":
+        start, width = start - 0.5, (end - start) / bins
+    else:
+        width = jnp.maximum(end - start, 1) / bins
+    edges = start + width * jnp.arange(bins, dtype=width.dtype)[:, None]
+    if (slots := node["sampling_ratio"]) > 0:
+        count, first = jnp.array(slots, width.dtype), jnp.zeros_like(edges)
+    else:
+        # The count depends on the data. But samples are then over half a pixel apart, so a fixed
+        # number of slots holds all those that touch the image, and one more at each end.
+        slots, count = 2 * size + 6, jnp.ceil(width)
+        outside = jnp.floor((-1 - edges) * count / jnp.where(count > 0, width, 1)) - 1
+        first = lax.stop_gradient(jnp.maximum(jnp.minimum(outside, count - 1), 0))
+    numbers = first + jnp.arange(slots, dtype=width.dtype)[None]
+    return edges + (numbers + 0.5) * width / jnp.maximum(count, 1), numbers < count, count
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
+    height, width = node["pooled_shape"]
+
+    def pool(roi: Array) -> Array:
+        left, top, right, bottom = lax.round(roi[1:] * node["spatial_scale"]).astype(jnp.int32)
+        rows = _whole_bins(top, bottom, height, x.shape[2])
+        columns = _whole_bins(left, right, width, x.shape[3])
+        y = jnp.asarray(x)[roi[0].astype(jnp.int32)]
+        for members in (rows, columns):
+            y = jnp.where(members[None, None], y.swapaxes(1, 2)[:, :, None], -jnp.inf).max(axis=3)
+        return jnp.where(jnp.outer(rows.any(axis=1), columns.any(axis=1))[None], y, 0)
+
+    return lax.map(pool, widened(rois))
+
+
+def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:
+    """Whether each bin overlaps each pixel: `[bins, size]`."""
+    length, number = jnp.maximum(last - first + 1, 1), jnp.arange(bins)[:, None]
+    offset = jnp.arange(size)[None] - first
+    return ((offset + 1) * bins > number * length) & (offset * bins < (number + 1) * length)
