@@ -1,10 +1,11 @@
 """Reads an ONNX model into one checked, self-contained message."""
 
+import graphlib
 import math
 import os
 from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 import onnx.inliner
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ipu_ops import errors
 
+T = TypeVar("T")
 ModelSource: TypeAlias = bytes | str | os.PathLike[str] | onnx.ModelProto
 
 
@@ -28,7 +30,7 @@ def load_model(model: ModelSource) -> onnx.ModelProto:
     if proto.functions:  # First, since the inliner cannot take more than 2 GB.
         proto = _inlined(proto)
     _check_sources(proto.graph, frozenset())
-    for tensor in _tensors(proto):
+    for tensor in _find(proto, onnx.TensorProto):
         _complete(tensor, folder)
     return proto
 
@@ -41,7 +43,7 @@ def _parse(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     proto, folder, origin = onnx.ModelProto(), None, "The data given"
     if isinstance(model, str | os.PathLike):
         path = Path(model)
-        if not os.path.isfile(path):
+        if not path.is_file():
             raise errors.NotFoundError(None, None, f"There is no ONNX file at {str(path)!r:.300}.")
         model, folder, origin = path.read_bytes(), path.parent.resolve(), f"The file {str(path)!r}"
     if isinstance(model, onnx.ModelProto):
@@ -60,10 +62,32 @@ def _parse(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's inliner drops default attributes, so it gets a level of calls at a time, with them."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    order = graphlib.TopologicalSorter[tuple[str, str, str]]()
+    for key, function in functions.items():
+        order.add(key)
+        for callee in functions.keys() & set(map(_callee, _find(function, onnx.NodeProto))):
+            order.add(callee, key)
     try:
-        return onnx.inliner.inline_local_functions(proto, convert_version=True)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
+        order.prepare()
+        while level := order.get_ready():
+            for node in _find(proto.graph, onnx.NodeProto):
+                if _callee(node) in level:
+                    given = {attribute.name for attribute in node.attribute}
+                    defaults = functions[_callee(node)].attribute_proto
+                    node.attribute.extend(a for a in defaults if a.name not in given)
+            proto.ClearField("functions")
+            proto.functions.extend(functions[key] for key in level)
+            proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
+            order.done(*level)
+    except (graphlib.CycleError, RuntimeError, onnx.checker.ValidationError) as error:
         raise _invalid(f"The model's local functions cannot be inlined: {error}") from error
+    return proto
+
+
+def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
 
 
 def _check_sources(graph: onnx.GraphProto, outer: Set[str]) -> None:
@@ -82,15 +106,16 @@ def _check_sources(graph: onnx.GraphProto, outer: Set[str]) -> None:
             raise _invalid(f"No input, initializer or node produces {name!r}, which is {reader}.")
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """The tensors at any depth: initializers, attributes, and those of subgraphs."""
-    if isinstance(message, onnx.TensorProto):
+def _find(message: Any, kind: type[T]) -> Iterator[T]:
+    """The messages of one kind at any depth, so those in attributes and subgraphs too."""
+    if isinstance(message, kind):
         yield message
-        return
+    if isinstance(message, onnx.TensorProto):
+        return  # Listing its fields would copy its data.
     for field, value in message.ListFields():
         if field.message_type:
             for child in [value] if isinstance(value, Message) else value:
-                yield from _tensors(child)
+                yield from _find(child, kind)
 
 
 def _complete(tensor: onnx.TensorProto, folder: Path | None) -> None:
@@ -138,7 +163,7 @@ def _data_file(name: str, location: str, folder: Path | None) -> Path:
                 f"{where}, which leads outside the model's folder {str(folder)!r}. Put the file "
                 "itself, and not a link to it, in that folder."
             )
-    if not os.path.isfile(path):
+    if not path.is_file():
         raise errors.NotFoundError(
             None, None, f"{where}, but there is no regular file at {str(path)!r}."
         )
