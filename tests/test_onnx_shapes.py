@@ -120,6 +120,10 @@ def test_resize_coordinates(mode, transformation):
     check("Resize", inputs, 11, mode=mode, **options)
 
 
+def test_an_inexact_scale_does_not_decide_the_nearest_element():
+    check("Resize", [normal(5), None, floats(0.6)], 13, nearest_mode="floor")
+
+
 def test_resize_10_rounds_down_even_when_shrinking():
     (y,) = fold("Resize", 10, [np.arange(10), floats(0.7)], {})
     np.testing.assert_array_equal(y, [0, 1, 2, 4, 5, 7, 8])

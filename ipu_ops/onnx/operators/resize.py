@@ -27,14 +27,16 @@ class _Axis:
     def positions(self, node: Node) -> np.ndarray:
         """Where each element of the result lies in the input."""
         i, last = np.arange(self.new), self.old - 1
-        centred = (i + 0.5) / self.scale - 0.5
+        # Float32 hides the error in a scale such as 0.6, which would otherwise decide ties.
+        precision = np.float32 if node["mode"] == "nearest" else np.float64
+        centred = ((i + 0.5) / self.scale).astype(precision) - 0.5
         match node["coordinate_transformation_mode"]:
             case "asymmetric":
-                return i / self.scale
+                return (i / self.scale).astype(precision)
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return centred + (self.old - self.new / self.scale) / 2
+                return centred + (self.old - precision(self.new / self.scale)) / 2
             case "pytorch_half_pixel":
                 return centred if self.new > 1 else np.zeros(self.new)
             case "tf_half_pixel_for_nn":
@@ -118,8 +120,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def _nearest(node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: float) -> jax.Array:
     if node["nearest_mode"] not in _ROUNDINGS:
         raise node.unsupported(f"the rounding {node['nearest_mode']!r}")
-    # Float32 hides the error in a scale such as 0.6, which would otherwise decide ties.
-    rounded = _ROUNDINGS[node["nearest_mode"]](positions.astype(np.float32))
+    rounded = _ROUNDINGS[node["nearest_mode"]](positions)
     indices, repeats = rounded.astype(np.int32).clip(0, x.shape[axis] - 1), int(scale)
     if np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)  # Its gradient is a sum, where a gather's is a scatter.

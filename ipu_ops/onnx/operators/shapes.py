@@ -172,7 +172,7 @@ def range_(node: Node, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) 
     if not delta.item():
         raise node.invalid("its step is zero")
     if start.dtype.kind == "i":
-        return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+        return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
     count = math.ceil((limit.item() - start.item()) / delta.item())
     return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)
 
