@@ -24,6 +24,15 @@ def _shrink(node: Node, x: jax.Array) -> jax.Array:
     return jnp.where(x < -limit, x + bias, jnp.where(x > limit, x - bias, 0))
 
 
+def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
+    """Keeps a log-probability near zero, which `log(1 + tiny)` would round away."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    shifted = wide - jax.lax.stop_gradient(wide.max(axis, keepdims=True, initial=-jnp.inf))
+    is_top = (shifted == 0).astype(wide.dtype)
+    rest = (jnp.exp(shifted) - is_top).sum(axis, keepdims=True)
+    return (shifted - jnp.log1p(rest + (is_top.sum(axis, keepdims=True) - 1))).astype(x.dtype)
+
+
 def _hardmax(x: jax.Array, axis: int) -> jax.Array:
     return nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
 
@@ -48,7 +57,7 @@ _ACTIVATIONS: dict[str, Callable[[Node, jax.Array], jax.Array]] = {
 
 _ALONG_AN_AXIS: dict[str, Callable[..., jax.Array]] = {
     "Hardmax": _hardmax,
-    "LogSoftmax": nn.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Softmax": nn.softmax,
 }
 

@@ -22,8 +22,10 @@ def converted(node: Node, x: Any, dtype: np.dtype) -> jax.Array:
         return _power_of_two(node, x.astype(jnp.float32))
     if dtype.name.startswith("float8") and node["saturate"]:
         x = _saturated(node, x if x.dtype == np.float64 else x.astype(jnp.float32), dtype)
-    elif dtype.name in ("int4", "uint4", "int2", "uint2"):
-        x = x.astype(jnp.int32)  # So that floats wrap around, as integers do.
+    elif dtype.name in ("int4", "uint4", "int2", "uint2") and jnp.issubdtype(x.dtype, jnp.floating):
+        # Out of range, ONNX leaves the result undefined, and its own test cases expect zero.
+        x, limits = x.astype(jnp.int32), jnp.iinfo(dtype)
+        x = jnp.where((limits.min <= x) & (x <= limits.max), x, 0)
     return x.astype(dtype)
 
 

@@ -18,11 +18,11 @@ def matmul(node: Node, a: Any, b: Any) -> jax.Array:
 
 @operator("Gemm")
 def gemm(node: Node, a: Any, b: Any, c: Any = None) -> jax.Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise node.invalid(f"A and B must be matrices, not {list(a.shape)} and {list(b.shape)}")
-    y = _scaled(
-        matmul(node, a.T if node["transA"] else a, b.T if node["transB"] else b), node["alpha"]
-    )
+    if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
+        raise node.invalid(f"it takes matrices, not shapes {list(a.shape)} and {list(b.shape)}")
+    a = jnp.matrix_transpose(a) if node["transA"] and a.ndim > 1 else a
+    b = b.T if node["transB"] else b
+    y = _scaled(matmul(node, a, b), node["alpha"])
     if c is not None and node["beta"] != 0:
         y += _scaled(jnp.broadcast_to(c, y.shape), node["beta"])
     return y.astype(a.dtype)

@@ -62,7 +62,7 @@ def _quantized(node: Node, steps: jax.Array, zero_point: Any, dtype: np.dtype) -
 
 
 def _spread(node: Node, parameter: Any, x: Any) -> jax.Array:
-    """A scale or a zero point for the tensor, each slice or each block, to broadcast against `x`."""
+    """Makes a scale or a zero point, per tensor, slice or block, broadcast against `x`."""
     if parameter.dtype != np.float64:
         parameter = converted(node, parameter, _FLOAT32)
     axis, block_size = node["axis"] or 0, node["block_size"]
