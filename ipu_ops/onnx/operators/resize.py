@@ -28,7 +28,7 @@ class _Axis:
         """Where each element of the result lies in the input."""
         i, last = np.arange(self.new), self.old - 1
         # Float32 hides the error in a scale such as 0.6, which would otherwise decide ties.
-        precision = np.float32 if node["mode"] == "nearest" else np.float64
+        precision: Any = np.float32 if node["mode"] == "nearest" else np.float64
         centred = ((i + 0.5) / self.scale).astype(precision) - 0.5
         match node["coordinate_transformation_mode"]:
             case "asymmetric":
