@@ -153,7 +153,8 @@ def is_inf(node: Node, x: Any) -> jax.Array:
 @operator("Where")
 def where(node: Node, condition: Any, x: Any, y: Any) -> jax.Array:
     check_same_type(node, x, y)
-    return jnp.where(*_same_rank(condition, x, y))
+    condition, x, y = _same_rank(condition, x, y)
+    return jnp.where(condition, x, y)
 
 
 @operator("Clip", since=11)
