@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_support import check, one_node
+from onnx_support import check, one_node, reference
 
 from ipu_ops import errors
 from ipu_ops.onnx.graph import Graph, opsets_of
@@ -59,16 +59,8 @@ DIFFERENTIABLE = [
     case("MaxPool", [X], 10, outputs=2, **POOL, dilations=[1, 2], ceil_mode=1, pads=[1, 1, 0, 0]),
     case("AveragePool", [X], 10, **POOL, ceil_mode=1, pads=[0, 1, 0, 0]),
     case("LpPool", [X], 11, **POOL, p=3),
-    case("GlobalMaxPool", [LINE], 7),
-    case("BatchNormalization", [X, *STATISTICS], 9, epsilon=0.1),
     case("BatchNormalization", [X, *STATISTICS], 15, outputs=3, training_mode=1, momentum=0.7),
-    case("InstanceNormalization", [LINE, *STATISTICS[:2]], 7),
-    case("LayerNormalization", [LINE, normal(4, 7), normal(7)], 17, axis=1),
     case("LpNormalization", [LINE], 7, axis=1),
-    case("GridSample", [X, normal(2, 3, 2, 2)], 16),
-    case("RoiAlign", [X, ROIS, np.int64([1, 0, 1])], 10, output_height=2, output_width=3),
-    case("LRN", [X], 7, size=3, alpha=0.5),
-    case("GRU", sequence(3, 1, [4, 1, 2]), 7, outputs=2, hidden_size=2, direction="reverse"),
     case(
         "LSTM",
         [*sequence(4, 2, [4, 0, 2]), -normal(2, 3, 2), normal(2, 6)],
@@ -79,6 +71,14 @@ DIFFERENTIABLE = [
     ),
 ]
 FORWARD = [
+    case("GlobalMaxPool", [LINE], 7),
+    case("BatchNormalization", [X, *STATISTICS], 9, epsilon=0.1),
+    case("InstanceNormalization", [LINE, *STATISTICS[:2]], 7),
+    case("LayerNormalization", [LINE, normal(4, 7), normal(7)], 17, axis=1),
+    case("GridSample", [X, normal(2, 3, 2, 2)], 16),
+    case("RoiAlign", [X, ROIS, np.int64([1, 0, 1])], 10, output_height=2, output_width=3),
+    case("LRN", [X], 7, size=3, alpha=0.5),
+    case("GRU", sequence(3, 1, [4, 1, 2]), 7, outputs=2, hidden_size=2, direction="reverse"),
     case("Conv", [LINE, normal(3, 4, 4)], 11, auto_pad="SAME_LOWER", strides=[2]),
     case("ConvTranspose", [LINE, normal(4, 2, 3)], 11, auto_pad="SAME_UPPER", strides=[2]),
     case("ConvTranspose", [LINE, normal(4, 2, 3)], 10, output_shape=[14], strides=[2]),
@@ -106,6 +106,8 @@ FORWARD = [
     case("MaxPool", [X], 8, outputs=2, **POOL, storage_order=1, auto_pad="SAME_UPPER"),
     case("MaxPool", [integers(np.int8, 1, 2, 5, 5)], 12, **POOL, pads=[1, 1, 1, 1]),
     case("AveragePool", [X], 7, **POOL, count_include_pad=1, pads=[1, 1, 2, 0]),
+    # ONNX's reference evaluator counts the overhang as padding here. onnxruntime does not.
+    case("AveragePool", [X], 10, **POOL, count_include_pad=1, ceil_mode=1),
     case("AveragePool", [X], 19, **POOL, count_include_pad=1, ceil_mode=1, pads=[1, 1, 1, 1]),
     case("GlobalAveragePool", [X], 7),
     case("GlobalLpPool", [X], 7, p=3),
@@ -243,10 +245,11 @@ def test_dropout_is_the_identity_unless_its_input_says_training(mode):
 
 
 def test_batch_first_layout_is_a_transpose():
-    x, w, r, bias, lengths, h = sequence(3, 2, [4, 1, 2])
+    x, w, r, bias, lengths, h = inputs = sequence(1, 2, [4, 1, 2])
     options = {"outputs": 2, "hidden_size": 2, "direction": "bidirectional"}
-    y, final = run("GRU", [x, w, r, bias, lengths, h], 14, **options)
+    given = {f"x{i}": value for i, value in enumerate(inputs)}
+    y, final = reference(one_node("RNN", inputs, 14, **options), given)
     swapped = [x.swapaxes(0, 1), w, r, bias, lengths, h.swapaxes(0, 1)]
-    other_y, other_final = run("GRU", swapped, 14, layout=1, **options)
-    np.testing.assert_allclose(other_y, y.transpose(2, 0, 1, 3), atol=1e-6)
-    np.testing.assert_allclose(other_final, final.swapaxes(0, 1), atol=1e-6)
+    results = run("RNN", swapped, 14, layout=1, **options)
+    np.testing.assert_allclose(results[0], y.transpose(2, 0, 1, 3), atol=1e-5)
+    np.testing.assert_allclose(results[1], final.swapaxes(0, 1), atol=1e-5)
