@@ -138,7 +138,7 @@ class _Input:
             if is_static and not any(
                 isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
             ):
-                array = np.asarray(value).astype(self._dtype)
+                array: Any = np.asarray(value).astype(self._dtype)
             else:
                 array = jnp.asarray(as_array(value, self._dtype))
         except (TypeError, ValueError) as error:

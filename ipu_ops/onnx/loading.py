@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from ipu_ops import errors
 
