@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+import ipu_ops
 from ipu_ops import errors
 from ipu_ops.onnx.graph import Graph, opsets_of
 
@@ -38,7 +39,7 @@ def run_case(case: Any) -> None:
             return [values[name] for name in graph.outputs]
 
         with jax.enable_x64(True):
-            results = jax.jit(outputs)({k: v for k, v in given.items() if k not in static})
+            results = ipu_ops.function(outputs)({k: v for k, v in given.items() if k not in static})
         for result, wanted in zip(results, map(to_array, expected), strict=True):
             compare(np.asarray(result), wanted, case)
 

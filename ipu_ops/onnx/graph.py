@@ -3,17 +3,17 @@
 import functools
 import graphlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-from onnx import defs, helper
+from onnx import defs
 
 from ipu_ops import errors
-from ipu_ops.onnx import operators  # noqa: F401 (it fills the registry)
+from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
 from ipu_ops.onnx.node import Node, attribute_value
 from ipu_ops.onnx.registry import Operator, find_operator
 from ipu_ops.program.frames import on_host
@@ -71,6 +71,8 @@ _SHAPE_READERS = ("Shape", "Size")
 class Step:
     """One node, with its implementation or else the function by which ONNX defines it."""
 
+    needs: set[str]
+
     def __init__(self, proto: onnx.NodeProto, opsets: Opsets) -> None:
         self.proto, self._opsets = proto, opsets
         domain = _domain(proto.domain)
@@ -78,7 +80,7 @@ class Step:
         is_known = defs.has(proto.op_type, opset, domain)
         self.schema = defs.get_schema(proto.op_type, opset, domain) if is_known else None
         self._operator = find_operator(domain, proto.op_type, opset)
-        if self._operator is None and self._function_opset(opset) is None:
+        if self._operator is None and functions.function_version(self.schema, opset) is None:
             raise errors.UnimplementedError(
                 None,
                 None,
@@ -112,7 +114,7 @@ class Step:
         while inputs and inputs[-1] is None:
             inputs.pop()
         if self._operator is None:
-            body = self._function_body(node.opset, inputs)
+            body = self._function_body(node, inputs)
             results = run(body, inputs + [None] * len(body.inputs))
         else:
             with jax.named_scope(node.op_type):
@@ -124,14 +126,9 @@ class Step:
                 values[name] = results[position]
 
     def static_inputs(self) -> set[str]:
-        """The inputs that must be constants. For a function, all that have no derivative."""
-        if self._operator is not None:
-            positions = self._operator.static
-        else:
-            assert self.schema is not None
-            fixed = defs.OpSchema.DifferentiationCategory.NonDifferentiable
-            formals = enumerate(self.schema.inputs)
-            positions = [i for i, p in formals if i and p.differentiation_category == fixed]
+        """The inputs that must be constants."""
+        op = self._operator
+        positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())
         inner = (graph.static_values() & graph.captured for graph in self.graphs.values())
         return {name for i, name in enumerate(self.proto.input) if i in positions}.union(*inner)
 
@@ -148,34 +145,13 @@ class Step:
         kept = (x if i in op.static or x is None else _narrowed(x) for i, x in enumerate(inputs))
         return _call(op, node, list(kept))
 
-    def _function_opset(self, opset: int) -> int | None:
-        versions = self.schema.all_function_opset_versions if self.schema else ()
-        return max((version for version in versions if version <= opset), default=None)
-
-    def _function_body(self, opset: int, inputs: Sequence[Any]) -> Graph:
-        schema, version = self.schema, self._function_opset(opset)
-        assert schema is not None
-        if version in schema.function_opset_versions:
-            data = schema.get_function_with_opset_version(version)
-        else:
-            padded = [*inputs, *[None] * (len(self.proto.input) - len(inputs))]
-            types = [_type_of(value).SerializeToString() for value in padded]
-            proto = self.proto.SerializeToString()
-            data = schema.get_context_dependent_function_with_opset_version(version, proto, types)
-        function = onnx.FunctionProto.FromString(data)
-        if not function.node:
-            raise self._node().unsupported("these attributes and inputs")
-        for node in _all_nodes(function.node):
-            _fill_in(node, self._attributes)
-        names = (
-            list(map(helper.make_empty_tensor_value_info, n))
-            for n in (function.input, function.output)
+    def _function_body(self, node: Node, inputs: Sequence[Any]) -> Graph:
+        body, imports = functions.expand(
+            self.schema, node.opset, self.proto, self._attributes, inputs
         )
-        graph = helper.make_graph(function.node, function.name, *names)
-        made = {name for node in function.node for name in node.output} | set(function.input)
-        for output in graph.output:  # A function may leave out an output that the node skips.
-            output.name = output.name if output.name in made else function.input[0]
-        return Graph(graph, {**self._opsets, **opsets_of(function.opset_import)})
+        if not body.node:
+            raise node.unsupported("these attributes and inputs")
+        return Graph(body, {**self._opsets, **opsets_of(imports)})
 
 
 def _call(op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -183,12 +159,12 @@ def _call(op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:
         results = op.fn(node, *inputs)
     except (TypeError, ValueError, IndexError) as error:
         given = ", ".join("none" if x is None else f"{x.dtype}{list(x.shape)}" for x in inputs)
-        raise node.invalid(f"it cannot take the inputs {given} ({error})") from error
+        raise node.invalid(f"it failed on the inputs {given} ({error})") from error
     return list(results) if isinstance(results, tuple) else [results]
 
 
 def _is_constant(value: Any) -> bool:
-    return value is None or isinstance(value, np.ndarray)
+    return value is None or isinstance(value, np.ndarray | np.generic)
 
 
 def _narrowed(value: Any) -> Any:
@@ -204,32 +180,6 @@ def _narrowed(value: Any) -> Any:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
-
-
-def _type_of(value: Any) -> onnx.TypeProto:
-    if value is None:
-        return onnx.TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-
-
-def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
-
-
-def _fill_in(node: onnx.NodeProto, callers: Mapping[str, onnx.AttributeProto]) -> None:
-    """Replaces the attributes that refer to those of a function's caller."""
-    for attribute in list(node.attribute):
-        if not (reference := attribute.ref_attr_name):
-            continue
-        if reference in callers:
-            name = attribute.name
-            attribute.CopyFrom(callers[reference])
-            attribute.name = name
-        else:
-            node.attribute.remove(attribute)
 
 
 def _in_order(steps: list[Step]) -> list[Step]:
