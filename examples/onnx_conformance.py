@@ -18,6 +18,8 @@ import ipu_ops
 from ipu_ops import errors
 from ipu_ops.onnx.graph import Graph, opsets_of
 
+STRING = onnx.TensorProto.STRING
+
 
 def load_cases(pattern: str = "") -> list[Any]:
     with warnings.catch_warnings(action="ignore"):  # Some cases overflow on purpose.
@@ -42,9 +44,6 @@ def run_case(case: Any) -> None:
             results = ipu_ops.function(outputs)({k: v for k, v in given.items() if k not in static})
         for result, wanted in zip(results, map(to_array, expected), strict=True):
             compare(np.asarray(result), wanted, case)
-
-
-STRING = onnx.TensorProto.STRING
 
 
 def to_array(value: Any) -> np.ndarray:

@@ -12,6 +12,7 @@ STATIC_INPUTS: Mapping[str, Sequence[int]] = {
     "CenterCropPad": [1],
     "HammingWindow": [0],
     "HannWindow": [0],
+    "Unpack": [1],
 }
 """The positions of the inputs that decide a shape inside a function."""
 
