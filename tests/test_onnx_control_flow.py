@@ -165,4 +165,4 @@ def test_batched_scan():
 
 def test_scanned_inputs_must_be_equally_long():
     inputs = scanned(s=2, a=(3, 2), b=(4, 2))
-    refuse(scanning(9), "cannot take the inputs", inputs, error=errors.InvalidArgumentError)
+    refuse(scanning(9), "failed on the inputs", inputs, error=errors.InvalidArgumentError)

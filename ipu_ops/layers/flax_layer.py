@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.layers.base import Layer
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.store import Name, current_store
+from ipu_ops.program.store import current_store
 from ipu_ops.program.values import as_array, is_array_data
-from ipu_ops.program.variables import Variable, declare, initial_key, starts_from
+from ipu_ops.program.variables import declare, initial_key, starts_from
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -46,7 +47,7 @@ class VariableSource(Protocol):
     def get_variable_value(self, name: str) -> Any: ...
 
 
-class Flax:
+class Flax(Layer):
     """Runs a Flax module, keeping its parameters and statistics in variables.
 
     The variables are named by the module's paths, and made on the first call. Each call stores new
@@ -70,22 +71,8 @@ class Flax:
     def __init__(self, module: Any, name: str | None = None) -> None:
         self._trainable = True
         self._weights = _weights_of(module)
-        self._name = Name(self._kind(), name)
-        self._variables: dict[str, Variable] = {}
+        super().__init__(self._kind(), name)
         self._structure: Structure | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self._name)
-
-    @property
-    def variables(self) -> list[Variable]:
-        """The parameters and statistics. There are none before the first call."""
-        return list(self._variables.values())
-
-    @property
-    def trainable_variables(self) -> list[Variable]:
-        return [variable for variable in self.variables if variable.trainable]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Passes the arguments to the module. For NNX, `training=` also sets its mode.

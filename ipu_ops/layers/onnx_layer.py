@@ -14,15 +14,15 @@ import ipu_ops.onnx  # noqa: F401 (before `onnx`, to say how to install that if 
 import onnx
 
 from ipu_ops import errors
+from ipu_ops.layers.base import Layer
 from ipu_ops.onnx.graph import Graph, Step, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
-from ipu_ops.program.store import Name
 from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import Variable, declare
 
 
-class Onnx:
+class Onnx(Layer):
     """Runs an ONNX model, keeping its weights and batch statistics in variables.
 
     The variables are named after the model's initializers, and made on the first call.
@@ -52,21 +52,7 @@ class Onnx:
         }
         self._static = graph.static_values()
         self._is_trainable = _weights(graph, self._static)
-        self._name = Name("onnx", name)
-        self._variables: dict[str, Variable] = {}
-
-    @property
-    def name(self) -> str:
-        return str(self._name)
-
-    @property
-    def variables(self) -> list[Variable]:
-        """The weights and statistics. There are none before the first call."""
-        return list(self._variables.values())
-
-    @property
-    def trainable_variables(self) -> list[Variable]:
-        return [variable for variable in self.variables if variable.trainable]
+        super().__init__("onnx", name)
 
     def __call__(self, /, *inputs: Any, training: bool = False, **inputs_by_name: Any) -> Any:
         """Returns the model's only output, or else a dict of its outputs by name.
