@@ -108,14 +108,15 @@ CONTENDERS: dict[str, Callable[[Workload, Split], Result]] = {
 
 
 def report(name: str, results: dict[str, list[Result]]) -> None:
-    """Prints a row for each contender, with its time relative to the first one's."""
+    """Prints a row for each contender, with the median of its ratios to the first in each round."""
     times = {who: [1e6 * r.seconds_per_step for r in runs] for who, runs in results.items()}
-    first = statistics.median(next(iter(times.values())))
+    first = next(iter(times.values()))
     for who, runs in results.items():
         median = statistics.median(times[who])
         spread = f"{min(times[who]):,.0f} to {max(times[who]):,.0f}"
+        ratio = np.median(np.divide(times[who], first))
         loss = statistics.mean(run.loss for run in runs)
-        print(f"| {name} | {who} | {median:,.0f} | {spread} | {median / first:.2f} | {loss:.2f} |")
+        print(f"| {name} | {who} | {median:,.0f} | {spread} | {ratio:.2f} | {loss:.2f} |")
 
 
 def print_heading() -> None:

@@ -13,6 +13,7 @@ from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Port, Traffic
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.channels import Channels
+from ipu_ops.lowering.cpu.compiler import compiler_options
 from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.replicas import Replicas
 
@@ -146,7 +147,9 @@ class Kernel:
             donate_argnums=self._donated,
         )
         infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)
-        return jitted.lower(*map(self._abstract, self._inputs), infeeds).compile()
+        traced = jitted.trace(*map(self._abstract, self._inputs), infeeds)
+        options = compiler_options(traced.jaxpr) if layout.platform == "cpu" else {}
+        return traced.lower().compile(options or None)
 
     def _abstract(self, var: Atom) -> jax.ShapeDtypeStruct:
         copies = (self._layout.replicas,) if var in self._target.variation else ()

@@ -1,0 +1,21 @@
+"""XLA's options for a program on the CPU."""
+
+from typing import Any
+
+import jax
+from jax.extend.core import primitives
+
+from ipu_ops.lowering.bodies import Body, contains
+
+# The option is experimental and XLA refuses one that it does not know, so it is given only to the
+# releases that were measured.
+_HAS_LIBRARY_CHOICE = jax.__version_info__ < (0, 13)
+
+
+def compiler_options(jaxpr: Any) -> dict[str, Any]:
+    """Leaves convolutions to Eigen. XLA's default, YNNPACK, is slower and may use a single core."""
+    convolves = contains(Body.of(jaxpr).eqns, [primitives.conv_general_dilated_p])
+    if not (_HAS_LIBRARY_CHOICE and convolves):
+        return {}
+    kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    return {"xla_cpu_experimental_ynn_fusion_type": kept}
