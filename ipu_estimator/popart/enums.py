@@ -1,0 +1,27 @@
+"""The base of PopART's enumerations."""
+
+import enum
+from typing import Any
+
+
+class _Spellings(enum.EnumType):
+    def __getattr__(cls, name: str) -> Any:
+        members = vars(cls).get("_member_map_", {})
+        for key, member in members.items():
+            if key.upper() == name.replace("_", "") or key == name:
+                return member
+        raise AttributeError(f"{cls.__name__} has no member {name!r}. It has {list(members)}.")
+
+
+class Enum(enum.Enum, metaclass=_Spellings):
+    """A member is also found in upper case, as older programs spell it, and through any other.
+
+    >>> class Kind(Enum):
+    ...     All = 0
+    ...     EveryN = 1
+    >>> Kind.EVERYN is Kind.All.EveryN
+    True
+    """
+
+    def __int__(self) -> int:
+        return self.value

@@ -1,0 +1,1 @@
+"""What a session is told: its data flow, options and device."""
