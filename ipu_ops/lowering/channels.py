@@ -88,9 +88,9 @@ class Channels:
         self.outfeeds[feed] = list(map(write, self.outfeeds[feed], values))
         return []
 
-    def print(self, value: Any, active: Any, *, label: str) -> list[Any]:
+    def print(self, value: Any, active: Any, **style: Any) -> list[Any]:
         token = self.counts[CONSOLE]
-        self.counts[CONSOLE] = print_in_order(self._replicas, token, value, active, label=label)
+        self.counts[CONSOLE] = print_in_order(self._replicas, token, value, active, **style)
         return []
 
     def _count(self, channel: int) -> Any:

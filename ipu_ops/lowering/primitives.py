@@ -111,7 +111,7 @@ loop_p = _effectful("loop", _loop_type)
 branch_p = _effectful("branch", _branch_type)
 dequeue_p = _effectful("dequeue", lambda *, feed, avals: (avals, True))
 enqueue_p = _effectful("enqueue", lambda *values, feed, keep: ([], True))
-print_p = _effectful("print", lambda value, active, *, label: ([], True))
+print_p = _effectful("print", lambda value, active, **style: ([], True))
 replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
@@ -144,9 +144,9 @@ def _all_gather_transpose(cotangent: Any, _: Any, *, group: int) -> list[Any]:
     return [lax.dynamic_index_in_dim(total, replica_index_p.bind() % group, keepdims=False)]
 
 
-def _print_batched(args: Sequence[Any], _: Any, *, label: str) -> tuple[list[Any], list[Any]]:
+def _print_batched(args: Sequence[Any], _: Any, **style: Any) -> tuple[list[Any], list[Any]]:
     value, active = args
-    return print_p.bind(value, active.any(), label=label), []
+    return print_p.bind(value, active.any(), **style), []
 
 
 def _borrowed_key_batched(axis: Any, args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:

@@ -1,5 +1,6 @@
 """Prints from device code."""
 
+import sys
 from typing import Any
 
 import jax
@@ -9,13 +10,14 @@ from jax import lax
 from ipu_ops.lowering.replicas import Replicas
 
 
-def show(value: Any, *, label: str, replica: int | None = None) -> None:
-    """Writes one value to standard output."""
+def show(value: Any, *, label: str, replica: int | None = None, stderr: bool = False) -> None:
+    """Writes one value to standard output, or to standard error."""
     heading = label if replica is None else f"{label} (replica {replica})".lstrip()
-    print(f"{heading}: {np.asarray(value)}" if heading else np.asarray(value), flush=True)
+    line = f"{heading}: {np.asarray(value)}" if heading else np.asarray(value)
+    print(line, file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
-def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, *, label: str) -> Any:
+def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, **style: Any) -> Any:
     """Prints each active replica's value, after the print that gave `token`.
 
     JAX's ordered effects work neither under `vmap` nor on several devices. Instead each callback
@@ -26,7 +28,7 @@ def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, *, l
 
     def callback(printed: Any, values: Any, flags: Any) -> Any:
         for replica in np.flatnonzero(flags).tolist():
-            show(np.asarray(values)[replica], label=label, replica=replica if count > 1 else None)
+            show(np.asarray(values)[replica], replica=replica if count > 1 else None, **style)
         return np.asarray(printed) + np.int32(1)
 
     gathered = [replicas.all_gather(x, group=count) for x in (value, active)]
@@ -38,13 +40,13 @@ def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, *, l
     )
 
 
-def print_unordered(replicas: Replicas, value: Any, active: Any, *, label: str) -> list[Any]:
+def print_unordered(replicas: Replicas, value: Any, active: Any, **style: Any) -> list[Any]:
     """Prints from inside JAX's own control flow, through which no token can be threaded."""
     count = replicas.count
 
     def callback(value: Any, active: Any, replica: Any) -> None:
         if active:
-            show(value, label=label, replica=int(replica) if count > 1 else None)
+            show(value, replica=int(replica) if count > 1 else None, **style)
 
     jax.debug.callback(callback, value, active, replicas.index())
     return []

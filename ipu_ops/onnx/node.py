@@ -34,6 +34,10 @@ class Node:
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes.get(attribute)
 
+    def get(self, attribute: str, default: Any) -> Any:
+        """An attribute of an operator that has no schema to give its default."""
+        return self.attributes.get(attribute, default)
+
     def __str__(self) -> str:
         return f"{self.op_type}-{self.opset} (node {self.name!r})"
 

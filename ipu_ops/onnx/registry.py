@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+GRAPHCORE = "ai.graphcore"
+
 
 @dataclasses.dataclass(frozen=True)
 class Operator:

@@ -1,0 +1,153 @@
+"""Graphcore's losses. They are computed in at least float32.
+
+The attribute `reduction` is `Sum` or `Mean` for a scalar, `None` for no reduction, or `Sample` for
+the sum of each entry of the first axis.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipu_ops.onnx.node import Node, device_dtype
+from ipu_ops.onnx.operators._precision import widened
+from ipu_ops.onnx.registry import GRAPHCORE, operator
+
+
+@operator("IdentityLoss", domain=GRAPHCORE)
+def identity_loss(node: Node, x: Array) -> Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return _reduced(node, widened(x) if is_float else jnp.asarray(x)).astype(x.dtype)
+
+
+@operator("L1", domain=GRAPHCORE)
+def l1_loss(node: Node, x: Array) -> Array:
+    wide = widened(x)
+    magnitude = wide * jnp.sign(wide)  # Unlike `abs`, this has the derivative 0 at 0.
+    return _reduced(node, node.get("lambda", 1.0) * magnitude).astype(x.dtype)
+
+
+@operator("Nll", domain=GRAPHCORE)
+def nll_loss(node: Node, p: Array, labels: Array, logits: Array | None = None) -> Array:
+    """The gradient bypasses `p` if there are `logits`, which `fuse_softmax_losses` adds."""
+    if p.ndim == 0 or labels.shape != p.shape[:-1]:
+        raise node.invalid(
+            f"for probabilities of shape {list(p.shape)}, with the classes last, the labels must "
+            f"have the shape {list(p.shape[:-1])}, not {list(labels.shape)}"
+        )
+    labels = _integers(node, "labels", labels)
+    ignored = node["ignoreIndex"]
+    is_kept = jnp.ones(labels.shape, bool) if ignored is None else labels != ignored
+    labels = jnp.where(is_kept, labels, 0)
+    log_p = _picked(p, labels)
+    if not node["inputIsLogProbability"]:
+        value_floor, slope_floor = (6.104e-5,) * 2 if p.dtype == np.float16 else (1e-7, 1e-10)
+        chosen = lax.stop_gradient(log_p)
+        if logits is None:
+            source = log_p / jnp.maximum(chosen, slope_floor)
+        else:
+            source = _picked(_log_softmax(node, logits), labels)
+        log_p = _with_derivative_of(source, jnp.log(jnp.maximum(chosen, value_floor)))
+    losses = jnp.where(is_kept, -log_p, 0)
+    if node["reduction"] != "Sample":
+        losses = _reduced(node, losses, jnp.maximum(is_kept.sum(dtype=losses.dtype), 1))
+    return losses.astype(p.dtype)
+
+
+@operator("Ctc", domain=GRAPHCORE)
+def ctc_loss(
+    node: Node, log_p: Array, targets: Array, lengths: Array, target_lengths: Array
+) -> tuple[Array, ...]:
+    """A second output is the derivative of each item's loss with respect to `log_p`."""
+    batch, blank = log_p.shape[1:2], node.get("blank", 0)
+    shapes = [list(x.shape) for x in (log_p, targets, lengths, target_lengths)]
+    if (log_p.ndim, targets.ndim) != (3, 2) or any(
+        shape != batch for shape in (targets.shape[:1], lengths.shape, target_lengths.shape)
+    ):
+        raise node.invalid(f"it takes the shapes [T, N, C], [N, S], [N] and [N], not {shapes}")
+    if not 0 <= blank < log_p.shape[2]:
+        raise node.invalid(f"blank must be in [0, {log_p.shape[2]}), but got {blank}")
+    targets = _integers(node, "targets", targets)
+    lengths, target_lengths = (_integers(node, "lengths", n) for n in (lengths, target_lengths))
+
+    def of_items(log_p: Array) -> Array:
+        return _ctc(log_p, targets, lengths, target_lengths, blank)
+
+    losses = of_items(widened(log_p))
+    if node.get("reduction", "Mean") == "Mean":
+        losses /= jnp.maximum(target_lengths, 1).astype(losses.dtype)
+    dtype = device_dtype(node["outDataType"]) if node["outDataType"] else log_p.dtype
+    slopes = [jax.grad(lambda x: of_items(x).sum())(widened(log_p))] if node.outputs > 1 else []
+    return tuple(y.astype(dtype) for y in (_reduced(node, losses), *slopes))
+
+
+def _ctc(log_p: Array, targets: Array, lengths: Array, target_lengths: Array, blank: int) -> Array:
+    """Each item's negative log-likelihood, which is infinite if its target cannot fit."""
+    never = np.asarray(-1e30, log_p.dtype)  # Finite, so that gradients are never NaN.
+    # An alignment walks along the target with a blank before and after each label.
+    labels = jnp.where(
+        jnp.indices(targets.shape, jnp.int32)[1] < target_lengths[:, None], targets, blank
+    )
+    states = lax.pad(labels, np.int32(blank), [(0, 0, 0), (1, 1, 1)])
+    emissions = jnp.maximum(jnp.take_along_axis(log_p, states[None], 2), never)
+
+    def earlier(x: Array, by: int, fill: Any) -> Array:
+        return jnp.pad(x, [(0, 0), (by, 0)], constant_values=fill)[:, :-by]
+
+    may_skip = states != earlier(states, 2, blank)
+
+    def advance(alpha: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        time, emission = step
+        skipped = jnp.where(may_skip, earlier(alpha, 2, never), never)
+        arrived = jax.nn.logsumexp(jnp.stack([alpha, earlier(alpha, 1, never), skipped]), 0)
+        return jnp.where(time < lengths[:, None], arrived + emission, alpha), None
+
+    start = jnp.full(states.shape, never).at[:, 0].set(0)
+    alpha, _ = lax.scan(advance, start, (jnp.arange(len(log_p), dtype=jnp.int32), emissions))
+    endings = jnp.logaddexp(alpha, earlier(alpha, 1, never))
+    losses = -_picked(endings, 2 * target_lengths)
+    return jnp.where(losses > -never / 2, jnp.inf, losses)
+
+
+def _reduced(node: Node, losses: Array, count: Any = None) -> Array:
+    match node.get("reduction", "Mean"):
+        case "Sum":
+            return losses.sum()
+        case "Mean":
+            return losses.sum() / (losses.size if count is None else count)
+        case "None":
+            return losses
+        case "Sample":
+            return losses.sum(tuple(range(1, losses.ndim)))
+        case other:
+            raise node.invalid(f"reduction must be Sum, Mean or None, not {other!r}")
+
+
+def _integers(node: Node, what: str, values: Array) -> Array:
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        raise node.invalid(f"its {what} must be integers, not {values.dtype}")
+    return jnp.asarray(values).astype(jnp.int32)
+
+
+def _picked(scores: Array, labels: Array) -> Array:
+    """Each label's score. A label that is not a class gives NaN."""
+    indices = jnp.where(labels < 0, scores.shape[-1], labels)[..., None]
+    return widened(jnp.take_along_axis(scores, indices, -1, mode="fill")[..., 0])
+
+
+def _log_softmax(node: Node, logits: Array) -> Array:
+    axis, wide = node["softmax_axis"], widened(logits)
+    if node["softmax_flattens"]:
+        wide, axis = wide.reshape(*wide.shape[:axis], math.prod(wide.shape[axis:])), -1
+    return jax.nn.log_softmax(wide, axis).reshape(logits.shape)
+
+
+@jax.custom_jvp
+def _with_derivative_of(source: Array, value: Array) -> Array:
+    return value
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))

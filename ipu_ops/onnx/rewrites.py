@@ -1,0 +1,46 @@
+"""Edits to a graph that keep its values and improve its gradients."""
+
+from collections.abc import Set
+
+import onnx
+from onnx import helper
+
+from ipu_ops.onnx.node import attribute_value
+from ipu_ops.onnx.registry import GRAPHCORE
+
+
+def fuse_softmax_losses(graph: onnx.GraphProto, opset: int, keep: Set[str]) -> None:
+    """Sends the gradient of each `Nll` that follows a `Softmax` straight to the logits, in place.
+
+    They then get `p - onehot` even where `p` underflows, which would otherwise stop learning on
+    the very samples that are most wrong. No node is added: `Nll` takes the logits as a third input.
+
+    Args:
+        opset: The model's version of `ai.onnx`.
+        keep: Probabilities whose own gradient is wanted, so that it must not bypass them.
+    """
+    softmaxes = {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type == "Softmax" and node.domain in ("", "ai.onnx")
+        if node.output[0] not in keep
+    }
+    for node in graph.node:
+        if _takes_probabilities(node) and node.input[0] in softmaxes:
+            softmax = softmaxes[node.input[0]]
+            axis = _attribute(softmax, "axis", 1 if opset < 13 else -1)
+            node.input.append(softmax.input[0])
+            node.attribute.append(helper.make_attribute("softmax_axis", axis))
+            node.attribute.append(helper.make_attribute("softmax_flattens", int(opset < 13)))
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                fuse_softmax_losses(attribute.g, opset, keep)
+
+
+def _takes_probabilities(node: onnx.NodeProto) -> bool:
+    is_unfused = (node.domain, node.op_type, len(node.input)) == (GRAPHCORE, "Nll", 2)
+    return is_unfused and not _attribute(node, "inputIsLogProbability", 0)
+
+
+def _attribute(node: onnx.NodeProto, name: str, default: int) -> int:
+    return next((attribute_value(a) for a in node.attribute if a.name == name), default)
