@@ -1,4 +1,4 @@
-"""Keeps sums over many elements accurate."""
+"""Keeps sums accurate, and gradients defined at zero."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,23 @@ from jax.typing import ArrayLike
 def widened(x: ArrayLike) -> jax.Array:
     """`x` in at least float32."""
     return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def magnitude(x: ArrayLike) -> jax.Array:
+    """The absolute value, whose derivative at 0 is 0, where that of `jnp.abs` is 1."""
+    return jnp.where(x == 0, 0, jnp.abs(x))
+
+
+def log_sum_exp(x: ArrayLike, axes: int | tuple[int, ...]) -> jax.Array:
+    """Keeps the axes, and a result near zero, which `log(1 + tiny)` would round away."""
+    x = widened(x)
+    top = jax.lax.stop_gradient(x.max(axes, keepdims=True, initial=-jnp.inf))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    is_top = (x == top).astype(x.dtype)
+    rest = (jnp.exp(x - top) - is_top).sum(axes, keepdims=True)
+    excess = rest + (is_top.sum(axes, keepdims=True) - 1)
+    is_masked = excess == -1  # Every term is -inf, and would get a NaN for a gradient.
+    return jnp.where(is_masked, -jnp.inf, top + jnp.log1p(jnp.where(is_masked, 0, excess)))
 
 
 def root(total: jax.Array, p: float) -> jax.Array:

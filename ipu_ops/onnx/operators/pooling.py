@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipu_ops.onnx.node import Node, index_dtype
-from ipu_ops.onnx.operators._precision import root, widened
+from ipu_ops.onnx.operators._precision import magnitude, root, widened
 from ipu_ops.onnx.operators._windows import Window, sliding_windows, stated_windows
 from ipu_ops.onnx.registry import operator
 
@@ -38,18 +38,16 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
 def average_pool(node: Node, x: Array) -> Array:
     windows = _pool_windows(node, x)
     total = _reduce(widened(x), 0.0, lax.add, windows)
-    counts = []
-    # What `ceil_mode` adds to the padding is never counted.
-    for w, stated in zip(windows, _padded_windows(node, x), strict=True):
-        before, after = (stated.before, stated.after) if node["count_include_pad"] else (0, 0)
-        counts.append(((w.taps() >= -before) & (w.taps() < w.size + after)).sum(axis=1))
+    if node["count_include_pad"]:  # As in ONNX's reference, that includes what `ceil_mode` adds.
+        return (total / math.prod(node["kernel_shape"])).astype(x.dtype)
+    counts = [((w.taps() >= 0) & (w.taps() < w.size)).sum(axis=1) for w in windows]
     count = functools.reduce(np.multiply.outer, counts)[None, None]
     return (total / np.maximum(count, 1).astype(total.dtype)).astype(x.dtype)
 
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Array) -> Array:
-    total = _reduce(jnp.abs(widened(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
+    total = _reduce(magnitude(widened(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
     return root(total, node["p"]).astype(x.dtype)
 
 
@@ -65,7 +63,7 @@ def global_average_pool(node: Node, x: Array) -> Array:
 
 @operator("GlobalLpPool")
 def global_lp_pool(node: Node, x: Array) -> Array:
-    total = jnp.sum(jnp.abs(widened(x)) ** node["p"], range(2, x.ndim), keepdims=True)
+    total = jnp.sum(magnitude(widened(x)) ** node["p"], range(2, x.ndim), keepdims=True)
     return root(total, node["p"]).astype(x.dtype)
 
 
@@ -91,12 +89,9 @@ def col2im(node: Node, x: Array, image_shape: np.ndarray, block_shape: np.ndarra
     return image.at[:, :, positions].add(blocks, mode="drop").reshape(*blocks.shape[:2], *sizes)
 
 
-def _padded_windows(node: Node, x: Array) -> list[Window]:
-    return sliding_windows(node, x.shape[2:], node["kernel_shape"])
-
-
 def _pool_windows(node: Node, x: Array) -> list[Window]:
-    windows = [w.rounded_up() if node["ceil_mode"] else w for w in _padded_windows(node, x)]
+    padded = sliding_windows(node, x.shape[2:], node["kernel_shape"])
+    windows = [w.rounded_up() if node["ceil_mode"] else w for w in padded]
     if any(window.steps < 1 for window in windows):
         raise node.invalid(
             f"the kernel {node['kernel_shape']} does not fit in the padded input {x.shape}"
