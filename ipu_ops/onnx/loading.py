@@ -17,7 +17,7 @@ T = TypeVar("T")
 ModelSource: TypeAlias = bytes | str | os.PathLike[str] | onnx.ModelProto
 
 
-def load_model(model: ModelSource) -> onnx.ModelProto:
+def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProto:
     """Returns a new message, with its local functions inlined and its external data read in.
 
     External data must be inside the model's folder once links are followed, or else be named by an
@@ -25,13 +25,14 @@ def load_model(model: ModelSource) -> onnx.ModelProto:
 
     Args:
         model: A serialised model, the path of one, or a message, which is not changed.
+        folder: Where the external data is, for a model that is not given by its path.
     """
-    proto, folder = _parse(model)
+    proto, own_folder = parse_model(model)
     if proto.functions:  # First, since the inliner cannot take more than 2 GB.
         proto = _inlined(proto)
     _check_sources(proto.graph, frozenset())
-    for tensor in _find(proto, onnx.TensorProto):
-        _complete(tensor, folder)
+    for tensor in find_messages(proto, onnx.TensorProto):
+        complete_tensor(tensor, own_folder or folder)
     return proto
 
 
@@ -39,7 +40,8 @@ def _invalid(message: str) -> errors.InvalidArgumentError:
     return errors.InvalidArgumentError(None, None, message)
 
 
-def _parse(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+    """A new message, as it was written, and the folder of its file if it has one."""
     proto, folder, origin = onnx.ModelProto(), None, "The data given"
     if isinstance(model, str | os.PathLike):
         path = Path(model)
@@ -67,12 +69,12 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
     order = graphlib.TopologicalSorter[tuple[str, str, str]]()
     for key, function in functions.items():
         order.add(key)
-        for callee in functions.keys() & set(map(_callee, _find(function, onnx.NodeProto))):
+        for callee in functions.keys() & set(map(_callee, find_messages(function, onnx.NodeProto))):
             order.add(callee, key)
     try:
         order.prepare()
         while level := order.get_ready():
-            for node in _find(proto.graph, onnx.NodeProto):
+            for node in find_messages(proto.graph, onnx.NodeProto):
                 if _callee(node) in level:
                     given = {attribute.name for attribute in node.attribute}
                     defaults = functions[_callee(node)].attribute_proto
@@ -106,7 +108,7 @@ def _check_sources(graph: onnx.GraphProto, outer: Set[str]) -> None:
             raise _invalid(f"No input, initializer or node produces {name!r}, which is {reader}.")
 
 
-def _find(message: Any, kind: type[T]) -> Iterator[T]:
+def find_messages(message: Any, kind: type[T]) -> Iterator[T]:
     """The messages of one kind at any depth, so those in attributes and subgraphs too."""
     if isinstance(message, kind):
         yield message
@@ -115,10 +117,10 @@ def _find(message: Any, kind: type[T]) -> Iterator[T]:
     for field, value in message.ListFields():
         if field.message_type:
             for child in [value] if isinstance(value, Message) else value:
-                yield from _find(child, kind)
+                yield from find_messages(child, kind)
 
 
-def _complete(tensor: onnx.TensorProto, folder: Path | None) -> None:
+def complete_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
     """Moves a tensor's data into it, and checks that the data fills its shape."""
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -134,7 +136,7 @@ def _complete(tensor: onnx.TensorProto, folder: Path | None) -> None:
 
 def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _data_file(tensor.name, entries.get("location", ""), folder)
+    path = data_file(tensor.name, entries.get("location", ""), folder)
     offset = int(entries.get("offset", 0))
     available = path.stat().st_size - offset
     # Types of less than a byte are packed, so for them this is only an upper bound.
@@ -151,7 +153,8 @@ def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
         return file.read(length)
 
 
-def _data_file(name: str, location: str, folder: Path | None) -> Path:
+def data_file(name: str, location: str, folder: Path | None) -> Path:
+    """The file that holds a tensor's external data, once that is known to be a proper place."""
     where = f"The tensor {name!r} keeps its data in {location!r}"
     path = Path(location)
     if not path.is_absolute():

@@ -1,0 +1,324 @@
+"""Builds an ONNX model a node at a time."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models import files, shapes
+from ipu_estimator.popart.models.annotations import Annotations, RecomputeType
+from ipu_estimator.popart.models.attributes import make_attribute
+from ipu_estimator.popart.models.checks import check_windows
+from ipu_estimator.popart.models.debug import old_debug_spellings
+from ipu_estimator.popart.models.namespace import Namespace, defaultAiOnnxOpset
+from ipu_estimator.popart.models.opsets import Opset
+from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
+from ipu_estimator.popart.models.tensors import is_float, make_tensor
+from ipu_ops.onnx.loading import ModelSource
+
+__all__ = ["Builder", "reshape_const"]
+
+_DOMAINS = {"Onnx": "", "OnnxMl": "ai.onnx.ml"}
+_INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape")
+
+
+class Builder(Annotations):
+    """Makes a model, or annotates and extends one. Tensors are known by their ids.
+
+    >>> builder = Builder()
+    >>> x = builder.addInputTensor("FLOAT", [8, 3])
+    >>> w = builder.addInitializedInputTensor(np.ones((3, 2), np.float32))
+    >>> y = builder.aiOnnx.matmul([x, w])
+    >>> x, w, y, builder.getTensorShape(y)
+    ('input', 'init_input', 'MatMul:0', [8, 2])
+
+    Args:
+        modelProtoOrFilename: A model to start from, as bytes or a path.
+        opsets: Versions for "ai.onnx", "ai.onnx.ml" and "ai.graphcore". A loaded model's own win.
+    """
+
+    def __init__(
+        self,
+        modelProtoOrFilename: ModelSource | None = None,
+        opsets: Mapping[str, int] | None = None,
+    ) -> None:
+        if modelProtoOrFilename is None:
+            self._model, self._folder = onnx.ModelProto(ir_version=4), None
+            self._model.graph.name = "main"
+        else:
+            self._model, self._folder = files.read_model(modelProtoOrFilename)
+        self._graph = self._model.graph
+        self._namespace = Namespace(self._model, opsets or {})
+        self._parent: Builder | None = None
+        self._borrowed: set[str] = set()
+        self._prefix = ""
+        super().__init__(self._graph.node)
+
+    @property
+    def aiOnnx(self) -> Opset:
+        """The operators of the chosen opset. `aiOnnxOpset11` and the like choose one."""
+        return Opset(self, "", self._namespace.choose(""))
+
+    @property
+    def aiOnnxMl(self) -> Opset:
+        return Opset(self, "ai.onnx.ml", self._namespace.choose("ai.onnx.ml"))
+
+    @property
+    def aiGraphcore(self) -> Any:
+        """Graphcore's own operators, such as the losses."""
+        from ipu_estimator.popart.models.graphcore import AiGraphcore
+
+        return AiGraphcore(self)
+
+    aiGraphcoreOpset1 = aiGraphcore
+
+    def __getattr__(self, name: str) -> Opset:
+        if match := re.fullmatch(r"ai(Onnx|OnnxMl)Opset(\d+)", name):
+            domain = _DOMAINS[match[1]]
+            return Opset(self, domain, self._namespace.choose(domain, int(match[2])))
+        raise AttributeError(f"Builder has no attribute {name!r}.", name=name, obj=self)
+
+    @old_debug_spellings
+    def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
+        """Adds an input: `(tensorInfo, debugContext="")` or `(dataType, shape, debugContext="")`."""
+        given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
+        if given and not isinstance(given[0], TensorInfo):
+            given[:2] = [TensorInfo(*given[:2])]
+        if kwargs or not 1 <= len(given) <= 2:
+            raise TypeError("addInputTensor takes a TensorInfo or a type and a shape, then a name.")
+        info, name, *_ = *given, debugContext
+        id = self._new_id(name or "input")
+        kind = element_type(info.data_type())
+        return self._add_input(onnx.helper.make_tensor_value_info(id, kind, info.shape()))
+
+    @old_debug_spellings
+    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
+        """Adds an initializer that holds a copy of the array. It is also an input of the graph."""
+        tensor = make_tensor(initVal)
+        id = tensor.name = self._new_id(debugContext or "init_input")
+        self._add_input(onnx.helper.make_tensor_value_info(id, tensor.data_type, tensor.dims))
+        self._graph.initializer.append(tensor)
+        self._tensors[id] = shapes.initialized(self._graph.initializer[-1], self._folder)
+        return id
+
+    @old_debug_spellings
+    def addUntypedInputTensor(self, debugContext: str = "") -> str:
+        """Adds an input to a subgraph, which takes its type and shape from its caller."""
+        if self._parent is None:
+            raise popart_exception("Only a subgraph can have an untyped input. Use addInputTensor.")
+        return self._add_input(onnx.ValueInfoProto(name=self._new_id(debugContext or "input")))
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        """Makes a tensor of an enclosing graph an input of this one, with the same id."""
+        if self._parent is None:
+            raise popart_exception(f"Cannot take {tensorId!r} from a parent: this is no subgraph.")
+        self._graph.input.append(self._parent._value_info(tensorId))
+        self._borrowed.add(tensorId)
+
+    def addOutputTensor(self, outputName: str) -> None:
+        self._graph.output.append(self._value_info(outputName))
+
+    def createSubgraphBuilder(self) -> "Builder":
+        """A builder for a branch, a loop's body or a callee. It can read this one's tensors."""
+        child = Builder()
+        child._parent, child._namespace = self, self._namespace
+        child._tensors = self._tensors.new_child()
+        child.setGraphName(self._namespace.graphs.take("subgraph"))
+        return child
+
+    def setGraphName(self, name: str) -> None:
+        self._graph.name = name
+
+    @contextlib.contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        """A context that puts `name/` before new ids and the names of new nodes."""
+        outer, self._prefix = self._prefix, f"{self._prefix}{name}/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def getNameScope(self, name: str = "") -> str:
+        return self._prefix + name
+
+    def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
+        """Returns copies of tensors that the backward pass keeps and never recomputes."""
+        ids = self._checked_ids(nodeOutputNames, "checkpointOutput")
+        with self.recomputeOutput(RecomputeType.Checkpoint):
+            return [self.aiOnnx.identity([id]) for id in ids]
+
+    @old_debug_spellings
+    def reshape_const(
+        self, aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
+    ) -> str:
+        """Reshapes `args[0]` to a shape that is given as numbers."""
+        return reshape_const(aiOnnx, args, shape, debugContext)
+
+    @old_debug_spellings
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: str = "",
+        debugContext: str = "",
+    ) -> list[str]:
+        """Adds a node of any type and domain. A session runs only the operators that it knows."""
+        domain = "" if domain == "ai.onnx" else domain
+        if domain and domain not in self._namespace.opsets:
+            self._namespace.choose(domain, opVersion)
+        name = name or debugContext
+        return self._add_node(
+            opName, inputs, numOutputs, attributes, domain=domain, debug_context=name
+        )
+
+    def getModelProto(self) -> bytes:
+        self._namespace.stamp(self._model)
+        return files.serialize(self._model, self._folder)
+
+    def saveModelProto(self, filename: files.FilePath) -> None:
+        self._namespace.stamp(self._model)
+        files.save_with_values(self._model, self._folder, {}, filename)
+
+    def saveInitializersExternally(self, ids: Iterable[str], filename: files.FilePath) -> None:
+        """Moves the data of these initializers into a file, which is overwritten."""
+        files.save_externally(self._model, self._folder, ids, filename)
+
+    def getInputTensorIds(self) -> list[str]:
+        """The graph's inputs in order, initializers included."""
+        values = *self._graph.input, *self._graph.initializer
+        return list(dict.fromkeys(value.name for value in values))
+
+    def getOutputTensorIds(self) -> list[str]:
+        return [value.name for value in self._graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        """The outputs of all nodes."""
+        return list(self._makers)
+
+    def getTrainableTensorIds(self) -> list[str]:
+        """The float initializers, except the running statistics of batch normalizations."""
+        norms = (node for node in self._graph.node if node.op_type == "BatchNormalization")
+        running = {name for node in norms for name in node.input[3:]}
+        return [t.name for t in self._graph.initializer if is_float(t) and t.name not in running]
+
+    def isInitializer(self, id: str) -> bool:
+        return any(tensor.name == id for tensor in self._graph.initializer)
+
+    def getTensorShape(self, id: str) -> list[int]:
+        """A tensor's shape, with -1 for a size that a loaded model leaves symbolic."""
+        return list(self._known(id, "shape"))
+
+    def getTensorDtypeString(self, id: str) -> str:
+        """NumPy's name for a tensor's type, such as "float32"."""
+        return self._known(id, "dtype").name
+
+    @functools.cached_property
+    def _tensors(self) -> shapes.Tensors:
+        # Found on first use, so a model that is loaded only to be annotated is never traced.
+        return shapes.of_graph(self._graph, self._namespace.opsets, self._folder)
+
+    def _add_node(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        num_outputs: int,
+        attributes: Mapping[str, Any],
+        *,
+        domain: str = "",
+        debug_context: str = "",
+    ) -> list[str]:
+        """Adds a node and returns its outputs' ids. A node that is refused leaves no trace.
+
+        Attributes that are `None` are left out, and one that is a `Builder` becomes a graph.
+        """
+        inputs = self._checked_ids(inputs, op_type)
+        node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
+        for key, value in {**self._tags, **attributes}.items():
+            if isinstance(value, Builder):
+                value = value._as_graph(op_type, 0 if op_type == "If" else len(inputs))
+            if value is not None:
+                is_made = isinstance(value, onnx.AttributeProto)
+                node.attribute.append(value if is_made else make_attribute(key, value))
+        check_windows(node, self._tensors)
+        self._namespace.choose(domain)
+        node.output.extend(self._new_id(f"{op_type}:{i}") for i in range(num_outputs))
+        if debug_context:
+            # onnxruntime refuses a model in which two nodes have one name.
+            node.name = self._namespace.nodes.take(f"{self._prefix}{debug_context}")
+        opsets = {"": defaultAiOnnxOpset} | self._namespace.opsets
+        self._tensors.update(shapes.infer(node, opsets, self._tensors))
+        self._graph.node.append(node)
+        self._makers |= dict.fromkeys(node.output, self._graph.node[-1])
+        return list(node.output)
+
+    def _as_graph(self, caller: str, num_arguments: int) -> onnx.GraphProto:
+        """A copy of the graph. It reads from its parent the borrowed inputs that are not passed."""
+        graph = onnx.GraphProto()
+        graph.CopyFrom(self._graph)
+        inputs = [value for value in self._graph.input if not self.isInitializer(value.name)]
+        own = [value for value in inputs if value.name not in self._borrowed]
+        if caller != "Scan" and num_arguments not in (len(inputs), len(own)):
+            raise popart_exception(
+                f"{caller} passes {num_arguments} inputs to the graph {graph.name!r}, "
+                f"which takes {len(inputs)}."
+            )
+        graph.ClearField("input")
+        graph.input.extend(inputs if len(inputs) == num_arguments else own)
+        return graph
+
+    def _add_input(self, info: onnx.ValueInfoProto) -> str:
+        self._tensors[info.name] = shapes.declared(info)
+        self._graph.input.append(info)
+        return info.name
+
+    def _new_id(self, stem: str) -> str:
+        return self._namespace.ids.take(f"{self._prefix}{stem}")
+
+    def _checked_ids(self, ids: Iterable[str], user: str) -> list[str]:
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise popart_exception(f"{user} takes a list of tensor ids, but got {ids!r}.")
+        ids = list(ids)
+        for id in ids:
+            if not isinstance(id, str) or id:  # "" skips an optional input.
+                self._tensor(id)
+        return ids
+
+    def _tensor(self, id: str) -> shapes.Tensor:
+        if not isinstance(id, str) or id not in self._tensors:
+            raise popart_exception(
+                f"Unknown tensor {id!r:.200}. The valid ids are {list(self._tensors)}."
+            )
+        return self._tensors[id]
+
+    def _known(self, id: str, what: str) -> Any:
+        tensor = self._tensor(id)
+        if (answer := getattr(tensor, what)) is None:
+            raise popart_exception(f"The {what} of {id!r} is not known: {tensor.problem}")
+        return answer
+
+    def _value_info(self, id: str) -> onnx.ValueInfoProto:
+        tensor = self._tensor(id)
+        if tensor.dtype is None:
+            return onnx.ValueInfoProto(name=id)
+        shape = tensor.shape and [size if size >= 0 else None for size in tensor.shape]
+        return onnx.helper.make_tensor_value_info(id, element_type(tensor.dtype), shape)
+
+
+@old_debug_spellings
+def reshape_const(
+    aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
+) -> str:
+    """Adds an int64 `Constant` that holds the shape, and a `Reshape` of `args[0]` to it."""
+    ids = aiOnnx._builder._checked_ids(args, "reshape_const")
+    name = debugContext and f"{debugContext}_const"
+    constant = aiOnnx.constant(np.array(shape, np.int64), debugContext=name)
+    return aiOnnx.reshape([*ids, constant], debugContext=debugContext)

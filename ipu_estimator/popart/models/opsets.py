@@ -1,0 +1,124 @@
+"""`builder.aiOnnx`: a method for each operator of an opset, derived from ONNX's schemas."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx import AttributeProto, defs
+
+from ipu_estimator.popart.models.attributes import make_attribute
+from ipu_estimator.popart.models.checks import check_counts
+from ipu_estimator.popart.models.debug import old_debug_spellings
+from ipu_estimator.popart.models.tensor_info import element_type
+from ipu_ops.onnx.node import attribute_value
+
+if TYPE_CHECKING:
+    from ipu_estimator.popart.models.builder import Builder
+
+_LOGICAL = ("And", "Or", "Not", "Xor", "If")
+
+
+class Opset:
+    """The operators of one version of a domain, as methods that add a node and return its ids.
+
+    A call is `op(args, [num_outputs], *required, *optional, debugContext="")`, with each group of
+    attributes in ASCII order. `help(builder.aiOnnx.conv)` shows one.
+    """
+
+    def __init__(self, builder: "Builder", domain: str, version: int) -> None:
+        self._builder, self._domain, self.version = builder, domain, version
+
+    def __dir__(self) -> list[str]:
+        return [*_schemas(self._domain, self.version), "version"]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        schema = _schemas(self._domain, self.version).get(name)
+        if schema is None:
+            raise AttributeError(
+                f"Opset {self.version} of {self._domain or 'ai.onnx'} has no operator {name!r}. "
+                "Names are in lower case, and `Builder(opsets=...)` chooses another opset.",
+                name=name,
+                obj=self,
+            )
+        signature = _signature(schema, self.version)
+
+        @old_debug_spellings
+        def method(*args: Any, **kwargs: Any) -> Any:
+            try:
+                arguments = signature.bind(*args, **kwargs).arguments
+            except TypeError as error:
+                raise TypeError(f"{name}{signature}: {error}.") from None
+            return self._add(schema, arguments)
+
+        method.__name__ = method.__qualname__ = name
+        method.__doc__, method.__signature__ = schema.doc, signature  # type: ignore[attr-defined]
+        return method
+
+    def _add(self, schema: defs.OpSchema, given: dict[str, Any]) -> str | list[str]:
+        inputs, count = given.pop("args", []), given.pop("num_outputs", schema.max_output)
+        name = given.pop("debugContext", "")
+        # A sparse constant has the same value as a dense one. A string here is a name, in the
+        # place that it has up to opset 10.
+        if isinstance(sparse := given.pop("is_value_sparse", False), str):
+            name = sparse
+        inputs = self._builder._checked_ids(inputs, schema.name)
+        check_counts(schema, len(inputs), count)
+        if "num_outputs" in schema.attributes and not any(inputs[1:]):
+            given["num_outputs"] = count
+        attributes = {key: _attribute(schema, key, value) for key, value in given.items()}
+        ids = self._builder._add_node(
+            schema.name, inputs, count, attributes, domain=self._domain, debug_context=name
+        )
+        return ids[0] if schema.max_output == 1 else ids
+
+
+@functools.cache
+def _schemas(domain: str, version: int) -> dict[str, defs.OpSchema]:
+    types = {schema.name for schema in defs.get_all_schemas() if schema.domain == domain}
+    return {
+        ("logical_" * (op in _LOGICAL) + op.lower()): defs.get_schema(op, version, domain)
+        for op in types
+        if defs.has(op, version, domain)
+    }
+
+
+@functools.cache
+def _signature(schema: defs.OpSchema, version: int) -> inspect.Signature:
+    defaults: dict[str, Any] = {"args": Parameter.empty} if schema.max_input else {}
+    if schema.min_output != schema.max_output:
+        defaults["num_outputs"] = Parameter.empty
+    for attribute in sorted(schema.attributes.values(), key=lambda a: (not a.required, a.name)):
+        default = attribute_value(attribute.default_value) if attribute.default_value.type else None
+        defaults.setdefault(attribute.name, Parameter.empty if attribute.required else default)
+    if schema.name == "Constant":
+        defaults = {"value": Parameter.empty} | ({"is_value_sparse": False} if version > 10 else {})
+    parameters = [
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY if name == "auto_pad" else Parameter.POSITIONAL_OR_KEYWORD,
+            default=default,
+        )
+        for name, default in (defaults | {"debugContext": ""}).items()
+    ]
+    return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def _attribute(schema: defs.OpSchema, name: str, value: Any) -> Any:
+    """The attribute in the type that ONNX gives it, or `None` for one that is to be left out."""
+    declared = schema.attributes[name]
+    kind = int(declared.type)
+    if kind == AttributeProto.GRAPH or (value is None and not declared.required):
+        return value
+    if name in ("to", "dtype"):
+        value = element_type(value)
+    elif schema.name == "ConstantOfShape":
+        value = np.ravel(value)
+    attribute = make_attribute(name, value, kind)
+    is_list = kind in (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS)
+    is_empty = is_list and not (attribute.ints or attribute.floats or attribute.strings)
+    return None if is_empty and not declared.required else attribute
