@@ -1,0 +1,65 @@
+"""Groups of options that check each value as it is assigned."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, dataclass_transform, get_origin
+
+import numpy as np
+
+# For each plain type of option: what it accepts, and how that is converted.
+_PLAIN: dict[type, tuple[Any, Callable[[Any], Any]]] = {
+    bool: (numbers.Integral | np.bool_, bool),
+    int: (numbers.Integral, int),
+    float: (numbers.Real, float),
+    str: (str | os.PathLike, os.fspath),
+    dict: (Mapping, dict),
+    set: (set | frozenset | list | tuple, set),
+    list: (list | tuple, list),
+}
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class Checked:
+    """A subclass is a dataclass, whose annotations are the table of its options.
+
+    An unknown name is stored with a warning, since each release of PopART had other options.
+
+    >>> class Hints(Checked):
+    ...     factor: int = 1
+    >>> Hints().factor = "2"
+    Traceback (most recent call last):
+    TypeError: Hints.factor must be of type int, got '2'.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = type(self)
+        if field := owner.__dataclass_fields__.get(name):  # type: ignore[attr-defined]
+            value = converted(f"{owner.__name__}.{name}", field.type, value)
+            self._check(name, value)
+        elif not hasattr(owner, name):
+            close = difflib.get_close_matches(name, vars(self), n=1, cutoff=0.8)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            message = f"{owner.__name__} has no option {name!r}, so it has no effect.{hint}"
+            warnings.warn(message, stacklevel=2)
+        super().__setattr__(name, value)
+
+    def _check(self, name: str, value: Any) -> None:
+        """Raises if a value of the right type is out of range."""
+
+
+def converted(name: str, annotation: Any, value: Any) -> Any:
+    """`value` as exactly the annotated type. A container is copied."""
+    kind = get_origin(annotation) or annotation
+    accepted, convert = _PLAIN.get(kind, (kind, lambda same: same))
+    if kind is set and isinstance(value, dict) and not value:  # How an empty set is often written.
+        return set()
+    if not isinstance(value, accepted):
+        raise TypeError(f"{name} must be of type {kind.__name__}, got {value!r:.80}.")
+    return convert(value)

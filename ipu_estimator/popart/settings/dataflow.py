@@ -1,0 +1,143 @@
+"""Which tensors a run returns, and how often."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ipu_estimator.popart.enums import Enum
+from ipu_estimator.popart.errors import popart_exception
+
+__all__ = ["AnchorReturnType", "AnchorReturnTypeId", "DataFlow"]
+
+
+class AnchorReturnTypeId(Enum):
+    """The kinds of `AnchorReturnType`."""
+
+    Final = 0
+    EveryN = 1
+    All = 2
+    Sum = 3
+
+
+_KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
+
+
+class AnchorReturnType:
+    """Which of a tensor's values a run returns.
+
+    >>> AnchorReturnType("EVERYN", 2)
+    AnchorReturnType('EveryN', 2)
+
+    Args:
+        kind: In any case, "All" for every micro-batch's, "EveryN" for every Nth, "Final" for the
+            last, or "Sum" for their sum.
+        returnPeriod: The N of "EveryN".
+    """
+
+    def __init__(self, kind: str | AnchorReturnTypeId, returnPeriod: int | None = None) -> None:
+        name = kind.name if isinstance(kind, AnchorReturnTypeId) else str(kind)
+        if name.lower() not in _KINDS:
+            raise popart_exception(
+                f"Invalid anchor return type {kind!r}. Use 'All', 'EveryN', 'Final' or 'Sum'."
+            )
+        self._id = _KINDS[name.lower()]
+        is_periodic = self._id is AnchorReturnTypeId.EveryN
+        if is_periodic and returnPeriod is None:
+            raise popart_exception(
+                "'EveryN' needs a return period, as in AnchorReturnType('EveryN', 2)."
+            )
+        if not is_periodic and returnPeriod is not None:
+            raise popart_exception(
+                f"Only 'EveryN' takes a return period, but {kind!r} was given {returnPeriod!r}."
+            )
+        self._period = _positive("The return period", returnPeriod) if is_periodic else 0
+
+    def id(self) -> AnchorReturnTypeId:
+        return self._id
+
+    def rp(self) -> int:
+        """The return period, or 0 unless the kind is "EveryN"."""
+        return self._period
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnchorReturnType) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._id, self._period))
+
+    def __repr__(self) -> str:
+        period = f", {self._period}" if self._period else ""
+        return f"AnchorReturnType({self._id.name!r}{period})"
+
+
+class DataFlow:
+    """How many batches one run takes, and the tensors that it returns, called anchors.
+
+    >>> DataFlow(4, ["loss"]).art("loss")
+    AnchorReturnType('All')
+
+    Args:
+        anchorTensors: `{id: AnchorReturnType}`, or a list of ids.
+        anchorReturnType: That of every id in a list. The default is "All".
+        anchorIds: Another name for `anchorTensors`.
+    """
+
+    def __init__(
+        self,
+        batchesPerStep: int,
+        anchorTensors: Mapping[str, AnchorReturnType] | Iterable[str] = (),
+        anchorReturnType: AnchorReturnType | None = None,
+        *,
+        anchorIds: Iterable[str] = (),
+    ) -> None:
+        self._batches = _positive("batchesPerStep", batchesPerStep)
+        anchors = anchorTensors or anchorIds
+        if isinstance(anchors, str):
+            raise TypeError(f"Anchors must be a dict or a list of ids, such as [{anchors!r}].")
+        if not isinstance(anchors, Mapping):
+            anchors = dict.fromkeys(anchors, anchorReturnType or AnchorReturnType("All"))
+        self._anchors: dict[str, AnchorReturnType] = dict(anchors)
+        for tensor, art in self._anchors.items():
+            self._check(tensor, art)
+
+    def batchesPerStep(self) -> int:
+        return self._batches
+
+    def anchors(self) -> list[str]:
+        return list(self._anchors)
+
+    def nAnchors(self) -> int:
+        return len(self._anchors)
+
+    def isAnchored(self, tensorId: str) -> bool:
+        return tensorId in self._anchors
+
+    def art(self, tensorId: str) -> AnchorReturnType:
+        """The return type of an anchor."""
+        if tensorId not in self._anchors:
+            raise popart_exception(f"{tensorId!r} is not among the anchors, {self.anchors()}.")
+        return self._anchors[tensorId]
+
+    def __repr__(self) -> str:
+        return f"DataFlow({self._batches}, {self._anchors})"
+
+    def _check(self, tensor: Any, art: Any) -> None:
+        if not (isinstance(tensor, str) and isinstance(art, AnchorReturnType)):
+            raise TypeError(
+                "An anchor is a tensor id with a return type, as in "
+                f"{{'loss': AnchorReturnType('All')}}. Got {tensor!r}: {art!r}."
+            )
+        if art.rp() and self._batches % art.rp():
+            fault = "is greater than" if art.rp() > self._batches else "does not divide"
+            raise popart_exception(
+                f"The return period of {tensor!r}, {art.rp()}, {fault} batchesPerStep, "
+                f"{self._batches}. Use a factor of {self._batches}."
+            )
+
+
+def _positive(what: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, got {value!r}.")
+    if int(value) < 1:
+        raise popart_exception(f"{what} must be positive, got {value}.")
+    return int(value)

@@ -1,0 +1,49 @@
+"""PopART's loggers and version."""
+
+import logging
+
+from ipu_estimator.popart.errors import popart_exception
+
+__all__ = ["getLogger", "versionString"]
+
+VERSION = "2.3.0"
+"""The release of PopART whose behaviour this follows, where releases differ."""
+
+_LEVELS = {
+    "TRACE": logging.DEBUG - 5,
+    "DEBUG": logging.DEBUG,
+    "INFO": logging.INFO,
+    "WARN": logging.WARNING,
+    "WARNING": logging.WARNING,
+    "ERR": logging.ERROR,
+    "ERROR": logging.ERROR,
+    "CRITICAL": logging.CRITICAL,
+    "OFF": logging.CRITICAL + 1,
+}
+
+
+class Logger:
+    """One of Python's loggers, with PopART's names for levels."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self.debug, self.info, self.warn = logger.debug, logger.info, logger.warning
+        self.error, self.critical = logger.error, logger.critical
+
+    def setLevel(self, level: str | int) -> None:
+        """Takes a name such as "TRACE", "INFO" or "OFF", in any case, or one of Python's levels."""
+        number = level if isinstance(level, int) else _LEVELS.get(str(level).upper())
+        if number is None:
+            raise popart_exception(f"Unknown log level {level!r}. Use one of {list(_LEVELS)}.")
+        self._logger.setLevel(number)
+
+
+def getLogger(name: str = "all") -> Logger:
+    """Python's logger `ipu_estimator.popart`, or for a name other than "all", a child of it."""
+    root = logging.getLogger("ipu_estimator.popart")
+    return Logger(root if name == "all" else root.getChild(name))
+
+
+def versionString() -> str:
+    """The release of PopART that this follows."""
+    return f"{VERSION} (ipu-estimator)"
