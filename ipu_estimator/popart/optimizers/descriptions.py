@@ -1,0 +1,280 @@
+"""The optimizers that users make. They only describe an update, which `Updater` carries out."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+import onnx
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.names import capitalized
+from ipu_estimator.popart.optimizers.values import (
+    AdamMode,
+    AdaptiveMode,
+    ClipNormSettings,
+    OptimizerValue,
+    OptimizerValueMap,
+    SGDAccumulatorAndMomentum,
+    WeightDecayMode,
+    hyperparameter,
+)
+from ipu_estimator.popart.settings.checked import converted
+
+__all__ = ["SGD", "Adam", "Adaptive", "ConstSGD", "Optimizer"]
+
+Values: TypeAlias = Mapping[str, Any]
+"""Hyperparameters, as `{key: (value, isConst)}`."""
+
+
+def _map_of(name: str) -> Callable[["Optimizer"], OptimizerValueMap]:
+    def method(self: "Optimizer") -> OptimizerValueMap:
+        specific = {id: self._value(name, id) for id in self._given if id is not None}
+        return OptimizerValueMap(self._value(name), specific)
+
+    method.__doc__ = f"The default `{name}`, and that of each weight."
+    return method
+
+
+class Optimizer:
+    """The base of `SGD`, `Adam` and `Adaptive`.
+
+    Each takes hyperparameters as `{key: (value, isConst)}`. Those left out are constant, at their
+    defaults. All have `defaultLearningRate`, `defaultWeightDecay` and `lossScaling`.
+
+    >>> sgd = SGD({"defaultLearningRate": (0.5, False)})
+    >>> sgd.insertSpecific("bias", {"learningRate": (1.0, True)})
+    >>> sgd.learningRates().getDefault(), sgd.learningRates().get("bias")
+    (OptimizerValue(0.5, False), OptimizerValue(1.0, True))
+    """
+
+    _DEFAULTS: ClassVar[dict[str, float]] = {}
+
+    def __init__(
+        self, values: Values | None, clipping: Iterable[ClipNormSettings], **settings: Any
+    ) -> None:
+        keys = {_default_key(name): name for name in (*self._DEFAULTS, "lossScaling")}
+        # By weight id. `None` stands for all weights that have no values of their own.
+        self._given: dict[str | None, dict[str, OptimizerValue]] = {
+            None: self._parsed(values or {}, keys)
+        }
+        self._clipping = [
+            converted("Each of clip_norm_settings", ClipNormSettings, group)
+            for group in converted("clip_norm_settings", list, clipping)
+        ]
+        self._settings = settings
+
+    def insertSpecific(self, weightId: str, values: Values) -> None:
+        """Gives one weight its own values. Keys lack `default`, as in `learningRate`."""
+        parsed = self._parsed(values, {name: name for name in self._DEFAULTS})
+        self._given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
+
+    def lossScaling(self) -> OptimizerValue:
+        return self._value("lossScaling")
+
+    def getLossScalingVal(self) -> float:
+        return self.lossScaling().val()
+
+    learningRates = _map_of("learningRate")
+    weightDecays = _map_of("weightDecay")
+
+    def _value(self, name: str, weight_id: str | None = None) -> OptimizerValue:
+        default = OptimizerValue(1 if name == "lossScaling" else self._DEFAULTS[name])
+        return self._given.get(weight_id, {}).get(name, self._given[None].get(name, default))
+
+    def _parsed(self, values: Values, keys: Mapping[str, str]) -> dict[str, OptimizerValue]:
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"{type(self).__name__} takes a dict, such as {{{next(iter(keys))!r}: (0.1, True)}}"
+                f", got {values!r:.80}."
+            )
+        if unknown := [key for key in values if key not in keys]:
+            raise popart_exception(
+                f"Invalid key {unknown[0]!r} for {type(self).__name__}. The allowed keys are "
+                f"{list(keys)}."
+            )
+        return {keys[key]: hyperparameter(key, value) for key, value in values.items()}
+
+
+class SGD(Optimizer):
+    """`v = mm * v + vs * (1 - dm) * (g + wd * w)`, then `w -= lr / vs * v`.
+
+    Its own keys are `defaultMomentum` (mm), `defaultDampening` (dm), `defaultVelocityScaling` (vs)
+    and `nesterov`, whose step is `lr * (g + wd * w + mm * v / vs)`. Unlike in PyTorch, dampening
+    applies on the first step, and without momentum.
+
+    Args:
+        accumulatorAndMomentum: With `Combined`, a new momentum or weight decay acts a step late.
+        accumType: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accl1Type: That of `v`. By default, the weight's.
+    """
+
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.1,
+        "weightDecay": 0,
+        "momentum": 0,
+        "dampening": 0,
+        "velocityScaling": 1,
+        "nesterov": 0,
+    }
+
+    def __init__(
+        self,
+        values: Values | None = None,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+        accumulatorAndMomentum: SGDAccumulatorAndMomentum = SGDAccumulatorAndMomentum.Combined,
+        accumType: Any = None,
+        accl1Type: Any = None,
+    ) -> None:
+        super().__init__(
+            values,
+            clip_norm_settings,
+            accumulatorAndMomentum=converted(
+                "accumulatorAndMomentum", SGDAccumulatorAndMomentum, accumulatorAndMomentum
+            ),
+            **_dtypes(accum_type=accumType, accl1_type=accl1Type),
+        )
+
+    momentums = _map_of("momentum")
+    dampenings = _map_of("dampening")
+    velocityScalings = _map_of("velocityScaling")
+    nesterovs = _map_of("nesterov")
+
+
+class ConstSGD(SGD):
+    """`w -= learning_rate * (g + weight_decay * w)`, with nothing that can be changed later."""
+
+    def __init__(
+        self,
+        learning_rate: float,
+        weight_decay: float = 0,
+        loss_scaling: float = 1,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+    ) -> None:
+        values = {
+            "defaultLearningRate": (learning_rate, True),
+            "defaultWeightDecay": (weight_decay, True),
+            "lossScaling": (loss_scaling, True),
+        }
+        super().__init__(values, clip_norm_settings)
+
+
+class Adam(Optimizer):
+    """Adam, AdaMax or Lamb. By default, weight decay is as in AdamW.
+
+    Its own keys are `defaultBeta1`, `defaultBeta2`, `defaultEps` and, for Lamb,
+    `defaultMaxWeightNorm`.
+
+    Args:
+        accum_type: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accl1_type: That of the first moment.
+        accl2_type: That of the second.
+        scaled_optimizer_state: Store the moments of the gradient times a constant `lossScaling`,
+            so that small ones survive in half precision.
+    """
+
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.1,
+        "weightDecay": 0,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "eps": 1e-6,
+        "maxWeightNorm": 10,
+    }
+
+    def __init__(
+        self,
+        values: Values | None = None,
+        mode: AdamMode = AdamMode.Adam,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
+        accum_type: Any = None,
+        accl1_type: Any = "FLOAT",
+        accl2_type: Any = "FLOAT",
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+        scaled_optimizer_state: bool = False,
+    ) -> None:
+        super().__init__(
+            values,
+            clip_norm_settings,
+            mode=converted("mode", AdamMode, mode),
+            weight_decay_mode=converted("weight_decay_mode", WeightDecayMode, weight_decay_mode),
+            scaled_optimizer_state=bool(scaled_optimizer_state),
+            **_dtypes(accum_type=accum_type, accl1_type=accl1_type, accl2_type=accl2_type),
+        )
+
+    beta1s = _map_of("beta1")
+    beta2s = _map_of("beta2")
+    epss = _map_of("eps")
+    maxWeightNorms = _map_of("maxWeightNorm")
+
+
+class Adaptive(Optimizer):
+    """AdaGrad, RMSProp or AdaDelta, with momentum.
+
+    Its own keys are `defaultAlpha`, the decay of its averages, `defaultMomentum` and `defaultEps`.
+
+    Args:
+        accum_type: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accl1_type: That of the mean square.
+        accl2_type: That of the second average, which `CenteredRMSProp` and `AdaDelta` keep.
+        accl3_type: That of the velocity.
+        rmsprop_tf_variant: As in TensorFlow, the mean square starts at 1, `eps` goes inside the
+            root, and the velocity includes the learning rate.
+    """
+
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.01,
+        "weightDecay": 0,
+        "alpha": 0.99,
+        "momentum": 0,
+        "eps": 1e-6,
+    }
+
+    def __init__(
+        self,
+        values: Values | None = None,
+        mode: AdaptiveMode = AdaptiveMode.RMSProp,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
+        accum_type: Any = None,
+        accl1_type: Any = "FLOAT",
+        accl2_type: Any = "FLOAT",
+        accl3_type: Any = "FLOAT",
+        rmsprop_tf_variant: bool = False,
+    ) -> None:
+        if rmsprop_tf_variant and mode in (AdaptiveMode.AdaGrad, AdaptiveMode.AdaDelta):
+            raise popart_exception(
+                f"rmsprop_tf_variant needs the mode RMSProp or CenteredRMSProp, got {mode.name}."
+            )
+        super().__init__(
+            values,
+            (),
+            mode=converted("mode", AdaptiveMode, mode),
+            weight_decay_mode=converted("weight_decay_mode", WeightDecayMode, weight_decay_mode),
+            rmsprop_tf_variant=bool(rmsprop_tf_variant),
+            **_dtypes(accum_type=accum_type, accl1_type=accl1_type),
+            **_dtypes(accl2_type=accl2_type, accl3_type=accl3_type),
+        )
+
+    alphas = _map_of("alpha")
+    momentums = _map_of("momentum")
+    epss = _map_of("eps")
+
+
+def _default_key(name: str) -> str:
+    return name if name in ("lossScaling", "nesterov") else f"default{capitalized(name)}"
+
+
+def _dtypes(**types: Any) -> dict[str, np.dtype | None]:
+    """Each `DataType`, or its name, as a dtype. `None` stands for that of the weight."""
+    return {option: _dtype(option, given) for option, given in types.items()}
+
+
+def _dtype(option: str, given: Any) -> np.dtype | None:
+    name = str(getattr(given, "name", given))
+    if given is None or name == "UNDEFINED":
+        return None
+    if name in onnx.TensorProto.DataType.keys():  # noqa: SIM118 (it is not a dict)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
+        if jnp.issubdtype(dtype, jnp.floating):
+            return dtype
+    raise popart_exception(f"{option} must be a float DataType, such as FLOAT16, got {given!r}.")

@@ -1,0 +1,189 @@
+"""Each optimizer's formulas, as pure functions of one weight.
+
+A hyperparameter is a Python number if it is constant, and otherwise a scalar on the device. So a
+term with a constant factor of zero is left out while tracing, and so is state that only it needs.
+"""
+
+import dataclasses
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.popart.names import ACCL, ACCL1, ACCL2, ACCL3, STEP
+from ipu_estimator.popart.optimizers.values import (
+    AdamMode,
+    AdaptiveMode,
+    SGDAccumulatorAndMomentum,
+    WeightDecayMode,
+)
+
+Hyper: TypeAlias = SimpleNamespace
+"""One weight's hyperparameters, under names such as `learningRate`."""
+
+State: TypeAlias = dict[str, jax.Array]
+"""One weight's state, by the prefix of its id."""
+
+
+class Slot(NamedTuple):
+    """A piece of state. Without a dtype or a shape, it has the weight's."""
+
+    dtype: np.dtype | None
+    fill: float = 0
+    shape: tuple[int, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SGDRule:
+    accumulatorAndMomentum: SGDAccumulatorAndMomentum
+    accum_type: np.dtype | None
+    accl1_type: np.dtype | None
+
+    def slots(self, h: Hyper) -> dict[str, Slot]:
+        is_combined = self.accumulatorAndMomentum is SGDAccumulatorAndMomentum.Combined
+        return (
+            {} if _is_zero(h.momentum) else {ACCL if is_combined else ACCL1: Slot(self.accl1_type)}
+        )
+
+    def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
+        if state:
+            v = self.velocity(h, w, g, state)
+            step = v / h.velocityScaling
+        else:
+            step = (1 - h.dampening) * _plus(g, h.weightDecay, w)
+        if not _is_zero(h.nesterov):
+            ahead = _plus(_plus(g, h.weightDecay, w), h.momentum, step)
+            step = jnp.where(h.nesterov != 0, ahead, step)
+        w = w - h.learningRate * step
+        if ACCL in state:
+            return w, {ACCL: _plus(h.momentum * v, self.stored_decay(h), w)}
+        return w, {ACCL1: v} if state else {}
+
+    def velocity(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> jax.Array:
+        gain = h.velocityScaling * (1 - h.dampening)
+        if ACCL in state:
+            return state[ACCL] + gain * g
+        return h.momentum * state[ACCL1] + gain * _plus(g, h.weightDecay, w)
+
+    def stored_decay(self, h: Hyper) -> Any:
+        """The multiple of the weight that combined state holds, ready for the next step."""
+        if _is_zero(h.weightDecay):
+            return 0.0
+        return h.velocityScaling * (1 - h.dampening) * h.weightDecay
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamRule:
+    mode: AdamMode
+    weight_decay_mode: WeightDecayMode
+    scaled_optimizer_state: bool
+    accum_type: np.dtype | None
+    accl1_type: np.dtype | None
+    accl2_type: np.dtype | None
+
+    def slots(self, h: Hyper) -> dict[str, Slot]:
+        step = Slot(np.dtype(np.float32), shape=())
+        return {ACCL1: Slot(self.accl1_type), ACCL2: Slot(self.accl2_type), STEP: step}
+
+    def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
+        g, decay = _regularized(self.weight_decay_mode, h, w, g)
+        eps = h.eps
+        # A scale that could change would leave the moments so far in the wrong units.
+        if self.scaled_optimizer_state and isinstance(h.lossScaling, float):
+            g, eps = g * h.lossScaling, eps * h.lossScaling
+        t, m = state[STEP] + 1, _average(state[ACCL1], g, h.beta1)
+        if self.mode is AdamMode.AdaMax:
+            v = size = jnp.maximum(h.beta2 * state[ACCL2], jnp.abs(g))
+        else:
+            v = _average(state[ACCL2], g * g, h.beta2)
+            size = jnp.sqrt(self._unbiased(v, h.beta2, t))
+        step = _plus(self._unbiased(m, h.beta1, t) / (size + eps), decay, w)
+        rate = h.learningRate
+        if self.mode in (AdamMode.Lamb, AdamMode.LambNoBias):
+            rate = rate * _trust_ratio(w, step, h.maxWeightNorm)
+        return w - rate * step, {ACCL1: m, ACCL2: v, STEP: t}
+
+    def _unbiased(self, moment: jax.Array, beta: Any, t: jax.Array) -> jax.Array:
+        if self.mode in (AdamMode.AdamNoBias, AdamMode.LambNoBias) or _is_zero(beta):
+            return moment
+        # This is 1 - beta**t, without its rounding in float32.
+        return moment / -jnp.expm1(t * jnp.log1p(jnp.asarray(beta - 1, t.dtype)))
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveRule:
+    mode: AdaptiveMode
+    weight_decay_mode: WeightDecayMode
+    rmsprop_tf_variant: bool
+    accum_type: np.dtype | None
+    accl1_type: np.dtype | None
+    accl2_type: np.dtype | None
+    accl3_type: np.dtype | None
+
+    def slots(self, h: Hyper) -> dict[str, Slot]:
+        slots = {ACCL1: Slot(self.accl1_type, fill=float(self.rmsprop_tf_variant))}
+        if self.mode in (AdaptiveMode.CenteredRMSProp, AdaptiveMode.AdaDelta):
+            slots[ACCL2] = Slot(self.accl2_type)
+        if not _is_zero(h.momentum):
+            slots[ACCL3] = Slot(self.accl3_type)
+        return slots
+
+    def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
+        g, decay = _regularized(self.weight_decay_mode, h, w, g)
+        step, new = self._normalized(h, g, state)
+        rate = h.learningRate
+        if ACCL3 in state:
+            if self.rmsprop_tf_variant:
+                step, rate = rate * step, 1.0
+            step = new[ACCL3] = h.momentum * state[ACCL3] + step
+        return w - rate * _plus(step, decay, w), new
+
+    def _normalized(self, h: Hyper, g: jax.Array, state: State) -> tuple[jax.Array, State]:
+        """The gradient divided by its usual size, and the averages that measure that."""
+        if self.mode is AdaptiveMode.AdaGrad:
+            square = state[ACCL1] + g * g
+        else:
+            square = _average(state[ACCL1], g * g, h.alpha)
+        new = {ACCL1: square}
+        if self.mode is AdaptiveMode.AdaDelta:
+            step = g * jnp.sqrt(state[ACCL2] + h.eps) / jnp.sqrt(square + h.eps)
+            return step, new | {ACCL2: _average(state[ACCL2], step * step, h.alpha)}
+        if self.mode is AdaptiveMode.CenteredRMSProp:
+            mean = new[ACCL2] = _average(state[ACCL2], g, h.alpha)
+            square = jnp.maximum(square - mean * mean, 0)  # Rounding can take it below zero.
+        size = jnp.sqrt(square + h.eps) if self.rmsprop_tf_variant else jnp.sqrt(square) + h.eps
+        return g / size, new
+
+
+Rule: TypeAlias = SGDRule | AdamRule | AdaptiveRule
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, float) and value == 0
+
+
+def _plus(x: jax.Array, factor: Any, y: jax.Array) -> jax.Array:
+    """`x + factor * y`. XLA would keep a product with zero, in case `y` is not finite."""
+    return x if _is_zero(factor) else x + factor * y
+
+
+def _average(old: jax.Array, sample: jax.Array, decay: Any) -> jax.Array:
+    return decay * old + (1 - decay) * sample
+
+
+def _regularized(
+    mode: WeightDecayMode, h: Hyper, w: jax.Array, g: jax.Array
+) -> tuple[jax.Array, Any]:
+    """The gradient with its share of the weight decay, and the decay that is left for the step."""
+    if mode is WeightDecayMode.L2Regularization:
+        return _plus(g, h.weightDecay, w), 0.0
+    return g, h.weightDecay
+
+
+def _trust_ratio(w: jax.Array, step: jax.Array, max_weight_norm: Any) -> jax.Array:
+    size = jnp.minimum(jnp.linalg.vector_norm(w), max_weight_norm)
+    length = jnp.linalg.vector_norm(step)
+    is_defined = (size > 0) & (length > 0)
+    return jnp.where(is_defined, size, 1) / jnp.where(is_defined, length, 1)

@@ -1,0 +1,215 @@
+"""Carries out the update that a PopART optimizer describes."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from jax.core import ShapedArray
+
+from ipu_estimator.popart import names
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
+from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters, kind_of
+from ipu_estimator.popart.optimizers.rules import (
+    AdamRule,
+    AdaptiveRule,
+    Rule,
+    SGDRule,
+    Slot,
+    State,
+)
+from ipu_ops import Variable, optimizers
+from ipu_ops.runtime import declare
+
+_RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
+
+
+class Updater(optimizers.Optimizer):
+    """A PopART optimizer as one of the runtime's. Make it on the host, in the weights' store.
+
+    It takes gradients of the scaled loss, already summed over micro-batches and replicas.
+
+    >>> w = Variable(1.0, name="weight")
+    >>> updater = Updater(SGD({"lossScaling": (8, True)}), {w.name: w}, divisor=2)
+    >>> _ = updater.apply_gradients([(80.0, w)])
+    >>> float(w)
+    0.5
+
+    Args:
+        weights: The variables to train, each named by its tensor id.
+        divisor: What to divide the gradients by, besides the loss scaling.
+
+    Attributes:
+        state: The variables that are saved with the weights, by tensor id.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, weights: Mapping[str, Variable], *, divisor: int
+    ) -> None:
+        super().__init__(name=kind_of(optimizer).__name__)
+        self._rule = _RULES[kind_of(optimizer)](**optimizer._settings)
+        self._weights, self._divisor = dict(weights), divisor
+        self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))
+        self._check_weights("insertSpecific", self._hyper.specific)
+        self._groups = self._clip_groups(optimizer)
+        self._layout = {id: self._rule.slots(self._hyper.on_host(id)) for id in weights}
+        self.state = {
+            prefix + id: _declared(prefix + id, slot, weights[id])
+            for id, slots in self._layout.items()
+            for prefix, slot in slots.items()
+        }
+        for id, value in self._decayed_state(self._weights).items():
+            self.state[id].assign(value)
+
+    def variables(self) -> list[Variable]:
+        return list(self.state.values())
+
+    def loss_scaling(self) -> float | jax.Array:
+        """What to multiply the loss by, in device code."""
+        return self._hyper.on_device(None).lossScaling
+
+    def accumulator_dtype(self, variable: Variable) -> np.dtype:
+        """The dtype in which to sum a weight's gradients."""
+        return variable.dtype if self._rule.accum_type is None else self._rule.accum_type
+
+    def check(self, replacement: Optimizer) -> None:
+        """Raises unless `replacement` differs only in values that are not constant."""
+        self._hyper.check(replacement)
+
+    def load(self, replacement: Optimizer) -> None:
+        """Takes on the values of `replacement`, on the host. State is kept and nothing compiles."""
+        self._hyper.load(replacement)
+
+    def initial_state(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """All of `state` as it should be before the first update of these weights."""
+        filled = {
+            prefix + id: _filled(slot, self._weights[id])
+            for id, slots in self._layout.items()
+            for prefix, slot in slots.items()
+        }
+        return {id: np.array(value) for id, value in filled.items()} | self._decayed_state(weights)
+
+    def tensors(self) -> dict[str, Callable[[], jax.Array]]:
+        """For each hyperparameter tensor's id, a function that gives it in device code."""
+        dtypes = {w.dtype for w in self._weights.values()} | {np.dtype(np.float32)}
+        types = {_type_name(dtype): dtype for dtype in dtypes}
+        owners: list[tuple[str, str | None, np.dtype]] = [
+            *((names.DEFAULT + name, None, dtype) for name, dtype in types.items()),
+            *((names.SPECIFIC + id, id, self._weights[id].dtype) for id in self._hyper.specific),
+        ]
+        tensors = {
+            name + suffix: (name, id, dtype)
+            for suffix, id, dtype in owners
+            for name in self._with_compounds(self._hyper.on_host(id)).keys() - {"lossScaling"}
+        }
+        tensors |= {names.LOSS_SCALING + t: ("lossScaling", None, types[t]) for t in types}
+        return {id: functools.partial(self._tensor, *how) for id, how in sorted(tensors.items())}
+
+    def velocity(self, weight_id: str, running_sum: jax.Array) -> jax.Array | None:
+        """The velocity that SGD would step by if `running_sum` were the whole gradient.
+
+        Call it in device code, before the update. Without momentum, it is the sum itself. Other
+        optimizers give `None`.
+        """
+        if not isinstance(self._rule, SGDRule):
+            return None
+        if not self._layout[weight_id]:
+            return running_sum
+        h, w, state = self._read(weight_id)
+        (prefix,) = state
+        velocity = self._rule.velocity(h, w, self._unscaled(weight_id, running_sum), state)
+        return velocity.astype(self.state[prefix + weight_id].dtype)
+
+    def _apply(self, pairs: list[tuple[Any, Variable]]) -> None:
+        grads = {var.name: self._unscaled(var.name, grad) for grad, var in pairs}
+        for group, max_norm in self._groups:
+            if ids := [id for id in group if id in grads]:
+                clipped, _ = optimizers.clip_by_global_norm([grads[id] for id in ids], max_norm)
+                grads.update(zip(ids, clipped, strict=True))
+        for id, grad in grads.items():
+            h, w, state = self._read(id)
+            w, state = self._rule.update(h, w, grad, state)
+            self._weights[id].assign(w)
+            for prefix, value in state.items():
+                self.state[prefix + id].assign(value)
+
+    def _read(self, id: str) -> tuple[Any, jax.Array, State]:
+        """A weight's hyperparameters, value and state, in the dtype to compute in."""
+        dtype = _wide(self._weights[id].dtype)
+        state = {prefix: jnp.asarray(self.state[prefix + id], dtype) for prefix in self._layout[id]}
+        return self._hyper.on_device(id, dtype), jnp.asarray(self._weights[id], dtype), state
+
+    def _unscaled(self, id: str, grad: jax.Array) -> jax.Array:
+        dtype = _wide(self._weights[id].dtype)
+        return grad.astype(dtype) / (self._divisor * self._hyper.on_device(id, dtype).lossScaling)
+
+    def _decayed_state(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The state that does not start as a fill: combined SGD holds the first step's decay."""
+        if not isinstance(self._rule, SGDRule):
+            return {}
+        return {
+            names.ACCL + id: np.asarray(
+                decay * np.asarray(weights[id], np.float64), self.state[names.ACCL + id].dtype
+            )
+            for id, slots in self._layout.items()
+            if names.ACCL in slots and (decay := self._rule.stored_decay(self._hyper.on_host(id)))
+        }
+
+    def _tensor(self, name: str, weight_id: str | None, dtype: np.dtype) -> jax.Array:
+        return jnp.asarray(self._with_compounds(self._hyper.on_device(weight_id))[name], dtype)
+
+    def _with_compounds(self, h: Any) -> dict[str, Any]:
+        """The hyperparameters, and for SGD the two products that its plain update needs."""
+        if not isinstance(self._rule, SGDRule):
+            return vars(h)
+        rate = h.learningRate * (1 - h.dampening)
+        return vars(h) | {
+            "scaledLearningRate0": rate / (h.lossScaling * self._divisor),
+            "weightDecayScaleFactor0": 1 - rate * h.weightDecay,
+        }
+
+    def _clip_groups(self, optimizer: Optimizer) -> list[tuple[list[str], float]]:
+        groups = [
+            (list(self._weights if group.weightIds is None else group.weightIds), group.maxNorm)
+            for group in optimizer._clipping
+        ]
+        counts = Counter(id for ids, _ in groups for id in ids)
+        self._check_weights("clip_norm_settings", counts)
+        if shared := [id for id, count in counts.items() if count > 1]:
+            raise popart_exception(
+                f"The weights {shared} are in several groups of clip_norm_settings. Put each in "
+                "at most one."
+            )
+        return groups
+
+    def _check_weights(self, source: str, ids: Iterable[str]) -> None:
+        if unknown := [id for id in ids if id not in self._weights]:
+            raise popart_exception(
+                f"{source} names {unknown}, which the model does not train. Its weights are "
+                f"{list(self._weights)!s:.500}."
+            )
+
+
+def _wide(*dtypes: np.dtype) -> np.dtype:
+    """The dtype to compute in: at least float32."""
+    return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
+
+
+def _type_name(dtype: np.dtype) -> str:
+    return onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def _filled(slot: Slot, weight: Variable) -> np.ndarray:
+    """A slot's first value, as a view that takes no memory."""
+    fill = np.asarray(slot.fill, weight.dtype if slot.dtype is None else slot.dtype)
+    return np.broadcast_to(fill, weight.shape if slot.shape is None else slot.shape)
+
+
+def _declared(id: str, slot: Slot, weight: Variable) -> Variable:
+    start = _filled(slot, weight)
+    return declare(id, (ShapedArray(start.shape, start.dtype), start.copy), trainable=False)
