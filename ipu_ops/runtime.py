@@ -18,6 +18,7 @@ from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
+from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, load_state
 from ipu_ops.program.store import code_of, current_store, naming
 from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
@@ -40,6 +41,7 @@ __all__ = [
     "active_config",
     "as_array",
     "as_arrays",
+    "balanced_cuts",
     "code_of",
     "copy_state",
     "current_frame",

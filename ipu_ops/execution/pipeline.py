@@ -6,7 +6,7 @@ the order of the schedule's table, without waiting for their results.
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend.core import Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
+from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.run import Run, Stored
 from ipu_ops.execution.steps import Piece
 from ipu_ops.execution.target import Target
@@ -61,6 +62,10 @@ class Pipeline:
         env.update(zip(eqn.outvars, carry, strict=True))
         for cell, var in self._written.items():
             run.commit(cell, Stored(env[var], var in target.variation))
+
+    def kernels(self) -> Iterator[Kernel]:
+        for plan in self.plans:
+            yield from plan.kernels()
 
     def _available(self, run: Run, wanted: int) -> int:
         """How many micro-batches to send through before the pipeline next empties."""

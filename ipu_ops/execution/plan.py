@@ -10,13 +10,14 @@ If a pipeline's shards have devices of their own, the host also enters whatever 
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
+from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.pipeline import Pipeline
 from ipu_ops.execution.run import Run
 from ipu_ops.execution.steps import Loop, Piece, Segment
@@ -26,7 +27,16 @@ from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, va
 from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
-Step: TypeAlias = Callable[[Run, Env], None]
+
+class Step(Protocol):
+    """Runs a piece of a body, and adds its results to the environment."""
+
+    def __call__(self, run: Run, env: Env) -> None: ...
+
+    def kernels(self) -> Iterator[Kernel]:
+        """All that it may call."""
+
+
 StepType: TypeAlias = Callable[[Piece, Target], Step]
 
 
@@ -63,6 +73,10 @@ class Plan:
         outvars = self._body.outvars
         return self._target.convert_all(lookup(env, outvars), outvars, receivers)
 
+    def kernels(self) -> Iterator[Kernel]:
+        for step in self.steps:
+            yield from step.kernels()
+
 
 class HostLoop:
     """Runs a plan for each iteration of a loop."""
@@ -88,6 +102,9 @@ class HostLoop:
             carry = self._plan(run, [np.int32(index), *constants, *carry], eqn.outvars)
         env.update(zip(eqn.outvars, carry, strict=True))
 
+    def kernels(self) -> Iterator[Kernel]:
+        return self._plan.kernels()
+
     def _has_data(self, run: Run) -> bool:
         feed, uses = next(iter(self._dequeues.items()))
         needed = self._form.drain * uses * self._target.layout.replicas
@@ -111,6 +128,10 @@ class HostBranch:
         invars = eqn.params["branches"][side].invars
         args = self._target.convert_all(operands, eqn.invars[1:], invars)
         env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
+
+    def kernels(self) -> Iterator[Kernel]:
+        for plan in self._plans:
+            yield from plan.kernels()
 
 
 def _cut(

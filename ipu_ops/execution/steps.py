@@ -1,7 +1,7 @@
 """The two steps that call a kernel: a straight run of equations, and a loop cut into chunks."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -78,6 +78,9 @@ class Segment:
         )
         env.update(zip(self._body.outvars, results, strict=True))
 
+    def kernels(self) -> Iterator[Kernel]:
+        yield self.kernel
+
 
 class Loop:
     """Runs a loop with feeds, as many iterations in each kernel call as the budget allows.
@@ -140,6 +143,9 @@ class Loop:
         if not index:  # The results are still the operands' buffers, which may be donated later.
             carry = list(map(jnp.copy, carry))
         env.update(zip(eqn.outvars, carry, strict=True))
+
+    def kernels(self) -> Iterator[Kernel]:
+        yield self.kernel
 
     def _gather(self, run: Run, index: int, stop: int) -> tuple[dict[int, Supply], int]:
         """Peeks at the next chunk's data, and says how many iterations it is sure to feed."""

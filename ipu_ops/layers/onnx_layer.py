@@ -1,6 +1,6 @@
 """An ONNX model as a layer whose weights live in variables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from ipu_ops.layers.base import Layer
 from ipu_ops.onnx.graph import Graph, Step, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
+from ipu_ops.onnx.rewrites import fuse_log_sum_exp
 from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import Variable, declare
 
@@ -44,6 +45,7 @@ class Onnx(Layer):
 
     def __init__(self, model: ModelSource, name: str | None = None) -> None:
         proto = load_model(model)
+        fuse_log_sum_exp(proto.graph)
         graph = self._graph = Graph(proto.graph, opsets_of(proto.opset_import))
         self._inputs = {
             value.name: _Input(value)
@@ -71,7 +73,7 @@ class Onnx(Layer):
         with jax.named_scope(self.name):
             values = self._graph(given | weights, training=bool(training))
         if training:
-            for old, new in _statistics(self._graph):
+            for old, new in self._graph.statistics():
                 if new and old in self._variables:
                     self._variables[old].assign(values[new])
         outputs = {name: jnp.asarray(as_array(values[name])) for name in self._graph.outputs}
@@ -145,7 +147,7 @@ class _Input:
 
 def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
     """The initializers that become variables, and whether each is trainable."""
-    statistics = {old for old, _ in _statistics(graph)}
+    statistics = {old for old, _ in graph.statistics()}
     differentiable = _differentiable(graph)
     return {
         name: name not in statistics and name in differentiable
@@ -154,20 +156,6 @@ def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
         and name not in static
         and (name in differentiable or name in statistics)
     }
-
-
-def _statistics(graph: Graph) -> Iterator[tuple[str, str]]:
-    """Each running mean and variance, with the name of its new value if this graph has one."""
-    copies: dict[str, str] = {}  # Exporters store equal initializers once, and copy them.
-    for step in graph.steps:
-        node = step.proto
-        if node.op_type == "Identity":
-            copies[node.output[0]] = copies.get(node.input[0], node.input[0])
-        elif node.op_type == "BatchNormalization":
-            for old, new in zip(node.input[3:], [*node.output[1:], "", ""], strict=False):
-                yield (copies[old], "") if old in copies else (old, new)
-        for inner in step.graphs.values():
-            yield from ((copies.get(old, old), "") for old, _ in _statistics(inner))
 
 
 def _differentiable(graph: Graph) -> set[str]:

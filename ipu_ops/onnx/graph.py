@@ -3,7 +3,7 @@
 import functools
 import graphlib
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +63,19 @@ class Graph:
             if found.intersection(step.proto.output) and step.proto.op_type not in _SHAPE_READERS:
                 found |= step.needs
         return found
+
+    def statistics(self) -> Iterator[tuple[str, str]]:
+        """Each running mean and variance, with the name of its new value if there is one."""
+        copies: dict[str, str] = {}  # Exporters store equal initializers once, and copy them.
+        for step in self.steps:
+            node = step.proto
+            if node.op_type == "Identity":
+                copies[node.output[0]] = copies.get(node.input[0], node.input[0])
+            elif node.op_type == "BatchNormalization":
+                for old, new in zip(node.input[3:], [*node.output[1:], "", ""], strict=False):
+                    yield (copies[old], "") if old in copies else (old, new)
+            for inner in step.graphs.values():
+                yield from ((copies.get(old, old), "") for old, _ in inner.statistics())
 
 
 _SHAPE_READERS = ("Shape", "Size")
@@ -141,9 +154,9 @@ class Step:
                 )
         if op.folds and all(map(_is_constant, inputs)):
             with on_host(), jax.enable_x64(True):
-                return jax.tree.map(np.asarray, _call(op, node, inputs))
+                return jax.tree.map(np.asarray, _call(op, node, self.proto.input, inputs))
         kept = (x if i in op.static or x is None else _narrowed(x) for i, x in enumerate(inputs))
-        return _call(op, node, list(kept))
+        return _call(op, node, self.proto.input, list(kept))
 
     def _function_body(self, node: Node, inputs: Sequence[Any]) -> Graph:
         body, imports = functions.expand(
@@ -154,11 +167,14 @@ class Step:
         return Graph(body, {**self._opsets, **opsets_of(imports)})
 
 
-def _call(op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+def _call(op: Operator, node: Node, names: Sequence[str], inputs: Sequence[Any]) -> list[Any]:
     try:
         results = op.fn(node, *inputs)
     except (TypeError, ValueError, IndexError) as error:
-        given = ", ".join("none" if x is None else f"{x.dtype}{list(x.shape)}" for x in inputs)
+        given = ", ".join(
+            "none" if x is None else f"{name!r} {x.dtype}{list(x.shape)}"
+            for name, x in zip(names, inputs, strict=False)
+        )
         raise node.invalid(f"it failed on the inputs {given} ({error})") from error
     return list(results) if isinstance(results, tuple) else [results]
 

@@ -86,6 +86,13 @@ class Program(Generic[T]):
             (self._cells[i], i in self._graph.writes) for i in used if self._cells[i] not in own
         ]
 
+    def compile(self) -> None:
+        """Compiles now what a run would compile on its way."""
+        with on_host():
+            cells = [self._cells[index].stored for index in self._graph.reads]
+            for kernel in self._executable(cells).plan.kernels():
+                _ = kernel.executable
+
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)

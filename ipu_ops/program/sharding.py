@@ -70,7 +70,7 @@ def automatic_sharding(
     eqns, atoms = probe(frame, [*inputs, *_device_values("loss_ts", loss_ts)])
     forward = Body([], eqns, atoms[len(inputs) :]).prune(keep_effects=False).eqns
     chain, costs = _costs(forward, atoms[: len(inputs)], activations=not frozen_inference)
-    cuts = _balanced_cuts(costs, _cut_points(chain, forward, edge_filter), num_shards)
+    cuts = balanced_cuts(costs, _cut_points(chain, forward, edge_filter), num_shards)
     for shard, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(chain)])):
         frame.shards |= {var: shard for eqn in chain[start:stop] for var in eqn.outvars}
 
@@ -137,7 +137,7 @@ def _weights_behind(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> d
     return weights
 
 
-def _balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> list[int]:
+def balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> list[int]:
     """Fills each shard in turn, up to the least size at which what remains still fits."""
     places = [0, *points, len(costs)]
     before = np.cumsum([0, *costs])[places].tolist()
