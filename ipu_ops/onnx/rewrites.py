@@ -1,4 +1,4 @@
-"""Edits to a graph that keep its values and improve its gradients."""
+"""Edits to a graph that keep its meaning and improve its accuracy."""
 
 from collections.abc import Set
 
@@ -35,6 +35,33 @@ def fuse_softmax_losses(graph: onnx.GraphProto, opset: int, keep: Set[str]) -> N
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 fuse_softmax_losses(attribute.g, opset, keep)
+
+
+def fuse_log_sum_exp(graph: onnx.GraphProto, keep: Set[str] = frozenset()) -> None:
+    """Turns each `Log(ReduceSum(Exp(x)))` into a `ReduceLogSumExp(x)`, in place.
+
+    That neither overflows nor rounds a result near zero away. The other two nodes stay.
+
+    Args:
+        keep: Tensors whose own gradient is wanted, so that it must not bypass them.
+    """
+    makers = {
+        (node.op_type, node.output[0]): node
+        for node in graph.node
+        if node.domain in ("", "ai.onnx") and node.input and node.output
+        if node.op_type == "Log" or node.output[0] not in keep
+    }
+    for log in (node for (op_type, _), node in makers.items() if op_type == "Log"):
+        total = makers.get(("ReduceSum", log.input[0]))
+        if total and (exp := makers.get(("Exp", total.input[0]))):
+            log.op_type = "ReduceLogSumExp"
+            log.input[:] = [exp.input[0], *total.input[1:]]
+            log.attribute.extend(a for a in total.attribute if a.name in _REDUCTION_ATTRIBUTES)
+    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
+        fuse_log_sum_exp(attribute.g, keep)
+
+
+_REDUCTION_ATTRIBUTES = ("axes", "keepdims", "noop_with_empty_axes")
 
 
 def _takes_probabilities(node: onnx.NodeProto) -> bool:

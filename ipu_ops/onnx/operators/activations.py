@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import nn
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._precision import log_sum_exp, widened
 from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
@@ -16,7 +17,10 @@ from ipu_ops.onnx.registry import operator
 def _gelu(node: Node, x: jax.Array) -> jax.Array:
     if node["approximate"] not in ("none", "tanh"):
         raise node.invalid(f"approximate must be none or tanh, not {node['approximate']!r}")
-    return nn.gelu(x, approximate=node["approximate"] == "tanh")
+    if node["approximate"] == "none":
+        return nn.gelu(x, approximate=False)
+    x = widened(x)  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u is negative.
+    return x * nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 def _shrink(node: Node, x: jax.Array) -> jax.Array:
@@ -25,12 +29,8 @@ def _shrink(node: Node, x: jax.Array) -> jax.Array:
 
 
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
-    """Keeps a log-probability near zero, which `log(1 + tiny)` would round away."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    shifted = wide - jax.lax.stop_gradient(wide.max(axis, keepdims=True, initial=-jnp.inf))
-    is_top = (shifted == 0).astype(wide.dtype)
-    rest = (jnp.exp(shifted) - is_top).sum(axis, keepdims=True)
-    return (shifted - jnp.log1p(rest + (is_top.sum(axis, keepdims=True) - 1))).astype(x.dtype)
+    shifted = widened(x) - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
+    return (shifted - log_sum_exp(shifted, axis)).astype(x.dtype)
 
 
 def _hardmax(x: jax.Array, axis: int) -> jax.Array:

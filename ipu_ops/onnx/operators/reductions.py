@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.operators._precision import log_sum_exp, magnitude
 from ipu_ops.onnx.registry import operator
 
 Axes = tuple[int, ...]
@@ -36,10 +37,10 @@ def _l2(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
-    "ReduceL1": lambda x, axes: jnp.abs(x).sum(axes),
+    "ReduceL1": lambda x, axes: magnitude(x).sum(axes),
     "ReduceL2": _l2,
     "ReduceLogSum": lambda x, axes: jnp.log(x.sum(axes)),
-    "ReduceLogSumExp": jax.nn.logsumexp,
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(x, axes).squeeze(axes),
     "ReduceMax": lambda x, axes: x.max(axes, initial=_limits(x.dtype)[0]),
     "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: x.min(axes, initial=_limits(x.dtype)[1]),
