@@ -4,6 +4,7 @@ import operator
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from ipu_ops.devices import parse_device
 from ipu_ops.lowering.primitives import borrowed_key_p
@@ -18,6 +19,11 @@ def next_rng_key() -> jax.Array:
     It depends on only the seed, the number of keys drawn before, and the replica. So the numbers
     are the same for any loop length and any number of JAX devices.
     """
+    return draw_key()
+
+
+def draw_key(seed: ArrayLike | None = None) -> jax.Array:
+    """The next key of the stream. Two uint32 words in `seed` replace the store's seed for it."""
     store, frame = current_store(), current_frame()
     count = store._draws.read()
     if frame is None or frame.is_innermost:
@@ -28,7 +34,8 @@ def next_rng_key() -> jax.Array:
             store._draws.write(count + 1)
         count = borrowed_key_p.bind(count)
     words = store._stream.read()
-    key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    data = words[:2] if seed is None else jnp.asarray(seed)
+    key = jax.random.wrap_key_data(data, impl="threefry2x32")
     replica = words[2] * replication_index().astype(jnp.uint32)
     return jax.random.fold_in(jax.random.fold_in(key, count), replica)
 
