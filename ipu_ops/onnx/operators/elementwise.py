@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._precision import magnitude
 from ipu_ops.onnx.registry import operator
 
 
@@ -25,11 +26,12 @@ def _power(x: Any, y: Any) -> jax.Array:
         return jnp.where(is_fraction, 0, jnp.power(x, jnp.abs(y))).astype(x.dtype)
     if isinstance(y, np.ndarray) and y.ndim == 0 and y.item() in (2, 3):
         return lax.integer_pow(x, int(y))  # Exported norms and GELUs, for which `pow` is slow.
-    return jnp.power(x, y).astype(x.dtype)
+    # JAX's derivative of 0 ** 0 is NaN.
+    return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y).astype(x.dtype)
 
 
 _UNARY: dict[str, Callable[..., jax.Array]] = {
-    "Abs": jnp.abs,
+    "Abs": magnitude,
     "Acos": jnp.arccos,
     "Acosh": jnp.arccosh,
     "Asin": jnp.arcsin,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._precision import root, widened
+from ipu_ops.onnx.operators._precision import magnitude, root, widened
 from ipu_ops.onnx.registry import operator
 
 
@@ -65,7 +65,7 @@ def lp_normalization(node: Node, x: Array) -> Array:
     p, wide = node["p"], widened(x)
     if p not in (1, 2):
         raise node.invalid(f"p must be 1 or 2, but got {p}")
-    norm = root(jnp.sum(jnp.abs(wide) ** p, node["axis"], keepdims=True), p)
+    norm = root(jnp.sum(magnitude(wide) ** p, node["axis"], keepdims=True), p)
     return (wide / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
