@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import onnx
 
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.debug import old_debug_spellings
 from ipu_estimator.popart.settings.option_types import ReductionType
 from ipu_ops.onnx.registry import GRAPHCORE
 
-__all__ = ["CommGroup", "CommGroupType", "InitType", "ScatterReduction"]
+__all__ = ["CommGroup", "CommGroupType", "ScatterReduction"]
 
+T = TypeVar("T")
 Ids = Sequence[str]
 Ints = Sequence[int]
 
@@ -25,14 +27,6 @@ class ScatterReduction(Enum):
     Min = 2
     Mul = 3
     NoReduction = 4
-
-
-class InitType(Enum):
-    """What `init` fills its tensor with. Both give zeros."""
-
-    NoInit = 0
-    Zero = 1
-    NONE = NoInit
 
 
 class CommGroupType(Enum):
@@ -70,6 +64,14 @@ def _missing(name: str, instead: str) -> Any:
     return refuse
 
 
+def _with_old_spellings(cls: type[T]) -> type[T]:
+    for name, call in list(vars(cls).items()):
+        if not name.startswith("_"):
+            setattr(cls, name, old_debug_spellings(call))
+    return cls
+
+
+@_with_old_spellings
 class AiGraphcore:
     """Adds operators of the domain `ai.graphcore` to a builder's graph.
 
