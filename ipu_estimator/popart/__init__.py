@@ -1,3 +1,162 @@
 """Graphcore's PopART interface: build, transform, train and run ONNX models."""
 
 import ipu_ops.onnx  # noqa: F401 (first, to say how to install `onnx` if it is missing)
+
+# isort: split
+from ipu_estimator.popart import builder, session, tensorinfo
+from ipu_estimator.popart.errors import (
+    OutOfMemoryException,
+    popart_exception,
+    popart_internal_exception,
+    popart_runtime_error,
+    poplar_exception,
+    poplar_runtime_error,
+    poplibs_exception,
+)
+from ipu_estimator.popart.models.annotations import RecomputeType
+from ipu_estimator.popart.models.builder import Builder, reshape_const
+from ipu_estimator.popart.models.graphcore import CommGroup, CommGroupType, ScatterReduction
+from ipu_estimator.popart.models.namespace import (
+    defaultAiGraphcoreOpset,
+    defaultAiOnnxMlOpset,
+    defaultAiOnnxOpset,
+)
+from ipu_estimator.popart.models.tensor_info import DataType, InputShapeInfo, TensorInfo
+from ipu_estimator.popart.names import PREFIX_FUNCTIONS as _PREFIX_FUNCTIONS
+from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, ConstSGD, Optimizer
+from ipu_estimator.popart.optimizers.values import (
+    AdamMode,
+    AdaptiveMode,
+    ClipNormSettings,
+    OptimizerValue,
+    OptimizerValueMap,
+    SGDAccumulatorAndMomentum,
+    WeightDecayMode,
+)
+from ipu_estimator.popart.session import PrepareDeviceException
+from ipu_estimator.popart.sessions.losses import IdentityLoss, L1Loss, Loss, NllLoss
+from ipu_estimator.popart.sessions.session import InferenceSession, Session, TrainingSession
+from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIO, PyStepIOCallback
+from ipu_estimator.popart.sessions.weights import PyWeightsIO
+from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow
+from ipu_estimator.popart.settings.devices import (
+    DeviceConnectionType,
+    DeviceInfo,
+    DeviceManager,
+    DeviceSelectionCriterion,
+    DeviceType,
+    SyncPattern,
+)
+from ipu_estimator.popart.settings.logs import getLogger, versionString
+from ipu_estimator.popart.settings.option_types import (
+    AccumulateOuterFragmentSchedule,
+    DotCheck,
+    InitType,
+    Instrumentation,
+    IrSerializationFormat,
+    MeanReductionStrategy,
+    MergeVarUpdateType,
+    RecomputationType,
+    ReductionType,
+    ReplicatedTensorSharding,
+    SubgraphCopyingStrategy,
+    SyntheticDataMode,
+    TensorStorage,
+    VirtualGraphMode,
+)
+from ipu_estimator.popart.settings.options import (
+    AccumulateOuterFragmentSettings,
+    BatchSerializationSettings,
+    ExecutionPhaseSettings,
+    SessionOptions,
+    TensorLocation,
+    TensorLocationSettings,
+)
+from ipu_estimator.popart.settings.patterns import Patterns, PatternsLevel
+
+__version__ = versionString()
+
+__all__ = [
+    "SGD",
+    "AccumulateOuterFragmentSchedule",
+    "AccumulateOuterFragmentSettings",
+    "Adam",
+    "AdamMode",
+    "Adaptive",
+    "AdaptiveMode",
+    "AnchorReturnType",
+    "AnchorReturnTypeId",
+    "BatchSerializationSettings",
+    "Builder",
+    "ClipNormSettings",
+    "CommGroup",
+    "CommGroupType",
+    "ConstSGD",
+    "DataFlow",
+    "DataType",
+    "DeviceConnectionType",
+    "DeviceInfo",
+    "DeviceManager",
+    "DeviceSelectionCriterion",
+    "DeviceType",
+    "DotCheck",
+    "ExecutionPhaseSettings",
+    "IStepIO",
+    "IdentityLoss",
+    "InferenceSession",
+    "InitType",
+    "InputShapeInfo",
+    "Instrumentation",
+    "IrSerializationFormat",
+    "L1Loss",
+    "Loss",
+    "MeanReductionStrategy",
+    "MergeVarUpdateType",
+    "NllLoss",
+    "Optimizer",
+    "OptimizerValue",
+    "OptimizerValueMap",
+    "OutOfMemoryException",
+    "Patterns",
+    "PatternsLevel",
+    "PrepareDeviceException",
+    "PyStepIO",
+    "PyStepIOCallback",
+    "PyWeightsIO",
+    "RecomputationType",
+    "RecomputeType",
+    "ReductionType",
+    "ReplicatedTensorSharding",
+    "SGDAccumulatorAndMomentum",
+    "ScatterReduction",
+    "Session",
+    "SessionOptions",
+    "SubgraphCopyingStrategy",
+    "SyncPattern",
+    "SyntheticDataMode",
+    "TensorInfo",
+    "TensorLocation",
+    "TensorLocationSettings",
+    "TensorStorage",
+    "TrainingSession",
+    "VirtualGraphMode",
+    "WeightDecayMode",
+    "builder",
+    "defaultAiGraphcoreOpset",
+    "defaultAiOnnxMlOpset",
+    "defaultAiOnnxOpset",
+    "getLogger",
+    "popart_exception",
+    "popart_internal_exception",
+    "popart_runtime_error",
+    "poplar_exception",
+    "poplar_runtime_error",
+    "poplibs_exception",
+    "reshape_const",
+    "session",
+    "tensorinfo",
+    "versionString",
+]
+
+globals().update(_PREFIX_FUNCTIONS)
+__all__.extend(_PREFIX_FUNCTIONS)

@@ -1,0 +1,114 @@
+"""A session's ends of the runtime's feeds, which pass data from and to the step IO of each run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.popart.errors import poplar_runtime_error
+from ipu_estimator.popart.sessions.batching import period
+from ipu_estimator.popart.sessions.stepio import IStepIO, Type
+from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
+from ipu_ops import runtime
+
+_KEEP = {AnchorReturnTypeId.Final: runtime.Keep.LAST, AnchorReturnTypeId.Sum: runtime.Keep.SUM}
+
+
+class Feed:
+    """Lives as long as the program, and is opened for each run."""
+
+    def open(self, io: IStepIO) -> None:
+        self._io = io
+
+    def connect(self, replicas: int) -> Any:
+        return self
+
+    def close(self) -> None:
+        """Called after a run that did not fail."""
+
+
+class Inputs(Feed):
+    """The infeed of all inputs. It never runs out, since the step IO has been checked."""
+
+    def __init__(self, types: Mapping[str, Type]) -> None:
+        self._types = types
+
+    def dequeue(self) -> dict[str, jax.Array]:
+        if not self._types:
+            return {}
+        leaves, tree = jax.tree.flatten(list(self._types.values()))
+        values = runtime.dequeue(self, self, runtime.ElementSpec(tree, tuple(leaves)))
+        return dict(zip(self._types, values, strict=True))
+
+    def open(self, io: IStepIO) -> None:
+        super().open(io)
+        self._held, self._rows = 0, list[np.ndarray]()
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        if count > self._held:
+            new = self._io._read(count - self._held)
+            self._rows = (
+                list(map(np.concatenate, zip(self._rows, new, strict=True))) if self._held else new
+            )
+            self._held = count
+        return count, [rows[:count] for rows in self._rows]
+
+    def advance(self, count: int) -> None:
+        self._held, self._rows = self._held - count, [rows[count:] for rows in self._rows]
+
+
+class Anchor(Feed):
+    """The outfeed of one anchor.
+
+    Attributes:
+        type: That of the tensor, once it has been traced.
+    """
+
+    type: Type
+
+    def __init__(self, name: str, art: AnchorReturnType) -> None:
+        self._name, self._period = name, period(art)
+        self.keep = _KEEP.get(art.id(), runtime.Keep.ALL)
+
+    def enqueue(self, value: Any) -> None:
+        self.type = Type(value.shape, value.dtype)
+        runtime.enqueue(self, self, [jnp.asarray(value)], self.keep)
+
+    def open(self, io: IStepIO) -> None:
+        super().open(io)
+        self._seen = 0
+        self._result: Any = None
+
+    def receive(self, leaves: list[np.ndarray]) -> None:
+        (entries,) = leaves
+        if self.keep is runtime.Keep.ALL:
+            self._write(entries[(-self._seen - 1) % self._period :: self._period])
+        elif self.keep is runtime.Keep.SUM and self._seen:
+            self._result += entries
+        else:
+            self._result = entries
+        self._seen += len(entries)
+
+    def close(self) -> None:
+        if self._result is not None:
+            self._write(self._result)
+
+    def _write(self, entries: np.ndarray) -> None:
+        steps, replicas, *shape = entries.shape
+        self._io._write(self._name, entries.reshape(steps * replicas, *shape))
+
+
+class Alarms(Feed):
+    """An outfeed of conditions, of which the first that holds stops the run with its message."""
+
+    def __init__(self, conditions: Mapping[str, Any]) -> None:
+        self._messages = list(conditions)
+        flags = jnp.stack([jnp.any(condition) for condition in conditions.values()])
+        runtime.enqueue(self, self, [flags], runtime.Keep.ALL)
+
+    def receive(self, leaves: list[np.ndarray]) -> None:
+        *_, raised = np.nonzero(leaves[0])
+        if len(raised):
+            raise poplar_runtime_error(self._messages[raised[0]])

@@ -1,0 +1,86 @@
+"""Traces a model's nodes, each on its IPU, with the chosen ones marked for recomputation."""
+
+import collections
+import contextlib
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import ipu_ops
+from ipu_estimator.popart.models.annotations import RECOMPUTE, RecomputeType
+from ipu_estimator.popart.sessions.placement import Placement, tag
+from ipu_estimator.popart.settings.option_types import RecomputationType
+from ipu_ops.onnx.graph import Step, Values
+
+_NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+
+
+class Forward:
+    """Runs nodes on a table of values.
+
+    Args:
+        watched: The ids whose gradients are wanted.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        recomputation: RecomputationType,
+        watched: Collection[str],
+        *,
+        training: bool,
+    ) -> None:
+        self._placement, self._recomputation = placement, recomputation
+        self._watched, self._training = watched, training
+
+    def __call__(self, steps: Sequence[Step], values: Values) -> None:
+        for ipu, on_ipu in itertools.groupby(steps, self._placement.ipus.get):
+            with contextlib.nullcontext() if ipu is None else ipu_ops.ipu_shard(ipu):
+                for is_recomputed, run in itertools.groupby(
+                    self._marked(list(on_ipu)), lambda p: p[1]
+                ):
+                    (self._recompute if is_recomputed else self._keep)([s for s, _ in run], values)
+
+    def watch(self, names: Collection[str], values: Values) -> None:
+        """Parts a tensor from its equals, such as an Identity's input, whose gradients differ."""
+        for name in names:
+            if name in self._watched:
+                values[name] = jnp.copy(values[name])
+
+    def _keep(self, steps: Sequence[Step], values: Values) -> None:
+        for step in steps:
+            step(values, self._training)
+            self.watch(step.proto.output, values)
+
+    def _recompute(self, steps: Sequence[Step], values: Values) -> None:
+        made: dict[str, Any] = {}
+
+        def run() -> dict[str, Any]:
+            self._keep(steps, collections.ChainMap(made, values))
+            return {name: value for name, value in made.items() if isinstance(value, jax.Array)}
+
+        results = jax.checkpoint(run)()
+        values.update(made | results)  # Constants stay on the host.
+
+    def _marked(self, steps: Sequence[Step]) -> Iterator[tuple[Step, bool]]:
+        """`Standard` keeps one node in about the square root of their number."""
+        mode, stride = self._recomputation, math.isqrt(len(steps)) + 1
+        for position, step in enumerate(steps, 1):
+            node, mark = step.proto, tag(step, RECOMPUTE)
+            is_pinned = node.op_type == "PrintTensor" or any(
+                n in self._watched for n in node.output
+            )
+            if is_pinned or not self._training:
+                yield step, False
+            elif mark:
+                yield step, mark == RecomputeType.Recompute.value
+            elif mode is RecomputationType.NormOnly:
+                yield step, node.op_type in _NORMS
+            elif mode is RecomputationType.Standard:
+                yield step, position % stride > 0
+            else:
+                yield step, mode is not RecomputationType.NoRecompute

@@ -1,0 +1,61 @@
+"""A session's forward graph as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+
+from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.sessions.placement import Placement
+from ipu_estimator.popart.sessions.stepio import Type
+from ipu_ops.onnx.graph import Graph, Step
+from ipu_ops.onnx.node import attribute_value
+
+
+def serialize(graph: Graph, placement: Placement, types: Mapping[str, Type]) -> str:
+    """Lists the nodes of each graph in execution order. Every leaf is a string."""
+    graphs = {
+        name: [_operation(step, placement, types) for step in inner.steps]
+        for name, inner in _graphs("maingraph", graph)
+    }
+    return json.dumps(graphs)
+
+
+def _graphs(name: str, graph: Graph) -> Iterator[tuple[str, Graph]]:
+    yield name, graph
+    for step in graph.steps:
+        for attribute, inner in step.graphs.items():
+            yield from _graphs(f"{step.proto.output[0]}/{attribute}", inner)
+
+
+def _operation(step: Step, placement: Placement, types: Mapping[str, Type]) -> dict[str, Any]:
+    node = step.proto
+    tags = {
+        VIRTUAL_GRAPH: placement.ipus,
+        PIPELINE_STAGE: placement.stages,
+        EXECUTION_PHASE: placement.phases,
+    }
+    attributes = {a.name: attribute_value(a) for a in node.attribute if a.name not in tags}
+    attributes |= dict.fromkeys(step.graphs, "graph")
+    attributes |= {name: numbers[step] for name, numbers in tags.items() if step in numbers}
+    return {
+        "type": node.op_type,
+        "version": str(step.schema.since_version if step.schema else 1),
+        "domain": node.domain or "ai.onnx",
+        "name": node.name,
+        "inputs": [_input(name, i, types.get(name)) for i, name in enumerate(node.input) if name],
+        "outputs": [{"name": name, "index": str(i)} for i, name in enumerate(node.output) if name],
+        "attributes": {name: str(value) for name, value in attributes.items()},
+    }
+
+
+def _input(name: str, index: int, known: Type | None) -> dict[str, str]:
+    """A subgraph's own tensors have an empty shape and type."""
+    entry = {"name": name, "shape": "", "type": "", "index": str(index)}
+    if known is not None:
+        entry["shape"] = f"[{' '.join(map(str, known.shape))}]"
+        entry["type"] = onnx.TensorProto.DataType.Name(
+            onnx.helper.np_dtype_to_tensor_dtype(known.dtype)
+        )
+    return entry

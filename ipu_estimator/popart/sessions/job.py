@@ -1,0 +1,129 @@
+"""Checks a session's arguments against each other, and gathers what its program is traced from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import onnx
+
+from ipu_estimator.popart import names
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.tensor_info import InputShapeInfo
+from ipu_estimator.popart.optimizers.descriptions import Optimizer
+from ipu_estimator.popart.optimizers.updater import Updater
+from ipu_estimator.popart.sessions.batching import Batching
+from ipu_estimator.popart.sessions.losses import Loss, loss_nodes
+from ipu_estimator.popart.sessions.model import Model, Wanted
+from ipu_estimator.popart.sessions.weights import Weights
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.option_types import MeanReductionStrategy, ReductionType
+from ipu_estimator.popart.settings.options import SessionOptions
+
+_BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that a session's program is traced from, but for the placement.
+
+    Attributes:
+        loss_factor: The share of a mean over replicas that is applied to the loss.
+    """
+
+    model: Model
+    wanted: Wanted
+    weights: Weights
+    flow: DataFlow
+    batching: Batching
+    options: SessionOptions
+    loss_factor: float
+
+    @classmethod
+    def of(
+        cls,
+        proto: onnx.ModelProto,
+        flow: DataFlow,
+        options: SessionOptions,
+        shapes: InputShapeInfo | None,
+        loss: str | Sequence[Loss],
+        optimizer: Optimizer | None,
+    ) -> Self:
+        """Changes `proto`, and makes its variables in the current store."""
+        batching = Batching.of(flow, options)
+        if optimizer is None:
+            _check_inference(flow, options)
+        nodes, objective = (
+            ([], {loss: 1.0}) if isinstance(loss, str) else loss_nodes(loss, batching.replicas)
+        )
+        proto.graph.node.extend(nodes)
+        if options.groupNormStridedChannelGrouping:
+            _stride_groups(proto.graph)
+        parsed = list(map(parse_id, flow.anchors()))
+        gradients = dict.fromkeys(name for kind, name in parsed if kind in _BACKWARD)
+        wanted = Wanted({name for _, name in parsed}, gradients, objective if optimizer else {})
+        model = Model(proto, wanted, shapes)
+        _check_ids(model, wanted, flow, is_training=optimizer is not None)
+
+        is_constant = options.constantWeights and optimizer is None
+        mutable = dict.fromkeys([*(() if is_constant else model.floats), *model.updates])
+        weights = Weights(model.graph.initializers, mutable)
+        divisor, loss_factor = _mean_factors(options, batching)
+        if optimizer is not None:
+            trained = {name: weights.variables[name] for name in model.trained}
+            weights.updater = Updater(optimizer, trained, divisor=divisor)
+        return cls(model, wanted, weights, flow, batching, options, loss_factor)
+
+
+def parse_id(name: str) -> tuple[str, str]:
+    """Splits an id into a reserved prefix, if it has one, and the id of a model's tensor."""
+    for prefix in (*_BACKWARD, names.RESTORED):
+        if name.startswith(prefix):
+            subject = name.removeprefix(prefix)
+            is_old = prefix == names.ACCL_TO_UPDATE
+            return prefix, subject.removeprefix(names.GRADIENT) if is_old else subject
+    return "", name
+
+
+def unknown_anchor(name: str) -> popart_exception:
+    kind, subject = parse_id(name)
+    hint = "Check the id."
+    if kind == names.GRADIENT:
+        hint = f"It needs training, and a path from a float tensor {subject!r} to the loss."
+    return popart_exception(f"The anchor {name!r} is not a tensor of this session. {hint}")
+
+
+def _check_inference(flow: DataFlow, options: SessionOptions) -> None:
+    if not flow.nAnchors():
+        raise popart_exception("An inference session needs an anchor, or it would compute nothing.")
+    if options.enableGradientAccumulation:
+        raise popart_exception(
+            "`enableGradientAccumulation` is for training. Here, raise the batches per step."
+        )
+
+
+def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: bool) -> None:
+    if is_training and not wanted.objective:
+        raise popart_exception("A training session needs a `loss`: the id of a scalar.")
+    for name in wanted.objective.keys() - model.ids:
+        raise popart_exception(f"The loss {name!r} is not a tensor of the model.")
+    for name in flow.anchors():
+        kind, subject = parse_id(name)
+        if kind in _BACKWARD and subject not in model.differentiated:
+            raise unknown_anchor(name)
+
+
+def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, float]:
+    """What the optimizer divides the summed gradients by, and what the loss is multiplied by."""
+    if options.accumulationAndReplicationReductionType is not ReductionType.Mean:
+        return 1, 1
+    if options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.PostAndLoss:
+        return batching.accumulation, 1 / batching.replicas
+    return batching.accumulation * batching.replicas, 1
+
+
+def _stride_groups(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        if (node.domain, node.op_type) == ("ai.graphcore", "GroupNormalization"):
+            node.attribute.append(onnx.helper.make_attribute("strided_channel_grouping", 1))
+        for attribute in node.attribute:
+            _stride_groups(attribute.g)

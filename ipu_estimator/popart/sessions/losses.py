@@ -1,0 +1,127 @@
+"""The loss objects of early PopART, which add nodes to a model when a session is made."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import onnx
+from onnx import helper
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.annotations import PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.settings.option_types import ReductionType
+
+__all__ = ["IdentityLoss", "L1Loss", "Loss", "NllLoss"]
+
+OBJECTIVE = "Objective___"
+
+
+class Loss:
+    """Adds a tensor with one value for each sample. Its reduction only scales the gradient."""
+
+    _op_type: str
+
+    def __init__(
+        self, inputs: Sequence[str], output: str, reduction: ReductionType, **attributes: Any
+    ) -> None:
+        if not isinstance(reduction, ReductionType):
+            raise popart_exception(f"`reduction` must be a ReductionType, got {reduction!r}.")
+        self._inputs, self._output, self._reduction = list(inputs), output, reduction
+        self._attributes = attributes
+        self._tags: dict[str, int] = {}
+
+    def input(self, index: int) -> str:
+        return self._inputs[index]
+
+    def output(self, index: int) -> str:
+        return [self._output][index]
+
+    def virtualGraph(self, index: int) -> Self:
+        self._tags[VIRTUAL_GRAPH] = index
+        return self
+
+    def pipelineStage(self, index: int) -> Self:
+        self._tags[PIPELINE_STAGE] = index
+        return self
+
+    def _node(
+        self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any
+    ) -> onnx.NodeProto:
+        attributes |= self._tags
+        return helper.make_node(op_type, inputs, [output], domain="ai.graphcore", **attributes)
+
+    def _per_sample(self) -> onnx.NodeProto:
+        attributes = self._attributes | {"reduction": "Sample"}
+        return self._node(self._op_type, self._inputs, self._output, **attributes)
+
+    def _reduced(self, output: str, reduction: str) -> onnx.NodeProto:
+        return self._node("IdentityLoss", [self._output], output, reduction=reduction)
+
+
+class NllLoss(Loss):
+    """`NllLoss(probabilities, labels, output[, ignore_index], reduction=Sum)`."""
+
+    _op_type = "Nll"
+
+    def __init__(
+        self,
+        probabilities: str,
+        labels: str,
+        output: str,
+        ignore_index: int | ReductionType | None = None,
+        reduction: ReductionType = ReductionType.Sum,
+    ) -> None:
+        if isinstance(ignore_index, ReductionType):
+            ignore_index, reduction = None, ignore_index
+        super().__init__([probabilities, labels], output, reduction, ignoreIndex=ignore_index)
+
+    def _reduced(self, output: str, reduction: str) -> onnx.NodeProto:
+        if reduction == "Sum" or self._attributes["ignoreIndex"] is None:
+            return super()._reduced(output, reduction)
+        # The mean is over the samples that are kept, which only the labels tell.
+        return self._node("Nll", self._inputs, output, reduction=reduction, **self._attributes)
+
+
+class L1Loss(Loss):
+    """`L1Loss(input, output, lambda, reduction=Sum)`: `lambda * abs(input)`, summed by sample."""
+
+    _op_type = "L1"
+
+    def __init__(
+        self,
+        input: str,
+        output: str,
+        lambda_: float | None = None,
+        reduction: ReductionType = ReductionType.Sum,
+        **keywords: float,
+    ) -> None:
+        factor = keywords.pop("lambda", lambda_)
+        if factor is None or keywords:
+            raise TypeError("L1Loss takes `input`, `output`, `lambda` and `reduction`.")
+        super().__init__([input], output, reduction, **{"lambda": float(factor)})
+
+
+class IdentityLoss(Loss):
+    """`IdentityLoss(input, output, reduction=Sum)`: the input, summed by sample."""
+
+    _op_type = "IdentityLoss"
+
+    def __init__(
+        self, input: str, output: str, reduction: ReductionType = ReductionType.Sum
+    ) -> None:
+        super().__init__([input], output, reduction)
+
+
+def loss_nodes(
+    losses: Sequence[Loss], replicas: int
+) -> tuple[list[onnx.NodeProto], dict[str, float]]:
+    """The nodes to add, and the weight in the objective of each scalar that they make."""
+    nodes, terms = [], {}
+    for loss in losses:
+        if not isinstance(loss, Loss):
+            raise popart_exception(
+                f"`losses` must hold Loss objects, got {loss!r:.80}. Pass a tensor's id as `loss`."
+            )
+        is_mean, term = loss._reduction is ReductionType.Mean, OBJECTIVE + loss._output
+        nodes += [loss._per_sample(), loss._reduced(term, "Mean" if is_mean else "Sum")]
+        terms[term] = 1 / replicas if is_mean else 1.0
+    return nodes, terms

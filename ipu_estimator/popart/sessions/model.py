@@ -1,0 +1,176 @@
+"""The part of a model that a session runs, and the role of each of its tensors."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import onnx
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.tensor_info import InputShapeInfo
+from ipu_ops.onnx.graph import Graph, opsets_of
+from ipu_ops.onnx.node import device_dtype
+from ipu_ops.onnx.rewrites import fuse_softmax_losses
+
+_SIDE_EFFECTS = ("Abort", "CopyVarUpdate", "PrintTensor")
+_NO_GRADIENT = ("Detach", "Shape", "Size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """What a session needs of a model.
+
+    Attributes:
+        values: The ids that anchors may name. Those that the model lacks are ignored.
+        gradients: The ids whose gradients are anchored.
+        objective: The weight of each scalar in the loss. It is empty in inference.
+    """
+
+    values: Collection[str]
+    gradients: Collection[str]
+    objective: dict[str, float]
+
+
+class Model:
+    """Drops the nodes that reach no anchor, update or side effect, and checks the rest.
+
+    Args:
+        proto: A self-contained model, which is changed.
+
+    Attributes:
+        ids: Every tensor of the whole model.
+        inputs: The type of each input that must be streamed.
+        streamable: Those and the unused inputs.
+        updates: The tensor that each micro-batch stores in an initializer.
+        aborts: The condition of each `abort`, or "" for one that always stops.
+        trained: The initializers that the optimizer updates.
+    """
+
+    def __init__(
+        self, proto: onnx.ModelProto, wanted: Wanted, shapes: InputShapeInfo | None
+    ) -> None:
+        graph, opsets = proto.graph, {"ai.graphcore": 1} | opsets_of(proto.opset_import)
+        self.training = bool(wanted.objective)
+        self.ids = {
+            *(value.name for value in (*graph.input, *graph.initializer)),
+            *(name for node in graph.node for name in node.output if name),
+        }
+        _check_reads(graph, self.ids)
+        self.differentiated = _ancestors(graph.node, wanted.objective, _passes_gradients)
+        if self.training:
+            fuse_softmax_losses(graph, opsets.get("", 0), set(wanted.gradients))
+        self.aborts = [next(iter(n.input), "") for n in graph.node if n.op_type == "Abort"]
+        roots = {*wanted.values, *wanted.gradients, *wanted.objective}
+        needed = _ancestors(graph.node, roots.union(*map(self._effects, graph.node)))
+        for position in reversed(range(len(graph.node))):
+            if needed.isdisjoint(filter(None, graph.node[position].output)):
+                del graph.node[position]
+
+        self.graph = Graph(graph, opsets)
+        initializers = self.graph.initializers
+        streamable = [value for value in graph.input if value.name not in initializers]
+        self.streamable = [value.name for value in streamable]
+        self.inputs = {v.name: _input_type(v, shapes) for v in streamable if v.name in needed}
+        self.updates = dict(self._updates())
+        static = self.graph.static_values()
+        self.floats = [
+            name
+            for name, value in initializers.items()
+            if name in needed and name not in static and jnp.issubdtype(value.dtype, jnp.floating)
+        ]
+        fixed = {*self.updates, *(old for old, _ in self.graph.statistics())}
+        self.trained = [n for n in self.floats if n in self.differentiated and n not in fixed]
+
+    def _effects(self, node: onnx.NodeProto) -> list[str]:
+        """The tensors that must be computed for a node's effect on more than its readers."""
+        if any(inner.op_type in _SIDE_EFFECTS for inner in _nodes_in(node)):
+            return [*node.input, *node.output]
+        return node.output[1:3] if self.training and node.op_type == "BatchNormalization" else []
+
+    def _updates(self) -> Iterator[tuple[str, str]]:
+        initializers = self.graph.initializers
+        if self.training:
+            yield from (
+                (old, new) for old, new in self.graph.statistics() if new and old in initializers
+            )
+        for node in (step.proto for step in self.graph.steps):
+            if node.op_type == "CopyVarUpdate":
+                if node.input[0] not in initializers:
+                    raise popart_exception(
+                        f"`copyvarupdate` needs an initializer, and {node.input[0]!r} is not one."
+                    )
+                yield node.input[0], node.output[0]
+            elif any(inner.op_type == "CopyVarUpdate" for inner in _nodes_in(node)):
+                raise popart_exception(
+                    f"The {node.op_type} node {node.name!r} has a `copyvarupdate` in its subgraph. "
+                    "Return the new value, and store it in the main graph."
+                )
+
+
+def _nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """A node, and those of its subgraphs."""
+    yield node
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _nodes_in(inner)
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The ids that a node may read, some of which may be its subgraphs' own."""
+    for inner in _nodes_in(node):
+        yield from inner.input
+        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
+
+
+def _passes_gradients(node: onnx.NodeProto) -> bool:
+    return node.op_type not in _NO_GRADIENT
+
+
+def _ancestors(
+    nodes: Sequence[onnx.NodeProto],
+    roots: Iterable[str],
+    through: Callable[[onnx.NodeProto], bool] = lambda node: True,
+) -> set[str]:
+    makers = {name: node for node in filter(through, nodes) for name in node.output if name}
+    found, waiting = set[str](), list(roots)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += _reads(makers[name]) if name in makers else ()
+    return found
+
+
+def _check_reads(graph: onnx.GraphProto, ids: Collection[str]) -> None:
+    """A loaded model has been checked, so this finds the faults of loss objects."""
+    for node in graph.node:
+        for name in filter(None, node.input):
+            if name not in ids:
+                raise popart_exception(
+                    f"The loss {node.output[0]!r} reads {name!r}, which the model does not have."
+                )
+
+
+def _input_type(value: onnx.ValueInfoProto, shapes: InputShapeInfo | None) -> jax.ShapeDtypeStruct:
+    tensor = value.type.tensor_type
+    if shapes is not None and shapes.has(value.name):
+        info = shapes.get(value.name)
+        dtype = device_dtype(tensor.elem_type) if tensor.elem_type else info.data_type_lcase()
+        return jax.ShapeDtypeStruct(tuple(info.shape()), jnp.dtype(dtype))
+    if not tensor.elem_type:
+        raise popart_exception(
+            f"The input {value.name!r} is not a tensor with an element type. If it is meant to be "
+            "one, give its type in an InputShapeInfo."
+        )
+    free = (
+        f"dimension {axis} ({dim.dim_param or 'unnamed'})"
+        for axis, dim in enumerate(tensor.shape.dim)
+        if not dim.HasField("dim_value") or dim.dim_value < 0
+    )
+    if unknown := next(free, None) if tensor.HasField("shape") else "any dimension":
+        raise popart_exception(
+            f"The model gives no size for {unknown} of the input {value.name!r}. Pass its shape in "
+            "an InputShapeInfo, as the session's `inputShapeInfo`."
+        )
+    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    return jax.ShapeDtypeStruct(shape, device_dtype(tensor.elem_type))

@@ -1,0 +1,138 @@
+"""Which IPU and which pipeline stage run each node."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.sessions.model import Model
+from ipu_estimator.popart.settings.option_types import VirtualGraphMode
+from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_ops import runtime
+from ipu_ops.onnx.graph import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A number for each node, under each feature that is on. Nodes on constants need none."""
+
+    ipus: Mapping[Step, int] = dataclasses.field(default_factory=dict)
+    stages: Mapping[Step, int] = dataclasses.field(default_factory=dict)
+    phases: Mapping[Step, int] = dataclasses.field(default_factory=dict)
+
+    def stage_ipus(self) -> list[int]:
+        ipus = {stage: self.ipus[step] for step, stage in self.stages.items()}
+        return [ipus[stage] for stage in sorted(ipus)]
+
+    def check_fits(self, available: int) -> None:
+        for step, ipu in self.ipus.items():
+            if ipu >= available:
+                raise popart_exception(
+                    f"{describe(step)} is on virtual graph {ipu}, but a replica has only "
+                    f"{available} IPUs. Use a larger device, or fewer replicas."
+                )
+
+
+def place(model: Model, options: SessionOptions, ipus: int, sizes: Mapping[str, int]) -> Placement:
+    """Reads the nodes' tags, or in automatic modes chooses them.
+
+    Args:
+        ipus: How many one replica has.
+        sizes: The bytes of each tensor. Only the automatic modes need them.
+    """
+    mode, steps = options.virtualGraphMode, _computing_steps(model)
+    if mode is VirtualGraphMode.Off:
+        placement = Placement()
+    elif mode is VirtualGraphMode.Manual:
+        placement = Placement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
+    elif mode is VirtualGraphMode.Auto:
+        placement = Placement(_cut(model, steps, sizes, ipus))
+    else:
+        settings = options.executionPhaseSettings
+        if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
+            phases = _tags(steps, EXECUTION_PHASE, "executionPhase", "Phased execution")
+        else:
+            phases = _cut(model, steps, sizes, max(settings.phases, 1))
+        turns = max(1, min(settings.stages, ipus))
+        placement = Placement({step: n % turns for step, n in phases.items()}, phases=phases)
+    if options.enablePipelining:
+        return dataclasses.replace(placement, stages=_stages(placement.ipus))
+    return placement
+
+
+def tag(step: Step, name: str) -> int | None:
+    return next((a.i for a in step.proto.attribute if a.name == name), None)
+
+
+def describe(step: Step) -> str:
+    return f"The {step.proto.op_type} node of {step.proto.output[0]!r}"
+
+
+def _computing_steps(model: Model) -> list[Step]:
+    """All but those that only work on constants, such as shapes."""
+    constants = model.graph.initializers.keys() - {*model.floats, *model.updates}
+    steps = []
+    for step in model.graph.steps:
+        if step.needs <= constants:
+            constants.update(step.proto.output)
+        else:
+            steps.append(step)
+    return steps
+
+
+def _tags(steps: Sequence[Step], name: str, method: str, feature: str) -> dict[Step, int]:
+    tags = {step: number for step in steps if (number := tag(step, name)) is not None}
+    if untagged := [step.proto.output[0] for step in steps if step not in tags]:
+        raise popart_exception(
+            f"{feature} needs a `{method}` on every node, but those of {untagged} have none."
+        )
+    for step, number in tags.items():
+        if number < 0:
+            raise popart_exception(f"{describe(step)} has the negative `{method}` {number}.")
+    return tags
+
+
+def _cut(
+    model: Model, steps: Sequence[Step], sizes: Mapping[str, int], parts: int
+) -> dict[Step, int]:
+    """Makes consecutive parts with about equal bytes of weights and activations."""
+    weights = set(model.floats)
+    costs = [
+        1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))
+        for step in steps
+    ]
+    cuts = runtime.balanced_cuts(costs, range(1, len(steps)), min(parts, len(steps)))
+    spans = itertools.pairwise(sorted({0, *cuts, len(steps)}))
+    return {step: part for part, (start, stop) in enumerate(spans) for step in steps[start:stop]}
+
+
+def _stages(ipus: Mapping[Step, int]) -> dict[Step, int]:
+    used = sorted(set(ipus.values()))
+    if len(used) < 2:
+        raise popart_exception(
+            "Pipelining needs nodes on more than one IPU, and a `virtualGraphMode` other than Off."
+        )
+    if any(tag(step, PIPELINE_STAGE) is not None for step in ipus):
+        stages = _tags(list(ipus), PIPELINE_STAGE, "pipelineStage", "A partly tagged pipeline")
+    else:
+        stages = {step: used.index(ipu) for step, ipu in ipus.items()}
+    homes: dict[int, int] = {}
+    makers = {name: stage for step, stage in stages.items() for name in step.proto.output}
+    for step, stage in stages.items():
+        if homes.setdefault(stage, ipus[step]) != ipus[step]:
+            raise popart_exception(
+                f"Pipeline stage {stage} is split over the IPUs {homes[stage]} and {ipus[step]}. "
+                "Give its nodes one virtual graph, or make two stages of it."
+            )
+        if late := sorted(name for name in step.needs if makers.get(name, 0) > stage):
+            raise popart_exception(
+                f"{describe(step)} is in pipeline stage {stage}, but reads {late[0]!r} from stage "
+                f"{makers[late[0]]}. To return to an IPU, give that visit a later `pipelineStage`."
+            )
+    for expected, stage in enumerate(sorted(homes)):
+        if stage != expected:
+            raise popart_exception(
+                f"Pipeline stage {expected} has no nodes. Number the stages from 0, with no gap."
+            )
+    return stages

@@ -1,0 +1,345 @@
+"""`InferenceSession` and `TrainingSession`."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+import onnx
+
+import ipu_ops
+from ipu_estimator.popart.errors import as_popart_errors, popart_exception, popart_runtime_error
+from ipu_estimator.popart.models.files import read_model, save_with_values
+from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
+from ipu_estimator.popart.optimizers.descriptions import Optimizer
+from ipu_estimator.popart.sessions import ir
+from ipu_estimator.popart.sessions.job import Job
+from ipu_estimator.popart.sessions.losses import Loss
+from ipu_estimator.popart.sessions.placement import Placement, place
+from ipu_estimator.popart.sessions.program import SessionProgram
+from ipu_estimator.popart.sessions.stepio import IStepIO, SyntheticIO
+from ipu_estimator.popart.sessions.weights import PyWeightsIO, is_state
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceInfo, DeviceType
+from ipu_estimator.popart.settings.option_types import (
+    IrSerializationFormat,
+    SyntheticDataMode,
+    VirtualGraphMode,
+)
+from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_estimator.popart.settings.patterns import Patterns
+from ipu_ops.onnx.loading import ModelSource, load_model
+
+__all__ = ["InferenceSession", "Session", "TrainingSession"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_OLD_KEYWORDS = {"dataFeed": "dataFlow", "passes": "patterns", "losses": "loss"}
+
+
+def _with_old_keywords(init: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(init)
+    def renamed(*args: P.args, **kwargs: P.kwargs) -> T:
+        for old, new in _OLD_KEYWORDS.items():
+            if old in kwargs:
+                if new in kwargs:
+                    raise TypeError(f"Pass `{new}` or its older name `{old}`, but not both.")
+                kwargs[new] = kwargs.pop(old)
+        return init(*args, **kwargs)
+
+    return renamed
+
+
+class Session:
+    """The oldest form of `InferenceSession`, which gets its device from `setDevice`."""
+
+    @_with_old_keywords
+    def __init__(
+        self,
+        fnModel: ModelSource,
+        dataFlow: DataFlow,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        *,
+        loss: str | Sequence[Loss] = (),
+        optimizer: Optimizer | None = None,
+        deviceInfo: DeviceInfo | None = None,
+    ) -> None:
+        _check_type("dataFlow", dataFlow, DataFlow)
+        _check_type("inputShapeInfo", inputShapeInfo, InputShapeInfo | None)
+        _check_type("patterns", patterns, Patterns | None)
+        _check_type("userOptions", userOptions, SessionOptions | None)
+        _check_type("loss", loss, str | list | tuple)
+        self.dataFlow = dataFlow
+        self._options = copy.deepcopy(userOptions or SessionOptions())
+        self._store = ipu_ops.VariableStore()
+        self._device: DeviceInfo | None = None
+        self._is_prepared = self._is_uploaded = False
+        with self._entered():
+            self._original, self._folder = read_model(fnModel)
+            proto = load_model(fnModel)
+            self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
+            if deviceInfo is None:
+                self._program = SessionProgram(self._job, Placement())
+            else:
+                self.setDevice(deviceInfo)
+
+    def setDevice(self, deviceInfo: DeviceInfo) -> None:
+        """Places the model on a device. `prepareDevice` must follow."""
+        _check_type("deviceInfo", deviceInfo, DeviceInfo)
+        job, options, sizes = self._job, self._options, {}
+        ipus, extra = divmod(deviceInfo.numIpus, job.batching.replicas)
+        if extra:
+            raise popart_exception(
+                f"The device has {deviceInfo.numIpus} IPUs, which do not divide among "
+                f"{job.batching.replicas} replicas. Use a multiple of {job.batching.replicas}."
+            )
+        with self._entered():
+            if options.virtualGraphMode in (
+                VirtualGraphMode.Auto,
+                VirtualGraphMode.ExecutionPhases,
+            ):
+                types = SessionProgram(job, Placement()).types
+                sizes = {name: x.size * x.dtype.itemsize for name, x in types.items()}
+            placement = place(job.model, options, ipus, sizes)
+            self._check_depth(len(placement.stage_ipus()))
+            self._program = SessionProgram(job, placement)
+        self._device, self._is_prepared = deviceInfo, False
+
+    def getInfo(self, id: str) -> TensorInfo:
+        """The type and shape of a tensor in one micro-batch."""
+        types = self._program.types | dict(self._program.streams.anchors)
+        if id not in types:
+            raise popart_exception(f"This session computes no tensor {id!r}.")
+        return TensorInfo(types[id].dtype, list(types[id].shape))
+
+    def initAnchorArrays(self) -> dict[str, np.ndarray]:
+        """An array of zeros for each anchor, for `run` to fill."""
+        streams = self._program.streams
+        return {
+            name: np.zeros(streams.anchor_shape(name), row.dtype)
+            for name, row in streams.anchors.items()
+        }
+
+    def prepareDevice(self, loadEngine: bool = True) -> None:
+        """Compiles the model. `loadEngine` has no effect."""
+        options, device = self._options, self._device
+        if device is None:
+            raise popart_exception("The session has no device. Call `setDevice` first.")
+        if options.replicatedGraphCount > 1 and not options.enableReplicatedGraphs:
+            raise popart_exception(
+                f"`replicatedGraphCount` is {options.replicatedGraphCount}, but "
+                "`enableReplicatedGraphs` is False. Enable it, or leave the count at 1."
+            )
+        self._program.placement.check_fits(device.numIpus // self._job.batching.replicas)
+        if device.connectionType is DeviceConnectionType.OnDemand:
+            device.attach()
+        self._is_prepared = True
+        if not (self._job.model.training and self._job.weights.host):
+            self.weightsFromHost()
+        if options.compileEngine:
+            with self._entered():
+                self._program.program.compile()
+
+    def run(self, stepio: IStepIO, debugName: str = "") -> None:
+        """Runs all the micro-batches of one step, and fills the anchors' arrays."""
+        _check_type("stepio", stepio, IStepIO)
+        self._require_prepared("run")
+        assert self._device is not None
+        if self._device.type is DeviceType.OfflineIpu or not self._options.compileEngine:
+            raise popart_runtime_error(
+                "A session cannot run on an offline device, or with `compileEngine` off."
+            )
+        if not self._is_uploaded:
+            raise popart_runtime_error("Call `weightsFromHost` before `run`.")
+        if self._options.syntheticDataMode is not SyntheticDataMode.Off:
+            stepio = self._synthetic
+        with self._entered():
+            self._program.run(stepio)
+
+    def setRandomSeed(self, seedValue: int) -> None:
+        """Restarts the stream from which dropout and other random operators draw."""
+        with self._entered():
+            ipu_ops.utils.reset_ipu_seed(seedValue)
+
+    def weightsFromHost(self) -> None:
+        """Copies the host's weights and optimizer state to the device."""
+        self._require_prepared("weightsFromHost")
+        with self._entered():
+            if self._job.weights.upload():
+                self._program = SessionProgram(self._job, self._program.placement)
+        self._is_uploaded = True
+
+    def weightsToHost(self) -> None:
+        """Copies the device's weights and optimizer state to the host."""
+        self._require_prepared("weightsToHost")
+        self._download()
+
+    def readWeights(self, weightsIo: PyWeightsIO) -> None:
+        """Fills the arrays from the host's copy."""
+        _check_type("weightsIo", weightsIo, PyWeightsIO)
+        with self._entered():
+            self._job.weights.read(weightsIo)
+
+    def writeWeights(self, weightsIo: PyWeightsIO) -> None:
+        """Replaces weights in the host's copy. `weightsFromHost` then uploads them."""
+        _check_type("weightsIo", weightsIo, PyWeightsIO)
+        with self._entered():
+            self._job.weights.write(weightsIo)
+
+    def modelToHost(self, fn: str | os.PathLike[str]) -> None:
+        """Saves the original graph, with the current weights and optimizer state."""
+        self._download()
+        weights = self._job.weights
+        saves_state = not self._options.disableGradAccumulationTensorStreams
+        values = {
+            name: weights.host[name]
+            for name in (*weights.constants, *weights.stateful)
+            if name in weights.host and (saves_state or not is_state(name))
+        }
+        with self._entered():
+            save_with_values(self._original, self._folder, values, fn)
+
+    def resetHostWeights(
+        self,
+        modelProtoOrFilename: ModelSource,
+        ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False,
+    ) -> None:
+        """Replaces the host's copy with a model's initializers. `weightsFromHost` uploads them."""
+        is_training = self._job.model.training
+        if self._options.constantWeights and not is_training:
+            raise popart_exception(
+                "The weights of this session are constants. To replace them, make it with the "
+                "option `constantWeights` set to False."
+            )
+        with self._entered():
+            tensors = load_model(modelProtoOrFilename).graph.initializer
+            self._job.weights.reset(
+                {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors},
+                ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
+            )
+        self._is_uploaded &= not is_training
+
+    def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
+        """The forward nodes that the session runs, as JSON."""
+        _check_type("format", format, IrSerializationFormat)
+        return ir.serialize(self._job.model.graph, self._program.placement, self._program.types)
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        """ONNX's 64-bit types are kept, and JAX's setting changes for this thread only."""
+        with self._store, jax.enable_x64(True), as_popart_errors():
+            yield
+
+    @functools.cached_property
+    def _synthetic(self) -> SyntheticIO:
+        return SyntheticIO(self._options.syntheticDataMode, self._job.model.inputs)
+
+    def _download(self) -> None:
+        if self._is_uploaded:  # Until then, the host's copy is the newer one.
+            with self._entered():
+                self._job.weights.download()
+
+    def _require_prepared(self, method: str) -> None:
+        if not self._is_prepared:
+            raise popart_runtime_error(f"Call `prepareDevice` before `{method}`.")
+
+    def _check_depth(self, stages: int) -> None:
+        batching = self._job.batching
+        needed = 2 * stages - 1 if self._job.model.training else stages
+        option, depth = "batchesPerStep", batching.batches
+        if self._options.enableGradientAccumulation:
+            option, depth = "accumulationFactor", batching.accumulation
+        if depth < needed:
+            raise popart_exception(
+                f"The pipeline has {needed} stages, counting any backward ones, so `{option}` must "
+                f"be at least {needed}, but it is {depth}."
+            )
+
+
+class InferenceSession(Session):
+    """Runs a model, a step of micro-batches at a time.
+
+    Making one checks the model, the anchors and the options. `prepareDevice` compiles.
+
+    Args:
+        fnModel: A serialised model, or the path of one.
+        patterns, name: Have no effect.
+        loss: Loss objects, whose outputs can be anchored.
+    """
+
+    @_with_old_keywords
+    def __init__(
+        self,
+        fnModel: ModelSource,
+        dataFlow: DataFlow,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "inference",
+        *,
+        loss: Sequence[Loss] = (),
+    ) -> None:
+        _check_type("deviceInfo", deviceInfo, DeviceInfo)
+        arguments = fnModel, dataFlow, inputShapeInfo, patterns, userOptions
+        super().__init__(*arguments, loss=loss, deviceInfo=deviceInfo)
+
+
+class TrainingSession(Session):
+    """Trains every float initializer that has a path to the loss. See `InferenceSession`.
+
+    Args:
+        loss: The id of a scalar, or a list of loss objects.
+    """
+
+    @_with_old_keywords
+    def __init__(
+        self,
+        fnModel: ModelSource,
+        dataFlow: DataFlow,
+        loss: str | Sequence[Loss],
+        optimizer: Optimizer,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "training",
+    ) -> None:
+        _check_type("optimizer", optimizer, Optimizer)
+        _check_type("deviceInfo", deviceInfo, DeviceInfo)
+        self._staged: Optimizer | None = None
+        arguments = fnModel, dataFlow, inputShapeInfo, patterns, userOptions
+        super().__init__(*arguments, loss=loss, optimizer=optimizer, deviceInfo=deviceInfo)
+        assert self._job.weights.updater is not None
+        self._updater = self._job.weights.updater
+
+    def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
+        """Changes hyperparameters that are not constant. The state stays, and nothing compiles."""
+        self.updateOptimizer(optimizer)
+        self.optimizerFromHost()
+
+    def updateOptimizer(self, optimizer: Optimizer) -> None:
+        """Checks a replacement, which takes effect at `optimizerFromHost`."""
+        _check_type("optimizer", optimizer, Optimizer)
+        self._updater.check(optimizer)
+        self._staged = copy.deepcopy(optimizer)
+
+    def optimizerFromHost(self) -> None:
+        """Applies the optimizer from `updateOptimizer`, if there is one."""
+        if self._staged is not None:
+            with self._entered():
+                self._updater.load(self._staged)
+            self._staged = None
+
+
+def _check_type(name: str, value: Any, kind: Any) -> None:
+    if not isinstance(value, kind):
+        expected = " or ".join(k.__name__ for k in getattr(kind, "__args__", [kind]))
+        raise popart_exception(f"`{name}` must be of type {expected}, got {value!r:.80}.")

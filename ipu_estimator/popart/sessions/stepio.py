@@ -1,0 +1,236 @@
+"""Where a run's inputs come from, and where its anchors go."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
+from ipu_estimator.popart.sessions.batching import Batching
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.option_types import SyntheticDataMode
+from ipu_ops import runtime
+
+__all__ = ["IStepIO", "PyStepIO", "PyStepIOCallback"]
+
+Type = jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class Streams:
+    """What one run moves. A row is one tensor of one micro-batch of one replica.
+
+    Attributes:
+        inputs, anchors: The type of a row, by id.
+        optional: The inputs that the model has but does not use.
+    """
+
+    inputs: Mapping[str, Type]
+    anchors: Mapping[str, Type]
+    optional: Collection[str]
+    flow: DataFlow
+    batching: Batching
+
+    def anchor_shape(self, name: str) -> tuple[int, ...]:
+        return *self.batching.leading(self.flow.art(name)), *self.anchors[name].shape
+
+
+class IStepIO(abc.ABC):
+    """The base of what `session.run` takes."""
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        """With `False`, an array of any size is a stream that wraps at its end."""
+        self._asserts = enable
+
+    _asserts = True
+
+    def _start(self, streams: Streams) -> None:
+        """Checks all that it can, before a run."""
+        self._streams = streams
+
+    @abc.abstractmethod
+    def _read(self, count: int) -> list[np.ndarray]:
+        """The next rows of each input."""
+
+    @abc.abstractmethod
+    def _write(self, name: str, rows: np.ndarray) -> None:
+        """Takes an anchor's next rows."""
+
+
+class PyStepIO(IStepIO):
+    """Reads inputs from arrays and fills the anchors' arrays, to all of which it keeps references.
+
+    An input is laid out as `[batches, accumulation, replicas, *shape]`, but only its number of
+    elements is checked.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, np.ndarray]) -> None:
+        for name, array in outputs.items():
+            check_output(name, array)
+        self._inputs, self._outputs = dict(inputs), dict(outputs)
+        self._read_to = dict.fromkeys(inputs, 0)
+        self._written_to = dict.fromkeys(outputs, 0)
+
+    def _start(self, streams: Streams) -> None:
+        super()._start(streams)
+        _check_names("input", self._inputs, streams.inputs, streams.optional)
+        _check_names("anchor", self._outputs, streams.anchors, self._outputs)
+        rows = streams.batching.steps * streams.batching.replicas
+        self._flat = {}
+        for name, row in streams.inputs.items():
+            self._flat[name] = flat = converted(name, self._inputs[name], row.dtype).reshape(-1)
+            self._check_size(f"The input {name!r}", flat.size, rows * row.size)
+        for name, row in streams.anchors.items():
+            array, kind = self._outputs[name], streams.flow.art(name).id().name
+            check_output(name, array, row.dtype)
+            expected = math.prod(streams.anchor_shape(name))
+            self._check_size(f"The anchor {name!r}, of kind {kind},", array.size, expected)
+        if self._asserts:
+            self._read_to = dict.fromkeys(self._read_to, 0)
+            self._written_to = dict.fromkeys(self._written_to, 0)
+
+    def _check_size(self, what: str, size: int, expected: int) -> None:
+        if size != expected and (self._asserts or not size):
+            raise popart_runtime_error(
+                f"{what} needs {expected} elements for {self._streams.batching}, but got {size}."
+            )
+
+    def _read(self, count: int) -> list[np.ndarray]:
+        return [
+            flat[_advance(self._read_to, name, count * row.size, flat.size)].reshape(
+                count, *row.shape
+            )
+            for (name, row), flat in zip(
+                self._streams.inputs.items(), self._flat.values(), strict=True
+            )
+        ]
+
+    def _write(self, name: str, rows: np.ndarray) -> None:
+        flat = self._outputs[name].reshape(-1)
+        flat[_advance(self._written_to, name, rows.size, flat.size)] = rows.reshape(-1)
+
+
+class PyStepIOCallback(IStepIO):
+    """Calls a pair of functions for each tensor, micro-batch and replica.
+
+    Inputs are asked for ahead of the outputs of earlier micro-batches, by up to a whole run.
+
+    Args:
+        input_callback: Takes an id and `False`, and returns one micro-batch.
+        input_complete_callback: Takes the id, once that array has been copied.
+        output_callback: Takes an id, and returns the array to fill.
+        output_complete_callback: Takes the id, once that array is filled.
+    """
+
+    def __init__(
+        self,
+        input_callback: Callable[[str, bool], Any],
+        input_complete_callback: Callable[[str], Any],
+        output_callback: Callable[[str], np.ndarray],
+        output_complete_callback: Callable[[str], Any],
+    ) -> None:
+        self._input, self._input_complete = input_callback, input_complete_callback
+        self._output, self._output_complete = output_callback, output_complete_callback
+
+    def _read(self, count: int) -> list[np.ndarray]:
+        inputs = self._streams.inputs
+        stacks = {name: np.empty((count, *row.shape), row.dtype) for name, row in inputs.items()}
+        for index in range(count):
+            for name, row in inputs.items():
+                if (given := self._input(name, False)) is None:
+                    raise popart_runtime_error(
+                        f"The input callback returned None for {name!r}. It may do so only when "
+                        "`prefetch` is true."
+                    )
+                stacks[name][index] = _one_row(name, converted(name, given, row.dtype), row)
+                self._input_complete(name)
+        return list(stacks.values())
+
+    def _write(self, name: str, rows: np.ndarray) -> None:
+        row = self._streams.anchors[name]
+        for values in rows:
+            check_output(name, array := self._output(name), row.dtype)
+            _one_row(name, array, row)[...] = values
+            self._output_complete(name)
+
+
+class SyntheticIO(IStepIO):
+    """Gives every micro-batch the same made-up inputs, and drops the anchors."""
+
+    def __init__(self, mode: SyntheticDataMode, inputs: Mapping[str, Type]) -> None:
+        rng = np.random.default_rng(0)
+        make: dict[SyntheticDataMode, Callable[..., Any]] = {
+            SyntheticDataMode.Zeros: np.zeros,
+            SyntheticDataMode.RandomNormal: rng.standard_normal,
+            SyntheticDataMode.RandomUniform: lambda shape: rng.uniform(-1, 1, shape),
+        }
+        self._rows = [make[mode](row.shape).astype(row.dtype) for row in inputs.values()]
+
+    def _read(self, count: int) -> list[np.ndarray]:
+        return [np.broadcast_to(row, (count, *row.shape)) for row in self._rows]
+
+    def _write(self, name: str, rows: np.ndarray) -> None:
+        pass
+
+
+def converted(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    """An array of exactly this type. Only int64 is converted, to int32."""
+    array = np.asarray(value)
+    if (array.dtype, dtype) == (np.int64, np.int32):
+        try:
+            return runtime.as_array(array, dtype)
+        except ValueError as error:
+            raise popart_runtime_error(f"The tensor {name!r} is int32. {error}") from error
+    _check_dtype(name, array, dtype)
+    return array
+
+
+def check_output(name: str, array: Any, dtype: np.dtype | None = None) -> None:
+    if not (isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.writeable):
+        raise popart_runtime_error(
+            f"The array for {name!r} is filled in place, so it must be a writeable, C-contiguous "
+            "NumPy array."
+        )
+    _check_dtype(name, array, dtype or array.dtype)
+
+
+def _check_dtype(name: str, array: np.ndarray, dtype: np.dtype) -> None:
+    if array.dtype != dtype:
+        raise popart_runtime_error(
+            f"The tensor {name!r} is {dtype} in the model, but its array is {array.dtype}. Convert "
+            "it with `astype`."
+        )
+
+
+def _one_row(name: str, array: np.ndarray, row: Type) -> np.ndarray:
+    if array.size != row.size:
+        raise popart_runtime_error(
+            f"The callback's array for {name!r} must hold one micro-batch of one replica, which is "
+            f"{row.size} elements, but has {array.size}."
+        )
+    return array.reshape(row.shape)
+
+
+def _check_names(
+    kind: str, given: Collection[str], needed: Collection[str], optional: Collection[str]
+) -> None:
+    for name in given:
+        if name not in needed and name not in optional:
+            raise popart_exception(
+                f"{name!r} is not an {kind} of the model. Its {kind}s are {list(needed)}."
+            )
+    for name in needed:
+        if name not in given:
+            raise popart_exception(f"The step IO has no array for the {kind} {name!r}.")
+
+
+def _advance(positions: dict[str, int], name: str, count: int, size: int) -> slice | np.ndarray:
+    """The next `count` places of a stream of `size` elements that wraps."""
+    start = positions[name]
+    stop = start + count
+    positions[name] = stop % max(size, 1)
+    return slice(start, stop) if stop <= size else np.arange(start, stop) % size

@@ -1,0 +1,125 @@
+"""A session's two copies of its weights: one on the host, and one on the device."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_estimator.popart import names
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.optimizers.updater import Updater
+from ipu_estimator.popart.sessions.stepio import check_output, converted
+from ipu_ops import Variable, runtime
+
+__all__ = ["PyWeightsIO"]
+
+_STATE_PREFIXES = names.ACCL, names.ACCL1, names.ACCL2, names.ACCL3, names.STEP
+
+
+class PyWeightsIO:
+    """Arrays by id, for `readWeights` to fill or `writeWeights` to copy. They may be flat."""
+
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self._arrays = dict(weights)
+
+
+class Weights:
+    """Made inside the session's store. Arrays are replaced, and never changed in place.
+
+    Args:
+        mutable: The initializers that become variables. The others are constants of the program.
+
+    Attributes:
+        host: The initializers, and whatever optimizer state has been loaded or downloaded.
+        constants, variables: The device's copy of the initializers.
+    """
+
+    def __init__(self, initializers: Mapping[str, np.ndarray], mutable: Collection[str]) -> None:
+        self.host = dict(initializers)
+        self.variables = {name: _declare(name, initializers[name]) for name in mutable}
+        self.constants = {
+            name: value
+            for name, value in initializers.items()
+            if name not in self.variables and not is_state(name)
+        }
+        self.updater: Updater | None = None
+
+    @property
+    def stateful(self) -> dict[str, Variable]:
+        """The variables of the weights and of the optimizer's state."""
+        return self.variables | (self.updater.state if self.updater else {})
+
+    def upload(self) -> bool:
+        """Returns whether a constant changed, so that the program must be traced again."""
+        values = self._with_state()
+        for name, variable in self.stateful.items():
+            _check_like(name, values[name], variable, exact=False)
+            variable.assign(values[name])
+        changed = {n: values[n] for n, old in self.constants.items() if values[n] is not old}
+        self.constants |= changed
+        return bool(changed)
+
+    def download(self) -> None:
+        self.host |= self.constants
+        self.host |= {name: np.asarray(variable) for name, variable in self.stateful.items()}
+
+    def read(self, io: PyWeightsIO) -> None:
+        values = self._with_state()
+        for name, array in io._arrays.items():
+            check_output(name, array, self._find(values, name, array).dtype)
+        for name, array in io._arrays.items():
+            array[...] = values[name].reshape(array.shape)
+
+    def write(self, io: PyWeightsIO) -> None:
+        values, new = self._with_state(), {}
+        for name, array in io._arrays.items():
+            old = self._find(values, name, array)
+            new[name] = converted(name, array, old.dtype).reshape(old.shape).copy()
+        self.host |= new
+
+    def reset(self, initializers: Mapping[str, np.ndarray], *, ignore_unknown: bool) -> None:
+        known, new = self.constants | self.stateful, {}
+        for name, value in initializers.items():
+            if name in known:
+                _check_like(name, value, known[name], exact=not is_state(name))
+                if name not in self.constants or not np.array_equal(value, self.host[name]):
+                    new[name] = value
+            elif not (ignore_unknown or name in self.host or (is_state(name) and not self.updater)):
+                raise popart_exception(
+                    f"The model has the initializer {name!r}, which this session lacks. To skip "
+                    "it, pass `ignoreWeightsInModelWithoutCorrespondingHostWeight=True`."
+                )
+        self.host |= new
+
+    def _with_state(self) -> dict[str, np.ndarray]:
+        return (self.updater.initial_state(self.host) if self.updater else {}) | self.host
+
+    @staticmethod
+    def _find(values: Mapping[str, np.ndarray], name: str, array: Any) -> np.ndarray:
+        if name not in values:
+            raise popart_exception(
+                f"{name!r} is not an initializer. Those are {list(values)!r:.500}."
+            )
+        if np.size(array) != values[name].size:
+            raise popart_exception(
+                f"The weight {name!r} has {values[name].size} elements, but its array has "
+                f"{np.size(array)}."
+            )
+        return values[name]
+
+
+def is_state(name: str) -> bool:
+    return name.startswith(_STATE_PREFIXES)
+
+
+def _declare(name: str, value: np.ndarray) -> Variable:
+    return runtime.declare(name, (jax.typeof(value), lambda: value), trainable=True)
+
+
+def _check_like(name: str, value: np.ndarray, like: Any, *, exact: bool) -> None:
+    if value.shape != like.shape or (exact and value.dtype != like.dtype):
+        raise popart_exception(
+            f"The tensor {name!r} is {like.dtype}{list(like.shape)} in this session, but "
+            f"{value.dtype}{list(value.shape)} in the model."
+        )
