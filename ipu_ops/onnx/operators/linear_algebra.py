@@ -13,6 +13,8 @@ from ipu_ops.onnx.registry import operator
 @operator("MatMul")
 def matmul(node: Node, a: Any, b: Any) -> jax.Array:
     check_same_type(node, a, b)
+    if 0 in (a.ndim, b.ndim):
+        raise ValueError("an operand is a scalar, for which there is Mul")
     return jnp.matmul(a, b)
 
 

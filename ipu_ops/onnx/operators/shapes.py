@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from onnx import helper
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.registry import operator
 
 
@@ -59,6 +60,7 @@ def transpose(node: Node, x: Any) -> Any:
 
 @operator("Concat")
 def concat(node: Node, *parts: Any) -> Any:
+    check_same_type(node, *parts)
     return namespace(*parts).concatenate(parts, 1 if node["axis"] is None else node["axis"])
 
 
