@@ -21,6 +21,7 @@ from ipu_ops.program.program import Program
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, load_state
 from ipu_ops.program.store import code_of, current_store, naming
+from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
 from ipu_ops.program.variables import declare
 
@@ -48,6 +49,7 @@ __all__ = [
     "current_store",
     "declare",
     "dequeue",
+    "dry_run",
     "enqueue",
     "instructing",
     "ipu_count",

@@ -85,7 +85,7 @@ class Builder(Annotations):
 
     @old_debug_spellings
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
-        """Adds an input: `(tensorInfo, debugContext="")` or `(dataType, shape, debugContext="")`."""
+        """Adds an input from a `TensorInfo`, or from a type and a shape. A name may follow."""
         given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
         if given and not isinstance(given[0], TensorInfo):
             given[:2] = [TensorInfo(*given[:2])]

@@ -15,6 +15,7 @@ import onnx
 from ipu_estimator.popart.models.files import read_tensor
 from ipu_ops import VariableStore
 from ipu_ops.onnx.graph import Opsets, Step
+from ipu_ops.runtime import dry_run
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,7 +108,8 @@ def _trace(step: Step, inputs: dict[str, Tensor], outputs: list[str]) -> dict[st
             elif folds:
                 tensor.compute, tensor.sources = functools.partial(_run, step, name), inputs
 
-    jax.eval_shape(run, abstract)
+    # As device code, so that an operator may draw keys, print, or sum over replicas.
+    dry_run(lambda: ([], jax.eval_shape(run, abstract)))
     return found
 
 
