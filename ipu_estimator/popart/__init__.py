@@ -21,7 +21,9 @@ from ipu_estimator.popart.models.namespace import (
     defaultAiOnnxMlOpset,
     defaultAiOnnxOpset,
 )
+from ipu_estimator.popart.models.numerics import NumericsReport
 from ipu_estimator.popart.models.tensor_info import DataType, InputShapeInfo, TensorInfo
+from ipu_estimator.popart.models.transformer import GraphTransformer
 from ipu_estimator.popart.names import PREFIX_FUNCTIONS as _PREFIX_FUNCTIONS
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, ConstSGD, Optimizer
 from ipu_estimator.popart.optimizers.values import (
@@ -101,6 +103,7 @@ __all__ = [
     "DeviceType",
     "DotCheck",
     "ExecutionPhaseSettings",
+    "GraphTransformer",
     "IStepIO",
     "IdentityLoss",
     "InferenceSession",
@@ -113,6 +116,7 @@ __all__ = [
     "MeanReductionStrategy",
     "MergeVarUpdateType",
     "NllLoss",
+    "NumericsReport",
     "Optimizer",
     "OptimizerValue",
     "OptimizerValueMap",
