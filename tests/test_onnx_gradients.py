@@ -1,5 +1,7 @@
 """Every `ai.onnx` operator: values against ONNX's evaluator, gradients against differences."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,19 @@ from ipu_ops.onnx import registry
 from ipu_ops.onnx.graph import Graph, opsets_of
 
 
+@functools.cache
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape)
+
+
+def weights_for(y):
+    """They all differ, so that a misplaced gradient shows."""
+    is_float = y.dtype.kind == "f"
+    return normal(*y.shape).astype(y.dtype) if is_float else np.zeros(y.shape, jax.dtypes.float0)
+
+
+def weighted_sum(outputs):
+    return sum(np.vdot(y, weights_for(y)) for y in outputs if y.dtype.kind == "f")
 
 
 class Case:
@@ -35,11 +48,10 @@ class Case:
         values = self.graph(self.given | traced)
         return [values[name] for name in self.graph.outputs]
 
-    def loss(self, floats):
-        """Weighs each element differently, so that a misplaced gradient shows."""
-        outputs = self(floats)
-        reals = [y.ravel() for y in outputs if jnp.issubdtype(y.dtype, jnp.floating)]
-        return sum((y * normal(y.size).astype(y.dtype)).sum() for y in reals), outputs
+    def both_ways(self, floats):
+        """The outputs, and the gradients of their `weighted_sum`."""
+        outputs, pullback = jax.vjp(self, floats)
+        return outputs, *pullback(list(map(weights_for, outputs)))
 
     def assert_values(self, outputs):
         if self.op_type in ("MaxRoiPool", "Scatter"):  # Only onnxruntime has them, in float32.
@@ -197,20 +209,20 @@ def test_every_operator_is_in_a_table():
 def test_values_and_gradients(op_type, args, options):
     case = Case(op_type, *args, **options)
     with jax.enable_x64(True):
-        evaluate = jax.jit(jax.value_and_grad(case.loss, has_aux=True))
-        (_, outputs), gradients = evaluate(case.floats)
+        evaluate = jax.jit(case.both_ways)
+        outputs, gradients = evaluate(case.floats)
         case.assert_values(outputs)
         for name, x in case.floats.items():
             steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
             ahead, behind = (
-                np.array([evaluate(case.floats | {name: point})[0][0] for point in points])
+                np.array([weighted_sum(evaluate(case.floats | {name: p})[0]) for p in points])
                 for points in (x + steps, x - steps)
             )
             slopes = ((ahead - behind) / 2e-6).reshape(x.shape)
             np.testing.assert_allclose(gradients[name], slopes, 1e-5, 1e-6, strict=True)
 
         halves = {name: x.astype(np.float16) for name, x in case.floats.items()}
-        gradients, outputs = jax.eval_shape(jax.grad(case.loss, has_aux=True), halves)
+        outputs, gradients = jax.eval_shape(case.both_ways, halves)
     assert jax.tree.map(lambda x: (x.dtype, x.shape), gradients) == {
         name: (np.float16, x.shape) for name, x in halves.items()
     }
