@@ -11,7 +11,7 @@ from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_ops.onnx.graph import Graph, opsets_of
 from ipu_ops.onnx.node import device_dtype
-from ipu_ops.onnx.rewrites import fuse_softmax_losses
+from ipu_ops.onnx.rewrites import fuse_log_sum_exp, fuse_softmax_losses
 
 _SIDE_EFFECTS = ("Abort", "CopyVarUpdate", "PrintTensor")
 _NO_GRADIENT = ("Detach", "Shape", "Size")
@@ -58,6 +58,7 @@ class Model:
         }
         _check_reads(graph, self.ids)
         self.differentiated = _ancestors(graph.node, wanted.objective, _passes_gradients)
+        fuse_log_sum_exp(graph, set(wanted.gradients))
         if self.training:
             fuse_softmax_losses(graph, opsets.get("", 0), set(wanted.gradients))
         self.aborts = [next(iter(n.input), "") for n in graph.node if n.op_type == "Abort"]
