@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from ipu_ops.lowering.cpu import RULES
+import ipu_ops
+from ipu_ops.lowering.cpu import RULES, constant_filters, winograd
 
 POOLS = {"max": (-np.inf, lax.max), "min": (np.inf, lax.min), "sum": (0, lax.add)}
 
@@ -257,3 +258,66 @@ def test_large_windows_keep_the_program_and_its_arrays_small(fn, shapes):
     program = list(equations(jax.make_jaxpr(rewritten(gradient, args))(*args).jaxpr))
     assert len(program) < 1000
     assert max(var.aval.size for eqn in program for var in eqn.outvars) < 20 * args[0].size
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_close(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * np.abs(expected).max())
+
+
+@settings(max_examples=4)
+@given(tuples(2, 3, 11), st.tuples(*[tuples(2, 0, 2)] * 2), st.sampled_from([2, 4]))
+def test_winograd_at_any_size_and_padding(sizes, padding, tile):
+    x, kernel = normal(2, *sizes, 5), normal(3, 3, 5, 3)
+    actual = jit(lambda x: winograd.convolve(x, kernel, padding, tile))(x)
+    assert_close(actual, conv(padding=padding)(x, kernel))
+
+
+@pytest.mark.parametrize("cores", [None, 4])
+def test_winograd_on_any_number_of_cores(cores, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    x, kernel = normal(1, 9, 6, 256), normal(3, 3, 256, 2)
+    actual = jit(lambda x: winograd.convolve(x, kernel, [(1, 1)] * 2, 4))(x)
+    assert_close(actual, conv()(x, kernel))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "dilation", "groups", "dtype", "is_tiled"),
+    [
+        ((2, 32, 15, 14), (33, 32, 3, 3), 1, 1, 1, np.float32, True),
+        ((1, 32, 7, 8), (33, 32, 3, 3), 1, 1, 1, np.float32, True),
+        ((1, 32, 4, 4), (33, 32, 3, 3), 1, 1, 1, np.float32, False),
+        ((2, 32, 15, 14), (33, 32, 3, 3), 2, 1, 1, np.float32, False),
+        ((2, 32, 15, 14), (33, 32, 3, 3), 1, 2, 1, np.float32, False),
+        ((2, 64, 15, 14), (64, 32, 3, 3), 1, 1, 2, np.float32, False),
+        ((2, 32, 15, 14), (33, 32, 3, 3), 1, 1, 1, np.int32, False),
+        ((2, 3, 9), (4, 3, 2), 1, 1, 1, np.float32, False),
+    ],
+)
+def test_constant_filters(x, w, stride, dilation, groups, dtype, is_tiled):
+    x, w, rank = whole_numbers(x, dtype), whole_numbers(w, dtype), len(x) - 2
+    args = w, [stride] * rank, [(1, 1)] * rank
+    options = {"rhs_dilation": [dilation] * rank, "feature_group_count": groups}
+    traced = jit(lambda x: constant_filters.convolve(x, *args, **options)).trace(x)
+    assert_close(traced.lower().compile()(x), lax.conv_general_dilated(x, *args, **options))
+    assert ("dot_general" in str(traced.jaxpr)) == is_tiled
+
+
+def test_gradient_through_a_constant_filter_in_a_loop():
+    x, w = normal(1, 32, 8, 8), normal(32, 32, 3, 3) / 16
+
+    def loss(convolve, x):
+        y = convolve(x, w, (1, 1), [(1, 1)] * 2, rhs_dilation=(1, 1), feature_group_count=1)
+        return jnp.sin(y).sum()
+
+    def descend(x):
+        return x - ipu_ops.gradients(loss(constant_filters.convolve, x), [x])[0] / 8
+
+    actual = ipu_ops.function(lambda x: ipu_ops.repeat(2, descend, [x]))(x)
+    for _ in range(2):
+        x = x - jax.grad(partial(loss, lax.conv_general_dilated))(x) / 8
+    assert_close(jax.tree.leaves(actual)[0], x)

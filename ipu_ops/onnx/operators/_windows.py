@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ipu_ops.devices import jax_devices
 from ipu_ops.onnx.node import Node
 
 
@@ -53,6 +54,11 @@ class Window:
         steps -= (steps - 1) * self.stride >= self.before + self.size
         after = (steps - 1) * self.stride + self.span - self.before - self.size
         return dataclasses.replace(self, after=max(after, 0))
+
+
+def is_for_cpu() -> bool:
+    """Whether programs run on the CPU, where windows slide fastest with the channels last."""
+    return jax_devices()[0].platform == "cpu"
 
 
 def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:

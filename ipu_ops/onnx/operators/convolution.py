@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from ipu_ops.lowering.cpu import constant_filters
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._windows import Window, pads_to_same, sliding_windows, stated_windows
+from ipu_ops.onnx.operators._windows import (
+    Window,
+    is_for_cpu,
+    pads_to_same,
+    sliding_windows,
+    stated_windows,
+)
 from ipu_ops.onnx.registry import operator
 
 
@@ -16,9 +24,11 @@ def conv(node: Node, x: Array, w: Array, bias: Array | None = None) -> Array:
     windows = sliding_windows(node, x.shape[2:], _kernel_shape(node, w))
     if any(window.steps < 1 for window in windows):
         raise node.invalid(f"the kernel {w.shape} does not fit in the padded input {x.shape}")
-    y = lax.conv_general_dilated(
+    is_prepared = isinstance(w, np.ndarray) and is_for_cpu()
+    convolve: Any = constant_filters.convolve if is_prepared else lax.conv_general_dilated
+    y = convolve(
         jnp.asarray(x),
-        jnp.asarray(w),
+        w,
         window_strides=[window.stride for window in windows],
         padding=[(window.before, window.after) for window in windows],
         rhs_dilation=[window.dilation for window in windows],

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from ipu_ops.onnx.node import Node, index_dtype
 from ipu_ops.onnx.operators._precision import magnitude, root, widened
-from ipu_ops.onnx.operators._windows import Window, sliding_windows, stated_windows
+from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
 from ipu_ops.onnx.registry import operator
 
 
@@ -100,12 +100,14 @@ def _pool_windows(node: Node, x: Array) -> list[Window]:
 
 
 def _reduce(x: Array, neutral: Any, combine: Callable, windows: Sequence[Window]) -> Array:
-    rows = [(1, 1, 1, 1, 0, 0)] * 2 + list(map(dataclasses.astuple, windows))
+    channels, untouched = x.ndim - 1 if is_for_cpu() else 1, (1, 1, 1, 1, 0, 0)
+    rows = [untouched, *map(dataclasses.astuple, windows)]
+    rows.insert(channels, untouched)
     _, kernel, strides, dilations, before, after = zip(*rows, strict=True)
     padding = list(zip(before, after, strict=True))
-    return lax.reduce_window(
-        jnp.asarray(x), neutral, combine, kernel, strides, padding, None, dilations
-    )
+    x = jnp.moveaxis(x, 1, channels)
+    y = lax.reduce_window(x, neutral, combine, kernel, strides, padding, None, dilations)
+    return jnp.moveaxis(y, channels, 1)
 
 
 def _positions(windows: Sequence[Window]) -> Array:

@@ -1,0 +1,45 @@
+"""Convolutions whose filter is known while tracing, so that the host can prepare it once."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ipu_ops.lowering.cpu import winograd
+
+
+def convolve(
+    x: jax.Array,
+    w: np.ndarray,
+    window_strides: Sequence[int],
+    padding: winograd.Padding,
+    *,
+    rhs_dilation: Sequence[int],
+    feature_group_count: int,
+) -> jax.Array:
+    """Like `lax.conv_general_dilated` of `x[batch, feature, *space]` and `w[output, feature, ...]`.
+
+    XLA cancels the transpositions between one layer and the next.
+    """
+    x, kernel = jnp.moveaxis(x, 1, -1), np.moveaxis(w, (0, 1), (-1, -2)).copy()
+    last = x.ndim - 1
+    activations, filters = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    direct = functools.partial(
+        lax.conv_general_dilated,
+        rhs=jnp.asarray(kernel),
+        window_strides=window_strides,
+        padding=padding,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(activations, filters, activations),
+        feature_group_count=feature_group_count,
+    )
+    is_plain = {*window_strides, *rhs_dilation, feature_group_count} == {1}
+    if not (is_plain and (tile := winograd.tile_size(x, kernel, padding))):
+        return jnp.moveaxis(direct(x), -1, 1)
+
+    tiled = jax.custom_jvp(lambda x: winograd.convolve(x, kernel, padding, tile))
+    tiled.defjvps(lambda tangent, *_: direct(tangent))  # Transposed, the tiles' slices are slow.
+    return jnp.moveaxis(tiled(x), -1, 1)

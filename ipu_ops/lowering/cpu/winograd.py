@@ -1,0 +1,104 @@
+"""3x3 convolutions by Winograd's minimal filtering (Lavin and Gray, arXiv:1509.09308).
+
+Along one axis, `m` results need `3 * m` products directly, but only `m + 2` once the input and the
+filter have been transformed. Over two axes, tiles of 4x4 results take a quarter of the products.
+Transforming a filter costs more than that saves, so this is for filters known on the host.
+
+Rounding errors are a few times those of the direct sum. A NaN or an infinity spoils every tile
+that reads it, not only the windows that hold it.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ipu_ops.lowering.cpu.fusion import unfused
+
+Padding = Sequence[tuple[int, int]]
+
+# Where polynomials are evaluated, by the side of a tile. These round less than 1 and 2 would.
+_POINTS = {4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 2: (0, 1, -1)}
+_MIN_CHANNELS = 32  # With fewer, transforming the data takes longer than the products saved.
+_MIN_TILES = {4: 32, 2: 16}  # With fewer, reading the larger filter does.
+_MAX_ELEMENTS = 2**23  # Transformed. With more, passes over memory do.
+
+
+def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
+    """The side of the fastest tile, or `None` if the direct sum is better."""
+    if kernel.shape[:-2] != (3, 3) or min(kernel.shape[-2:]) < _MIN_CHANNELS:
+        return None
+    if not x.dtype == kernel.dtype == np.float32 or x.shape[-1] != kernel.shape[-2]:
+        return None
+    for tile, fewest in _MIN_TILES.items():
+        count = len(x) * math.prod(math.ceil(size / tile) for size in _sizes(x, padding))
+        if fewest <= count <= _MAX_ELEMENTS / ((tile + 2) ** 2 * max(kernel.shape[-2:])):
+            return tile
+    return None
+
+
+def convolve(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> jax.Array:
+    """Convolves `x[batch, row, column, feature]` with `kernel[3, 3, feature, output]`.
+
+    >>> ones = np.ones((3, 3, 1, 1), np.float32)
+    >>> convolve(jnp.ones((1, 2, 3, 1)), ones, [(1, 1), (1, 1)], tile=2)[0, :, :, 0]
+    Array([[4., 6., 4.],
+           [4., 6., 4.]], dtype=float32)
+    """
+    of_input, of_filter, of_result = _transforms(tile)
+    height, width = sizes = _sizes(x, padding)
+    margins = [(low, high + -n % tile) for (low, high), n in zip(padding, sizes, strict=True)]
+    rows = _strands(jnp.pad(x, [(0, 0), *margins, (0, 0)]), tile, axis=1)
+
+    def band(part: np.ndarray) -> jax.Array:
+        """Some rows of every transformed tile, multiplied, and transformed back along each row."""
+        filters = np.einsum("ia,jb,abfo->ijfo", of_filter[part], of_filter, kernel, optimize=True)
+        half = _mix(of_input[part], rows, axis=0)
+        tiles = unfused(lambda: _mix(of_input, _strands(half, tile, axis=3), axis=1))
+        matrices = filters.astype(x.dtype, order="C").reshape(-1, *kernel.shape[2:])
+        products = tiles.reshape(len(matrices), -1, x.shape[-1]) @ matrices
+        return _mix(of_result, jnp.unstack(products.reshape(*tiles.shape[:-1], -1), axis=1), axis=4)
+
+    # XLA may keep a batch of small products on one core, but it runs separate batches side by side.
+    parts = np.array_split(np.arange(tile + 2), min(tile + 2, os.cpu_count() or 1))
+    lines = [line for part in parts for line in band(part)]
+    y = unfused(lambda: _mix(of_result, lines, axis=2))
+    return lax.collapse(lax.collapse(y, 3, 5), 1, 3)[:, :height, :width]
+
+
+def _sizes(x: jax.Array, padding: Padding) -> list[int]:
+    return [low + n + high - 2 for n, (low, high) in zip(x.shape[1:3], padding, strict=True)]
+
+
+def _transforms(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The matrices for the input, the filter and the result.
+
+    Filtering is the transpose of multiplying two polynomials, which can be done by evaluating
+    both at some points and at infinity, multiplying the values, and interpolating.
+    """
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    return np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T
+
+
+def _strands(x: jax.Array, tile: int, axis: int) -> list[jax.Array]:
+    """The first element of every overlapping tile along an axis, then the second, and so on."""
+    reach = x.shape[axis] - tile - 1
+    return [lax.slice_in_dim(x, start, start + reach, tile, axis) for start in range(tile + 2)]
+
+
+def _mix(matrix: np.ndarray, arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """Weights and adds `arrays` by each row of `matrix`, along a new axis, in one fused pass."""
+    others = [other for other in range(arrays[0].ndim + 1) if other != axis]
+    terms = (
+        jnp.expand_dims(array, axis) * np.expand_dims(column, others).astype(array.dtype)
+        for array, column in zip(arrays, matrix.T, strict=True)
+    )
+    return functools.reduce(jnp.add, terms)
