@@ -96,7 +96,9 @@ def save_with_values(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_replacing(target)).write_bytes(model.SerializeToString())
         for file, pieces in patches.items():
-            with shutil.copy(file, stack.enter_context(_replacing(file))).open("r+b") as copy:
+            temporary = stack.enter_context(_replacing(file))
+            shutil.copy(file, temporary)
+            with temporary.open("r+b") as copy:
                 for offset, data in pieces.items():
                     copy.seek(offset)
                     copy.write(data)

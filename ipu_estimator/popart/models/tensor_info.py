@@ -49,10 +49,10 @@ def element_type(kind: Any) -> int:
     if isinstance(kind, str):
         with contextlib.suppress(ValueError):
             return TensorProto.DataType.Value(kind.upper())
-        kind = kind.lower()
     if kind is not None:  # NumPy reads `None` as float64.
         with contextlib.suppress(TypeError, ValueError, KeyError):
-            return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(kind).newbyteorder("="))
+            dtype = np.dtype(kind.lower() if isinstance(kind, str) else kind)
+            return onnx.helper.np_dtype_to_tensor_dtype(dtype.newbyteorder("="))
     raise popart_exception(
         f"{kind!r} is not a tensor type. Use a NumPy dtype or one of {list(DataType.__members__)}."
     )

@@ -1,0 +1,233 @@
+"""GraphTransformer, NumericsReport and the files that models are saved in."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.numpy_helper import to_array
+
+import ipu_ops
+from ipu_estimator import popart
+from ipu_estimator.popart.models import files
+
+
+def holding(**arrays):
+    builder = popart.Builder()
+    for name, array in arrays.items():
+        builder.addInitializedInputTensor(array, name)
+    return builder
+
+
+def parse(source):
+    return onnx.load_from_string(source.getModelProto())
+
+
+def run(source, **feeds):
+    onnx.checker.check_model(source.getModelProto(), full_check=True)
+    return onnxruntime.InferenceSession(source.getModelProto()).run(None, feeds)
+
+
+def values(source):
+    model = files.completed(*files.read_model(source))
+    return {tensor.name: to_array(tensor).tolist() for tensor in model.graph.initializer}
+
+
+def from_text(graph, opset=17):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {graph}')
+    return popart.GraphTransformer(model.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("method", "old", "new", "field"),
+    [
+        ("FloatsToHalfs", "float32", "float16", "raw_data"),
+        ("DoublesToFloats", "float64", "float32", "float_data"),
+        ("DoublesToHalfs", "float64", "float16", "raw_data"),
+        ("BFloats16ToFloat32", "bfloat16", "float32", "float_data"),
+        *(
+            (f"{kind.upper()}ToINT32", kind, "int32", "int32_data")
+            for kind in ("uint8", "uint16", "int8", "int16", "int64")
+        ),
+    ],
+)
+def test_conversions_keep_values_and_shapes(method, old, new, field):
+    array = np.arange(6).reshape(2, 3)
+    builder = holding(w=array.astype(old), flag=np.array(True))
+    builder.addOutputTensor(builder.aiOnnx.identity(["w"]))
+    transformer = popart.GraphTransformer(builder.getModelProto())
+    getattr(transformer, f"convert{method}")()
+    np.testing.assert_array_equal(run(transformer)[0], array.astype(new), strict=True)
+    w, flag = parse(transformer).graph.initializer
+    assert getattr(w, field) and to_array(flag).dtype == bool
+
+
+def test_conversion_reaches_subgraphs_casts_and_implied_types():
+    transformer = from_text("""g (bool c, int32[2] n) => (float[2] y) {
+        size = Shape(n)
+        zeros = ConstantOfShape(size)
+        y = If(c) <
+            then_branch = t () => (float[2] a) {
+                half = Constant<value_float = 0.5>()
+                cast = Cast<to = 1>(n)
+                a = Sum(cast, half, zeros)
+            },
+            else_branch = e () => (float[2] b) { b = Constant<value = float[2] {1, 2}>() }
+        >
+    }""")
+    transformer.convertFloatsToHalfs()
+    [y] = run(transformer, c=np.array(True), n=np.int32([1, 2]))
+    assert (y.tolist(), y.dtype) == ([1.5, 2.5], np.float16)
+
+
+def test_conversion_reaches_a_default_type():
+    transformer = from_text("g () => (float[2] y) { y = RandomNormal<shape = [2]>() }")
+    transformer.convertFloatsToHalfs()
+    assert popart.Builder(transformer.getModelProto()).getTensorDtypeString("y") == "float16"
+
+
+def test_int64_overflow_is_refused_or_clipped():
+    model = holding(small=np.array(1), big=np.array([-(2**40), 5, 2**40])).getModelProto()
+    transformer = popart.GraphTransformer(model)
+    with pytest.raises(popart.popart_exception, match=r"'big'.*clip=True"):
+        transformer.convertINT64ToINT32()
+    assert transformer.getModelProto() == model
+    transformer.convertINT64ToINT32(clip=True)
+    assert values(transformer.getModelProto())["big"] == [-(2**31), 5, 2**31 - 1]
+
+
+def test_initializers_become_constants_and_unused_inputs_go():
+    builder = holding(w=np.float32([1, 2]), shape=np.array([2, 1]), spare=np.float32(0))
+    builder.addInputTensor("FLOAT", [1])
+    builder.addOutputTensor(builder.aiOnnx.reshape(["w", "shape"]))
+    transformer = popart.GraphTransformer(builder.getModelProto())
+    transformer.convertAllFixedPointInitializersToConstants()
+    transformer.removeUnusedInputs()
+    graph = parse(transformer).graph
+    assert [v.name for v in graph.input] == [t.name for t in graph.initializer] == ["w"]
+    assert (graph.node[0].op_type, graph.node[0].output) == ("Constant", ["shape"])
+    assert run(transformer)[0].tolist() == [[1], [2]]
+    with pytest.raises(popart.popart_exception, match="'shape' is not an initializer"):
+        transformer.convertInitializersToConstants(["w", "shape"])
+
+
+def test_an_input_that_only_a_subgraph_reads_is_kept():
+    transformer = from_text("""g (bool c, float x, float z, float unused) => (float y, float z) {
+        y = If(c) <then_branch = t () => (float a) { a = Neg(x) },
+                   else_branch = e () => (float b) { b = Abs(x) }>
+    }""")
+    transformer.removeUnusedInputs()
+    assert [value.name for value in parse(transformer).graph.input] == ["c", "x", "z"]
+
+
+@pytest.mark.parametrize(("opset", "outputs"), [(10, 5), (15, 3)])
+def test_batch_normalization_is_prepared_for_training(opset, outputs):
+    transformer = from_text(
+        """g (float[2,1] x) => (float[2,1] y)
+        <float[1] s = {1}, float[1] b = {0}, float[1] m = {0}, float[1] v = {1}>
+        { y = BatchNormalization(x, s, b, m, v) }""",
+        opset,
+    )
+    transformer.prepareNodesForTraining()
+    assert len(set(parse(transformer).graph.node[0].output)) == outputs
+    onnx.checker.check_model(transformer.getModelProto(), full_check=True)
+    with ipu_ops.VariableStore():
+        y = ipu_ops.layers.Onnx(transformer.getModelProto())(np.float32([[3], [5]]))
+    np.testing.assert_allclose(y, [[-1], [1]], 1e-4)
+
+
+@pytest.fixture
+def external(tmp_path, monkeypatch):
+    """A builder whose `a` and `b` are in a file of the working directory."""
+    monkeypatch.chdir(tmp_path)
+    Path("other é").mkdir()
+    builder = holding(a=np.float32([1, 2]), b=np.float16([3]), c=np.float32([4]), d=np.float16(5))
+    builder.saveInitializersExternally(["b", "a"], "weights.bin")
+    return builder
+
+
+STORED = {"a": [1, 2], "b": [3], "c": [4], "d": 5}
+
+
+def test_external_data_is_packed_in_the_order_given(external):
+    assert (
+        Path("weights.bin").read_bytes() == np.float16(3).tobytes() + np.float32([1, 2]).tobytes()
+    )
+    a = parse(external).graph.initializer[0]
+    entries = {entry.key: entry.value for entry in a.external_data}
+    assert entries == {"location": "weights.bin", "offset": "2", "length": "8"}
+    assert not a.float_data
+    external.saveModelProto("m.onnx")
+    assert to_array(onnx.load("m.onnx").graph.initializer[0]).tolist() == [1, 2]
+
+
+def test_external_data_is_found_from_anywhere(external, tmp_path, monkeypatch):
+    assert values(external.getModelProto()) == STORED
+    external.saveModelProto("m.onnx")
+    external.saveModelProto("other é/m.onnx")
+    monkeypatch.chdir("other é")
+    assert values("m.onnx") == STORED
+    transformer = popart.GraphTransformer(tmp_path / "m.onnx")
+    transformer.saveInitializersExternally(["c"], "more.bin")
+    transformer.convertFloatsToHalfs()
+    assert values(transformer.getModelProto()) == STORED
+
+
+@pytest.mark.parametrize(
+    ("ids", "file", "message"),
+    [
+        (["x"], "new.bin", "'x' is not an initializer"),
+        (["a"], "new.bin", "'a' is already external"),
+        (["c"], "nowhere/new.bin", "nowhere' does not exist"),
+        (["c"], "weights.bin", "would lose the initializer 'a'"),
+        (["c"], "other é", "not a regular file"),
+    ],
+)
+def test_bad_external_saves_change_nothing(external, ids, file, message):
+    with pytest.raises(popart.popart_exception, match=message):
+        external.saveInitializersExternally(ids, file)
+    assert values(external.getModelProto()) == STORED
+
+
+def test_a_missing_external_file_is_named(external):
+    Path("weights.bin").unlink()
+    with pytest.raises(popart.popart_exception, match=r"weights\.bin"):
+        popart.GraphTransformer(external.getModelProto()).convertFloatsToHalfs()
+
+
+def test_new_values_keep_their_order_and_storage(external):
+    proto = parse(external)
+    new = {"step": np.float32(1), "d": np.array(9.0), "c": np.float32([8]), "a": np.array([6, 7])}
+    files.save_with_values(proto, None, new, "other é/m.onnx")
+    assert proto == parse(external)
+    assert values("other é/m.onnx") == {"a": [6, 7], "b": [3], "c": [8], "d": 9, "step": 1}
+    a, _, c, d, step = onnx.load("other é/m.onnx", load_external_data=False).graph.initializer
+    assert a.external_data and c.float_data and d.raw_data and step.name == "step"
+    assert sorted(path.name for path in Path().rglob("*.*")) == ["m.onnx", "weights.bin"]
+
+
+def test_an_interrupted_save_keeps_the_old_files(external, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    external.saveModelProto("m.onnx")
+    monkeypatch.setattr(files.shutil, "copy", fail)
+    with pytest.raises(popart.popart_exception, match="No space"):
+        files.save_with_values(parse(external), None, {"a": [0, 0], "c": [0]}, "m.onnx")
+    assert values("m.onnx") == STORED
+    assert not list(Path().glob("*.tmp"))
+
+
+def test_numerics_report():
+    def model(w, **extra):
+        return holding(w=np.float32(w), n=np.array(1), **extra).getModelProto()
+
+    start, a, b = model([1, 1]), model([4, 5], state=np.float32(1)), model([1, 3])
+    report = popart.NumericsReport(start, a, start, b)
+    assert report.getRelativeErrors() == {"w": pytest.approx((9 + 4) / (5 * 2))}
+    assert "= 1.3," in report.report("w") and report.fullReport().startswith("w: ")
+    with pytest.raises(popart.popart_exception, match="no report on 'n'"):
+        report.report("n")
+    with pytest.raises(popart.popart_exception, match=r"B1 has no float initializer 'w'"):
+        popart.NumericsReport(start, a, start, model([1]))
