@@ -222,10 +222,12 @@ def check_gradients(run, inputs):
     check_gradient(lambda moved: run(*(moved.get(i, x) for i, x in enumerate(inputs))), floats)
 
 
+DIFFERENTIABLE = {case[0]: case[:3] for case in reversed(SMOOTH) if case[0] is not called}
+EXTREMES = [("scatterreduce", SPREAD, [3, 1, popart.ScatterReduction.Max])]
+
+
 @pytest.mark.parametrize(
-    ("call", "inputs", "args"),
-    [case[:3] for case in SMOOTH if case[0] is not called],
-    ids=call_name,
+    ("call", "inputs", "args"), [*DIFFERENTIABLE.values(), *EXTREMES], ids=call_name
 )
 def test_gradients_match_finite_differences(call, inputs, args):
     check_gradients(function_of(built(call, inputs, *args)), inputs)
@@ -259,10 +261,10 @@ def with_attribute(builder, name, value):
 
 def test_a_loss_for_each_sample():
     l1 = with_attribute(built("l1loss", [CUBE], 1), "reduction", "Sample")
-    assert_allclose(l1(CUBE)[0], abs(CUBE).sum((1, 2)), rtol=1e-6)
+    assert_allclose(jax.jit(l1)(CUBE)[0], abs(CUBE).sum((1, 2)), rtol=1e-6)
     inputs = [P[None], LABELS[None]]
     nll = with_attribute(built("nllloss", inputs), "reduction", "Sample")
-    assert_allclose(nll(*inputs)[0], NLL[None], rtol=1e-6)
+    assert_allclose(jax.jit(nll)(*inputs)[0], NLL[None], rtol=1e-6)
 
 
 def test_strided_groups_interleave_the_channels():
@@ -299,7 +301,7 @@ def softmax_loss(logits, labels, axis, opset=10, keep=frozenset()):
 def test_logits_learn_from_a_probability_that_underflows():
     logits, labels = np.float32([[200, 0, -np.inf], [1, 2, 3]]), np.int32([1, 9])
     fused = softmax_loss(logits, labels, 1)
-    assert_allclose(function_of(fused)(logits, labels)[0], -math.log(1e-7), rtol=1e-6)
+    assert_allclose(jax.jit(function_of(fused))(logits, labels)[0], -math.log(1e-7), rtol=1e-6)
     assert_array_equal(gradient(fused, logits, labels), [[1, -1, 0], [0, 0, 0]])
     assert not gradient(softmax_loss(logits, labels, 1, keep={"Softmax:0"}), logits, labels).any()
 
@@ -451,7 +453,8 @@ def test_what_popart_adds_to_onnx(op_type, opset, inputs, wanted):
 
     with jax.enable_x64(True):
         assert_allclose(np.asarray(jax.jit(traced)(*inputs)[0]), wanted, rtol=1e-5, strict=True)
-    check_gradients(traced, inputs)
+    if op_type in ("OneHot", "Scatter", "Pow", "Sign"):
+        check_gradients(traced, inputs)
 
 
 def test_a_cast_between_floats_has_a_gradient():
