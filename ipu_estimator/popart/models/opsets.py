@@ -111,7 +111,7 @@ def _signature(schema: defs.OpSchema, version: int) -> inspect.Signature:
 def _attribute(schema: defs.OpSchema, name: str, value: Any) -> Any:
     """The attribute in the type that ONNX gives it, or `None` for one that is to be left out."""
     declared = schema.attributes[name]
-    kind = declared.type.value
+    kind = int(declared.type)  # type: ignore[call-overload]
     if kind == AttributeProto.GRAPH or (value is None and not declared.required):
         return value
     if name in ("to", "dtype"):
