@@ -49,6 +49,7 @@ from ipu_estimator.popart.settings.devices import (
     DeviceType,
     SyncPattern,
 )
+from ipu_estimator.popart.settings.logs import VERSION as _VERSION
 from ipu_estimator.popart.settings.logs import getLogger, versionString
 from ipu_estimator.popart.settings.option_types import (
     AccumulateOuterFragmentSchedule,
@@ -76,7 +77,7 @@ from ipu_estimator.popart.settings.options import (
 )
 from ipu_estimator.popart.settings.patterns import Patterns, PatternsLevel
 
-__version__ = versionString()
+__version__ = _VERSION
 
 __all__ = [
     "SGD",

@@ -71,7 +71,8 @@ class NllLoss(Loss):
         reduction: ReductionType = ReductionType.Sum,
     ) -> None:
         if isinstance(ignore_index, ReductionType):
-            ignore_index, reduction = None, ignore_index
+            reduction = ignore_index
+            ignore_index = None
         super().__init__([probabilities, labels], output, reduction, ignoreIndex=ignore_index)
 
     def _reduced(self, output: str, reduction: str) -> onnx.NodeProto:

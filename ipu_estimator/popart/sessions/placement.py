@@ -47,7 +47,9 @@ def place(model: Model, options: SessionOptions, ipus: int, sizes: Mapping[str, 
     elif mode is VirtualGraphMode.Manual:
         placement = Placement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
     elif mode is VirtualGraphMode.Auto:
-        placement = Placement(_cut(model, steps, sizes, ipus))
+        parts = _stage_tags(steps) if options.enablePipelining else {}
+        parts = parts or _cut(model, steps, sizes, ipus)
+        placement = Placement({step: part % ipus for step, part in parts.items()})
     else:
         settings = options.executionPhaseSettings
         if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
@@ -93,6 +95,12 @@ def _tags(steps: Sequence[Step], name: str, method: str, feature: str) -> dict[S
     return tags
 
 
+def _stage_tags(steps: Sequence[Step]) -> dict[Step, int]:
+    if all(tag(step, PIPELINE_STAGE) is None for step in steps):
+        return {}
+    return _tags(steps, PIPELINE_STAGE, "pipelineStage", "A partly tagged pipeline")
+
+
 def _cut(
     model: Model, steps: Sequence[Step], sizes: Mapping[str, int], parts: int
 ) -> dict[Step, int]:
@@ -113,10 +121,7 @@ def _stages(ipus: Mapping[Step, int]) -> dict[Step, int]:
         raise popart_exception(
             "Pipelining needs nodes on more than one IPU, and a `virtualGraphMode` other than Off."
         )
-    if any(tag(step, PIPELINE_STAGE) is not None for step in ipus):
-        stages = _tags(list(ipus), PIPELINE_STAGE, "pipelineStage", "A partly tagged pipeline")
-    else:
-        stages = {step: used.index(ipu) for step, ipu in ipus.items()}
+    stages = _stage_tags(list(ipus)) or {step: used.index(ipu) for step, ipu in ipus.items()}
     homes: dict[int, int] = {}
     makers = {name: stage for step, stage in stages.items() for name in step.proto.output}
     for step, stage in stages.items():

@@ -221,7 +221,7 @@ class SessionProgram:
         if name not in self._values:
             total = ipu_ops.get_variable(name, initializer=np.zeros(gradient.shape, gradient.dtype))
             position = runtime.require_frame("A session").index % self._job.batching.accumulation
-            self._values[name] = jnp.where(position == 0, 0, total) + gradient
+            self._values[name] = jnp.where(position == 0, 0, jnp.asarray(total)) + gradient
             total.assign(self._values[name])
         return self._values[name]
 
