@@ -1,6 +1,5 @@
 """Convolutions whose filter is known while tracing, so that the host can prepare it once."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -27,15 +26,18 @@ def convolve(
     x, kernel = jnp.moveaxis(x, 1, -1), np.moveaxis(w, (0, 1), (-1, -2)).copy()
     last = x.ndim - 1
     activations, filters = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
-    direct = functools.partial(
-        lax.conv_general_dilated,
-        rhs=jnp.asarray(kernel),
-        window_strides=window_strides,
-        padding=padding,
-        rhs_dilation=rhs_dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(activations, filters, activations),
-        feature_group_count=feature_group_count,
-    )
+
+    def direct(x: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(
+            x,
+            jnp.asarray(kernel),
+            window_strides,
+            padding,
+            rhs_dilation=rhs_dilation,
+            dimension_numbers=lax.ConvDimensionNumbers(activations, filters, activations),
+            feature_group_count=feature_group_count,
+        )
+
     is_plain = {*window_strides, *rhs_dilation, feature_group_count} == {1}
     if not (is_plain and (tile := winograd.tile_size(x, kernel, padding))):
         return jnp.moveaxis(direct(x), -1, 1)
