@@ -13,7 +13,7 @@ import onnx
 
 import ipu_ops
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception, popart_runtime_error
-from ipu_estimator.popart.models.files import read_model, save_with_values
+from ipu_estimator.popart.models.files import completed, read_model, save_with_values
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.sessions import ir
@@ -32,7 +32,7 @@ from ipu_estimator.popart.settings.option_types import (
 )
 from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
-from ipu_ops.onnx.loading import ModelSource, load_model
+from ipu_ops.onnx.loading import ModelSource
 
 __all__ = ["InferenceSession", "Session", "TrainingSession"]
 
@@ -83,7 +83,7 @@ class Session:
         self._is_prepared = self._is_uploaded = False
         with self._entered():
             self._original, self._folder = read_model(fnModel)
-            proto = load_model(fnModel)
+            proto = completed(self._original, self._folder)
             self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
                 self._program = SessionProgram(self._job, Placement())
@@ -219,7 +219,7 @@ class Session:
                 "option `constantWeights` set to False."
             )
         with self._entered():
-            tensors = load_model(modelProtoOrFilename).graph.initializer
+            tensors = completed(*read_model(modelProtoOrFilename)).graph.initializer
             self._job.weights.reset(
                 {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors},
                 ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
