@@ -1,5 +1,8 @@
 """Graphcore's PopART interface: build, transform, train and run ONNX models."""
 
+import importlib as _importlib
+import types as _types
+
 import ipu_ops.onnx  # noqa: F401 (first, to say how to install `onnx` if it is missing)
 
 # isort: split
@@ -165,3 +168,9 @@ __all__ = [
 
 globals().update(_PREFIX_FUNCTIONS)
 __all__.extend(_PREFIX_FUNCTIONS)
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    if name in ("torch", "writer"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

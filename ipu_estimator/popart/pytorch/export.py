@@ -1,0 +1,132 @@
+"""Turns PyTorch modules into ONNX models whose initializers are named as in `state_dict`."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.tensor_info import element_type
+
+# PyTorch is optional, so its types are known by name only.
+Module: TypeAlias = Any
+Tensor: TypeAlias = Any
+
+_OPSET = 17
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "`popart.torch` needs PyTorch. Install it with `pip install torch`.", name="torch"
+        ) from error
+    return torch
+
+
+def check_module(name: str, module: Module) -> None:
+    if not isinstance(module, import_torch().nn.Module):
+        raise popart_exception(f"`{name}` must be a torch.nn.Module, got {module!r:.80}.")
+
+
+def as_list(values: Any) -> list[Any]:
+    """Where several values are allowed, so are one and `None`.
+
+    >>> as_list((1, 2)), as_list(1), as_list(None)
+    ([1, 2], [1], [])
+    """
+    if values is None:
+        return []
+    return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def as_array(value: Any) -> np.ndarray:
+    return value.numpy(force=True) if import_torch().is_tensor(value) else np.asarray(value)
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A copy, because PyTorch takes no array that is read-only or runs backwards."""
+    return import_torch().from_numpy(as_array(value).copy())
+
+
+def outputs_of(module: Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Calls a module, and leaves it as it was."""
+    torch = import_torch()
+    with _restoring(module), torch.no_grad():
+        outputs = as_list(module.eval()(*inputs))
+    if not outputs or not all(map(torch.is_tensor, outputs)):
+        raise popart_exception(
+            f"The module must return a tensor or a tuple of tensors, got {outputs!r:.80}."
+        )
+    return outputs
+
+
+def export(
+    module: Module,
+    inputs: Mapping[str, Tensor],
+    output_names: Sequence[str],
+    *,
+    training: bool,
+    takes_list: bool = False,
+) -> onnx.ModelProto:
+    """Traces a module, and leaves it as it was.
+
+    Args:
+        training: Keep each layer's mode. Otherwise all are traced in evaluation mode.
+        takes_list: The module has one argument, which is the list of the inputs.
+    """
+    torch, file = import_torch(), io.BytesIO()
+    modes = torch.onnx.TrainingMode
+    with _restoring(module), warnings.catch_warnings():
+        # The newer exporter needs more packages, and does not keep the training mode.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", "ONNX export mode is set to")
+        torch.onnx.export(
+            module,
+            (list(inputs.values()),) if takes_list else tuple(inputs.values()),
+            file,
+            input_names=list(inputs),
+            output_names=list(output_names),
+            opset_version=_OPSET,
+            dynamo=False,
+            training=modes.PRESERVE if training else modes.EVAL,
+            # Otherwise weights are fused, renamed, and merged if they happen to be equal.
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+    model, buffers = onnx.load_from_string(file.getvalue()), dict(module.named_buffers())
+    for tensor in model.graph.initializer:
+        if tensor.name in buffers:  # Tracing has moved the running statistics.
+            value = as_array(buffers[tensor.name])
+            tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
+    declare_inputs(model, inputs)
+    return model
+
+
+def declare_inputs(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None:
+    """Adds those that the model lacks, such as the unused ones that the exporter drops."""
+    declared = {value.name for value in model.graph.input}
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(name, element_type(as_array(x).dtype), list(x.shape))
+        for name, x in inputs.items()
+        if name not in declared
+    )
+
+
+@contextlib.contextmanager
+def _restoring(module: Module) -> Iterator[None]:
+    """Puts back the buffers and each layer's mode."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    modes = {layer: layer.training for layer in module.modules()}
+    try:
+        yield
+    finally:
+        for name, value in buffers.items():
+            module.get_buffer(name).data.copy_(value)
+        for layer, mode in modes.items():
+            layer.training = mode

@@ -1,0 +1,89 @@
+"""Describes PyTorch's optimizers as PopART's. No value is constant, so all can change later."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.names import capitalized
+from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
+from ipu_estimator.popart.optimizers.values import AdaptiveMode, WeightDecayMode
+from ipu_estimator.popart.pytorch.export import Module, import_torch
+
+_KINDS = "SGD", "AdamW", "Adam", "RMSprop", "Adagrad", "Adadelta"  # AdamW is also an Adam.
+_UNSUPPORTED = "amsgrad", "maximize", "lr_decay", "initial_accumulator_value"
+_FIXED = "centered", "decoupled_weight_decay"
+_NAMES = {
+    "lr": "learningRate",
+    "weight_decay": "weightDecay",
+    "rho": "alpha",
+    **{key: key for key in ("momentum", "dampening", "alpha", "eps", "beta1", "beta2")},
+}
+
+
+def parameter_groups(optimizer: Any, module: Module) -> dict[str, Mapping[str, Any]]:
+    """The group of each parameter that the optimizer trains, by its name in the module."""
+    _kind_of(optimizer)
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    parameters = module.named_parameters(remove_duplicate=False)
+    found = {name: groups[id(p)] for name, p in parameters if p.requires_grad and id(p) in groups}
+    if not found:
+        raise popart_exception(
+            "The optimizer trains none of the module's parameters. Make it from `parameters()`."
+        )
+    return found
+
+
+def describe(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimizer:
+    """The first group gives the defaults, and the others give values to their own weights."""
+    first = optimizer.param_groups[0]
+    for group in optimizer.param_groups:
+        _check_group(group, first)
+    defaults = {
+        name if name == "nesterov" else f"default{capitalized(name)}": value
+        for name, value in _values(first).items()
+    }
+    description = _maker(_kind_of(optimizer), first)(defaults)
+    for name, group in groups.items():
+        if group is not first:
+            description.insertSpecific(name, _values(group))
+    return description
+
+
+def _kind_of(optimizer: Any) -> str:
+    for kind in _KINDS:
+        if isinstance(optimizer, getattr(import_torch().optim, kind)):
+            return kind
+    raise popart_exception(
+        f"`optimizer` must be a popart optimizer, or one of {list(_KINDS)} from torch.optim, got "
+        f"{type(optimizer).__name__}."
+    )
+
+
+def _maker(kind: str, group: Mapping[str, Any]) -> Callable[..., Optimizer]:
+    if kind == "SGD":
+        return SGD
+    is_decoupled = kind == "AdamW" or group.get("decoupled_weight_decay")
+    decay = WeightDecayMode.Decay if is_decoupled else WeightDecayMode.L2Regularization
+    if kind in ("Adam", "AdamW"):
+        return functools.partial(Adam, weight_decay_mode=decay)
+    mode = {
+        "RMSprop": AdaptiveMode.CenteredRMSProp if group.get("centered") else AdaptiveMode.RMSProp,
+        "Adagrad": AdaptiveMode.AdaGrad,
+        "Adadelta": AdaptiveMode.AdaDelta,
+    }[kind]
+    return functools.partial(Adaptive, mode=mode, weight_decay_mode=decay)
+
+
+def _values(group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
+    given = dict(group) | dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+    values = {name: (float(given[key]), False) for key, name in _NAMES.items() if key in given}
+    return values | ({"nesterov": (float(group["nesterov"]), True)} if "nesterov" in group else {})
+
+
+def _check_group(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+    for key in filter(group.get, _UNSUPPORTED):
+        raise popart_exception(f"PopART's optimizers have no `{key}`. Leave it at its default.")
+    for key in _FIXED:
+        if group.get(key) != first.get(key):
+            raise popart_exception(f"`{key}` must be the same in every parameter group.")

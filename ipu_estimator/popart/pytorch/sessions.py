@@ -1,0 +1,220 @@
+"""Sessions that are made from a PyTorch module and sample tensors."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
+from ipu_estimator.popart.models.tensor_info import InputShapeInfo
+from ipu_estimator.popart.models.transformer import GraphTransformer
+from ipu_estimator.popart.optimizers.descriptions import Optimizer
+from ipu_estimator.popart.pytorch import optimizers
+from ipu_estimator.popart.pytorch.export import (
+    Module,
+    Tensor,
+    as_array,
+    as_list,
+    as_tensor,
+    check_module,
+    declare_inputs,
+    export,
+    import_torch,
+    outputs_of,
+)
+from ipu_estimator.popart.sessions import session
+from ipu_estimator.popart.sessions.losses import IdentityLoss, Loss, NllLoss
+from ipu_estimator.popart.sessions.stepio import PyStepIO
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.devices import DeviceInfo
+from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_estimator.popart.settings.patterns import Patterns
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """A module and its losses, for one batch."""
+
+    model: onnx.ModelProto
+    losses: list[Loss]
+    streams: list[str]
+    anchors: list[str]
+
+    @classmethod
+    def of(
+        cls, module: Module, inputs: Any, targets: Any, losses: Any, size: int, *, training: bool
+    ) -> Self:
+        check_module("torchModel", module)
+        inputs, targets = _one_batch("input", inputs, size), _one_batch("target", targets, size)
+        targets = {n: x.int() if as_array(x).dtype == np.int64 else x for n, x in targets.items()}
+        outputs = {f"output_{i}": y for i, y in enumerate(outputs_of(module, [*inputs.values()]))}
+        model = export(module, inputs, list(outputs), training=training)
+        declare_inputs(model, targets)
+        added = [_add_loss(model, i, x, outputs | targets) for i, x in enumerate(as_list(losses))]
+        anchors = [*outputs, *targets, *(loss.output(0) for loss in added)]
+        return cls(model, added, [*inputs, *targets], anchors)
+
+
+class _TakesTensors(session.Session):
+    _streams: list[str]
+    _anchor_arrays: dict[str, np.ndarray] | None = None
+
+    def initAnchorArrays(self) -> dict[str, np.ndarray]:
+        """The arrays that each later `run` fills."""
+        self._anchor_arrays = super().initAnchorArrays()
+        return self._anchor_arrays
+
+    def run(self, debugName: str, *tensors: Tensor) -> None:  # type: ignore[override]
+        """Runs one step on the inputs and then the targets."""
+        if not isinstance(debugName, str) or len(tensors) != len(self._streams):
+            raise popart_runtime_error(
+                f"`run` takes a name and then a tensor for each of {self._streams}, but got a "
+                f"{type(debugName).__name__} and {len(tensors)} more arguments."
+            )
+        inputs = dict(zip(self._streams, map(as_array, tensors), strict=True))
+        super().run(PyStepIO(inputs, self._anchor_arrays or self.initAnchorArrays()), debugName)
+
+
+class InferenceSession(_TakesTensors, session.InferenceSession):
+    """Runs a module in evaluation mode.
+
+    The ids are `input_0`, `output_0`, `target_0`, `loss_0` and so on, and all but the inputs are
+    anchored. Weights are named as in the module's `state_dict`.
+
+    Args:
+        inputs, targets: One sample tensor or several, of `batch_size * batches_per_step` rows.
+        losses: One or several, each for the output and the target in its position. `nn.NLLLoss`
+            means `popart.NllLoss`, which takes probabilities and sums. A tensor means that the
+            output is itself the loss. Any other loss is computed as in PyTorch.
+    """
+
+    def __init__(
+        self,
+        torchModel: Module,
+        inputs: Any,
+        targets: Any,
+        losses: Any,
+        deviceInfo: DeviceInfo,
+        batch_size: int = 1,
+        batches_per_step: int = 1,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        **old_keywords: Any,
+    ) -> None:
+        traced = _Traced.of(torchModel, inputs, targets, losses, batch_size, training=False)
+        self._streams = traced.streams
+        super().__init__(
+            traced.model,
+            DataFlow(batches_per_step, traced.anchors),
+            deviceInfo,
+            inputShapeInfo,
+            old_keywords.pop("passes", patterns),
+            userOptions,
+            loss=traced.losses,
+            **old_keywords,
+        )
+
+
+class TrainingSession(_TakesTensors, session.TrainingSession):
+    """Trains a copy of a module's weights on the sum of the losses. See `InferenceSession`.
+
+    Args:
+        optimizer: PyTorch's SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta, or one of PopART's.
+            Only its settings are read, and not its state.
+    """
+
+    def __init__(
+        self,
+        torchModel: Module,
+        inputs: Any,
+        targets: Any,
+        optimizer: Any,
+        losses: Any,
+        deviceInfo: DeviceInfo,
+        batch_size: int = 1,
+        batches_per_step: int = 1,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        **old_keywords: Any,
+    ) -> None:
+        traced = _Traced.of(torchModel, inputs, targets, losses, batch_size, training=True)
+        self._module, self._streams = torchModel, traced.streams
+        trained: Collection[str] = (
+            [n for n, p in torchModel.named_parameters(remove_duplicate=False) if p.requires_grad]
+            if isinstance(optimizer, Optimizer)
+            else optimizers.parameter_groups(optimizer, torchModel)
+        )
+        self._trained = {tensor.name for tensor in traced.model.graph.initializer} & set(trained)
+        super().__init__(
+            _frozen(traced.model, but=self._trained),
+            DataFlow(batches_per_step, traced.anchors),
+            traced.losses,
+            self._described(optimizer),
+            deviceInfo,
+            inputShapeInfo,
+            old_keywords.pop("passes", patterns),
+            userOptions,
+            **old_keywords,
+        )
+
+    def updateOptimizer(self, optimizer: Any) -> None:
+        """Also takes a PyTorch optimizer, such as one whose rate a scheduler has changed."""
+        super().updateOptimizer(self._described(optimizer))
+
+    def _described(self, optimizer: Any) -> Optimizer:
+        if isinstance(optimizer, Optimizer):
+            return optimizer
+        groups = optimizers.parameter_groups(optimizer, self._module)
+        return optimizers.describe(optimizer, {n: groups[n] for n in self._trained & set(groups)})
+
+
+def _one_batch(kind: str, samples: Any, size: int) -> dict[str, Tensor]:
+    batch = {}
+    for index, sample in enumerate(map(as_array, as_list(samples))):
+        if size < 1 or not sample.ndim or not len(sample) or len(sample) % size:
+            raise popart_exception(
+                f"The sample for {kind}_{index} has shape {list(sample.shape)}, whose first size "
+                f"must be a positive multiple of `batch_size`, which is {size}."
+            )
+        batch[f"{kind}_{index}"] = as_tensor(sample[:size])
+    return batch
+
+
+def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[str, Tensor]) -> Loss:
+    torch = import_torch()
+    output, target, name = (f"{kind}_{index}" for kind in ("output", "target", "loss"))
+    if not (torch.is_tensor(loss) or callable(loss)):
+        raise popart_exception(f"A loss must be a PyTorch loss or a tensor, got {loss!r:.80}.")
+    for needed in [output] if torch.is_tensor(loss) else [output, target]:
+        if needed not in samples:
+            raise popart_exception(f"{name} needs {needed}, but there are only {list(samples)}.")
+    if torch.is_tensor(loss):
+        return IdentityLoss(output, name)
+    if isinstance(loss, torch.nn.NLLLoss):
+        if loss.weight is not None:
+            raise popart_exception("NllLoss has no class weights. Use `nn.CrossEntropyLoss`.")
+        return NllLoss(output, target, name, loss.ignore_index)
+
+    # Any other loss is exported as a model of its own, whose nodes follow the module's.
+    wrapper = torch.nn.Module()
+    wrapper.loss = loss
+    wrapper.forward = lambda y, t: loss(y, t.long() if t.dtype == torch.int32 else t)
+    part = export(wrapper, {n: samples[n] for n in (output, target)}, ["value"], training=False)
+    part = onnx.compose.add_prefix(_frozen(part), f"{name}/", rename_inputs=False)
+    model.graph.node.extend(part.graph.node)
+    return IdentityLoss(f"{name}/value", name)
+
+
+def _frozen(model: onnx.ModelProto, but: Collection[str] = ()) -> onnx.ModelProto:
+    """Makes constants of initializers, because PopART would train them all, buffers included."""
+    norms = (node for node in model.graph.node if node.op_type == "BatchNormalization")
+    kept = {*but, *(statistic for node in norms for statistic in node.input[3:])}
+    transformer = GraphTransformer(model)
+    transformer.convertInitializersToConstants(
+        tensor.name for tensor in model.graph.initializer if tensor.name not in kept
+    )
+    return onnx.load_from_string(transformer.getModelProto())

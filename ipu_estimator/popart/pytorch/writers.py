@@ -1,0 +1,134 @@
+"""Writers, which save a model as ONNX and also run it in its own framework, for comparison."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models import files
+from ipu_estimator.popart.models.tensor_info import InputShapeInfo
+from ipu_estimator.popart.models.transformer import GraphTransformer
+from ipu_estimator.popart.optimizers.descriptions import SGD, Optimizer
+from ipu_estimator.popart.pytorch.export import (
+    Module,
+    Tensor,
+    as_array,
+    as_list,
+    as_tensor,
+    check_module,
+    export,
+    import_torch,
+)
+from ipu_estimator.popart.settings.dataflow import DataFlow
+
+
+class NetWriter:
+    """The base of writers. It keeps what a session needs to know about the model."""
+
+    def __init__(
+        self,
+        inNames: Sequence[str],
+        outNames: Sequence[str],
+        optimizer: Optimizer | None,
+        dataFlow: DataFlow,
+        inputShapeInfo: InputShapeInfo,
+    ) -> None:
+        self.inNames, self.outNames = inNames, outNames
+        self.optimizer, self.dataFlow, self.inputShapeInfo = optimizer, dataFlow, inputShapeInfo
+
+    def saveModel(self, fnModel: files.FilePath) -> None:
+        """Writes the model, with its current weights, as an ONNX file."""
+        raise NotImplementedError(f"{type(self).__name__} does not define `saveModel`.")
+
+    def train(self, inMap: Mapping[str, Any]) -> None:
+        """Makes one update for each batch of a step."""
+        raise NotImplementedError(f"{type(self).__name__} does not define `train`.")
+
+    def infer(self, inMap: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
+        """The value of each output in each batch of a step."""
+        raise NotImplementedError(f"{type(self).__name__} does not define `infer`.")
+
+
+class PytorchNetWriter(NetWriter):
+    """A writer for a module that takes a list of inputs. Its first output is the loss.
+
+    Args:
+        optimizer: An `SGD`, whose default values `train` gives to PyTorch's own.
+        inputShapeInfo: The type and shape of each input in one batch.
+    """
+
+    def __init__(
+        self,
+        inNames: Sequence[str],
+        outNames: Sequence[str],
+        optimizer: Optimizer | None,
+        dataFlow: DataFlow,
+        inputShapeInfo: InputShapeInfo,
+        module: Module,
+        samplesPerBatch: int,
+    ) -> None:
+        check_module("module", module)
+        super().__init__(inNames, outNames, optimizer, dataFlow, inputShapeInfo)
+        self.module, self.samplesPerBatch = module, samplesPerBatch
+        self._sgd: Any = None
+
+    def saveModel(self, fnModel: files.FilePath) -> None:
+        """Exports in evaluation mode. If an input holds integers, int64 becomes int32."""
+        inputs = {
+            name: self._tensor(name, np.zeros(self.inputShapeInfo.get(name).shape()))
+            for name in self.inNames
+        }
+        model = export(self.module, inputs, self.outNames, training=False, takes_list=True)
+        if any(x.dtype == import_torch().int64 for x in inputs.values()):
+            transformer = GraphTransformer(model)
+            transformer.convertINT64ToINT32(clip=True)
+            model, _ = files.read_model(transformer.getModelProto())
+        files.save_with_values(model, None, {}, fnModel)
+
+    def train(self, inMap: Mapping[str, Any]) -> None:
+        sgd = self._torch_sgd()
+        self.module.train()
+        for batch in self._batches(inMap):
+            sgd.zero_grad()
+            as_list(self.module(batch))[0].sum().backward()
+            sgd.step()
+
+    def infer(self, inMap: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
+        self.module.eval()
+        with import_torch().no_grad():
+            outputs = [as_list(self.module(batch)) for batch in self._batches(inMap)]
+        return {name: [as_array(row[i]) for row in outputs] for i, name in enumerate(self.outNames)}
+
+    def _torch_sgd(self) -> Any:
+        """As in a session, the velocity lasts from step to step, and the values may change."""
+        if not isinstance(sgd := self.optimizer, SGD):
+            raise popart_exception(f"`train` needs a popart SGD or ConstSGD, got {sgd!r:.80}.")
+        self._sgd = self._sgd or import_torch().optim.SGD(self.module.parameters())
+        self._sgd.param_groups[0].update(
+            lr=sgd.learningRates().getDefault().val(),
+            momentum=sgd.momentums().getDefault().val(),
+            dampening=sgd.dampenings().getDefault().val(),
+            weight_decay=sgd.weightDecays().getDefault().val(),
+            nesterov=bool(sgd.nesterovs().getDefault().val()),
+        )
+        return self._sgd
+
+    def _batches(self, arrays: Mapping[str, Any]) -> Iterator[list[Tensor]]:
+        count, stacks = self.dataFlow.batchesPerStep(), []
+        for name in self.inNames:
+            if name not in arrays:
+                raise popart_exception(f"`inMap` has no array for the input {name!r}.")
+            array, info = as_array(arrays[name]), self.inputShapeInfo.get(name)
+            if array.size != count * info.nelms():
+                raise popart_exception(
+                    f"The input {name!r} needs {count * info.nelms()} elements for {count} batches "
+                    f"of shape {info.shape()}, but got {array.size}."
+                )
+            stacks.append(self._tensor(name, array.reshape(count, *info.shape())))
+        return map(list, zip(*stacks, strict=True))
+
+    def _tensor(self, name: str, array: np.ndarray) -> Tensor:
+        """Integers become int64, which is what PyTorch's indices and labels must be."""
+        dtype = np.dtype(self.inputShapeInfo.get(name).data_type_lcase())
+        return as_tensor(array.astype(np.int64 if dtype.kind in "iu" else dtype))

@@ -1,0 +1,8 @@
+"""Sessions that take PyTorch modules, optimizers and losses."""
+
+from ipu_estimator.popart.pytorch.sessions import InferenceSession, TrainingSession
+
+# This is relative, because the package may also be imported under the name `popart`.
+from . import torchwriter
+
+__all__ = ["InferenceSession", "TrainingSession", "torchwriter"]
