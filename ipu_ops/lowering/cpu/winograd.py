@@ -57,11 +57,11 @@ def convolve(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> j
 
     def band(part: np.ndarray) -> jax.Array:
         """Some rows of every transformed tile, multiplied, and transformed back along each row."""
-        filters = np.einsum("ia,jb,abfo->ijfo", of_filter[part], of_filter, kernel, optimize=True)
+        both_axes = np.kron(of_filter[part], of_filter).astype(kernel.dtype)
+        filters = np.einsum("nt,tfo->nfo", both_axes, kernel.reshape(-1, *kernel.shape[2:]))
         half = _mix(of_input[part], rows, axis=0)
         tiles = unfused(lambda: _mix(of_input, _strands(half, tile, axis=3), axis=1))
-        matrices = filters.astype(x.dtype, order="C").reshape(-1, *kernel.shape[2:])
-        products = tiles.reshape(len(matrices), -1, x.shape[-1]) @ matrices
+        products = tiles.reshape(len(filters), -1, x.shape[-1]) @ filters
         return _mix(of_result, jnp.unstack(products.reshape(*tiles.shape[:-1], -1), axis=1), axis=4)
 
     # XLA may keep a batch of small products on one core, but it runs separate batches side by side.
@@ -98,7 +98,7 @@ def _mix(matrix: np.ndarray, arrays: Sequence[jax.Array], axis: int) -> jax.Arra
     """Weights and adds `arrays` by each row of `matrix`, along a new axis, in one fused pass."""
     others = [other for other in range(arrays[0].ndim + 1) if other != axis]
     terms = (
-        jnp.expand_dims(array, axis) * np.expand_dims(column, others).astype(array.dtype)
+        lax.mul(lax.expand_dims(array, [axis]), np.expand_dims(column, others).astype(array.dtype))
         for array, column in zip(arrays, matrix.T, strict=True)
     )
-    return functools.reduce(jnp.add, terms)
+    return functools.reduce(lax.add, terms)
