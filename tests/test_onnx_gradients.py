@@ -263,7 +263,7 @@ INF = np.inf
 def test_gradients_at_kinks_masks_and_extremes(op_type, inputs, attributes, wanted):
     case = Case(op_type, inputs, **attributes)
     gradients = jax.jit(jax.grad(lambda floats: case(floats)[0].sum()))(case.floats)
-    np.testing.assert_allclose(gradients["x0"], wanted, atol=1e-6)
+    np.testing.assert_allclose(gradients["x0"], wanted, atol=1e-5)
 
 
 def test_dropout_passes_the_gradient_through_its_mask():

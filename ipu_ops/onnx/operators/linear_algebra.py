@@ -39,7 +39,22 @@ def einsum(node: Node, *operands: Any) -> jax.Array:
 @operator("Det")
 def det(node: Node, x: Any) -> jax.Array:
     wide = jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))  # LAPACK has no halves.
-    return jnp.linalg.det(wide).astype(x.dtype)
+    return _determinant(wide).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _determinant(x: jax.Array) -> jax.Array:
+    return jnp.linalg.det(x)
+
+
+@_determinant.defjvp
+def _determinant_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    """The derivative is the matrix of cofactors. Some JAX versions lose it at a singular matrix."""
+    u, values, vt = jnp.linalg.svd(*primals, full_matrices=False)
+    is_self = jnp.broadcast_to(jnp.eye(u.shape[-1], dtype=bool), u.shape)
+    others = jnp.where(is_self, 1, values[..., None, :]).prod(-1)
+    slope = ((u * others[..., None, :]) @ vt * tangents[0]).sum((-2, -1))
+    return _determinant(*primals), jnp.sign(jnp.linalg.det(u @ vt)) * slope
 
 
 def _scaled(x: jax.Array, factor: float) -> jax.Array:
