@@ -85,7 +85,9 @@ def export(
     with _restoring(module), warnings.catch_warnings():
         # The newer exporter needs more packages, and does not keep the training mode.
         warnings.simplefilter("ignore", DeprecationWarning)
-        warnings.filterwarnings("ignore", "ONNX export mode is set to")
+        warnings.filterwarnings("ignore", "ONNX export mode is set to|.*num_batches_tracked")
+        # PyTorch's layers check shapes, which is harmless. Warnings about the user's code stay.
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.nn\.")
         torch.onnx.export(
             module,
             (list(inputs.values()),) if takes_list else tuple(inputs.values()),

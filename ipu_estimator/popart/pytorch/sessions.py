@@ -198,15 +198,26 @@ def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[st
         if loss.weight is not None:
             raise popart_exception("NllLoss has no class weights. Use `nn.CrossEntropyLoss`.")
         return NllLoss(output, target, name, loss.ignore_index)
-
-    # Any other loss is exported as a model of its own, whose nodes follow the module's.
-    wrapper = torch.nn.Module()
-    wrapper.loss = loss
-    wrapper.forward = lambda y, t: loss(y, t.long() if t.dtype == torch.int32 else t)
-    part = export(wrapper, {n: samples[n] for n in (output, target)}, ["value"], training=False)
-    part = onnx.compose.add_prefix(_frozen(part), f"{name}/", rename_inputs=False)
-    model.graph.node.extend(part.graph.node)
+    part = _export_loss(loss, {output: samples[output], target: samples[target]})
+    model.graph.node.extend(
+        onnx.compose.add_prefix(part, f"{name}/", rename_inputs=False).graph.node
+    )
     return IdentityLoss(f"{name}/value", name)
+
+
+def _export_loss(loss: Any, inputs: Mapping[str, Tensor]) -> onnx.ModelProto:
+    """A model from an output and a target to `value`, with no initializers."""
+    torch = import_torch()
+
+    def forward(output: Tensor, target: Tensor) -> Tensor:
+        if isinstance(loss, torch.nn.L1Loss):  # The exporter lacks it.
+            errors = (output - target).abs()
+            return errors if loss.reduction == "none" else getattr(errors, loss.reduction)()
+        return loss(output, target.long() if target.dtype == torch.int32 else target)
+
+    wrapper = torch.nn.Module()
+    wrapper.loss, wrapper.forward = loss, forward
+    return _frozen(export(wrapper, inputs, ["value"], training=False))
 
 
 def _frozen(model: onnx.ModelProto, but: Collection[str] = ()) -> onnx.ModelProto:
