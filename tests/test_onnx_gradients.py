@@ -147,7 +147,7 @@ DIFFERENTIABLE = [
     each("ReverseSequence", [X, [2, 1, 2]]),
     each("Conv ConvTranspose", [IMAGE, KERNEL, normal(2)], **POOL),
     each("AveragePool MaxPool LpPool", [IMAGE], **POOL),
-    each("AveragePool", [IMAGE], **POOL, count_include_pad=1, ceil_mode=1),
+    each("AveragePool", [IMAGE], **POOL, count_include_pad=1),
     each("MaxPool", [IMAGE], outputs=2, kernel_shape=[2, 2], dilations=[1, 2]),
     each("GlobalAveragePool GlobalMaxPool GlobalLpPool LpNormalization", [IMAGE]),
     each("MaxUnpool", [normal(1, 1, 2), [[[1, 2]]]], kernel_shape=[2], strides=[2]),

@@ -106,7 +106,8 @@ FORWARD = [
     case("MaxPool", [X], 8, outputs=2, **POOL, storage_order=1, auto_pad="SAME_UPPER"),
     case("MaxPool", [integers(np.int8, 1, 2, 5, 5)], 12, **POOL, pads=[1, 1, 1, 1]),
     case("AveragePool", [X], 7, **POOL, count_include_pad=1, pads=[1, 1, 2, 0]),
-    case("AveragePool", [X], 19, **POOL, ceil_mode=1, pads=[1, 1, 1, 1]),
+    case("AveragePool", [X], 10, **POOL, count_include_pad=1, ceil_mode=1),
+    case("AveragePool", [X], 19, **POOL, count_include_pad=1, ceil_mode=1, pads=[1, 1, 1, 1]),
     case("GlobalAveragePool", [X], 7),
     case("GlobalLpPool", [X], 7, p=3),
     case(
@@ -251,3 +252,14 @@ def test_batch_first_layout_is_a_transpose():
     results = run("RNN", swapped, 14, layout=1, **options)
     np.testing.assert_allclose(results[0], y.transpose(2, 0, 1, 3), atol=1e-5)
     np.testing.assert_allclose(results[1], final.swapaxes(0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{}, {"pads": [1, 0, 2, 1], "strides": [2, 3]}, {"dilations": [2, 1], "pads": [0, 2, 1, 0]}],
+)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_integer_convolution_as_a_gpu_runs_it(attributes, groups, monkeypatch):
+    monkeypatch.setattr("ipu_ops.onnx.operators.convolution.is_for_cpu", lambda: False)
+    inputs = [integers(np.uint8, 2, 3 * groups, 7, 6), integers(np.uint8, 4, 3, 3, 2), np.uint8(9)]
+    check("ConvInteger", inputs, 10, tolerance=0, group=groups, **attributes)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from compilations import compilations
@@ -228,6 +229,30 @@ def test_a_saved_model_resumes_and_loads_in_onnxruntime(optimizer, tmp_path):
     validation.resetHostWeights(path)
     validation.weightsFromHost()
     assert_trees_close(run(validation, data())["Softmax:0"], result)
+
+
+def test_state_keeps_its_type_and_its_meaning(tmp_path):
+    path, flow = tmp_path / "adam.onnx", popart.DataFlow(1, ["Accl2___w0"])
+    session = training(classifier(), flow, popart.Adam({}))
+    state = run(session, data())["Accl2___w0"]
+    session.modelToHost(path)
+    transformer = popart.GraphTransformer(path)
+    transformer.convertFloatsToHalfs()
+    narrow = popart.Adam({}, accl1_type=popart.DataType.FLOAT16)
+    training(transformer.getModelProto(), flow, narrow).modelToHost(tmp_path / "half.onnx")
+    saved = saved_arrays(tmp_path / "half.onnx")
+    np.testing.assert_array_equal(saved["Accl2___w0"], state, strict=True)
+    assert saved["w0"].dtype == saved["Accl1___w0"].dtype == np.float16
+
+    with pytest.warns(UserWarning, match="another optimizer"):
+        session = training(path, popart.DataFlow(1, {}), popart.Adaptive({}))
+    session.modelToHost(path)
+    assert not saved_arrays(path)["Accl1___w0"].any()
+    assert "Step___w0" not in saved_arrays(path)
+
+
+def saved_arrays(path):
+    return {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
 
 
 def test_a_failed_run_leaves_no_half_window(monkeypatch):

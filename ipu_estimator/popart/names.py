@@ -74,3 +74,8 @@ PREFIX_FUNCTIONS: dict[str, Callable[[], str]] = {
     f"reserved{kind}Prefix": _function(f"reserved{kind}Prefix", prefix)
     for kind, prefix in _PREFIXES.items()
 }
+
+
+def is_state(id: str) -> bool:
+    """Whether an id is that of an optimizer's saved state."""
+    return id.startswith((ACCL, ACCL1, ACCL2, ACCL3, STEP))

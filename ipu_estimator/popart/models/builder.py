@@ -293,6 +293,11 @@ class Builder(Annotations):
         return ids
 
     def _tensor(self, id: str) -> shapes.Tensor:
+        if isinstance(id, list):
+            raise popart_exception(
+                f"Expected one id, got the list {id!r:.200}. Some operators always return a list "
+                "of outputs: take one of them, as with `[0]`."
+            )
         if not isinstance(id, str) or id not in self._tensors:
             raise popart_exception(
                 f"Unknown tensor {id!r:.200}. The valid ids are {list(self._tensors)}."

@@ -41,7 +41,8 @@ class Opset:
         if schema is None:
             raise AttributeError(
                 f"Opset {self.version} of {self._domain or 'ai.onnx'} has no operator {name!r}. "
-                "Names are in lower case, and `Builder(opsets=...)` chooses another opset.",
+                "Names are in lower case, `builder.aiGraphcore` has more operators, and "
+                "`Builder(opsets=...)` chooses another opset.",
                 name=name,
                 obj=self,
             )

@@ -12,6 +12,7 @@ from ipu_estimator.popart.models import files
 from ipu_estimator.popart.models.namespace import Namespace
 from ipu_estimator.popart.models.tensor_info import numpy_dtype
 from ipu_estimator.popart.models.tensors import make_tensor
+from ipu_estimator.popart.names import is_state
 from ipu_ops.onnx.graph import opsets_of
 from ipu_ops.onnx.loading import ModelSource, find_messages
 
@@ -37,7 +38,7 @@ class GraphTransformer:
     """Edits a copy of a model, given as bytes or a path. The model need not be strictly valid.
 
     A conversion retypes initializers, tensors in attributes, declared types, and the types that
-    nodes such as `Cast` name, in subgraphs too.
+    nodes such as `Cast` name, in subgraphs too. It leaves an optimizer's saved state as it is.
     """
 
     def __init__(self, modelProtoOrFilename: ModelSource) -> None:
@@ -119,7 +120,7 @@ class GraphTransformer:
             if kind.elem_type == old:
                 kind.elem_type = new
         for tensor in list(find_messages(model, TensorProto)):
-            if tensor.data_type == old:
+            if tensor.data_type == old and not is_state(tensor.name):
                 value = files.read_tensor(tensor, self._folder)
                 cast = _cast(value, numpy_dtype(new), clip, tensor.name)
                 tensor.CopyFrom(make_tensor(cast, tensor.name))

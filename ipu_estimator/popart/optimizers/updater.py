@@ -45,13 +45,15 @@ class Updater(optimizers.Optimizer):
         divisor: What to divide the gradients by, besides the loss scaling.
 
     Attributes:
+        kind: "SGD", "Adam" or "Adaptive".
         state: The variables that are saved with the weights, by tensor id.
     """
 
     def __init__(
         self, optimizer: Optimizer, weights: Mapping[str, Variable], *, divisor: int
     ) -> None:
-        super().__init__(name=kind_of(optimizer).__name__)
+        self.kind = kind_of(optimizer).__name__
+        super().__init__(name=self.kind)
         self._rule = _RULES[kind_of(optimizer)](**optimizer._settings)
         self._weights, self._divisor = dict(weights), divisor
         self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))

@@ -133,6 +133,8 @@ def hyperparameter(key: str, given: Any) -> OptimizerValue:
         raise popart_exception(f"{key} must be positive, got {value.val()}.")
     if not value.val() >= 0:
         raise popart_exception(f"{key} must be a number that is not negative, got {value.val()}.")
+    if name in ("beta1", "beta2", "alpha") and value.val() > 1:
+        raise popart_exception(f"{key} is a decay rate, so it is at most 1, got {value.val()}.")
     if name == "learningrate" and value == OptimizerValue(0):
         raise popart_exception(
             f"{key} is a constant 0, so nothing would ever be learnt. To start from zero and "

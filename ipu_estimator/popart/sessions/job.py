@@ -1,6 +1,7 @@
 """Checks a session's arguments against each other, and gathers what its program is traced from."""
 
 import dataclasses
+import difflib
 from collections.abc import Sequence
 from typing import Self
 
@@ -14,6 +15,7 @@ from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.sessions.losses import Loss, loss_nodes
 from ipu_estimator.popart.sessions.model import Model, Wanted
+from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.weights import Weights
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy, ReductionType
@@ -49,7 +51,7 @@ class Job:
         optimizer: Optimizer | None,
     ) -> Self:
         """Changes `proto`, and makes its variables in the current store."""
-        batching = Batching.of(flow, options)
+        batching, state = Batching.of(flow, options), SavedState.take_from(proto)
         if optimizer is None:
             _check_inference(flow, options)
         nodes, objective = (
@@ -71,6 +73,7 @@ class Job:
         if optimizer is not None:
             trained = {name: weights.variables[name] for name in model.trained}
             weights.updater = Updater(optimizer, trained, divisor=divisor)
+            weights.reset({}, state, ignore_unknown=False)
         return cls(model, wanted, weights, flow, batching, options, loss_factor)
 
 
@@ -84,9 +87,9 @@ def parse_id(name: str) -> tuple[str, str]:
     return "", name
 
 
-def unknown_anchor(name: str) -> popart_exception:
+def unknown_anchor(name: str, model: Model) -> popart_exception:
     kind, subject = parse_id(name)
-    hint = "Check the id."
+    hint = f"The nearest ids are {difflib.get_close_matches(subject, model.ids, cutoff=0)}."
     if kind == names.GRADIENT:
         hint = f"It needs training, and a path from a float tensor {subject!r} to the loss."
     return popart_exception(f"The anchor {name!r} is not a tensor of this session. {hint}")
@@ -109,7 +112,7 @@ def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: boo
     for name in flow.anchors():
         kind, subject = parse_id(name)
         if kind in _BACKWARD and subject not in model.differentiated:
-            raise unknown_anchor(name)
+            raise unknown_anchor(name, model)
 
 
 def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, float]:

@@ -120,7 +120,8 @@ def loss_nodes(
     for loss in losses:
         if not isinstance(loss, Loss):
             raise popart_exception(
-                f"`losses` must hold Loss objects, got {loss!r:.80}. Pass a tensor's id as `loss`."
+                f"A list of losses must hold Loss objects, got {loss!r:.80}. Give a tensor's id "
+                "by itself, and not in a list."
             )
         is_mean, term = loss._reduction is ReductionType.Mean, OBJECTIVE + loss._output
         nodes += [loss._per_sample(), loss._reduced(term, "Mean" if is_mean else "Sum")]

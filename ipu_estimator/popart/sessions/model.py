@@ -1,6 +1,7 @@
 """The part of a model that a session runs, and the role of each of its tensors."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
@@ -87,7 +88,7 @@ class Model:
         """The tensors that must be computed for a node's effect on more than its readers."""
         if any(inner.op_type in _SIDE_EFFECTS for inner in _nodes_in(node)):
             return [*node.input, *node.output]
-        return node.output[1:3] if self.training and node.op_type == "BatchNormalization" else []
+        return node.output[1:3] if self.training and _has_new_statistics(node) else []
 
     def _updates(self) -> Iterator[tuple[str, str]]:
         initializers = self.graph.initializers
@@ -102,7 +103,15 @@ class Model:
                         f"`copyvarupdate` needs an initializer, and {node.input[0]!r} is not one."
                     )
                 yield node.input[0], node.output[0]
-            elif any(inner.op_type == "CopyVarUpdate" for inner in _nodes_in(node)):
+            elif self.training and any(map(_has_new_statistics, list(_nodes_in(node))[1:])):
+                warnings.warn(
+                    f"The {node.op_type} node {node.name!r} has a BatchNormalization in its "
+                    "subgraph, whose running statistics will not be updated.",
+                    stacklevel=2,
+                )
+            if node.op_type != "CopyVarUpdate" and any(
+                inner.op_type == "CopyVarUpdate" for inner in _nodes_in(node)
+            ):
                 raise popart_exception(
                     f"The {node.op_type} node {node.name!r} has a `copyvarupdate` in its subgraph. "
                     "Return the new value, and store it in the main graph."
@@ -122,6 +131,10 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
     for inner in _nodes_in(node):
         yield from inner.input
         yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
+
+
+def _has_new_statistics(node: onnx.NodeProto) -> bool:
+    return node.op_type == "BatchNormalization" and len(node.output) > 1
 
 
 def _passes_gradients(node: onnx.NodeProto) -> bool:

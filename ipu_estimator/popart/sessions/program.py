@@ -214,7 +214,7 @@ class SessionProgram:
                 velocity = updater.velocity(subject, self._running_sum(subject))
                 if velocity is not None:
                     return velocity
-        raise unknown_anchor(name)
+        raise unknown_anchor(name, self._job.model)
 
     def _running_sum(self, weight: str) -> jax.Array:
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]

@@ -15,14 +15,16 @@ import ipu_ops
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception, popart_runtime_error
 from ipu_estimator.popart.models.files import completed, read_model, save_with_values
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
+from ipu_estimator.popart.names import is_state
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.sessions import ir
 from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.losses import Loss
 from ipu_estimator.popart.sessions.placement import Placement, place
 from ipu_estimator.popart.sessions.program import SessionProgram
+from ipu_estimator.popart.sessions.saved_state import SavedState, ready_for
 from ipu_estimator.popart.sessions.stepio import IStepIO, SyntheticIO
-from ipu_estimator.popart.sessions.weights import PyWeightsIO, is_state
+from ipu_estimator.popart.sessions.weights import PyWeightsIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceInfo, DeviceType
 from ipu_estimator.popart.settings.option_types import (
@@ -203,8 +205,12 @@ class Session:
             for name in (*weights.constants, *weights.stateful)
             if name in weights.host and (saves_state or not is_state(name))
         }
-        with self._entered():
-            save_with_values(self._original, self._folder, values, fn)
+        model = (
+            ready_for(self._original, values, weights.updater)
+            if weights.updater
+            else self._original
+        )
+        save_with_values(model, self._folder, values, fn)
 
     def resetHostWeights(
         self,
@@ -219,9 +225,14 @@ class Session:
                 "option `constantWeights` set to False."
             )
         with self._entered():
-            tensors = completed(*read_model(modelProtoOrFilename)).graph.initializer
+            model = completed(*read_model(modelProtoOrFilename))
+            state = SavedState.take_from(model)
             self._job.weights.reset(
-                {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors},
+                {
+                    tensor.name: onnx.numpy_helper.to_array(tensor)
+                    for tensor in model.graph.initializer
+                },
+                state,
                 ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
             )
         self._is_uploaded &= not is_training

@@ -6,15 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.optimizers.updater import Updater
+from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import check_output, converted
 from ipu_ops import Variable, runtime
 
 __all__ = ["PyWeightsIO"]
-
-_STATE_PREFIXES = names.ACCL, names.ACCL1, names.ACCL2, names.ACCL3, names.STEP
 
 
 class PyWeightsIO:
@@ -39,9 +37,7 @@ class Weights:
         self.host = dict(initializers)
         self.variables = {name: _declare(name, initializers[name]) for name in mutable}
         self.constants = {
-            name: value
-            for name, value in initializers.items()
-            if name not in self.variables and not is_state(name)
+            name: value for name, value in initializers.items() if name not in self.variables
         }
         self.updater: Updater | None = None
 
@@ -54,7 +50,6 @@ class Weights:
         """Returns whether a constant changed, so that the program must be traced again."""
         values = self._with_state()
         for name, variable in self.stateful.items():
-            _check_like(name, values[name], variable, exact=False)
             variable.assign(values[name])
         changed = {n: values[n] for n, old in self.constants.items() if values[n] is not old}
         self.constants |= changed
@@ -78,14 +73,19 @@ class Weights:
             new[name] = converted(name, array, old.dtype).reshape(old.shape).copy()
         self.host |= new
 
-    def reset(self, initializers: Mapping[str, np.ndarray], *, ignore_unknown: bool) -> None:
-        known, new = self.constants | self.stateful, {}
+    def reset(
+        self, initializers: Mapping[str, np.ndarray], state: SavedState, *, ignore_unknown: bool
+    ) -> None:
+        """Changes nothing unless all is well. State that the model lacks stays as it is."""
+        known, new = self.constants | self.stateful, state.usable_by(self.updater)
+        new = {name: array.astype(known[name].dtype) for name, array in new.items()}
+        initializers = {**initializers, **new}
         for name, value in initializers.items():
             if name in known:
-                _check_like(name, value, known[name], exact=not is_state(name))
+                _check_like(name, value, known[name])
                 if name not in self.constants or not np.array_equal(value, self.host[name]):
                     new[name] = value
-            elif not (ignore_unknown or name in self.host or (is_state(name) and not self.updater)):
+            elif not ignore_unknown:
                 raise popart_exception(
                     f"The model has the initializer {name!r}, which this session lacks. To skip "
                     "it, pass `ignoreWeightsInModelWithoutCorrespondingHostWeight=True`."
@@ -101,24 +101,21 @@ class Weights:
             raise popart_exception(
                 f"{name!r} is not an initializer. Those are {list(values)!r:.500}."
             )
-        if np.size(array) != values[name].size:
+        weight, shape = values[name], np.shape(array)
+        if np.size(array) != weight.size or (len(shape) == weight.ndim and shape != weight.shape):
             raise popart_exception(
-                f"The weight {name!r} has {values[name].size} elements, but its array has "
-                f"{np.size(array)}."
+                f"The weight {name!r} has shape {list(weight.shape)}, but its array has "
+                f"{list(shape)}. Give one of that shape, or a flat one of {weight.size} elements."
             )
-        return values[name]
-
-
-def is_state(name: str) -> bool:
-    return name.startswith(_STATE_PREFIXES)
+        return weight
 
 
 def _declare(name: str, value: np.ndarray) -> Variable:
     return runtime.declare(name, (jax.typeof(value), lambda: value), trainable=True)
 
 
-def _check_like(name: str, value: np.ndarray, like: Any, *, exact: bool) -> None:
-    if value.shape != like.shape or (exact and value.dtype != like.dtype):
+def _check_like(name: str, value: np.ndarray, like: Any) -> None:
+    if (value.shape, value.dtype) != (like.shape, like.dtype):
         raise popart_exception(
             f"The tensor {name!r} is {like.dtype}{list(like.shape)} in this session, but "
             f"{value.dtype}{list(value.shape)} in the model."

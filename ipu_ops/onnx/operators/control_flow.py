@@ -43,6 +43,7 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
     going = np.array(True) if condition is None else condition.reshape(())
     if node["body"].static_values().intersection(node["body"].inputs):
         return _unrolled(body, trips, going, list(initial))
+    _refuse_random_operators(node, node["body"])
     state = _arrays(initial)
     again = body.constant_condition(state)
     if isinstance(going, np.ndarray) and (not going or again is not None):
@@ -53,6 +54,19 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
     if len(node["body"].outputs) > 1 + len(state):
         raise node.unsupported("scan outputs whose length depends on a run-time condition")
     return _conditional(body, trips, jnp.asarray(going), state)
+
+
+def _refuse_random_operators(node: Node, body: Any) -> None:
+    """A body that is traced once would draw the same numbers on each trip."""
+    for step in body.steps:
+        kind = step.proto.op_type
+        follows_mode = kind == "ShapedDropout" or (kind == "Dropout" and node.opset < 12)
+        if kind.startswith(("Random", "Bernoulli", "Multinomial")) or (
+            follows_mode and node.training
+        ):
+            raise node.unsupported(f"a {kind} in its body")
+        for inner in step.graphs.values():
+            _refuse_random_operators(node, inner)
 
 
 class _LoopBody:
@@ -140,6 +154,7 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
         directions = node[f"scan_{side}_directions"] or legacy or zeros
         return zip(arrays, node[f"scan_{side}_axes"] or zeros, directions, strict=True)
 
+    _refuse_random_operators(node, node["body"])
     carried = len(inputs) - node["num_scan_inputs"]
     sequences = [
         jnp.moveaxis(x, axis, 0)[:: -1 if backward else 1]

@@ -1,6 +1,7 @@
 """Convolutions: plain, transposed and quantized."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +25,13 @@ def conv(node: Node, x: Array, w: Array, bias: Array | None = None) -> Array:
     windows = sliding_windows(node, x.shape[2:], _kernel_shape(node, w))
     if any(window.steps < 1 for window in windows):
         raise node.invalid(f"the kernel {w.shape} does not fit in the padded input {x.shape}")
+    if x.shape[1] != w.shape[1] * node["group"]:
+        raise node.invalid(
+            f"the kernel {w.shape} takes {w.shape[1] * node['group']} channels, but the input "
+            f"{x.shape} has {x.shape[1]}. Channels come second, as in NCHW"
+        )
+    if jnp.issubdtype(x.dtype, jnp.integer) and not is_for_cpu():
+        return _biased(node, _tap_by_tap(x, w, windows, node["group"]), bias)
     is_prepared = isinstance(w, np.ndarray) and is_for_cpu()
     convolve: Any = constant_filters.convolve if is_prepared else lax.conv_general_dilated
     y = convolve(
@@ -72,6 +80,21 @@ def qlinear_conv(node: Node, *inputs: Array) -> Array:
     y = jnp.round(total.astype(scale.dtype) * scale) + y_zero.astype(scale.dtype).reshape(())
     limits = jnp.iinfo(y_zero.dtype)
     return jnp.clip(y, limits.min, limits.max).astype(y_zero.dtype)
+
+
+def _tap_by_tap(x: Array, w: Array, windows: list[Window], groups: int) -> Array:
+    """A convolution as a sum of matrix products, because a GPU convolves no 32-bit integers."""
+    x = lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * 2 + [(a.before, a.after, 0) for a in windows])
+    x, w = x.reshape(len(x), groups, -1, *x.shape[2:]), w.reshape(groups, -1, *w.shape[1:])
+
+    def product(tap: tuple[int, ...]) -> Array:
+        spans = (
+            slice(t * a.dilation, t * a.dilation + (a.steps - 1) * a.stride + 1, a.stride)
+            for t, a in zip(tap, windows, strict=True)
+        )
+        return jnp.einsum("ngi...,goi->ngo...", x[..., *spans], w[..., *tap])
+
+    return lax.collapse(reduce(jnp.add, map(product, np.ndindex(w.shape[3:]))), 1, 3)
 
 
 def _kernel_shape(node: Node, w: Array) -> tuple[int, ...]:

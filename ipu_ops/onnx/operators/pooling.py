@@ -38,9 +38,15 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
 def average_pool(node: Node, x: Array) -> Array:
     windows = _pool_windows(node, x)
     total = _reduce(widened(x), 0.0, lax.add, windows)
-    if node["count_include_pad"]:  # As in ONNX's reference, that includes what `ceil_mode` adds.
-        return (total / math.prod(node["kernel_shape"])).astype(x.dtype)
-    counts = [((w.taps() >= 0) & (w.taps() < w.size)).sum(axis=1) for w in windows]
+    counted = windows
+    # ONNX's own cases count the overhang of `ceil_mode` as padding, but show it only with
+    # dilations. PyTorch has no dilations here and, like onnxruntime, leaves the overhang out.
+    if all(w.dilation == 1 for w in windows):
+        counted = sliding_windows(node, x.shape[2:], node["kernel_shape"])
+    counts = []
+    for w, edges in zip(windows, counted, strict=True):
+        before, after = (edges.before, edges.after) if node["count_include_pad"] else (0, 0)
+        counts.append(((w.taps() >= -before) & (w.taps() < w.size + after)).sum(axis=1))
     count = functools.reduce(np.multiply.outer, counts)[None, None]
     return (total / np.maximum(count, 1).astype(total.dtype)).astype(x.dtype)
 
