@@ -1,11 +1,20 @@
 """Data and set-up that many tests share."""
 
+import jax
 import numpy as np
+import pytest
 
 import ipu_ops
 
 
+def need_devices(count):
+    """Skips the test on a machine with too few accelerators. A CPU always stands in for eight."""
+    if jax.default_backend() != "cpu" and count > jax.device_count():
+        pytest.skip(f"needs {count} JAX devices")
+
+
 def ipu_options(ipus, devices=1):
+    need_devices(devices)
     config = ipu_ops.IPUConfig()
     config.auto_select_ipus = ipus
     config.jax_devices = devices

@@ -17,6 +17,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 import ipu_ops
 from ipu_ops.lowering.cpu import RULES, constant_filters, winograd
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU uses the rules")
+
 POOLS = {"max": (-np.inf, lax.max), "min": (np.inf, lax.min), "sum": (0, lax.add)}
 
 # Optimising machine code is most of the cost of these small programs.

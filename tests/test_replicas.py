@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import configure
+from support import configure, need_devices
 
 from ipu_ops import (
     Dataset,
@@ -41,6 +41,7 @@ def test_too_few_ipus():
 
 @pytest.mark.parametrize(("replicas", "available", "used"), [(16, 8, 8), (2, 8, 2), (8, 3, 2)])
 def test_each_device_gets_equally_many_replicas(replicas, available, used):
+    need_devices(available)
     assert len(Layout.fit(replicas, tuple(jax.devices()[:available])).devices) == used
 
 
