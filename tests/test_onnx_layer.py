@@ -195,6 +195,16 @@ def test_an_estimator_fine_tunes_resumes_and_predicts(tmp_path, batch_statistics
     np.testing.assert_allclose(predicted, np.concatenate(wanted), atol=1e-4)
 
 
+@pytest.mark.parametrize(("setting", "wanted"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+def test_products_and_their_gradients_are_exact_unless_jax_is_told_otherwise(op, setting, wanted):
+    layer = Onnx(parse(f"(float[2, 2, 2] x) => (float[A, B, C] y) {{ y = {op}(x, x) }}"))
+    with jax.default_matmul_precision(setting):
+        program = jax.make_jaxpr(jax.grad(lambda x: layer(x).sum()))(jnp.ones((2, 2, 2)))
+    precisions = [eqn.params["precision"] for eqn in program.eqns if "precision" in eqn.params]
+    assert precisions == [(jax.lax.Precision[wanted],) * 2] * 3
+
+
 def test_the_other_layers_need_no_onnx():
     script = """if True:
         import sys

@@ -168,8 +168,11 @@ class Step:
 
 
 def _call(op: Operator, node: Node, names: Sequence[str], inputs: Sequence[Any]) -> list[Any]:
+    # ONNX means float32 by float, whereas a GPU by default rounds factors to about three digits.
+    precision = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
     try:
-        results = op.fn(node, *inputs)
+        with jax.default_matmul_precision(precision):
+            results = op.fn(node, *inputs)
     except (TypeError, ValueError, IndexError) as error:
         given = ", ".join(
             "none" if x is None else f"{name!r} {x.dtype}{list(x.shape)}"
