@@ -4,7 +4,7 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
-from ipu_ops.devices import active_config, ipu_count, jax_devices, parse_device
+from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
 from ipu_ops.feeds.dataset import iterating_with
 from ipu_ops.feeds.infeed import Elements, dequeue, started_infeed
@@ -51,6 +51,7 @@ __all__ = [
     "dequeue",
     "dry_run",
     "enqueue",
+    "hosts",
     "instructing",
     "ipu_count",
     "is_key",

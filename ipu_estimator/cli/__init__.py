@@ -1,0 +1,24 @@
+"""The `ipu-estimator` command. Each subcommand is a module with `add_arguments` and `main`."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+from ipu_ops import errors
+
+_COMMANDS = ("launch", "run")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ipu-estimator")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.main(arguments) or 0
+    except (errors.OpError, OSError, TypeError, ValueError) as error:
+        parser.exit(1, f"ipu-estimator: {error}\n")
