@@ -66,7 +66,7 @@ def test_any_variables_come_back_bit_for_bit(tmp_path, variables):
 
 
 def test_variables_may_span_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_BLOCK_BYTES", 3)
+    monkeypatch.setattr(checkpoints.storage, "_BLOCK_BYTES", 3)
     assert contents(read_checkpoint(write(tmp_path, PINNED))) == contents(PINNED)
 
 

@@ -1,0 +1,29 @@
+"""Checkpoint files: atomic writes, checked reads and rotation.
+
+```
+checkpoint                which checkpoints are kept, and which is the latest
+model.ckpt-7.index        JSON: the step, the extras, each variable's layout, and a data id
+model.ckpt-7/<data id>/   the bytes of all variables, saved by Orbax
+```
+
+Every write has a new data id, so it never touches data that an index points to, and replacing
+the index commits it in one rename.
+"""
+
+from ipu_estimator.checkpoints.directory import (
+    latest_checkpoint,
+    read_newest,
+    write_checkpoint,
+    write_in_background,
+)
+from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
+
+__all__ = [
+    "Checkpoint",
+    "checkpoint_stamp",
+    "latest_checkpoint",
+    "read_checkpoint",
+    "read_newest",
+    "write_checkpoint",
+    "write_in_background",
+]

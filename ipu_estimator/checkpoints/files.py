@@ -1,0 +1,104 @@
+"""Writes that survive a crash, and the locks that keep writers apart."""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+
+from ipu_ops import errors
+
+PathLike = str | os.PathLike[str]
+
+_trained: dict[Path, object] = {}
+_pending: dict[Path, futures.Future[str]] = {}
+
+
+def replace_text(path: Path, text: str) -> None:
+    """After a crash or a power cut, the file is the old one or the new one."""
+    temporary = path.with_name(f".{os.getpid()}-{threading.get_ident()}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            print(text, file=file, flush=True)
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or the entries of a folder, are on the disk."""
+    if sys.platform != "win32":
+        with _descriptor(path, os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def writing_alone(directory: Path) -> Iterator[None]:
+    """Makes writers take turns, or one would take the other's unfinished data for litter."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = stack.enter_context(_descriptor(directory, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # Closing would not release it if a data loader has forked in the meantime.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+@contextlib.contextmanager
+def training_alone(model_dir: PathLike) -> Iterator[None]:
+    """Refuses a second trainer, in this process or another."""
+    directory, claim = Path(model_dir).resolve(), object()
+    refusal = errors.FailedPreconditionError(
+        None,
+        None,
+        f"Another `train` is using {model_dir}, and the two would overwrite each other's "
+        "checkpoints. Stop it, or train into another `model_dir`.",
+    )
+    if _trained.setdefault(directory, claim) is not claim:
+        raise refusal
+    with contextlib.ExitStack() as stack:
+        stack.callback(_trained.pop, directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        if sys.platform != "win32":
+            import fcntl
+
+            flags = os.O_WRONLY | os.O_CREAT
+            descriptor = stack.enter_context(_descriptor(directory / ".trainer.lock", flags))
+            try:
+                # Unlike `flock`, it ends with this process even if forked data loaders live on.
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise refusal from None
+        yield
+
+
+def announce_write(directory: PathLike, write: futures.Future[str]) -> None:
+    _pending[Path(directory).resolve()] = write
+
+
+def await_write(directory: PathLike) -> None:
+    """Lets a background write of this process end. Its error is for whoever started it."""
+    if write := _pending.get(Path(directory).resolve()):
+        futures.wait([write])
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+if sys.platform != "win32":  # A forked child has no thread that would finish them.
+    os.register_at_fork(after_in_child=_pending.clear)
