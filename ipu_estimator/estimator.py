@@ -237,7 +237,7 @@ class IPUEstimator:
             run_config.ipu_options.configure_ipu_system()
         data = Input(lambda: self._code.make_input(input_fn, mode), config)
         with contextlib.closing(data):
-            data.open(*((place["entropy"], place["position"]) if place else ()))
+            data.open(place)
             model = self._models.get(mode, data.element, hooks)
             with contextlib.closing(session_type(model, data, config, hooks, state)) as session:
                 yield session

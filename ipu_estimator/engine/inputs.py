@@ -6,7 +6,7 @@ from typing import Any
 
 from ipu_estimator.run_config import RunConfig
 from ipu_ops import Dataset, IPUInfeedQueue
-from ipu_ops.runtime import ElementSpec, Prefetcher
+from ipu_ops.runtime import ElementSpec, Prefetcher, hosts
 
 _SKIP_AT_ONCE = 16
 
@@ -32,11 +32,14 @@ class Input:
         if (depth := config.ipu_run_config.prefetch_depth) is not None:
             IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
 
-    def open(self, entropy: int | None = None, position: int = 0) -> None:
+    def open(self, place: dict[str, Any] | None = None) -> None:
         """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
         self.close()
-        entropy = self._config.tf_random_seed if entropy is None else entropy
-        self.entropy = secrets.randbits(63) if entropy is None else entropy % 2**63
+        entropy = place["entropy"] if place else self._config.tf_random_seed
+        position = place["position"] if place else 0
+        self.entropy = (
+            hosts.from_chief(secrets.randbits(63)) if entropy is None else entropy % 2**63
+        )
         source = self._make_source()
         if isinstance(source, IPUInfeedQueue):
             self._open_queue(source, position)
@@ -50,7 +53,21 @@ class Input:
         else:
             self._skip_to(position)
 
+    def place(self) -> dict[str, Any]:
+        """Where training stands in the data, as JSON values that `open` can return to."""
+        return {"entropy": self.entropy, "position": self.reader.position}
+
+    def stop_waiting(self) -> None:
+        """Lets a source that is quiet for a second count as ended. Safe in a signal handler."""
+        if hasattr(self, "reader"):
+            self.reader.is_patient = False
+
+    def resume_waiting(self) -> None:
+        if hasattr(self, "reader"):
+            self.reader.is_patient = True
+
     def close(self) -> None:
+        self.resume_waiting()
         if self._own_reader:
             self._own_reader.close()
 

@@ -57,11 +57,7 @@ class TrainingSession(Session):
         return self.config.model_dir
 
     def checkpoint(self) -> Checkpoint:
-        place = {
-            "entropy": self.data.entropy,
-            "position": self.data.reader.position,
-            "interrupted": not self.is_finished,
-        }
+        place = {**self.data.place(), "interrupted": not self.is_finished}
         state = runtime.copy_state(self.model.store)
         return to_checkpoint(state, step=self.step, extras={"input": place})
 
@@ -83,8 +79,9 @@ class TrainingSession(Session):
         while ready < group:
             element = reader.spec_at(ready)
             if element is None:
-                reader.advance(ready)
-                self._dropped += ready * examples_in(main.element)
+                if reader.is_patient:  # Otherwise the rest of the group may still come.
+                    reader.advance(ready)
+                    self._dropped += ready * examples_in(main.element)
                 return None
             if element == main.element:
                 ready += 1

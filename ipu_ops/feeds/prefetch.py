@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.feeds import plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
@@ -18,6 +19,7 @@ __all__ = ["ElementSpec", "Prefetcher", "check_source"]
 
 _QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on every platform.
 _JOIN_SECONDS = 1.0
+_GIVE_UP_SECONDS = 1.0
 
 
 def check_source(source: object) -> None:
@@ -54,7 +56,13 @@ class Prefetcher:
         source: Only the background thread reads it, from the first call that needs an element.
         entropy: Decides the order of unseeded shuffles. `None` is like a new `iter(source)`.
         position: How many elements to skip.
+
+    Attributes:
+        is_patient: While false, a source that has been quiet for a second counts as ended. It has
+            no effect with several processes, which must all see the same elements.
     """
+
+    is_patient = True
 
     def __init__(
         self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
@@ -108,7 +116,7 @@ class Prefetcher:
             count: Also sets how far the thread reads ahead: to twice this many.
             spec: The spec that each element must have.
             at_least: Settle for this many once the source goes quiet, as it does if it is waiting
-                for the device's results.
+                for the device's results. Ignored with several processes.
 
         Returns:
             The number of elements, and an array for each leaf. Do not write to them.
@@ -121,10 +129,10 @@ class Prefetcher:
             while True:
                 run = self._run(count, spec)
                 size = sum(chunk.size for chunk in run)
-                if size == count or size < buffer.size or buffer.ended:
+                if size == count or size < buffer.size or self._has_ended():
                     break
                 patience = _QUIET_SECONDS
-                if at_least is not None and size >= at_least:
+                if at_least is not None and size >= at_least and hosts.count() == 1:
                     patience -= time.monotonic() - max(began, buffer.last_arrival)
                 if patience <= 0:
                     break
@@ -151,7 +159,7 @@ class Prefetcher:
         _check_natural("offset", offset)
         with self._buffer.changed:
             self._request(offset + 1)
-            return offset >= self._buffer.size and not self._buffer.ended
+            return offset >= self._buffer.size and not self._has_ended()
 
     def advance(self, count: int) -> None:
         """Consumes `count` elements that have been peeked."""
@@ -165,6 +173,12 @@ class Prefetcher:
         """Stops the thread and frees the elements. A source that is blocked is left behind."""
         self._buffer.close()
         self._stop()
+
+    def _has_ended(self) -> bool:
+        since = self._buffer.reading_since
+        if self._buffer.ended or self.is_patient or since is None:
+            return self._buffer.ended
+        return time.monotonic() - since >= _GIVE_UP_SECONDS and hosts.count() == 1
 
     def _request(self, count: int) -> None:
         buffer = self._buffer

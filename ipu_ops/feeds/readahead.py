@@ -39,6 +39,7 @@ class Buffer:
         end: The position of the next element that the thread will read.
         stride: How many elements the consumer takes at a time.
         needed: How many elements the consumer is waiting to see.
+        reading_since: When the thread last turned to the source, or `None` while it rests.
         first: The spec of the first element, or else of the one that is missing, or why not.
         ended: Whether nothing more will arrive. If so, `failure` may say why.
     """
@@ -51,6 +52,7 @@ class Buffer:
         self.stride = 0
         self.needed = 0
         self.last_arrival = 0.0
+        self.reading_since: float | None = None
         self.first: ElementSpec | HeldError | None = None
         self.ended = False
         self.failure: HeldError | None = None
@@ -59,11 +61,13 @@ class Buffer:
         """Returns how many elements to read next, or 0 once the buffer is closed."""
         with self.changed:
             while not self.ended:
+                self.reading_since = time.monotonic()
                 if self.size < 2 * self.stride:
                     # Chunks that end where the consumer's do can be handed over without a copy.
                     return self.stride - self.size % self.stride
                 if self.size < self.needed:
                     return self.needed - self.size
+                self.reading_since = None
                 # The garbage collector may close the buffer right here, on this very thread.
                 self.changed.wait(1.0)
             return 0
