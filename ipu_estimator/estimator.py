@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint
+from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_newest, training_alone
 from ipu_estimator.engine import inference
 from ipu_estimator.engine.functions import UserCode, copy_containers
 from ipu_estimator.engine.inference import InferenceSession
@@ -27,7 +27,7 @@ from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_ops import errors
-from ipu_ops.runtime import StoreState
+from ipu_ops.runtime import StoreState, hosts
 
 PathLike = str | os.PathLike[str]
 S = TypeVar("S", bound=Session)
@@ -145,11 +145,23 @@ class IPUEstimator:
         steps, max_steps = _count("steps", steps), _count("max_steps", max_steps)
         hooks = checked_hooks("hooks", hooks)
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
+        with training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext():
+            self._train(input_fn, hooks, steps, max_steps, listeners)
+        return self
+
+    def _train(
+        self,
+        input_fn: Callable[..., Any],
+        hooks: Sequence[SessionRunHook],
+        steps: int | None,
+        max_steps: int | None,
+        listeners: Sequence[CheckpointSaverListener],
+    ) -> None:
         checkpoint = self._checkpoint(None)
         if max_steps is not None:
             steps = max_steps - (checkpoint.step if checkpoint else 0)
             if steps <= 0:
-                return self
+                return
 
         saved = checkpoint.extras.get("input") if checkpoint else None
         resume = self.config.resume_input
@@ -158,8 +170,8 @@ class IPUEstimator:
         with self._session(
             TrainingSession, ModeKeys.TRAIN, input_fn, hooks, state, place
         ) as session:
-            session.train(steps, listeners, may_restart=bool(resume))
-        return self
+            scheduled = checkpoint.extras.get("scheduled_step") if checkpoint else None
+            session.train(steps, listeners, may_restart=bool(resume), scheduled_step=scheduled)
 
     def evaluate(
         self,
@@ -243,12 +255,18 @@ class IPUEstimator:
                 yield session
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
-        prefix = self.latest_checkpoint() if path is None else path
-        return None if prefix is None else self._checkpoints.read(prefix)
+        """For a call that all processes make, which must all use the same checkpoint."""
+        if path is not None:
+            return self._checkpoints.read(path)
+        prefix, checkpoint = read_newest(self.model_dir, self._checkpoints.read) or (None, None)
+        agreed = hosts.from_chief(prefix)
+        if agreed == prefix:
+            return checkpoint
+        return self._checkpoints.read(agreed) if agreed else None
 
     def _newest(self) -> Checkpoint:
-        if checkpoint := self._checkpoint(None):
-            return checkpoint
+        if newest := read_newest(self.model_dir, self._checkpoints.read):
+            return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
     def _weights(self, path: PathLike | None) -> StoreState | None:

@@ -16,6 +16,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ipu_ops.runtime import hosts
+
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 _HISTOGRAM_BUCKETS = 30
@@ -29,6 +31,18 @@ class EventWriter:
         self._file: Path | None = None
         self._process = os.getpid()
         self._lock = threading.Lock()
+        self._resumed_at: int | None = None
+        self._paused_at: int | None = None
+
+    def resume_at(self, step: int) -> None:
+        """Makes TensorBoard forget what a killed run wrote from `step` on, once more is written."""
+        self._resumed_at = None if step == self._paused_at else step
+        self._paused_at = None
+
+    def pause_at(self, step: int) -> None:
+        """Notes a normal end, after which there is nothing to forget."""
+        self._paused_at = step if self._resumed_at is None else None
+        self._resumed_at = None
 
     def scalar(self, tag: str, value: Any, step: int) -> None:
         """Writes one number as a `simple_value`."""
@@ -65,9 +79,17 @@ class EventWriter:
         self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
 
     def _write(self, step: int, **value: Any) -> None:
+        if not hosts.is_chief():
+            return
         record = _record(step=int(step), summary={"value": [value]})
-        with self._lock, self._current_file().open("ab") as file:
-            file.write(record)
+        with self._lock:
+            if self._resumed_at is not None:
+                record = _record(step=self._resumed_at, session_log={"status": "START"}) + record
+            # If the write fails, the file may end in half a record, so the next starts another.
+            path, self._file = self._current_file(), None
+            with path.open("ab") as file:
+                file.write(record)
+            self._file, self._resumed_at = path, None
 
     def _current_file(self) -> Path:
         """Starts a file on first use, after a deletion, and in a forked process."""
@@ -94,7 +116,7 @@ def summary_iterator(path: str | os.PathLike[str]) -> Iterator[Any]:
     """Yields the `Event` protocol buffers in an event file.
 
     Each has a `step` and a list `summary.value`, whose items have a `tag` and a `simple_value`,
-    `histo` or `image`. The first event only states the file's version, and its list is empty.
+    `histo` or `image`. The list is empty in events that state the file's version or a restart.
     An incomplete last record, as a running or killed job leaves, ends the iteration.
 
     Raises:

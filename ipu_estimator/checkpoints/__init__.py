@@ -16,6 +16,7 @@ from ipu_estimator.checkpoints.directory import (
     write_checkpoint,
     write_in_background,
 )
+from ipu_estimator.checkpoints.files import training_alone
 from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "latest_checkpoint",
     "read_checkpoint",
     "read_newest",
+    "training_alone",
     "write_checkpoint",
     "write_in_background",
 ]

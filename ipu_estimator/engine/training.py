@@ -1,11 +1,13 @@
 """`train`: steps, what to do with batches that do not fit, and the hooks that are always there."""
 
+import contextlib
 import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator import hooks
@@ -15,23 +17,38 @@ from ipu_estimator.engine.inputs import check_batch, examples_in
 from ipu_estimator.engine.recording import HostRecorder, recording
 from ipu_estimator.engine.saving import to_checkpoint
 from ipu_estimator.engine.session import Session
+from ipu_estimator.engine.signals import HeldSignals
+from ipu_estimator.events import event_writer
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.progress import ProgressHook
 from ipu_ops import runtime
 
 
 class TrainingSession(Session):
-    """A session that advances the global step, and can be saved."""
+    """A session that advances the global step, and can be saved.
+
+    Attributes:
+        scheduled_step: That of the last checkpoint that was due, as opposed to forced by a signal.
+    """
 
     last_step: int | None = None
     is_finished = False
     _dropped = 0
+    _non_finite_at_start: dict[str, int] | None = None
 
-    def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
+    def train(
+        self,
+        steps: int | None,
+        listeners: Sequence[Any],
+        *,
+        may_restart: bool,
+        scheduled_step: int | None,
+    ) -> None:
         """Runs `steps` steps, or to the end of the data.
 
         Args:
             may_restart: Start the data over if an earlier call has used it up.
+            scheduled_step: From an interrupted call, whose rhythm of checkpoints goes on.
         """
         window = self.model.main.window
         if steps is not None and steps % window:
@@ -40,15 +57,21 @@ class TrainingSession(Session):
                 f"multiple of {window}."
             )
         self.last_step = None if steps is None else self.step + steps
+        self.scheduled_step = self.step if scheduled_step is None else scheduled_step
+        self._signals = HeldSignals(self._stop_waiting)
         if may_restart and self.data.reader.position and self._next_loop() is None:
             self.data.open()
-        with ProgressHook(self.config) as progress:
+        with self._signals, ProgressHook(self.config) as progress, contextlib.ExitStack() as stack:
             self.hooks += [*self._default_hooks(listeners), progress]
+            for saver in self.listeners:
+                stack.callback(saver._finish_write)
+            event_writer(self.model_dir).resume_at(self.step)
             self.begin()
-            while not (self.is_finished or self.stop_requested) and self._next_loop():
+            while self._has_work():
                 self.run_loop(self._run_steps)
             self.is_finished = True
             self.end()
+        event_writer(self.model_dir).pause_at(self.step)
         self._warn_of_unused_data()
 
     @property
@@ -59,7 +82,28 @@ class TrainingSession(Session):
     def checkpoint(self) -> Checkpoint:
         place = {**self.data.place(), "interrupted": not self.is_finished}
         state = runtime.copy_state(self.model.store)
-        return to_checkpoint(state, step=self.step, extras={"input": place})
+        self._check_weights(state)
+        extras = {"input": place, "scheduled_step": self.scheduled_step}
+        return to_checkpoint(state, step=self.step, extras=extras)
+
+    def _has_work(self) -> bool:
+        """Waits for the next loop's data, and in the meantime acts on any signal."""
+        while not self.is_finished:
+            has_data = not self.stop_requested and self._next_loop() is not None
+            number, stop = runtime.hosts.highest(self._signals.held, self.stop_requested)
+            self.stop_requested = bool(stop)
+            if stop or not number:
+                return has_data and not stop
+            with self.active():
+                for saver in self.listeners:
+                    saver._write(self, wait=True)
+            self._signals.deliver(number)
+            self.data.resume_waiting()
+        return False
+
+    def _stop_waiting(self) -> None:
+        if runtime.hosts.count() == 1:  # Several must all see the data end in one place.
+            self.data.stop_waiting()
 
     def _run_steps(self) -> None:
         stop = self.step + self.config.ipu_run_config.iterations_per_loop
@@ -78,6 +122,8 @@ class TrainingSession(Session):
         group, ready = main.window * main.replicas, 0
         while ready < group:
             element = reader.spec_at(ready)
+            if element is None and self._signals.held:
+                return None  # The data may only have stalled, so nothing is dropped.
             if element is None:
                 if reader.is_patient:  # Otherwise the rest of the group may still come.
                     reader.advance(ready)
@@ -94,12 +140,29 @@ class TrainingSession(Session):
         return main
 
     def _check_loss(self, outputs: Outputs) -> None:
-        is_nan = np.isnan(outputs.values["loss"]).any(axis=1)
-        if is_nan.any():
+        losses = outputs.values["loss"]
+        for step, replica in np.argwhere(~np.isfinite(losses))[:1]:
+            value = "NaN" if np.isnan(losses[step, replica]) else "infinite"
             raise hooks.NanLossDuringTrainingError(
-                f"The loss is NaN at step {self.step + is_nan.argmax()}. Nothing from this loop "
-                "was saved. Try a lower learning rate, and check the data for NaNs."
+                f"The loss is {value} at step {self.step + step}. Nothing from this loop was "
+                "saved. Try a lower learning rate, and check the data for NaNs."
             )
+
+    def _check_weights(self, state: runtime.StoreState) -> None:
+        """A loss comes before its update, so nothing else checks a loop's last update."""
+        counts = {
+            name: np.count_nonzero(~np.isfinite(state.variables[name].first))
+            for name, variable in self.model.store.variables.items()
+            if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
+        }
+        if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
+            self._non_finite_at_start = counts
+        for name, count in counts.items():
+            if count > self._non_finite_at_start.get(name, 0):
+                raise hooks.NanLossDuringTrainingError(
+                    f"The variable {name!r} is not finite after step {self.step - 1}, so it was "
+                    "not saved. Try a lower learning rate, or clip the gradients."
+                )
 
     def _call_host(self, fn: Any, outputs: Outputs) -> None:
         global_step = get_global_step()

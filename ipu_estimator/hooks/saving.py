@@ -4,10 +4,11 @@ import logging
 import math
 import os
 from collections.abc import Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import latest_checkpoint, write_checkpoint
+from ipu_estimator.checkpoints import latest_checkpoint, write_in_background
 from ipu_estimator.events import event_writer
 from ipu_estimator.hooks.base import (
     SessionRunContext,
@@ -16,6 +17,7 @@ from ipu_estimator.hooks.base import (
     Timer,
     checked_hooks,
 )
+from ipu_ops.runtime import hosts
 
 PathLike = str | os.PathLike[str]
 
@@ -48,6 +50,8 @@ class SummarySaverHook(_TrainingHook):
 
     def after_create_session(self, session: Any, coord: None) -> None:
         super().after_create_session(session, coord)
+        if self._directory:
+            event_writer(self._directory).resume_at(session.step)
         period = int(self._timer.steps or session.config.ipu_run_config.iterations_per_loop)
         session.summary_period = math.gcd(session.summary_period, period)
 
@@ -104,7 +108,10 @@ class CheckpointSaverListener:
 
 
 class CheckpointSaverHook(_TrainingHook):
-    """Saves when training starts, at each interval and at the end, in place of the default."""
+    """Saves when training starts, at each interval and at the end, in place of the default.
+
+    Training goes on while a checkpoint is written, unless a listener waits for it.
+    """
 
     def __init__(
         self,
@@ -116,43 +123,65 @@ class CheckpointSaverHook(_TrainingHook):
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
         self._directory = checkpoint_dir
         self._own_listeners = checked_hooks("listeners", listeners, CheckpointSaverListener)
+        self._pending: Future[str] | None = None
 
     def after_create_session(self, session: Any, coord: None) -> None:
         super().after_create_session(session, coord)
         self._listeners = [*self._own_listeners, *session.listeners[self]]
         for listener in self._listeners:
             listener.begin()
-        self._timer.fires(session.step)
-        self._saved_step, self._saved_as_finished = session.step, False
+        self._timer.fires(session.scheduled_step)
         restored = str(Path(self._directory, f"model.ckpt-{session.step}"))
         self._save(session, is_written=latest_checkpoint(self._directory) == restored)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        if self._timer.fires(run_context.session.step):
-            self._save(run_context.session)
+        session = run_context.session
+        if self._pending and self._pending.done():
+            self._finish_write()
+        (is_due,) = hosts.highest(self._timer.fires(session.step) and hosts.is_chief())
+        if is_due:
+            session.scheduled_step = session.step
+            self._save(session)
 
     def end(self, session: Any) -> None:
-        if self._saved_step != session.step:
+        session.scheduled_step = session.step
+        if self._announced_step != session.step:
             self._save(session)
         elif not self._saved_as_finished:
             self._write(session)  # Or the next call would take this one for interrupted.
+        self._await_write()
         for listener in self._listeners:
             listener.end(session, session.step)
 
     def _save(self, session: Any, *, is_written: bool = False) -> None:
         for listener in self._listeners:
             listener.before_save(session, session.step)
-        if not is_written:
-            self._write(session)
+        self._write(session, wait=bool(self._listeners), is_written=is_written)
+        self._announced_step = session.step
         answers = [listener.after_save(session, session.step) for listener in self._listeners]
         session.stop_requested |= any(answers)
 
-    def _write(self, session: Any) -> None:
-        prefix = write_checkpoint(
-            self._directory,
-            session.checkpoint(),
-            keep_max=session.config.keep_checkpoint_max,
-            keep_every_n_hours=session.config.keep_checkpoint_every_n_hours,
-        )
-        self._saved_step, self._saved_as_finished = session.step, session.is_finished
-        _logger.info("Saved %s", prefix)
+    def _write(self, session: Any, *, wait: bool = False, is_written: bool = False) -> None:
+        self._finish_write()  # First, so that only one copy of the variables waits at a time.
+        checkpoint = session.checkpoint()  # All processes take part in gathering it.
+        if hosts.is_chief() and not is_written:
+            self._pending = write_in_background(
+                self._directory,
+                checkpoint,
+                keep_max=session.config.keep_checkpoint_max,
+                keep_every_n_hours=session.config.keep_checkpoint_every_n_hours,
+            )
+        self._saved_as_finished = session.is_finished
+        if wait:
+            self._await_write()
+
+    def _await_write(self) -> None:
+        """Returns once every process can read the checkpoint."""
+        self._finish_write()
+        hosts.highest(0)
+
+    def _finish_write(self) -> None:
+        """Raises the error of the background write, if it fails."""
+        pending, self._pending = self._pending, None
+        if pending:
+            _logger.info("Saved %s", pending.result())

@@ -14,7 +14,7 @@ from ipu_estimator.hooks.base import (
 
 
 class NanLossDuringTrainingError(RuntimeError):
-    """The loss became NaN."""
+    """The loss, or a weight, became NaN or infinite."""
 
 
 class StopAtStepHook(SessionRunHook):
