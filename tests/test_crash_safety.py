@@ -224,7 +224,7 @@ def test_tensorboard_shows_no_step_twice(tmp_path):
 def test_an_infinite_loss_names_its_first_step(tmp_path):
     model = estimator(summing, tmp_path, 4, replicas=2)
     with pytest.raises(NanLossDuringTrainingError, match="infinite at step 1"):
-        model.train(lambda: np.float32([0, 1, 2, np.inf, 4, np.nan, 6, 7])[:, None])
+        model.train(lambda: list(np.float32([0, 1, 2, np.inf, 4, np.nan, 6, 7])[:, None]))
     assert model.get_variable_value("global_step") == 0
 
 
