@@ -11,6 +11,7 @@ from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
 from ipu_estimator.strategy import IPUStrategy, IPUStrategyV1, ReduceOp, get_replica_context
+from ipu_ops.runtime import load_exported
 
 __all__ = [
     "LOSS_METRIC_KEY",
@@ -30,6 +31,7 @@ __all__ = [
     "get_replica_context",
     "hooks",
     "latest_checkpoint",
+    "load_exported",
     "metrics",
     "summary",
     "summary_iterator",

@@ -6,10 +6,17 @@ users' programs, and may change in any release.
 
 from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
+from ipu_ops.export.arrays import read_arrays, write_arrays
+from ipu_ops.export.files import Interface, positional, write_export
+from ipu_ops.export.portable import Portable, make_portable
+from ipu_ops.export.runner import Runner, load_exported, named_leaves
 from ipu_ops.feeds.dataset import iterating_with
+from ipu_ops.feeds.fingerprints import fingerprint
 from ipu_ops.feeds.infeed import Elements, dequeue, started_infeed
 from ipu_ops.feeds.outfeed import enqueue
 from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
+from ipu_ops.feeds.shuffling import Key as PassKey
+from ipu_ops.feeds.states import StateError
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
@@ -29,12 +36,17 @@ __all__ = [
     "CompilesItself",
     "ElementSpec",
     "Elements",
+    "Interface",
     "Keep",
     "MicroBatch",
     "Op",
+    "PassKey",
     "PipelineOptions",
+    "Portable",
     "Prefetcher",
     "Program",
+    "Runner",
+    "StateError",
     "Static",
     "StoreState",
     "Stored",
@@ -51,6 +63,7 @@ __all__ = [
     "dequeue",
     "dry_run",
     "enqueue",
+    "fingerprint",
     "hosts",
     "instructing",
     "ipu_count",
@@ -58,11 +71,18 @@ __all__ = [
     "is_op",
     "iterating_with",
     "jax_devices",
+    "load_exported",
     "load_state",
+    "make_portable",
+    "named_leaves",
     "naming",
     "parse_device",
+    "positional",
+    "read_arrays",
     "require_frame",
     "run_loop",
     "started_infeed",
     "trace_loop",
+    "write_arrays",
+    "write_export",
 ]

@@ -38,6 +38,7 @@ from ipu_ops.devices.functions import (
     set_report_options,
     set_serialization_options,
 )
+from ipu_ops.export.arrays import export_inputs_to_file
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
 from ipu_ops.program.randomness import reset_ipu_seed
 
@@ -49,6 +50,7 @@ __all__ = [
     "configure_ipu_system",
     "create_ipu_config",
     "dataset_benchmark",
+    "export_inputs_to_file",
     "get_ipu_config",
     "get_num_of_ipus_in_device",
     "global_variables_initializer",

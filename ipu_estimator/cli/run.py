@@ -1,11 +1,40 @@
 """Runs an exported model or a saved program on the arrays in a file."""
 
 import argparse
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ipu_ops import runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("export", metavar="EXPORT")
+    parser.add_argument("export", metavar="EXPORT", help="an export's folder or .ipu_bin file")
+    parser.add_argument(
+        "--inputs", type=Path, metavar="FILE", help="an .npz file of arrays, by name or in order"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="for all the results: .npz, or JSON in .data"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError("`ipu-estimator run` is not implemented.")
+    output = arguments.output
+    if output and output.suffix not in (".npz", ".data", ".json"):
+        raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
+    model = runtime.load_exported(arguments.export)
+    arrays = runtime.read_arrays(arguments.inputs) if arguments.inputs else {}
+    is_ordered = list(arrays) == runtime.positional(len(arrays))
+    is_lone = len(arrays) == 1 and list(model.inputs) == runtime.positional(1)
+    results = model(*arrays.values()) if is_ordered or is_lone else model(arrays)
+
+    if isinstance(results, Mapping):
+        results = list(results.values())
+    flat = results if isinstance(results, list) else [results]
+    named = dict(zip(map(str, model.outputs), flat, strict=True))
+    if output:
+        runtime.write_arrays(output, named)
+    for name, array in named.items():
+        values = np.array2string(array.ravel(), threshold=8, max_line_width=200)
+        print(f"{name}: {array.dtype}{list(array.shape)} {values}")

@@ -55,7 +55,7 @@ def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: An
         _check_takes(spec.eval_metrics_fn, outputs)
         sent = Sent({"host": _arguments_outlet(outputs)}, spec.eval_metrics_fn)
     else:
-        sent = _send_predictions(_only_output(outputs))
+        sent = _send_predictions(only_output(outputs))
     if batch.options.outfeed_queue is not None:
         batch.enqueue(outputs, loss)
     return sent
@@ -83,6 +83,10 @@ def _check_takes(fn: Any, outputs: Any) -> None:
 
 
 def _send_predictions(predictions: Any) -> Sent:
+    return Sent({"predictions": Outlet(checked_predictions(predictions))})
+
+
+def checked_predictions(predictions: Any) -> Any:
     arrays = runtime.as_arrays(
         dict(predictions) if isinstance(predictions, Mapping) else predictions
     )
@@ -92,10 +96,10 @@ def _send_predictions(predictions: Any) -> Sent:
             "`predictions` must be an array or a non-empty dict of arrays, got "
             f"{jax.tree.structure(arrays)}."
         )
-    return Sent({"predictions": Outlet(arrays)})
+    return arrays
 
 
-def _only_output(outputs: Any) -> Any:
+def only_output(outputs: Any) -> Any:
     if isinstance(outputs, dict):
         return outputs
     if len(outputs) != 1:

@@ -92,7 +92,7 @@ def set_recomputation_options(opts: IPUConfig, allow_recompute: bool = True) -> 
 def set_serialization_options(
     opts: IPUConfig, output_folder: str | os.PathLike[str] = ""
 ) -> IPUConfig:
-    """Sets `serialization_output_folder`."""
+    """Sets `serialization_output_folder`, where each program is saved when it first runs."""
     return _set(opts, "", serialization_output_folder=output_folder)
 
 

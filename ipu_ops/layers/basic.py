@@ -92,7 +92,7 @@ class Flatten(KerasLayer):
         self._check_input(x, x.ndim > 0, "of shape [batch, ...]")
         if self._channels_first and x.ndim > 1:
             x = jnp.moveaxis(x, 1, -1)
-        flat = x.reshape(len(x), math.prod(x.shape[1:]))
+        flat = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         return flat if self._dtype is None else self._cast(flat)
 
 

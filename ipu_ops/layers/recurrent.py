@@ -120,7 +120,7 @@ class _Recurrent(KerasLayer):
         return list(map(as_array, value if is_list else [value]))
 
     def _first_state(self, x: jax.Array, given: State | None) -> State:
-        shapes = [(len(x), self._units)] * self._states
+        shapes = [(x.shape[0], self._units)] * self._states
         if given is None:
             return [jnp.zeros(shape, x.dtype) for shape in shapes]
         if (found := [part.shape for part in given]) != shapes:

@@ -178,8 +178,8 @@ class MicroBatch:
 
     def _held(self, value: Any) -> Any:
         """Keeps an input, such as the global step, as it was at the start of the window."""
-        if self._frame.owner_of(value) is not self._frame:
-            return value
+        if self._frame.index is None or self._frame.owner_of(value) is not self._frame:
+            return value  # It is the same throughout. An export's micro-batch has no loop at all.
         eqns, atoms = probe(self._frame, [value])
         if contains(Body([], eqns, atoms).prune(keep_effects=False).eqns, [dequeue_p]):
             return value  # It is this micro-batch's data.

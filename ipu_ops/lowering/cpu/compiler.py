@@ -13,9 +13,13 @@ _HAS_LIBRARY_CHOICE = jax.__version_info__ < (0, 13)
 
 
 def compiler_options(jaxpr: Any) -> dict[str, Any]:
-    """Leaves convolutions to Eigen. XLA's default, YNNPACK, is slower and may use a single core."""
     convolves = contains(Body.of(jaxpr).eqns, [primitives.conv_general_dilated_p])
-    if not (_HAS_LIBRARY_CHOICE and convolves):
+    return convolution_options() if convolves else {}
+
+
+def convolution_options() -> dict[str, Any]:
+    """Leaves convolutions to Eigen. XLA's default, YNNPACK, is slower and may use a single core."""
+    if not _HAS_LIBRARY_CHOICE:
         return {}
     kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     return {"xla_cpu_experimental_ynn_fusion_type": kept}

@@ -1,0 +1,211 @@
+"""`export_saved_model`: one replica's step of prediction, with its weights, as files."""
+
+import dataclasses
+import errno
+import os
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.engine.functions import UserCode
+from ipu_estimator.engine.recording import DeviceRecorder, recording
+from ipu_estimator.engine.sending import checked_predictions, only_output
+from ipu_estimator.global_step import get_global_step
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
+from ipu_estimator.specs import ModeKeys, StepSpec
+from ipu_ops import VariableStore, errors, ipu_scope, runtime
+from ipu_ops.runtime import Interface, Portable, StoreState
+
+PathLike = str | os.PathLike[str]
+
+
+def export_model(
+    code: UserCode,
+    weights: StoreState,
+    base: PathLike,
+    receiver_fn: Callable[[], Any],
+    assets: Mapping[str, PathLike] | None,
+    as_text: bool,
+) -> str:
+    """Writes an export in a new folder under `base`, and returns that folder."""
+    copies = _checked_assets(assets or {})
+    features = _feature_types(receiver_fn)
+    folder = None
+    portable, interface = _trace(code, weights, features)
+    if runtime.hosts.is_chief():
+        folder = str(_write(Path(base), portable, interface, copies, as_text))
+    return runtime.hosts.from_chief(folder)
+
+
+def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
+    def type_of(value: Any) -> jax.ShapeDtypeStruct:
+        array = value if isinstance(value, jax.ShapeDtypeStruct) else runtime.as_array(value)
+        return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+
+    if not callable(receiver_fn):
+        raise TypeError(
+            f"`serving_input_receiver_fn` must be a function, got {type(receiver_fn).__name__}. "
+            "Write `lambda: features`."
+        )
+    types = jax.tree.map(type_of, receiver_fn(), is_leaf=lambda x: isinstance(x, list))
+    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(types)}
+    if len(sizes) != 1 or sizes <= {(), (0,)}:
+        raise ValueError(
+            "`serving_input_receiver_fn` must return one batch of features: arrays or "
+            f"`jax.ShapeDtypeStruct`s whose first axes have one positive size. It gave {types}."
+        )
+    return types
+
+
+def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable, Interface]:
+    """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
+    store = VariableStore(seed=code.config.tf_random_seed or 0)
+    with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
+        # A known size comes first, so that an error in the model is raised as `predict` would.
+        fixed = _program(code, features)
+        _check_complete(fixed, store, weights)
+        runtime.load_state(store, weights)
+        interface = _interface(features, fixed.extra)
+        (batch,) = jax.export.symbolic_shape("batch")
+        free = jax.tree.map(lambda x: x.update(shape=(batch, *x.shape[1:])), features)
+        try:
+            return runtime.make_portable(_program(code, free).closure()), interface
+        except Exception as error:  # Code that wants a number can fail in any way.
+            reason = f"{type(error).__name__}: {str(error).partition(os.linesep)[0]:.200}"
+        try:
+            portable = runtime.make_portable(fixed.closure())
+        except (NotImplementedError, ValueError) as error:
+            raise ValueError(f"The model cannot be exported. {error}") from error
+
+    tiles = _treats_examples_apart(portable, interface)
+    outcome = (
+        "Other sizes are cut and padded to that."
+        if tiles
+        else "It takes no other size, since its predictions are not each of one example."
+    )
+    warnings.warn(
+        f"The model cannot be traced with a free batch size ({reason}), so it is exported for "
+        f"batches of {portable.arguments[0].shape[0]}. {outcome}",
+        stacklevel=4,
+    )
+    return portable, dataclasses.replace(interface, tiles=tiles)
+
+
+def _program(code: UserCode, features: Any) -> runtime.Program[Any]:
+    run_config = code.config.ipu_run_config
+    tree: Any
+    types, tree = jax.tree.flatten(features)
+
+    def step(*arrays: Any) -> tuple[list[Any], Any]:
+        get_global_step()
+        with recording(DeviceRecorder(None)):
+            return jax.tree.flatten(checked_predictions(_predict(code, tree.unflatten(arrays))))
+
+    tracing = runtime.Tracing(frozen=True, lone=True, replicas=run_config.num_replicas)
+    return runtime.Program(step, types, owner=UserCode, tracing=tracing)
+
+
+def _predict(code: UserCode, element: Any) -> Any:
+    spec = code.make_spec(element, ModeKeys.PREDICT)
+    if spec.mode != ModeKeys.PREDICT:
+        raise ValueError(f"`model_fn` was called for prediction but returned {spec.mode!r}.")
+    if isinstance(spec, StepSpec):
+        return spec.predictions
+    assert isinstance(spec, IPUPipelineEstimatorSpec)
+    batch = runtime.MicroBatch(spec._options(code.config.ipu_run_config.num_shards))
+    is_fed = not code.sees_data or needs_element(batch.options)
+    return only_output(batch.run_stages((element,) if is_fed else ()))
+
+
+def _check_complete(program: runtime.Program[Any], store: VariableStore, state: StoreState) -> None:
+    required = (name for name, variable in store.variables.items() if program.reads(variable))
+    if missing := [name for name in required if name not in state.variables]:
+        message = f"The checkpoint has no value for {missing}. It was saved by another model."
+        raise errors.NotFoundError(None, None, message)
+
+
+def _interface(features: Any, outputs: Any) -> Interface:
+    count = len(jax.tree.leaves(features))
+    names = list(runtime.named_leaves(features)) if isinstance(features, dict) else []
+    inputs = names if len(names) == count else runtime.positional(count)
+    predictions = outputs.unflatten(range(outputs.num_leaves))
+    if isinstance(predictions, dict):
+        return Interface(inputs, list(predictions), "dict")
+    return Interface(inputs, ["predictions"], "array")
+
+
+def _treats_examples_apart(portable: Portable, interface: Interface) -> bool:
+    """Tries whether the first and last examples' predictions ignore the rest of the batch."""
+    size = portable.arguments[0].shape[0]
+    if any(aval.shape[:1] != (size,) for aval in portable.module.out_avals):
+        return False
+    run = runtime.Runner(
+        portable, dataclasses.replace(interface, returns="list"), jax.enable_x64.value
+    )
+    random = np.random.default_rng(0)
+    arrays = [
+        random.random(x.shape)
+        if jnp.issubdtype(x.dtype, jnp.inexact)
+        else random.integers(2, size=x.shape)
+        for x in portable.arguments
+    ]
+    mixed = run(*arrays)
+    return all(
+        np.allclose(a[row].astype(complex), b[0].astype(complex), 1e-4, 1e-6, equal_nan=True)
+        for row in (0, size - 1)
+        for a, b in zip(mixed, run(*(x[[row] * size] for x in arrays)), strict=True)
+    )
+
+
+def _checked_assets(assets: Mapping[str, PathLike]) -> list[tuple[Path, Path]]:
+    if not isinstance(assets, Mapping):
+        raise TypeError(f"`assets_extra` must map names to files, got {type(assets).__name__}.")
+    copies = [(Path(name), Path(source)) for name, source in assets.items()]
+    for name, source in copies:
+        if name.anchor or not name.parts or ".." in name.parts:
+            raise ValueError(f"An asset's name must be a path inside the export, got '{name}'.")
+        if not source.is_file():
+            raise errors.NotFoundError(None, None, f"The asset '{name}' has no file at {source}.")
+    return copies
+
+
+def _write(
+    base: Path,
+    portable: Portable,
+    interface: Interface,
+    assets: Sequence[tuple[Path, Path]],
+    as_text: bool,
+) -> Path:
+    partial = base / f".{uuid.uuid4().hex}.partial"
+    try:
+        runtime.write_export(partial / "model", portable, interface)
+        if as_text:
+            (partial / "model.mlir").write_text(portable.module.mlir_module(), encoding="utf-8")
+        for name, source in assets:
+            target = partial / "assets.extra" / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        return _publish(partial)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _publish(partial: Path) -> Path:
+    """Names a folder after the time in seconds, or later if need be, so the newest sorts last."""
+    taken = [int(path.name) for path in partial.parent.iterdir() if path.name.isdecimal()]
+    stamp = max(int(time.time()), max(taken, default=0) + 1)
+    while True:
+        try:
+            return partial.rename(partial.with_name(str(stamp)))
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                raise
+            stamp += 1  # Another process has just taken it.

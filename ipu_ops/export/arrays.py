@@ -1,0 +1,73 @@
+"""The files of inputs and outputs that `ipu-estimator run` reads and writes."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.export.files import positional, write_atomically
+from ipu_ops.program.compiling import Call
+
+
+def export_inputs_to_file(inputs: Sequence[Any], output_filename: str | os.PathLike[str]) -> None:
+    """Saves the `inputs` of a `compile` call for `ipu-estimator run`, in NumPy's `.npz` format.
+
+    The arrays are in argument order, with nests flattened. Arguments that are not data, such as
+    strings and variables, are part of the program and are left out.
+    """
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(
+            f"`inputs` must be a list of the program's arguments, got {type(inputs).__name__}. "
+            "Write `[x]` for a single one."
+        )
+    _, arrays = Call.of(inputs, {})
+    named = dict(zip(positional(len(arrays)), arrays, strict=True))
+    write_atomically(Path(output_filename), _as_npz(named))
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays in an `.npz` file by name, or the one in an `.npy` file."""
+    with path.open("rb") as file:
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(
+                f"{path} is not a whole .npz file of numeric arrays. Write it with `np.savez` or "
+                "`export_inputs_to_file`."
+            ) from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes an `.npz` file, or under any other suffix a JSON object of nested lists."""
+    if path.suffix == ".npz":
+        write_atomically(path, _as_npz(arrays))
+        return
+    lists = {name: _widened(array).tolist() for name, array in arrays.items()}
+    text = json.dumps(lists, default=lambda number: [number.real, number.imag])
+    write_atomically(path, f"{text}\n".encode())
+
+
+def _as_npz(arrays: Mapping[str, Any]) -> memoryview:
+    # `np.savez` would take an array that is called "file" for its own argument.
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, _widened(array), allow_pickle=False)
+    return buffer.getbuffer()
+
+
+def _widened(value: Any) -> np.ndarray:
+    """Makes types that NumPy lacks, such as bfloat16, into ones that hold them exactly."""
+    array = np.asarray(value)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else np.int32)

@@ -1,0 +1,168 @@
+"""The stored format: `NAME.json`, which describes, and `NAME.ipu_bin`, which holds the arrays."""
+
+import dataclasses
+import hashlib
+import io
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops import errors
+from ipu_ops.export.portable import Portable
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """How a module's flat arguments and results look to its caller.
+
+    Attributes:
+        inputs, outputs: Their names, in the module's order.
+        returns: Whether the outputs are one array, a list, or a dict by name.
+        tiles: The module has a fixed batch size, but other sizes may be cut and padded to it.
+    """
+
+    inputs: Sequence[str]
+    outputs: Sequence[Any]
+    returns: Literal["array", "list", "dict"]
+    tiles: bool = False
+
+
+def positional(count: int) -> list[str]:
+    """The names of arrays that have only an order, as `np.savez` gives them."""
+    return [f"arr_{position}" for position in range(count)]
+
+
+def shape_of(aval: Any) -> tuple[int | None, ...]:
+    """`None` stands for a size that depends on the batch."""
+    return tuple(None if jax.export.is_symbolic_dim(size) else size for size in aval.shape)
+
+
+def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
+    """Writes the two files. The description comes last, so it never lacks its arrays."""
+    module, labels = portable.module, [label for label, _ in portable.weights]
+    buffer = io.BytesIO()
+    entries: dict[str, Any] = {
+        "module": np.frombuffer(module.serialize(), np.uint8),
+        "stablehlo": np.frombuffer(module.mlir_module_serialized, np.uint8),
+        **{f"weight_{i}": _as_plain(array) for i, (_, array) in enumerate(portable.weights)},
+    }
+    np.savez(buffer, **entries)
+    description = {
+        "format": FORMAT,
+        "jax": jax.__version__,
+        "x64": jax.enable_x64.value,
+        "platforms": module.platforms,
+        "calling_convention": module.calling_convention_version,
+        "kept_arguments": module.module_kept_var_idx,
+        "weights": _described(labels, module.in_avals[: len(labels)]),
+        "inputs": _described(interface.inputs, portable.arguments),
+        "outputs": _described(interface.outputs, module.out_avals),
+        "returns": interface.returns,
+        "tiles": interface.tiles,
+        "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
+    }
+    text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
+    write_atomically(stem.with_suffix(".ipu_bin"), buffer.getbuffer())
+    write_atomically(stem.with_suffix(".json"), f"{text}\n".encode())
+
+
+def read_export(path: Path) -> tuple[Portable, Interface, bool]:
+    """Reads a folder with one export, or either file of a pair. The flag is JAX's 64-bit mode."""
+    stem = _only_export(path) if path.is_dir() else path
+    description = _read_description(stem.with_suffix(".json"))
+    data = _read(binary := stem.with_suffix(".ipu_bin"))
+    if hashlib.sha256(data).hexdigest() != description["binary_sha256"]:
+        raise _damaged(binary, "its checksum is wrong")
+    with np.load(io.BytesIO(data), allow_pickle=False) as entries:
+        module = _deserialize(entries["module"], binary, description["jax"])
+        weights = [
+            (weight["name"], entries[f"weight_{i}"].view(jnp.dtype(weight["dtype"])))
+            for i, weight in enumerate(description["weights"])
+        ]
+    inputs, outputs = ([x["name"] for x in description[side]] for side in ("inputs", "outputs"))
+    interface = Interface(inputs, outputs, description["returns"], description["tiles"])
+    return Portable(module, weights), interface, description["x64"]
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _as_plain(array: np.ndarray) -> np.ndarray:
+    """NumPy's files have no name for types such as bfloat16, so those are kept as their bits."""
+    is_numpys = array.dtype.type.__module__ == "numpy"
+    return array if is_numpys else array.view(f"u{array.itemsize}")
+
+
+def _described(names: Sequence[Any], avals: Sequence[Any]) -> list[dict[str, Any]]:
+    pairs = zip(names, avals, strict=True)
+    return [{"name": name, "shape": shape_of(x), "dtype": x.dtype.name} for name, x in pairs]
+
+
+def _checksum(description: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
+
+
+def _only_export(folder: Path) -> Path:
+    found = sorted(folder.glob("*.ipu_bin"))
+    if len(found) == 1:
+        return found[0]
+    choices = [str(path) for path in found or sorted(folder.glob("[!.]*/*.ipu_bin"))]
+    if choices:
+        raise ValueError(f"{folder} is not one export. Name one of {', '.join(choices)}.")
+    raise errors.NotFoundError(None, None, f"{folder} is not an export: it has no .ipu_bin file.")
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():
+        message = f"There is no {path}. An export is a .json and an .ipu_bin file, or their folder."
+        raise errors.NotFoundError(None, None, message)
+    return path.read_bytes()
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    try:
+        description = json.loads(_read(path))
+        is_newer = description["format"] > FORMAT
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, "it is not an export's description") from error
+    if is_newer:
+        message = (
+            f"{path} has format {description['format']}, but this release reads up to {FORMAT}. "
+            "Upgrade ipu-estimator."
+        )
+        raise errors.FailedPreconditionError(None, None, message)
+    if description.pop("sha256", None) != _checksum(description):
+        raise _damaged(path, "its checksum is wrong")
+    return description
+
+
+def _deserialize(data: np.ndarray, path: Path, version: str) -> jax.export.Exported:
+    try:
+        module = jax.export.deserialize(bytearray(data.data))
+        module.mlir_module()  # Parses it now, and not at the first call.
+    except Exception as error:
+        message = (
+            f"JAX {jax.__version__} cannot read {path}, which JAX {version} wrote. Install that "
+            "version, or export again."
+        )
+        raise errors.FailedPreconditionError(None, None, message) from error
+    return module
+
+
+def _damaged(path: Path, reason: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {reason}. Copy it or export it again.")

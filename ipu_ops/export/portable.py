@@ -1,0 +1,111 @@
+"""One replica of a program as a StableHLO module that needs nothing of this process."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import mlir
+from jax.extend.core import JaxprEqn
+from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.passmanager import PassManager
+from jax.interpreters.mlir import make_ir_context
+
+from ipu_ops.devices.layout import Layout
+from ipu_ops.lowering import cpu
+from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
+from ipu_ops.lowering.channels import Channels, channels_of
+from ipu_ops.lowering.interpreter import abstract
+from ipu_ops.lowering.lower import Lowering
+from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.lowering.replicas import Replicas
+from ipu_ops.lowering.variation import Variation
+from ipu_ops.program.values import is_key
+
+_OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
+
+
+@dataclasses.dataclass(frozen=True)
+class Closure:
+    """A body from (*held values, *arguments) to results, and each held value with its label."""
+
+    body: Body
+    held: Sequence[tuple[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable:
+    """A module that takes (*weights, *arguments), and each weight with its label."""
+
+    module: jax.export.Exported
+    weights: Sequence[tuple[str, np.ndarray]]
+
+    @property
+    def arguments(self) -> Sequence[Any]:
+        return self.module.in_avals[len(self.weights) :]
+
+
+def make_portable(closure: Closure) -> Portable:
+    """Lowers what the results need, for the CPU and, if JAX can do that here, for CUDA."""
+    body = closure.body.prune(keep_effects=False)
+    held = dict(zip(body.invars, closure.held, strict=False))
+    arguments = body.invars[len(held) :]
+    if contains(body.eqns, [dequeue_p]):
+        raise ValueError("Its results depend on an infeed. Pass that data as an input instead.")
+    if any(is_key(atom.aval) for atom in (*arguments, *body.outvars)):
+        raise ValueError("It takes or returns a random key. Use `jax.random.key_data`.")
+
+    used = {*free_variables(body.eqns), *variables(body.outvars)}
+    keys = {var: value for var, (_, value) in held.items() if is_key(value)}
+    weights = {var: held[var] for var in held if var in used and var not in keys}
+    body = body.replace(invars=[*weights, *arguments], consts={**body.consts, **keys})
+
+    @jax.jit
+    def program(*args: Any) -> list[Any]:
+        return _PortableLowering(body).run(body, args)
+
+    types = list(map(abstract, body.invars))
+    try:
+        module = jax.export.export(program, platforms=("cpu", "cuda"))(*types)
+    except Exception:  # Some of linear algebra needs CUDA's libraries. Any other error recurs.
+        module = jax.export.export(program, platforms=("cpu",))(*types)
+    arrays = [(label, np.array(value)) for label, value in weights.values()]
+    return Portable(_without_locations(module), arrays)
+
+
+class _PortableLowering(Lowering):
+    """Leaves out prints and outfeeds, and leaves the choice of CPU rewrites to the loader."""
+
+    def __init__(self, body: Body) -> None:
+        layout = Layout(1, tuple(jax.local_devices()[:1]))
+        idle = Channels(Replicas(layout), dict.fromkeys(channels_of(body.eqns), ()), {})
+        super().__init__(layout, Variation(1), idle)
+        silenced = {eqn.primitive for eqn in walk(body.eqns) if eqn.primitive.name in _OUTPUT}
+        self.rules |= dict.fromkeys(silenced, lambda *_: [])
+        self.rules |= {p: functools.partial(self._by_platform, r) for p, r in cpu.RULES.items()}
+
+    def _lower(self, jaxpr: Any) -> Any:
+        return _PortableLowering(Body.of(jaxpr)).retrace(jaxpr)
+
+    def _by_platform(self, rewrite: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
+        original = functools.partial(eqn.primitive.bind, **eqn.params)
+        rewritten = functools.partial(rewrite, **eqn.params)
+        try:
+            return lax.platform_dependent(*args, cpu=rewritten, default=original)
+        except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):
+            return original(*args)  # The rewrite needs to know the batch size.
+
+
+def _without_locations(module: jax.export.Exported) -> jax.export.Exported:
+    """Removes the paths and lines of the Python source, which JAX records for each operation."""
+    version = stablehlo.get_version_from_compatibility_requirement(
+        stablehlo.StablehloCompatibilityRequirement.WEEK_4
+    )
+    with make_ir_context() as context:
+        parsed = mlir.deserialize_portable_artifact(module.mlir_module_serialized, context)
+        PassManager.parse("builtin.module(strip-debuginfo)").run(parsed.operation)
+        stripped = mlir.serialize_portable_artifact(parsed, version, True)
+    return dataclasses.replace(module, mlir_module_serialized=stripped)

@@ -1,0 +1,158 @@
+"""Runs an export, whether an estimator's or a saved program."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops import errors
+from ipu_ops.export.files import Interface, read_export, shape_of
+from ipu_ops.export.portable import Portable
+from ipu_ops.lowering.cpu.compiler import convolution_options
+from ipu_ops.program.values import as_array
+
+
+class ArrayType(NamedTuple):
+    """An input's or output's type. `None` in the shape is a size that depends on the batch."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('batch' if n is None else str(n) for n in self.shape)}]"
+
+
+def load_exported(path: str | os.PathLike[str]) -> "Runner":
+    """Loads what `export_saved_model` or `set_serialization_options` wrote, as a function.
+
+    It needs none of the model's source, and runs no Python from the export.
+
+    Args:
+        path: A folder that holds one export, or an export's `.ipu_bin` or `.json` file.
+    """
+    return Runner(*read_export(Path(path)))
+
+
+class Runner:
+    """An export as a function from arrays to NumPy arrays, compiled once for each batch size.
+
+    It takes its inputs in order, by keyword, or as one dict.
+
+    Attributes:
+        inputs, outputs: The `shape` and `dtype` of each, by name.
+    """
+
+    def __init__(self, portable: Portable, interface: Interface, x64: bool) -> None:
+        self._module, self._interface, self._x64 = portable.module, interface, x64
+        self._arguments = portable.arguments
+        self.inputs = self._types(interface.inputs, portable.arguments)
+        self.outputs = self._types(interface.outputs, self._module.out_avals)
+        platform = _choose_platform(self._module.platforms)
+        self._device = jax.local_devices(backend=platform)[0]
+        with jax.enable_x64(x64):
+            self._weights = jax.device_put([array for _, array in portable.weights], self._device)
+        convolves = platform == "cpu" and "stablehlo.convolution" in self._module.mlir_module()
+        options = convolution_options() if convolves else {}
+        self._compiled = jax.jit(self._module.call, compiler_options=options or None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with jax.enable_x64(self._x64), jax.default_device(self._device):
+            given = self._by_name(args, kwargs)
+            arrays = [_converted(name, given[name], kind) for name, kind in self.inputs.items()]
+            results = self._run_batch(arrays) if self._is_batched() else self._run(arrays)
+        if self._interface.returns == "dict":
+            return dict(zip(self.outputs, results, strict=True))
+        return results[0] if self._interface.returns == "array" else results
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {kind}" for name, kind in side.items())
+            for side in (self.inputs, self.outputs)
+        )
+        return f"<export ({inputs}) -> ({outputs})>"
+
+    def _types(self, names: Sequence[Any], avals: Sequence[Any]) -> dict[Any, ArrayType]:
+        def shape(aval: Any) -> tuple[int | None, ...]:
+            return (None, *aval.shape[1:]) if self._interface.tiles else shape_of(aval)
+
+        return {name: ArrayType(shape(x), x.dtype) for name, x in zip(names, avals, strict=True)}
+
+    def _is_batched(self) -> bool:
+        return any(None in kind.shape for kind in self.inputs.values())
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = list(self.inputs)
+        if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
+            args, kwargs = (), args[0]
+        named = named_leaves(dict(kwargs))
+        if len(args) > len(names) or set(named) != set(names[len(args) :]):
+            raise ValueError(
+                f"The export takes the inputs {names}, but got {len(args)} by position and "
+                f"{list(named)} by name."
+            )
+        return dict(zip(names, args, strict=False)) | named
+
+    def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(map(np.array, self._compiled(*self._weights, *arrays)))
+
+    def _run_batch(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        sizes = dict(zip(self.inputs, map(len, arrays), strict=True))
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"All inputs must have the same batch size, but they have {sizes}.")
+        count = len(arrays[0])
+        if count == 0:
+            return [_empty(name, kind) for name, kind in self.outputs.items()]
+        if not self._interface.tiles:
+            return self._run(arrays)
+        size = self._arguments[0].shape[0]
+        # The last example is the padding, since zeros may be no valid input.
+        rows = np.arange(count + -count % size).clip(max=count - 1).reshape(-1, size)
+        tiles = [self._run([array[tile] for array in arrays]) for tile in rows]
+        return [np.concatenate(parts)[:count] for parts in zip(*tiles, strict=True)]
+
+
+def named_leaves(nest: Mapping[Any, Any]) -> dict[str, Any]:
+    """Flattens nested dicts. Anything else, even a list, stands for one array.
+
+    >>> named_leaves({"x": [1, 2], "text": {"ids": 3}})
+    {'text/ids': 3, 'x': [1, 2]}
+    """
+    leaves = jax.tree.leaves_with_path(nest, is_leaf=lambda x: not isinstance(x, dict))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def _choose_platform(platforms: Sequence[str]) -> str:
+    if (default := jax.export.default_export_platform()) in platforms:
+        return default
+    if "cpu" in platforms:
+        return "cpu"
+    message = f"The export is for {', '.join(platforms)}, but JAX runs on {default}."
+    raise errors.FailedPreconditionError(None, None, message)
+
+
+def _converted(name: str, value: Any, kind: ArrayType) -> np.ndarray:
+    problem = f"The input {name!r} must be {kind}"
+    try:
+        given = np.asarray(value)
+        if given.dtype.kind == "c" and kind.dtype.kind != "c":
+            raise TypeError("It is complex.")
+        with np.errstate(invalid="ignore"):
+            array = as_array(given, kind.dtype)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{problem}. {error}") from error
+    if not jnp.issubdtype(kind.dtype, jnp.inexact) and not np.array_equal(array, given):
+        raise ValueError(f"{problem}, which cannot hold its {given.dtype} values.")
+    pairs = zip(kind.shape, array.shape, strict=False)
+    if array.ndim != len(kind.shape) or any(wanted not in (None, n) for wanted, n in pairs):
+        raise ValueError(f"{problem}, but has shape {list(array.shape)}.")
+    return array
+
+
+def _empty(name: Any, kind: ArrayType) -> np.ndarray:
+    if None not in kind.shape:
+        raise ValueError(f"The batch is empty, so the output {name!r} has no value.")
+    return np.zeros([size or 0 for size in kind.shape], kind.dtype)
