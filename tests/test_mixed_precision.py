@@ -55,8 +55,10 @@ def test_half_precision_compute_matches_a_plain_loop(make, dtype):
     accumulating = GradientAccumulationOptimizerV2(optax.sgd(0.05, momentum=0.9), WINDOW)
     optimizer = LossScaleOptimizer(accumulating, SCALE)
     repeat(STEPS, lambda x: optimizer.minimize(squared_error(x, model(x))), [], infeed)
+    # A GPU may keep the values inside a fused kernel in float32, and so round at other places.
+    tolerance = 1e-6 if jax.default_backend() == "cpu" else float(jnp.finfo(dtype).eps)
     for got, wanted in zip(weights(), expected, strict=True):
-        assert_allclose(got, wanted, atol=1e-6)
+        assert_allclose(got, wanted, atol=tolerance)
     state = [*trainable_variables(), *optimizer.variables()]
     assert {str(v.dtype) for v in state} == {"float32", "int32"}
 

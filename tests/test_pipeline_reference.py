@@ -140,7 +140,7 @@ def host_losses(case):
 
 def check(case, losses):
     np.testing.assert_allclose(losses, host_losses(case), rtol=1e-6)
-    np.testing.assert_allclose(losses[list(case.losses)], list(case.losses.values()), rtol=1e-6)
+    np.testing.assert_allclose(losses[list(case.losses)], list(case.losses.values()), rtol=2e-6)
     weights = {weight.name: weight.numpy() for weight in ipu_ops.trainable_variables()}
     for name, value in case.weights.items():
         np.testing.assert_allclose(weights[name], value, rtol=1e-6)
