@@ -14,7 +14,7 @@ from support import configure
 import ipu_ops
 from ipu_ops import automatic_sharding, get_variable, ipu_autoshard, ipu_shard, optimizers
 from ipu_ops.program.program import Program
-from ipu_ops.program.sharding import _balanced_cuts
+from ipu_ops.program.sharding import balanced_cuts
 
 
 def shards_of(fn, ipus=4):
@@ -138,7 +138,7 @@ def test_no_other_cuts_make_the_largest_shard_smaller(shards, costs, data):
     def largest(cuts):
         return max(piece.sum() for piece in np.split(np.array(costs), cuts))
 
-    cuts = tuple(_balanced_cuts(costs, points, shards))
+    cuts = tuple(balanced_cuts(costs, points, shards))
     assert cuts in choices
     assert largest(cuts) == min(map(largest, choices))
 
