@@ -7,8 +7,11 @@ from typing import Any, Self
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
 from ipu_estimator.run_config import RunConfig
+from ipu_ops.runtime import hosts
 
 _logger = logging.getLogger("ipu_estimator")
+# Every process has the same news, so one of them reports it.
+_logger.addFilter(lambda record: record.levelno > logging.INFO or hosts.is_chief())
 
 
 class ProgressHook(SessionRunHook):
@@ -16,7 +19,7 @@ class ProgressHook(SessionRunHook):
 
     def __init__(self, config: RunConfig) -> None:
         wanted = config.progress_bar
-        self._is_shown = sys.stderr.isatty() if wanted is None else wanted
+        self._is_shown = hosts.is_chief() and (sys.stderr.isatty() if wanted is None else wanted)
         every = config.log_step_count_steps
         self._timer = Timer(steps=every, seconds=None) if every else None
         self._bar: Any = None

@@ -1,32 +1,45 @@
-"""Agreement between the processes of a `jax.distributed` job.
+"""Agreement between the processes of a `jax.distributed` job, and arrays that span them.
 
 Every process must make the same calls in the same order. With one process they cost nothing.
 """
 
+import functools
 import json
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 T = TypeVar("T")
 
 
+@functools.cache
 def count() -> int:
+    """The number of processes. The first call connects them."""
+    # Gloo allows 30 seconds to connect, but half an hour for each later wait. So connect before
+    # anything, such as a slow input, can hold one process back.
+    if jax.process_count() > 1:
+        _exchange(np.int32(0))
     return jax.process_count()
 
 
 def is_chief() -> bool:
     """Whether this is the one process that writes files."""
-    return jax.process_index() == 0
+    return count() == 1 or jax.process_index() == 0
 
 
 def highest(*numbers: int) -> list[int]:
     """The highest value that any process has for each number."""
     if count() == 1:
         return list(numbers)
-    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
+    return _exchange(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def meet() -> None:
+    """Waits for every process to get here."""
+    highest(0)
 
 
 def from_chief(value: T) -> T:
@@ -35,5 +48,48 @@ def from_chief(value: T) -> T:
         return value
     data: Any = np.frombuffer(json.dumps(value if is_chief() else None).encode(), np.uint8)
     (size,) = highest(len(data))
-    rows = multihost_utils.process_allgather(np.pad(data, (0, size - len(data))))
+    rows = _exchange(np.pad(data, (0, size - len(data))))
     return json.loads(rows[0].tobytes().rstrip(b"\0"))
+
+
+def is_spread(value: Any) -> bool:
+    """Whether a value is an array that is partly on the devices of other processes."""
+    return isinstance(value, jax.Array) and not value.is_fully_addressable
+
+
+def own_part(value: Any) -> Any:
+    """What this process's first device holds of a spread array. It waits for no other process."""
+    return value.addressable_data(0) if is_spread(value) else value
+
+
+def gather(value: Any) -> Any:
+    """Brings the whole of an array to this process."""
+    if is_spread(value) and not value.is_fully_replicated:
+        everywhere = NamedSharding(value.sharding.mesh, PartitionSpec())
+        value = jax.jit(_identity, out_shardings=everywhere)(value)
+    return own_part(value)
+
+
+def put(value: Any, sharding: Sharding) -> jax.Array:
+    """Like `jax.device_put`, but each process supplies only what its own devices hold."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(gather(value), sharding)
+    places = sharding.addressable_devices_indices_map(np.shape(value))
+    held = value.addressable_shards if is_spread(value) else ()
+    if [shard.index for shard in held] == list(places.values()):  # As from stage to stage.
+        parts = [shard.data for shard in held]
+    else:
+        whole = gather(value) if isinstance(value, jax.Array) else np.asarray(value)
+        parts = [whole[index] for index in places.values()]
+    parts = jax.device_put(parts, list(places))
+    return jax.make_array_from_single_device_arrays(np.shape(value), sharding, parts)
+
+
+def _exchange(row: Any) -> np.ndarray:
+    """Stacks each process's row, at once even while a program is being traced."""
+    with jax.core.eval_context():
+        return multihost_utils.process_allgather(row)
+
+
+def _identity(value: Any) -> Any:
+    return value

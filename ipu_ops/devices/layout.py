@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ipu_ops import errors
+from ipu_ops.devices import hosts
 
 DEVICE_AXIS = "ipu_device"
 
@@ -36,7 +37,10 @@ def count_replicas(*, ipus: int, shards: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Replicas spread evenly, in order, over JAX devices."""
+    """Replicas spread evenly, in order, over JAX devices.
+
+    With several processes each has an equal share. A single replica is run by every one of them.
+    """
 
     replicas: int
     devices: tuple[jax.Device, ...]
@@ -45,19 +49,30 @@ class Layout:
     @functools.cache
     def fit(cls, replicas: int, available: Sequence[jax.Device]) -> Self:
         """Uses as many of the available devices as can hold equal numbers of replicas."""
-        used = max(n for n in range(1, len(available) + 1) if replicas % n == 0)
-        return cls(replicas, tuple(available[:used]))
+        groups = _by_process(replicas, available)
+        share, most = replicas // len(groups), min(map(len, groups))
+        used = max(n for n in range(1, most + 1) if share % n == 0)
+        return cls(replicas, tuple(device for group in groups for device in group[:used]))
 
     @classmethod
     def spread(
         cls, replicas: int, shards: Sequence[int], available: Sequence[jax.Device]
     ) -> dict[int, Self]:
-        """Gives each of a pipeline's shards devices of its own, or none if there are too few."""
+        """Gives each of a pipeline's shards devices of its own, or none if there are too few.
+
+        All the shards of one replica are in one process.
+        """
         count = len(shards)
-        if not 1 < count <= len(available):
+        if count < 2 or not available:
             return {}
-        usable = tuple(available[: len(available) // count * count])
-        return {shard: cls.fit(replicas, usable[i::count]) for i, shard in enumerate(shards)}
+        groups = _by_process(replicas, available)
+        each = min(map(len, groups)) // count
+        usable = tuple(device for group in groups for device in group[: each * count])
+        return {s: cls.fit(replicas, usable[i::count]) for i, s in enumerate(shards) if usable}
+
+    @functools.cached_property
+    def spans_hosts(self) -> bool:
+        return len({device.process_index for device in self.devices}) > 1
 
     @property
     def fold(self) -> int:
@@ -84,3 +99,22 @@ class Layout:
         if len(self.devices) == 1:
             return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, self.partition(replica_axis))
+
+
+def _by_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
+    """The devices of each process that takes a share of the replicas."""
+    processes = hosts.count()
+    groups = [[d for d in available if d.process_index == i] for i in range(processes)]
+    if not all(groups):
+        raise ValueError(
+            f"`jax_devices` has no device of process {groups.index([])}. Give every process the "
+            "same list, with devices of them all, or an int for the first few of each."
+        )
+    if replicas == 1:
+        return [groups[jax.process_index()]]
+    if replicas % processes:
+        raise ValueError(
+            f"{replicas} replicas cannot be shared equally among {processes} processes. Use a "
+            f"multiple of {processes} replicas, or a number of processes that divides {replicas}."
+        )
+    return groups

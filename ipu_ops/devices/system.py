@@ -5,6 +5,7 @@ import re
 
 import jax
 
+from ipu_ops.devices import hosts
 from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, lookup, require_config
 from ipu_ops.devices.options import DEFAULTS, UNSUPPORTED
 
@@ -58,7 +59,9 @@ def ipu_count(ordinal: int) -> int:
 def jax_devices() -> tuple[jax.Device, ...]:
     """The JAX devices that the active configuration lets programs use."""
     chosen = active_config().jax_devices
-    return tuple(chosen if isinstance(chosen, list) else jax.devices()[:chosen])
+    if isinstance(chosen, list):
+        return tuple(chosen)
+    return tuple(d for process in range(hosts.count()) for d in jax.local_devices(process)[:chosen])
 
 
 def parse_device(name: str) -> int | None:
@@ -80,9 +83,10 @@ def _check_applicable(config: IPUConfig) -> None:
     """Checks what no single assignment can: options against each other and against the machine."""
     ipu_counts(config)
     check_reports(config)
-    if isinstance(config.jax_devices, int) and config.jax_devices > jax.device_count():
+    wanted = config.jax_devices
+    if isinstance(wanted, int) and wanted > jax.local_device_count():
         raise ValueError(
-            f"jax_devices={config.jax_devices}, but JAX has only {jax.device_count()} device(s). "
+            f"jax_devices={wanted}, but JAX has only {jax.local_device_count()} device(s). "
             "Lower it or leave it None: any number of IPUs can share one device. On a CPU, "
             "the environment variable JAX_NUM_CPU_DEVICES makes more."
         )

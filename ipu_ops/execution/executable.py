@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.plan import Plan
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
@@ -77,9 +78,17 @@ class Executable:
             self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
         self.plan = Plan(graph.body, self._target, graph.writes, owned=holders)
 
+    def compile(self) -> None:
+        for kernel in self.plan.kernels():
+            _ = kernel.executable
+
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
         """Runs the graph on the cells that it reads, stores those it writes, and gives the rest."""
         graph, target = self._graph, self._target
+        if target.layout.spans_hosts:
+            self.compile()
+            hosts.meet()  # A kernel's first collective waits only 30 seconds for the others.
+            run = run.in_step()
         load = functools.partial(_load, run)
         inputs = [*map(load, graph.reads, cells, graph.body.invars, self._homes), *args]
         outvars = graph.body.outvars
@@ -102,7 +111,7 @@ def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target) -> Any:
     if isinstance(value, jax.Array):
         value = home.put(value, var)
     else:  # The device may adopt the memory that it is given, and later write to it.
-        value = jax.device_put(np.array(value), home.layout.sharding(axis))
+        value = hosts.put(np.array(value), home.layout.sharding(axis))
     if is_same_form and value is not stored.array and run.is_alone():
         run.commit(cell, stored._replace(array=value))
     return value

@@ -105,7 +105,7 @@ class Kernel:
             if needed > supply.elements:
                 run.feeds[feed].require(supply.elements, needed=needed, consumed=0)
 
-    def _pad(self, supply: Supply, capacity: int) -> list[np.ndarray]:
+    def _pad(self, supply: Supply, capacity: int) -> list[Any]:
         """Shapes leaves as `[capacity, replicas, ...]`. The rows that are added are never used."""
         replicas = self._layout.replicas
         steps = supply.elements // replicas
@@ -115,7 +115,7 @@ class Kernel:
             if steps < capacity:
                 rows, used = np.zeros((capacity, *rows.shape[1:]), rows.dtype), rows
                 rows[:steps] = used
-            buffers.append(rows)
+            buffers.append(self._target.split(rows, 1))
         return buffers
 
     @functools.cached_property
@@ -137,8 +137,11 @@ class Kernel:
             return replicas.over_fold(on_replica, input_axes, (output_axes, None, None))(*inputs)
 
         axes = (*input_axes, 1), (output_axes, None, 1)
+        outfeed_axis = None if layout.spans_hosts else 1  # Every process gets every replica's.
         in_shardings, out_shardings = jax.tree.map(
-            layout.sharding, axes, is_leaf=lambda axis: axis is None
+            layout.sharding,
+            (axes[0], (output_axes, None, outfeed_axis)),
+            is_leaf=lambda axis: axis is None,
         )
         jitted = jax.jit(
             replicas.over_devices(on_device, *axes),

@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
+
+from ipu_ops.devices import hosts
 
 STATE_LOCK = threading.RLock()
 """Held from the donation of a cell's buffer until its new value is stored, and to read one."""
@@ -26,8 +28,9 @@ class Stored(NamedTuple):
 
     @property
     def first(self) -> Any:
-        """Replica 0's value."""
-        return self.array[0] if self.per_replica else self.array
+        """Replica 0's value. If another process has it, every process must ask."""
+        array = hosts.gather(self.array)
+        return array[0] if self.per_replica else array
 
 
 class Source(Protocol):
@@ -52,6 +55,24 @@ class Sink(Protocol):
         """Takes entries as leaves of shape `[entries, replicas, ...]`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _InStep:
+    """A feed whose answers do not depend on how far this process has read ahead."""
+
+    feed: Any
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        found, leaves = self.feed.peek(count, at_least)
+        found = count - hosts.highest(count - found)[0]
+        return found, [leaf[:found] for leaf in leaves]
+
+    def stalled(self, offset: int) -> bool:
+        return any(hosts.highest(self.feed.stalled(offset)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.feed, name)
+
+
 @dataclasses.dataclass
 class Run:
     """One call of a program.
@@ -68,6 +89,10 @@ class Run:
     postponed: list[Callable[[], Any]] | None = None
 
     _in_flight: ClassVar[int] = 0
+
+    def in_step(self) -> Self:
+        """The same run, in which all processes cut their infeeds into the same chunks."""
+        return dataclasses.replace(self, feeds={i: _InStep(f) for i, f in self.feeds.items()})
 
     def later(self, fn: Callable[..., Any], *args: Any) -> None:
         """Calls something that waits for the device, now or in `finish`."""

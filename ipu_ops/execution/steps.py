@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from ipu_ops.devices import hosts
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel, Supply
 from ipu_ops.execution.run import Run
@@ -126,7 +127,7 @@ class Loop:
         operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
         stop, constants, carry = form.split(operands)
         index, stop = 0, int(stop)
-        while index < stop and (not form.conditional or np.any(np.asarray(carry[0]))):
+        while index < stop and (not form.conditional or np.asarray(hosts.gather(carry[0])).any()):
             supplies, count = self._gather(run, index, stop)
             if not count and form.drain:
                 break

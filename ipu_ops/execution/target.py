@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.placement import Placement
@@ -35,11 +36,15 @@ class Target:
         return dataclasses.replace(self, layout=layout, placement=None if whole else self.placement)
 
     def put(self, value: Any, atom: Atom) -> Any:
-        """Brings a value to these devices. One on the host can go with the kernel's call."""
-        sharding = self.layout.sharding(self.axis(atom))
-        if isinstance(value, jax.Array) and value.sharding != sharding:
-            return jax.device_put(value, sharding)
-        return value
+        """Brings a value to these devices, in the form that a variable holds it."""
+        return self.split(value, self.axis(atom))
+
+    def split(self, value: Any, replica_axis: int | None) -> Any:
+        """Gives each device its rows. In one process, host data can go with the kernel's call."""
+        sharding = self.layout.sharding(replica_axis)
+        if isinstance(value, jax.Array):
+            return value if value.sharding == sharding else hosts.put(value, sharding)
+        return hosts.put(value, sharding) if self.layout.spans_hosts else value
 
     def axis(self, atom: Atom) -> int | None:
         return 0 if atom in self.variation else None

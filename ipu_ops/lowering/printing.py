@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from ipu_ops.devices import hosts
 from ipu_ops.lowering.replicas import Replicas
 
 
@@ -24,10 +25,10 @@ def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, **st
     takes the result of the one before, and the last is an output of the kernel, so XLA can neither
     reorder nor drop them.
     """
-    count = replicas.count
+    count, is_chief = replicas.count, hosts.is_chief()
 
     def callback(printed: Any, values: Any, flags: Any) -> Any:
-        for replica in np.flatnonzero(flags).tolist():
+        for replica in np.flatnonzero(flags).tolist() if is_chief else ():
             show(np.asarray(values)[replica], replica=replica if count > 1 else None, **style)
         return np.asarray(printed) + np.int32(1)
 
@@ -43,9 +44,10 @@ def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, **st
 def print_unordered(replicas: Replicas, value: Any, active: Any, **style: Any) -> list[Any]:
     """Prints from inside JAX's own control flow, through which no token can be threaded."""
     count = replicas.count
+    is_echo = count == 1 and not hosts.is_chief()  # Every process runs a single replica.
 
     def callback(value: Any, active: Any, replica: Any) -> None:
-        if active:
+        if active and not is_echo:
             show(value, replica=int(replica) if count > 1 else None, **style)
 
     jax.debug.callback(callback, value, active, replicas.index())

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
 from ipu_ops.program.values import to_host
@@ -55,9 +56,13 @@ class Cell:
             return jnp.asarray(self.to_numpy())
 
     def to_numpy(self) -> np.ndarray:
-        """A copy of replica 0's value, which belongs to no device or mesh."""
+        """A copy of replica 0's value, which belongs to no device or mesh.
+
+        With several processes it is this one's first replica, so that one alone may ask.
+        """
         with STATE_LOCK:
-            return np.asarray(to_host(self.stored))
+            stored = self.stored
+            return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
 
     def write(self, value: Any) -> None:
         """Replaces the value with one of the same type. On the host, for every replica."""

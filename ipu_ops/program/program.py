@@ -6,10 +6,12 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from ipu_ops import errors
-from ipu_ops.devices import ipu_count, jax_devices
+from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.export.portable import Closure
+from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.placement import Placement
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Frame, Tracing, on_host
@@ -63,8 +65,11 @@ class Program(Generic[T]):
         self._cells = list(tracing.cells)
         known = current_store().variables
         self._made = [known[name]._cell for name in namespace.declared if name in known]
-        self._constants = jax.device_put(list(traced.captures.values()), self.layout.sharding(None))
+        self._constants = [
+            hosts.put(c, self.layout.sharding(None)) for c in traced.captures.values()
+        ]
         self._executables: dict[frozenset[int], Executable] = {}
+        self._saved_in = ""
         self._connect()
 
     def reads(self, variable: Variable) -> bool:
@@ -86,17 +91,26 @@ class Program(Generic[T]):
             (self._cells[i], i in self._graph.writes) for i in used if self._cells[i] not in own
         ]
 
+    def closure(self) -> Closure:
+        """What computes replica 0's results from the arguments, with the cells as they are now."""
+        body, cells = self._graph.body, [self._cells[index] for index in self._graph.reads]
+        held = [(cell.label, cell.to_numpy()) for cell in cells]
+        held += [("a constant", value) for value in self._constants]
+        return Closure(body.replace(outvars=body.outvars[len(self._graph.writes) :]), held)
+
     def compile(self) -> None:
         """Compiles now what a run would compile on its way."""
         with on_host():
             cells = [self._cells[index].stored for index in self._graph.reads]
-            for kernel in self._executable(cells).plan.kernels():
-                _ = kernel.executable
+            self._executable(cells).compile()
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)
         with on_host(), Run.counted():
+            if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
+                save_program(folder, self.closure(), self.layout.replicas)
+                self._saved_in = folder
             with STATE_LOCK:
                 for cell in self._made:
                     cell.initialize()  # It may start from a variable that this run changes.

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.program.store import VariableStore
-from ipu_ops.program.variables import restore_variable
+from ipu_ops.program.variables import Variable, restore_variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,15 +20,25 @@ class StoreState:
 
 
 def copy_state(store: VariableStore) -> StoreState:
-    """Copies a store's values to the host, with those that were loaded but not yet claimed."""
+    """Copies a store's values to the host, with those that were loaded but not yet claimed.
+
+    It gathers every replica's, so all processes must call it together.
+    """
 
     def on_host(stored: Stored) -> Stored:
-        return stored._replace(array=np.array(stored.array))
+        return stored._replace(array=np.array(hosts.gather(stored.array)))
 
     with STATE_LOCK:
         values = {name: variable._cell.stored for name, variable in store.variables.items()}
         copies = {name: on_host(stored) for name, stored in (store._waiting | values).items()}
         return StoreState(copies, on_host(store._draws.stored))
+
+
+def copy_variable(variable: Variable) -> Stored:
+    """Copies one variable to the host, with every replica's value if those differ."""
+    alone = VariableStore()
+    alone.variables[variable.name] = variable
+    return copy_state(alone).variables[variable.name]
 
 
 def load_state(store: VariableStore, state: StoreState) -> None:

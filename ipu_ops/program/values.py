@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
 
 _NUMBERS = (int, float, complex, np.generic)
@@ -55,7 +56,7 @@ def to_host(result: Stored) -> Any:
     """Copies replica 0's value, since a later run may donate the original."""
     if is_key(result.array):
         return jnp.copy(result.first)
-    array = np.asarray(result.array)
+    array = np.asarray(hosts.gather(result.array))
     return np.array(array[0] if result.per_replica else array).view(HostArray)
 
 

@@ -1,0 +1,79 @@
+"""One process of a job: it joins the others, and then runs the user's script."""
+
+import functools
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+from jaxlib import _jax
+
+# A thread outside Python sends the heartbeats, so a worker that is only slow never misses one.
+_HEARTBEAT_SECONDS = 20
+_SHUTDOWN_SECONDS = 1800  # As long as a collective waits. The chief may have more to do at the end.
+
+
+def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> None:
+    """Connects to the job. It starts no backend, so the script can still configure JAX.
+
+    Args:
+        lifeline: If a launcher on this machine started the job, a pipe that closes when it ends.
+    """
+    if lifeline is not None:
+        threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
+    if coordinator.startswith(("127.", "localhost:")):
+        # Gloo would listen on the address of the machine's name, and JAX has no setting for it.
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+        _jax.make_gloo_tcp_collectives = gloo
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        local_device_ids=None if lifeline is None else [index],  # A GPU each, if there are GPUs.
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
+    )
+    # A script that joins a job by itself would otherwise be refused for joining twice.
+    jax.distributed.initialize = lambda *_, **__: None
+
+
+def run(argv: Sequence[str]) -> None:
+    """Runs a script as `python` would, but ends the process at once if it fails."""
+    sys.argv = list(argv)
+    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+            _abandon(1)
+        if request.code:
+            _abandon(request.code)
+    except KeyboardInterrupt:
+        _abandon(128 + signal.SIGINT)
+    except BaseException:
+        traceback.print_exc()
+        _abandon(1)
+
+
+def _abandon(status: int) -> NoReturn:
+    """Skips JAX's exit handler, which would wait for workers that are waiting for this one."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _end_with(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os._exit(1)
