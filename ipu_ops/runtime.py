@@ -26,11 +26,11 @@ from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
 from ipu_ops.program.sharding import balanced_cuts
-from ipu_ops.program.state import StoreState, copy_state, load_state
+from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import code_of, current_store, naming
 from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
-from ipu_ops.program.variables import declare
+from ipu_ops.program.variables import declare, restore_variable
 
 __all__ = [
     "CompilesItself",
@@ -57,6 +57,7 @@ __all__ = [
     "balanced_cuts",
     "code_of",
     "copy_state",
+    "copy_variable",
     "current_frame",
     "current_store",
     "declare",
@@ -80,6 +81,7 @@ __all__ = [
     "positional",
     "read_arrays",
     "require_frame",
+    "restore_variable",
     "run_loop",
     "started_infeed",
     "trace_loop",

@@ -1,61 +1,68 @@
 """The data of one call of `train`, `evaluate` or `predict`."""
 
 import secrets
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ipu_estimator.run_config import RunConfig
-from ipu_ops import Dataset, IPUInfeedQueue
-from ipu_ops.runtime import ElementSpec, Prefetcher, hosts
+import jax
 
-_SKIP_AT_ONCE = 16
+from ipu_estimator.run_config import RunConfig
+from ipu_ops import IPUInfeedQueue
+from ipu_ops.runtime import ElementSpec, PassKey, Prefetcher, StateError, fingerprint, hosts
+
+_CHANGES = {
+    "element": "its elements were {old} and are now {new}",
+    "length": "its length was {old} and is now {new}",
+    "content": "its arrays, or the arguments of a stage such as `shuffle`, are different",
+}
 
 
 class Input:
-    """Reads what an `input_fn` returns.
+    """Reads what an `input_fn` returns, and knows how to come back to a place in it.
 
-    A user's queue goes on from where it stands, and is left running. If it has been used up, it
-    starts again.
+    Unless it is given a place, a user's queue goes on from where it stands, or starts again if it
+    has been used up. It is left running.
 
     Attributes:
         element: The form of a full batch.
-        entropy: Fixes the order of unseeded shuffles.
     """
 
     reader: Prefetcher
     element: ElementSpec
-    entropy: int
 
     def __init__(self, make_source: Callable[[], Any], config: RunConfig) -> None:
         self._make_source, self._config = make_source, config
         self._own_reader: Prefetcher | None = None
+        self._fingerprint: dict[str, Any] | None = None
+        self._has_warned = False
         if (depth := config.ipu_run_config.prefetch_depth) is not None:
             IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
 
     def open(self, place: dict[str, Any] | None = None) -> None:
         """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
         self.close()
-        entropy = place["entropy"] if place else self._config.tf_random_seed
-        position = place["position"] if place else 0
-        self.entropy = (
-            hosts.from_chief(secrets.randbits(63)) if entropy is None else entropy % 2**63
-        )
+        seed = place["entropy"] if place else self._config.tf_random_seed
+        entropy = hosts.from_chief(secrets.randbits(63)) if seed is None else seed % 2**63
         source = self._make_source()
         if isinstance(source, IPUInfeedQueue):
-            self._open_queue(source, position)
-            return
-        self.reader = self._own_reader = Prefetcher(source, entropy=self.entropy)
-        self.element = self.reader.spec  # The batch at `position` may be short, or missing.
-        if position and isinstance(source, Dataset):
-            self.close()
-            self.reader = Prefetcher(source, entropy=self.entropy, position=position)
-            self._own_reader = self.reader
+            self._open_queue(source, entropy, is_resuming=bool(place))
         else:
-            self._skip_to(position)
+            self.reader = self._own_reader = Prefetcher(source, entropy=entropy)
+        if place:
+            self.reader.reorder(PassKey((entropy,), (place.get("pass", 0),)))
+        self.element, self._fingerprint = self.reader.spec, None
+        if place:
+            self._resume(place)
 
     def place(self) -> dict[str, Any]:
         """Where training stands in the data, as JSON values that `open` can return to."""
-        return {"entropy": self.entropy, "position": self.reader.position}
+        ((entropy,), (number,)), state = self.reader.key, self.reader.state
+        place = {"entropy": entropy, "pass": number, "position": self.reader.position}
+        if state and "problem" in state:
+            self._warn_of_replay(state["problem"])
+            state = None
+        return {**place, "state": state, "fingerprint": self._identify()}
 
     def stop_waiting(self) -> None:
         """Lets a source that is quiet for a second count as ended. Safe in a signal handler."""
@@ -71,20 +78,69 @@ class Input:
         if self._own_reader:
             self._own_reader.close()
 
-    def _open_queue(self, queue: IPUInfeedQueue, position: int) -> None:
+    def _open_queue(self, queue: IPUInfeedQueue, entropy: int, *, is_resuming: bool) -> None:
         replicas = self._config.ipu_run_config.num_replicas
-        self.reader = queue._reader(replicas, entropy=self.entropy, position=position)
-        if not position and self.reader.position and self.reader.spec_at(0) is None:
+        reader = queue._reader(replicas, entropy=entropy)
+        if not is_resuming and reader.position and reader.spec_at(0) is None:
             _ = queue.initializer
-            self.reader = queue._reader(replicas)
-        self.element = self.reader.spec
+            reader = queue._reader(replicas)
+        # Its `initializer` chose an order that neither the seed nor the other processes know of.
+        if (
+            not is_resuming
+            and not reader.position
+            and (hosts.count() > 1 or not reader.has_started)
+        ):
+            reader.reorder(reader.key._replace(entropy=(entropy,)))
+        self.reader = reader
 
-    def _skip_to(self, position: int) -> None:
-        """Reads on, since an iterator cannot be opened a second time."""
-        reader = self.reader
-        while reader.position < position and (element := reader.spec_at(0)):
-            count, _ = reader.peek(min(position - reader.position, _SKIP_AT_ONCE), element)
-            reader.advance(count)
+    def _identify(self) -> dict[str, Any]:
+        if self._fingerprint is None:
+            self._fingerprint = {
+                "element": _describe(self.element),
+                **fingerprint(self.reader.source),
+            }
+        return self._fingerprint
+
+    def _resume(self, place: dict[str, Any]) -> None:
+        change = hosts.from_chief(_change(place.get("fingerprint", {}), self._identify()))
+        if change is None:
+            try:
+                self.reader.seek(place["position"], place.get("state"))
+                return
+            except StateError as error:
+                change = f"its iterator refuses the saved state with {error}"
+        warnings.warn(
+            f"The input has changed since the checkpoint: {change}. So it starts over, and "
+            "training goes on from the saved weights and step.",
+            stacklevel=6,
+        )
+        self.reader.seek(0)
+
+    def _warn_of_replay(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The state of the input's iterator cannot be saved ({problem}), so resuming will "
+                "read it again from the start. Make `get_state` return bytes or JSON values.",
+                stacklevel=2,
+            )
+
+
+def _describe(element: ElementSpec) -> str:
+    """Like `str`, but never the `repr` of a user's class, which may hold an address."""
+    leaves = jax.tree.leaves_with_path(element.tree.unflatten(element.leaves))
+    parts = (f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves)
+    return ", ".join(part.strip() for part in parts)
+
+
+def _change(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
+    """Says how two fingerprints differ, in what both of them know."""
+    for name, message in _CHANGES.items():
+        old, new = saved.get(name), found[name]
+        if None not in (old, new) and old != new:
+            old, new = ("infinite" if value == -1 else value for value in (old, new))
+            return message.format(old=old, new=new)
+    return None
 
 
 def examples_in(spec: ElementSpec) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_ops.feeds import batching, plans, shuffling, sources, streams
+from ipu_ops.feeds import batching, plans, seeking, shuffling, sources, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import Nest, Usually, as_dtype, call, flatten
 from ipu_ops.feeds.plans import UNKNOWN, Plan
@@ -101,16 +101,8 @@ class Dataset:
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Reads the dataset `count` times, or for ever if `None` or -1. An empty one just ends."""
-        plan = self._plan
         times = None if count is None or count == -1 else _integer("count", count, minimum=0)
-        is_fixed = plan.in_memory and not plan.pass_counters
-
-        def open(key: Key) -> Stream:
-            return streams.repeat(lambda n: plan.open(key.in_epoch(n)), times, is_fixed=is_fixed)
-
-        if 0 in (times, plan.length):
-            return Dataset(plan.but(open=open, length=0))
-        return Dataset(plan.but(open=open, length=plan.length * times if times else math.inf))
+        return Dataset(plans.repeated(self._plan, times).noting("repeat", times))
 
     def shuffle(
         self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True
@@ -127,12 +119,17 @@ class Dataset:
         seed = None if seed is None else _integer("seed", seed)
         reshuffle = reshuffle_each_iteration in (True, None)
 
+        def make_rng(key: Key) -> np.random.Generator:
+            return key.generator(seed, reshuffle)
+
         def open(key: Key) -> Stream:
-            rng = key.generator(seed, reshuffle)
+            rng = make_rng(key)
             return plans.pipe(plan.open(key.salted(0)), lambda b: shuffling.shuffle(b, size, rng))
 
         counters = plan.pass_counters | ({itertools.count()} if reshuffle else set())
-        return Dataset(plan.but(open=open, pass_counters=counters))
+        seek = plan.seek_by(seeking.shuffle, plan.length, size, make_rng)
+        shuffled = plan.but(open=open, seek=seek, pass_counters=counters)
+        return Dataset(shuffled.noting("shuffle", size, seed, reshuffle))
 
     def batch(
         self,
@@ -143,7 +140,7 @@ class Dataset:
     ) -> "Dataset":
         """Stacks consecutive elements. The last batch may be short, unless `drop_remainder`."""
         size = _integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.then(lambda blocks: batching.batch(blocks, size, drop_remainder))
+        plan = self._plan.each(size, lambda blocks: batching.batch(blocks, size, drop_remainder))
         return _batched(plan, size, drop_remainder)
 
     def padded_batch(
@@ -166,8 +163,9 @@ class Dataset:
             drop_remainder: Whether to leave out a short last batch.
         """
         size = _integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.then(
-            lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values)
+        plan = self._plan.each(
+            size,
+            lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values),
         ).described(lambda signature: batching.padded_signature(signature, padded_shapes))
         return _batched(plan, size, drop_remainder)
 
@@ -238,7 +236,9 @@ class Dataset:
         if count == -1:
             return self
         length = plans.shortest([self._plan.length, count])
-        return Dataset(self._plan.then(lambda blocks: streams.take(blocks, count), length=length))
+        seek = self._plan.seek_by(seeking.take, count)
+        plan = self._plan.then(lambda blocks: streams.take(blocks, count), length=length, seek=seek)
+        return Dataset(plan.noting("take", count))
 
     def skip(self, count: int) -> "Dataset":
         """Leaves out the first `count` elements, or all if -1."""
@@ -246,7 +246,9 @@ class Dataset:
         if count == -1:
             return self.take(0)
         length = 0 if self._plan.length <= count else self._plan.length - count
-        return Dataset(self._plan.then(lambda blocks: streams.skip(blocks, count), length=length))
+        seek = self._plan.seek_by(seeking.stride, count, 1)
+        plan = self._plan.then(lambda blocks: streams.skip(blocks, count), length=length, seek=seek)
+        return Dataset(plan.noting("skip", count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Keeps the elements `[index::num_shards]`."""
@@ -254,7 +256,9 @@ class Dataset:
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
         length = plans.divide(self._plan.length - start, step, round_up=True)
-        return Dataset(self._plan.then(lambda b: streams.shard(b, step, start), length=length))
+        seek = self._plan.seek_by(seeking.stride, start, step)
+        plan = self._plan.then(lambda b: streams.shard(b, step, start), length=length, seek=seek)
+        return Dataset(plan.noting("shard", step, start))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """Reads this dataset, then another of the same structure and dtypes."""
@@ -268,7 +272,7 @@ class Dataset:
 
     def cache(self, filename: object = "") -> "Dataset":
         """Keeps the first complete pass in memory, and reads it thereafter. No file is written."""
-        return Dataset(self._plan.then(streams.Cache().read))
+        return Dataset(plans.cached(self._plan))
 
     def prefetch(self, buffer_size: int | None) -> "Dataset":
         """Has no effect, since an infeed always reads ahead in the background."""
@@ -298,7 +302,7 @@ class Dataset:
 
     def as_numpy_iterator(self) -> Iterator[Nest]:
         """Starts a new pass on the host. The arrays are copies that the caller may change."""
-        return _elements(self._plan.start())
+        return _elements(self._plan.open(self._plan.new_pass()))
 
     def __iter__(self) -> Iterator[Nest]:
         """`as_numpy_iterator()`, except that in an `IPUStrategy`'s scope it makes an infeed."""
@@ -341,7 +345,8 @@ def _elements(blocks: Stream) -> Iterator[Nest]:
 def _batched(plan: Plan, size: int, drop_remainder: bool) -> Dataset:
     dimension = size if drop_remainder else Usually(size)
     plan = plan.described(lambda signature: signature.reshape(lambda shape: (dimension, *shape)))
-    return Dataset(plan.but(length=plans.divide(plan.length, size, round_up=not drop_remainder)))
+    length = plans.divide(plan.length, size, round_up=not drop_remainder)
+    return Dataset(plan.but(length=length).noting("batch", size))
 
 
 def _plan_of(dataset: object, name: str) -> Plan:

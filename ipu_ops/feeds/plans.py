@@ -11,9 +11,10 @@ from typing import Any
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
-from ipu_ops.feeds import streams
+from ipu_ops.feeds import seeking, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import ArraySpec, Dimension, Nest, Signature, Usually, nominal_size
+from ipu_ops.feeds.seeking import Seek, Wanted
 from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.streams import Stream
 
@@ -35,6 +36,9 @@ class Plan:
         infer: Finds the signature, by running the user's code if need be.
         in_memory: Whether reading runs none of the user's code, and so never blocks.
         pass_counters: One for each stage that reshuffles, shared by all that is built on it.
+        seek: Makes part of a pass without the rest. Only a plan of known length can have one.
+        holds_order: Whether a cache in it keeps the order that its first pass happened to have.
+        recipe: A nest of the arrays and the arguments that it was made from.
     """
 
     open: Callable[[Key], Stream]
@@ -43,20 +47,39 @@ class Plan:
     infer: Callable[[], Signature]
     in_memory: bool = False
     pass_counters: frozenset[Iterator[int]] = frozenset()
+    seek: Seek | None = None
+    holds_order: bool = False
+    recipe: tuple[Any, ...] = ()
 
-    def start(self, entropy: int | None = None) -> Stream:
-        """Opens a new pass, or else pass 0 under the given entropy."""
-        if entropy is not None:
-            return self.open(Key((entropy,), (0,)))
-        number = max(map(next, self.pass_counters), default=0)
-        return self.open(Key((secrets.randbits(64),), (number,)))
+    def new_pass(self) -> Key:
+        return Key((secrets.randbits(63),), (max(map(next, self.pass_counters), default=0),))
+
+    def read(self, key: Key, wanted: Wanted) -> Stream:
+        """Makes the stream of some elements of a pass, by replaying it if there is no other way."""
+        wanted = wanted.within(0, self.length) if self.seek else wanted
+        if not wanted.start:
+            return self.open(key)
+        return self.seek(key, wanted) if self.seek else seeking.select(self.open(key), wanted)
+
+    def seek_by(self, stage: Callable[..., Stream], *args: Any) -> Seek | None:
+        """The `seek` of a next stage, given its function from `seeking`."""
+        return self.seek and functools.partial(stage, self.read, *args)
+
+    def noting(self, *arguments: Any) -> "Plan":
+        return self.but(recipe=(*self.recipe, *arguments))
 
     def but(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, **changes)
 
     def then(self, transform: Callable[[Stream], Iterable[Block]], **changes: Any) -> "Plan":
         """Adds a stage."""
-        return self.but(open=lambda key: pipe(self.open(key), transform), **changes)
+        return self.but(open=lambda key: pipe(self.open(key), transform), seek=None).but(**changes)
+
+    def each(
+        self, size: int, transform: Callable[[Stream], Iterable[Block]], **changes: Any
+    ) -> "Plan":
+        """Adds a stage that makes one element out of every `size`."""
+        return self.then(transform, seek=self.seek_by(seeking.each, transform, size), **changes)
 
     def described(self, change: Callable[[Signature], Signature]) -> "Plan":
         declared = self.declared and change(self.declared)
@@ -93,12 +116,41 @@ def divide(length: Length, divisor: int, *, round_up: bool) -> Length:
 
 
 def mapped(plan: Plan, fn: Callable[..., Nest]) -> Plan:
-    return plan.then(
+    return plan.each(
+        1,
         lambda blocks: (streams.apply(fn, element) for element in streams.elements(blocks)),
         declared=None,
         infer=functools.cache(lambda: streams.apply(fn, plan.sample()).signature),
         in_memory=False,
     )
+
+
+def repeated(plan: Plan, times: int | None) -> Plan:
+    is_fixed = plan.in_memory and not plan.pass_counters
+
+    def epochs_from(key: Key, first: int = 0) -> Stream:
+        count = times and times - first
+        return streams.repeat(
+            lambda n: plan.open(key.in_epoch(first + n)), count, is_fixed=is_fixed
+        )
+
+    if 0 in (times, plan.length):
+        return plan.but(open=epochs_from, length=0)
+    seek = plan.seek_by(seeking.repeat, plan.length, epochs_from, times, plan.holds_order)
+    return plan.but(open=epochs_from, seek=seek, length=plan.length * times if times else math.inf)
+
+
+def cached(plan: Plan) -> Plan:
+    cache = streams.Cache()
+    whole = plan.then(cache.read, holds_order=bool(plan.pass_counters))
+
+    def seek(key: Key, wanted: Wanted) -> Stream:
+        # If the order of the input changes, this pass is the one that the cache must keep.
+        if cache.is_full or whole.holds_order:
+            return seeking.select(whole.open(key), wanted)
+        return plan.read(key, wanted)
+
+    return whole.but(seek=plan.seek and seek)
 
 
 def interleaved(plan: Plan, expand: Callable[[Nest], Plan], cycle: int, block: int) -> Plan:
@@ -111,7 +163,7 @@ def interleaved(plan: Plan, expand: Callable[[Nest], Plan], cycle: int, block: i
             yield from streams.interleave(inner, cycle, block)
 
     infer = functools.cache(lambda: expand(plan.sample()).infer())
-    return Plan(open, UNKNOWN, None, infer, pass_counters=plan.pass_counters)
+    return Plan(open, UNKNOWN, None, infer, pass_counters=plan.pass_counters, recipe=plan.recipe)
 
 
 def zipped(tree: PyTreeDef, plans: Sequence[Plan]) -> Plan:
@@ -122,7 +174,8 @@ def zipped(tree: PyTreeDef, plans: Sequence[Plan]) -> Plan:
         leaves = tuple(leaf for part in parts for leaf in part.leaves)
         return Signature(streams.graft(tree, [part.tree for part in parts]), leaves)
 
-    return _combined(plans, open, shortest([plan.length for plan in plans]), describe)
+    seek = functools.partial(seeking.zipped, tree, [plan.read for plan in plans])
+    return _combined(plans, open, seek, shortest([plan.length for plan in plans]), describe)
 
 
 def concatenated(first: Plan, second: Plan) -> Plan:
@@ -132,16 +185,20 @@ def concatenated(first: Plan, second: Plan) -> Plan:
 
     lengths = first.length, second.length
     length = math.inf if math.inf in lengths else sum(lengths)
-    return _combined([first, second], open, length, lambda parts: _either(*parts))
+    seek = functools.partial(seeking.concatenated, first.read, first.length, second.read)
+    return _combined([first, second], open, seek, length, lambda parts: _either(*parts))
 
 
 def _combined(
     plans: Sequence[Plan],
     open: Callable[[Key], Stream],
+    seek: Seek,
     length: Length,
     describe: Callable[[Sequence[Signature]], Signature],
 ) -> Plan:
     known = [plan.declared for plan in plans if plan.declared]
+    # Two inputs may share a cache, whose order is then that of whichever fills it first.
+    holders = sum(plan.holds_order for plan in plans)
     return Plan(
         open,
         length,
@@ -149,6 +206,9 @@ def _combined(
         infer=lambda: describe([plan.infer() for plan in plans]),
         in_memory=all(plan.in_memory for plan in plans),
         pass_counters=frozenset().union(*(plan.pass_counters for plan in plans)),
+        seek=seek if holders < 2 and all(plan.seek for plan in plans) else None,
+        holds_order=holders > 0,
+        recipe=tuple(plan.recipe for plan in plans),
     )
 
 

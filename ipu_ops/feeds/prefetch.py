@@ -13,13 +13,17 @@ import numpy as np
 from ipu_ops.devices import hosts
 from ipu_ops.feeds import plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
+from ipu_ops.feeds.seeking import Wanted
+from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
+from ipu_ops.feeds.states import State, StateError, StateLog
 
 __all__ = ["ElementSpec", "Prefetcher", "check_source"]
 
 _QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on every platform.
 _JOIN_SECONDS = 1.0
 _GIVE_UP_SECONDS = 1.0
+_SKIP_AT_ONCE = 16
 
 
 def check_source(source: object) -> None:
@@ -58,6 +62,7 @@ class Prefetcher:
         position: How many elements to skip.
 
     Attributes:
+        key: Decides the order of a dataset's shuffles in this pass.
         is_patient: While false, a source that has been quiet for a second counts as ended. It has
             no effect with several processes, which must all see the same elements.
     """
@@ -68,21 +73,34 @@ class Prefetcher:
         self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
     ) -> None:
         _check_natural("position", position)
-        plan = source._plan if isinstance(source, Dataset) else _plan_iterable(source)
-        self._declared = plan.declared
+        self.source = source
+        self._log = None if isinstance(source, Dataset) else StateLog(source)
+        self._declared = source._plan.declared if isinstance(source, Dataset) else None
         self._x64 = jax.enable_x64.value
-        self._buffer = readahead.Buffer(position)
+        self.key = _first_key(source, entropy)
+        self._open(position)
+
+    def _open(self, position: int, first: Any = None, *, is_there: bool = False) -> None:
+        """Makes a buffer and its thread. `is_there` says that the source stands at `position`."""
+        buffer = self._buffer = readahead.Buffer(position)
+        buffer.first = first
+        if isinstance(self.source, Dataset):
+            plan = self.source._plan
+            is_there = plan.seek is not None
+        else:
+            assert self._log is not None
+            plan = _plan_iterable(self._log, position if is_there else 0, buffer)
+        # The thread does any replaying itself, so that closing can interrupt it.
+        blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         self._thread = threading.Thread(
             target=readahead.fill,
-            args=(self._buffer, plan, plan.start(entropy)),
+            args=(buffer, plan, blocks, 0 if is_there else position),
             kwargs={"x64": self._x64},
             name="ipu-prefetch",
             daemon=True,
         )
         # Weak, since a held error's traceback, once raised, leads from the buffer back to `self`.
-        self._stop = weakref.finalize(
-            self, _stop, weakref.ref(self._buffer), weakref.ref(self._thread)
-        )
+        self._stop = weakref.finalize(self, _stop, weakref.ref(buffer), weakref.ref(self._thread))
 
     @property
     def spec(self) -> ElementSpec:
@@ -104,6 +122,44 @@ class Prefetcher:
         """Where a new prefetcher must start to continue with the next unconsumed element."""
         with self._buffer.changed:
             return self._buffer.position
+
+    @property
+    def state(self) -> State | None:
+        """The iterator's own record of `position`, if it keeps one."""
+        return self._log and self._log.at(self.position)
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
+    def reorder(self, key: Key) -> None:
+        """Starts a dataset's pass again, if `key` is not the one that it has."""
+        is_new, self.key = key != self.key, key
+        if is_new and isinstance(self.source, Dataset):
+            self._halt()
+            self._open(0)
+
+    def seek(self, position: int, state: State | None = None) -> None:
+        """Goes to a position in this pass, given the `state` that it had there, if any.
+
+        An iterator without a state cannot go back, and stays where it is.
+
+        Raises:
+            StateError: If the iterator refuses the state. It is then back at its start.
+        """
+        _ = self.spec  # The element at `position` may be short, or missing.
+        if position == self.position:
+            return
+        log, first = self._log, self._buffer.first
+        state = state if position else log and log.initial
+        if log and log.initial and state and "problem" not in state:
+            self._restore(log, state, position)
+        elif log and (position > self.position or hasattr(self.source, "__next__")):
+            self._read_on(position)
+        else:
+            self._halt()
+            self._log = log and StateLog(self.source)
+            self._open(position, first)
 
     def peek(
         self, count: int, spec: ElementSpec, at_least: int | None = None
@@ -171,8 +227,30 @@ class Prefetcher:
 
     def close(self) -> None:
         """Stops the thread and frees the elements. A source that is blocked is left behind."""
+        self._halt()
+        self.source, self._log = iter(()), None  # So that it can free its files and workers.
+
+    def _halt(self) -> None:
         self._buffer.close()
         self._stop()
+
+    def _restore(self, log: StateLog, state: State, position: int) -> None:
+        first = self._buffer.first
+        self._halt()
+        try:
+            log.restore(state, position)
+        except Exception as error:
+            assert log.initial is not None
+            position = 0
+            log.restore(log.initial, position)
+            raise StateError(repr(error)) from error
+        finally:
+            self._open(position, first, is_there=True)
+
+    def _read_on(self, position: int) -> None:
+        while self.position < position and (spec := self.spec_at(0)):
+            count, _ = self.peek(min(position - self.position, _SKIP_AT_ONCE), spec)
+            self.advance(count)
 
     def _has_ended(self) -> bool:
         since = self._buffer.reading_since
@@ -184,7 +262,7 @@ class Prefetcher:
         buffer = self._buffer
         buffer.needed = max(buffer.needed, count)
         buffer.changed.notify_all()
-        if self._thread.ident is None and not buffer.ended:
+        if not self.has_started and not buffer.ended:
             self._thread.start()
 
     def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:
@@ -200,11 +278,21 @@ class Prefetcher:
             self._buffer.remove(offset, count)
 
 
-def _plan_iterable(source: Iterable[Any]) -> plans.Plan:
+def _first_key(source: object, entropy: int | None) -> Key:
+    if entropy is None and isinstance(source, Dataset):
+        return source._plan.new_pass()
+    return Key((entropy or 0,), (0,))
+
+
+def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.Plan:
     def refuse() -> NoReturn:  # Looking again would iterate the source twice.
         raise plans.no_signature()
 
-    return sources.from_iterable(lambda: source).but(infer=refuse)
+    def consumed() -> int:
+        with buffer.changed:
+            return buffer.position
+
+    return sources.from_iterable(lambda: log.read(position, consumed)).but(infer=refuse)
 
 
 def _stop(

@@ -133,12 +133,12 @@ class Buffer:
         self.changed.notify_all()
 
 
-def fill(buffer: Buffer, plan: Plan, blocks: Stream, *, x64: bool) -> None:
+def fill(buffer: Buffer, plan: Plan, blocks: Stream, skip: int, *, x64: bool) -> None:
     """The whole life of the thread. `x64` is passed since JAX's settings can be per thread."""
     with jax.enable_x64(x64):
         try:
             with contextlib.closing(blocks):
-                _pump(buffer, blocks, in_memory=plan.in_memory)
+                _pump(buffer, blocks, skip, in_memory=plan.in_memory)
         except BaseException as error:
             failure = HeldError(error, error.__traceback__)
             buffer.finish(failure, failure)
@@ -146,9 +146,9 @@ def fill(buffer: Buffer, plan: Plan, blocks: Stream, *, x64: bool) -> None:
             buffer.finish(None, buffer.first or _spec_without_elements(plan))
 
 
-def _pump(buffer: Buffer, blocks: Stream, *, in_memory: bool) -> None:
+def _pump(buffer: Buffer, blocks: Stream, skip: int, *, in_memory: bool) -> None:
     while_open = itertools.takewhile(lambda _: not buffer.ended, blocks)
-    reader = Reader(streams.skip(while_open, buffer.end))
+    reader = Reader(streams.skip(while_open, skip))
     while (room := buffer.wait_for_room()) and reader.peek():
         run = [reader.read(room)]
         try:

@@ -1,12 +1,13 @@
 """The shuffle buffer, and the keys that make its order reproducible."""
 
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ipu_ops.feeds.blocks import Block, Reader, join
-from ipu_ops.feeds.streams import Stream
+from ipu_ops.feeds.streams import BLOCK_SIZE, Stream
 
 
 class Key(NamedTuple):
@@ -43,7 +44,7 @@ def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Str
     reader = Reader(blocks)
     buffer = list(reader.take(size))
     for block in reader.rest():
-        slots = (rng.random(block.size) * size).astype(np.intp)
+        slots = _draw(rng, block.size, size)
         # Joining copies the whole buffer's indices, which only a large block pays for.
         if block.size > max(len(buffer) // 4, size // 1000, 1) and _can_join([block, *buffer]):
             pool = join([*buffer, block])
@@ -56,12 +57,46 @@ def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Str
         for slot, single in zip(slots.tolist(), block.split(), strict=True):
             yield buffer[slot]
             buffer[slot] = single
-    order = rng.permutation(sum(block.size for block in buffer))
-    if buffer and _can_join(buffer):
-        yield join(buffer)[order]
+    yield from permute(buffer, rng.permutation(sum(block.size for block in buffer)))
+
+
+def permute(blocks: list[Block], order: np.ndarray) -> Stream:
+    if blocks and _can_join(blocks):
+        yield join(blocks)[order]
     else:
-        buffer = _singles(buffer)
-        yield from (buffer[i] for i in order)
+        singles = _singles(blocks)
+        yield from (singles[i] for i in order)
+
+
+def fast_forward(
+    rng: np.random.Generator, size: int, first: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Takes a new `rng` past `stop` evictions, at a cost that does not depend on `first`.
+
+    Returns:
+        The input's numbers for the evictions from `first`, and for the buffer after them.
+    """
+    # A slot holds whatever landed in it last. So look back until each slot has been hit.
+    held, end = np.arange(size), first
+    while end and held.min() < size:
+        begin = max(end - max(size, BLOCK_SIZE), 0)
+        slots = _draw(_advance(copy.deepcopy(rng), begin), end - begin, size)
+        np.maximum.at(held, slots, size + np.arange(begin, end))
+        end = begin
+    pool = np.concatenate([held, size + np.arange(first, stop)])
+    evicted, kept = _evict(_draw(_advance(rng, first), stop - first, size), size)
+    return pool[evicted], pool[kept]
+
+
+def _draw(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """Chooses slots, with exactly one step of the generator for each."""
+    return (rng.random(count) * size).astype(np.intp)
+
+
+def _advance(rng: np.random.Generator, steps: int) -> np.random.Generator:
+    assert isinstance(rng.bit_generator, np.random.PCG64)
+    rng.bit_generator.advance(steps)
+    return rng
 
 
 def _can_join(blocks: list[Block]) -> bool:

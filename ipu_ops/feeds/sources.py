@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.feeds import streams
+from ipu_ops.feeds import seeking, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import (
     ArraySpec,
@@ -49,7 +49,15 @@ def from_block(block: Block) -> Plan:
         if block.size:
             yield block
 
-    return Plan(open, block.size, block.signature, lambda: block.signature, in_memory=True)
+    return Plan(
+        open,
+        block.size,
+        block.signature,
+        lambda: block.signature,
+        in_memory=True,
+        seek=lambda key, wanted: seeking.select(open(key), wanted),
+        recipe=(block,),
+    )
 
 
 def from_range(numbers: range, dtype: np.dtype) -> Plan:
@@ -62,6 +70,8 @@ def from_range(numbers: range, dtype: np.dtype) -> Plan:
         signature,
         lambda: signature,
         in_memory=True,
+        seek=functools.partial(seeking.count, numbers, dtype),
+        recipe=(str(numbers),),
     )
 
 

@@ -22,11 +22,14 @@ BLOCK_SIZE = 4096
 
 
 def count(numbers: range, dtype: np.dtype) -> Stream:
-    tree = jax.tree.structure(0)
     while part := numbers[:BLOCK_SIZE]:
-        column = part.start + part.step * np.arange(len(part))
-        yield Block(tree, [column.astype(dtype, copy=False)], len(part))
+        yield numbers_at(part, np.arange(len(part)), dtype)
         numbers = numbers[BLOCK_SIZE:]
+
+
+def numbers_at(numbers: range, index: np.ndarray, dtype: np.dtype) -> Block:
+    column = numbers.start + numbers.step * index
+    return Block(jax.tree.structure(0), [column.astype(dtype, copy=False)], len(index))
 
 
 def take(blocks: Iterator[Block], count: int) -> Iterator[Block]:
@@ -136,6 +139,10 @@ class Cache:
 
     def __init__(self) -> None:
         self._blocks: list[Block] | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._blocks is not None
 
     def read(self, blocks: Iterator[Block]) -> Stream:
         if self._blocks is not None:
