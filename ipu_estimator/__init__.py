@@ -9,13 +9,17 @@ from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_estimator.pipeline_estimator import IPUPipelineEstimator
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import IPURunConfig, RunConfig
+from ipu_estimator.saver import Saver
 from ipu_estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
 from ipu_estimator.strategy import IPUStrategy, IPUStrategyV1, ReduceOp, get_replica_context
+from ipu_estimator.validation import EvalSpec, TrainSpec, train_and_evaluate
+from ipu_estimator.warm_start import WarmStartSettings
 from ipu_ops.runtime import load_exported
 
 __all__ = [
     "LOSS_METRIC_KEY",
     "EstimatorSpec",
+    "EvalSpec",
     "IPUEstimator",
     "IPUEstimatorSpec",
     "IPUPipelineEstimator",
@@ -27,6 +31,9 @@ __all__ = [
     "NanLossDuringTrainingError",
     "ReduceOp",
     "RunConfig",
+    "Saver",
+    "TrainSpec",
+    "WarmStartSettings",
     "get_global_step",
     "get_replica_context",
     "hooks",
@@ -35,4 +42,5 @@ __all__ = [
     "metrics",
     "summary",
     "summary_iterator",
+    "train_and_evaluate",
 ]

@@ -6,9 +6,9 @@ import operator
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,13 +19,16 @@ from ipu_estimator.engine.inference import InferenceSession
 from ipu_estimator.engine.inputs import Input
 from ipu_estimator.engine.model import Models
 from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
-from ipu_estimator.engine.session import Session
+from ipu_estimator.engine.session import Session, check_complete
 from ipu_estimator.engine.training import TrainingSession
 from ipu_estimator.events import event_writer
+from ipu_estimator.export import export_model
+from ipu_estimator.history import History, eval_directory, rewind_histories
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys
+from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
 from ipu_ops.runtime import StoreState, hosts
 
@@ -43,7 +46,8 @@ class IPUEstimator:
         model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
         config: A `RunConfig`.
         params: A dict for `model_fn` and each `input_fn`.
-        warm_start_from: Not implemented.
+        warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. It gives the
+            weights for as long as `model_dir` has no checkpoint.
         train_batch_size, eval_batch_size, predict_batch_size: A size for all replicas together.
             In that mode, `params["batch_size"]` is one replica's share.
     """
@@ -56,7 +60,7 @@ class IPUEstimator:
         model_dir: PathLike | None = None,
         config: RunConfig | None = None,
         params: dict[str, Any] | None = None,
-        warm_start_from: Any = None,
+        warm_start_from: WarmStartSettings | PathLike | None = None,
         train_batch_size: int | None = None,
         eval_batch_size: int | None = None,
         predict_batch_size: int | None = None,
@@ -68,8 +72,7 @@ class IPUEstimator:
             )
         if not isinstance(params, dict | None):
             raise ValueError(f"`params` must be a dict, got {type(params).__name__}.")
-        if warm_start_from is not None:
-            raise NotImplementedError("`warm_start_from` is not implemented.")
+        self._warm_start = None if warm_start_from is None else WarmStart(warm_start_from)
         batch_sizes = {
             ModeKeys.TRAIN: train_batch_size,
             ModeKeys.EVAL: eval_batch_size,
@@ -106,10 +109,7 @@ class IPUEstimator:
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where the evaluation called `name` writes its events."""
-        folder = f"eval_{name}" if name else "eval"
-        if Path(folder).name != folder or "\\" in folder:
-            raise ValueError(f"An evaluation's `name` cannot hold a path separator, got {name!r}.")
-        return str(Path(self.model_dir, folder))
+        return str(eval_directory(self.model_dir, name))
 
     def get_variable_names(self) -> list[str]:
         """The names in the newest checkpoint, with optimizer state and `global_step`."""
@@ -159,7 +159,7 @@ class IPUEstimator:
     ) -> None:
         checkpoint = self._checkpoint(None)
         if max_steps is not None:
-            steps = max_steps - (checkpoint.step if checkpoint else 0)
+            steps = max_steps - (checkpoint.step if checkpoint else self._first_step())
             if steps <= 0:
                 return
 
@@ -170,6 +170,9 @@ class IPUEstimator:
         with self._session(
             TrainingSession, ModeKeys.TRAIN, input_fn, hooks, state, place
         ) as session:
+            session.restored = checkpoint
+            if hosts.is_chief():
+                rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
             scheduled = checkpoint.extras.get("scheduled_step") if checkpoint else None
             session.train(steps, listeners, may_restart=bool(resume), scheduled_step=scheduled)
 
@@ -193,6 +196,8 @@ class IPUEstimator:
         weights = self._weights(checkpoint_path)
         with self._session(InferenceSession, ModeKeys.EVAL, input_fn, hooks, weights) as session:
             results = inference.evaluate(session, steps)
+        if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
+            History(directory).record(session.step, results)
         for tag, value in results.items():
             if tag != "global_step" and isinstance(value, np.number):
                 event_writer(directory).scalar(str(tag), value, session.step)
@@ -230,8 +235,29 @@ class IPUEstimator:
 
         return generate()
 
-    def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("`export_saved_model` is not implemented.")
+    def export_saved_model(
+        self,
+        export_dir_base: PathLike,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, PathLike] | None = None,
+        as_text: bool = False,
+        checkpoint_path: PathLike | None = None,
+    ) -> str:
+        """Writes the model for `load_exported`, and returns its new, timestamp-named folder.
+
+        Args:
+            serving_input_receiver_fn: Returns one batch of features, as arrays or
+                `jax.ShapeDtypeStruct`s. The export takes any batch size.
+            assets_extra: Files to copy, by their names under `assets.extra/`.
+            as_text: Also write the StableHLO as text.
+            checkpoint_path: A checkpoint's prefix. The default is the newest.
+        """
+        weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
+        if (options := self.config.ipu_run_config.ipu_options) is not None:
+            options.configure_ipu_system()
+        return export_model(
+            self._code, weights, export_dir_base, serving_input_receiver_fn, assets_extra, as_text
+        )
 
     @contextlib.contextmanager
     def _session(
@@ -251,8 +277,20 @@ class IPUEstimator:
         with contextlib.closing(data):
             data.open(place)
             model = self._models.get(mode, data.element, hooks)
+            if state is not None:
+                check_complete(model, state)
+            elif self._warm_start:
+                is_training = mode == ModeKeys.TRAIN
+                state = self._warm_start.state(model.store.variables, is_training=is_training)
             with contextlib.closing(session_type(model, data, config, hooks, state)) as session:
                 yield session
+
+    def _first_step(self) -> int:
+        return self._warm_start.first_step() if self._warm_start else 0
+
+    def _is_own(self, path: PathLike | None, step: int) -> bool:
+        own = Path(self.model_dir, f"model.ckpt-{step}")
+        return path is None or Path(path).resolve() == own.resolve()
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """For a call that all processes make, which must all use the same checkpoint."""
@@ -272,6 +310,8 @@ class IPUEstimator:
     def _weights(self, path: PathLike | None) -> StoreState | None:
         if checkpoint := self._checkpoint(path):
             return to_weights(checkpoint)
+        if self._warm_start:
+            return None
         message = (
             f"There is no checkpoint in {self.model_dir}, so the model is freshly initialised."
         )

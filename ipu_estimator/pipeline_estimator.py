@@ -9,6 +9,7 @@ from ipu_estimator.estimator import IPUEstimator, PathLike
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import Spec
+from ipu_estimator.warm_start import WarmStartSettings
 
 
 class _PipelineCode(UserCode):
@@ -51,6 +52,6 @@ class IPUPipelineEstimator(IPUEstimator):
         model_dir: PathLike | None = None,
         config: RunConfig | None = None,
         params: dict[str, Any] | None = None,
-        warm_start_from: Any = None,
+        warm_start_from: WarmStartSettings | PathLike | None = None,
     ) -> None:
         super().__init__(model_fn, model_dir, config, params, warm_start_from)

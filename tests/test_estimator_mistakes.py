@@ -1,10 +1,10 @@
-"""Slips and missing features, which must not pass in silence."""
+"""Slips, which must not pass in silence."""
 
 import pytest
-from estimator_support import numbers, summing, unsaved
+from estimator_support import numbers, unsaved
 
 import ipu_ops
-from ipu_estimator import EstimatorSpec, IPUEstimator, RunConfig
+from ipu_estimator import EstimatorSpec
 
 
 @pytest.mark.parametrize("forgotten", [lambda opt: opt, lambda opt: opt.minimize])
@@ -27,10 +27,3 @@ def test_a_weight_made_outside_the_model_gets_a_warning(tmp_path):
 def test_a_queue_in_the_place_of_inputs_is_named():
     with pytest.raises(TypeError, match="infeed_queue="):
         ipu_ops.repeat(2, lambda x: None, ipu_ops.IPUInfeedQueue([1.0, 2.0]))
-
-
-def test_features_that_do_not_exist_say_so(tmp_path):
-    with pytest.raises(NotImplementedError, match="warm_start_from"):
-        IPUEstimator(summing, tmp_path, RunConfig(), warm_start_from=tmp_path)
-    with pytest.raises(NotImplementedError, match="export_saved_model"):
-        unsaved(summing, tmp_path).export_saved_model(tmp_path, dict)

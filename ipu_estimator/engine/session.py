@@ -75,8 +75,6 @@ class Session:
         self.model, self.data, self.config = model, data, config
         self._passed_hooks = hooks
         self.hooks = list({id(hook): hook for hook in (*hooks, *model.main.hooks)}.values())
-        if state is not None:
-            _check_complete(model, state)
         self._state = state or StoreState()
         step = self._state.variables.get(GLOBAL_STEP)
         self.first_step = self.step = 0 if step is None else int(step.array)
@@ -182,7 +180,7 @@ def _fetches(hook: SessionRunHook, request: Any) -> Any:
     return None if request is None else request.fetches
 
 
-def _check_complete(model: Model, state: StoreState) -> None:
+def check_complete(model: Model, state: StoreState) -> None:
     if missing := [name for name in model.required if name not in state.variables]:
         raise errors.NotFoundError(
             None,

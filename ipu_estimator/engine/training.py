@@ -20,6 +20,7 @@ from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.signals import HeldSignals
 from ipu_estimator.events import event_writer
 from ipu_estimator.global_step import get_global_step
+from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
 from ipu_ops import runtime
 
@@ -29,9 +30,13 @@ class TrainingSession(Session):
 
     Attributes:
         scheduled_step: That of the last checkpoint that was due, as opposed to forced by a signal.
+        restored: The checkpoint that it started from, if any.
+        eval_name: The evaluation that hooks follow, unless they name another.
     """
 
     last_step: int | None = None
+    restored: Checkpoint | None = None
+    eval_name: str | None = None
     is_finished = False
     _dropped = 0
     _non_finite_at_start: dict[str, int] | None = None
@@ -63,6 +68,7 @@ class TrainingSession(Session):
             self.data.open()
         with self._signals, ProgressHook(self.config) as progress, contextlib.ExitStack() as stack:
             self.hooks += [*self._default_hooks(listeners), progress]
+            self.hooks.sort(key=lambda hook: isinstance(hook, MonitorHook))  # After the saver.
             for saver in self.listeners:
                 stack.callback(saver._finish_write)
             event_writer(self.model_dir).resume_at(self.step)

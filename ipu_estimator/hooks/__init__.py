@@ -6,6 +6,7 @@ from ipu_estimator.hooks.base import (
     SessionRunHook,
     SessionRunValues,
 )
+from ipu_estimator.hooks.monitoring import BestCheckpointHook, EarlyStoppingHook
 from ipu_estimator.hooks.saving import (
     CheckpointSaverHook,
     CheckpointSaverListener,
@@ -16,8 +17,10 @@ from ipu_estimator.hooks.stopping import NanLossDuringTrainingError, NanTensorHo
 from ipu_estimator.hooks.tensor_logging import IPULoggingTensorHook, LoggingTensorHook
 
 __all__ = [
+    "BestCheckpointHook",
     "CheckpointSaverHook",
     "CheckpointSaverListener",
+    "EarlyStoppingHook",
     "IPULoggingTensorHook",
     "LoggingTensorHook",
     "NanLossDuringTrainingError",

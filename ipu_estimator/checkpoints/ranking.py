@@ -1,0 +1,30 @@
+"""A directory of copies, listed by merit, so that its "latest" checkpoint is the best."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ipu_estimator.checkpoints import files
+from ipu_estimator.checkpoints.storage import Encoded, delete_data, index_path, read_checkpoint
+
+
+def copy_checkpoint(prefix: Path, directory: Path) -> None:
+    """Stores a verified copy under the same name, without listing it."""
+    encoded, copy = Encoded(read_checkpoint(prefix)), directory / prefix.name
+    directory.mkdir(parents=True, exist_ok=True)
+    with files.writing_alone(directory):
+        encoded.store(copy)
+        delete_data(copy, keep=encoded.data_id)
+
+
+def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str]) -> None:
+    """Lists the names in `kept`, which has the best first, and only then deletes the others."""
+    lines = [
+        f"model_checkpoint_path: {json.dumps(kept[0])}",
+        *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in reversed(kept)),
+    ]
+    with files.writing_alone(directory):
+        files.replace_text(directory / "checkpoint", "\n".join(lines))
+        for name in dropped:
+            index_path(directory / name).unlink(missing_ok=True)
+            delete_data(directory / name)

@@ -1,0 +1,88 @@
+"""What each checkpoint scored: the only state behind early stopping and best checkpoints."""
+
+import json
+import math
+import os
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.checkpoints import files
+from ipu_ops import errors
+
+_FORMAT_VERSION = 1
+_FILE = "history.json"
+
+Scores = dict[int, dict[str, float]]
+"""The scalar results of evaluations, in order of step."""
+
+
+def eval_directory(model_dir: str, name: str | None) -> Path:
+    folder = f"eval_{name}" if name else "eval"
+    if Path(folder).name != folder or "\\" in folder:
+        raise ValueError(f"An evaluation's `name` cannot hold a path separator, got {name!r}.")
+    return Path(model_dir, folder)
+
+
+class History:
+    """The file of scores in one evaluation's directory."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._path = Path(directory, _FILE)
+
+    def read(self) -> Scores:
+        try:
+            document = json.loads(self._path.read_text("utf-8"))
+            if document["format_version"] <= _FORMAT_VERSION:
+                return {
+                    int(step): {name: float(value) for name, value in metrics.items()}
+                    for step, metrics in document["steps"].items()
+                }
+            problem = f"has format version {document['format_version']}. Upgrade ipu-estimator"
+        except FileNotFoundError:
+            return {}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"is damaged ({error!r}). Restore it, or delete it to forget those results"
+        raise errors.InvalidArgumentError(None, None, f"{self._path} {problem}.")
+
+    def stamp(self) -> Hashable:
+        """A value that changes with the file, and is cheap enough to ask for after every loop."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def record(self, step: int, results: Mapping[Any, Any]) -> None:
+        """Adds the scalars. A step's first score stands, since decisions may rest on it."""
+        metrics = {
+            str(name): float(value)
+            for name, value in results.items()
+            if name != "global_step" and isinstance(value, np.integer | np.floating | np.bool_)
+        }
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with files.writing_alone(self._path.parent):
+            scores = self.read()
+            self._write(scores | {step: metrics | scores.get(step, {})})
+
+    def forget_after(self, last_step: int) -> None:
+        with files.writing_alone(self._path.parent):
+            scores = self.read()
+            if any(step > last_step for step in scores):
+                self._write({step: scores[step] for step in scores if step <= last_step})
+
+    def _write(self, scores: Scores) -> None:
+        steps = {
+            step: {name: x if math.isfinite(x) else str(x) for name, x in scores[step].items()}
+            for step in sorted(scores)
+        }
+        document = {"format_version": _FORMAT_VERSION, "steps": steps}
+        files.replace_text(self._path, json.dumps(document, indent=1))
+
+
+def rewind_histories(model_dir: str, restored_step: int | None) -> None:
+    """Forgets the scores of steps that are about to be trained again, since those may differ."""
+    for path in Path(model_dir).glob(f"eval*/{_FILE}"):
+        History(path.parent).forget_after(-1 if restored_step is None else restored_step)

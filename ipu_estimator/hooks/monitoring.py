@@ -1,0 +1,233 @@
+"""Hooks that act on the results of evaluations.
+
+They keep nothing that matters in memory. Whenever an evaluation's history changes they work out,
+from the whole of it, what should be the case, so a restart at any moment changes no decision.
+"""
+
+import logging
+import math
+import operator
+import os
+import re
+import warnings
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from ipu_estimator.checkpoints.files import await_write
+from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
+from ipu_estimator.checkpoints.storage import index_path
+from ipu_estimator.history import History, Scores, eval_directory
+from ipu_estimator.hooks.base import (
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+    running_session,
+)
+from ipu_ops.runtime import hosts
+
+_logger = logging.getLogger("ipu_estimator")
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|(?<![a-z])(r?mse|mae)(?![a-z])")
+_HIGHER_IS_BETTER = re.compile(r"accuracy|precision|recall|(?<![a-z])(acc|auc|f1|iou)(?![a-z])")
+
+
+class MonitorHook(SessionRunHook):
+    """Follows one metric. Training calls it after the saver, whose listeners may evaluate."""
+
+    def __init__(self, monitor: str, mode: str, eval_name: str | None) -> None:
+        if not isinstance(monitor, str):
+            raise TypeError(f"`monitor` must be the name of a metric, got {monitor!r:.80}.")
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f"`mode` must be 'auto', 'min' or 'max', got {mode!r}.")
+        self._monitor, self._mode, self._eval_name = monitor, mode, eval_name
+
+    def begin(self) -> None:
+        session = running_session()
+        if not hasattr(session, "checkpoint"):
+            raise ValueError(f"{type(self).__name__} works only in `train`.")
+        self._open(session.model_dir, session.eval_name, session.step)
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        session.stop_requested |= self._poll(session.step)
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        if self._poll(run_context.session.step):
+            run_context.request_stop()
+
+    def end(self, session: Any) -> None:
+        self._poll(session.step)
+
+    def _open(self, model_dir: str, default_eval_name: str | None, step: int) -> None:
+        name = default_eval_name if self._eval_name is None else self._eval_name
+        self._history = History(eval_directory(model_dir, name))
+        self._earlier = hosts.from_chief(list(self._history.read()) if hosts.is_chief() else [])
+        self._stamp: Hashable = None
+
+    def _poll(self, step: int) -> bool:
+        """Acts on any new evaluation up to `step`, and tells whether to stop."""
+        news = hosts.from_chief(self._news(step) if hosts.is_chief() else None)
+        if not news:
+            return False
+        scores = dict(news)
+        # An earlier run's evaluations may date from before the model had this metric.
+        if max(scores) not in self._earlier:
+            self._check_exists(scores)
+        values = {s: each[self._monitor] for s, each in scores.items() if self._monitor in each}
+        return bool(values) and self._act({s: self._sign * x for s, x in values.items()})
+
+    def _news(self, step: int) -> list[tuple[int, dict[str, float]]] | None:
+        stamp, self._stamp = self._stamp, self._history.stamp()
+        if stamp == self._stamp:
+            return None
+        return [item for item in self._history.read().items() if item[0] <= step]
+
+    def _check_exists(self, scores: Scores) -> None:
+        if self._monitor not in (newest := scores[max(scores)]):
+            raise ValueError(
+                f"{type(self).__name__} monitors {self._monitor!r}, but the evaluation at step "
+                f"{max(scores)} has no such scalar. Choose one of {sorted(newest)}."
+            )
+
+    @property
+    def _sign(self) -> int:
+        """What turns the metric into a cost."""
+        name, is_auto = self._monitor.lower(), self._mode == "auto"
+        if self._mode == "min" or (is_auto and _LOWER_IS_BETTER.search(name)):
+            return 1
+        if self._mode == "max" or _HIGHER_IS_BETTER.search(name):
+            return -1
+        raise ValueError(
+            f"{type(self).__name__} cannot tell whether a higher {self._monitor!r} is better. "
+            "Pass `mode='max'` or `mode='min'`."
+        )
+
+    def _act(self, costs: dict[int, float]) -> bool:
+        """Takes the metric by step, signed so that lower is better, and tells whether to stop."""
+        raise NotImplementedError
+
+
+class EarlyStoppingHook(MonitorHook):
+    """Stops training when a metric of the evaluations has stopped improving.
+
+    Args:
+        monitor: `"loss"`, or another scalar that `evaluate` returns.
+        min_delta: An improvement must beat the best so far by more than this.
+        patience: How many evaluations in a row may bring none. The last of them stops training.
+        mode: `"min"`, `"max"`, or `"auto"` to tell by the name.
+        baseline: An improvement renews the patience only if it beats this too.
+        start_from_step: Evaluations of earlier steps are ignored.
+        eval_name: The evaluations' `name`. In `train_and_evaluate`, the `EvalSpec`'s by default.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        *,
+        min_delta: float = 0,
+        patience: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
+        start_from_step: int = 0,
+        eval_name: str | None = None,
+    ) -> None:
+        super().__init__(monitor, mode, eval_name)
+        if operator.index(patience) < 0:
+            raise ValueError(f"`patience` cannot be negative, got {patience}.")
+        if math.isnan(min_delta) or math.isnan(baseline or 0):
+            raise ValueError(f"Neither {min_delta=} nor {baseline=} may be NaN.")
+        self._min_delta, self._patience, self._baseline = abs(min_delta), patience, baseline
+        self._start = operator.index(start_from_step)
+
+    def _act(self, costs: dict[int, float]) -> bool:
+        baseline = math.inf if self._baseline is None else self._sign * self._baseline
+        best, waited = math.inf, 0
+        for index, step in enumerate(step for step in costs if step >= self._start):
+            cost, waited = costs[step], waited + 1
+            if cost + self._min_delta < best:
+                best = cost
+                if cost + self._min_delta < baseline:
+                    waited = 0
+            elif waited >= self._patience and index:
+                _logger.info("Stopping early: no better %s at step %d.", self._monitor, step)
+                return True
+        return False
+
+
+class BestCheckpointHook(MonitorHook):
+    """Copies the checkpoints that scored best to where rotation does not reach them.
+
+    `latest_checkpoint` of that directory gives the best. Of equal scores the earlier wins.
+
+    Args:
+        monitor, mode, eval_name: As for `EarlyStoppingHook`.
+        keep: How many stay.
+        directory: Relative to `model_dir`, unless it is absolute.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        mode: str = "auto",
+        keep: int = 1,
+        *,
+        directory: str | os.PathLike[str] = "best",
+        eval_name: str | None = None,
+    ) -> None:
+        super().__init__(monitor, mode, eval_name)
+        if operator.index(keep) < 1:
+            raise ValueError(f"`keep` must be at least 1, got {keep}.")
+        self._keep, self._directory = keep, Path(directory)
+
+    def begin(self) -> None:
+        rivals = [
+            h
+            for h in running_session().hooks
+            if isinstance(h, BestCheckpointHook) and h is not self
+        ]
+        if any(rival._directory == self._directory for rival in rivals):
+            raise ValueError(
+                f"Two BestCheckpointHooks use {self._directory}. Give each its own `directory`."
+            )
+        super().begin()
+
+    def _open(self, model_dir: str, default_eval_name: str | None, step: int) -> None:
+        super()._open(model_dir, default_eval_name, step)
+        self._source, self._target = Path(model_dir), Path(model_dir, self._directory)
+        if self._source.resolve() == self._target.resolve():
+            raise ValueError("The best checkpoints need a `directory` other than `model_dir`.")
+        self._first_step, self._handled = step, set[int]()
+
+    def _act(self, costs: dict[int, float]) -> bool:
+        if hosts.is_chief():
+            await_write(self._source)  # Its rotation may delete an original.
+            kept: list[int] = []
+            for _, step in sorted((x, step) for step, x in costs.items() if not math.isnan(x)):
+                if len(kept) < self._keep and self._secure(step):
+                    kept.append(step)
+            if kept:
+                dropped = [_name(step) for step in costs if step not in kept]
+                rank_checkpoints(self._target, [*map(_name, kept)], dropped)
+        hosts.highest(0)  # The others wait here until the copies can be read.
+        return False
+
+    def _secure(self, step: int) -> bool:
+        """Makes sure of a copy, unless the original is gone."""
+        original, copy = self._source / _name(step), index_path(self._target / _name(step))
+        # A copy that is there before its step has been trained comes from an abandoned run.
+        is_new = step >= self._first_step and step not in self._handled
+        self._handled.add(step)
+        if index_path(original).exists():
+            if is_new or not copy.exists():
+                copy_checkpoint(original, self._target)
+        elif is_new and not copy.exists():
+            warnings.warn(
+                f"{original} is among the best, but was rotated away before its evaluation "
+                "arrived. Raise `keep_checkpoint_max`.",
+                stacklevel=2,
+            )
+        return copy.exists()
+
+
+def _name(step: int) -> str:
+    return f"model.ckpt-{step}"

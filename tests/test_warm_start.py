@@ -1,0 +1,123 @@
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from estimator_support import variables
+from support import ipu_options
+
+import ipu_ops
+from ipu_estimator import (
+    EstimatorSpec,
+    IPUEstimator,
+    IPUPipelineEstimator,
+    IPUPipelineEstimatorSpec,
+    IPURunConfig,
+    RunConfig,
+    WarmStartSettings,
+)
+from ipu_ops.optimizers import GradientDescentOptimizer, MomentumOptimizer
+
+
+def model_fn(features, mode, params):
+    body = ipu_ops.get_variable(params.get("body", "body/w"), initializer=1.0)
+    head = ipu_ops.get_variable("head/w", initializer=np.ones(params.get("width", 1), "f4"))
+    seen = ipu_ops.get_variable("body/seen", initializer=0, trainable=False)
+    loss = jnp.mean(features) * (body + 2 * head.sum())
+    seen.assign_add(1)
+    train_op = MomentumOptimizer(1.0, 0.5).minimize(loss)
+    return EstimatorSpec(mode, features * body, loss, train_op)
+
+
+def ones():
+    return [np.ones(1, "f4")] * 8
+
+
+def make(directory, source=None, **params):
+    return IPUEstimator(model_fn, directory, RunConfig(), params, source)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """After two steps with momentum, `body/w` is -1.5 and `head/w` is -4."""
+    return make(tmp_path_factory.mktemp("pré trained")).train(ones, steps=2)
+
+
+def test_weights_are_taken_while_step_and_slots_start_afresh(trained, tmp_path):
+    model = make(tmp_path, trained.model_dir).train(ones, max_steps=1)
+    found = variables(model)
+    assert (found["body/w"], found["head/w"], found["body/seen"]) == (-2.5, -6, 1)
+    assert found["global_step"] == 1
+
+
+def test_a_list_of_patterns_can_continue_a_run(trained, tmp_path):
+    settings = WarmStartSettings(trained.latest_checkpoint(), [".*"])
+    continued = make(tmp_path / "continued", settings).train(ones, max_steps=3)
+    unbroken = make(tmp_path / "unbroken").train(ones, steps=3)
+    np.testing.assert_equal(variables(continued), variables(unbroken))
+
+
+def test_chosen_and_renamed_variables_serve_inference(trained, tmp_path):
+    settings = WarmStartSettings(trained.model_dir, "trunk", None, {"trunk/w": "body/w"})
+    model = make(tmp_path, settings, body="trunk/w", width=3)
+    assert model.evaluate(ones) == {"loss": -1.5 + 2 * 3, "global_step": 0}
+    assert next(model.predict(ones)) == -1.5
+    assert not (tmp_path / "eval" / "history.json").exists()
+
+
+def test_a_checkpoint_in_model_dir_comes_first_and_needs_no_source(trained, tmp_path):
+    shutil.copytree(trained.model_dir, tmp_path / "copy")
+    model = make(tmp_path / "copy", tmp_path / "deleted").train(ones, steps=1)
+    assert model.get_variable_value("global_step") == 3
+
+
+@pytest.mark.parametrize(
+    ("params", "renamed", "message"),
+    [
+        ({"body": "trunk/w"}, None, "has no 'trunk/w'"),
+        ({"width": 3}, None, r"'head/w'.*\(3,\).*\(1,\)"),
+        ({}, {"typo": "body/w"}, "typo"),
+    ],
+)
+def test_a_misfit_is_named_before_anything_is_saved(trained, tmp_path, params, renamed, message):
+    settings = WarmStartSettings(trained.model_dir, var_name_to_prev_var_name=renamed)
+    with pytest.raises(ValueError, match=message):
+        make(tmp_path, settings, **params).train(ones)
+    assert list(tmp_path.glob("[!.]*")) == []
+
+
+def test_a_pattern_that_matches_nothing_gets_a_warning(trained, tmp_path):
+    model = make(tmp_path, WarmStartSettings(trained.model_dir, "body/seen"))
+    with pytest.warns(UserWarning, match="no trainable variable"):
+        model.train(ones, steps=1)
+
+
+def test_bad_settings(tmp_path):
+    with pytest.raises(TypeError, match="prefix or a directory"):
+        make(tmp_path, 3)
+    with pytest.raises(NotImplementedError, match="var_name_to_vocab_info"):
+        WarmStartSettings(tmp_path, var_name_to_vocab_info={"embedding": object()})
+    with pytest.raises(ValueError, match="no regular expression"):
+        WarmStartSettings(tmp_path, ["*"])
+    with pytest.raises(TypeError, match="vars_to_warm_start"):
+        WarmStartSettings(tmp_path, None)
+    with pytest.raises(ValueError, match=r"no checkpoint in .* to warm-start"):
+        make(tmp_path / "new", tmp_path).train(ones)
+
+
+def test_a_pipeline_starts_from_a_plain_model(trained, tmp_path):
+    def pipelined(mode):
+        stages = [
+            lambda x: x.mean() * ipu_ops.get_variable("body/w", initializer=1.0),
+            lambda x: x + ipu_ops.get_variable("head/w", initializer=[1.0]).sum(),
+        ]
+
+        def optimize(loss):
+            return ipu_ops.OptimizerFunctionOutput(GradientDescentOptimizer(1.0), loss)
+
+        return IPUPipelineEstimatorSpec(mode, stages, 4, optimizer_function=optimize)
+
+    config = RunConfig(IPURunConfig(4, ipu_options(2), num_shards=2))
+    model = IPUPipelineEstimator(pipelined, tmp_path, config, warm_start_from=trained.model_dir)
+    found = variables(model.train(ones, steps=4))
+    assert (found["body/w"], found["head/w"]) == (-1.5 - 4, -4 - 4)
