@@ -126,7 +126,7 @@ class Prefetcher:
     @property
     def state(self) -> State | None:
         """The iterator's own record of `position`, if it keeps one."""
-        return self._log and self._log.at(self.position)
+        return self._log.at(self.position) if self._log else None
 
     @property
     def has_started(self) -> bool:
@@ -151,7 +151,7 @@ class Prefetcher:
         if position == self.position:
             return
         log, first = self._log, self._buffer.first
-        state = state if position else log and log.initial
+        state = log.initial if log and not position else state
         if log and log.initial and state and "problem" not in state:
             self._restore(log, state, position)
         elif log and (position > self.position or hasattr(self.source, "__next__")):
