@@ -158,11 +158,11 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         self._is_exported = True
         return [
             exporter.export(
-                estimator=self._estimator,
-                export_path=str(Path(self._estimator.model_dir, "export", exporter.name)),
-                checkpoint_path=self._prefix,
-                eval_result=dict(self.results),
-                is_the_final_export=is_final,
+                self._estimator,
+                str(Path(self._estimator.model_dir, "export", exporter.name)),
+                self._prefix,
+                dict(self.results),
+                is_final,
             )
             for exporter in self._spec.exporters
         ]
