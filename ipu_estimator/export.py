@@ -42,7 +42,7 @@ def export_model(
     portable, interface = _trace(code, weights, features)
     if runtime.hosts.is_chief():
         folder = str(_write(Path(base), portable, interface, copies, as_text))
-    return runtime.hosts.from_chief(folder)
+    return str(runtime.hosts.from_chief(folder))
 
 
 def _feature_types(receiver_fn: Callable[[], Any]) -> Any:

@@ -235,7 +235,6 @@ def test_create_ipu_config_rejects_contradictions():
         ({"reports.profiling": True}, NotImplementedError, "profiling"),
         ({"reports.enable_ipu_events": True}, NotImplementedError, "enable_ipu_events"),
         ({"ipu_model.enforce_memory": True}, NotImplementedError, "enforce_memory"),
-        ({"serialization_output_folder": "out"}, NotImplementedError, "output_folder"),
     ],
 )
 def test_a_refused_configuration_leaves_the_system_as_it_was(values, error, message):

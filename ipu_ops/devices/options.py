@@ -139,7 +139,6 @@ UNSUPPORTED: Mapping[str, str] = {
     "reports.profiling": "Profiling",
     "reports.enable_ipu_events": "The event trace",
     "ipu_model.enforce_memory": "Enforcing the IPU's memory limit",
-    "serialization_output_folder": "Saving compiled programs",
 }
 
 

@@ -1,10 +1,12 @@
 """The stored format: `NAME.json`, which describes, and `NAME.ipu_bin`, which holds the arrays."""
 
+import contextlib
 import dataclasses
 import hashlib
 import io
 import json
 import uuid
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -38,11 +40,6 @@ class Interface:
 def positional(count: int) -> list[str]:
     """The names of arrays that have only an order, as `np.savez` gives them."""
     return [f"arr_{position}" for position in range(count)]
-
-
-def shape_of(aval: Any) -> tuple[int | None, ...]:
-    """`None` stands for a size that depends on the batch."""
-    return tuple(None if jax.export.is_symbolic_dim(size) else size for size in aval.shape)
 
 
 def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
@@ -82,7 +79,7 @@ def read_export(path: Path) -> tuple[Portable, Interface, bool]:
     if hashlib.sha256(data).hexdigest() != description["binary_sha256"]:
         raise _damaged(binary, "its checksum is wrong")
     with np.load(io.BytesIO(data), allow_pickle=False) as entries:
-        module = _deserialize(entries["module"], binary, description["jax"])
+        module = _read_module(entries, description, binary)
         weights = [
             (weight["name"], entries[f"weight_{i}"].view(jnp.dtype(weight["dtype"])))
             for i, weight in enumerate(description["weights"])
@@ -109,8 +106,11 @@ def _as_plain(array: np.ndarray) -> np.ndarray:
 
 
 def _described(names: Sequence[Any], avals: Sequence[Any]) -> list[dict[str, Any]]:
+    def shape(aval: Any) -> list[int | str]:
+        return [str(size) if jax.export.is_symbolic_dim(size) else int(size) for size in aval.shape]
+
     pairs = zip(names, avals, strict=True)
-    return [{"name": name, "shape": shape_of(x), "dtype": x.dtype.name} for name, x in pairs]
+    return [{"name": name, "shape": shape(x), "dtype": x.dtype.name} for name, x in pairs]
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
@@ -145,24 +145,57 @@ def _read_description(path: Path) -> dict[str, Any]:
             f"{path} has format {description['format']}, but this release reads up to {FORMAT}. "
             "Upgrade ipu-estimator."
         )
-        raise errors.FailedPreconditionError(None, None, message)
+        raise errors.InvalidArgumentError(None, None, message)
     if description.pop("sha256", None) != _checksum(description):
         raise _damaged(path, "its checksum is wrong")
     return description
 
 
-def _deserialize(data: np.ndarray, path: Path, version: str) -> jax.export.Exported:
-    try:
-        module = jax.export.deserialize(bytearray(data.data))
+def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> jax.export.Exported:
+    """JAX's own container expires within months, but the StableHLO inside it lasts longer."""
+    versions = f"JAX {description['jax']} wrote {path}, and JAX {jax.__version__}"
+    with contextlib.suppress(Exception):  # An old or new container can fail in any way.
+        module = jax.export.deserialize(bytearray(entries["module"].data))
         module.mlir_module()  # Parses it now, and not at the first call.
+        return module
+    try:
+        module = _rebuilt(entries["stablehlo"].tobytes(), description)
+        module.mlir_module()
     except Exception as error:
-        message = (
-            f"JAX {jax.__version__} cannot read {path}, which JAX {version} wrote. Install that "
-            "version, or export again."
-        )
-        raise errors.FailedPreconditionError(None, None, message) from error
+        message = f"{versions} cannot read it. Install the first, or export again."
+        raise errors.InvalidArgumentError(None, None, message) from error
+    warnings.warn(
+        f"{versions} does not promise to run it. It is loaded from its bare StableHLO. Check its "
+        "results, or export again.",
+        stacklevel=4,
+    )
     return module
 
 
-def _damaged(path: Path, reason: str) -> ValueError:
-    return ValueError(f"{path} is damaged: {reason}. Copy it or export it again.")
+def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exported:
+    """Puts StableHLO into the container of a new function with the same signature."""
+    scope = jax.export.SymbolicScope()
+
+    def type_of(array: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+        shape = jax.export.symbolic_shape(",".join(map(str, array["shape"])), scope=scope)
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(array["dtype"]))
+
+    @jax.jit
+    def blank(*_: Any) -> list[jax.Array]:
+        return [jnp.zeros(x.shape, x.dtype) for x in map(type_of, description["outputs"])]
+
+    with jax.enable_x64(description["x64"]):
+        types = map(type_of, description["weights"] + description["inputs"])
+        container = jax.export.export(blank, platforms=description["platforms"])(*types)
+    return dataclasses.replace(
+        container,
+        mlir_module_serialized=stablehlo,
+        calling_convention_version=description["calling_convention"],
+        module_kept_var_idx=tuple(description["kept_arguments"]),
+        uses_global_constants=True,
+    )
+
+
+def _damaged(path: Path, reason: str) -> errors.OpError:
+    message = f"{path} is damaged: {reason}. Copy it or export it again."
+    return errors.InvalidArgumentError(None, None, message)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.export.files import Interface, read_export, shape_of
+from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import Portable
 from ipu_ops.lowering.cpu.compiler import convolution_options
 from ipu_ops.program.values import as_array
@@ -77,7 +77,9 @@ class Runner:
 
     def _types(self, names: Sequence[Any], avals: Sequence[Any]) -> dict[Any, ArrayType]:
         def shape(aval: Any) -> tuple[int | None, ...]:
-            return (None, *aval.shape[1:]) if self._interface.tiles else shape_of(aval)
+            if self._interface.tiles:
+                return None, *aval.shape[1:]
+            return tuple(None if jax.export.is_symbolic_dim(n) else n for n in aval.shape)
 
         return {name: ArrayType(shape(x), x.dtype) for name, x in zip(names, avals, strict=True)}
 
@@ -87,7 +89,7 @@ class Runner:
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self.inputs)
         if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
-            args, kwargs = (), args[0]
+            return self._by_name((), args[0])
         named = named_leaves(dict(kwargs))
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             raise ValueError(
