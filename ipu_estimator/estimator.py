@@ -321,7 +321,9 @@ class IPUEstimator:
 
 def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
     if argument is None:
-        return configured or tempfile.mkdtemp(prefix="ipu-estimator-")
+        return configured or hosts.from_chief(
+            tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else ""
+        )
     if configured is not None and Path(argument) != Path(configured):
         raise ValueError(
             f"`model_dir` is {argument}, but `config.model_dir` is {configured}. Give only one."

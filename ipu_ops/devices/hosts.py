@@ -5,24 +5,19 @@ Every process must make the same calls in the same order. With one process they 
 
 import functools
 import json
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 T = TypeVar("T")
 
 
-@functools.cache
 def count() -> int:
-    """The number of processes. The first call connects them."""
-    # Gloo allows 30 seconds to connect, but half an hour for each later wait. So connect before
-    # anything, such as a slow input, can hold one process back.
-    if jax.process_count() > 1:
-        _exchange(np.int32(0))
-    return jax.process_count()
+    """The number of processes. Outside a job, asking starts no backend."""
+    return _connect() if jax.distributed.is_initialized() else 1
 
 
 def is_chief() -> bool:
@@ -52,6 +47,13 @@ def from_chief(value: T) -> T:
     return json.loads(rows[0].tobytes().rstrip(b"\0"))
 
 
+def devices_of_each(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
+    """Sorts devices by the process that has them."""
+    if count() == 1:
+        return [list(devices)]
+    return [[device for device in devices if device.process_index == i] for i in range(count())]
+
+
 def is_spread(value: Any) -> bool:
     """Whether a value is an array that is partly on the devices of other processes."""
     return isinstance(value, jax.Array) and not value.is_fully_addressable
@@ -65,8 +67,7 @@ def own_part(value: Any) -> Any:
 def gather(value: Any) -> Any:
     """Brings the whole of an array to this process."""
     if is_spread(value) and not value.is_fully_replicated:
-        everywhere = NamedSharding(value.sharding.mesh, PartitionSpec())
-        value = jax.jit(_identity, out_shardings=everywhere)(value)
+        value = _replicate(value.sharding.mesh)(value)
     return own_part(value)
 
 
@@ -85,11 +86,26 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
     return jax.make_array_from_single_device_arrays(np.shape(value), sharding, parts)
 
 
+@functools.cache
+def _connect() -> int:
+    # Gloo allows 30 seconds to connect, but half an hour for each later wait. So connect before
+    # anything, such as a slow input, can hold one process back.
+    return len(_exchange(np.zeros(1, np.int32)))
+
+
 def _exchange(row: Any) -> np.ndarray:
     """Stacks each process's row, at once even while a program is being traced."""
     with jax.core.eval_context():
-        return multihost_utils.process_allgather(row)
+        rows = np.broadcast_to(row, (jax.process_count(), *row.shape))
+        return np.asarray(gather(put(rows, _row_each())))
 
 
-def _identity(value: Any) -> Any:
-    return value
+@functools.cache
+def _row_each() -> NamedSharding:
+    devices = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    return NamedSharding(Mesh(np.array(devices), ("process",)), PartitionSpec("process"))
+
+
+@functools.cache
+def _replicate(mesh: Mesh) -> Callable[[Any], Any]:
+    return jax.jit(lambda value: value, out_shardings=NamedSharding(mesh, PartitionSpec()))

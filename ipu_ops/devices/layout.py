@@ -103,8 +103,7 @@ class Layout:
 
 def _by_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
     """The devices of each process that takes a share of the replicas."""
-    processes = hosts.count()
-    groups = [[d for d in available if d.process_index == i] for i in range(processes)]
+    groups, processes = hosts.devices_of_each(available), hosts.count()
     if not all(groups):
         raise ValueError(
             f"`jax_devices` has no device of process {groups.index([])}. Give every process the "

@@ -61,7 +61,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
     chosen = active_config().jax_devices
     if isinstance(chosen, list):
         return tuple(chosen)
-    return tuple(d for process in range(hosts.count()) for d in jax.local_devices(process)[:chosen])
+    return tuple(d for group in hosts.devices_of_each(jax.devices()) for d in group[:chosen])
 
 
 def parse_device(name: str) -> int | None:

@@ -95,7 +95,7 @@ class Program(Generic[T]):
         """What computes replica 0's results from the arguments, with the cells as they are now."""
         body, cells = self._graph.body, [self._cells[index] for index in self._graph.reads]
         held = [(cell.label, cell.to_numpy()) for cell in cells]
-        held += [("a constant", value) for value in self._constants]
+        held += [("a constant", hosts.own_part(value)) for value in self._constants]
         return Closure(body.replace(outvars=body.outvars[len(self._graph.writes) :]), held)
 
     def compile(self) -> None:
