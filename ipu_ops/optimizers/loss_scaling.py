@@ -31,8 +31,8 @@ class LossScaleOptimizer(Wrapper):
     >>> from ipu_ops.optimizers import SGD
     >>> with VariableStore():
     ...     w, optimizer = Variable(1.0), LossScaleOptimizer(SGD(0.5), initial_scale=2**16)
-    ...     for _ in range(2):
-    ...         compile(lambda: optimizer.minimize(w.astype(jnp.float16)))
+    ...     for x in (jnp.inf, 1.0):
+    ...         compile(lambda: optimizer.minimize(w * x))
     ...         print(float(w), float(optimizer.loss_scale))
     1.0 32768.0
     0.5 32768.0
