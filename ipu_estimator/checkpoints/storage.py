@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import operator
+import os
 import re
 import secrets
 import shutil
@@ -202,6 +203,11 @@ def _with_orbax(path: Path, action: Callable[[Any, Any], Any]) -> Any:
         # It also unsets the event loop of the thread that calls it, so it gets a thread of its own.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(action, handler, epath.Path(path.resolve())).result()
+    except Exception as error:
+        # Its storage gives the system's errors, such as a full disk, only as text.
+        if codes := re.findall(r"os_error_code='(\d+)'", f"{error} {error.__cause__}"):
+            raise OSError(int(codes[-1]), os.strerror(int(codes[-1]))) from error
+        raise
     finally:
         logging.root.removeHandler(placeholder)
 
