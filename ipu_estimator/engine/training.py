@@ -147,8 +147,9 @@ class TrainingSession(Session):
 
     def _check_loss(self, outputs: Outputs) -> None:
         losses = outputs.values["loss"]
-        for step, replica in np.argwhere(~np.isfinite(losses))[:1]:
-            value = "NaN" if np.isnan(losses[step, replica]) else "infinite"
+        if not (is_finite := np.isfinite(losses).all(axis=1)).all():
+            step = is_finite.argmin()
+            value = "NaN" if np.isnan(losses[step]).any() else "infinite"
             raise hooks.NanLossDuringTrainingError(
                 f"The loss is {value} at step {self.step + step}. Nothing from this loop was "
                 "saved. Try a lower learning rate, and check the data for NaNs."
