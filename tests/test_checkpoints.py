@@ -157,6 +157,20 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path, monkeypatch, s
     assert found == {1, 2}
 
 
+def test_a_rotation_that_is_cut_short_is_finished_later(tmp_path, monkeypatch):
+    def unlink(path, missing_ok):
+        if path.suffix == ".index":
+            raise KeyboardInterrupt
+
+    write(tmp_path, filled(1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(tmp_path), "unlink", unlink)
+        write(tmp_path, filled(2), keep_max=1)
+    assert latest_checkpoint(tmp_path).endswith("ckpt-2")
+    write(tmp_path, filled(3), keep_max=1)
+    assert {path.name.removesuffix(".index") for path in tmp_path.glob("m*")} == {"model.ckpt-3"}
+
+
 def test_the_data_of_a_killed_write_is_cleared_later(tmp_path):
     (tmp_path / "model.ckpt-9" / ("0" * 32)).mkdir(parents=True)
     write(tmp_path, filled(1))

@@ -162,12 +162,19 @@ def _list_and_rotate(latest: Path, keep_max: int | None, keep_every_n_hours: flo
             last_preserved = written[name]
         else:
             expired.append(name)
+    if expired:  # They stay listed until they are gone, or a kill would leave them there for ever.
+        _write_listing(directory, {name: written[name] for name in expired + kept}, last_preserved)
+        for name in expired:
+            index_path(directory / name).unlink(missing_ok=True)
+    _write_listing(directory, {name: written[name] for name in kept}, last_preserved)
+
+
+def _write_listing(directory: Path, written: dict[str, float], last_preserved: float) -> None:
+    """`written` has the time of each name, with the latest last."""
     lines = [
-        f"model_checkpoint_path: {json.dumps(latest.name)}",
-        *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in kept),
-        *(f"all_model_checkpoint_timestamps: {written[name]:.3f}" for name in kept),
+        f"model_checkpoint_path: {json.dumps([*written][-1])}",
+        *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in written),
+        *(f"all_model_checkpoint_timestamps: {seconds:.3f}" for seconds in written.values()),
         f"last_preserved_timestamp: {last_preserved:.3f}",
     ]
     files.replace_text(directory / "checkpoint", "\n".join(lines))
-    for name in expired:
-        index_path(directory / name).unlink(missing_ok=True)
