@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from ipu_estimator import RunConfig
 from ipu_estimator.engine.inputs import Input
 from ipu_ops import Dataset, IPUInfeedQueue
-from ipu_ops.devices import hosts
 from ipu_ops.feeds.prefetch import Prefetcher
 
 
@@ -257,15 +256,3 @@ def test_a_stalled_source_can_be_given_up_and_loses_nothing(monkeypatch):
     assert queue._reader().stalled(1)
     gate.set()
     assert consume(queue._reader(), 5) == [0, 1, 2]
-
-
-def test_with_several_processes_peek_does_not_settle_for_less(monkeypatch):
-    monkeypatch.setattr(hosts, "count", lambda: 2)
-
-    def generate():
-        yield 0
-        threading.Event().wait(0.3)
-        yield 1
-
-    reader = Prefetcher(generate())
-    assert reader.peek(2, reader.spec, at_least=1)[0] == 2

@@ -5,6 +5,7 @@ Every process must make the same calls in the same order. With one process they 
 
 import functools
 import json
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 def count() -> int:
     """The number of processes. Outside a job, asking starts no backend."""
-    return _connect() if jax.distributed.is_initialized() else 1
+    return len(_connect()) if jax.distributed.is_initialized() else 1
 
 
 def is_chief() -> bool:
@@ -30,6 +31,11 @@ def highest(*numbers: int) -> list[int]:
     if count() == 1:
         return list(numbers)
     return _exchange(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def entropy() -> int:
+    """A random number. In a job it is one that all processes share, so it waits for none."""
+    return secrets.randbits(63) if count() == 1 else int(_connect()[0, 0])
 
 
 def meet() -> None:
@@ -87,10 +93,11 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
 
 
 @functools.cache
-def _connect() -> int:
+def _connect() -> np.ndarray:
+    """A random number from each process."""
     # Gloo allows 30 seconds to connect, but half an hour for each later wait. So connect before
     # anything, such as a slow input, can hold one process back.
-    return len(_exchange(np.zeros(1, np.int32)))
+    return _exchange(np.array([secrets.randbits(31)], np.int32))
 
 
 def _exchange(row: Any) -> np.ndarray:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import math
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
+from ipu_ops.devices import hosts
 from ipu_ops.feeds import seeking, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import ArraySpec, Dimension, Nest, Signature, Usually, nominal_size
@@ -52,7 +52,7 @@ class Plan:
     recipe: tuple[Any, ...] = ()
 
     def new_pass(self) -> Key:
-        return Key((secrets.randbits(63),), (max(map(next, self.pass_counters), default=0),))
+        return Key((hosts.entropy(),), (max(map(next, self.pass_counters), default=0),))
 
     def read(self, key: Key, wanted: Wanted) -> Stream:
         """Makes the stream of some elements of a pass, by replaying it if there is no other way."""

@@ -188,7 +188,7 @@ class Prefetcher:
                 if size == count or size < buffer.size or self._has_ended():
                     break
                 patience = _QUIET_SECONDS
-                if at_least is not None and size >= at_least and hosts.count() == 1:
+                if at_least is not None and size >= at_least:
                     patience -= time.monotonic() - max(began, buffer.last_arrival)
                 if patience <= 0:
                     break
