@@ -12,7 +12,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_newest, training_alone
+from ipu_estimator.checkpoints import (
+    Checkpoint,
+    latest_checkpoint,
+    read_at,
+    read_newest,
+    training_alone,
+)
 from ipu_estimator.engine import inference
 from ipu_estimator.engine.functions import UserCode, copy_containers
 from ipu_estimator.engine.inference import InferenceSession
@@ -188,7 +194,7 @@ class IPUEstimator:
 
         Args:
             steps: How many steps to run. By default all the data is used, each example once.
-            checkpoint_path: A checkpoint's prefix. The default is the newest.
+            checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
             name: Keeps this evaluation's events apart from those of others.
         """
         steps, hooks = _count("steps", steps), checked_hooks("hooks", hooks)
@@ -250,7 +256,7 @@ class IPUEstimator:
                 `jax.ShapeDtypeStruct`s. The export takes any batch size.
             assets_extra: Files to copy, by their names under `assets.extra/`.
             as_text: Also write the StableHLO as text.
-            checkpoint_path: A checkpoint's prefix. The default is the newest.
+            checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
         """
         weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
         if (options := self.config.ipu_run_config.ipu_options) is not None:
@@ -295,7 +301,7 @@ class IPUEstimator:
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """For a call that all processes make, which must all use the same checkpoint."""
         if path is not None:
-            return self._checkpoints.read(path)
+            return read_at(path, self._checkpoints.read)
         prefix, checkpoint = read_newest(self.model_dir, self._checkpoints.read) or (None, None)
         agreed = hosts.from_chief(prefix)
         if agreed == prefix:

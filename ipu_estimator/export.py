@@ -47,8 +47,14 @@ def export_model(
 
 def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     def type_of(value: Any) -> jax.ShapeDtypeStruct:
-        array = value if isinstance(value, jax.ShapeDtypeStruct) else runtime.as_array(value)
-        return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+        try:
+            array = value if isinstance(value, jax.ShapeDtypeStruct) else runtime.as_array(value)
+        except TypeError as error:
+            raise TypeError(f"`serving_input_receiver_fn` must return features. {error}") from error
+        shape = [1 if size is None and not axis else size for axis, size in enumerate(array.shape)]
+        if None in shape:
+            raise ValueError(f"Only the batch axis of an export is free, but got {array.shape}.")
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype))
 
     if not callable(receiver_fn):
         raise TypeError(
@@ -118,6 +124,11 @@ def _predict(code: UserCode, element: Any) -> Any:
     if spec.mode != ModeKeys.PREDICT:
         raise ValueError(f"`model_fn` was called for prediction but returned {spec.mode!r}.")
     if isinstance(spec, StepSpec):
+        if isinstance(element, tuple) and element[1] is not None:
+            raise ValueError(
+                "`serving_input_receiver_fn` returned (features, labels). Return the features "
+                "alone, or (features, None) if they are a tuple themselves."
+            )
         return spec.predictions
     assert isinstance(spec, IPUPipelineEstimatorSpec)
     batch = runtime.MicroBatch(spec._options(code.config.ipu_run_config.num_shards))

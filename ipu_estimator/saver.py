@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
+from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors, runtime
@@ -50,11 +51,17 @@ class Saver:
             global_step: An integer, or a variable that holds one.
         """
         _check_on_host("save")
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`."
+            )
         path = os.fspath(path)
         if os.path.basename(path) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
             raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")
         step = None if global_step is None else _step(global_step)
         prefix = path if step is None else f"{path}-{step}"
+        if is_foreign_folder(Path(prefix)):
+            raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
         checkpoint = self._checkpoint(step)
         if hosts.is_chief():
             write_checkpoint(
@@ -78,7 +85,7 @@ class Saver:
         _check_on_host("restore")
         if prefix is None:
             raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
-        state, store = to_state(read_checkpoint(prefix)), runtime.current_store()
+        state, store = to_state(read_at(prefix)), runtime.current_store()
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
             _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_checkpoint
+from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
 from ipu_estimator.engine.saving import to_weights
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
-from ipu_ops.runtime import Stored, StoreState, hosts
+from ipu_ops.runtime import Stored, StoreState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,11 @@ class WarmStart:
         chosen = {n: v for n, v in variables.items() if self._chooses(n, trainable=v.trainable)}
         if is_training:  # The other modes may make only some of the variables.
             self._check_choice(chosen, variables)
+        elif not chosen:
+            warnings.warn(
+                "`vars_to_warm_start` matches no variable, so the model is freshly initialised.",
+                stacklevel=2,
+            )
         return StoreState({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
 
     def _chooses(self, name: str, *, trainable: bool) -> bool:
@@ -82,15 +87,9 @@ class WarmStart:
         return is_eligible and any(pattern.match(name) for pattern in self._patterns)
 
     def _read(self) -> Checkpoint:
-        return read_checkpoint(self._prefix())
-
-    def _prefix(self) -> str:
-        source = Path(self._source)
-        is_directory = source.is_dir() and not Path(f"{source}.index").exists()
-        prefix = hosts.from_chief(latest_checkpoint(source) if is_directory else self._source)
-        if prefix is None:
-            raise ValueError(f"There is no checkpoint in {source} to warm-start from.")
-        return prefix
+        if _is_bare_directory(self._source):
+            raise ValueError(f"There is no checkpoint in {self._source} to warm-start from.")
+        return read_at(self._source)
 
     def _value(self, saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
         previous = self._renamed.get(name, name)
@@ -116,11 +115,17 @@ class WarmStart:
         for pattern in self._patterns:
             if not any(map(pattern.match, chosen)):
                 kind = "trainable variable" if self._trainable_only else "variable"
+                names = (n for n, v in variables.items() if v.trainable or not self._trainable_only)
                 warnings.warn(
                     f"In `vars_to_warm_start`, {pattern.pattern!r} matches the start of no "
-                    f"{kind}'s name. The model has {sorted(variables)!s:.600}.",
+                    f"{kind}'s name. Those are {sorted(names)!s:.600}.",
                     stacklevel=2,
                 )
+
+
+def _is_bare_directory(path: str) -> bool:
+    is_prefix = Path(f"{Path(path)}.index").exists()
+    return Path(path).is_dir() and not is_prefix and latest_checkpoint(path) is None
 
 
 def _patterns(choice: Any) -> list[re.Pattern[str]]:

@@ -331,3 +331,12 @@ def test_the_command_takes_arrays_by_name_and_never_unpickles(tmp_path, capsys):
     with pytest.raises(SystemExit):
         cli.main(command)
     assert "not a whole .npz file of numeric arrays" in capsys.readouterr().err
+
+
+def test_the_receiver_may_leave_the_batch_open_but_not_add_labels(tmp_path):
+    model = estimator(model_of(lambda x: layers.Dense(1)(x)), tmp_path)
+    model.train(batches(ROWS, 2), steps=1)
+    with pytest.raises(ValueError, match="features alone"):
+        model.export_saved_model(tmp_path / "out", lambda: (ROWS, ROWS))
+    model.export_saved_model(tmp_path / "out", lambda: jax.ShapeDtypeStruct((None, 4), "f4"))
+    assert_matches_predict(load_exported(tmp_path / "out"), model, ROWS)

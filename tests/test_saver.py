@@ -98,3 +98,24 @@ def test_mistakes(tmp_path):
     with pytest.raises(RuntimeError, match="device code"):
         ipu_ops.compile(lambda: Saver().save(None, tmp_path / "net"))
     assert list(Path(tmp_path).iterdir()) == []
+
+
+def test_a_users_folders_are_never_taken_for_data(tmp_path):
+    ipu_ops.get_variable("w", initializer=1.0)
+    notes = tmp_path / "run-1" / ("0" * 32) / "notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.touch()
+    with pytest.raises(ValueError, match="is a folder"):
+        Saver().save(None, tmp_path / "run-1")
+    Saver().save(None, tmp_path / "run", global_step=2)
+    assert notes.exists()
+
+
+def test_a_directory_stands_for_its_newest_checkpoint(tmp_path):
+    w = ipu_ops.get_variable("w", initializer=1.0)
+    for step in (1, 2):
+        w.assign(step)
+        Saver().save(None, tmp_path / "net", step)
+    w.assign(0)
+    Saver().restore(None, tmp_path)
+    assert w.numpy() == 2

@@ -12,6 +12,7 @@ the index commits it in one rename.
 
 from ipu_estimator.checkpoints.directory import (
     latest_checkpoint,
+    read_at,
     read_newest,
     write_checkpoint,
     write_in_background,
@@ -23,6 +24,7 @@ __all__ = [
     "Checkpoint",
     "checkpoint_stamp",
     "latest_checkpoint",
+    "read_at",
     "read_checkpoint",
     "read_newest",
     "training_alone",

@@ -115,6 +115,14 @@ def read_newest(
     return None
 
 
+def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
+    """Reads a prefix, or a directory's newest. All processes must call it, and get the same."""
+    is_directory = Path(path).is_dir() and not index_path(path).exists()
+    prefix, checkpoint = (read_newest(path, read) if is_directory else None) or (str(path), None)
+    agreed = hosts.from_chief(prefix)
+    return checkpoint if checkpoint and agreed == prefix else read(agreed)
+
+
 def _newest_first(directory: PathLike) -> list[str]:
     """The listed prefixes, and then any others, in case the list itself is damaged."""
     files.await_write(directory)

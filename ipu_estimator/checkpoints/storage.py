@@ -27,6 +27,7 @@ from ipu_ops import errors
 _FORMAT_VERSION = 1
 _BLOCK_BYTES = 64 << 20
 _DATA_ID = re.compile(r"[0-9a-f]{32}")
+_ORBAX_ENTRY = re.compile(r"\d+|_\w+|array_metadatas")
 
 
 class DamagedCheckpointError(errors.InvalidArgumentError):
@@ -225,7 +226,17 @@ def _orbax() -> Any:
 def delete_data(prefix: Path, *, keep: str | None = None) -> None:
     """Deletes only what a write made, in case the user has put other files there."""
     for data in prefix.glob("*"):
-        if _DATA_ID.fullmatch(data.name) and data.name != keep:
+        if _is_data(data) and data.name != keep:
             shutil.rmtree(data, ignore_errors=True)
     with contextlib.suppress(OSError):
         prefix.rmdir()
+
+
+def is_foreign_folder(prefix: Path) -> bool:
+    """Whether a path holds files, and is neither a checkpoint nor what a killed write left."""
+    return not index_path(prefix).exists() and not all(map(_is_data, prefix.glob("*")))
+
+
+def _is_data(path: Path) -> bool:
+    entries = (entry.name for entry in path.glob("*"))
+    return bool(_DATA_ID.fullmatch(path.name)) and all(map(_ORBAX_ENTRY.fullmatch, entries))

@@ -57,6 +57,12 @@ class MonitorHook(SessionRunHook):
 
     def end(self, session: Any) -> None:
         self._poll(session.step)
+        if self._eval_name is not None and hosts.is_chief() and not self._history.read():
+            warnings.warn(
+                f"{type(self).__name__} saw no evaluation named {self._eval_name!r}, so it did "
+                "nothing. Give that `name` to the EvalSpec or to `evaluate`.",
+                stacklevel=2,
+            )
 
     def _open(self, model_dir: str, default_eval_name: str | None, step: int) -> None:
         name = default_eval_name if self._eval_name is None else self._eval_name

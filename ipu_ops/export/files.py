@@ -119,11 +119,11 @@ def _checksum(description: Mapping[str, Any]) -> str:
 
 def _only_export(folder: Path) -> Path:
     found = sorted(folder.glob("*.ipu_bin"))
+    found = found or sorted(folder.glob("[!.]*/*.ipu_bin"))
     if len(found) == 1:
         return found[0]
-    choices = [str(path) for path in found or sorted(folder.glob("[!.]*/*.ipu_bin"))]
-    if choices:
-        raise ValueError(f"{folder} is not one export. Name one of {', '.join(choices)}.")
+    if found:
+        raise ValueError(f"{folder} is not one export. Name one of {', '.join(map(str, found))}.")
     raise errors.NotFoundError(None, None, f"{folder} is not an export: it has no .ipu_bin file.")
 
 
