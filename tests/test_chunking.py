@@ -210,7 +210,7 @@ def test_buffers_stay_within_the_budget_however_long_the_loop(set_budget, monkey
     )
     infeed, outfeed = IPUInfeedQueue(Dataset.range(10**9)), IPUOutfeedQueue()
     compile(lambda: repeat(100_001, outfeed.enqueue, [], infeed))
-    assert max(sizes) == max(map(len, outfeed._waiting)) == 500
+    assert max(sizes) == max(map(len, outfeed._waiting)) == 500 // 4
     assert_array_equal(outfeed.dequeue(), np.arange(100_001))
 
 

@@ -96,7 +96,8 @@ class Loop:
         self._once = Traffic.of(body.eqns)
         self._dequeues = self._once.dequeues
         self._unit = form.drain or 1
-        affordable = int(traffic.BUDGET // self._once.nbytes(target.layout.replicas))
+        # With reading ahead, about four chunks are alive at once.
+        affordable = int(traffic.BUDGET // 4 // self._once.nbytes(target.layout.replicas))
         chunk = min(affordable, form.bound or _OPEN_ENDED_CHUNK)
         self._chunk = max(1, chunk // self._unit) * self._unit
 
