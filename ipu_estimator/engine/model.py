@@ -1,10 +1,12 @@
 """The traced forms of a `model_fn` in one mode, and the variables that they share."""
 
 import contextlib
+import logging
 import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from ipu_estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.engine.functions import UserCode
@@ -15,6 +17,7 @@ from ipu_estimator.specs import ModeKeys
 from ipu_ops import Variable, VariableStore, ipu_scope, runtime
 from ipu_ops.runtime import ElementSpec
 
+_logger = logging.getLogger("ipu_estimator")
 _stores = weakref.WeakSet[VariableStore]()
 
 
@@ -32,7 +35,7 @@ class Model:
     def __init__(
         self, code: UserCode, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
     ) -> None:
-        self._code, self._mode = code, mode
+        self._code, self.mode = code, mode
         self.store = VariableStore(seed=code.config.tf_random_seed or 0)
         _stores.add(self.store)
         self.lock = threading.RLock()
@@ -56,8 +59,9 @@ class Model:
         """The loop for a batch that is short, or that has too few others to feed every replica."""
         if element not in self._others:
             check_batch(element, self.main.element)
+            _log_retrace(self._code, self.main.element, element, "a leftover batch runs alone")
             with self.entered():
-                loop = DeviceLoop(self._code, self._mode, element, lone=True, hooks=hooks)
+                loop = DeviceLoop(self._code, self.mode, element, lone=True, hooks=hooks)
             self._others[element] = loop
         return self._others[element]
 
@@ -92,7 +96,7 @@ class Model:
                     f"`model_fn` changes {cell.label}, which was made outside it and so would not "
                     "be saved. Make the variable inside `model_fn`."
                 )
-            if cell.trainable and self._mode == ModeKeys.TRAIN:
+            if cell.trainable and self.mode == ModeKeys.TRAIN:
                 warnings.warn(
                     f"`model_fn` reads {cell.label}, which was made outside it and so is neither "
                     "trained nor saved. Make it inside `model_fn`, or with `trainable=False`.",
@@ -106,6 +110,7 @@ class Models:
     def __init__(self, code: UserCode) -> None:
         self._code = code
         self._models: dict[Hashable, Model] = {}
+        self._last_traced: dict[str, ElementSpec] = {}
 
     def get(self, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]) -> Model:
         if threading.current_thread().name == "ipu-prefetch":
@@ -113,5 +118,18 @@ class Models:
             return Model(self._code, mode, element, hooks)
         key = mode, element, runtime.jax_devices(), runtime.active_config().allow_recompute
         if key not in self._models or not self._models[key].serves(hooks):
+            if last := self._last_traced.get(mode):
+                reason = "a hook needs its values" if key in self._models else "the set-up changed"
+                _log_retrace(self._code, last, element, reason)
             self._models[key] = Model(self._code, mode, element, hooks)
+            self._last_traced[mode] = element
         return self._models[key]
+
+
+def _log_retrace(code: UserCode, old: ElementSpec, new: ElementSpec, otherwise: str) -> None:
+    def inputs(spec: ElementSpec) -> dict[str, Any]:
+        nest = spec.tree.unflatten(spec.leaves)
+        parts = nest if isinstance(nest, tuple) else [nest]
+        return dict(zip(("features", "labels"), parts, strict=False))
+
+    runtime.log_retrace(_logger, code.model_fn, inputs(old), inputs(new), otherwise=otherwise)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.runtime import Stored, StoreState
+from ipu_ops.runtime import Part, Stored, StoreState, timed
 
 
 def to_checkpoint(state: StoreState, *, step: int, extras: dict[str, Any]) -> Checkpoint:
@@ -45,4 +45,5 @@ class CheckpointCache:
 
     @staticmethod
     def _read_stamped(prefix: str, _stamp: Hashable) -> Checkpoint:
-        return read_checkpoint(prefix)
+        with timed(Part.CHECKPOINTS):
+            return read_checkpoint(prefix)

@@ -17,7 +17,7 @@ from ipu_estimator.hooks.base import (
     Timer,
     checked_hooks,
 )
-from ipu_ops.runtime import hosts
+from ipu_ops.runtime import Part, hosts, timed
 
 PathLike = str | os.PathLike[str]
 
@@ -163,7 +163,8 @@ class CheckpointSaverHook(_TrainingHook):
 
     def _write(self, session: Any, *, wait: bool = False, is_written: bool = False) -> None:
         self._finish_write()  # First, so that only one copy of the variables waits at a time.
-        checkpoint = session.checkpoint()  # All processes take part in gathering it.
+        with timed(Part.CHECKPOINTS):
+            checkpoint = session.checkpoint()  # All processes take part in gathering it.
         if hosts.is_chief() and not is_written:
             self._pending = write_in_background(
                 self._directory,
@@ -184,4 +185,5 @@ class CheckpointSaverHook(_TrainingHook):
         """Raises the error of the background write, if it fails."""
         pending, self._pending = self._pending, None
         if pending:
-            _logger.info("Saved %s", pending.result())
+            with timed(Part.CHECKPOINTS):
+                _logger.info("Saved %s", pending.result())

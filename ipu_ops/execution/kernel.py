@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.stopwatch import Part, dispatched, timed
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Port, Traffic
 from ipu_ops.lowering.bodies import Atom
-from ipu_ops.lowering.channels import Channels
+from ipu_ops.lowering.channels import CONSOLE, Channels
 from ipu_ops.lowering.cpu.compiler import compiler_options
 from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.replicas import Replicas
@@ -80,6 +81,7 @@ class Kernel:
                 for position in self._donated:
                     args[position] = jnp.copy(args[position])
             outputs, counts, outfeeds = executable(*args, buffers)
+            dispatched(counts[CONSOLE])
             if may_starve:
                 self._check_supplies(run, supplies, counts)
             for cell, position in self._commits.items():
@@ -94,8 +96,9 @@ class Kernel:
 
     def _deliver(self, run: Run, counts: Any, outfeeds: Mapping[int, Sequence[Any]]) -> None:
         for feed, leaves in outfeeds.items():
-            if entries := int(counts[feed]):
-                run.feeds[feed].receive([np.array(np.asarray(leaf)[:entries]) for leaf in leaves])
+            if entries := int(counts[feed]):  # This waits for the kernel, which is compute.
+                with timed(Part.OUTFEED):
+                    run.feeds[feed].receive([np.array(np.asarray(x)[:entries]) for x in leaves])
         if self._traffic.prints:
             jax.block_until_ready(counts)
 
@@ -120,6 +123,10 @@ class Kernel:
 
     @functools.cached_property
     def executable(self) -> jax.stages.Compiled:
+        with timed(Part.COMPILE):
+            return self._compile()
+
+    def _compile(self) -> jax.stages.Compiled:
         layout, target = self._layout, self._target
         replicas = Replicas(layout)
         input_axes = tuple(map(target.axis, self._inputs))

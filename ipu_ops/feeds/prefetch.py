@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ipu_ops.devices import hosts
+from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.seeking import Wanted
@@ -112,7 +113,7 @@ class Prefetcher:
         with buffer.changed:
             while buffer.first is None:
                 self._request(1)
-                buffer.changed.wait(_QUIET_SECONDS)
+                wait_for_input(buffer.changed, _QUIET_SECONDS)
             if isinstance(buffer.first, readahead.HeldError):
                 buffer.first.throw()
             return buffer.first
@@ -192,8 +193,9 @@ class Prefetcher:
                     patience -= time.monotonic() - max(began, buffer.last_arrival)
                 if patience <= 0:
                     break
-                buffer.changed.wait(patience)
-        return stack(run, spec)
+                wait_for_input(buffer.changed, patience)
+        with timed(Part.INPUT):
+            return stack(run, spec)
 
     def spec_at(self, offset: int) -> ElementSpec | None:
         """Waits for the element `offset` places ahead, and gives its spec, or `None` at the end.
@@ -203,7 +205,7 @@ class Prefetcher:
         buffer = self._buffer
         with buffer.changed:
             while self.stalled(offset):
-                buffer.changed.wait(_QUIET_SECONDS)
+                wait_for_input(buffer.changed, _QUIET_SECONDS)
             if offset < buffer.size:
                 return list(buffer.leading(offset + 1))[-1].spec
             if buffer.failure:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import logging
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
@@ -15,10 +16,13 @@ from ipu_ops.devices import active_config, ipu_count, jax_devices
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
 from ipu_ops.program.frames import current_frame, require_plain_host
 from ipu_ops.program.program import Program, check_captures
+from ipu_ops.program.retracing import by_parameter, log_retrace
 from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.store import code_of, current_scope, current_store
 from ipu_ops.program.values import Op, as_array, as_arrays, is_array_data, is_op, to_host
 from ipu_ops.program.variables import Variable
+
+_logger = logging.getLogger("ipu_ops")
 
 
 class CompilesItself:
@@ -71,11 +75,17 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
     """
     _check_callable(fn)
+    last: Call | None = None
 
     @functools.lru_cache(maxsize=128)
     def program_for(call: Call, _context: Hashable) -> Any:
+        nonlocal last
         _refuse_host_iterators(call)
-        return call.trace(fn)
+        if last is not None:
+            reason = "the arguments' structure, the variable store, a scope or the device changed"
+            log_retrace(_logger, fn, last.inputs(fn), call.inputs(fn), otherwise=reason)
+        program, last = call.trace(fn), call
+        return program
 
     @functools.wraps(fn)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -129,6 +139,11 @@ class Call:
                 described.append(Static(leaf))
         check_captures(arrays)
         return cls(tree, tuple(described)), arrays
+
+    def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
+        """The arguments by `fn`'s names for them, with a type in place of each array."""
+        leaves = (x if isinstance(x, Static) else jax.ShapeDtypeStruct(*x) for x in self.leaves)
+        return by_parameter(fn, *self.tree.unflatten(leaves))
 
     def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
         def flat(*arrays: Any) -> tuple[list[Any], PyTreeDef]:

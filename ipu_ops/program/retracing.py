@@ -1,0 +1,75 @@
+"""Says why a function is traced again. Nothing here runs when a trace is reused."""
+
+import enum
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ipu_ops.lowering.fingerprint import Identity
+
+_MOST_CHANGES = 3
+_PLAIN = (bool, str, bytes, type, enum.Enum)
+
+
+def log_retrace(
+    logger: logging.Logger,
+    fn: Callable[..., Any],
+    old: Mapping[str, Any],
+    new: Mapping[str, Any],
+    *,
+    otherwise: str,
+) -> None:
+    """Logs one line on how two sets of inputs differ.
+
+    Args:
+        old, new: By name, nests of `jax.ShapeDtypeStruct`s and of static values in an `Identity`.
+        otherwise: The reason to give if they are the same.
+    """
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    before, after = _by_path(old), _by_path(new)
+    changes = [
+        f"`{path}` was {_describe(before.get(path))} and is now {_describe(after.get(path))}"
+        for path in before | after
+        if not _same(before.get(path), after.get(path))
+    ]
+    if len(changes) > _MOST_CHANGES:
+        changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
+    name = getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
+    logger.info("Tracing `%s` again: %s.", name, "; ".join(changes) or otherwise)
+
+
+def by_parameter(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Names a call's arguments as `fn` does, if it can."""
+    try:
+        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
+
+
+def _by_path(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name + jax.tree_util.keystr(path): leaf
+        for name, nest in inputs.items()
+        for path, leaf in jax.tree.leaves_with_path(nest)
+    }
+
+
+def _same(old: Any, new: Any) -> bool:
+    return type(old) is type(new) and old == new
+
+
+def _describe(leaf: Any) -> str:
+    if leaf is None:
+        return "absent"
+    if not isinstance(leaf, Identity):
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    if isinstance(leaf.value, _PLAIN):
+        return f"{leaf.value!r:.60}"
+    # Its own `repr` may be long, read the device, or be the same as the other's.
+    return f"the {type(leaf.value).__name__} at {id(leaf.value):#x}"
