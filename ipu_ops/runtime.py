@@ -6,6 +6,7 @@ users' programs, and may change in any release.
 
 from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
+from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.export.arrays import read_arrays, write_arrays
 from ipu_ops.export.files import Interface, positional, write_export
 from ipu_ops.export.portable import Portable, make_portable
@@ -21,10 +22,14 @@ from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
+from ipu_ops.profiling.categories import Category
+from ipu_ops.profiling.measuring import summarize
+from ipu_ops.profiling.report import write_report
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
+from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import code_of, current_store, naming
@@ -33,6 +38,7 @@ from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
 from ipu_ops.program.variables import declare, restore_variable
 
 __all__ = [
+    "Category",
     "CompilesItself",
     "ElementSpec",
     "Elements",
@@ -40,6 +46,7 @@ __all__ = [
     "Keep",
     "MicroBatch",
     "Op",
+    "Part",
     "PassKey",
     "PipelineOptions",
     "Portable",
@@ -48,6 +55,7 @@ __all__ = [
     "Runner",
     "StateError",
     "Static",
+    "Stopwatch",
     "StoreState",
     "Stored",
     "Tracing",
@@ -74,6 +82,7 @@ __all__ = [
     "jax_devices",
     "load_exported",
     "load_state",
+    "log_retrace",
     "make_portable",
     "named_leaves",
     "naming",
@@ -84,7 +93,10 @@ __all__ = [
     "restore_variable",
     "run_loop",
     "started_infeed",
+    "summarize",
+    "timed",
     "trace_loop",
     "write_arrays",
     "write_export",
+    "write_report",
 ]

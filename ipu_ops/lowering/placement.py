@@ -31,6 +31,10 @@ class Placement:
     def shard(self, eqn: JaxprEqn) -> int:
         return self._shards.get(id(eqn), 0)
 
+    def has(self, eqn: JaxprEqn) -> bool:
+        """Whether the equation has a shard of its own. One inside a jitted helper has not."""
+        return id(eqn) in self._shards
+
     def is_scattered(self, eqn: JaxprEqn) -> bool:
         """Whether the work inside a loop or a branch is on several shards."""
         inner = (item for body in inner_bodies(eqn) for item in body.eqns)

@@ -18,6 +18,7 @@ class Tag(enum.Enum):
     SHARD = "shard"
     PART = "part"  # One function of a pipeline, numbered through all its stages.
     AUTOSHARD = "autoshard"
+    PERIOD = "period"  # A branch that is taken once in this many steps. Only reports read it.
 
     def scope(self, number: int) -> contextlib.AbstractContextManager[Any]:
         """Tags the equations that are traced inside."""

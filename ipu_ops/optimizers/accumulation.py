@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops import errors
+from ipu_ops.lowering.tags import Tag
 from ipu_ops.optimizers.base import GradsAndVars
 from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
+from ipu_ops.profiling.categories import Category
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.loops import cond
 from ipu_ops.program.variables import Variable
@@ -81,6 +83,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
     """
 
     _verify_usage = True
+    _category = Category.ACCUMULATORS
 
     def __init__(
         self,
@@ -135,7 +138,8 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
         # A wrapper inside this one counts updates, so its window is a multiple of this one.
         others, frame.windows = frame.windows, set()
-        cond(is_last, update, lambda: None)
+        with Tag.PERIOD.scope(self._count):
+            cond(is_last, update, lambda: None)
         own = {self._count * inner for inner in frame.windows or {1}}
         frame.windows = others | own if self._verify_usage else others
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops.optimizers.instructions import current_instructions
+from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.loops import as_list
@@ -29,6 +30,8 @@ class Optimizer:
         use_locking: Has no effect.
         name: The prefix of its state. A second optimizer with the same one gets a number.
     """
+
+    _category = Category.OPTIMIZER_STATE
 
     def __init__(self, use_locking: bool = False, name: str | None = None) -> None:
         self._state_name = Name(name or type(self).__name__, reserve=False)
@@ -117,7 +120,9 @@ class Optimizer:
         return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
 
     def _declare(self, name: str, start: Start) -> Variable:
-        self._state[name] = declare(name, start, trainable=False, maker=self)
+        self._state[name] = declare(
+            name, start, trainable=False, maker=self, category=self._category
+        )
         return self._state[name]
 
 

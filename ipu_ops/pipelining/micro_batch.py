@@ -22,6 +22,7 @@ from ipu_ops.lowering.tags import Tag
 from ipu_ops.optimizers.accumulation import accumulate, buffer_dtype
 from ipu_ops.optimizers.base import checked, given
 from ipu_ops.pipelining.options import OptimizerFunctionOutput, PipelineOptions, accumulates_twice
+from ipu_ops.profiling.categories import Category
 from ipu_ops.program import control
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.cells import Cell
@@ -192,6 +193,7 @@ class MicroBatch:
             return None
         options = self.options
         buffer = self._new_scratch(var, buffer_dtype(options.gradient_accumulation_dtype, var))
+        buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
         add = functools.partial(accumulate, method=options.method, count=options.window)
         buffer.write(add(buffer.read(), grad, index=self._frame.index))
         return buffer

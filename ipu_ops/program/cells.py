@@ -9,6 +9,8 @@ from jax.core import ShapedArray
 
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Stored
+from ipu_ops.execution.stopwatch import Part, timed
+from ipu_ops.profiling.categories import Category
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
 from ipu_ops.program.values import to_host
 
@@ -26,8 +28,10 @@ class Cell:
         initial_value: Callable[[], Any],
         label: str,
         trainable: bool = False,
+        category: Category = Category.TEMPORARIES,
     ) -> None:
         self.aval, self.label, self.trainable = aval, label, trainable
+        self.category = category
         self._initial_value = initial_value
         self._stored: Stored | None = None
 
@@ -44,7 +48,7 @@ class Cell:
     def initialize(self) -> Stored:
         """Computes the first value, unless the cell has one."""
         if self._stored is None:
-            with on_host():
+            with on_host(), timed(Part.COMPILE):  # An initializer is mostly compilation.
                 self._stored = Stored(np.array(self._initial_value()))
         return self._stored
 

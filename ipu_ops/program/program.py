@@ -10,9 +10,13 @@ from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.stopwatch import Part, finished, timed
 from ipu_ops.export.portable import Closure
 from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.placement import Placement
+from ipu_ops.profiling.estimate import Estimate, Subject
+from ipu_ops.profiling.machine import Machine
+from ipu_ops.profiling.report import Report, make_report
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.scopes import current_ordinal
@@ -46,7 +50,7 @@ class Program(Generic[T]):
     ) -> None:
         self.tracing = tracing = tracing or Tracing()
         ipus = ipu_count(current_ordinal())
-        with on_host(), naming(owner) as namespace:
+        with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
             traced = trace_body(fn, types, Frame(tracing, parent=None))
         self.extra = traced.extra
         self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
@@ -63,7 +67,8 @@ class Program(Generic[T]):
         reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
         self._graph = Graph(body, reads, writes)
         self._cells = list(tracing.cells)
-        known = current_store().variables
+        self._store = current_store()
+        known = self._store.variables
         self._made = [known[name]._cell for name in namespace.declared if name in known]
         self._constants = [
             hosts.put(c, self.layout.sharding(None)) for c in traced.captures.values()
@@ -98,6 +103,19 @@ class Program(Generic[T]):
         held += [("a constant", hosts.own_part(value)) for value in self._constants]
         return Closure(body.replace(outvars=body.outvars[len(self._graph.writes) :]), held)
 
+    def report(self, name: str, machine: Machine | None = None) -> Report:
+        """Estimates one run on a modelled IPU, with every loop at its full length."""
+        names = {variable._cell: name for name, variable in self._store.variables.items()}
+        subject = Subject(
+            self._graph.body,
+            [(names.get(cell, cell.label), cell.category) for cell in self._cells],
+            self._graph.reads,
+            len(self._constants),
+            self.layout.replicas,
+            self.tracing.shards,
+        )
+        return make_report(name, Estimate(subject, machine or Machine.of(active_config())))
+
     def compile(self) -> None:
         """Compiles now what a run would compile on its way."""
         with on_host():
@@ -107,7 +125,7 @@ class Program(Generic[T]):
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)
-        with on_host(), Run.counted():
+        with on_host(), timed(Part.COMPUTE), Run.counted():
             if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
                 save_program(folder, self.closure(), self.layout.replicas)
                 self._saved_in = folder
@@ -115,7 +133,9 @@ class Program(Generic[T]):
                 for cell in self._made:
                     cell.initialize()  # It may start from a variable that this run changes.
                 cells = [self._cells[index].stored for index in self._graph.reads]
-            results = self._executable(cells)(run, cells, [*self._constants, *args])
+            executable = self._executable(cells)
+            results = executable(run, cells, [*self._constants, *args])
+            finished(executable, self)
         jax.effects_barrier()
         return results
 
@@ -123,9 +143,9 @@ class Program(Generic[T]):
         pairs = zip(self._graph.reads, cells, strict=True)
         varying = frozenset(i for i, cell in pairs if cell.copies == self.layout.replicas)
         if varying not in self._executables:
-            self._executables[varying] = executable_for(
-                self._graph, self.layout, varying, self._pool
-            )
+            with timed(Part.COMPILE):
+                executable = executable_for(self._graph, self.layout, varying, self._pool)
+            self._executables[varying] = executable
         return self._executables[varying]
 
     def _connect(self) -> dict[int, Any]:

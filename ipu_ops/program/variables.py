@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.execution.run import Stored
+from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.store import (
@@ -190,11 +191,19 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def declare(name: str, start: Start, *, trainable: bool, maker: object = None) -> Variable:
+def declare(
+    name: str,
+    start: Start,
+    *,
+    trainable: bool,
+    maker: object = None,
+    category: Category | None = None,
+) -> Variable:
     """Returns the store's variable of this full name, and makes it if there is none.
 
     Args:
         maker: The layer or optimizer that owns the variable. It may declare it many times.
+        category: For reports. By default, floats are weights and the rest are counters.
     """
     store, namespace, reuse = current_store(), current_namespace(), current_scope().reuse
     if namespace:
@@ -214,7 +223,9 @@ def declare(name: str, start: Start, *, trainable: bool, maker: object = None) -
     if name not in store.variables:
         variable = store.variables[name] = object.__new__(Variable)
         variable.name = name
-        variable._cell = Cell(aval, start[1], f"variable {name!r}", trainable)
+        is_weight = trainable or jnp.issubdtype(aval.dtype, jnp.inexact)
+        category = category or (Category.WEIGHTS if is_weight else Category.TEMPORARIES)
+        variable._cell = Cell(aval, start[1], f"variable {name!r}", trainable, category)
         if name in store._waiting:
             restore_variable(variable, store._waiting.pop(name))
     variable = store.variables[name]

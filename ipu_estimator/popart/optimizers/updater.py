@@ -24,7 +24,7 @@ from ipu_estimator.popart.optimizers.rules import (
     State,
 )
 from ipu_ops import Variable, optimizers
-from ipu_ops.runtime import declare
+from ipu_ops.runtime import Category, declare
 
 _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
 
@@ -214,4 +214,5 @@ def _filled(slot: Slot, weight: Variable) -> np.ndarray:
 
 def _declared(id: str, slot: Slot, weight: Variable) -> Variable:
     start = _filled(slot, weight)
-    return declare(id, (ShapedArray(start.shape, start.dtype), start.copy), trainable=False)
+    aval = ShapedArray(start.shape, start.dtype)
+    return declare(id, (aval, start.copy), trainable=False, category=Category.OPTIMIZER_STATE)

@@ -1,0 +1,169 @@
+"""What to change in a program that does not fit, or whose pipeline is unbalanced.
+
+Each suggestion is tried on the model, so its gain is the difference of two estimates.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ipu_ops.lowering.schedule import PipelineSchedule, Recompute
+from ipu_ops.profiling.categories import Category
+from ipu_ops.profiling.estimate import Estimate
+from ipu_ops.profiling.timeline import Timeline
+from ipu_ops.profiling.units import format_bytes
+
+_UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
+_WORTHWHILE = 0.05
+_MOST_MAPPINGS = 500
+
+
+def advise(estimate: Estimate) -> list[str]:
+    return [*_on_memory(estimate), *_on_balance(estimate)]
+
+
+def _on_memory(estimate: Estimate) -> Iterator[str]:
+    capacity = estimate.machine.capacity
+    if estimate.peak <= capacity:
+        return
+    for shard, usage in enumerate(estimate.usage):
+        if usage.peak > capacity:
+            stages = ", ".join(estimate.stages_on(shard))
+            largest = max(usage.at_peak, key=lambda tensor: tensor.nbytes)
+            yield (
+                f"IPU {estimate.ipus[shard]}{f' ({stages})' if stages else ''} does not "
+                f"fit: it needs an estimated {format_bytes(usage.peak)} of "
+                f"{format_bytes(capacity)}. Its largest tensor is {largest.name}, of "
+                f"{format_bytes(largest.nbytes)}."
+            )
+    options = [*_pipeline_options(estimate)]
+    for action, other in options:
+        if other.peak < (1 - _WORTHWHILE) * estimate.peak:
+            yield (
+                f"{action}: the fullest IPU would need an estimated {format_bytes(other.peak)}, "
+                f"which {'fits' if other.peak <= capacity else 'is still too much'}, and the "
+                f"cycles would change by {other.cycles / estimate.cycles - 1:+.0%}."
+            )
+    if all(other.peak > capacity for _, other in options):
+        yield _general_relief(estimate)
+
+
+def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
+    if (timeline := estimate.timeline) is None:
+        return
+    form = timeline.form
+    if form.training and form.recompute is Recompute.NOTHING:
+        action = "Turn on recomputation (`allow_recompute`, or PopART's `autoRecomputation`)"
+        yield action, estimate.with_pipeline(recompute=Recompute.FROM_INPUTS)
+    if form.training and form.schedule is PipelineSchedule.Grouped:
+        yield (
+            "Use the `Interleaved` schedule",
+            estimate.with_pipeline(schedule=PipelineSchedule.Interleaved),
+        )
+    loads = _stage_bytes(estimate)
+    mappings = _mappings(estimate)
+    if best := min(mappings, key=lambda m: _heaviest(loads, m), default=None):
+        yield f"Use `device_mapping={best}`", estimate.with_pipeline(parts=tuple(enumerate(best)))
+
+
+def _general_relief(estimate: Estimate) -> str:
+    usage = max(estimate.usage, key=lambda usage: usage.peak)
+    stashed = usage.of(Category.STASHED)
+    by_batch = stashed + usage.of(Category.TEMPORARIES)
+    ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / estimate.machine.capacity)
+    ways = [
+        f"spread the model over at least {max(ipus, estimate.subject.shards + 1)} IPUs",
+        f"halve the batch, to save up to {format_bytes(by_batch // 2)}",
+    ]
+    if stashed and estimate.timeline is None:
+        ways.append(
+            f"recompute layers with `jax.checkpoint`, to save up to {format_bytes(stashed)}"
+        )
+    return f"By these estimates you could {', or '.join(ways)}."
+
+
+def _on_balance(estimate: Estimate) -> Iterator[str]:
+    if (timeline := estimate.timeline) is None:
+        return
+    loads = [
+        sum(timeline.stage_cycles(n, b) for b in (False, True)) for n in range(timeline.form.stages)
+    ]
+    shards: dict[int, float] = defaultdict(float)
+    for shard, cycles in itertools.chain(*(each.items() for each in timeline.costs.values())):
+        shards[shard] += cycles
+    if not shards or max(shards.values()) * len(shards) <= _UNBALANCED * sum(shards.values()):
+        return
+    busiest = max(shards, key=shards.__getitem__)
+    stage = max((n for n, home in timeline.form.parts if home == busiest), key=loads.__getitem__)
+    finding = (
+        f"The pipeline is unbalanced: IPU {estimate.ipus[busiest]} has an estimated "
+        f"{shards[busiest] / sum(shards.values()):.0%} of the work, and its longest stage is "
+        f"{estimate.stage_names[stage]}."
+    )
+    if best := min(_mappings(estimate), key=lambda m: _heaviest(loads, m), default=None):
+        saving = 1 - estimate.with_pipeline(parts=tuple(enumerate(best))).cycles / estimate.cycles
+        if saving > _WORTHWHILE:
+            yield f"{finding} `device_mapping={best}` would save {saving:.0%} of the cycles."
+            return
+    saving = 1 - _evened(timeline, len(shards)).cycles() / timeline.cycles()
+    if saving > _WORTHWHILE:
+        yield (
+            f"{finding} No mapping of these stages is much better. Moving layers out of that stage "
+            f"until the IPUs are even would save {saving:.0%} of the pipeline's cycles."
+        )
+
+
+def _evened(timeline: Timeline, shards: int) -> Timeline:
+    """The same work, with an equal share on each shard."""
+    parts = timeline.form.parts
+    sharing = [shard for _, shard in parts]
+    costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
+    for backward in (False, True):
+        total = sum(timeline.stage_cycles(n, backward) for n in range(timeline.form.stages))
+        for stage, shard in parts:
+            costs[stage, backward][shard] = total / shards / sharing.count(shard)
+    return dataclasses.replace(timeline, costs=costs)
+
+
+def _mappings(estimate: Estimate) -> Iterator[list[int]]:
+    """Ways to put consecutive stages on the same shards, which part no two users of a variable."""
+    assert estimate.main is not None
+    run = estimate.program.pipelines[estimate.main]
+    stages, shards = run.form.stages, sorted({shard for _, shard in run.form.parts})
+    if len(run.form.parts) > stages:
+        return
+    users: dict[Any, set[int]] = defaultdict(set)
+    for stage, tensor in _variables(estimate):
+        users[tensor].add(stage)
+    cuts = itertools.combinations(range(1, stages), len(shards) - 1)
+    for cut in itertools.islice(cuts, _MOST_MAPPINGS):
+        mapping = [shards[sum(stage >= at for at in cut)] for stage in range(stages)]
+        if all(len({mapping[stage] for stage in group}) == 1 for group in users.values()):
+            yield mapping
+
+
+def _variables(estimate: Estimate) -> set[tuple[int, Any]]:
+    assert estimate.main is not None
+    return {
+        (op.context.task.stage, tensor)
+        for op in estimate.program.pipelines[estimate.main].operations
+        for tensor in op.reads
+        if op.context.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
+    }
+
+
+def _stage_bytes(estimate: Estimate) -> list[float]:
+    assert estimate.main is not None
+    loads = [0.0] * len(estimate.stage_names)
+    stashes = ((n, t) for n in range(len(loads)) for t in estimate.stashes[estimate.main, n])
+    for stage, tensor in (*_variables(estimate), *stashes):
+        loads[stage] += tensor.nbytes
+    return loads
+
+
+def _heaviest(loads: list[float], mapping: list[int]) -> float:
+    pairs = list(zip(loads, mapping, strict=True))
+    return max(sum(load for load, shard in pairs if shard == each) for each in set(mapping))

@@ -1,0 +1,106 @@
+"""The work of one equation, and the cycles that it takes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from ipu_ops.lowering.bodies import Atom
+from ipu_ops.profiling.machine import Chip
+
+# Primitives that only move data. Whatever is in no table takes one operation for each result.
+_MOVES = frozenset(
+    """concatenate dynamic_slice dynamic_update_slice gather iota ipu_all_gather ipu_dequeue
+    ipu_enqueue ipu_print pad rev scatter slice split stack tile unstack""".split()  # noqa: SIM905
+)
+
+
+class Work(NamedTuple):
+    """Operations, the bytes that tiles read and write, and those that cross to other IPUs."""
+
+    flops: int = 0
+    moved: int = 0
+    sent: int = 0
+    is_half: bool = False
+
+    def cycles(self, chip: Chip) -> float:
+        rate = chip.float16_operations if self.is_half else chip.float32_operations
+        on_tiles = (self.flops / rate + self.moved / chip.memory_bytes) / chip.tiles
+        return on_tiles + self.sent / chip.link_bytes
+
+
+def work_of(eqn: JaxprEqn, replicas: int) -> Work:
+    name = eqn.primitive.name
+    inputs: Sequence[Atom] = eqn.invars
+    read, written = nbytes(inputs), nbytes(eqn.outvars)
+    if name in ("gather", "slice", "dynamic_slice"):  # They touch only a part of their operand.
+        read = written
+    elif name == "dynamic_update_slice" or name.startswith("scatter"):
+        read = written = nbytes(inputs[1:])
+    is_half = bool(inputs) and inputs[0].aval.dtype.itemsize == 2
+    return Work(_flops(eqn), read + written, _sent(eqn, replicas), is_half)
+
+
+def nbytes(atoms: Sequence[Atom]) -> int:
+    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
+
+
+def _flops(eqn: Any) -> int:
+    name = eqn.primitive.name
+    if name in _COUNTS:
+        return _COUNTS[name](eqn)
+    if name in _MOVES:
+        return 0
+    if name.startswith("reduce_window"):
+        return eqn.outvars[0].aval.size * (math.prod(eqn.params["window_dimensions"]) - 1)
+    if name.startswith("scatter"):
+        return eqn.invars[2].aval.size
+    return max((atom.aval.size for atom in (*eqn.invars, *eqn.outvars)), default=0)
+
+
+def _product(eqn: Any) -> int:
+    (contracted, _), _ = eqn.params["dimension_numbers"]
+    return 2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[i] for i in contracted)
+
+
+def _convolution(eqn: Any) -> int:
+    """A product with padding, or with the holes of a dilated input, is not counted."""
+    lhs, rhs, out = (atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
+    params = eqn.params
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    total = 2 * out[out_spec[0]] * out[out_spec[1]] * rhs[rhs_spec[1]]
+    for i, (low, _) in enumerate(params["padding"]):
+        starts = np.arange(out[out_spec[i + 2]]) * params["window_strides"][i] - low
+        taps = np.arange(rhs[rhs_spec[i + 2]]) * params["rhs_dilation"][i]
+        spacing = params["lhs_dilation"][i]
+        end = lhs[lhs_spec[i + 2]] * spacing
+        # One loop is over the shorter of the two, so that memory stays linear.
+        few, many = sorted((starts, taps), key=len)
+        total *= sum(_hits(offset + many, end, spacing) for offset in few)
+    return total
+
+
+def _hits(positions: np.ndarray, end: int, spacing: int) -> int:
+    return int(np.count_nonzero((positions >= 0) & (positions < end) & (positions % spacing == 0)))
+
+
+def _unpooling(eqn: Any) -> int:
+    return eqn.invars[0].aval.size * math.prod(eqn.params["window_dimensions"])
+
+
+_COUNTS: dict[str, Callable[[Any], int]] = {
+    "dot_general": _product,
+    "conv_general_dilated": _convolution,
+    "select_and_scatter_add": _unpooling,
+}
+
+
+def _sent(eqn: JaxprEqn, replicas: int) -> int:
+    """What one replica sends in a collective, around a ring."""
+    if eqn.primitive.name not in ("ipu_all_reduce", "ipu_all_gather"):
+        return 0
+    group = eqn.params["group"] or replicas
+    passes = 2 if eqn.primitive.name == "ipu_all_reduce" else 1
+    return passes * nbytes(eqn.outvars) * (group - 1) // group

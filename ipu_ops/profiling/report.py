@@ -1,0 +1,227 @@
+"""A program's report: one dict of JSON values, on which every interface is built."""
+
+import itertools
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ipu_ops import errors
+from ipu_ops.lowering.schedule import Recompute
+from ipu_ops.profiling.advice import advise
+from ipu_ops.profiling.categories import Category
+from ipu_ops.profiling.estimate import Estimate
+from ipu_ops.profiling.timeline import stashed_copies
+from ipu_ops.profiling.units import format_bytes
+
+Report: TypeAlias = dict[str, Any]
+
+FORMAT_VERSION = 1
+_NOTE = "Memory and cycles are estimates for a modelled IPU, computed from the program."
+_MOST_POINTS, _MOST_TENSORS, _MOST_STEPS, _MOST_BARS = 400, 20, 100, 2000
+
+
+def make_report(name: str, estimate: Estimate) -> Report:
+    machine, chip = estimate.machine, estimate.machine.chip
+    ipus = max(machine.ipus, estimate.subject.replicas * len(estimate.usage))
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        "note": _NOTE,
+        "target": {
+            "version": machine.version,
+            "numIPUs": ipus,
+            "numTiles": ipus * chip.tiles,
+            "tilesPerIPU": chip.tiles,
+            "bytesPerTile": chip.tile_bytes,
+            "bytesPerIPU": machine.capacity,
+            "clockFrequency": chip.clock,
+            "replicas": estimate.subject.replicas,
+        },
+        "memory": _memory(estimate, ipus),
+        "simulation": _simulation(estimate),
+        "pipeline": _pipeline(estimate),
+        "advice": advise(estimate),
+        "measured": None,
+    }
+
+
+def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
+    capacity, tiles = estimate.machine.capacity, estimate.machine.chip.tiles
+    by_ipu = [
+        {
+            "ipu": estimate.ipus[shard],
+            "shard": shard,
+            "stages": estimate.stages_on(shard),
+            "total": usage.peak,
+            "fits": usage.peak <= capacity,
+            "categories": {category.value: usage.of(category) for category in Category},
+            "liveness": _thinned(usage.liveness),
+        }
+        for shard, usage in enumerate(estimate.usage)
+    ]
+    peaks = [
+        estimate.usage[shard].peak for _, shard in sorted(zip(estimate.ipus, itertools.count()))
+    ]
+    replica = [peak // tiles + (tile < peak % tiles) for peak in peaks for tile in range(tiles)]
+    used = replica * estimate.subject.replicas
+    program = estimate.program
+    tensors = [*program.residents, *(t for op in program.operations for t in op.makes)]
+    return {
+        "fits": estimate.peak <= capacity,
+        "byIPU": by_ipu,
+        "byTile": {"total": used + [0] * (ipus * tiles - len(used))},
+        "largestTensors": [
+            {
+                "name": tensor.name,
+                "category": tensor.category.value,
+                "ipu": estimate.ipus[tensor.shard],
+                "bytes": tensor.nbytes,
+                "shape": list(tensor.aval.shape),
+                "dtype": str(tensor.aval.dtype),
+                "copies": tensor.copies,
+            }
+            for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes)[:_MOST_TENSORS]
+            if tensor.nbytes
+        ],
+    }
+
+
+def _thinned(points: list[tuple[str, int]]) -> list[list[Any]]:
+    """The highest of each run of points, so that the peak is kept."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    runs = (points[start : start + size] for start in range(0, len(points), size))
+    return [list(max(run, key=lambda point: point[1])) for run in runs]
+
+
+def _simulation(estimate: Estimate) -> dict[str, Any]:
+    steps: dict[tuple[str, int], dict[str, Any]] = {}
+    operations = estimate.program.operations
+    for op in (op for op in operations if op.context.count and any(op.work)):
+        empty = {
+            "name": op.name,
+            "ipu": estimate.ipus[op.shard],
+            "cycles": 0,
+            "flops": 0,
+            "count": 0,
+        }
+        step = steps.setdefault((op.name, op.shard), empty)
+        step["cycles"] += op.context.count * op.work.cycles(estimate.machine.chip)
+        step["flops"] += op.context.count * op.work.flops
+        step["count"] += op.context.count
+    costliest = sorted(steps.values(), key=lambda step: -step["cycles"])[:_MOST_STEPS]
+    return {
+        "cycles": max(1, math.ceil(estimate.cycles)),
+        "flops": round(sum(op.context.count * op.work.flops for op in operations)),
+        "bytesMoved": round(sum(op.context.count * op.work.moved for op in operations)),
+        "steps": [
+            step | {key: math.ceil(step[key]) for key in ("cycles", "flops", "count")}
+            for step in costliest
+        ],
+    }
+
+
+def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
+    if estimate.main is None or (timeline := estimate.timeline) is None:
+        return None
+    form, copies = timeline.form, stashed_copies(estimate.program.pipelines[estimate.main])
+    shards = dict(reversed(form.parts))
+    stashes = [estimate.stashes[estimate.main, stage] for stage in range(form.stages)]
+    return {
+        "schedule": form.schedule.name,
+        "recomputation": form.recompute is not Recompute.NOTHING,
+        "microBatches": timeline.micro_batches,
+        "cycles": math.ceil(timeline.cycles()),
+        "idleShare": timeline.idle_share(),
+        "stages": [
+            {
+                "name": name,
+                "stage": stage,
+                "shard": shards[stage],
+                "ipu": estimate.ipus[shards[stage]],
+                "forwardCycles": math.ceil(timeline.stage_cycles(stage, False)),
+                "backwardCycles": math.ceil(timeline.stage_cycles(stage, True)),
+                "stashedCopies": copies[stage] if stashes[stage] else 0,
+                "stashedBytes": sum(tensor.nbytes for tensor in stashes[stage]),
+            }
+            for stage, name in enumerate(estimate.stage_names)
+        ],
+        "timeline": [
+            {
+                "ipu": estimate.ipus[bar.shard],
+                "stage": bar.slot.stage,
+                "backward": bar.slot.backward,
+                "microBatch": bar.slot.micro_batch,
+                "start": round(bar.start, 2),
+                "cycles": round(bar.cycles, 2),
+            }
+            for bar in itertools.islice(timeline.bars(), _MOST_BARS)
+        ],
+    }
+
+
+def as_text(report: Report) -> str:
+    """A summary for people to read."""
+    return "\n".join(_lines(report))
+
+
+def _lines(report: Report) -> Iterator[str]:
+    target, simulation = report["target"], report["simulation"]
+    yield f"{report['name']}: {report['note']}"
+    yield (
+        f"Target: {target['numIPUs']} x {target['version']}, each with {target['tilesPerIPU']} "
+        f"tiles and {format_bytes(target['bytesPerIPU'])}. Replicas: {target['replicas']}."
+    )
+    yield "Estimated memory:"
+    for ipu in report["memory"]["byIPU"]:
+        parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in ipu["categories"].items() if n)
+        size, verdict = format_bytes(ipu["total"]), "fits" if ipu["fits"] else "does not fit"
+        yield f"  IPU {ipu['ipu']}: {size}, which {verdict} ({parts or 'unused'})"
+    yield "Largest tensors:"
+    for tensor in report["memory"]["largestTensors"][:5]:
+        size = format_bytes(tensor["bytes"])
+        yield f"  {tensor['name']}: {tensor['dtype']}{tensor['shape']}, {size}"
+    yield f"Estimated cycles: {simulation['cycles']:,}, for {simulation['flops']:,} operations."
+    if pipeline := report["pipeline"]:
+        yield (
+            f"Pipeline: {pipeline['schedule']}, {pipeline['microBatches']} micro-batches, idle for "
+            f"an estimated {pipeline['idleShare']:.0%}."
+        )
+        for stage in pipeline["stages"]:
+            yield (
+                f"  {stage['name']} on IPU {stage['ipu']}: {stage['forwardCycles']:,} cycles "
+                f"forward and {stage['backwardCycles']:,} backward"
+            )
+    yield from report["advice"]
+    if report["measured"]:
+        yield f"Measured on this machine: {report['measured']['verdict']}"
+
+
+def write_report(path: str | os.PathLike[str], report: Report) -> None:
+    """Replaces the file in one step, and makes its folder if need be."""
+    temporary = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        temporary.write_text(json.dumps(report), encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_report(path: str | os.PathLike[str]) -> Report:
+    try:
+        report = json.loads(Path(path).read_bytes())
+        is_newer = report["format_version"] > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError) as error:
+        message = f"{path} is not a report, or is damaged ({error!r}). Profile the run again."
+        raise errors.InvalidArgumentError(None, None, message) from error
+    if is_newer:
+        message = (
+            f"The report {path} has format version {report['format_version']}, but this release "
+            f"reads up to version {FORMAT_VERSION}. Upgrade ipu-estimator."
+        )
+        raise errors.InvalidArgumentError(None, None, message)
+    return report

@@ -1,0 +1,76 @@
+"""When each stage of a pipeline works, from the schedule's table and the stages' cycles."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Self
+
+from ipu_ops.lowering.schedule import PipelineForm, Slot
+from ipu_ops.profiling.machine import Chip
+from ipu_ops.profiling.operations import PipelineRun
+
+
+class Bar(NamedTuple):
+    """One shard's share of a stage's step on one micro-batch."""
+
+    slot: Slot
+    shard: int
+    start: float
+    cycles: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """One window. All shards begin a tick together, and the busiest sets its length.
+
+    Attributes:
+        costs: For each stage and direction, the cycles of one micro-batch on each shard.
+    """
+
+    form: PipelineForm
+    micro_batches: int
+    costs: Mapping[tuple[int, bool], Mapping[int, float]]
+
+    @classmethod
+    def of(cls, run: PipelineRun, chip: Chip) -> Self:
+        costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for operation in run.operations:
+            context = operation.context
+            assert context.task is not None
+            share = context.count / (run.windows * run.micro_batches) if run.windows else 0
+            step = context.task.stage, run.form.training and context.is_backward
+            costs[step][operation.shard] += share * operation.work.cycles(chip)
+        return cls(run.form, run.micro_batches, dict(costs))
+
+    def stage_cycles(self, stage: int, backward: bool) -> float:
+        return sum(self.costs.get((stage, backward), {}).values())
+
+    def bars(self) -> Iterator[Bar]:
+        now = 0.0
+        for slots in self.form.table(self.micro_batches):
+            busy: dict[int, float] = defaultdict(float)
+            for slot in slots:
+                for shard, cycles in self.costs.get((slot.stage, slot.backward), {}).items():
+                    yield Bar(slot, shard, now + busy[shard], cycles)
+                    busy[shard] += cycles
+            now += max(busy.values(), default=0)
+
+    def cycles(self) -> float:
+        return max((bar.start + bar.cycles for bar in self.bars()), default=0)
+
+    def idle_share(self) -> float:
+        """The part of all its shards' time in which they wait."""
+        busy = self.micro_batches * sum(sum(each.values()) for each in self.costs.values())
+        available = self.cycles() * len({shard for _, shard in self.form.parts})
+        return max(0, 1 - busy / available) if available else 0
+
+
+def stashed_copies(run: PipelineRun) -> Counter[int]:
+    """The most micro-batches that are between each stage's forward and backward steps."""
+    waiting, most = Counter[int](), Counter[int]()
+    if run.form.training:
+        for slots in run.form.table(min(run.micro_batches, 2 * run.form.stages)):
+            for slot in slots:
+                waiting[slot.stage] += -1 if slot.backward else 1
+            most |= waiting
+    return most
