@@ -24,7 +24,7 @@ from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.measuring import summarize
-from ipu_ops.profiling.report import write_report
+from ipu_ops.profiling.report import read_report, write_report
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
@@ -89,6 +89,7 @@ __all__ = [
     "parse_device",
     "positional",
     "read_arrays",
+    "read_report",
     "require_frame",
     "restore_variable",
     "run_loop",
