@@ -24,6 +24,7 @@ from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.measuring import summarize
+from ipu_ops.profiling.page import as_html
 from ipu_ops.profiling.report import read_report, write_report
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
@@ -62,6 +63,7 @@ __all__ = [
     "active_config",
     "as_array",
     "as_arrays",
+    "as_html",
     "balanced_cuts",
     "code_of",
     "copy_state",

@@ -5,6 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from ipu_ops.profiling.charts import STYLE, Block, area, bar, chart, legend, stacked, table, tag
+from ipu_ops.profiling.units import format_bytes
 
 Json = Mapping[str, Any]
 
@@ -56,8 +57,8 @@ def _article(file: str, report: Json) -> Iterator[Element]:
     capacity = target["bytesPerIPU"]
     yield tag("h2", report["name"])
     yield _aside(
-        f"{file} · {target['version']} · IPUs: {target['numIPUs']}, of {target['tilesPerIPU']:,} "
-        f"tiles and {_bytes(capacity)} each · replicas: {target['replicas']}"
+        f"{file} · {target['numIPUs']} x {target['version']}, each with {target['tilesPerIPU']:,} "
+        f"tiles and {format_bytes(capacity)} · Replicas: {target['replicas']}"
     )
     yield tag("section", *_summary(report), class_="summary")
     yield _section("Memory per IPU", "estimated", *_memory(memory["byIPU"], capacity))
@@ -89,19 +90,19 @@ def _memory(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
 
     def drawing(ipu: Json) -> tuple[str, Element, Element]:
         sizes = ((ipu["categories"][key], name) for key, name in _CATEGORIES.items())
-        blocks = stacked((size, f"{name}: {_bytes(size)}") for size, name in sizes)
+        blocks = stacked((size, f"{name}: {format_bytes(size)}") for size, name in sizes)
         usage = tag("span", _usage(ipu["total"], capacity), class_="" if ipu["fits"] else "bad")
         return f"IPU {ipu['ipu']}", bar(blocks, scale, limit=capacity), usage
 
     def figures(ipu: Json) -> list[str]:
         sizes = [*(ipu["categories"][key] for key in _CATEGORIES), ipu["total"]]
-        return [f"IPU {ipu['ipu']}", ipu["shard"], *map(_bytes, sizes)]
+        return [f"IPU {ipu['ipu']}", ipu["shard"], *map(format_bytes, sizes)]
 
-    line = f"The dashed line is an IPU's capacity, {_bytes(capacity)}."
+    line = f"The dashed line is an IPU's capacity, {format_bytes(capacity)}."
     zoom = f"Magnified: an IPU's capacity is {capacity / (scale or 1):,.0f} times the longest bar."
     yield _aside(f"At the peak, in one replica. {zoom if scale < capacity else line}")
     yield legend(_CATEGORIES.values())
-    yield chart(map(drawing, ipus), _bytes(scale))
+    yield chart(map(drawing, ipus), format_bytes(scale))
     yield table(["", "Shard", *_CATEGORIES.values(), "Peak"], map(figures, ipus))
 
 
@@ -109,13 +110,13 @@ def _liveness(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
     scale = _scale(ipus, capacity)
 
     def drawing(ipu: Json) -> tuple[str, Element, Element]:
-        points = [(size, f"{name}: {_bytes(size)}") for name, size in ipu["liveness"]]
+        points = [(size, f"{name}: {format_bytes(size)}") for name, size in ipu["liveness"]]
         name, size = max(ipu["liveness"], key=lambda point: point[1], default=("", 0))
-        peak = tag("p", _bytes(size), _at(name)) if points else _aside("No operations")
+        peak = tag("p", format_bytes(size), _at(name)) if points else _aside("No operations")
         return f"IPU {ipu['ipu']}", area(points, scale, limit=capacity), peak
 
     yield _aside(
-        f"The bytes in use at each operation, from 0 up to {_bytes(scale)}. "
+        f"The bytes in use at each operation, from 0 up to {format_bytes(scale)}. "
         "Point at a chart for the operation's name."
     )
     yield chart(map(drawing, ipus), "end of the program")
@@ -138,7 +139,7 @@ def _pipeline(pipeline: Json) -> Iterator[Element]:
     headings = ["Stage", "Shard", "IPU", "Forward cycles", "Backward cycles", "Stashes", "Stashed"]
     counts = ("shard", "ipu", "forwardCycles", "backwardCycles", "stashedCopies")
     rows = (
-        [stage["name"], *(f"{stage[key]:,.0f}" for key in counts), _bytes(stage["stashedBytes"])]
+        [stage["name"], *_counts(stage, counts), format_bytes(stage["stashedBytes"])]
         for stage in pipeline["stages"]
     )
     yield table(headings, rows)
@@ -181,7 +182,7 @@ def _time(measured: Json) -> Iterator[Element]:
 def _tensors(tensors: Sequence[Json]) -> Iterator[Element]:
     def figures(tensor: Json) -> list[object]:
         category = _CATEGORIES.get(tensor["category"], tensor["category"])
-        kind, size = f"{tensor['dtype']}{tensor['shape']}", _bytes(tensor["bytes"])
+        kind, size = f"{tensor['dtype']}{tensor['shape']}", format_bytes(tensor["bytes"])
         return [tensor["name"], category, kind, tensor["ipu"], tensor["copies"], size]
 
     headings = ["Tensor", "Category", "Type", "IPU", "Copies", "Size"]
@@ -190,13 +191,13 @@ def _tensors(tensors: Sequence[Json]) -> Iterator[Element]:
 
 def _steps(simulation: Json, target: Json) -> Iterator[Element]:
     def figures(step: Json) -> list[object]:
-        return [step["name"], *(f"{step[key]:,.0f}" for key in ("ipu", "count", "flops", "cycles"))]
+        return [step["name"], *_counts(step, ("ipu", "count", "flops", "cycles"))]
 
     cycles, clock = simulation["cycles"], target["clockFrequency"]
     yield _aside(
         f"One run of the program takes {cycles:,.0f} cycles, or {1e3 * cycles / clock:,.4f} ms at "
         f"{clock / 1e9:.2f} GHz, for {simulation['flops']:,.0f} FLOPs and "
-        f"{_bytes(simulation['bytesMoved'])} moved."
+        f"{format_bytes(simulation['bytesMoved'])} moved."
     )
     headings = ["Step", "IPU", "Count", "FLOPs", "Cycles"]
     yield from _long_table(headings, list(map(figures, simulation["steps"])), names=1)
@@ -227,8 +228,12 @@ def _scale(ipus: Sequence[Json], capacity: int) -> int:
     return peak if 0 < peak < capacity / 4 else max(peak, capacity)
 
 
+def _counts(entry: Json, keys: Sequence[str]) -> list[str]:
+    return [f"{entry[key]:,.0f}" for key in keys]
+
+
 def _usage(size: int, capacity: int) -> str:
-    return f"{_bytes(size)}, {_percent(size, capacity)} of capacity"
+    return f"{format_bytes(size)}, {_percent(size, capacity)} of capacity"
 
 
 def _percent(part: float, whole: float) -> str:
@@ -240,10 +245,3 @@ def _percent(part: float, whole: float) -> str:
     if 0 < share < 1e-4:
         return "<0.01%"
     return f"{share:.2%}" if 0 < share < 0.01 else f"{share:,.1%}"
-
-
-def _bytes(size: float) -> str:
-    for power, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if size >= 2**power:
-            return f"{size / 2**power:,.1f} {unit}"
-    return f"{size:,.0f} B"

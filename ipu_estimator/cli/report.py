@@ -1,0 +1,65 @@
+"""Shows the reports under a folder as one self-contained HTML page."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ipu_ops import errors, runtime
+
+_KEYS = ("format_version", "target", "memory")
+_MODES = ("train", "eval", "infer")
+_HOW = (
+    "To make a report, give an estimator's train, evaluate or predict "
+    "hooks=[ipu_estimator.hooks.ProfilerHook()], which writes it to <model_dir>/reports."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", type=Path, metavar="DIR", help="a model directory, any other folder, or a report"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="the page to write (default: DIR/report.html)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    source = arguments.source
+    folder = source.parent if source.is_file() else source
+    output = arguments.output or folder / "report.html"
+    if output.is_dir() or output.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--output must name a file that ends in .html, got {output}.")
+    try:
+        files = {path.relative_to(folder).as_posix(): path for path in _report_files(source)}
+        page = runtime.as_html({name: runtime.read_report(path) for name, path in files.items()})
+    except (errors.OpError, ValueError) as error:
+        raise ValueError(f"{error} {_HOW}") from error
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # JSON and file names can both hold lone surrogates, which UTF-8 cannot.
+    output.write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {output}, which shows {', '.join(files)}.")
+
+
+def _report_files(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source]
+    if not source.is_dir():
+        raise ValueError(f"There is no folder or file {source}.")
+    found = [path for path in sorted(source.rglob("*.json")) if path.is_file() and _is_report(path)]
+    if not found:
+        raise ValueError(f"There are no reports under {source}.")
+    return sorted(found, key=lambda path: path.stem != "train")
+
+
+def _is_report(path: Path) -> bool:
+    """Tells reports from other JSON. A damaged one counts, so that it is not left out silently."""
+    if path.parent.name == "reports" and path.stem in _MODES:
+        return True
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if '"format_version"' not in text or '"target"' not in text:
+        return False
+    try:
+        content = json.loads(text)
+    except ValueError:
+        return True
+    return isinstance(content, dict) and all(key in content for key in _KEYS)
