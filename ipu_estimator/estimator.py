@@ -6,7 +6,7 @@ import operator
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -24,6 +24,7 @@ from ipu_estimator.engine.functions import UserCode, copy_containers
 from ipu_estimator.engine.inference import InferenceSession
 from ipu_estimator.engine.inputs import Input
 from ipu_estimator.engine.model import Models
+from ipu_estimator.engine.reporting import reporting, timing
 from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
 from ipu_estimator.engine.session import Session, check_complete
 from ipu_estimator.engine.training import TrainingSession
@@ -36,7 +37,7 @@ from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
-from ipu_ops.runtime import StoreState, hosts
+from ipu_ops.runtime import Part, Stopwatch, StoreState, hosts, timed
 
 PathLike = str | os.PathLike[str]
 S = TypeVar("S", bound=Session)
@@ -151,8 +152,9 @@ class IPUEstimator:
         steps, max_steps = _count("steps", steps), _count("max_steps", max_steps)
         hooks = checked_hooks("hooks", hooks)
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
-        with training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext():
-            self._train(input_fn, hooks, steps, max_steps, listeners)
+        alone = training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
+        with alone, Stopwatch().running() as watch:
+            self._train(input_fn, hooks, steps, max_steps, listeners, watch)
         return self
 
     def _train(
@@ -162,6 +164,7 @@ class IPUEstimator:
         steps: int | None,
         max_steps: int | None,
         listeners: Sequence[CheckpointSaverListener],
+        watch: Stopwatch,
     ) -> None:
         checkpoint = self._checkpoint(None)
         if max_steps is not None:
@@ -174,7 +177,7 @@ class IPUEstimator:
         place = saved if saved and (saved["interrupted"] if resume is None else resume) else None
         state = to_state(checkpoint) if checkpoint else None
         with self._session(
-            TrainingSession, ModeKeys.TRAIN, input_fn, hooks, state, place
+            TrainingSession, ModeKeys.TRAIN, input_fn, hooks, watch, state, place
         ) as session:
             session.restored = checkpoint
             if hosts.is_chief():
@@ -199,9 +202,10 @@ class IPUEstimator:
         """
         steps, hooks = _count("steps", steps), checked_hooks("hooks", hooks)
         directory = self.eval_dir(name)
-        weights = self._weights(checkpoint_path)
-        with self._session(InferenceSession, ModeKeys.EVAL, input_fn, hooks, weights) as session:
-            results = inference.evaluate(session, steps)
+        with Stopwatch().running() as watch:
+            weights, mode = self._weights(checkpoint_path), ModeKeys.EVAL
+            with self._session(InferenceSession, mode, input_fn, hooks, watch, weights) as session:
+                results = inference.evaluate(session, steps)
         if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
             History(directory).record(session.step, results)
         for tag, value in results.items():
@@ -227,19 +231,21 @@ class IPUEstimator:
             num_predictions: The most items to yield.
         """
         limit = _count("num_predictions", num_predictions, least=0)
-        checked = checked_hooks("hooks", hooks)
+        checked, watch = checked_hooks("hooks", hooks), Stopwatch()
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
-        def generate() -> Iterator[Any]:
+        def generate() -> Generator[Any, None, None]:
             weights = self._weights(checkpoint_path)
             mode = ModeKeys.PREDICT
-            with self._session(InferenceSession, mode, input_fn, checked, weights) as session:
+            with self._session(
+                InferenceSession, mode, input_fn, checked, watch, weights
+            ) as session:
                 items = inference.predictions(session, keys, single_examples=yield_single_examples)
                 yield from itertools.islice(items, limit)
                 if limit != 0:
                     session.end()
 
-        return generate()
+        return timing(generate(), watch)
 
     def export_saved_model(
         self,
@@ -272,6 +278,7 @@ class IPUEstimator:
         mode: str,
         input_fn: Callable[..., Any],
         hooks: Sequence[SessionRunHook],
+        watch: Stopwatch,
         state: StoreState | None,
         place: dict[str, Any] | None = None,
     ) -> Iterator[S]:
@@ -281,14 +288,16 @@ class IPUEstimator:
             run_config.ipu_options.configure_ipu_system()
         data = Input(lambda: self._code.make_input(input_fn, mode), config)
         with contextlib.closing(data):
-            data.open(place)
+            with timed(Part.INPUT):
+                data.open(place)
             model = self._models.get(mode, data.element, hooks)
             if state is not None:
                 check_complete(model, state)
             elif self._warm_start:
                 is_training = mode == ModeKeys.TRAIN
                 state = self._warm_start.state(model.store.variables, is_training=is_training)
-            with contextlib.closing(session_type(model, data, config, hooks, state)) as session:
+            session = session_type(model, data, config, hooks, state)
+            with contextlib.closing(session), reporting(session, watch, self.model_dir):
                 yield session
 
     def _first_step(self) -> int:

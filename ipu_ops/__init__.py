@@ -1,6 +1,6 @@
 """The emulated IPU machine: variables, loops, feeds, replicas and optimizers, on JAX."""
 
-from ipu_ops import errors, layers, losses, nn, optimizers, utils
+from ipu_ops import errors, layers, losses, nn, optimizers, profiling, utils
 from ipu_ops.devices import IPUConfig, SelectionOrder
 from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.infeed import IPUInfeedQueue
@@ -71,6 +71,7 @@ __all__ = [
     "optimizers",
     "pipeline",
     "print_tensor",
+    "profiling",
     "recomputation_checkpoint",
     "reduce_scatter",
     "repeat",

@@ -62,6 +62,8 @@ class Session:
         loop: The loop that is running, or else the last one.
         logs: What each logging hook has yet to show.
         summary_period: Steps between the summaries that the device records, or 0 for none.
+        steps_run: By this call, in any mode.
+        cleanup: What to undo when the call ends, however it does.
     """
 
     def __init__(
@@ -81,6 +83,8 @@ class Session:
         self.loop = Loop(self.step)
         self.logs: dict[object, list[Any]] = defaultdict(list)
         self.summary_period = 0
+        self.steps_run = 0
+        self.cleanup = contextlib.ExitStack()
         self.stop_requested = False
         self._watched: Sequence[Any] = ()
         with model.lock:
@@ -130,6 +134,7 @@ class Session:
     def run_steps(self, loop: DeviceLoop, steps: int) -> Outputs:
         outputs = loop.run(self.data.reader, steps, (self.first_step, self.summary_period))
         self.loop.outputs.append(outputs)
+        self.steps_run += outputs.steps
         self._watched = outputs.watched
         # Another shape of batch is another trace, whose logging hooks match by position.
         main = self.model.main
@@ -147,7 +152,7 @@ class Session:
                 hook.end(self)
 
     def close(self) -> None:
-        with self.model.lock:
+        with self.cleanup, self.model.lock:
             self.model.sessions -= 1
             if self.model.user is self:
                 self.model.user = None

@@ -7,6 +7,7 @@ from ipu_estimator.hooks.base import (
     SessionRunValues,
 )
 from ipu_estimator.hooks.monitoring import BestCheckpointHook, EarlyStoppingHook
+from ipu_estimator.hooks.profiler import ProfilerHook
 from ipu_estimator.hooks.saving import (
     CheckpointSaverHook,
     CheckpointSaverListener,
@@ -25,6 +26,7 @@ __all__ = [
     "LoggingTensorHook",
     "NanLossDuringTrainingError",
     "NanTensorHook",
+    "ProfilerHook",
     "SessionRunArgs",
     "SessionRunContext",
     "SessionRunHook",

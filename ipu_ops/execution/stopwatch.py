@@ -44,7 +44,7 @@ class Stopwatch:
         self._seconds = dict.fromkeys(Part, 0.0)
         self._part: Part | None = None
         self._since = 0.0
-        self._in_flight: list[jax.Array] = []
+        self._in_flight: list[Any] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:

@@ -1,0 +1,91 @@
+"""The hook that asks for a report, and for traces of chosen steps."""
+
+import contextlib
+import numbers
+import os
+from datetime import datetime
+from typing import Any
+
+import jax
+
+from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
+from ipu_ops.runtime import hosts
+
+
+class ProfilerHook(SessionRunHook):
+    """Makes the call write its report, and captures `jax.profiler` traces of chosen steps.
+
+    A trace covers whole loops. It goes in a new folder under `<output_dir>/plugins/profile/`, for
+    TensorBoard's profile plugin, with a `perfetto_trace.json.gz` for Perfetto.
+
+    Args:
+        save_steps, save_secs: Trace the first loop, and then one after each such interval.
+        output_dir: For the traces. The default is the `model_dir`, where the report always goes.
+        show_dataflow, show_memory: Have no effect.
+        profile_batch: A step, or a first and a last one, counted from 1 in each call. 0 is none.
+    """
+
+    def __init__(
+        self,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+        show_dataflow: bool = True,
+        show_memory: bool = False,
+        *,
+        profile_batch: int | tuple[int, int] = 0,
+    ) -> None:
+        self._first, self._last = _span(profile_batch)
+        is_periodic = save_steps is not None or save_secs is not None
+        if is_periodic and self._last:
+            raise ValueError("Give `profile_batch`, or `save_steps` or `save_secs`, not both.")
+        self._timer = Timer(save_steps=save_steps, save_secs=save_secs) if is_periodic else None
+        self._directory = output_dir
+        self._trace: contextlib.ExitStack | None = None
+
+    def after_create_session(self, session: Any, coord: None) -> None:
+        session.cleanup.callback(self._stop)  # Unlike `end`, this runs after an exception too.
+        if self._timer:
+            self._timer.reset()
+
+    def before_run(self, run_context: SessionRunContext) -> None:
+        session = run_context.session
+        if self._trace is None and hosts.is_chief() and self._is_due(session):
+            self._start(session)
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        if run_context.session.steps_run >= self._last:
+            self._stop()
+
+    def _is_due(self, session: Any) -> bool:
+        done, per_loop = session.steps_run, session.config.ipu_run_config.iterations_per_loop
+        if self._timer:
+            return self._timer.fires(done)
+        return self._first - per_loop <= done < self._last
+
+    def _start(self, session: Any) -> None:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It would slow the host, and so distort the report.
+        options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # By default, one a second.
+        directory = os.fspath(self._directory or session.config.model_dir)
+        trace = contextlib.ExitStack()
+        trace.enter_context(
+            jax.profiler.trace(directory, create_perfetto_trace=True, profiler_options=options)
+        )
+        self._trace = trace
+
+    def _stop(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace is not None:
+            trace.close()
+
+
+def _span(profile_batch: Any) -> tuple[int, int]:
+    span = profile_batch if isinstance(profile_batch, list | tuple) else [profile_batch] * 2
+    if len(span) != 2 or not all(isinstance(step, numbers.Integral) for step in span):
+        raise TypeError(
+            f"`profile_batch` must be a step or a pair `(start, stop)`, got {profile_batch!r}."
+        )
+    if not 0 <= span[0] <= span[1]:
+        raise ValueError(f"`profile_batch` needs 0 <= start <= stop, got {profile_batch!r}.")
+    return int(span[0]), int(span[1])

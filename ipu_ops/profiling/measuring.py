@@ -1,0 +1,111 @@
+"""Where the time of a real run went, on this machine."""
+
+import contextlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ipu_ops.devices import hosts, jax_devices
+from ipu_ops.execution.stopwatch import Part, Stopwatch
+from ipu_ops.profiling.report import write_report
+
+# The share of waiting, in waiting plus computing, beyond which the input is worth fixing first.
+_INPUT_BOUND_SHARE = 0.25
+
+_REMEDIES = {
+    Part.COMPILE: ("compiling", "run more steps in each call, and keep shapes fixed"),
+    Part.OUTFEED: ("outfeeds", "send less, or use `IPUOutfeedMode.LAST`"),
+    Part.CHECKPOINTS: ("checkpoints", "save less often"),
+    Part.OTHER: ("hooks and other host code", "run more iterations in each loop"),
+}
+
+
+class Measurement:
+    """What `measure` gives."""
+
+    def __init__(self, watch: Stopwatch) -> None:
+        self._watch = watch
+
+    @property
+    def measured(self) -> dict[str, Any]:
+        """A report's "measured" entry for the block, or for as much of it as has run."""
+        return summarize(self._watch, steps=self._watch.runs)
+
+
+@contextlib.contextmanager
+def measure(directory: str | os.PathLike[str] | None = None) -> Iterator[Measurement]:
+    """Splits the wall time of a block, in this thread. A step is one run of a program.
+
+    >>> from ipu_ops import compile
+    >>> with measure() as measurement:
+    ...     _ = compile(lambda x: x + 1, [1.0])
+    >>> list(measurement.measured["seconds"])
+    ['compile', 'inputWait', 'compute', 'outfeed', 'checkpoints', 'other']
+
+    Args:
+        directory: Where to write a report for each distinct program that ran, unless the block
+            raises. Each is named after its function, and holds the whole block's measurement.
+    """
+    folder = None if directory is None else Path(directory)
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)  # Fails before the run, not after it.
+    watch = Stopwatch()
+    measurement = Measurement(watch)
+    try:
+        with watch.running():
+            yield measurement
+        if folder is not None and hosts.is_chief():
+            _write_reports(folder, watch.programs, measurement.measured)
+    finally:
+        watch.programs.clear()  # They hold variables and queues.
+
+
+def summarize(watch: Stopwatch, *, steps: int) -> dict[str, Any]:
+    """A report's "measured" entry."""
+    seconds, devices = watch.read(), jax_devices()
+    return {
+        "steps": steps,
+        "wallSeconds": sum(seconds.values()),
+        "seconds": {part.value: spent for part, spent in seconds.items()},
+        "verdict": verdict(seconds),
+        "device": f"{len(devices)} x {devices[0].device_kind}",
+    }
+
+
+def verdict(seconds: Mapping[Part, float]) -> str:
+    """Says whether the input or the device sets the pace, and what else outweighs that.
+
+    >>> verdict({Part.INPUT: 1.0, Part.COMPUTE: 1.0}).split(",")[0]
+    'Input-bound: the device waited for data 50% of the time'
+    """
+    spent = dict.fromkeys(Part, 0.0) | dict(seconds)
+    waiting, working = spent[Part.INPUT], spent[Part.COMPUTE]
+    share = {part: time / (sum(spent.values()) or 1) for part, time in spent.items()}
+    if waiting > _INPUT_BOUND_SHARE * (waiting + working):
+        line = (
+            f"Input-bound: the device waited for data {share[Part.INPUT]:.0%} of the time, and "
+            f"computed for {share[Part.COMPUTE]:.0%}. Prepare or cache the data beforehand, or "
+            "read it with more workers."
+        )
+    else:
+        line = (
+            f"Compute-bound: the device computed {share[Part.COMPUTE]:.0%} of the time, and waited "
+            f"for data for {share[Part.INPUT]:.0%}. Try a cheaper model or more devices."
+        )
+    largest = max(_REMEDIES, key=spent.__getitem__)
+    if spent[largest] > max(waiting, working):
+        label, remedy = _REMEDIES[largest]
+        line += f" But {label} took {share[largest]:.0%}, so first {remedy}."
+    return line
+
+
+def _write_reports(folder: Path, programs: Mapping[Any, Any], measured: dict[str, Any]) -> None:
+    seen = Counter[str]()
+    for program in programs.values():
+        stem = re.sub(r"\W", "", program.name)[:60] or "program"
+        seen[stem.casefold()] += 1
+        name = stem if (number := seen[stem.casefold()]) == 1 else f"{stem}-{number}"
+        write_report(folder / f"{name}.json", program.report(name) | {"measured": measured})
