@@ -1,0 +1,81 @@
+"""Describes checkpoints from their indexes and the sizes of their files. It loads no weights."""
+
+import contextlib
+import json
+import math
+import operator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.checkpoints import directory, storage
+
+
+def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
+    """Describes those of `model_dir`, and then those of its folders of best checkpoints."""
+    listings = sorted([*model_dir.glob("*/checkpoint"), *model_dir.glob("*/*/checkpoint")])
+    ranked = [path.parent for path in listings if _is_ranking(path)]
+    return [entry for folder in (model_dir, *ranked) for entry in _survey(folder, model_dir)]
+
+
+def _is_ranking(listing: Path) -> bool:
+    """A list by merit, unlike a list by age, holds no times."""
+    return listing.is_file() and not _times(listing.parent)
+
+
+def _times(folder: Path) -> dict[str, float]:
+    listing = directory._read_listing(folder)
+    seconds = map(float, listing["all_model_checkpoint_timestamps"])
+    return dict(zip(listing["all_model_checkpoint_paths"], seconds, strict=False))
+
+
+def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
+    first, times, entries = directory.latest_checkpoint(folder), _times(folder), []
+    for index in folder.glob("*.index"):
+        prefix = index.with_suffix("")
+        with contextlib.suppress(FileNotFoundError):  # A trainer rotated it away as we read.
+            entry = {
+                "name": prefix.relative_to(model_dir).as_posix(),
+                **_describe(prefix),
+                "time": times.get(prefix.name, index.stat().st_mtime),
+                "latest": str(prefix) == first and folder == model_dir,
+                "best": str(prefix) == first and folder != model_dir,
+            }
+            entries.append(entry)
+    return sorted(entries, key=lambda x: (x["step"] is None, x["step"], x["name"]))
+
+
+def _describe(prefix: Path) -> dict[str, Any]:
+    path = storage.index_path(prefix)
+    entry: dict[str, Any] = dict.fromkeys(("step", "bytes", "interrupted", "problem"))
+    text = b""
+    try:
+        index = json.loads(text := path.read_bytes())
+        if (version := index["format_version"]) > storage._FORMAT_VERSION:
+            return entry | {"problem": f"format version {version}: upgrade ipu-estimator"}
+        if index.pop("crc32", None) not in (None, storage._checksum(index)):
+            return entry | {"problem": "damaged index: wrong checksum"}
+        needed = sum(
+            math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize for x in index["variables"]
+        )
+        entry |= {
+            "step": operator.index(index["step"]),
+            "bytes": _bytes_under(prefix / index["data_id"]),
+            "interrupted": index["extras"].get("input", {}).get("interrupted"),
+        }
+    except PermissionError:
+        return entry | {"problem": "no permission to read it"}
+    except (ValueError, LookupError, TypeError, AttributeError, IsADirectoryError):
+        return entry | {"problem": "damaged index"}
+    if entry["bytes"] >= needed:
+        return entry
+    if path.read_bytes() != text:  # A trainer replaced it as we read.
+        return _describe(prefix)
+    return entry | {"problem": "damaged data: missing or cut short"}
+
+
+def _bytes_under(folder: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return 0

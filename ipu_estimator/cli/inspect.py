@@ -1,0 +1,41 @@
+"""Shows a run's checkpoints, scalars and evaluations."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from ipu_estimator.inspection.reading import Run, as_json, read_run
+from ipu_estimator.inspection.tables import as_tables
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="it is only read")
+    parser.add_argument("--json", action="store_true", help="print every point, as JSON")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE.png", help="also draw the scalars and evaluations"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    save_plot = _plotter(arguments.plot, arguments.model_dir) if arguments.plot else None
+    run = read_run(arguments.model_dir)
+    print(as_json(run) if arguments.json else as_tables(run))
+    if save_plot:
+        save_plot(run, arguments.plot)
+
+
+def _plotter(path: Path, model_dir: Path) -> Callable[[Run, Path], None]:
+    """Finds what is wrong with `--plot` before a long run has been read."""
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"--plot must end in .png, got {path}.")
+    if path.resolve().is_relative_to(model_dir.resolve()):
+        raise ValueError(
+            f"inspect never writes in MODEL_DIR. Give --plot a path outside {model_dir}."
+        )
+    if not path.parent.is_dir():
+        raise ValueError(f"--plot needs a folder that exists, got {path.parent}. Create it first.")
+    try:
+        from ipu_estimator.inspection.plot import save_plot
+    except ImportError as error:
+        raise ValueError(str(error)) from error
+    return save_plot
