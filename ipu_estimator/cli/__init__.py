@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ipu_ops import errors
 
-_COMMANDS = ("launch", "report", "run")
+_COMMANDS = ("inspect", "launch", "report", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
