@@ -8,6 +8,7 @@ open file, and rewrites tags. It is imported on first use, to keep start-up shor
 import os
 import secrets
 import struct
+import textwrap
 import threading
 import time
 from collections.abc import Iterator
@@ -77,6 +78,12 @@ class EventWriter:
 
         pixels = _as_bytes(_as_image_batch(tag, np.asarray(images)))
         self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """Writes text as a Markdown code block, which TensorBoard shows as it is."""
+        block = textwrap.indent(text, "    ").encode(errors="replace")
+        tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [block]}
+        self._write(step, tag=tag, tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}})
 
     def _write(self, step: int, **value: Any) -> None:
         if not hosts.is_chief():

@@ -17,6 +17,7 @@ import ipu_estimator as _front
 import ipu_ops
 from ipu_ops import nn as _nn
 from ipu_ops import optimizers as _optimizers
+from ipu_ops import profiling as _profiling
 
 __path__: list[str] = []  # With this, Python takes the file for a package that has submodules.
 
@@ -72,6 +73,7 @@ loops = _module("loops", ipu_ops.repeat, ipu_ops.while_loop)
 ipu_infeed_queue = _module("ipu_infeed_queue", ipu_ops.IPUInfeedQueue)
 ipu_outfeed_queue = _module("ipu_outfeed_queue", ipu_ops.IPUOutfeedMode, ipu_ops.IPUOutfeedQueue)
 dataset_benchmark = _module("dataset_benchmark", utils.dataset_benchmark, utils.infeed_benchmark)
+trace_pb2 = _module("trace_pb2", _profiling.IpuTraceEvent)
 
 # Front ends.
 ipu_estimator = _module("ipu_estimator", _front.IPUEstimator, _front.IPUEstimatorSpec)
@@ -96,6 +98,7 @@ cross_replica_ops = _nested(
 )
 embedding_ops = _nested("ops.embedding_ops", _nn.embedding_lookup)
 functional_ops = _nested("ops.functional_ops", _nn.outlined_function)
+gen_ipu_ops = _nested("ops.gen_ipu_ops", _profiling.ipu_event_trace)
 internal_ops = _nested("ops.internal_ops", _nn.get_current_iteration_counter, ipu_ops.print_tensor)
 nn_ops = _nested("ops.nn_ops", _nn.gelu, _nn.swish)
 normalization_ops = _nested(
@@ -113,6 +116,7 @@ pipelining_ops = _nested(
 rand_ops = _nested("ops.rand_ops", _nn.dropout)
 reduce_scatter_op = _nested("ops.reduce_scatter_op", ipu_ops.reduce_scatter)
 replication_ops = _nested("ops.replication_ops", ipu_ops.replication_index)
+summary_ops = _nested("ops.summary_ops", _profiling.get_ipu_reports)
 
 # Optimizers.
 optimizers = _module(
@@ -145,6 +149,7 @@ __all__ = [
     "device",
     "embedding_ops",
     "functional_ops",
+    "gen_ipu_ops",
     "gradient_accumulation_optimizer",
     "internal_ops",
     "ipu_compiler",
@@ -168,5 +173,7 @@ __all__ = [
     "replication_ops",
     "scopes",
     "sharded_optimizer",
+    "summary_ops",
+    "trace_pb2",
     "utils",
 ]

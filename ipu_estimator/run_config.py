@@ -42,7 +42,8 @@ class IPURunConfig(_IPURunFields):
         num_shards: IPUs in each copy. `num_replicas * num_shards` must be the device's IPU count.
         ordinal: Selects `/device:IPU:<ordinal>`.
         prefetch_depth: Passed to the infeed queue, which checks it.
-        compile_summary: Not supported, since it needs profiling.
+        compile_summary: Whether `train` writes the compile report for TensorBoard. It needs
+            profiling.
         autosharding: Lets a model that names no shards occupy `num_shards` IPUs.
     """
 
@@ -111,7 +112,6 @@ class IPURunConfig(_IPURunFields):
             return
         if self.ipu_options is None or not self.ipu_options.reports.profiling:
             raise ValueError("`compile_summary` needs `ipu_options` with profiling turned on.")
-        raise NotImplementedError("Compile reports are not supported. Leave `compile_summary` off.")
 
 
 def _setting(name: str) -> Any:

@@ -1,5 +1,7 @@
 """The errors that a program raises while it is prepared or run, under TensorFlow's names."""
 
+from typing import Any
+
 __all__ = [
     "FailedPreconditionError",
     "InternalError",
@@ -52,7 +54,13 @@ class OutOfRangeError(OpError):
 
 
 class ResourceExhaustedError(OpError):
-    """The program does not fit on the device."""
+    """The program does not fit on the device.
+
+    Attributes:
+        report: The estimate that says so, as a dict of JSON values.
+    """
+
+    report: dict[str, Any] | None = None
 
 
 class UnimplementedError(OpError):

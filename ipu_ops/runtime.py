@@ -23,9 +23,12 @@ from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
 from ipu_ops.profiling.categories import Category
+from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.measuring import summarize
 from ipu_ops.profiling.page import as_html
-from ipu_ops.profiling.report import read_report, write_report
+from ipu_ops.profiling.report import as_text, read_report, write_report
+from ipu_ops.profiling.trace import EventTrace
+from ipu_ops.profiling.watching import execution_report, file_name, overflow_message
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
@@ -33,7 +36,7 @@ from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
-from ipu_ops.program.store import code_of, current_store, naming
+from ipu_ops.program.store import code_of, current_store, name_of, naming
 from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
 from ipu_ops.program.variables import declare, restore_variable
@@ -43,8 +46,10 @@ __all__ = [
     "CompilesItself",
     "ElementSpec",
     "Elements",
+    "EventTrace",
     "Interface",
     "Keep",
+    "Machine",
     "MicroBatch",
     "Op",
     "Part",
@@ -64,6 +69,7 @@ __all__ = [
     "as_array",
     "as_arrays",
     "as_html",
+    "as_text",
     "balanced_cuts",
     "code_of",
     "copy_state",
@@ -74,6 +80,8 @@ __all__ = [
     "dequeue",
     "dry_run",
     "enqueue",
+    "execution_report",
+    "file_name",
     "fingerprint",
     "hosts",
     "instructing",
@@ -86,8 +94,10 @@ __all__ = [
     "load_state",
     "log_retrace",
     "make_portable",
+    "name_of",
     "named_leaves",
     "naming",
+    "overflow_message",
     "parse_device",
     "positional",
     "read_arrays",

@@ -40,6 +40,13 @@ from ipu_ops.devices.functions import (
 )
 from ipu_ops.export.arrays import export_inputs_to_file
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
+from ipu_ops.profiling.events import (
+    extract_all_events,
+    extract_all_strings_from_event_trace,
+    extract_all_types_from_event_trace,
+    extract_compile_reports,
+    extract_execute_reports,
+)
 from ipu_ops.program.randomness import reset_ipu_seed
 
 __all__ = [
@@ -51,6 +58,11 @@ __all__ = [
     "create_ipu_config",
     "dataset_benchmark",
     "export_inputs_to_file",
+    "extract_all_events",
+    "extract_all_strings_from_event_trace",
+    "extract_all_types_from_event_trace",
+    "extract_compile_reports",
+    "extract_execute_reports",
     "get_ipu_config",
     "get_num_of_ipus_in_device",
     "global_variables_initializer",

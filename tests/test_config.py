@@ -232,9 +232,6 @@ def test_create_ipu_config_rejects_contradictions():
         ({"reports.profiling": True, "reports.enable_ipu_events": True}, ValueError, "exclusive"),
         ({"reports.profile_execution": True}, ValueError, "needs `profiling`"),
         ({"jax_devices": 1000}, ValueError, "JAX has only"),
-        ({"reports.profiling": True}, NotImplementedError, "profiling"),
-        ({"reports.enable_ipu_events": True}, NotImplementedError, "enable_ipu_events"),
-        ({"ipu_model.enforce_memory": True}, NotImplementedError, "enforce_memory"),
     ],
 )
 def test_a_refused_configuration_leaves_the_system_as_it_was(values, error, message):

@@ -54,11 +54,6 @@ def test_the_layout_must_fill_the_device(replicas, shards, count):
         ({"autosharding": "no"}, TypeError, "True or False"),
         ({"compile_summary": True}, ValueError, "profiling"),
         ({"compile_summary": True, "ipu_options": ipus(1)}, ValueError, "profiling"),
-        (
-            {"compile_summary": True, "ipu_options": ipus(1, profiling=True)},
-            NotImplementedError,
-            "compile_summary",
-        ),
     ],
 )
 def test_bad_ipu_run_configs(arguments, error, message):

@@ -85,7 +85,11 @@ class DeviceLoop:
             frozen=mode != ModeKeys.TRAIN, lone=lone, replicas=run_config.num_replicas
         )
         self.program = runtime.Program(
-            lambda *args: self._trace(hooks, *args), [_INT32] * 3, owner=UserCode, tracing=tracing
+            lambda *args: self._trace(hooks, *args),
+            [_INT32] * 3,
+            owner=UserCode,
+            tracing=tracing,
+            name=f"{runtime.name_of(runtime.code_of(code.model_fn))}_{mode}",
         )
         self.replicas = self.program.layout.replicas
         self._check_layout(tracing)

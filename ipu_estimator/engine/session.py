@@ -93,7 +93,8 @@ class Session:
     def run(self, fetches: Any) -> Any:
         """Maps a nest of variables, and of device values given to a hook, to NumPy values.
 
-        A device value is the last step's, on replica 0. Anything else comes back as it is.
+        A device value is the last step's, on replica 0. An `ipu_event_trace()` gives the pending
+        events. Anything else comes back as it is.
         """
         with self.active():
             return self._fetch(fetches, self.step)
@@ -162,6 +163,8 @@ class Session:
             if isinstance(item, Variable):
                 is_step = item.name == GLOBAL_STEP
                 return np.int64(step) if is_step else self.model.counterpart(item).numpy()
+            if isinstance(item, runtime.EventTrace):
+                return item.fetch()
             if not isinstance(item, jax.core.Tracer):
                 return item
             position = self.model.watched.get(id(item))

@@ -72,6 +72,8 @@ class TrainingSession(Session):
             for saver in self.listeners:
                 stack.callback(saver._finish_write)
             event_writer(self.model_dir).resume_at(self.step)
+            if self.config.ipu_run_config.compile_summary:
+                self._write_compile_summary()
             self.begin()
             while self._has_work():
                 self.run_loop(self._run_steps)
@@ -91,6 +93,12 @@ class TrainingSession(Session):
         self._check_weights(state)
         extras = {"input": place, "scheduled_step": self.scheduled_step}
         return to_checkpoint(state, step=self.step, extras=extras)
+
+    def _write_compile_summary(self) -> None:
+        program = self.model.main.program
+        with self.active():
+            text = runtime.as_text(program.report(program.name))
+        event_writer(self.model_dir).text("compile_summary", text, self.step)
 
     def _has_work(self) -> bool:
         """Waits for the next loop's data, and in the meantime acts on any signal."""

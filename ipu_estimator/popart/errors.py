@@ -1,9 +1,14 @@
 """PopART's exceptions."""
 
 import contextlib
+import functools
+import json
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-from ipu_ops import errors
+from ipu_ops import errors, runtime
 
 
 class popart_exception(Exception):
@@ -19,7 +24,29 @@ class popart_runtime_error(popart_exception):
 
 
 class OutOfMemoryException(popart_exception):
-    """The model does not fit on the device."""
+    """By the estimate, the model does not fit on a device that has `enforceMemory`."""
+
+    def __init__(self, message: str = "", report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self._report = report
+
+    def getGraphReport(self) -> bytes:
+        """The report as JSON."""
+        return json.dumps(self._report or {}).encode()
+
+    def getSummaryReport(self) -> str:
+        """The report as readable text."""
+        return runtime.as_text(self._report) if self._report else ""
+
+    def getProfilePath(self) -> str:
+        """A file that holds the report. The first call writes it, in a new temporary directory."""
+        return str(self._file)
+
+    @functools.cached_property
+    def _file(self) -> Path:
+        path = Path(tempfile.mkdtemp(prefix="ipu-profile-"), "graph.json")
+        path.write_bytes(self.getGraphReport())
+        return path
 
 
 class poplar_exception(Exception):

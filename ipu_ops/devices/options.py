@@ -66,8 +66,14 @@ OPTIONS: Mapping[str, Option] = {
     "reports.profiling": _OFF,
     "reports.enable_ipu_events": _OFF,
     "reports.profile_execution": Option(ExecutionProfileType.NO_PROFILE, _execution_profile),
-    # The rest are hints: checked, stored and readable, with no effect on any program.
     "selection_order": _choice(SelectionOrder.AUTO),
+    "ipu_model.tiles_per_ipu": _ZERO,
+    "ipu_model.version": Option("ipu2", checks.ipu_version),
+    "reports.max_report_size": Option(0x10000000, checks.size),
+    "reports.report_directory": Option("", checks.path),
+    "reports.report_every_nth_execution": _ZERO,
+    "reports.use_poplar_text_report": _OFF,
+    # The rest are hints: checked, stored and readable, with no effect on any program.
     "compilation_poplar_options": _STRINGS,
     "gcl_poplar_options": _STRINGS,
     "convolutions.poplar_options": _STRINGS,
@@ -89,8 +95,6 @@ OPTIONS: Mapping[str, Option] = {
     "io_tiles.place_ops_on_io_tiles": _OFF,
     "io_tiles.available_memory_proportion": Option(0.9, checks.proportion),
     "ipu_model.compile_ipu_code": _ON,
-    "ipu_model.tiles_per_ipu": _ZERO,
-    "ipu_model.version": Option("ipu2", checks.ipu_version),
     "matmuls.clear_pass_type": _OFF,
     "matmuls.poplar_options": _STRINGS,
     "norms.use_stable_statistics": _OFF,
@@ -120,11 +124,7 @@ OPTIONS: Mapping[str, Option] = {
     "reports.enable_poplar_serialized_graph": _OFF,
     "reports.execution_poplar_options": _STRINGS,
     "reports.graph_poplar_options": _STRINGS,
-    "reports.max_report_size": Option(0x10000000, checks.size),
-    "reports.report_directory": Option("", checks.path),
-    "reports.report_every_nth_execution": _ZERO,
     "reports.use_poplar_cbor_report": _OFF,
-    "reports.use_poplar_text_report": _OFF,
     "scheduling.algorithm": Option("", checks.text),
     "scheduling.maximum_scheduler_lookahead_depth": Option(5, checks.size),
     "scheduling.maximum_scheduler_search_space_size": Option(64, checks.size),
@@ -132,14 +132,6 @@ OPTIONS: Mapping[str, Option] = {
 }
 
 DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.items()}
-
-# Options that ask for output. Ignoring one would leave its user waiting for what never comes.
-UNSUPPORTED: Mapping[str, str] = {
-    "reports.profile_execution": "Execution profiling",
-    "reports.profiling": "Profiling",
-    "reports.enable_ipu_events": "The event trace",
-    "ipu_model.enforce_memory": "Enforcing the IPU's memory limit",
-}
 
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,7 @@ import re
 import jax
 
 from ipu_ops.devices import hosts
-from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, lookup, require_config
-from ipu_ops.devices.options import DEFAULTS, UNSUPPORTED
+from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, require_config
 
 _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
@@ -16,24 +15,33 @@ _DEVICE_NAME = re.compile(
 _ONE_IPU = IPUConfig()
 
 _applied: IPUConfig | None = None
+_is_watched = False
 
 
 def configure(config: IPUConfig) -> None:
     """Applies a snapshot of `config`. If it is refused, the system stays as it was."""
-    global _applied
+    global _applied, _is_watched
     snapshot = copy.copy(require_config(config))
     _check_applicable(snapshot)
-    _applied = snapshot
+    _applied, reports = snapshot, snapshot.reports
+    _is_watched = any(
+        (reports.profiling, reports.enable_ipu_events, snapshot.ipu_model.enforce_memory)
+    )
 
 
 def reset() -> None:
     """Returns to the unconfigured system of one IPU."""
-    global _applied
-    _applied = None
+    global _applied, _is_watched
+    _applied, _is_watched = None, False
 
 
 def is_configured() -> bool:
     return _applied is not None
+
+
+def is_watched() -> bool:
+    """Whether programs record events or must fit in memory. Every run asks, so it is one flag."""
+    return _is_watched
 
 
 def active_config() -> IPUConfig:
@@ -90,6 +98,3 @@ def _check_applicable(config: IPUConfig) -> None:
             "Lower it or leave it None: any number of IPUs can share one device. On a CPU, "
             "the environment variable JAX_NUM_CPU_DEVICES makes more."
         )
-    for name, feature in UNSUPPORTED.items():
-        if lookup(config, name) != DEFAULTS[name]:
-            raise NotImplementedError(f"{feature} is not supported. Leave `{name}` unset.")

@@ -113,6 +113,8 @@ class Step:
         self._node = functools.partial(
             Node, proto.op_type, name, opset, values | self.graphs, len(proto.output)
         )
+        # Reports name tensors by their scope. Angle brackets would read as a placement tag.
+        self._scope = next(filter(None, proto.output), proto.op_type).replace("<", "(")
         self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
 
     def __call__(self, values: Values, training: bool) -> None:
@@ -130,7 +132,7 @@ class Step:
             body = self._function_body(node, inputs)
             results = run(body, inputs + [None] * len(body.inputs))
         else:
-            with jax.named_scope(node.op_type):
+            with jax.named_scope(self._scope):
                 results = self._apply(self._operator, node, inputs)
         for position, name in enumerate(self.proto.output):
             if name:

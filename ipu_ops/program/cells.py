@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops.devices import hosts
+from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.profiling.categories import Category
+from ipu_ops.profiling.events import EventType
+from ipu_ops.profiling.watching import record_transfer
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
+from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.values import to_host
 
 
@@ -66,6 +71,9 @@ class Cell:
         """
         with STATE_LOCK:
             stored = self.stored
+            if is_watched() and isinstance(stored.array, jax.Array):
+                moved = [(self.label, stored.array)]
+                record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, current_ordinal(), moved)
             return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
 
     def write(self, value: Any) -> None:

@@ -8,6 +8,7 @@ import jax
 from ipu_ops import errors
 from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
+from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.executable import Executable, Graph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, finished, timed
@@ -17,10 +18,11 @@ from ipu_ops.lowering.placement import Placement
 from ipu_ops.profiling.estimate import Estimate, Subject
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import Report, make_report
+from ipu_ops.profiling.watching import Watch
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.scopes import current_ordinal
-from ipu_ops.program.store import VariableStore, current_store, naming
+from ipu_ops.program.store import VariableStore, current_store, name_of, naming
 from ipu_ops.program.tracing import trace_body
 from ipu_ops.program.variables import Variable
 
@@ -34,6 +36,7 @@ class Program(Generic[T]):
         fn: Takes arrays of the given types, and returns (arrays, anything).
         owner: To whom the unnamed layers that it makes belong.
         tracing: Sets how it is traced, and afterwards tells what the trace found.
+        name: Its module name in the event trace. By default, that of the owner's function.
 
     Attributes:
         extra: What `fn` returned beside its arrays.
@@ -47,7 +50,9 @@ class Program(Generic[T]):
         *,
         owner: Hashable,
         tracing: Tracing | None = None,
+        name: str = "",
     ) -> None:
+        self.name = name or name_of(owner)
         self.tracing = tracing = tracing or Tracing()
         ipus = ipu_count(current_ordinal())
         with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
@@ -116,11 +121,14 @@ class Program(Generic[T]):
         )
         return make_report(name, Estimate(subject, machine or Machine.of(active_config())))
 
-    def compile(self) -> None:
+    def compile(self) -> list[jax.stages.Compiled]:
         """Compiles now what a run would compile on its way."""
         with on_host():
             cells = [self._cells[index].stored for index in self._graph.reads]
-            self._executable(cells).compile()
+            executable = self._executable(cells)
+            if is_watched():
+                Watch(self, executable, current_ordinal()).compile()
+            return executable.compile()
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
@@ -134,10 +142,22 @@ class Program(Generic[T]):
                     cell.initialize()  # It may start from a variable that this run changes.
                 cells = [self._cells[index].stored for index in self._graph.reads]
             executable = self._executable(cells)
+            watch = self._watch(executable, cells, args) if is_watched() else None
             results = executable(run, cells, [*self._constants, *args])
             finished(executable, self)
         jax.effects_barrier()
+        if watch:
+            watch.after_run([result.array for result in results])
         return results
+
+    def _watch(self, executable: Executable, cells: Sequence[Stored], args: Sequence[Any]) -> Watch:
+        pairs = zip(self._graph.reads, cells, strict=True)
+        held = ((self._cells[index].label, cell.array) for index, cell in pairs)
+        sent = [(label, array) for label, array in held if not isinstance(array, jax.Array)]
+        watch = Watch(self, executable, current_ordinal())
+        with timed(Part.COMPILE):  # It estimates the program, the first time.
+            watch.before_run([*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))])
+        return watch
 
     def _executable(self, cells: Sequence[Stored]) -> Executable:
         pairs = zip(self._graph.reads, cells, strict=True)

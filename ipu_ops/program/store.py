@@ -138,6 +138,18 @@ def code_of(fn: Callable[..., Any]) -> Hashable:
     return identity
 
 
+def name_of(code: Hashable) -> str:
+    """What reports call a function, given its `code_of`.
+
+    >>> name_of(code_of(functools.partial(code_of, len)))
+    'code_of'
+    """
+    code = code[0] if isinstance(code, tuple) else code
+    if isinstance(code, tuple):  # That of each stage.
+        return "pipeline"
+    return str(getattr(code, "co_name", getattr(code, "__name__", "program")))
+
+
 def automatic_name(kind: str) -> str:
     """Names a new, unnamed object, in the current scope: `dense`, `dense_1` and so on.
 

@@ -40,7 +40,13 @@ class SessionProgram:
         self._accumulator: optimizers.Optimizer | None = None
         self._values: Values = {}
         tracing = runtime.Tracing(replicas=job.batching.replicas)
-        self.program = runtime.Program(self._trace, [], owner=SessionProgram, tracing=tracing)
+        self.program = runtime.Program(
+            self._trace,
+            [],
+            owner=SessionProgram,
+            tracing=tracing,
+            name="training" if model.training else "inference",
+        )
         self.types = {name: Type(x.shape, x.dtype) for name, x in self._values.items()}
         self._values.clear()
         anchors = {name: anchor.type for name, anchor in self._anchors.items()}

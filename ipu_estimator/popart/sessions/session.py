@@ -22,6 +22,7 @@ from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.losses import Loss
 from ipu_estimator.popart.sessions.placement import Placement, place
 from ipu_estimator.popart.sessions.program import SessionProgram
+from ipu_estimator.popart.sessions.reports import Reports
 from ipu_estimator.popart.sessions.saved_state import SavedState, ready_for
 from ipu_estimator.popart.sessions.stepio import IStepIO, SyntheticIO
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
@@ -57,7 +58,7 @@ def _with_old_keywords(init: Callable[P, T]) -> Callable[P, T]:
     return renamed
 
 
-class Session:
+class Session(Reports):
     """The oldest form of `InferenceSession`, which gets its device from `setDevice`."""
 
     @_with_old_keywords
@@ -113,6 +114,7 @@ class Session:
             self._check_depth(len(placement.stage_ipus()))
             self._program = SessionProgram(job, placement)
         self._device, self._is_prepared = deviceInfo, False
+        self._report, self._has_run = None, False
 
     def getInfo(self, id: str) -> TensorInfo:
         """The type and shape of a tensor in one micro-batch."""
@@ -140,6 +142,7 @@ class Session:
                 "`enableReplicatedGraphs` is False. Enable it, or leave the count at 1."
             )
         self._program.placement.check_fits(device.numIpus // self._job.batching.replicas)
+        self._enforce_memory(device)
         if device.connectionType is DeviceConnectionType.OnDemand:
             device.attach()
         self._is_prepared = True
@@ -164,6 +167,7 @@ class Session:
             stepio = self._synthetic
         with self._entered():
             self._program.run(stepio)
+        self._has_run = True
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Restarts the stream from which dropout and other random operators draw."""

@@ -68,6 +68,7 @@ class DeviceInfo:
     id: int = 0
     version: str = "ipu2"
     isAttached: bool = False
+    enforceMemory: bool = False
 
     @property
     def tilesPerIpu(self) -> int:
@@ -95,8 +96,8 @@ class DeviceInfo:
 class DeviceManager:
     """Hands out devices, and never runs out. There is one in a process.
 
-    The `create` methods take a dict with `numIPUs`, `tilesPerIPU` and `ipuVersion`, whose values
-    may be strings. Other keys, such as `compileIPUCode`, have no effect.
+    The `create` methods take a dict with `numIPUs`, `tilesPerIPU`, `ipuVersion` and
+    `enforceMemory`, whose values may be strings. Other keys have no effect.
 
     >>> print(DeviceManager().createIpuModelDevice({"numIPUs": "3"}))
     IpuModel device 0: 3 IPUs of 1472 tiles
@@ -190,7 +191,13 @@ def _created(kind: DeviceType, options: Mapping[str, Any] | None) -> DeviceInfo:
         DeviceConnectionType.Never if is_offline else DeviceConnectionType.Always,
         version=str(given.get("ipuversion", DeviceInfo.version)),
         isAttached=not is_offline,
+        enforceMemory=is_true(given.get("enforcememory")),
     )
+
+
+def is_true(value: Any) -> bool:
+    """Reads a switch among Poplar's options, which may be a string."""
+    return str(value).lower() in ("true", "1")
 
 
 def _tiles(value: Any) -> int:

@@ -109,18 +109,20 @@ class SessionOptions(Checked):
     enableStableNorm: bool = False
     enableNonStableSoftmax: bool = False
 
-    # On an IPU, these change memory use, cycle counts or reports.
+    # These change memory use, cycle counts or reports.
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
-    explicitRecomputation: bool = False
     instrumentWithHardwareCycleCounter: bool = False
     hardwareInstrumentations: set[Instrumentation] = _new(lambda: {Instrumentation.Outer})
     engineOptions: dict[str, str] = _new(dict)
+    executionPhaseSettings: ExecutionPhaseSettings = _new(ExecutionPhaseSettings)
+
+    # On an IPU these would too, but here they are hints.
+    explicitRecomputation: bool = False
     reportOptions: dict[str, str] = _new(dict)
     weightTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
     optimizerStateTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
     activationTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
     accumulatorTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    executionPhaseSettings: ExecutionPhaseSettings = _new(ExecutionPhaseSettings)
 
     # These are hints to Poplar.
     enableOutlining: bool = True

@@ -1,0 +1,74 @@
+"""Saves reports in a directory, for `ipu-estimator report` to show."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ipu_ops import runtime, utils
+
+__all__ = ["save_popart_report", "save_tf_report"]
+
+
+def save_tf_report(events: Iterable[Any], log_dir: str | os.PathLike[str] | None = None) -> None:
+    """Saves each JSON report of an event trace as `<number>_<module>.<compile or execute>.json`.
+
+    Args:
+        events: From `ipu_event_trace()` or `get_ipu_reports()`.
+        log_dir: By default, the current directory.
+    """
+    events = utils.extract_all_events(events)
+    kinds = {
+        "compile": utils.extract_compile_reports(events),
+        "execute": utils.extract_execute_reports(events),
+    }
+    try:
+        reports = {
+            runtime.file_name(number, module, kind): json.loads(text)
+            for kind, found in kinds.items()
+            for number, (module, text) in enumerate(found)
+        }
+    except json.JSONDecodeError:
+        raise ValueError(
+            "These events hold text reports, but only JSON ones can be saved. Turn off "
+            "`use_poplar_text_report`, or write out `extract_all_strings_from_event_trace(events)`."
+        ) from None
+    _save(log_dir or ".", reports)
+
+
+def save_popart_report(
+    session: Any, log_dir: str | os.PathLike[str] | None = None, exception: Any = None
+) -> dict[str, bytes | None] | None:
+    """Saves the reports of a prepared session, or of an `OutOfMemoryException`.
+
+    Args:
+        session: May be `None` if there is an `exception`.
+        log_dir: By default `$GC_PROFILE_LOG_DIR`. With neither, nothing is saved.
+
+    Returns:
+        The JSON of the `"graph"` and `"execution"` reports. An exception has none of the second.
+    """
+    log_dir = log_dir or os.environ.get("GC_PROFILE_LOG_DIR")
+    if not log_dir:
+        print("No report is saved: pass `log_dir`, or set GC_PROFILE_LOG_DIR.")
+        return None
+    source = session if exception is None else exception
+    if not hasattr(source, "getGraphReport"):
+        raise TypeError(f"Expected a PopART session or an OutOfMemoryException, got {source!r}.")
+    graph, execution = source.getGraphReport(), None
+    files = {"framework.json": {"framework": "popart"}, "graph.json": json.loads(graph)}
+    if exception is None:
+        execution = session.getExecutionReport()
+        files["execution.json"] = json.loads(execution)
+        files["serialized_graph.json"] = json.loads(session.getSerializedGraph())
+        files["ptile_mapping.json"] = session.getTensorTileMap()
+    _save(log_dir, files)
+    if exception is not None:
+        Path(log_dir, "summary.log").write_text(exception.getSummaryReport(), encoding="utf-8")
+    return {"graph": graph, "execution": execution}
+
+
+def _save(directory: str | os.PathLike[str], files: dict[str, Any]) -> None:
+    for name, contents in files.items():
+        runtime.write_report(Path(directory, name), contents)

@@ -1,0 +1,68 @@
+"""The process's pending events."""
+
+import collections
+import heapq
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ipu_ops.profiling.events import EventType, IpuTraceEvent
+
+_Numbered = tuple[int, IpuTraceEvent]
+
+_lock = threading.Lock()
+_numbers = itertools.count()
+# The oldest events make way. Compilations are kept apart, so that a long run does not push out
+# the report from its start.
+_compilations = collections.deque[_Numbered](maxlen=1_000)
+_others = collections.deque[_Numbered](maxlen=10_000)
+
+
+def record(event: IpuTraceEvent) -> None:
+    is_compilation = event.type in (EventType.COMPILE_BEGIN, EventType.COMPILE_END)
+    with _lock:
+        (_compilations if is_compilation else _others).append((next(_numbers), event))
+
+
+def get_ipu_reports() -> list[IpuTraceEvent]:
+    """Removes and returns the pending events, oldest first. With tracing off there are none."""
+    with _lock:
+        events = [event for _, event in heapq.merge(_compilations, _others)]
+        _compilations.clear()
+        _others.clear()
+    return events
+
+
+class EventTrace(Sequence[IpuTraceEvent]):
+    """The events that were pending when it was first read, or last fetched."""
+
+    def __init__(self) -> None:
+        self._events: list[IpuTraceEvent] | None = None
+
+    def fetch(self) -> list[IpuTraceEvent]:
+        self._events = get_ipu_reports()
+        return list(self._events)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __eq__(self, other: object) -> bool:
+        return self._read() == list(other) if isinstance(other, Sequence) else NotImplemented
+
+    def __repr__(self) -> str:  # A debugger's glance must not drain the events.
+        return f"<event trace: {'unread' if self._events is None else f'{len(self)} events'}>"
+
+    def _read(self) -> list[IpuTraceEvent]:
+        return self.fetch() if self._events is None else self._events
+
+
+def ipu_event_trace() -> EventTrace:
+    """A sequence that drains the pending events when it is first read.
+
+    So it can be made before the work. A hook's `session.run` drains them afresh each time.
+    """
+    return EventTrace()
