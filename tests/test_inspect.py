@@ -122,6 +122,13 @@ def test_a_checkpoint_that_is_rotated_away_meanwhile(trained, tmp_path, document
     assert [entry["step"] for entry in document(copy)["checkpoints"]] == [2, 4, 6, 8, 4]
 
 
+def test_a_folder_that_is_deleted_during_the_search(tmp_path):
+    (tmp_path / "model.ckpt-0").mkdir()
+    folders = survey._folders_under(tmp_path, depth=2)
+    next(folders).rmdir()
+    assert list(folders) == []
+
+
 @given(calls=st.lists(st.tuples(st.integers(0, 9), st.integers(1, 5), st.sampled_from("ab"))))
 def test_restarts_are_applied_as_in_tensorboard(calls, tmp_path_factory, document):
     directory = tmp_path_factory.mktemp("restarts")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import operator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,24 @@ from ipu_estimator.checkpoints import directory, storage
 
 def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
     """Describes those of `model_dir`, and then those of its folders of best checkpoints."""
-    listings = sorted([*model_dir.glob("*/checkpoint"), *model_dir.glob("*/*/checkpoint")])
-    ranked = [path.parent for path in listings if _is_ranking(path)]
+    ranked = sorted(filter(_is_ranked, _folders_under(model_dir, depth=2)))
     return [entry for folder in (model_dir, *ranked) for entry in _survey(folder, model_dir)]
 
 
-def _is_ranking(listing: Path) -> bool:
+def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
+    """Unlike `Path.glob`, it carries on if a trainer deletes one of them meanwhile."""
+    with contextlib.suppress(OSError):
+        for child in filter(Path.is_dir, folder.iterdir()):
+            yield child
+            if depth > 1:
+                yield from _folders_under(child, depth - 1)
+
+
+def _is_ranked(folder: Path) -> bool:
     """A list by merit, unlike a list by age, holds no times."""
-    return listing.is_file() and not _times(listing.parent)
+    with contextlib.suppress(OSError):
+        return (folder / "checkpoint").is_file() and not _times(folder)
+    return False
 
 
 def _times(folder: Path) -> dict[str, float]:
