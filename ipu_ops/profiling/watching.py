@@ -131,8 +131,8 @@ def record_transfer(kind: EventType, ordinal: int, arrays: Iterable[tuple[str, A
     if not active_config().reports.profiling:
         return
     if tensors := [{"name": name, "size": int(array.nbytes)} for name, array in arrays]:
-        moved = {"tensors": tensors, "total_size": sum(tensor["size"] for tensor in tensors)}
-        trace.record(IpuTraceEvent(kind, ordinal, data_transfer=DataTransfer(json.dumps(moved))))
+        moved = DataTransfer(json.dumps({"tensors": tensors}))
+        trace.record(IpuTraceEvent(kind, ordinal, data_transfer=moved))
 
 
 def execution_report(report: Report) -> Report:
