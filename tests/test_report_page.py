@@ -178,6 +178,11 @@ def test_blocks_lie_where_their_time_does():
     assert "33.3% idle" in page.texts
 
 
+def test_liveness_is_drawn_in_order_up_to_its_peak():
+    # Half of the peak and then all of it, measured down from the top of the chart.
+    assert page_of(made_up()).all("path")[0]["d"] == "M0 100V50.0h1V0.0h1V100Z"
+
+
 def test_a_timeline_that_was_cut_short_says_so():
     report, remark = made_up(), "The timeline shows only the start of the window."
     assert remark not in page_of(report).texts

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 _COLOURS = ("#3b82c4", "#e8912d", "#3aa57a", "#a678c8", "#d9667a", "#8794a3")
-_BAR_HEIGHT, _AREA_HEIGHT = 22, 56
+_BAR_HEIGHT, _AREA_HEIGHT = 22, 44
 
 STYLE = """
 :root { color-scheme: light dark; --page: #fff; --ink: #1c232b; --soft: #5a6673;
@@ -22,7 +22,7 @@ body { max-width: 64rem; margin: 0 auto; padding: 1rem 1.5rem 3rem; background: 
 h1 { margin: 0; font-size: 1rem; color: var(--soft) }
 h2 { margin: .6rem 0 0; font-size: 1.6rem }
 h3 { margin: 1.5rem 0 .3rem; font-size: 1.1rem }
-h2, p, li, td.name { overflow-wrap: anywhere }
+h2, p, li, small, td.name { overflow-wrap: anywhere }
 p, ul { margin: .3rem 0 }
 a { margin-right: 1rem; color: inherit }
 article + article { margin-top: 3rem; border-top: 3px solid var(--line) }

@@ -1,5 +1,6 @@
 """Reports as one HTML page, which runs no script and loads nothing."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
@@ -73,11 +74,12 @@ def _article(file: str, report: Json) -> Iterator[Element]:
 
 def _summary(report: Json) -> Iterator[Element]:
     if measured := report.get("measured"):
-        yield tag("p", tag("strong", measured["verdict"]), _label("measured"))
+        finding, *rest = measured["verdict"].partition(". ")
+        yield tag("p", tag("strong", finding), *rest, _label("measured"))
     memory, capacity = report["memory"], report["target"]["bytesPerIPU"]
     verdict, tone = ("Fits.", "good") if memory["fits"] else ("Does not fit.", "bad")
     fullest = max(memory["byIPU"], key=lambda ipu: ipu["total"])
-    need = f" The fullest IPU, {fullest['ipu']}, needs {_usage(fullest['total'], capacity)}."
+    need = f" IPU {fullest['ipu']}, the fullest, needs {_usage(fullest['total'], capacity)}."
     yield tag("p", tag("strong", verdict, class_=tone), need, _label("estimated"))
     if report["advice"]:
         yield tag("p", tag("strong", "Advice"), _label("estimated"))
@@ -107,24 +109,18 @@ def _memory(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
 
 
 def _liveness(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
-    scale = _scale(ipus, capacity)
-
-    def drawing(ipu: Json) -> tuple[str, Element, Element]:
+    def drawing(ipu: Json) -> tuple[str, Element, str]:
         points = [(size, f"{name}: {format_bytes(size)}") for name, size in ipu["liveness"]]
-        name, size = max(ipu["liveness"], key=lambda point: point[1], default=("", 0))
-        peak = tag("p", format_bytes(size), _at(name)) if points else _aside("No operations")
-        return f"IPU {ipu['ipu']}", area(points, scale, limit=capacity), peak
+        name, peak = max(ipu["liveness"], key=lambda point: point[1], default=("the start", 0))
+        caption = tag("small", f"Highest at {name}", class_="soft")
+        figure = tag("div", area(points, peak, limit=capacity), caption)
+        return f"IPU {ipu['ipu']}", figure, f"0 to {format_bytes(peak)}"
 
     yield _aside(
-        f"The bytes in use at each operation, from 0 up to {format_bytes(scale)}. "
+        "The bytes in use at each of an IPU's operations, scaled to its own peak. "
         "Point at a chart for the operation's name."
     )
-    yield chart(map(drawing, ipus), "end of the program")
-
-
-def _at(name: str) -> Element:
-    """The end of a long name says the most."""
-    return tag("span", f" at {name if len(name) <= 40 else '…' + name[-39:]}", class_="soft")
+    yield chart(map(drawing, ipus), "last operation")
 
 
 def _pipeline(pipeline: Json) -> Iterator[Element]:
@@ -133,7 +129,8 @@ def _pipeline(pipeline: Json) -> Iterator[Element]:
         tag("strong", f"{_percent(pipeline['idleShare'], 1)} idle"),
         f" in a window of {pipeline['microBatches']} micro-batches and "
         f"{pipeline['cycles']:,.0f} cycles. Schedule: {pipeline['schedule']}. "
-        f"Recomputation: {'on' if pipeline['recomputation'] else 'off'}.",
+        f"Recomputation: {'on' if pipeline['recomputation'] else 'off'}. "
+        "Each block is one micro-batch.",
     )
     yield from _timeline(pipeline)
     headings = ["Stage", "Shard", "IPU", "Forward cycles", "Backward cycles", "Stashes", "Stashed"]
@@ -147,7 +144,7 @@ def _pipeline(pipeline: Json) -> Iterator[Element]:
 
 def _timeline(pipeline: Json) -> Iterator[Element]:
     events, stages = pipeline["timeline"], pipeline["stages"]
-    end = max((event["start"] + event["cycles"] for event in events), default=0)
+    end = math.ceil(max((event["start"] + event["cycles"] for event in events), default=0))
 
     def block(event: Json) -> Block:
         backward, cycles, batch = bool(event["backward"]), event["cycles"], event["microBatch"]
@@ -185,7 +182,7 @@ def _tensors(tensors: Sequence[Json]) -> Iterator[Element]:
         kind, size = f"{tensor['dtype']}{tensor['shape']}", format_bytes(tensor["bytes"])
         return [tensor["name"], category, kind, tensor["ipu"], tensor["copies"], size]
 
-    headings = ["Tensor", "Category", "Type", "IPU", "Copies", "Size"]
+    headings = ["Tensor", "Category", "Type", "IPU", "Copies", "Total size"]
     return _long_table(headings, list(map(figures, tensors)), names=3)
 
 
