@@ -70,14 +70,17 @@ def training_alone(model_dir: PathLike) -> Iterator[None]:
         if sys.platform != "win32":
             import fcntl
 
-            flags = os.O_WRONLY | os.O_CREAT
-            descriptor = stack.enter_context(_descriptor(directory / ".trainer.lock", flags))
+            lock = directory / ".trainer.lock"
+            descriptor = stack.enter_context(_descriptor(lock, os.O_WRONLY | os.O_CREAT))
             try:
                 # Unlike `flock`, it ends with this process even if forked data loaders live on.
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise refusal from None
+            if not os.fstat(descriptor).st_nlink:  # A rival held it until just now, and deleted it.
+                raise refusal
+            stack.callback(lock.unlink, missing_ok=True)
         yield
 
 

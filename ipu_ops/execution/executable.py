@@ -78,9 +78,8 @@ class Executable:
             self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
         self.plan = Plan(graph.body, self._target, graph.writes, owned=holders)
 
-    def compile(self) -> None:
-        for kernel in self.plan.kernels():
-            _ = kernel.executable
+    def compile(self) -> list[jax.stages.Compiled]:
+        return [kernel.executable for kernel in self.plan.kernels()]
 
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
         """Runs the graph on the cells that it reads, stores those it writes, and gives the rest."""

@@ -47,7 +47,8 @@ class Tensor:
         return self.copies * self.aval.size * self.aval.dtype.itemsize
 
 
-class Context(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Context:
     """Where an operation stands.
 
     Attributes:
@@ -142,7 +143,8 @@ class Unfolding:
         env: dict[Var, Tensor | None] = dict(zip(body.invars, args, strict=True))
         for eqn in body.eqns:
             is_placed = outer.task is None and self._placement.has(eqn)
-            context = outer._replace(
+            context = dataclasses.replace(
+                outer,
                 scope=f"{outer.scope}/{eqn.source_info.name_stack}",
                 shard=self._placement.shard(eqn) if is_placed else outer.shard,
             )
@@ -204,12 +206,14 @@ class Unfolding:
         for body in inner_bodies(eqn):
             start = len(self.operations)
             results = self._body(
-                body, args[1:], context._replace(count=context.count / (Tag.PERIOD.of(eqn) or 1))
+                body,
+                args[1:],
+                dataclasses.replace(context, count=context.count / (Tag.PERIOD.of(eqn) or 1)),
             )
             sides.append((self.operations[start:], results))
         *others, (_, results) = sorted(sides, key=lambda side: sum(op.work.moved for op in side[0]))
         for operation in (operation for operations, _ in others for operation in operations):
-            operation.context = operation.context._replace(count=0)
+            operation.context = dataclasses.replace(operation.context, count=0)
         return results
 
     def _loop(self, eqn: JaxprEqn, args: Values, context: Context) -> Values:
@@ -221,7 +225,9 @@ class Unfolding:
             results = self._pipeline(eqn, inputs, context)
         else:
             trips = 1 if form.bound is None else form.bound
-            results = self._body(body, inputs, context._replace(count=context.count * trips))
+            results = self._body(
+                body, inputs, dataclasses.replace(context, count=context.count * trips)
+            )
         return self._hold("loop", inputs, context, results[: len(results) - len(state)] + state)
 
     def _pipeline(self, eqn: JaxprEqn, args: Values, context: Context) -> Values:
@@ -237,13 +243,13 @@ class Unfolding:
         self.pipelines.append(PipelineRun(form.pipeline, context.count, micro_batches, operations))
         return _lookup(env, body.outvars)
 
-    def _scan(self, eqn: JaxprEqn, args: Values, context: Context) -> Values:
+    def _scan(self, eqn: Any, args: Values, context: Context) -> Values:
         body = Body.of(eqn.params["jaxpr"])
         pairs = zip(eqn.outvars, body.outvars, strict=True)
         name, shard = _name(context, "scan"), context.shard or 0
         stacks = [Tensor(name, x.aval, shard) for x, one in pairs if x.aval.ndim > one.aval.ndim]
         self.operations.append(Operation(name, context, Work(), [], stacks))
-        inside = context._replace(count=context.count * eqn.params["length"])
+        inside = dataclasses.replace(context, count=context.count * eqn.params["length"])
         carry = self._body(body, args, inside)[: len(body.outvars) - len(stacks)]
         return self._hold("scan", [*args, *stacks], context, [*carry, *stacks])
 
