@@ -166,7 +166,7 @@ class TrainingSession(Session):
     def _check_weights(self, state: runtime.StoreState) -> None:
         """A loss comes before its update, so nothing else checks a loop's last update."""
         counts = {
-            name: np.count_nonzero(~np.isfinite(state.variables[name].first))
+            name: int(np.count_nonzero(~np.isfinite(state.variables[name].first)))
             for name, variable in self.model.store.variables.items()
             if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
         }

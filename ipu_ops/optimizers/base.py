@@ -75,7 +75,8 @@ class Optimizer:
         if current_instructions().sum_replicas:
             pairs = [(cross_replica_sum(widened(grad)), var) for grad, var in pairs]
         if pairs:
-            self._apply(pairs)
+            with jax.named_scope("update"):
+                self._apply(pairs)
         if global_step is not None:
             global_step.assign_add(1)
         return Op()

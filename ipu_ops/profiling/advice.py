@@ -111,7 +111,7 @@ def _on_balance(estimate: Estimate) -> Iterator[str]:
     saving = 1 - _evened(timeline, len(shards)).cycles() / timeline.cycles()
     if saving > _WORTHWHILE:
         yield (
-            f"{finding} No mapping of these stages is much better. Moving layers out of that stage "
+            f"{finding} No mapping is much better. Moving layers to the shorter stages "
             f"until the IPUs are even would save {saving:.0%} of the pipeline's cycles."
         )
 

@@ -28,7 +28,7 @@ class Work(NamedTuple):
     def cycles(self, chip: Chip) -> float:
         rate = chip.float16_operations if self.is_half else chip.float32_operations
         on_tiles = (self.flops / rate + self.moved / chip.memory_bytes) / chip.tiles
-        return on_tiles + self.sent / chip.link_bytes
+        return any(self) + on_tiles + self.sent / chip.link_bytes
 
 
 def work_of(eqn: JaxprEqn, replicas: int) -> Work:

@@ -41,8 +41,12 @@ def mark_stashes(program: Unfolding) -> dict[tuple[int, int], set[Tensor]]:
     makers = {tensor: op.context for op in program.operations for tensor in op.makes}
 
     def kept_for(operation: Operation) -> list[Tensor]:
-        made = (t for t in operation.reads if t in makers and t.copies)
-        return [t for t in made if operation.context.is_backward and not makers[t].is_backward]
+        context = operation.context
+        if not context.is_backward or (context.task and not context.task.backward):
+            return []  # A pipeline's last stage turns round at once.
+        return [
+            t for t in operation.reads if t in makers and t.copies and not makers[t].is_backward
+        ]
 
     for tensor in itertools.chain(*map(kept_for, program.operations)):
         tensor.category = Category.STASHED
@@ -50,7 +54,7 @@ def mark_stashes(program: Unfolding) -> dict[tuple[int, int], set[Tensor]]:
     for number, pipeline in enumerate(program.pipelines):
         copies = stashed_copies(pipeline)
         for operation in pipeline.operations:
-            if (task := operation.context.task) and task.backward:
+            if task := operation.context.task:
                 for tensor in (t for t in kept_for(operation) if makers[t].task):
                     tensor.copies, tensor.is_resident = max(tensor.copies, copies[task.stage]), True
                     stashes[number, task.stage].add(tensor)
@@ -75,14 +79,33 @@ def _spans(program: Unfolding) -> dict[Tensor, tuple[int, int]]:
     """The first and the last operation during which each tensor takes memory."""
     operations = program.operations
     whole = 0, len(operations) - 1
-    last = {tensor: i for i, op in enumerate(operations) for tensor in (*op.makes, *op.reads)}
+    last, fused = _last_reads(operations)
     spans = dict.fromkeys(program.residents, whole)
     for i, operation in enumerate(operations):
-        spans |= {t: whole if t.is_resident else (i, last[t]) for t in operation.makes}
-        dying = [t for t in operation.reads if last[t] == i and not t.is_resident]
+        if fused.intersection(operation.makes):
+            continue
+        spans |= {t: whole if t.is_resident else (i, last.get(t, i)) for t in operation.makes}
+        dying = [t for t in operation.reads if last[t] == i and t in spans and not t.is_resident]
         if operation.is_elementwise and (reused := _as_large(dying, operation.makes[0])):
             spans[reused] = spans[reused][0], i - 1
     return spans
+
+
+def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Tensor, int], set[Tensor]]:
+    """Also gives the tensors that never exist, since the one operation that reads them is fused."""
+    readers: dict[Tensor, set[int]] = defaultdict(set)
+    fused = set()
+    for i, operation in reversed(list(enumerate(operations))):
+        when = i
+        if operation.is_elementwise and len(readers[result := operation.makes[0]]) == 1:
+            (reader,) = readers[result]
+            is_plain = result.copies and result.category is Category.TEMPORARIES
+            if is_plain and operations[reader].is_elementwise:
+                fused.add(result)
+                when = reader
+        for tensor in operation.reads:
+            readers[tensor].add(when)
+    return {tensor: max(times) for tensor, times in readers.items() if times}, fused
 
 
 def _as_large(candidates: Sequence[Tensor], result: Tensor) -> Tensor | None:
