@@ -78,28 +78,24 @@ def summarize(watch: Stopwatch, *, steps: int) -> dict[str, Any]:
 def verdict(seconds: Mapping[Part, float]) -> str:
     """Says whether the input or the device sets the pace, and what else outweighs that.
 
-    >>> verdict({Part.INPUT: 1.0, Part.COMPUTE: 1.0}).split(",")[0]
-    'Input-bound: the device waited for data 50% of the time'
+    >>> verdict({Part.INPUT: 1.0, Part.COMPUTE: 1.0}).split(".")[0]
+    'Input-bound: 50% of the time in device loops went on waiting for data'
     """
     spent = dict.fromkeys(Part, 0.0) | dict(seconds)
     waiting, working = spent[Part.INPUT], spent[Part.COMPUTE]
-    share = {part: time / (sum(spent.values()) or 1) for part, time in spent.items()}
-    if waiting > _INPUT_BOUND_SHARE * (waiting + working):
-        line = (
-            f"Input-bound: the device waited for data {share[Part.INPUT]:.0%} of the time, and "
-            f"computed for {share[Part.COMPUTE]:.0%}. Prepare or cache the data beforehand, or "
-            "read it with more workers."
-        )
+    in_loops = (waiting + working) or 1
+    if waiting > _INPUT_BOUND_SHARE * in_loops:
+        kind, share, activity = "Input", waiting / in_loops, "waiting for data"
+        advice = "Prepare or cache the data beforehand, or read it with more workers."
     else:
-        line = (
-            f"Compute-bound: the device computed {share[Part.COMPUTE]:.0%} of the time, and waited "
-            f"for data for {share[Part.INPUT]:.0%}. Try a cheaper model or more devices."
-        )
+        kind, share, activity = "Compute", working / in_loops, "computing"
+        advice = "Try a cheaper model or more devices."
     largest = max(_REMEDIES, key=spent.__getitem__)
     if spent[largest] > max(waiting, working):
         label, remedy = _REMEDIES[largest]
-        line += f" But {label} took {share[largest]:.0%}, so first {remedy}."
-    return line
+        whole = spent[largest] / sum(spent.values())
+        advice = f"But {label} took {whole:.0%} of the whole run, so first {remedy}."
+    return f"{kind}-bound: {share:.0%} of the time in device loops went on {activity}. {advice}"
 
 
 def _write_reports(folder: Path, programs: Mapping[Any, Any], measured: dict[str, Any]) -> None:
