@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ def save_tf_report(events: Iterable[Any], log_dir: str | os.PathLike[str] | None
             "These events hold text reports, but only JSON ones can be saved. Turn off "
             "`use_poplar_text_report`, or write out `extract_all_strings_from_event_trace(events)`."
         ) from None
+    if not reports:
+        warnings.warn("The events hold no report to save. Turn `profiling` on.", stacklevel=2)
     _save(log_dir or ".", reports)
 
 

@@ -52,9 +52,7 @@ class Saver:
         """
         _check_on_host("save")
         if not isinstance(path, str | os.PathLike):
-            raise TypeError(
-                f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`."
-            )
+            raise TypeError(f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`.")
         path = os.fspath(path)
         if os.path.basename(path) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
             raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")

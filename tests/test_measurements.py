@@ -173,7 +173,7 @@ def test_measure_writes_a_report_for_each_distinct_program(tmp_path):
         ({Part.INPUT: 3, Part.COMPUTE: 1}, ["Input-bound", "75%"]),
         ({Part.INPUT: 1, Part.COMPUTE: 9}, ["Compute-bound", "90%"]),
         ({Part.COMPUTE: 1, Part.CHECKPOINTS: 4}, ["Compute-bound", "checkpoints took 80%"]),
-        ({}, ["Compute-bound", "0%"]),
+        ({}, ["No program ran", "no verdict"]),
     ],
 )
 def test_verdicts(seconds, pattern):

@@ -167,6 +167,14 @@ def test_an_ipu_that_does_not_fit_names_its_stage_and_a_remedy():
     assert "estimate" in as_text(report)
 
 
+def test_advice_offers_only_what_could_help():
+    def train(x):
+        optimizers.SGD().minimize(layer("huge", 1000)(x).sum())
+
+    report = report_of(train, np.zeros((1, 1000), "f"), machine=Machine(tiles_per_ipu=1))
+    assert report["advice"][-1].endswith("split huge/0, which fits on no single IPU.")
+
+
 def test_shards_replicas_and_accumulation():
     ipu_options(4).configure_ipu_system()
 

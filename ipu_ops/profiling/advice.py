@@ -19,6 +19,7 @@ from ipu_ops.profiling.units import format_bytes
 _UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
 _WORTHWHILE = 0.05
 _MOST_MAPPINGS = 500
+_RECOMPUTE = "Turn on recomputation (`allow_recompute`, or PopART's `RecomputationType.Pipeline`)"
 
 
 def advise(estimate: Estimate) -> list[str]:
@@ -37,32 +38,39 @@ def _on_memory(estimate: Estimate) -> Iterator[str]:
                 f"IPU {estimate.ipus[shard]}{f' ({stages})' if stages else ''} does not "
                 f"fit: it needs an estimated {format_bytes(usage.peak)} of "
                 f"{format_bytes(capacity)}. Its largest tensor is {largest.name}, of "
-                f"{format_bytes(largest.nbytes)}."
+                f"{format_bytes(largest.nbytes)}{_in_copies(largest.copies)}."
             )
     options = [*_pipeline_options(estimate)]
     for action, other in options:
         if other.peak < (1 - _WORTHWHILE) * estimate.peak:
+            excess = other.peak - capacity
+            outcome = "fits" if excess <= 0 else f"is still {format_bytes(excess)} too much"
             yield (
                 f"{action}: the fullest IPU would need an estimated {format_bytes(other.peak)}, "
-                f"which {'fits' if other.peak <= capacity else 'is still too much'}, and the "
+                f"which {outcome}, and the "
                 f"cycles would change by {other.cycles / estimate.cycles - 1:+.0%}."
             )
     if all(other.peak > capacity for _, other in options):
         yield _general_relief(estimate)
 
 
+def _in_copies(copies: int) -> str:
+    return f" in {copies} stashed copies" if copies > 1 else ""
+
+
 def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
     if (timeline := estimate.timeline) is None:
         return
     form = timeline.form
+    changes: dict[str, dict[str, Any]] = {}
     if form.training and form.recompute is Recompute.NOTHING:
-        action = "Turn on recomputation (`allow_recompute`, or PopART's `autoRecomputation`)"
-        yield action, estimate.with_pipeline(recompute=Recompute.FROM_INPUTS)
+        changes[_RECOMPUTE] = {"recompute": Recompute.FROM_INPUTS}
     if form.training and form.schedule is PipelineSchedule.Grouped:
-        yield (
-            "Use the `Interleaved` schedule",
-            estimate.with_pipeline(schedule=PipelineSchedule.Interleaved),
-        )
+        changes["Use the `Interleaved` schedule"] = {"schedule": PipelineSchedule.Interleaved}
+    if len(changes) == 2:
+        both = {name: value for change in changes.values() for name, value in change.items()}
+        changes["Use both recomputation and the `Interleaved` schedule"] = both
+    yield from ((action, estimate.with_pipeline(**change)) for action, change in changes.items())
     loads = _stage_bytes(estimate)
     mappings = _mappings(estimate)
     if best := min(mappings, key=lambda m: _heaviest(loads, m), default=None):
@@ -70,19 +78,19 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
 
 
 def _general_relief(estimate: Estimate) -> str:
-    usage = max(estimate.usage, key=lambda usage: usage.peak)
-    stashed = usage.of(Category.STASHED)
-    by_batch = stashed + usage.of(Category.TEMPORARIES)
-    ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / estimate.machine.capacity)
-    ways = [
-        f"spread the model over at least {max(ipus, estimate.subject.shards + 1)} IPUs",
-        f"halve the batch, to save up to {format_bytes(by_batch // 2)}",
-    ]
-    if stashed and estimate.timeline is None:
-        ways.append(
-            f"recompute layers with `jax.checkpoint`, to save up to {format_bytes(stashed)}"
-        )
-    return f"By these estimates you could {', or '.join(ways)}."
+    """Only the ways that could free enough."""
+    usage, capacity = max(estimate.usage, key=lambda usage: usage.peak), estimate.machine.capacity
+    excess, stashed = usage.peak - capacity, usage.of(Category.STASHED)
+    ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / capacity)
+    ways = [f"spread the model over at least {max(ipus, estimate.subject.shards + 1)} IPUs"]
+    largest = max(usage.at_peak, key=lambda tensor: tensor.nbytes // tensor.copies)
+    if largest.nbytes // largest.copies > capacity:
+        ways = [f"split {largest.name}, which fits on no single IPU"]
+    if stashed >= excess:
+        ways.append(f"use a smaller batch, since activations take {format_bytes(stashed)}")
+    if stashed >= excess and estimate.timeline is None:
+        ways.append("recompute layers with `jax.checkpoint`")
+    return f"To free an estimated {format_bytes(excess)}, {', or '.join(ways)}."
 
 
 def _on_balance(estimate: Estimate) -> Iterator[str]:

@@ -83,7 +83,8 @@ def verdict(seconds: Mapping[Part, float]) -> str:
     """
     spent = dict.fromkeys(Part, 0.0) | dict(seconds)
     waiting, working = spent[Part.INPUT], spent[Part.COMPUTE]
-    in_loops = (waiting + working) or 1
+    if not (in_loops := waiting + working):
+        return "No program ran, so there is no verdict."
     if waiting > _INPUT_BOUND_SHARE * in_loops:
         kind, share, activity = "Input", waiting / in_loops, "waiting for data"
         advice = "Prepare or cache the data beforehand, or read it with more workers."

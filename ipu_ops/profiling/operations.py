@@ -23,6 +23,7 @@ _VIEWS = frozenset(
     """broadcast_in_dim copy ipu_assign ipu_borrowed_key ipu_detach name optimization_barrier
     reshape squeeze stop_gradient transpose""".split()  # noqa: SIM905
 )
+REMATERIALIZED = "rematted_computation"  # The scope of what `jax.checkpoint` computes again.
 # Tags, the marks of JAX's transformations, and the module in which Keras-style layers wrap Flax's.
 _NOT_A_NAME = re.compile(r"<ipu \w+ \d+>|\b(jvp|transpose|vmap)\(|\)|(?<=/)Scope/")
 
@@ -260,7 +261,8 @@ def _lookup(env: Mapping[Var, Tensor | None], atoms: Sequence[Atom]) -> Values:
 
 
 def _name(context: Context, kind: str) -> str:
-    scopes = filter(None, _NOT_A_NAME.sub("", context.scope).split("/"))
+    text = _NOT_A_NAME.sub("", context.scope).replace(REMATERIALIZED, "recomputed")
+    scopes = dict.fromkeys(filter(None, text.split("/")))
     name = "/".join([*scopes, "infeed" if kind == "ipu_dequeue" else kind.removeprefix("ipu_")])
     return f"{name} (gradient)" if "transpose(" in context.scope else name
 

@@ -14,6 +14,7 @@ from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.estimate import Estimate
+from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.profiling.units import format_bytes
 
@@ -127,12 +128,14 @@ def _simulation(estimate: Estimate) -> dict[str, Any]:
 def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
     if estimate.main is None or (timeline := estimate.timeline) is None:
         return None
-    form, copies = timeline.form, stashed_copies(estimate.program.pipelines[estimate.main])
+    run = estimate.program.pipelines[estimate.main]
+    form, copies = run.form, stashed_copies(run)
+    has_checkpoints = any(REMATERIALIZED in op.context.scope for op in run.operations)
     shards = dict(reversed(form.parts))
     stashes = [estimate.stashes[estimate.main, stage] for stage in range(form.stages)]
     return {
         "schedule": form.schedule.name,
-        "recomputation": form.recompute is not Recompute.NOTHING,
+        "recomputation": has_checkpoints or form.recompute is not Recompute.NOTHING,
         "microBatches": timeline.micro_batches,
         "cycles": math.ceil(timeline.cycles()),
         "idleShare": timeline.idle_share(),
@@ -183,7 +186,8 @@ def _lines(report: Report) -> Iterator[str]:
     yield "Largest tensors:"
     for tensor in report["memory"]["largestTensors"][:5]:
         size = format_bytes(tensor["bytes"])
-        yield f"  {tensor['name']}: {tensor['dtype']}{tensor['shape']}, {size}"
+        copies = f" x {tensor['copies']}" if tensor["copies"] > 1 else ""
+        yield f"  {tensor['name']}: {tensor['dtype']}{tensor['shape']}{copies}, {size}"
     yield f"Estimated cycles: {simulation['cycles']:,}, for {simulation['flops']:,} operations."
     if pipeline := report["pipeline"]:
         yield (

@@ -31,6 +31,7 @@ class Watched(Protocol):
     """A program, which lies above this package."""
 
     name: str
+    has_own_device: bool
 
     def report(self, name: str, machine: Machine | None = None) -> Report: ...
 
@@ -54,8 +55,9 @@ class Watch:
 
     def __init__(self, program: Watched, executable: Executable, ordinal: int) -> None:
         self._program, self._executable, self._ordinal = program, executable, ordinal
-        self._config = config = active_config()
+        config = active_config()
         self._options = config.reports
+        self._must_fit = config.ipu_model.enforce_memory and not program.has_own_device
         key = ordinal, repr(config.reports), repr(config.ipu_model), config.selection_order
         self._engine = _engines.setdefault(executable, {}).setdefault(key, _Engine())
 
@@ -64,7 +66,7 @@ class Watch:
         if not self._engine.is_announced:
             self._announce()
             self._engine.is_announced = True
-        if self._config.ipu_model.enforce_memory and not self._report["memory"]["fits"]:
+        if self._must_fit and not self._report["memory"]["fits"]:
             error = errors.ResourceExhaustedError(None, None, overflow_message(self._report))
             error.report = self._program.report(self._program.name)
             raise error
@@ -96,7 +98,7 @@ class Watch:
     def _announce(self) -> None:
         self._record(EventType.COMPILE_BEGIN, compile_begin=Module(self._program.name))
         start = time.perf_counter()
-        if not self._config.ipu_model.enforce_memory or self._report["memory"]["fits"]:
+        if not self._must_fit or self._report["memory"]["fits"]:
             self._executable.compile()
         end = CompileEnd(self._program.name, round((time.perf_counter() - start) * 1e6))
         if self._options.profiling:

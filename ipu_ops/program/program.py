@@ -41,7 +41,10 @@ class Program(Generic[T]):
     Attributes:
         extra: What `fn` returned beside its arrays.
         replicas: How many replicas the device holds. A lone program runs only one of them.
+        has_own_device: Whether a front end, and not the configuration, limits its memory.
     """
+
+    has_own_device = False
 
     def __init__(
         self,

@@ -47,6 +47,7 @@ class SessionProgram:
             tracing=tracing,
             name="training" if model.training else "inference",
         )
+        self.program.has_own_device = True
         self.types = {name: Type(x.shape, x.dtype) for name, x in self._values.items()}
         self._values.clear()
         anchors = {name: anchor.type for name, anchor in self._anchors.items()}

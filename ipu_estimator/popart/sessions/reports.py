@@ -95,6 +95,8 @@ class Reports(abc.ABC):
             with self._entered(), without_cpu_forms():
                 program = SessionProgram(self._job, self._program.placement).program
                 self._report = program.report(program.name, _machine(self._device))
+            # PopART has only one schedule.
+            self._report["advice"] = [a for a in self._report["advice"] if "`Interleaved`" not in a]
         return self._report
 
     @abc.abstractmethod
