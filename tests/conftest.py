@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The tests spend their time compiling programs that run for microseconds.
@@ -13,6 +14,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ipu_ops
+
+# A job that a shell starts in the background ignores Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",

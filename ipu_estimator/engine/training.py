@@ -218,10 +218,10 @@ class TrainingSession(Session):
                 f"{self._dropped} examples were not trained on. A step needs a full batch for each "
                 f"of {main.replicas} replicas, and an update needs {main.window} steps. Call "
                 "`repeat` before `batch` to use every example.",
-                stacklevel=4,
+                stacklevel=5,
             )
         elif self.step == self.first_step and not self.stop_requested:
-            warnings.warn("The data is empty, so no step was run.", stacklevel=4)
+            warnings.warn("The data is empty, so no step was run.", stacklevel=5)
 
 
 def _is_op_or_array(value: Any) -> bool:
