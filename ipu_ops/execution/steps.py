@@ -1,6 +1,7 @@
 """The two steps that call a kernel: a straight run of equations, and a loop cut into chunks."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class Piece:
     """Consecutive equations of a body, and how they stand to the rest of it.
 
     Attributes:
-        live: The variables that are used after them.
+        live: Those of their results that are used after them.
         written: The variable that holds each cell's new value.
         spent: The variable that held each written cell's old value, where nothing else needs it.
         cells: All the cells whose new values the plan stores along the way.
@@ -96,10 +97,9 @@ class Loop:
         self._once = Traffic.of(body.eqns)
         self._dequeues = self._once.dequeues
         self._unit = form.drain or 1
-        # With reading ahead, about four chunks are alive at once.
-        affordable = int(traffic.BUDGET // 4 // self._once.nbytes(target.layout.replicas))
-        chunk = min(affordable, form.bound or _OPEN_ENDED_CHUNK)
-        self._chunk = max(1, chunk // self._unit) * self._unit
+        affordable = int(traffic.BUDGET // self._once.nbytes(target.layout.replicas))
+        units = (form.bound or _OPEN_ENDED_CHUNK) // self._unit
+        self._chunk = _chunk_length(units, affordable // self._unit) * self._unit
 
         def run_chunk(lowering: Lowering, start: Any, *operands: Any) -> list[Any]:
             index, carry = lowering.loop(eqn, start, *operands)
@@ -108,7 +108,7 @@ class Loop:
         index = body.invars[0]
         inputs, outputs = [index, *body.invars], [index, *eqn.outvars]
         from_end = {cell: len(form.cells) - i for i, cell in enumerate(form.cells)}
-        operands = list(variables(eqn.invars))
+        uses = Counter(variables(eqn.invars))
         self.kernel = Kernel(
             run_chunk,
             inputs,
@@ -118,7 +118,7 @@ class Loop:
             donated=[
                 len(inputs) - from_end[cell]
                 for cell, old in piece.spent.items()
-                if eqn.invars[-from_end[cell]] is old and operands.count(old) == 1
+                if eqn.invars[-from_end[cell]] is old and uses[old] == 1
             ],
             commits={cell: len(outputs) - from_end[cell] for cell in piece.written},
         )
@@ -128,26 +128,50 @@ class Loop:
         operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
         stop, constants, carry = form.split(operands)
         index, stop = 0, int(stop)
-        while index < stop and (not form.conditional or np.asarray(hosts.gather(carry[0])).any()):
-            supplies, count = self._gather(run, index, stop)
-            if not count and form.drain:
-                break
-            starving, count = not count, count or 1
-            is_known = self._once.exact and not form.conditional
-            reached, *carry = self.kernel(
-                run,
-                [np.int32(index), np.int32(index + count), *constants, *carry],
-                supplies,
-                dequeues={f: n * count for f, n in self._dequeues.items()} if is_known else None,
-                may_starve=starving,
-            )
-            index = int(reached) if form.conditional else index + count
+        # A chunk's results are collected once the next is on its way, so the device never waits.
+        undelivered: list[Run] = []
+        try:
+            while index < stop and (not form.conditional or _any(carry[0])):
+                if undelivered and self._may_wait(run, stop - index):
+                    run.later(undelivered.pop().finish)  # The source may need those results.
+                supplies, count = self._gather(run, index, stop)
+                if not count and form.drain:
+                    break
+                undelivered.append(dataclasses.replace(run, postponed=[]))
+                index, carry = self._run_chunk(
+                    undelivered[-1], index, count, [*constants, *carry], supplies
+                )
+                if len(undelivered) > 1:
+                    run.later(undelivered.pop(0).finish)
+        finally:
+            for chunk in undelivered:
+                run.later(chunk.finish)
         if not index:  # The results are still the operands' buffers, which may be donated later.
             carry = list(map(jnp.copy, carry))
         env.update(zip(eqn.outvars, carry, strict=True))
 
     def kernels(self) -> Iterator[Kernel]:
         yield self.kernel
+
+    def _run_chunk(
+        self, run: Run, index: int, count: int, operands: list[Any], supplies: Mapping[int, Supply]
+    ) -> tuple[int, list[Any]]:
+        """With a `count` of 0 it tries one iteration, which may not need the missing data."""
+        is_starving, count = not count, count or 1
+        is_known = self._once.exact and not self._form.conditional
+        reached, *carry = self.kernel(
+            run,
+            [np.int32(index), np.int32(index + count), *operands],
+            supplies,
+            dequeues={f: n * count for f, n in self._dequeues.items()} if is_known else None,
+            may_starve=is_starving,
+        )
+        return int(reached) if self._form.conditional else index + count, carry
+
+    def _may_wait(self, run: Run, remaining: int) -> bool:
+        """Whether some of the next chunk's data has yet to arrive."""
+        steps = min(self._chunk, remaining) * self._target.layout.replicas
+        return any(run.feeds[f].stalled(steps * uses - 1) for f, uses in self._dequeues.items())
 
     def _gather(self, run: Run, index: int, stop: int) -> tuple[dict[int, Supply], int]:
         """Peeks at the next chunk's data, and says how many iterations it is sure to feed."""
@@ -166,3 +190,21 @@ class Loop:
                 needed = (index + 1 if self._form.conditional else stop) * each
                 source.require(supply.elements, needed=needed, consumed=index * each)
         return supplies, count
+
+
+def _any(flags: Any) -> bool:
+    return bool(np.asarray(hosts.gather(flags)).any())
+
+
+def _chunk_length(total: int, affordable: int) -> int:
+    """A loop that is too long for one chunk gets small ones, since several are alive at once.
+
+    A length that divides the loop is preferred, as a short last chunk must be copied to pad it.
+
+    >>> _chunk_length(100, 160), _chunk_length(1000, 180), _chunk_length(1009, 180)
+    (100, 40, 45)
+    """
+    if total <= affordable:
+        return max(1, total)
+    most = max(1, affordable // 4)
+    return next((length for length in range(most, most // 2, -1) if total % length == 0), most)

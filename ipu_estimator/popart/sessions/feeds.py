@@ -55,6 +55,9 @@ class Inputs(Feed):
             self._held = count
         return count, [rows[:count] for rows in self._rows]
 
+    def stalled(self, offset: int) -> bool:
+        return False
+
     def advance(self, count: int) -> None:
         self._held, self._rows = self._held - count, [rows[count:] for rows in self._rows]
 
