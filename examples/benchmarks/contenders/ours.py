@@ -1,0 +1,56 @@
+"""Training through `IPUEstimator.train`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+from worker import Clock, Job
+from workloads import WORKLOADS, cross_entropy
+
+import ipu_ops
+from ipu_estimator import EstimatorSpec, IPUEstimator, IPURunConfig, RunConfig, hooks
+from ipu_ops import optimizers
+
+
+class Ticker(hooks.SessionRunHook):
+    def __init__(self, clock: Clock, loss: jax.Array) -> None:
+        self.clock, self.loss = clock, loss
+
+    def before_run(self, run_context: Any) -> hooks.SessionRunArgs:
+        return hooks.SessionRunArgs(self.loss)
+
+    def after_run(self, run_context: Any, run_values: hooks.SessionRunValues) -> None:
+        self.clock.tick(run_values.results)
+
+
+def make_estimator(job: Job, clock: Clock | None) -> IPUEstimator:
+    work = WORKLOADS[job.model]
+
+    def model_fn(features: jax.Array, labels: jax.Array, mode: str) -> EstimatorSpec:
+        logits = ipu_ops.layers.Flax(work.model)(features)
+        if labels is None:
+            return EstimatorSpec(mode, predictions=logits)
+        loss, optimizer = cross_entropy(logits, labels), optimizers.OptaxOptimizer(work.optimizer)
+        if job.replicas > 1:
+            optimizer = optimizers.CrossReplicaOptimizer(optimizer)
+        if job.accumulation > 1:
+            optimizer = optimizers.GradientAccumulationOptimizerV2(
+                optimizer, job.accumulation, reduction_method="mean"
+            )
+        ticker = [Ticker(clock, loss)] if clock else []
+        train_op = optimizer.minimize(loss)
+        return EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=ticker)
+
+    options = ipu_ops.IPUConfig()
+    options.auto_select_ipus, options.jax_devices = job.replicas, 1
+    layout = IPURunConfig(job.loop, ipu_options=options, num_replicas=job.replicas)
+    directory = tempfile.mkdtemp(dir=Path(job.data).parent)  # The parent removes it.
+    return IPUEstimator(model_fn, config=RunConfig(layout, model_dir=directory, progress_bar=False))
+
+
+def train(job: Job, clock: Clock) -> None:
+    features, labels = job.arrays()
+    examples = ipu_ops.Dataset.from_tensor_slices((features, labels))
+    batches = examples.shuffle(len(labels)).repeat().batch(job.batch_size)
+    make_estimator(job, clock).train(lambda: batches)
