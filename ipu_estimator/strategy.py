@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import ipu_ops
 from ipu_ops import runtime
@@ -46,11 +47,12 @@ class IPUStrategy:
         enable_dataset_iterators: bool = True,
         enable_keras_extensions: bool = True,
     ) -> None:
-        if runtime.parse_device(ipu_device) is None:
+        self._ordinal = runtime.parse_device(ipu_device)
+        if self._ordinal is None:
             raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
         self._device = ipu_device
         self._make_iterator = runtime.started_infeed if enable_dataset_iterators else None
-        self._compiled = functools.lru_cache(maxsize=128)(lambda fn: _replicated(fn.value))
+        self._compiled = functools.lru_cache(maxsize=128)(self._replicated)
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -82,14 +84,17 @@ class IPUStrategy:
         """
         if not callable(fn):
             raise TypeError(f"`fn` must be a function to run, got {type(fn).__name__}.")
-        if not isinstance(args, list | tuple):
+        if not isinstance(args, (list, tuple)):
             raise TypeError(
                 f"`args` must be a list or tuple of `fn`'s arguments, got {type(args).__name__}. "
                 "Write `args=[x]` for a single one."
             )
-        _refuse_float64("input", (args, kwargs))
+        _refuse_float64("input", [*args, kwargs] if kwargs else args)
+        compiled = self._compiled(runtime.Static(fn))
+        if runtime.current_ordinal() == self._ordinal:  # Entering a scope costs half a dispatch.
+            return compiled(*args, **(kwargs or {}))
         with self.scope():
-            return self._compiled(runtime.Static(fn))(*args, **(kwargs or {}))
+            return compiled(*args, **(kwargs or {}))
 
     experimental_run_v2 = run
 
@@ -103,6 +108,18 @@ class IPUStrategy:
             return value
         with ipu_ops.ipu_scope(self._device):
             return _reduce_along(reduction, runtime.Static(axis), value)
+
+    def _replicated(self, static: runtime.Static) -> Callable[..., Any]:
+        fn: Any = static.value
+
+        @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code.
+        def on_replica(*args: Any, **kwargs: Any) -> Any:
+            with self.scope(), runtime.instructing(sum_replicas=True):
+                results = fn(*args, **kwargs)
+            _refuse_float64("output", [results])
+            return results
+
+        return ipu_ops.function(on_replica)
 
 
 IPUStrategyV1 = IPUStrategy
@@ -123,17 +140,6 @@ def get_replica_context() -> ReplicaContext:
     return ReplicaContext()
 
 
-def _replicated(fn: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code, not to this.
-    def on_replica(*args: Any, **kwargs: Any) -> Any:
-        with runtime.instructing(sum_replicas=True):
-            results = fn(*args, **kwargs)
-        _refuse_float64("output", results)
-        return results
-
-    return ipu_ops.function(on_replica)
-
-
 @ipu_ops.function
 def _reduce_along(reduction: Callable[..., Any], axis: runtime.Static, value: Any) -> Any:
     return jax.tree.map(lambda array: reduction(array, axis.value), value)
@@ -146,10 +152,15 @@ def _parse(reduce_op: Any) -> ReduceOp:
         raise ValueError(f"`reduce_op` must be ReduceOp.SUM or MEAN, got {reduce_op!r}.") from None
 
 
-def _refuse_float64(side: str, nest: Any) -> None:
-    for leaf in jax.tree.leaves(nest, is_leaf=lambda x: isinstance(x, ipu_ops.Variable | Iterator)):
-        if str(getattr(leaf, "dtype", "")) == "float64":
-            raise TypeError(
-                f"An {side} of `strategy.run` is float64, which an IPU does not have. Cast it "
-                "with `.astype('float32')`."
-            )
+def _refuse_float64(side: str, nests: Sequence[Any]) -> None:
+    for nest in nests:
+        for leaf in (nest,) if type(nest) is np.ndarray else jax.tree.leaves(nest, _is_whole):
+            if getattr(getattr(leaf, "dtype", None), "type", None) is np.float64:
+                raise TypeError(
+                    f"An {side} of `strategy.run` is float64, which an IPU does not have. Cast it "
+                    "with `.astype('float32')`."
+                )
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, ipu_ops.Variable | Iterator)

@@ -34,6 +34,7 @@ from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
+from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import code_of, current_store, name_of, naming
@@ -75,6 +76,7 @@ __all__ = [
     "copy_state",
     "copy_variable",
     "current_frame",
+    "current_ordinal",
     "current_store",
     "declare",
     "dequeue",

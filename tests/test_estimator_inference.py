@@ -209,3 +209,20 @@ def test_predictions_can_feed_the_same_model(tmp_path):
     begun = first_pass()
     assert next(begun) == 1
     assert list(model.predict(lambda: begun)) == list(range(3, 22))
+
+
+def test_weights_are_sent_again_only_when_they_have_changed(tmp_path, monkeypatch):
+    class Spoil(hooks.SessionRunHook):
+        def end(self, session):
+            ipu_ops.get_variable("total").assign(100.0)
+
+    model, other = estimator(summing, tmp_path), estimator(summing, tmp_path)
+    other.train(numbers(3))
+    assert list(model.predict(numbers(1))) == [3]
+    with monkeypatch.context() as patch:
+        patch.delattr("jax.device_put")
+        patch.delattr("threading.Thread.start")
+        assert list(model.predict(numbers(1), hooks=[Spoil()])) == [3]
+    assert list(model.predict(numbers(1))) == [3]
+    other.train(numbers(4))
+    assert list(model.predict(numbers(1))) == [9]

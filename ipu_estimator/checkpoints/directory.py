@@ -6,7 +6,7 @@ import re
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -93,13 +93,14 @@ def read_newest(
     Raises:
         errors.InvalidArgumentError: There are some, and all are damaged.
     """
-    prefixes, faults = _newest_first(directory), list[str]()
-    for prefix in prefixes:
+    tried, faults = list[str](), list[str]()
+    for prefix in _newest_first(directory):
+        tried.append(prefix)
         try:
             checkpoint = read(prefix)
         except (DamagedCheckpointError, errors.NotFoundError) as error:
-            if _newest_first(directory) != prefixes:  # A trainer rotated it away as we read.
-                return read_newest(directory, read)
+            if list(_newest_first(directory))[: len(tried)] != tried:
+                return read_newest(directory, read)  # A trainer rotated it away as we read.
             faults.append(f"{prefix} ({error.__cause__ or 'its index is missing'})")
             continue
         for fault in faults:
@@ -123,15 +124,17 @@ def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint)
     return checkpoint if checkpoint and agreed == prefix else read(agreed)
 
 
-def _newest_first(directory: PathLike) -> list[str]:
+def _newest_first(directory: PathLike) -> Iterator[str]:
     """The listed prefixes, and then any others, in case the list itself is damaged."""
     files.await_write(directory)
-    listing = _read_listing(Path(directory))
+    folder = Path(directory)
+    listing = _read_listing(folder)
     listed = listing["model_checkpoint_path"] + listing["all_model_checkpoint_paths"][::-1]
-    matches = (_ESTIMATOR_INDEX.fullmatch(path.name) for path in Path(directory).glob("*.index"))
-    steps = sorted((int(match[1]) for match in matches if match), reverse=True)
-    names = dict.fromkeys([*listed, *(f"model.ckpt-{step}" for step in steps)])
-    return [str(Path(directory, name)) for name in names]
+    yield from (str(folder / name) for name in dict.fromkeys(listed))
+    matches = (_ESTIMATOR_INDEX.fullmatch(path.name) for path in folder.glob("*.index"))
+    steps = sorted({int(match[1]) for match in matches if match}, reverse=True)
+    names = (f"model.ckpt-{step}" for step in steps)
+    yield from (str(folder / name) for name in names if name not in listed)
 
 
 def _family(name: str) -> str:

@@ -90,6 +90,8 @@ def announce_write(directory: PathLike, write: futures.Future[str]) -> None:
 
 def await_write(directory: PathLike) -> None:
     """Lets a background write of this process end. Its error is for whoever started it."""
+    if all(write.done() for write in list(_pending.values())):  # Resolving a path is slow.
+        return
     if write := _pending.get(Path(directory).resolve()):
         futures.wait([write])
 

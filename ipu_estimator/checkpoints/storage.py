@@ -98,9 +98,10 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
     """Gives a value that changes whenever the checkpoint is rewritten, or raises NotFoundError."""
-    await_write(Path(prefix).parent)
+    index = index_path(prefix)
+    await_write(index.parent)
     try:
-        with index_path(prefix).open("rb") as file:
+        with index.open("rb", buffering=0) as file:
             return file.read(128)  # Holds the data id. File times can be too coarse to tell.
     except (FileNotFoundError, NotADirectoryError):
         message = (

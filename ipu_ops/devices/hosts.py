@@ -62,7 +62,8 @@ def devices_of_each(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
 
 def is_spread(value: Any) -> bool:
     """Whether a value is an array that is partly on the devices of other processes."""
-    return isinstance(value, jax.Array) and not value.is_fully_addressable
+    is_job = jax.distributed.is_initialized()  # It is far quicker to ask than the array is.
+    return is_job and isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
 def own_part(value: Any) -> Any:
@@ -72,7 +73,9 @@ def own_part(value: Any) -> Any:
 
 def gather(value: Any) -> Any:
     """Brings the whole of an array to this process."""
-    if is_spread(value) and not value.is_fully_replicated:
+    if not is_spread(value):
+        return value
+    if not value.is_fully_replicated:
         value = _replicate(value.sharding.mesh)(value)
     return own_part(value)
 

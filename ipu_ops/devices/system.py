@@ -1,9 +1,12 @@
 """The process's emulated IPU system: the applied configuration and the devices that it names."""
 
 import copy
+import functools
 import re
+from collections.abc import Hashable
 
 import jax
+from jax.extend.backend import get_backend
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, require_config
@@ -16,23 +19,26 @@ _ONE_IPU = IPUConfig()
 
 _applied: IPUConfig | None = None
 _is_watched = False
+_revision = 0  # Counts the changes of `_applied`, after they are made.
 
 
 def configure(config: IPUConfig) -> None:
     """Applies a snapshot of `config`. If it is refused, the system stays as it was."""
-    global _applied, _is_watched
+    global _applied, _is_watched, _revision
     snapshot = copy.copy(require_config(config))
     _check_applicable(snapshot)
     _applied, reports = snapshot, snapshot.reports
     _is_watched = any(
         (reports.profiling, reports.enable_ipu_events, snapshot.ipu_model.enforce_memory)
     )
+    _revision += 1
 
 
 def reset() -> None:
     """Returns to the unconfigured system of one IPU."""
-    global _applied, _is_watched
+    global _applied, _is_watched, _revision
     _applied, _is_watched = None, False
+    _revision += 1
 
 
 def is_configured() -> bool:
@@ -70,6 +76,16 @@ def jax_devices() -> tuple[jax.Device, ...]:
     if isinstance(chosen, list):
         return tuple(chosen)
     return tuple(d for group in hosts.devices_of_each(jax.devices()) for d in group[:chosen])
+
+
+def trace_settings(ordinal: int) -> Hashable:
+    """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
+    return _trace_settings(ordinal, _revision, get_backend())
+
+
+@functools.lru_cache(maxsize=16)
+def _trace_settings(ordinal: int, _revision: int, _backend: Hashable) -> Hashable:
+    return ipu_count(ordinal), jax_devices(), active_config().allow_recompute
 
 
 def parse_device(name: str) -> int | None:

@@ -62,21 +62,33 @@ class Executable:
     Args:
         varying: The cells that it reads with a copy for each replica.
         pool: The JAX devices over which a pipeline may be spread.
+        runs_once: Whether compiling it quickly matters more than running it quickly.
     """
 
     def __init__(
-        self, graph: Graph, layout: Layout, varying: frozenset[int], pool: Sequence[jax.Device]
+        self,
+        graph: Graph,
+        layout: Layout,
+        varying: frozenset[int],
+        pool: Sequence[jax.Device],
+        runs_once: bool = False,
     ) -> None:
         self._graph = graph
         variation, _ = graph.settle(layout.replicas, varying)
-        self._target = Target(layout, variation)
+        self._target = Target(layout, variation, runs_once=runs_once)
         self._homes = [self._target] * len(graph.reads)
         holders = dict(zip(graph.reads, graph.body.invars, strict=False))
         if shards := Layout.spread(layout.replicas, pipeline_shards(graph.body), pool):
             placement = Placement(graph.body)
             self._target = Target(shards[min(shards)], variation, shards, placement)
             self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
-        self.plan = Plan(graph.body, self._target, graph.writes, owned=holders)
+        self._written = frozenset(graph.writes)
+        self.plan = Plan(graph.body, self._target, self._written, owned=holders)
+        self._places = [
+            None if var in variation else home.layout.sharding(None)
+            for var, home in zip(holders.values(), self._homes, strict=True)
+        ]
+        self._result_varies = variation.flags(graph.body.outvars)
 
     def compile(self) -> list[jax.stages.Compiled]:
         return [kernel.executable for kernel in self.plan.kernels()]
@@ -88,18 +100,23 @@ class Executable:
             self.compile()
             hosts.meet()  # A kernel's first collective waits only 30 seconds for the others.
             run = run.in_step()
-        load = functools.partial(_load, run)
-        inputs = [*map(load, graph.reads, cells, graph.body.invars, self._homes), *args]
-        outvars = graph.body.outvars
-        values = self.plan(run, inputs, outvars)
-        results = list(map(Stored, values, target.variation.flags(outvars)))
+        reads, invars = graph.reads, graph.body.invars
+        inputs = [
+            # Most often a cell is uniform, and still where the last run left it.
+            stored.array
+            if not stored.per_replica and getattr(stored.array, "sharding", 0) is self._places[i]
+            else _load(run, reads[i], stored, invars[i], self._homes[i], reads[i] in self._written)
+            for i, stored in enumerate(cells)
+        ]
+        values = self.plan(run, [*inputs, *args])
+        results = list(map(Stored, values, self._result_varies))
         with STATE_LOCK:
             for cell, stored in zip(graph.writes, results, strict=False):
                 run.commit(cell, stored)
         return results[len(graph.writes) :]
 
 
-def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target) -> Any:
+def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target, is_written: bool) -> Any:
     """Brings a cell's value to the devices that use it. If its form suits them, it stays there."""
     axis = home.axis(var)
     if stored.copies != (None if axis is None else home.layout.replicas):
@@ -109,18 +126,26 @@ def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target) -> Any:
     is_same_form = value is stored.array
     if isinstance(value, jax.Array):
         value = home.put(value, var)
+    elif is_written and not var.aval.shape:  # A counter is quickest sent with the kernel's call.
+        return home.put(np.array(value), var)
     else:  # The device may adopt the memory that it is given, and later write to it.
         value = hosts.put(np.array(value), home.layout.sharding(axis))
     if is_same_form and value is not stored.array and run.is_alone():
-        run.commit(cell, stored._replace(array=value))
+        # What is written may be donated, and so no longer stands for its origin.
+        run.commit(cell, Stored(value, stored.per_replica, None if is_written else stored.origin))
     return value
 
 
 def executable_for(
-    graph: Graph, layout: Layout, varying: frozenset[int], pool: Sequence[jax.Device] = ()
+    graph: Graph,
+    layout: Layout,
+    varying: frozenset[int],
+    pool: Sequence[jax.Device] = (),
+    *,
+    runs_once: bool = False,
 ) -> Executable:
     """Returns the executable of an equal graph if there is one, so that nothing is compiled."""
-    return _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool)
+    return _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool, runs_once)
 
 
 _shared = functools.lru_cache(maxsize=256)(Executable)

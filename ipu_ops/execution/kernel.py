@@ -48,7 +48,8 @@ class Kernel:
         commits: Mapping[int, int],
     ) -> None:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
-        self._donated, self._commits = sorted(donated), commits
+        self._donated, self._put = sorted(donated), target.putter(inputs)
+        self._commits = [(cell, i, outputs[i] in target.variation) for cell, i in commits.items()]
         self._layout, self._traffic = target.layout, traffic
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
@@ -72,7 +73,7 @@ class Kernel:
                 thrown away and the infeed's error is raised.
         """
         executable = self.executable
-        args = list(map(self._target.put, args, self._inputs))
+        args = self._put(args)
         buffers = {
             port.feed: self._pad(supplies[port.feed], n) for port, n in self._infeeds.items()
         }
@@ -84,8 +85,7 @@ class Kernel:
             dispatched(counts[CONSOLE])
             if may_starve:
                 self._check_supplies(run, supplies, counts)
-            for cell, position in self._commits.items():
-                varies = self._outputs[position] in self._target.variation
+            for cell, position, varies in self._commits:
                 run.commit(cell, Stored(outputs[position], varies))
         for feed in supplies:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
@@ -159,6 +159,9 @@ class Kernel:
         infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)
         traced = jitted.trace(*map(self._abstract, self._inputs), infeeds)
         options = compiler_options(traced.jaxpr) if layout.platform == "cpu" else {}
+        if target.runs_once and layout.platform == "cpu":
+            # LLVM's higher levels take twice as long over random numbers, and gain nothing.
+            options = options | {"xla_backend_optimization_level": 1}
         return traced.lower().compile(options or None)
 
     def _abstract(self, var: Atom) -> jax.ShapeDtypeStruct:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
@@ -53,25 +53,34 @@ class Plan:
     ) -> None:
         self._body, self._target = body, target
         self.steps: list[Step] = []
+        computed = {var for eqn in body.eqns for var in eqn.outvars}
+        self._returns_inputs = any(
+            isinstance(atom, Literal) or atom not in computed for atom in body.outvars
+        )
         cuts = list(_cut(body.eqns, target))
         last_use = {var: i for i, (*_, eqns) in enumerate(cuts) for var in free_variables(eqns)}
         last_use |= dict.fromkeys(variables(body.outvars), len(cuts))
         holders = dict(owned)
         for i, (step_type, place, eqns) in enumerate(cuts):
-            live = {var for var, last in last_use.items() if last > i}
+            live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
             written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
-            spent = {c: old for c, old in holders.items() if c in written and old not in live}
+            spent = {c: holders[c] for c in written if c in holders}
+            spent = {cell: old for cell, old in spent.items() if last_use.get(old, i) <= i}
             self.steps.append(step_type(Piece(eqns, live, written, spent, cells), place))
-            # After a host-driven step, two variables may hold one buffer.
-            holders = holders | written if owned and step_type in (Segment, Loop) else {}
+            if owned and step_type in (Segment, Loop):
+                holders |= written
+            else:  # After a host-driven step, two variables may hold one buffer.
+                holders = {}
 
-    def __call__(self, run: Run, args: Sequence[Any], receivers: Sequence[Atom]) -> list[Any]:
-        """Returns the body's results, in the form that the `receivers` hold values."""
+    def __call__(self, run: Run, args: Sequence[Any], receivers: Sequence[Atom] = ()) -> list[Any]:
+        """Returns the body's results, in the form that any `receivers` hold values."""
         env = dict(zip(self._body.invars, args, strict=True))
         for step in self.steps:
             step(run, env)
         outvars = self._body.outvars
-        return self._target.convert_all(lookup(env, outvars), outvars, receivers)
+        if receivers or self._returns_inputs:
+            return self._target.convert_all(lookup(env, outvars), outvars, receivers or outvars)
+        return [env[var] for var in outvars]
 
     def kernels(self) -> Iterator[Kernel]:
         for step in self.steps:

@@ -1,10 +1,9 @@
 """What a running program sees of the host: its feeds and its cells."""
 
-import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -16,10 +15,16 @@ STATE_LOCK = threading.RLock()
 
 
 class Stored(NamedTuple):
-    """A cell's value. If `per_replica`, the array has a leading axis of one copy per replica."""
+    """A cell's value.
+
+    Attributes:
+        per_replica: Whether the array has a leading axis of one copy per replica.
+        origin: The saved array that it was restored from, if nothing has been assigned since.
+    """
 
     array: Any
     per_replica: bool = False
+    origin: Any = None
 
     @property
     def copies(self) -> int | None:
@@ -75,7 +80,7 @@ class _InStep:
 
 @dataclasses.dataclass
 class Run:
-    """One call of a program.
+    """One call of a program. As a context it spans the call, from before its cells are read.
 
     Attributes:
         feeds: A `Source` or a `Sink` for each feed's index.
@@ -88,7 +93,7 @@ class Run:
     commit: Callable[[int, Stored], None]
     postponed: list[Callable[[], Any]] | None = None
 
-    _in_flight: ClassVar[int] = 0
+    _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 
     def in_step(self) -> Self:
         """The same run, in which all processes cut their infeeds into the same chunks."""
@@ -105,19 +110,13 @@ class Run:
         while self.postponed:
             self.postponed.pop(0)()
 
-    @classmethod
-    @contextlib.contextmanager
-    def counted(cls) -> Iterator[None]:
-        """Spans a run, from before it reads its cells."""
-        with STATE_LOCK:
-            cls._in_flight += 1
-        try:
-            yield
-        finally:
-            with STATE_LOCK:
-                cls._in_flight -= 1
+    def __enter__(self) -> None:
+        self._in_flight.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self._in_flight.pop()
 
     @classmethod
     def is_alone(cls) -> bool:
         """Whether no other thread is running a program, and so may be holding a cell's buffer."""
-        return cls._in_flight <= 1
+        return len(cls._in_flight) <= 1

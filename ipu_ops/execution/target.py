@@ -1,7 +1,7 @@
 """Where a program runs, and in what form its values are held there."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -23,12 +23,14 @@ class Target:
         variation: Which values have a leading replica axis.
         shards: The layout of each shard, if a pipeline has enough JAX devices to keep them apart.
         placement: In that case, which shard does what.
+        runs_once: Whether the program only computes initial values.
     """
 
     layout: Layout
     variation: Variation
     shards: Mapping[int, Layout] = dataclasses.field(default_factory=dict)
     placement: Placement | None = None
+    runs_once: bool = False
 
     def on(self, shard: int, *, whole: bool = False) -> Self:
         """The target of work on one shard. If `whole`, none of that work is put elsewhere."""
@@ -38,6 +40,15 @@ class Target:
     def put(self, value: Any, atom: Atom) -> Any:
         """Brings a value to these devices, in the form that a variable holds it."""
         return self.split(value, self.axis(atom))
+
+    def putter(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
+        """Makes a `put` for all of some variables, which is quick for values that need no move."""
+        wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
+        as_it_is = None if self.layout.spans_hosts else np.ndarray
+        return lambda values: [
+            x if type(x) is as_it_is or getattr(x, "sharding", None) is place else self.put(x, atom)
+            for x, (atom, place) in zip(values, wanted, strict=True)
+        ]
 
     def split(self, value: Any, replica_axis: int | None) -> Any:
         """Gives each device its rows. In one process, host data can go with the kernel's call."""

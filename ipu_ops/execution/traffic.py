@@ -1,6 +1,7 @@
 """How much data a piece of program can move through its feeds."""
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -78,7 +79,7 @@ class Traffic:
         uses = Counter({port: count * factor for port, count in self.uses.items()})
         return dataclasses.replace(self, uses=uses)
 
-    @property
+    @functools.cached_property
     def dequeues(self) -> dict[int, int]:
         """The uses of each infeed."""
         return {port.feed: count for port, count in self.uses.items() if port.keep is None}

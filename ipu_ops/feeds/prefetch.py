@@ -1,10 +1,12 @@
 """Reads a dataset, or any iterable, ahead of the device on a background thread."""
 
+import functools
 import itertools
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -25,6 +27,7 @@ _QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on eve
 _JOIN_SECONDS = 1.0
 _GIVE_UP_SECONDS = 1.0
 _SKIP_AT_ONCE = 16
+_TOO_FEW_FOR_A_THREAD = 2  # A thread would read this many ahead in any case.
 
 
 def check_source(source: object) -> None:
@@ -59,6 +62,7 @@ class Prefetcher:
 
     Args:
         source: Only the background thread reads it, from the first call that needs an element.
+            One or two elements in memory are read by that call itself.
         entropy: Decides the order of unseeded shuffles. `None` is like a new `iter(source)`.
         position: How many elements to skip.
 
@@ -69,6 +73,7 @@ class Prefetcher:
     """
 
     is_patient = True
+    _fill: Callable[[], None] | None  # Reads the source, and is given up once it has been started.
 
     def __init__(
         self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
@@ -93,13 +98,12 @@ class Prefetcher:
             plan = _plan_iterable(self._log, position if is_there else 0, buffer)
         # The thread does any replaying itself, so that closing can interrupt it.
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
-        self._thread = threading.Thread(
-            target=readahead.fill,
-            args=(buffer, plan, blocks, 0 if is_there else position),
-            kwargs={"x64": self._x64},
-            name="ipu-prefetch",
-            daemon=True,
-        )
+        skip = 0 if is_there else position
+        self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
+        self._thread = threading.Thread(target=self._fill, name="ipu-prefetch", daemon=True)
+        self._is_tiny = plan.in_memory and plan.length <= _TOO_FEW_FOR_A_THREAD
+        if type(self.source) is list:
+            self._is_tiny = len(self.source) <= _TOO_FEW_FOR_A_THREAD
         # Weak, since a held error's traceback, once raised, leads from the buffer back to `self`.
         self._stop = weakref.finalize(self, _stop, weakref.ref(buffer), weakref.ref(self._thread))
 
@@ -111,8 +115,9 @@ class Prefetcher:
                 return device_spec(self._declared.tree, self._declared.nominal())
         buffer = self._buffer
         with buffer.changed:
-            while buffer.first is None:
+            if buffer.first is None:
                 self._request(1)
+            while buffer.first is None:
                 wait_for_input(buffer.changed, _QUIET_SECONDS)
             if isinstance(buffer.first, readahead.HeldError):
                 buffer.first.throw()
@@ -131,7 +136,7 @@ class Prefetcher:
 
     @property
     def has_started(self) -> bool:
-        return self._thread.ident is not None
+        return self._fill is None
 
     def reorder(self, key: Key) -> None:
         """Starts a dataset's pass again, if `key` is not the one that it has."""
@@ -264,7 +269,13 @@ class Prefetcher:
         buffer = self._buffer
         buffer.needed = max(buffer.needed, count)
         buffer.changed.notify_all()
-        if not self.has_started and not buffer.ended:
+        if self._fill is None or buffer.ended:
+            return
+        fill, self._fill = self._fill, None
+        if self._is_tiny:  # Starting a thread would take longer than reading it all.
+            buffer.needed = sys.maxsize
+            fill()
+        else:
             self._thread.start()
 
     def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:

@@ -1,6 +1,7 @@
 """`Body`, the form in which passes hold a jaxpr, and ways to look through one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -60,6 +61,22 @@ class Body:
                 live.update(variables(eqn.invars))
         consts = {var: value for var, value in self.consts.items() if var in live}
         return self.replace(eqns=kept[::-1], consts=consts)
+
+    def slice(self, outvars: Sequence[Atom]) -> Self:
+        """What computes some variables, effects aside. The cost is that of the part alone."""
+        waiting, positions, consts = list(variables(outvars)), set[int](), {}
+        while waiting:
+            if (var := waiting.pop()) in self.consts:
+                consts[var] = self.consts[var]
+            elif var in self._producers and (position := self._producers[var]) not in positions:
+                positions.add(position)
+                waiting += variables(self.eqns[position].invars)
+        eqns = [self.eqns[position] for position in sorted(positions)]
+        return self.replace(eqns=eqns, outvars=outvars, consts=consts)
+
+    @functools.cached_property
+    def _producers(self) -> dict[Var, int]:
+        return {var: position for position, eqn in enumerate(self.eqns) for var in eqn.outvars}
 
     def __repr__(self) -> str:
         return f"Body({', '.join(eqn.primitive.name for eqn in self.eqns)})"

@@ -86,12 +86,13 @@ class _Splitter:
         Stages take turns to advance these. If each did its own share, the first could not start on
         a micro-batch until the last had finished the one before.
         """
-        found: set[int] = set()
+        found, fixed = set[int](), set(constants)
         for before, after in zip(carry, self._body.outvars, strict=True):
             if not after.aval.shape and jnp.issubdtype(after.aval.dtype, jnp.integer):
-                update = Body([], self._body.eqns, [after]).prune(keep_effects=False)
-                if self._computed_from([before, *constants]).issuperset(map(id, update.eqns)):
-                    found.update(map(id, update.eqns))
+                update = self._body.slice([after]).eqns
+                is_alone = all(var is before or var in fixed for var in free_variables(update))
+                if is_alone and not any(eqn.effects for eqn in update):
+                    found.update(map(id, update))
         return found
 
     def _place_early(self, floating: set[int]) -> None:

@@ -57,6 +57,10 @@ class Cell:
                 self._stored = Stored(np.array(self._initial_value()))
         return self._stored
 
+    def holds(self, saved: Stored) -> bool:
+        """Whether it was restored from this very array, and has not been assigned since."""
+        return self._stored is not None and self._stored.origin is saved.array
+
     def read(self) -> Any:
         """The current value: traced in device code, and a copy of replica 0's on the host."""
         if frame := current_frame():

@@ -1,18 +1,17 @@
 """`compile` and `function`: from a Python function to results on the host."""
 
-import dataclasses
 import enum
 import functools
 import logging
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.devices import active_config, ipu_count, jax_devices
+from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
 from ipu_ops.program.frames import current_frame, require_plain_host
 from ipu_ops.program.program import Program, check_captures
@@ -23,6 +22,8 @@ from ipu_ops.program.values import Op, as_array, as_arrays, is_array_data, is_op
 from ipu_ops.program.variables import Variable
 
 _logger = logging.getLogger("ipu_ops")
+
+_COMMON_NODES = frozenset((tuple, dict, np.ndarray))
 
 
 class CompilesItself:
@@ -107,16 +108,15 @@ def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
 
 def trace_context() -> Hashable:
     """What a trace depends on, apart from the function and its arguments."""
-    machine = ipu_count(current_ordinal()), jax_devices(), active_config().allow_recompute
-    return current_store(), current_scope(), machine
+    scope = current_scope()
+    return current_store(), scope.name, scope.reuse, trace_settings(current_ordinal())
 
 
 def run(program: Program[PyTreeDef], arrays: Sequence[Any]) -> Any:
-    return program.extra.unflatten(to_host(result) for result in program(*arrays))
+    return program.extra.unflatten(map(to_host, program(*arrays)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A call's arguments, less the contents of its arrays."""
 
     tree: PyTreeDef
@@ -126,9 +126,7 @@ class Call:
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Self, list[Any]]:
         """Returns the description, and the arrays."""
         require_plain_host("run a program")
-        leaves, tree = jax.tree.flatten(
-            (args, kwargs), is_leaf=lambda x: isinstance(x, Variable | Iterator) or is_array_data(x)
-        )
+        leaves, tree = jax.tree_util.tree_flatten((args, kwargs), _is_whole)
         arrays: list[Any] = []
         described: list[Any] = []
         for leaf in leaves:
@@ -165,17 +163,27 @@ class Static(Identity):
     """An argument that is not an input. It is compared by value if it can be."""
 
     def __hash__(self) -> int:
-        return hash(self.value) if is_hashable(self.value) else super().__hash__()
+        try:
+            return hash(self.value)
+        except TypeError:
+            return super().__hash__()
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Static) or type(other.value) is not type(self.value):
             return False
-        by_value = is_hashable(self.value) and is_hashable(other.value)
-        return super().__eq__(other) or (by_value and self.value == other.value)
+        mine, theirs = self.value, other.value
+        return mine is theirs or (is_hashable(mine) and is_hashable(theirs) and mine == theirs)
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether something that JAX might take apart is one argument."""
+    if type(node) in _COMMON_NODES:
+        return False
+    return isinstance(node, Variable | Iterator) or is_array_data(node)
 
 
 def _is_input(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | jax.Array | list):
+    if isinstance(leaf, (np.ndarray, list, jax.Array)):
         return True
     is_data = isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__")
     return is_data and not isinstance(leaf, bool | Variable | Op | enum.Enum | type)

@@ -24,6 +24,10 @@ _generations = itertools.count(1)
 
 _frame: contextvars.ContextVar["Frame | None"] = contextvars.ContextVar("frame", default=None)
 
+with jax.core.eval_context():
+    _EAGER = core.find_top_trace(())
+_STAY = contextlib.nullcontext()
+
 
 @dataclasses.dataclass
 class Tracing:
@@ -191,9 +195,14 @@ def require_frame(what: str) -> Frame:
     )
 
 
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
+def on_host() -> contextlib.AbstractContextManager[None]:
     """Steps out of any trace, so that JAX operations run at once."""
+    is_there = _frame.get() is None and _current_trace() is _EAGER
+    return _STAY if is_there else _leaving_traces()
+
+
+@contextlib.contextmanager
+def _leaving_traces() -> Iterator[None]:
     token = _frame.set(None)
     try:
         with jax.core.eval_context(), _generation(0):
@@ -204,9 +213,7 @@ def on_host() -> Iterator[None]:
 
 def require_plain_host(action: str) -> None:
     """Refuses host code under `jit` or the like, which would run only when traced."""
-    with jax.core.eval_context():
-        eager = _current_trace()
-    if _current_trace() is not eager:
+    if _current_trace() is not _EAGER:
         raise ValueError(
             f"Cannot {action} under one of JAX's own transformations, such as `jit`, `vmap` or "
             "`grad`. Call it directly, or use `ipu_ops.function` in place of `jax.jit`."
@@ -214,5 +221,4 @@ def require_plain_host(action: str) -> None:
 
 
 def _current_trace() -> Any:
-    with core.take_current_trace() as trace:
-        return trace
+    return core.find_top_trace(())

@@ -74,6 +74,8 @@ class Program(Generic[T]):
         )
         reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
         self._graph = Graph(body, reads, writes)
+        self._read = frozenset(traced.reads)
+        self._has_effects = body.has_effects
         self._cells = list(tracing.cells)
         self._store = current_store()
         known = self._store.variables
@@ -87,7 +89,7 @@ class Program(Generic[T]):
 
     def reads(self, variable: Variable) -> bool:
         """Whether the results depend on the value that the variable has before a run."""
-        return self.tracing.cells.get(variable._cell) in self._graph.reads
+        return variable._cell in self._read
 
     def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
         """The shard that keeps each of the variables that the program reads, by name."""
@@ -136,19 +138,20 @@ class Program(Generic[T]):
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)
-        with on_host(), timed(Part.COMPUTE), Run.counted():
+        with on_host(), timed(Part.COMPUTE), run:
             if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
                 save_program(folder, self.closure(), self.layout.replicas)
                 self._saved_in = folder
             with STATE_LOCK:
                 for cell in self._made:
                     cell.initialize()  # It may start from a variable that this run changes.
-                cells = [self._cells[index].stored for index in self._graph.reads]
+                cells = [self._cells[index].initialize() for index in self._graph.reads]
             executable = self._executable(cells)
             watch = self._watch(executable, cells, args) if is_watched() else None
             results = executable(run, cells, [*self._constants, *args])
             finished(executable, self)
-        jax.effects_barrier()
+        if self._has_effects:
+            jax.effects_barrier()
         if watch:
             watch.after_run([result.array for result in results])
         return results
@@ -163,8 +166,8 @@ class Program(Generic[T]):
         return watch
 
     def _executable(self, cells: Sequence[Stored]) -> Executable:
-        pairs = zip(self._graph.reads, cells, strict=True)
-        varying = frozenset(i for i, cell in pairs if cell.copies == self.layout.replicas)
+        pairs, replicas = zip(self._graph.reads, cells, strict=True), self.layout.replicas
+        varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
         if varying not in self._executables:
             with timed(Part.COMPILE):
                 executable = executable_for(self._graph, self.layout, varying, self._pool)
@@ -172,7 +175,7 @@ class Program(Generic[T]):
         return self._executables[varying]
 
     def _connect(self) -> dict[int, Any]:
-        return dict(enumerate(f.connect(self.replicas) for f in self.tracing.feeds.values()))
+        return {i: f.connect(self.replicas) for i, f in enumerate(self.tracing.feeds.values())}
 
     def _commit(self, index: int, stored: Stored) -> None:
         self._cells[index].stored = stored
@@ -200,9 +203,10 @@ def _check_groups(groups: set[int], replicas: int) -> None:
 
 
 def check_captures(values: Sequence[Any]) -> None:
-    if any(isinstance(value, jax.core.Tracer) for value in values):
-        raise ValueError(
-            "The program uses a value that was traced elsewhere: in another program, or in a JAX "
-            "transformation around this call. Keep state in a Variable, and call programs from "
-            "the host."
-        )
+    for value in values:
+        if isinstance(value, jax.core.Tracer):
+            raise ValueError(
+                "The program uses a value that was traced elsewhere: in another program, or in a "
+                "JAX transformation around this call. Keep state in a Variable, and call programs "
+                "from the host."
+            )

@@ -26,7 +26,7 @@ def copy_state(store: VariableStore) -> StoreState:
     """
 
     def on_host(stored: Stored) -> Stored:
-        return stored._replace(array=np.array(hosts.gather(stored.array)))
+        return Stored(np.array(hosts.gather(stored.array)), stored.per_replica)
 
     with STATE_LOCK:
         values = {name: variable._cell.stored for name, variable in store.variables.items()}
@@ -45,12 +45,12 @@ def load_state(store: VariableStore, state: StoreState) -> None:
     """Replaces a store's values with those in `state`, whose arrays are never changed.
 
     A variable that `state` lacks goes back to its initial value. A value for which there is no
-    variable yet waits for one to be made.
+    variable yet waits for one to be made. One that a variable still holds stays on its device.
     """
-
     for name, variable in store.variables.items():
-        variable._cell.stored = None
-        if name in state.variables:
-            restore_variable(variable, state.variables[name])
+        if (saved := state.variables.get(name)) is None:
+            variable._cell.stored = None
+        elif not variable._cell.holds(saved):
+            restore_variable(variable, saved)
     store._waiting = {n: value for n, value in state.variables.items() if n not in store.variables}
     store._draws.stored = state.draws

@@ -159,10 +159,10 @@ def dry_run(fn: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], Calla
 
 
 def _settle_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None:
-    remaining = iter(outvars)
+    remaining, cells = iter(outvars), list(frame.tracing.cells)
     for deferred in frame.deferred:
         wanted = [next(remaining) for _ in deferred.tracers]
-        part = body.replace(outvars=wanted).prune(keep_effects=False)
+        part = body.slice(wanted)
         used = {*free_variables(part.eqns), *variables(wanted)}
         if not used.isdisjoint(body.invars) or contains(part.eqns, _KNOWN_ONLY_AT_RUN_TIME):
             raise ValueError(
@@ -171,7 +171,6 @@ def _settle_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None:
                 "runs. Give `get_variable` an initializer function, or start from a constant such "
                 "as `jnp.zeros(x.shape)` and `assign` to it."
             )
-        cells = list(frame.tracing.cells)
         reads = {e.outvars[0]: cells[e.params["cell"]] for e in part.eqns if e.primitive is read_p}
         eqns = [eqn for eqn in part.eqns if eqn.primitive is not read_p]
         graph = Graph(Body([*reads, *part.consts], eqns, wanted))
@@ -186,5 +185,7 @@ _KNOWN_ONLY_AT_RUN_TIME = (dequeue_p, gradients_p, replica_index_p)
 def _evaluate(graph: Graph, cells: list[Cell], constants: Callable[[], list[Any]]) -> list[Any]:
     with on_host():
         args = [*(cell.read() for cell in cells), *constants()]
-        executable = executable_for(graph, Layout.fit(1, jax_devices()), frozenset())
+        executable = executable_for(
+            graph, Layout.fit(1, jax_devices()), frozenset(), runs_once=True
+        )
         return [result.array for result in executable(Run({}, lambda *_: None), [], args)]

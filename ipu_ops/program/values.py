@@ -10,6 +10,7 @@ from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
 
 _NUMBERS = (int, float, complex, np.generic)
+_ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
 
 
 class Op:
@@ -49,7 +50,10 @@ class HostArray(np.ndarray):
 
 def is_key(value: Any) -> bool:
     """Whether an array, or its type, is that of JAX's typed random keys."""
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    dtype = getattr(value, "dtype", None)
+    if dtype is None or isinstance(dtype, np.dtype):
+        return False
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def to_host(result: Stored) -> Any:
@@ -75,6 +79,8 @@ def as_array(value: Any, dtype: Any = None) -> Any:
     >>> as_array([1, 2]).dtype, as_array(0.5).dtype
     (dtype('int32'), dtype('float32'))
     """
+    if dtype is None and type(value) is np.ndarray and value.dtype in _ALWAYS_SUPPORTED:
+        return value
     if hasattr(value, "__jax_array__") and not isinstance(value, jax.Array):
         value = value.__jax_array__()
     if is_key(value):

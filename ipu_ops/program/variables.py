@@ -248,7 +248,8 @@ def restore_variable(variable: Variable, stored: Stored) -> None:
             f"Variable {variable.name!r} has shape {variable.shape}, but its saved value has shape "
             f"{shape}. Use the model that saved it, or train into another directory.",
         )
-    variable._cell.stored = stored._replace(array=np.asarray(stored.array, variable.dtype))
+    array = np.asarray(stored.array, variable.dtype)
+    variable._cell.stored = Stored(array, stored.per_replica, origin=stored.array)
 
 
 def get_variable(

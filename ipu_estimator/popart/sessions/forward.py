@@ -35,7 +35,7 @@ class Forward:
         training: bool,
     ) -> None:
         self._placement, self._recomputation = placement, recomputation
-        self._watched, self._training = watched, training
+        self._watched, self._training = frozenset(watched), training
 
     def __call__(self, steps: Sequence[Step], values: Values) -> None:
         for ipu, on_ipu in itertools.groupby(steps, self._placement.ipus.get):

@@ -1,5 +1,6 @@
 """A session's two copies of its weights: one on the host, and one on the device."""
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -42,9 +43,9 @@ class Weights:
         self.updater: Updater | None = None
 
     @property
-    def stateful(self) -> dict[str, Variable]:
+    def stateful(self) -> Mapping[str, Variable]:
         """The variables of the weights and of the optimizer's state."""
-        return self.variables | (self.updater.state if self.updater else {})
+        return ChainMap(self.updater.state if self.updater else {}, self.variables)
 
     def upload(self) -> bool:
         """Returns whether a constant changed, so that the program must be traced again."""
@@ -77,7 +78,7 @@ class Weights:
         self, initializers: Mapping[str, np.ndarray], state: SavedState, *, ignore_unknown: bool
     ) -> None:
         """Changes nothing unless all is well. State that the model lacks stays as it is."""
-        known, new = self.constants | self.stateful, state.usable_by(self.updater)
+        known, new = {**self.constants, **self.stateful}, state.usable_by(self.updater)
         new = {name: array.astype(known[name].dtype) for name, array in new.items()}
         initializers = {**initializers, **new}
         for name, value in initializers.items():
