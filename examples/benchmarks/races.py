@@ -111,23 +111,21 @@ class Track:
         flops: float = 0.0,
         drop: bool = False,
     ) -> Race:
-        """Runs rounds for about `seconds`, which does not count the start of the processes."""
+        """Runs rounds until `seconds` after the first process starts, and at least five."""
+        deadline, rounds = time.perf_counter() + seconds * self.pace, 0
         with contextlib.ExitStack() as stack:
             runners = {name: stack.enter_context(Runner(c)) for name, c in contenders.items()}
             race = Race(title, {name: runner.record for name, runner in runners.items()}, flops)
-            for runner in runners.values():
-                if flops and not runner.record.note:
-                    runner.turn(0.75)  # A first checkpoint or a second compilation may be due.
-                    runner.record.times.clear()
-            deadline, rounds = time.perf_counter() + seconds * self.pace, 0
-            while rounds < (3 if self.pace else 1) or time.perf_counter() < deadline:
+            if flops:
+                warm_up(list(runners.values()), drop)
+            while rounds < (5 if self.pace else 1) or time.perf_counter() < deadline:
                 running = [runner for runner in runners.values() if not runner.record.note]
                 if not running:
                     break
                 for runner in running[:: -1 if rounds % 2 else 1]:
                     runner.turn(turn)
                 if flops:
-                    self.gauge.turn(0.05)
+                    self.gauge.turn(0.1)
                     race.peak.append(2 * self.gauge.job.size**3 / self.gauge.record.times[-1])
                 if drop:
                     drop_slow_peers(list(runners.values()), turn)
@@ -147,6 +145,18 @@ class Track:
                     race.records[name].times.append(runner.record.first_loop)
             if time.perf_counter() > deadline:
                 return race
+
+
+def warm_up(runners: list[Runner], drop: bool) -> None:
+    """A turn for any first checkpoint or second compilation. It counts only for the hopeless."""
+    running = [runner for runner in runners if not runner.record.note]
+    for runner in running:
+        runner.turn(0.75)
+    if drop:
+        drop_slow_peers(runners, turn=1)
+    for runner in running:
+        if not runner.record.note:
+            runner.record.times.clear()
 
 
 def drop_slow_peers(runners: list[Runner], turn: float) -> None:

@@ -1,6 +1,6 @@
 """The comparisons: who races on what, for how long, and the target that each result must meet.
 
-The seconds given here, and the starts of the processes, make up the length of a run.
+The seconds given here include the starts of the processes, and add up to the length of a run.
 """
 
 import dataclasses
@@ -98,6 +98,10 @@ def training(setup: Setup, *, name: str, seconds: float, lead: float) -> Finding
         if peer != "resident" or name == "mlp" or setup.gpu:
             python = setup.pythons.get(peer, sys.executable)
             contenders |= {who: Contender(entry, job, python) for who, entry in PEERS[peer].items()}
+    if name == "resnet8" and not setup.gpu:
+        # Convolutions in XLA's loops are slow, as the CNN's table shows. Here they take minutes.
+        for who in "lax.scan", "Keras 3, steps_per_execution":
+            contenders.pop(who, None)
     title, flops = f"{name}, batch {job.batch_size}", step_flops(job)
     yield (race := setup.track.race(title, contenders, seconds=seconds, flops=flops, drop=True))
     if setup.gpu and "scan" in setup.peers:
@@ -123,7 +127,7 @@ def replicas(setup: Setup) -> Findings:
         if name == "mlp":  # A scan only slows convolutions, as the CNN's own table shows.
             contenders["shard_map and lax.scan"] = Contender("by_hand:scan", job)
         title, flops = f"{name}, {count} replicas", step_flops(job)
-        yield (race := setup.track.race(title, contenders, seconds=8, flops=flops, drop=True))
+        yield (race := setup.track.race(title, contenders, seconds=27, flops=flops, drop=True))
         ratios = race.ratios(OURS, "one replica, whole batch")
         yield Target(f"{title}: time over one replica's", [*ratios], 1.25)
         _, ratios = against_fastest(race, list(contenders)[2:])
@@ -155,7 +159,7 @@ def onnx(setup: Setup) -> Findings:
             "InferenceSession": Contender("onnx_ours:infer", job),
             "onnxruntime": Contender("onnx_runtime:infer", job),
         }
-        yield (race := setup.track.race(title, contenders, seconds=8, flops=flops))
+        yield (race := setup.track.race(title, contenders, seconds=18, flops=flops))
         yield Target(f"{title}: time over onnxruntime's", [*race.ratios(*contenders)], 1.1)
 
 
@@ -163,13 +167,13 @@ def calls(setup: Setup) -> Findings:
     job = dataclasses.replace(setup.job("mlp"), loop=10)
     entries = {"jax.jit": "jit_step", "function": "function", "strategy.run": "strategy_run"}
     contenders = {name: Contender(f"calls:{entry}", job) for name, entry in entries.items()}
-    yield (race := setup.track.race("A tiny step", contenders, seconds=3, turn=0.05))
+    yield (race := setup.track.race("A tiny step", contenders, seconds=9, turn=0.05))
     for name in "function", "strategy.run":
         yield Target(f"{name}: time over jax.jit's", [*race.ratios(name, "jax.jit")], 3)
 
     entries = {"jax.jit": "jit_model", "predict": "predict"}
     contenders = {name: Contender(f"calls:{entry}", job) for name, entry in entries.items()}
-    yield (race := setup.track.race("mlp on one example", contenders, seconds=2, turn=0.05))
+    yield (race := setup.track.race("mlp on one example", contenders, seconds=9, turn=0.05))
     times = zip(*(record.times for record in race.records.values()), strict=False)
     ratios = [ours / (5 * bare + 1e-3) for bare, ours in times]
     yield Target("A second predict: time over 5 jax.jit calls plus 1 ms", ratios, 1)
@@ -193,16 +197,16 @@ def scaling(setup: Setup) -> Findings:
         sizes = size, 10 * size
         contenders = {f"{n} {part}": Contender(f"tracing:{part}", Job(size=n)) for n in sizes}
         label = part.replace("nodes", "ONNX nodes")
-        yield (race := setup.track.race(f"Tracing and lowering {label}", contenders, seconds=4))
+        yield (race := setup.track.race(f"Tracing and lowering {label}", contenders, seconds=9))
         ratios = race.ratios(*reversed(contenders))
         yield Target(f"Ten times the {label}: time to trace and lower", [*ratios], 12)
 
 
 SECTIONS: dict[str, Callable[[Setup], Findings]] = {
-    "mlp": functools.partial(training, name="mlp", seconds=22, lead=1.2),
-    "cnn": functools.partial(training, name="cnn", seconds=22, lead=1.5),
-    "resnet8": functools.partial(training, name="resnet8", seconds=28, lead=1),
-    "transformer": functools.partial(training, name="transformer", seconds=20, lead=1),
+    "mlp": functools.partial(training, name="mlp", seconds=50, lead=1.2),
+    "cnn": functools.partial(training, name="cnn", seconds=65, lead=1.5),
+    "resnet8": functools.partial(training, name="resnet8", seconds=75, lead=1),
+    "transformer": functools.partial(training, name="transformer", seconds=70, lead=1),
     "replicas": replicas,
     "onnx": onnx,
     "calls": calls,
