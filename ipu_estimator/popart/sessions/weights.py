@@ -78,7 +78,8 @@ class Weights:
         self, initializers: Mapping[str, np.ndarray], state: SavedState, *, ignore_unknown: bool
     ) -> None:
         """Changes nothing unless all is well. State that the model lacks stays as it is."""
-        known, new = {**self.constants, **self.stateful}, state.usable_by(self.updater)
+        known: dict[str, Any] = {**self.constants, **self.stateful}
+        new = state.usable_by(self.updater)
         new = {name: array.astype(known[name].dtype) for name, array in new.items()}
         initializers = {**initializers, **new}
         for name, value in initializers.items():
