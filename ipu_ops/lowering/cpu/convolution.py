@@ -9,7 +9,7 @@ computed in the way that suits its shape.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p
 
+from ipu_ops.lowering.cpu import filter_gradient
+from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
+
 _MAX_UNROLLED = 64  # The most slices written out for one convolution, to bound compile time.
-_FEW = 4  # With this few features or rows, XLA's routine gathers more than it multiplies.
+_WIDE = 128  # With more channels on both sides, XLA's routine is best for a filter gradient.
 _CHUNK_PRODUCTS = 2**12  # Products per chunk in one entry of a filter gradient.
 _CHUNK_PATCHES = 2**19  # Elements per chunk in a matrix of patches.
-
-
-class _Axis(NamedTuple):
-    """How a kernel meets its input along one spatial axis."""
-
-    size: int  # Of the result.
-    stride: int
-    padding: tuple[int, int]
-    input_dilation: int
-    kernel_dilation: int
 
 
 def convolve(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
@@ -43,7 +36,7 @@ def convolve(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     sizes = [result.shape[axis] for axis in out_spec[2:]]
     fields = [params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
-    axes = [_Axis(*values) for values in zip(sizes, *fields, strict=True)]
+    axes = [Axis(*values) for values in zip(sizes, *fields, strict=True)]
     groups = params["feature_group_count"] * params["batch_group_count"]
 
     dtype = result.dtype
@@ -65,7 +58,7 @@ def _batch_groups_as_features(x: jax.Array, groups: int) -> jax.Array:
     return lax.collapse(jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2), -2)
 
 
-def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int) -> jax.Array:
+def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
     """Picks the fastest method for a channels-last convolution."""
     for index, axis in enumerate(axes):
         if axis.input_dilation > 1 and axis.stride == axis.kernel_dilation == 1:
@@ -73,20 +66,23 @@ def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int) -
 
     *window, features, _ = kernel.shape
     taps, positions = math.prod(window), math.prod(axis.size for axis in axes)
-    if taps * features <= _MAX_UNROLLED and (features <= _FEW or groups > 1):
+    if taps * features <= _MAX_UNROLLED and (features <= FEW or groups > 1):
         return _sum_of_shifts(x, kernel, axes, groups)
     if taps <= positions:
         return _xla_routine(x, kernel, axes, groups)
     # A kernel larger than the result marks a filter gradient. Its "features" are the examples,
     # and its rows are the layer's input channels.
-    if len(x) <= _FEW and positions <= _MAX_UNROLLED:
+    if groups == 1 and positions <= _MAX_UNROLLED and min(len(x), kernel.shape[-1]) <= _WIDE:
+        y = filter_gradient.correlate(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), axes)
+        return jnp.moveaxis(y, -2, 0)
+    if len(x) <= FEW and positions <= _MAX_UNROLLED:
         chunk_size = _CHUNK_PATCHES // (groups * len(x) * positions * taps)
         return _in_chunks(_patch_product, chunk_size, x, kernel, axes, groups)
     return _in_chunks(_xla_routine, _CHUNK_PRODUCTS // taps, x, kernel, axes, groups)
 
 
 def _by_phase(
-    x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int, index: int
+    x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int, index: int
 ) -> jax.Array:
     """Removes one axis's input dilation, which the input gradient of a strided layer has.
 
@@ -101,22 +97,22 @@ def _by_phase(
     kernel = lax.collapse(jnp.moveaxis(kernel, index + 1, -2), -3)
 
     steps = math.ceil(size / phases)
-    undilated = _Axis(steps, 1, (-first, steps + last - x.shape[index + 1]), 1, 1)
+    undilated = Axis(steps, 1, (-first, steps + last - x.shape[index + 1]), 1, 1)
     y = _by_shape(x, kernel, [*axes[:index], undilated, *axes[index + 1 :]], groups)
     y = jnp.moveaxis(y.reshape(*y.shape[:-1], groups, phases, -1), -2, index + 2)
     y = lax.collapse(lax.collapse(y, -2), index + 1, index + 3)
     return lax.slice_in_dim(y, 0, size, axis=index + 1)
 
 
-def _sum_of_shifts(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int) -> jax.Array:
+def _sum_of_shifts(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
     """Adds weighted, shifted views of `x`, which XLA fuses into one vectorised pass."""
     *window, features, _ = kernel.shape
-    x = _split_groups(lax.optimization_barrier(_pad(x, axes)), groups)
+    x = _split_groups(lax.optimization_barrier(pad(x, axes)), groups)
     kernel = _split_groups(kernel, groups)
     terms = []
     for tap in np.ndindex(*window):
         spans = [(t * a.kernel_dilation, a.size, a.stride) for t, a in zip(tap, axes, strict=True)]
-        shifted = _slice(x, 1, spans)
+        shifted = view(x, 1, spans)
         for feature in range(features):
             weights = lax.broadcast_to_rank(kernel[(*tap, feature)], x.ndim)
             terms.append(shifted[..., feature : feature + 1] * weights)
@@ -128,7 +124,7 @@ def _in_chunks(
     chunk_size: int,
     x: jax.Array,
     kernel: jax.Array,
-    axes: list[_Axis],
+    axes: list[Axis],
     groups: int,
 ) -> jax.Array:
     """Applies `method` to a few features at a time, so that its copies stay in the cache."""
@@ -151,23 +147,23 @@ def _in_chunks(
     return lax.map(apply, (split(x, -1), split(kernel, -2))).sum(0, dtype=x.dtype)
 
 
-def _patch_product(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int) -> jax.Array:
+def _patch_product(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
     """Copies out the patch under each position of the result, and multiplies by the kernel."""
     *window, features, outputs = kernel.shape
     rows, sizes = len(x), [axis.size for axis in axes]
-    x = _split_groups(_pad(x, axes), groups)
+    x = _split_groups(pad(x, axes), groups)
     x = lax.optimization_barrier(jnp.moveaxis(x, (-1, -2), (0, 1)))
     patches = []
     for position in np.ndindex(*sizes):
         along = zip(position, window, axes, strict=True)
-        patches.append(_slice(x, 3, [(p * a.stride, n, a.kernel_dilation) for p, n, a in along]))
+        patches.append(view(x, 3, [(p * a.stride, n, a.kernel_dilation) for p, n, a in along]))
     matrix = jnp.stack(patches, 3).reshape(features, groups, rows * len(patches), -1)
     kernel = kernel.reshape(-1, features, groups, outputs // groups).transpose(1, 2, 0, 3)
     y = lax.optimization_barrier(lax.batch_matmul(matrix, kernel)).sum(0, dtype=x.dtype)
     return y.swapaxes(0, 1).reshape(rows, *sizes, outputs)
 
 
-def _xla_routine(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int) -> jax.Array:
+def _xla_routine(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
     """Calls XLA's tuned convolution, in a way that neither XLA nor `vmap` can spoil."""
     rank = len(axes)
     activations = (0, rank + 1, *range(1, rank + 1))
@@ -202,20 +198,5 @@ def _xla_routine(x: jax.Array, kernel: jax.Array, axes: list[_Axis], groups: int
     return routine(x, kernel)
 
 
-def _pad(x: jax.Array, axes: list[_Axis]) -> jax.Array:
-    space = [(*axis.padding, axis.input_dilation - 1) for axis in axes]
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *space, (0, 0, 0)])
-
-
 def _split_groups(array: jax.Array, groups: int) -> jax.Array:
     return array.reshape(*array.shape[:-1], groups, -1)
-
-
-def _slice(x: jax.Array, first_axis: int, spans: list[tuple[int, int, int]]) -> jax.Array:
-    """Takes `count` elements, `step` apart, for each `(start, count, step)` of successive axes."""
-    whole = [(0, size, 1) for size in x.shape]
-    whole[first_axis : first_axis + len(spans)] = spans
-    starts, counts, steps = np.transpose(whole)
-    return lax.slice(
-        x, starts.tolist(), (starts + (counts - 1) * steps + 1).tolist(), steps.tolist()
-    )

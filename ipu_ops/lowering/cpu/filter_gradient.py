@@ -1,0 +1,99 @@
+"""The gradient of a convolution's filter, as matrix products over a few examples at a time.
+
+Each tap's gradient is the product of the layer's input, shifted, with the cotangent, summed over
+examples and positions. Copies of the input with every shift would make that one product. Moving one
+axis's shifts to the cotangent makes it a squarer one, with 3 + 3 copies for 3x3 taps instead of 9.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
+
+_CHUNK_ELEMENTS = 2**19  # In the shifted copies of one chunk, which should stay in the cache.
+_CHUNK_POSITIONS = 2**10  # With fewer, adding up the chunks' results takes too long.
+
+
+def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    """Gives `[*taps, feature, output]` from arrays that are `[example, *space, channel]`.
+
+    The axes describe a convolution of `x` that has the cotangent as its kernel.
+    """
+    features, outputs = x.shape[-1], cotangent.shape[-1]
+    taps, first = math.prod(axis.size for axis in axes), axes[0]
+    method, copied = _shift_input, taps * features
+    shared = copied // first.size + first.size * outputs
+    if features > FEW and first.kernel_dilation == first.input_dilation == 1 and shared <= copied:
+        method, copied = _shift_both, shared
+    positions = max(_CHUNK_ELEMENTS // copied, _CHUNK_POSITIONS)
+    examples = max(positions // math.prod(cotangent.shape[1:-1]), 1)
+    total = _sum_chunks(partial(method, axes=axes), examples, x, cotangent)
+    return total.reshape(*(axis.size for axis in axes), features, outputs)
+
+
+def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
+    """Adds up `fn` of up to `most` examples at a time.
+
+    The loop slices the arrays as they are. If they were reshaped, XLA would compute them again.
+    """
+    examples = len(arrays[0])
+    most = min(most, examples)
+    size = next((n for n in range(most, most // 2, -1) if examples % n == 0), most)
+    count, extra = divmod(examples, size)
+
+    def part(start: jax.Array | int, size: int) -> jax.Array:
+        return fn(*(lax.dynamic_slice_in_dim(array, start, size) for array in arrays))
+
+    if count == 1 and not extra:
+        return fn(*arrays)
+    if extra:
+        total = part(count * size, extra)
+    else:  # In `shard_map`, these zeros vary between devices as the arrays do.
+        shape = jax.eval_shape(partial(part, 0, size)).shape
+        total = lax.add(*(jnp.zeros_like(array, shape=shape) for array in arrays))
+    return lax.fori_loop(0, count, lambda i, total: total + part(i * size, size), total)
+
+
+def _shift_input(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    x, window = pad(x, axes), cotangent.shape[1:-1]
+    if x.shape[-1] > FEW:
+        return _product(jnp.concatenate(_shifts(x, window, axes), -1), cotangent)
+    # So few channels are too short a run to copy quickly, so they go first.
+    matrix = jnp.stack(_shifts(jnp.moveaxis(x, -1, 0), window, axes, first_axis=2))
+    return matrix.reshape(len(matrix) * x.shape[-1], -1) @ lax.collapse(cotangent, 0, -1)
+
+
+def _shift_both(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    first, *others = axes
+    height, *window = cotangent.shape[1:-1]
+    left = _shifts(pad(x, others, first_axis=2), window, others, first_axis=2)
+    right = []
+    for tap in range(first.size):
+        low = tap * first.stride - first.padding[0]
+        opposite = first._replace(padding=(low, x.shape[1] - height - low))
+        right.append(pad(cotangent, [opposite]))
+    product = _product(jnp.concatenate(left, -1), jnp.concatenate(right, -1))
+    return product.reshape(len(product), first.size, -1).swapaxes(0, 1)
+
+
+def _shifts(
+    x: jax.Array, window: Sequence[int], axes: Sequence[Axis], first_axis: int = 1
+) -> list[jax.Array]:
+    """For each tap in turn, the elements of a padded `x` that it multiplied."""
+    views = []
+    for tap in np.ndindex(*(axis.size for axis in axes)):
+        along = zip(tap, window, axes, strict=True)
+        spans = [(t * axis.stride, n, axis.kernel_dilation) for t, n, axis in along]
+        views.append(view(x, first_axis, spans))
+    return views
+
+
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    left, right = lax.collapse(left, 0, -1), lax.collapse(right, 0, -1)
+    return lax.dot_general(left, right, (((0,), (0,)), ((), ())))
