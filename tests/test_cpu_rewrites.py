@@ -154,7 +154,8 @@ def test_any_pooling_and_its_gradient(case, mapped):
     ("fn", "x", "kernel"),
     [
         pytest.param(conv(), (37, 28, 28, 3), (3, 3, 3, 4), id="patches in uneven chunks"),
-        pytest.param(conv(), (11, 32, 32, 5), (3, 3, 5, 6), id="routine in uneven chunks"),
+        pytest.param(conv(), (23, 32, 32, 5), (3, 3, 5, 6), id="shifts in uneven chunks"),
+        pytest.param(conv(), (11, 32, 32, 2), (9, 9, 2, 3), id="routine in uneven chunks"),
         pytest.param(conv(feature_group_count=8), (9, 32, 32, 8), (3, 3, 1, 16), id="depthwise"),
         pytest.param(conv(feature_group_count=2), (11, 32, 32, 16), (3, 3, 8, 4), id="grouped"),
         pytest.param(conv((2, 2)), (2, 17, 16, 3), (7, 7, 3, 8), id="7x7 stride 2"),
@@ -235,6 +236,52 @@ def test_in_a_loop_over_replicas_on_several_devices(check_vma):
     mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "device"), jax.P("device")
     sharded = jax.shard_map(loop, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
     assert_same(jax.jit(sharded)(*args), jax.jit(jax.vmap(fn))(*args))
+
+
+def test_chunks_of_a_filter_gradient_on_several_devices():
+    fn, *example = with_gradients(
+        conv(), whole_numbers((16, 32, 32, 8)), whole_numbers((3, 3, 8, 8))
+    )
+    args = [np.stack([arg, np.flip(arg)]) for arg in example]
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "device"), jax.P("device")
+    step = jax.shard_map(
+        jax.vmap(rewritten(fn, *example)), mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    assert_same(jit(step)(*args), jit(jax.vmap(fn))(*args))
+
+
+@st.composite
+def contractions(draw):
+    """A product of transposed operands, itself transposed, with any number of axes of each kind."""
+    kinds = zip(("ab", "cd", "ef", "gh"), draw(tuples(4, 0, 2)), strict=True)
+    batch, summed, rows, columns = (letters[:count] for letters, count in kinds)
+    sizes = dict(zip("abcdefgh", draw(tuples(8, 1, 3)), strict=True))
+    axes = batch + rows + summed, batch + columns + summed, batch + rows + columns
+    stored = [draw(st.permutations(letters)) for letters in axes[:2]]
+    lhs, rhs, out = ("".join(draw(st.permutations(letters))) for letters in axes)
+
+    def fn(x, y):
+        x = x.transpose([stored[0].index(axis) for axis in lhs])
+        y = y.transpose([stored[1].index(axis) for axis in rhs])
+        return jnp.einsum(f"{lhs},{rhs}->{out}", x, y)
+
+    return fn, *(whole_numbers([sizes[axis] for axis in letters]) for letters in stored)
+
+
+@settings(max_examples=20)
+@given(contractions())
+def test_any_product_and_its_gradients(case):
+    fn, *args = with_gradients(*case)
+    assert_same(ipu_ops.function(fn)(*args), jit(fn)(*args))
+
+
+@pytest.mark.parametrize(("dtype", "preferred"), [(np.int8, np.int32), (jnp.bfloat16, np.float32)])
+def test_swapped_product_keeps_its_types(dtype, preferred):
+    def fn(x, y):
+        return [jnp.einsum("bkd,bqk->bqd", x, y, preferred_element_type=preferred)]
+
+    args = whole_numbers((2, 9, 3), dtype) * 60, whole_numbers((2, 4, 9), dtype)
+    assert_same(ipu_ops.function(fn)(*args), jit(fn)(*args))
 
 
 def equations(jaxpr):

@@ -18,6 +18,7 @@ from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
 from ipu_ops.lowering.channels import Channels, channels_of
+from ipu_ops.lowering.cpu.products import oriented_product_p
 from ipu_ops.lowering.interpreter import abstract
 from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.primitives import dequeue_p
@@ -86,6 +87,7 @@ class _PortableLowering(Lowering):
         silenced = {eqn.primitive for eqn in walk(body.eqns) if eqn.primitive.name in _OUTPUT}
         self.rules |= dict.fromkeys(silenced, lambda *_: [])
         self.rules |= {p: functools.partial(self._by_platform, r) for p, r in cpu.RULES.items()}
+        self.rules.pop(oriented_product_p, None)  # It would reach other platforms too.
 
     def _lower(self, jaxpr: Any) -> Any:
         return _PortableLowering(Body.of(jaxpr)).retrace(jaxpr)

@@ -13,6 +13,7 @@ from ipu_ops.lowering import contraction, cpu
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Body, contains, inner_bodies, map_jaxprs
 from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
+from ipu_ops.lowering.cpu import products
 from ipu_ops.lowering.interpreter import Interpreter, Rule, abstract, forward
 from ipu_ops.lowering.printing import print_unordered
 from ipu_ops.lowering.replicas import Replicas
@@ -43,10 +44,15 @@ class PureLowering(Interpreter):
         }
         self.rules[contraction.joint_product_p] = self._joint_product
         self.rules[contraction.finish_reduction_p] = self._finish_reduction
+        if layout.platform == "cpu":
+            self.rules[products.oriented_product_p] = _with_params(products.multiply)
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
-        is_folded = self.replicas.fold > 1
-        return super().run(contraction.contract_replicas(body) if is_folded else body, args)
+        if self.replicas.fold > 1:
+            body = contraction.contract_replicas(body)
+        if products.oriented_product_p in self.rules:
+            body = products.orient(body)
+        return super().run(body, args)
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
         if any(contains(body.eqns, self.rules) for body in inner_bodies(eqn)):
