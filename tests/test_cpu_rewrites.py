@@ -155,6 +155,13 @@ def test_any_pooling_and_its_gradient(case, mapped):
     [
         pytest.param(conv(), (37, 28, 28, 3), (3, 3, 3, 4), id="patches in uneven chunks"),
         pytest.param(conv(), (23, 32, 32, 5), (3, 3, 5, 6), id="shifts in uneven chunks"),
+        pytest.param(conv((2, 1)), (2, 41, 20, 5), (3, 2, 5, 6), id="strided shifts"),
+        pytest.param(
+            conv((1, 2), [(-1, 3), (2, 0)], rhs_dilation=(2, 3)),
+            (2, 22, 41, 6),
+            (3, 2, 6, 5),
+            id="dilated and cropped shifts",
+        ),
         pytest.param(conv(), (11, 32, 32, 2), (9, 9, 2, 3), id="routine in uneven chunks"),
         pytest.param(conv(feature_group_count=8), (9, 32, 32, 8), (3, 3, 1, 16), id="depthwise"),
         pytest.param(conv(feature_group_count=2), (11, 32, 32, 16), (3, 3, 8, 4), id="grouped"),

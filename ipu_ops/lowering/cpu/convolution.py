@@ -21,7 +21,7 @@ from ipu_ops.lowering.cpu import filter_gradient
 from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
 
 _MAX_UNROLLED = 64  # The most slices written out for one convolution, to bound compile time.
-_WIDE = 128  # With more channels on both sides, XLA's routine is best for a filter gradient.
+_SHORT_CHUNK = 16  # With fewer examples than this in a chunk, XLA's routine gathers slowly.
 _CHUNK_PRODUCTS = 2**12  # Products per chunk in one entry of a filter gradient.
 _CHUNK_PATCHES = 2**19  # Elements per chunk in a matrix of patches.
 
@@ -72,7 +72,8 @@ def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) ->
         return _xla_routine(x, kernel, axes, groups)
     # A kernel larger than the result marks a filter gradient. Its "features" are the examples,
     # and its rows are the layer's input channels.
-    if groups == 1 and positions <= _MAX_UNROLLED and min(len(x), kernel.shape[-1]) <= _WIDE:
+    gathers_slowly = len(x) <= FEW or _CHUNK_PRODUCTS // taps < _SHORT_CHUNK
+    if gathers_slowly and groups == 1 and positions <= _MAX_UNROLLED:
         y = filter_gradient.correlate(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), axes)
         return jnp.moveaxis(y, -2, 0)
     if len(x) <= FEW and positions <= _MAX_UNROLLED:
