@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.losses import as_float, broadcast_weights, match_shapes, weighted_sum
+from ipu_ops.runtime import as_float, broadcast_weights, match_shapes, weighted_sum
 
 __all__ = [
     "Metric",

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ipu_ops.devices import IPUConfig, ipu_counts
+from ipu_ops import IPUConfig
+from ipu_ops.runtime import ipu_counts
 
 __all__ = ["IPURunConfig", "RunConfig"]
 
@@ -133,6 +134,8 @@ class RunConfig:
     Args:
         ipu_run_config: `None` means `IPURunConfig()`.
         master: Ignored.
+
+    Keyword Args:
         model_dir: The directory for checkpoints and summaries.
         tf_random_seed: Seeds initial values and random operations.
         save_summary_steps: Steps between summaries, by default 100. 0 or `None` writes none.

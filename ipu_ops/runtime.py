@@ -4,7 +4,7 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
-from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices, parse_device
+from ipu_ops.devices import active_config, hosts, ipu_counts, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.export.arrays import read_arrays, write_arrays
@@ -18,7 +18,9 @@ from ipu_ops.feeds.outfeed import enqueue
 from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
 from ipu_ops.feeds.shuffling import Key as PassKey
 from ipu_ops.feeds.states import StateError
+from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
+from ipu_ops.nn.cross_entropy import as_float
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
@@ -69,9 +71,11 @@ __all__ = [
     "active_config",
     "as_array",
     "as_arrays",
+    "as_float",
     "as_html",
     "as_text",
     "balanced_cuts",
+    "broadcast_weights",
     "code_of",
     "copy_state",
     "copy_variable",
@@ -87,7 +91,7 @@ __all__ = [
     "fingerprint",
     "hosts",
     "instructing",
-    "ipu_count",
+    "ipu_counts",
     "is_key",
     "is_op",
     "iterating_with",
@@ -96,6 +100,7 @@ __all__ = [
     "load_state",
     "log_retrace",
     "make_portable",
+    "match_shapes",
     "name_of",
     "named_leaves",
     "naming",
@@ -111,6 +116,7 @@ __all__ = [
     "summarize",
     "timed",
     "trace_loop",
+    "weighted_sum",
     "write_arrays",
     "write_export",
     "write_report",

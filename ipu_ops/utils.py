@@ -10,6 +10,9 @@
 
 import copy
 import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ipu_ops.devices import (
     DeviceConnectionType,
@@ -38,7 +41,8 @@ from ipu_ops.devices.functions import (
     set_report_options,
     set_serialization_options,
 )
-from ipu_ops.export.arrays import export_inputs_to_file
+from ipu_ops.export.arrays import write_npz
+from ipu_ops.export.files import positional
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
 from ipu_ops.profiling.events import (
     extract_all_events,
@@ -47,6 +51,7 @@ from ipu_ops.profiling.events import (
     extract_compile_reports,
     extract_execute_reports,
 )
+from ipu_ops.program.compiling import Call
 from ipu_ops.program.randomness import reset_ipu_seed
 
 __all__ = [
@@ -132,3 +137,19 @@ def move_variable_initialization_to_cpu() -> None:
 
 def global_variables_initializer() -> None:
     """Does nothing, and exists for ported programs: a variable is initialized when it is made."""
+
+
+def export_inputs_to_file(inputs: Sequence[Any], output_filename: str | os.PathLike[str]) -> None:
+    """Saves the `inputs` of a `compile` call for `ipu-estimator run`, in NumPy's `.npz` format.
+
+    The arrays are in argument order, with nests flattened. Arguments that are not data, such as
+    strings and variables, are part of the program and are left out.
+    """
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(
+            f"`inputs` must be a list of the program's arguments, got {type(inputs).__name__}. "
+            "Write `[x]` for a single one."
+        )
+    _, arrays = Call.of(inputs, {})
+    named = dict(zip(positional(len(arrays)), arrays, strict=True))
+    write_npz(Path(output_filename), named)

@@ -2,34 +2,16 @@
 
 import io
 import json
-import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.export.files import positional, write_atomically
-from ipu_ops.program.compiling import Call
-
-
-def export_inputs_to_file(inputs: Sequence[Any], output_filename: str | os.PathLike[str]) -> None:
-    """Saves the `inputs` of a `compile` call for `ipu-estimator run`, in NumPy's `.npz` format.
-
-    The arrays are in argument order, with nests flattened. Arguments that are not data, such as
-    strings and variables, are part of the program and are left out.
-    """
-    if not isinstance(inputs, list | tuple):
-        raise TypeError(
-            f"`inputs` must be a list of the program's arguments, got {type(inputs).__name__}. "
-            "Write `[x]` for a single one."
-        )
-    _, arrays = Call.of(inputs, {})
-    named = dict(zip(positional(len(arrays)), arrays, strict=True))
-    write_atomically(Path(output_filename), _as_npz(named))
+from ipu_ops.export.files import write_atomically
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -48,21 +30,22 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes an `.npz` file, or under any other suffix a JSON object of nested lists."""
     if path.suffix == ".npz":
-        write_atomically(path, _as_npz(arrays))
+        write_npz(path, arrays)
         return
     lists = {name: _widened(array).tolist() for name, array in arrays.items()}
     text = json.dumps(lists, default=lambda number: [number.real, number.imag])
     write_atomically(path, f"{text}\n".encode())
 
 
-def _as_npz(arrays: Mapping[str, Any]) -> memoryview:
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes an `.npz` file, whatever the suffix."""
     # `np.savez` would take an array that is called "file" for its own argument.
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, _widened(array), allow_pickle=False)
-    return buffer.getbuffer()
+    write_atomically(path, buffer.getbuffer())
 
 
 def _widened(value: Any) -> np.ndarray:

@@ -1,0 +1,119 @@
+"""Imports point one way: downward in the table of docs/architecture.md."""
+
+import ast
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import ipu_ops
+from ipu_ops import runtime
+
+ROOT = Path(__file__).parents[1]
+PUBLIC_MODULES = ("errors", "layers", "losses", "nn", "optimizers", "profiling", "utils")
+
+# A program saves itself through `export`, which reads values as a program does.
+UPWARD = {
+    ("ipu_ops/export/portable.py", "ipu_ops.program.values.is_key"),
+    ("ipu_ops/export/runner.py", "ipu_ops.program.values.as_array"),
+}
+
+
+def names_imported(source, package):
+    """The full name of all that `source` imports, also in functions and for type checking."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = package[: len(package) - node.level + 1] if node.level else ()
+            module = ".".join(filter(None, (*parents, node.module)))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@cache
+def imports_of(package):
+    files = [path.relative_to(ROOT) for path in (ROOT / package).rglob("*.py")]
+    return {
+        (file.as_posix(), name)
+        for file in files
+        for name in names_imported((ROOT / file).read_bytes(), file.parent.parts)
+    }
+
+
+def reaching(target, *, package):
+    return {pair for pair in imports_of(package) if f"{pair[1]}.".startswith(f"{target}.")}
+
+
+def heights():
+    """How high each part of `ipu_ops` stands. Parts in one row may not import each other."""
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| `ipu_ops/(\w+/`[^|]*)\|", page, re.M)
+    table = [re.findall(r"(\w+)(?:/|\.py)`", cell) for cell in cells]
+    rows = [["__init__", "runtime"], ["utils"], *table, ["errors"]]
+    return {part: -index for index, row in enumerate(rows) for part in row}
+
+
+def is_for_front_ends(name):
+    match name.split(".")[1:]:
+        case [] | ["onnx", *_] | ["runtime"]:
+            return True
+        case [member]:
+            return member in ipu_ops.__all__
+        case ["runtime", member]:
+            return member in runtime.__all__
+        case [module, member] if module in PUBLIC_MODULES:
+            return member in getattr(ipu_ops, module).__all__
+    return False
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("import x.y as z", "x.y"),
+        ("def f():\n    from x.y import z", "x.y.z"),
+        ("from . import z", "a.b.z"),
+        ("from ..y import z", "a.y.z"),
+    ],
+)
+def test_every_form_of_import_is_seen(source, name):
+    assert list(names_imported(source, ("a", "b"))) == [name]
+
+
+def test_the_machine_does_not_know_its_front_ends():
+    assert reaching("ipu_estimator", package="ipu_ops") == set()
+
+
+def test_front_ends_use_only_public_names_the_runtime_and_onnx():
+    used = reaching("ipu_ops", package="ipu_estimator")
+    assert used
+    assert {(file, name) for file, name in used if not is_for_front_ends(name)} == set()
+
+
+def test_the_runtime_offers_only_what_a_front_end_uses():
+    imported = reaching("ipu_ops.runtime", package="ipu_estimator")
+    used = {name.rpartition(".")[2] for _, name in imported}
+    for path in (ROOT / "ipu_estimator").rglob("*.py"):
+        used.update(re.findall(r"runtime\.(\w+)", path.read_text(encoding="utf-8")))
+    assert set(runtime.__all__) - used == set()
+
+
+def test_the_table_places_every_part():
+    parts = {Path(file).with_suffix("").parts[1] for file, _ in imports_of("ipu_ops")}
+    assert parts | {"errors"} == heights().keys()
+
+
+def test_the_machines_parts_import_downward():
+    height, upward = heights(), set()
+    for file, name in reaching("ipu_ops", package="ipu_ops"):
+        importer = Path(file).with_suffix("").parts[1]
+        imported = f"{name}.".split(".")[1]
+        imported = imported if imported in height else "__init__"
+        if imported != importer and height[imported] >= height[importer]:
+            upward.add((file, name))
+    assert upward == UPWARD
+
+
+@pytest.mark.parametrize("package", ["ipu_ops", "ipu_estimator", "examples", "tests"])
+def test_nothing_imports_the_inside_of_jax(package):
+    assert reaching("jax._src", package=package) == set()
