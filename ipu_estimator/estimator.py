@@ -55,8 +55,10 @@ class IPUEstimator:
         params: A dict for `model_fn` and each `input_fn`.
         warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. It gives the
             weights for as long as `model_dir` has no checkpoint.
-        train_batch_size, eval_batch_size, predict_batch_size: A size for all replicas together.
-            In that mode, `params["batch_size"]` is one replica's share.
+        train_batch_size: A size for all replicas together. In training, `params["batch_size"]` is
+            then one replica's share.
+        eval_batch_size: The same, for `evaluate`.
+        predict_batch_size: The same, for `predict`.
     """
 
     _code_type = UserCode

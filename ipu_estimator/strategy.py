@@ -37,7 +37,8 @@ class IPUStrategy:
     Args:
         ipu_device: The configured device to run on, which decides the number of replicas.
         enable_dataset_iterators: Whether `iter(dataset)` in the scope makes an infeed.
-        cpu_device, enable_keras_extensions: Have no effect.
+        cpu_device: Has no effect.
+        enable_keras_extensions: Has no effect.
     """
 
     def __init__(

@@ -166,7 +166,7 @@ class BestCheckpointHook(MonitorHook):
     `latest_checkpoint` of that directory gives the best. Of equal scores the earlier wins.
 
     Args:
-        monitor, mode, eval_name: As for `EarlyStoppingHook`.
+        monitor: As for `EarlyStoppingHook`, and so are `mode` and `eval_name`.
         keep: How many stay.
         directory: Relative to `model_dir`, unless it is absolute.
     """

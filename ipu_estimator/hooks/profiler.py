@@ -19,9 +19,11 @@ class ProfilerHook(SessionRunHook):
     TensorBoard's profile plugin, with a `perfetto_trace.json.gz` for Perfetto.
 
     Args:
-        save_steps, save_secs: Trace the first loop, and then one after each such interval.
+        save_steps: Trace the first loop, and then one after each such interval.
+        save_secs: The same, in seconds.
         output_dir: For the traces. The default is the `model_dir`, where the report always goes.
-        show_dataflow, show_memory: Have no effect.
+        show_dataflow: Has no effect.
+        show_memory: Has no effect.
         profile_batch: A step, or a first and a last one, counted from 1 in each call. 0 is none.
     """
 

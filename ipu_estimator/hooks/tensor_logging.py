@@ -99,7 +99,8 @@ class IPULoggingTensorHook(_LoggingHook):
         every_n_iter: Counts loops, not steps.
         logging_mode: `LAST` shows the newest value, and `ALL` stacks all since the last line. With
             several replicas there is also a replica axis.
-        feed_name, replication_factor: Have no effect.
+        feed_name: Has no effect.
+        replication_factor: Has no effect.
     """
 
     LoggingMode = IPUOutfeedMode

@@ -101,8 +101,8 @@ class Flax(Layer):
         """Returns the current weights as a Linen variables dict, or as a new NNX module.
 
         Args:
-            *args, **kwargs: An example call, which only a Linen module that this object has never
-                run needs.
+            *args: With `**kwargs`, an example call, which only a Linen module that this object has
+                never run needs.
             source: An estimator, whose newest checkpoint is read. The default is this layer's own
                 variables.
         """

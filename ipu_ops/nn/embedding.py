@@ -29,7 +29,8 @@ def embedding_lookup(
     Args:
         params: The table, shaped `[rows, ...]`, of floats or int32.
         ids: Integers of any shape.
-        serialization_factor, indices_are_sorted: Have no effect.
+        serialization_factor: Has no effect.
+        indices_are_sorted: Has no effect.
     """
     table, ids = jnp.asarray(as_array(params)), as_array(ids)
     checks.count("serialization_factor", serialization_factor)

@@ -44,11 +44,13 @@ def group_norm(
     Args:
         inputs: Has the batch on axis 0. Statistics span all the other axes.
         groups: Must divide the number of channels.
-        center, scale: Whether there is a `beta`, and a `gamma`.
+        center: Whether there is a `beta`.
+        scale: Whether there is a `gamma`.
         epsilon: Is added to the variance.
         param_initializers: By the keys `"beta"` and `"gamma"`. They default to 0 and 1.
         reuse: As for `variable_scope`. `True` needs a `scope`.
-        variables_collections, training: Have no effect.
+        variables_collections: Has no effect.
+        training: Has no effect.
         scope: Prefixes the variables. By default each call in a program has its own, `GroupNorm`,
             `GroupNorm_1` and so on, and finds it again in the next trace.
         strided_channel_grouping: Channel c is in group `c % groups`. With `False` a group is a run

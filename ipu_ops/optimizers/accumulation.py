@@ -76,7 +76,8 @@ class GradientAccumulationOptimizerV2(Wrapper):
     across replicas.
 
     Args:
-        offload_weight_update_variables, replicated_optimizer_state_sharding: Have no effect.
+        offload_weight_update_variables: Has no effect.
+        replicated_optimizer_state_sharding: Has no effect.
         dtype: That of the buffers and of the gradients passed on, or a function from a variable to
             it. By default, each variable's own.
         reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.

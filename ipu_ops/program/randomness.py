@@ -49,7 +49,8 @@ def reset_ipu_seed(
     """Restarts the current store's random stream, and seeds the variables that are made from now.
 
     Args:
-        device, cpu_device: Have no effect, since a store has one stream.
+        device: Has no effect, since a store has one stream.
+        cpu_device: Has no effect.
         experimental_identical_replicas: Give all replicas the same random numbers.
     """
     parse_device(device)

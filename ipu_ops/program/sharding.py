@@ -57,7 +57,8 @@ def automatic_sharding(
     activations that the backward pass needs. If there are too few places to cut, shards stay empty.
 
     Args:
-        input_ts, loss_ts: A device value each, or a nest of them.
+        input_ts: Where the model starts: a device value, or a nest of them.
+        loss_ts: Where it ends, in the same form.
         edge_filter: Gets the names of two operations, and returns true to keep the value that goes
             from the first to the second on one shard. A name is `<named scopes>/<primitive>`.
         frozen_inference: Count only the weights, since there is no backward pass.

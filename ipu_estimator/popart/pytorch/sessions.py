@@ -84,7 +84,8 @@ class InferenceSession(_TakesTensors, session.InferenceSession):
     anchored. Weights are named as in the module's `state_dict`.
 
     Args:
-        inputs, targets: One sample tensor or several, of `batch_size * batches_per_step` rows.
+        inputs: One sample tensor or several, of `batch_size * batches_per_step` rows.
+        targets: Samples of the same kind.
         losses: One or several, each for the output and the target in its position. `nn.NLLLoss`
             means `popart.NllLoss`, which takes probabilities and sums. A tensor means that the
             output is itself the loss. Any other loss is computed as in PyTorch.

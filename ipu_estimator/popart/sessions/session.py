@@ -285,7 +285,8 @@ class InferenceSession(Session):
 
     Args:
         fnModel: A serialised model, or the path of one.
-        patterns, name: Have no effect.
+        patterns: Has no effect.
+        name: Has no effect.
         loss: Loss objects, whose outputs can be anchored.
     """
 
