@@ -30,3 +30,10 @@ def test_links_lead_somewhere(page):
 def test_ci_runs_the_readme_test_command():
     (command,) = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(), re.M)
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_files_exist(page):
+    paths = re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text())
+    folders = [ROOT, ROOT / "ipu_ops", ROOT / "ipu_estimator", ROOT / "ipu_estimator" / "popart"]
+    assert [path for path in paths if not any((f / path).exists() for f in folders)] == []
