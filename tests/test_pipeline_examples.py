@@ -3,6 +3,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import numpy as np
 import pytest
 from estimator_support import scalars
@@ -46,3 +47,12 @@ def test_the_transformer_wants_whole_windows(run, capsys):
     with pytest.raises(SystemExit):
         run("pipelined_transformer.py", "--steps", 6)
     assert "multiple of 4, got 6" in capsys.readouterr().err
+
+
+def test_bert_learns_hidden_words_through_its_tied_embedding(tmp_path):
+    bert = runpy.run_path(str(EXAMPLES / "pipelined_bert.py"))["main"].__globals__
+    # Attention is slow to compile. A mean over the sentence shows its topic as well.
+    bert["Block"] = lambda: nn.Sequential([lambda x: x + x.mean(1, keepdims=True)])
+    estimator = bert["make_estimator"](tmp_path, "words")
+    estimator.train(lambda: bert["word_task"](1024, seed=0).repeat(), steps=200)
+    assert scalars(tmp_path / "words", "loss")[-1][1] < np.log(bert["WORDS"]) - 0.7
