@@ -118,6 +118,8 @@ def main() -> None:
             train, test = load_digits()
     except (OSError, EOFError, ValueError) as error:
         parser.error(str(error))
+    except ModuleNotFoundError:
+        parser.error("The digits need `pip install scikit-learn`. Or give --data-dir.")
     steps = args.steps
     if steps is None:  # Six passes over the data, and more if it is small.
         steps = max(2000, round(6 * len(train.labels) / (REPLICAS * BATCH_SIZE), -2))

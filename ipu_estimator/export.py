@@ -124,7 +124,7 @@ def _predict(code: UserCode, element: Any) -> Any:
     if spec.mode != ModeKeys.PREDICT:
         raise ValueError(f"`model_fn` was called for prediction but returned {spec.mode!r}.")
     if isinstance(spec, StepSpec):
-        if isinstance(element, tuple) and element[1] is not None:
+        if isinstance(element, tuple) and len(element) == 2 and element[1] is not None:
             raise ValueError(
                 "`serving_input_receiver_fn` returned (features, labels). Return the features "
                 "alone, or (features, None) if they are a tuple themselves."

@@ -81,7 +81,6 @@ ONE = np.ones(1)
         (lambda: ONE, "must return a Dataset.*ndarray"),
         (lambda: (ONE, ONE), "must return a Dataset.*tuple"),
         (lambda: {"x": ONE}, "must return a Dataset.*dict"),
-        (lambda: [(ONE,)], "tuple of 1"),
         (lambda: [(ONE, ONE, ONE)], "tuple of 3"),
         (lambda: [(ONE, ONE)], "no `labels` argument"),
         (lambda: [ONE, np.ones((1, 2))], r"static shapes.*float32\[1, 2\]"),

@@ -226,3 +226,8 @@ def test_weights_are_sent_again_only_when_they_have_changed(tmp_path, monkeypatc
     assert list(model.predict(numbers(1))) == [3]
     other.train(numbers(4))
     assert list(model.predict(numbers(1))) == [9]
+
+
+def test_features_alone_may_come_in_a_list_as_from_pytorch(tmp_path):
+    batches = [[np.float32([1, 2])], [np.float32([3])]]
+    assert list(estimator(summing, tmp_path).predict(lambda: batches)) == [1, 2, 3]

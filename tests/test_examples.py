@@ -66,3 +66,18 @@ def test_classifier_names_a_bad_file(run, tmp_path, capsys, contents, message):
     with pytest.raises(SystemExit):
         run("train_classifier.py", "--data-dir", tmp_path)
     assert message in capsys.readouterr().err
+
+
+def test_classifier_says_how_to_get_the_digits(run, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    with pytest.raises(SystemExit):
+        run("train_classifier.py")
+    assert "pip install scikit-learn" in capsys.readouterr().err
+
+
+def test_nnx_learns_from_grain(run, monkeypatch, tmp_path):
+    pytest.importorskip("grain")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    output = run("nnx_with_grain.py")
+    assert float(re.search(r"step 200: accuracy (.*)", output)[1]) > 0.9
+    assert output.endswith("[1 0]\n")

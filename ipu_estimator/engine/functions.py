@@ -65,6 +65,8 @@ class UserCode:
     def make_spec(self, element: Any, mode: str) -> Spec:
         """Calls `model_fn` on one element of the data."""
         wanted = self._model_arguments()
+        if isinstance(element, tuple) and len(element) == 1:  # As PyTorch gives features alone.
+            element = (*element, None)
         if isinstance(element, tuple) and len(element) != 2:
             raise ValueError(
                 f"An element of the data must be (features, labels), or features alone, but it is "

@@ -215,9 +215,10 @@ class TrainingSession(Session):
         main = self.model.main
         if self._dropped:
             warnings.warn(
-                f"{self._dropped} examples were not trained on. A step needs a full batch for each "
-                f"of {main.replicas} replicas, and an update needs {main.window} steps. Call "
-                "`repeat` before `batch` to use every example.",
+                f"{self._dropped} examples were not trained on, since an update needs "
+                f"{main.replicas * main.window} full batches ({main.window} for each replica). To "
+                "use every example, repeat the data before batching it, as in "
+                "`dataset.repeat().batch(size)`.",
                 stacklevel=5,
             )
         elif self.step == self.first_step and not self.stop_requested:

@@ -15,7 +15,8 @@ try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise ImportError(
-        "--plot needs the `plot` extra. From a clone, install it with `pip install '.[plot]'`."
+        "--plot needs the `plot` extra. Run `pip install matplotlib`, or from a clone "
+        "`pip install '.[plot]'`."
     ) from error
 
 _MAX_PANELS = 48
