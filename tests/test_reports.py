@@ -221,3 +221,10 @@ def test_a_report_file_has_a_version(tmp_path):
     write_report(path, report | {"format_version": 2})
     with pytest.raises(errors.InvalidArgumentError, match="Upgrade"):
         read_report(path)
+
+
+def test_format_1_still_opens():
+    """The fixture is a real report, with its long lists cut short."""
+    report = read_report(Path(__file__).parent / "fixtures" / "report_format_1.json")
+    assert "pipeline_stage_2 on IPU 3" in as_text(report)
+    assert "pipeline_stage_2" in runtime.as_html({"train.json": report})
