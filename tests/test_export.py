@@ -338,5 +338,6 @@ def test_the_receiver_may_leave_the_batch_open_but_not_add_labels(tmp_path):
     model.train(batches(ROWS, 2), steps=1)
     with pytest.raises(ValueError, match="features alone"):
         model.export_saved_model(tmp_path / "out", lambda: (ROWS, ROWS))
-    model.export_saved_model(tmp_path / "out", lambda: jax.ShapeDtypeStruct((None, 4), "f4"))
+    batch = None if jax.__version_info__ < (0, 11) else 1  # Later, JAX itself refuses `None`.
+    model.export_saved_model(tmp_path / "out", lambda: jax.ShapeDtypeStruct((batch, 4), "f4"))
     assert_matches_predict(load_exported(tmp_path / "out"), model, ROWS)

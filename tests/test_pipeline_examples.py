@@ -39,7 +39,7 @@ def test_the_transformer_beats_the_unigram_entropy(run):
     output = run("pipelined_transformer.py", "--steps", 360, "--sample", 5, **smaller)
     entropy, loss = map(float, re.findall(r"(\S+) nats per character", output))
     assert 3 < entropy < 3.4
-    assert 1.5 < loss < entropy - 0.2
+    assert 1.5 < loss < entropy - 0.1  # The text, and so the gap, depends on Python's version.
     assert re.search(r"^sample: Return the name of the file\. If [ -~]{5}$", output, re.M)
 
 
