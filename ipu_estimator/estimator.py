@@ -184,8 +184,7 @@ class IPUEstimator:
             session.restored = checkpoint
             if hosts.is_chief():
                 rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
-            scheduled = checkpoint.extras.get("scheduled_step") if checkpoint else None
-            session.train(steps, listeners, may_restart=bool(resume), scheduled_step=scheduled)
+            session.train(steps, listeners, may_restart=bool(resume))
 
     def evaluate(
         self,

@@ -41,19 +41,11 @@ class TrainingSession(Session):
     _dropped = 0
     _non_finite_at_start: dict[str, int] | None = None
 
-    def train(
-        self,
-        steps: int | None,
-        listeners: Sequence[Any],
-        *,
-        may_restart: bool,
-        scheduled_step: int | None,
-    ) -> None:
+    def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
         """Runs `steps` steps, or to the end of the data.
 
         Args:
             may_restart: Start the data over if an earlier call has used it up.
-            scheduled_step: From an interrupted call, whose rhythm of checkpoints goes on.
         """
         window = self.model.main.window
         if steps is not None and steps % window:
@@ -62,7 +54,8 @@ class TrainingSession(Session):
                 f"multiple of {window}."
             )
         self.last_step = None if steps is None else self.step + steps
-        self.scheduled_step = self.step if scheduled_step is None else scheduled_step
+        extras = self.restored.extras if self.restored else {}
+        self.scheduled_step = extras.get("scheduled_step", self.step)
         self._signals = HeldSignals(self._stop_waiting)
         if may_restart and self.data.reader.position and self._next_loop() is None:
             self.data.open()

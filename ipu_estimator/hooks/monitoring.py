@@ -214,7 +214,7 @@ class BestCheckpointHook(MonitorHook):
             if kept:
                 dropped = [_name(step) for step in costs if step not in kept]
                 rank_checkpoints(self._target, [*map(_name, kept)], dropped)
-        hosts.highest(0)  # The others wait here until the copies can be read.
+        hosts.meet()  # The others wait here until the copies can be read.
         return False
 
     def _secure(self, step: int) -> bool:

@@ -179,7 +179,7 @@ class CheckpointSaverHook(_TrainingHook):
     def _await_write(self) -> None:
         """Returns once every process can read the checkpoint."""
         self._finish_write()
-        hosts.highest(0)
+        hosts.meet()
 
     def _finish_write(self) -> None:
         """Raises the error of the background write, if it fails."""

@@ -94,6 +94,10 @@ def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
     return list(dict.fromkeys(used))
 
 
+def nbytes(atoms: Sequence[Atom]) -> int:
+    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
+
+
 def is_jaxpr(value: object) -> bool:
     return isinstance(value, Body | core.Jaxpr | core.ClosedJaxpr)
 

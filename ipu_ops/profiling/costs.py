@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from ipu_ops.lowering.bodies import Atom
+from ipu_ops.lowering.bodies import Atom, nbytes
 from ipu_ops.profiling.machine import Chip
 
 # Primitives that only move data. Whatever is in no table takes one operation for each result.
@@ -41,10 +41,6 @@ def work_of(eqn: JaxprEqn, replicas: int) -> Work:
         read = written = nbytes(inputs[1:])
     is_half = bool(inputs) and inputs[0].aval.dtype.itemsize == 2
     return Work(_flops(eqn), read + written, _sent(eqn, replicas), is_half)
-
-
-def nbytes(atoms: Sequence[Atom]) -> int:
-    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
 
 
 def _flops(eqn: Any) -> int:

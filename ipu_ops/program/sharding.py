@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from ipu_ops.lowering.bodies import Atom, Body, variables
+from ipu_ops.lowering.bodies import Atom, Body, nbytes, variables
 from ipu_ops.lowering.primitives import read_p
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.autodiff import probe
@@ -96,13 +96,13 @@ def _costs(
     for eqn in forward:
         weights = sum(uncharged.pop(var, 0) for var in variables(eqn.invars))
         if downstream.isdisjoint(variables(eqn.invars)):
-            weights += _nbytes(eqn.outvars) if eqn.primitive is read_p else 0
+            weights += nbytes(eqn.outvars) if eqn.primitive is read_p else 0
             uncharged |= dict.fromkeys(eqn.outvars[:1], weights)
             continue
         downstream.update(eqn.outvars)
         if not is_limited or Tag.AUTOSHARD.of(eqn) is not None:
             chain.append(eqn)
-            costs.append(weights + activations * _nbytes(eqn.outvars))
+            costs.append(weights + activations * nbytes(eqn.outvars))
     return chain, costs
 
 
@@ -159,10 +159,6 @@ def balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> l
 
 def _is_inexact(atom: Atom) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
-
-
-def _nbytes(atoms: Sequence[Atom]) -> int:
-    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
 
 
 def _name(eqn: JaxprEqn) -> str:
