@@ -37,9 +37,8 @@ from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
-from ipu_ops.runtime import Part, Stopwatch, StoreState, hosts, timed
+from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, hosts, timed
 
-PathLike = str | os.PathLike[str]
 S = TypeVar("S", bound=Session)
 
 

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ipu_ops.runtime import hosts
+from ipu_ops.runtime import PathLike, hosts
 
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
@@ -112,14 +112,14 @@ class EventWriter:
 _writers: dict[Path, EventWriter] = {}
 
 
-def event_writer(directory: str | os.PathLike[str]) -> EventWriter:
+def event_writer(directory: PathLike) -> EventWriter:
     """Creates `directory` and gives this process's one writer for it, however it is spelt."""
     path = Path(directory).resolve()
     path.mkdir(parents=True, exist_ok=True)
     return _writers.setdefault(path, EventWriter(path))
 
 
-def summary_iterator(path: str | os.PathLike[str]) -> Iterator[Any]:
+def summary_iterator(path: PathLike) -> Iterator[Any]:
     """Yields the `Event` protocol buffers in an event file.
 
     Each has a `step` and a list `summary.value`, whose items have a `tag` and a `simple_value`,

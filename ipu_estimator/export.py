@@ -22,9 +22,7 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
-from ipu_ops.runtime import Interface, Portable, StoreState
-
-PathLike = str | os.PathLike[str]
+from ipu_ops.runtime import Interface, PathLike, Portable, StoreState
 
 
 def export_model(

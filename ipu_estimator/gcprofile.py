@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ipu_ops import runtime, utils
+from ipu_ops.runtime import PathLike
 
 __all__ = ["save_popart_report", "save_tf_report"]
 
 
-def save_tf_report(events: Iterable[Any], log_dir: str | os.PathLike[str] | None = None) -> None:
+def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> None:
     """Saves each JSON report of an event trace as `<number>_<module>.<compile or execute>.json`.
 
     Args:
@@ -41,7 +42,7 @@ def save_tf_report(events: Iterable[Any], log_dir: str | os.PathLike[str] | None
 
 
 def save_popart_report(
-    session: Any, log_dir: str | os.PathLike[str] | None = None, exception: Any = None
+    session: Any, log_dir: PathLike | None = None, exception: Any = None
 ) -> dict[str, bytes | None] | None:
     """Saves the reports of a prepared session, or of an `OutOfMemoryException`.
 
@@ -72,6 +73,6 @@ def save_popart_report(
     return {"graph": graph, "execution": execution}
 
 
-def _save(directory: str | os.PathLike[str], files: dict[str, Any]) -> None:
+def _save(directory: PathLike, files: dict[str, Any]) -> None:
     for name, contents in files.items():
         runtime.write_report(Path(directory, name), contents)

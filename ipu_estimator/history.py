@@ -2,15 +2,15 @@
 
 import json
 import math
-import os
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ipu_estimator.checkpoints import files
+from ipu_estimator.checkpoints import locks
 from ipu_ops import errors
+from ipu_ops.runtime import PathLike, replace_file
 
 _FORMAT_VERSION = 1
 _FILE = "history.json"
@@ -29,7 +29,7 @@ def eval_directory(model_dir: str, name: str | None) -> Path:
 class History:
     """The file of scores in one evaluation's directory."""
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(self, directory: PathLike) -> None:
         self._path = Path(directory, _FILE)
 
     def read(self) -> Scores:
@@ -63,12 +63,12 @@ class History:
             if name != "global_step" and isinstance(value, np.integer | np.floating | np.bool_)
         }
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with files.writing_alone(self._path.parent):
+        with locks.writing_alone(self._path.parent):
             scores = self.read()
             self._write(scores | {step: metrics | scores.get(step, {})})
 
     def forget_after(self, last_step: int) -> None:
-        with files.writing_alone(self._path.parent):
+        with locks.writing_alone(self._path.parent):
             scores = self.read()
             if any(step > last_step for step in scores):
                 self._write({step: scores[step] for step in scores if step <= last_step})
@@ -79,7 +79,7 @@ class History:
             for step in sorted(scores)
         }
         document = {"format_version": _FORMAT_VERSION, "steps": steps}
-        files.replace_text(self._path, json.dumps(document, indent=1))
+        replace_file(self._path, json.dumps(document, indent=1) + "\n")
 
 
 def rewind_histories(model_dir: str, restored_step: int | None) -> None:

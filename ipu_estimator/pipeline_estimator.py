@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ipu_estimator.engine.functions import CONTEXT, UserCode, arguments_of
-from ipu_estimator.estimator import IPUEstimator, PathLike
+from ipu_estimator.estimator import IPUEstimator
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import Spec
 from ipu_estimator.warm_start import WarmStartSettings
+from ipu_ops.runtime import PathLike
 
 
 class _PipelineCode(UserCode):

@@ -11,7 +11,7 @@ from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors, runtime
-from ipu_ops.runtime import Stored, StoreState, hosts
+from ipu_ops.runtime import PathLike, Stored, StoreState, hosts
 
 
 class Saver:
@@ -43,7 +43,7 @@ class Saver:
         self._variables = None if var_list is None else _by_name(var_list)
         self._max_to_keep = max_to_keep
 
-    def save(self, session: Any, path: str | os.PathLike[str], global_step: Any = None) -> str:
+    def save(self, session: Any, path: PathLike, global_step: Any = None) -> str:
         """Writes the checkpoint `"<path>-<step>"`, or `"<path>"` with no step, and gives that.
 
         Args:
@@ -71,7 +71,7 @@ class Saver:
             )
         return hosts.from_chief(prefix)  # The others wait here until it can be read.
 
-    def restore(self, session: Any, prefix: str | os.PathLike[str]) -> None:
+    def restore(self, session: Any, prefix: PathLike) -> None:
         """Gives every variable its saved value, or else raises and changes none.
 
         With no `var_list`, a saved value whose variable is yet to be made waits for it.

@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
 from ipu_estimator.engine.saving import to_weights
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
-from ipu_ops.runtime import Stored, StoreState
+from ipu_ops.runtime import PathLike, Stored, StoreState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class WarmStartSettings:
         var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
     """
 
-    ckpt_to_initialize_from: str | os.PathLike[str]
+    ckpt_to_initialize_from: PathLike
     vars_to_warm_start: str | Sequence[str] = ".*"
     var_name_to_vocab_info: Mapping[str, Any] | None = None
     var_name_to_prev_var_name: Mapping[str, str] | None = None
@@ -56,7 +56,7 @@ class WarmStartSettings:
 class WarmStart:
     """Applies `warm_start_from`. It reads nothing until asked, as a resumed run needs no source."""
 
-    def __init__(self, source: WarmStartSettings | str | os.PathLike[str]) -> None:
+    def __init__(self, source: WarmStartSettings | PathLike) -> None:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
         self._source = os.fspath(settings.ckpt_to_initialize_from)
         self._patterns = _patterns(settings.vars_to_warm_start)

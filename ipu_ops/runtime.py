@@ -18,6 +18,7 @@ from ipu_ops.feeds.outfeed import enqueue
 from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
 from ipu_ops.feeds.shuffling import Key as PassKey
 from ipu_ops.feeds.states import StateError
+from ipu_ops.files import PathLike, opened, replace_file, replacing, sync
 from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.nn.cross_entropy import as_float
@@ -57,6 +58,7 @@ __all__ = [
     "Op",
     "Part",
     "PassKey",
+    "PathLike",
     "PipelineOptions",
     "Portable",
     "Prefetcher",
@@ -104,16 +106,20 @@ __all__ = [
     "name_of",
     "named_leaves",
     "naming",
+    "opened",
     "overflow_message",
     "parse_device",
     "positional",
     "read_arrays",
     "read_report",
+    "replace_file",
+    "replacing",
     "require_frame",
     "restore_variable",
     "run_loop",
     "started_infeed",
     "summarize",
+    "sync",
     "timed",
     "trace_loop",
     "weighted_sum",

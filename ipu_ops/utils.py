@@ -44,6 +44,7 @@ from ipu_ops.devices.functions import (
 from ipu_ops.export.arrays import write_npz
 from ipu_ops.export.files import positional
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
+from ipu_ops.files import PathLike
 from ipu_ops.profiling.events import (
     extract_all_events,
     extract_all_strings_from_event_trace,
@@ -139,7 +140,7 @@ def global_variables_initializer() -> None:
     """Does nothing, and exists for ported programs: a variable is initialized when it is made."""
 
 
-def export_inputs_to_file(inputs: Sequence[Any], output_filename: str | os.PathLike[str]) -> None:
+def export_inputs_to_file(inputs: Sequence[Any], output_filename: PathLike) -> None:
     """Saves the `inputs` of a `compile` call for `ipu-estimator run`, in NumPy's `.npz` format.
 
     The arrays are in argument order, with nests flattened. Arguments that are not data, such as

@@ -50,7 +50,7 @@ def heights():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     cells = re.findall(r"^\| `ipu_ops/(\w+/`[^|]*)\|", page, re.M)
     table = [re.findall(r"(\w+)(?:/|\.py)`", cell) for cell in cells]
-    rows = [["__init__", "runtime"], ["utils"], *table, ["errors"]]
+    rows = [["__init__", "runtime"], ["utils"], *table, ["errors", "files"]]
     return {part: -index for index, row in enumerate(rows) for part in row}
 
 

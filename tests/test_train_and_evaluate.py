@@ -19,8 +19,9 @@ from ipu_estimator import (
     metrics,
     train_and_evaluate,
 )
-from ipu_estimator.checkpoints import files, read_checkpoint
+from ipu_estimator.checkpoints import read_checkpoint
 from ipu_estimator.history import History
+from ipu_ops import files
 
 # The evaluation's loss after each pair of steps. With a patience of 2, it stops at step 10.
 CURVE = [9, 5, 3, 1, math.nan, 2, 0, 0, 0]

@@ -17,7 +17,7 @@ from ipu_estimator.checkpoints.directory import (
     write_checkpoint,
     write_in_background,
 )
-from ipu_estimator.checkpoints.files import training_alone
+from ipu_estimator.checkpoints.locks import training_alone
 from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 
 __all__ = [

@@ -11,8 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import files
-from ipu_estimator.checkpoints.files import PathLike
+from ipu_estimator.checkpoints import locks
 from ipu_estimator.checkpoints.storage import (
     Checkpoint,
     DamagedCheckpointError,
@@ -22,7 +21,7 @@ from ipu_estimator.checkpoints.storage import (
     read_checkpoint,
 )
 from ipu_ops import errors
-from ipu_ops.runtime import hosts
+from ipu_ops.runtime import PathLike, hosts, replace_file
 
 _ESTIMATOR_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
 
@@ -53,7 +52,7 @@ def write_checkpoint(
     prefix = Path(directory, name or f"model.ckpt-{checkpoint.step}")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with files.writing_alone(prefix.parent):
+        with locks.writing_alone(prefix.parent):
             encoded.store(prefix)
             _list_and_rotate(prefix, keep_max, keep_every_n_hours)
             delete_data(prefix, keep=encoded.data_id)
@@ -72,11 +71,11 @@ def write_checkpoint(
 
 def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: Any) -> Future[str]:
     """Starts `write_checkpoint` on a thread. Readers in this process wait for it."""
-    files.await_write(directory)
+    locks.await_write(directory)
     thread = ThreadPoolExecutor(1, thread_name_prefix="ipu-checkpoint")
     write = thread.submit(write_checkpoint, Path(directory).absolute(), checkpoint, **options)
     thread.shutdown(wait=False)
-    files.announce_write(directory, write)
+    locks.announce_write(directory, write)
     return write
 
 
@@ -126,7 +125,7 @@ def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint)
 
 def _newest_first(directory: PathLike) -> Iterator[str]:
     """The listed prefixes, and then any others, in case the list itself is damaged."""
-    files.await_write(directory)
+    locks.await_write(directory)
     folder = Path(directory)
     listing = _read_listing(folder)
     listed = listing["model_checkpoint_path"] + listing["all_model_checkpoint_paths"][::-1]
@@ -188,4 +187,4 @@ def _write_listing(directory: Path, written: dict[str, float], last_preserved: f
         *(f"all_model_checkpoint_timestamps: {seconds:.3f}" for seconds in written.values()),
         f"last_preserved_timestamp: {last_preserved:.3f}",
     ]
-    files.replace_text(directory / "checkpoint", "\n".join(lines))
+    replace_file(directory / "checkpoint", "\n".join(lines) + "\n")

@@ -4,15 +4,16 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ipu_estimator.checkpoints import files
+from ipu_estimator.checkpoints import locks
 from ipu_estimator.checkpoints.storage import Encoded, delete_data, index_path, read_checkpoint
+from ipu_ops.runtime import replace_file
 
 
 def copy_checkpoint(prefix: Path, directory: Path) -> None:
     """Stores a verified copy under the same name, without listing it."""
     encoded, copy = Encoded(read_checkpoint(prefix)), directory / prefix.name
     directory.mkdir(parents=True, exist_ok=True)
-    with files.writing_alone(directory):
+    with locks.writing_alone(directory):
         encoded.store(copy)
         delete_data(copy, keep=encoded.data_id)
 
@@ -23,8 +24,8 @@ def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str
         f"model_checkpoint_path: {json.dumps(kept[0])}",
         *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in reversed(kept)),
     ]
-    with files.writing_alone(directory):
-        files.replace_text(directory / "checkpoint", "\n".join(lines))
+    with locks.writing_alone(directory):
+        replace_file(directory / "checkpoint", "\n".join(lines) + "\n")
         for name in dropped:
             index_path(directory / name).unlink(missing_ok=True)
             delete_data(directory / name)

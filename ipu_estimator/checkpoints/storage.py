@@ -21,8 +21,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.checkpoints.files import PathLike, await_write, replace_text, sync
+from ipu_estimator.checkpoints.locks import await_write
 from ipu_ops import errors
+from ipu_ops.runtime import PathLike, replace_file, sync
 
 _FORMAT_VERSION = 1
 _BLOCK_BYTES = 64 << 20
@@ -71,7 +72,7 @@ class Encoded:
         except BaseException:
             shutil.rmtree(data, ignore_errors=True)
             raise
-        replace_text(index_path(prefix), self._text)
+        replace_file(index_path(prefix), self._text + "\n")
 
 
 def read_checkpoint(prefix: PathLike) -> Checkpoint:

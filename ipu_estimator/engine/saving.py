@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.runtime import Part, Stored, StoreState, timed
+from ipu_ops.runtime import Part, PathLike, Stored, StoreState, timed
 
 
 def to_checkpoint(state: StoreState, *, step: int, extras: dict[str, Any]) -> Checkpoint:
@@ -40,7 +40,7 @@ class CheckpointCache:
     def __init__(self) -> None:
         self._read = functools.lru_cache(maxsize=1)(self._read_stamped)
 
-    def read(self, prefix: str | os.PathLike[str]) -> Checkpoint:
+    def read(self, prefix: PathLike) -> Checkpoint:
         return self._read(os.fspath(prefix), checkpoint_stamp(prefix))
 
     @staticmethod

@@ -7,14 +7,13 @@ from the whole of it, what should be the case, so a restart at any moment change
 import logging
 import math
 import operator
-import os
 import re
 import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints.files import await_write
+from ipu_estimator.checkpoints.locks import await_write
 from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
 from ipu_estimator.history import History, Scores, eval_directory
@@ -24,7 +23,7 @@ from ipu_estimator.hooks.base import (
     SessionRunValues,
     running_session,
 )
-from ipu_ops.runtime import hosts
+from ipu_ops.runtime import PathLike, hosts
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -177,7 +176,7 @@ class BestCheckpointHook(MonitorHook):
         mode: str = "auto",
         keep: int = 1,
         *,
-        directory: str | os.PathLike[str] = "best",
+        directory: PathLike = "best",
         eval_name: str | None = None,
     ) -> None:
         super().__init__(monitor, mode, eval_name)

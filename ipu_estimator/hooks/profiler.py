@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_ops.runtime import hosts
+from ipu_ops.runtime import PathLike, hosts
 
 
 class ProfilerHook(SessionRunHook):
@@ -31,7 +31,7 @@ class ProfilerHook(SessionRunHook):
         self,
         save_steps: int | None = None,
         save_secs: float | None = None,
-        output_dir: str | os.PathLike[str] | None = None,
+        output_dir: PathLike | None = None,
         show_dataflow: bool = True,
         show_memory: bool = False,
         *,

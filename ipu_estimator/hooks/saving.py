@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,9 +16,7 @@ from ipu_estimator.hooks.base import (
     Timer,
     checked_hooks,
 )
-from ipu_ops.runtime import Part, hosts, timed
-
-PathLike = str | os.PathLike[str]
+from ipu_ops.runtime import Part, PathLike, hosts, timed
 
 _logger = logging.getLogger("ipu_estimator")
 

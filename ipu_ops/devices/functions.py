@@ -4,13 +4,13 @@ Every function that takes `opts` changes it in place and returns it. Dictionarie
 added to those already set.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipu_ops.devices import checks
 from ipu_ops.devices.config import IPUConfig, check_reports, lookup, update
 from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
+from ipu_ops.files import PathLike
 
 Strings = Mapping[str, str] | None
 
@@ -24,7 +24,7 @@ def create_ipu_config(
     enable_poplar_serialized_graph: bool = False,
     report_every_nth_execution: int = 0,
     max_report_size: int = 0x10000000,
-    report_directory: str | os.PathLike[str] = "",
+    report_directory: PathLike = "",
     *,
     scheduler_selection: str = "",
     always_rearrange_copies_on_the_host: bool = False,
@@ -89,9 +89,7 @@ def set_recomputation_options(opts: IPUConfig, allow_recompute: bool = True) -> 
     return _set(opts, "", allow_recompute=allow_recompute)
 
 
-def set_serialization_options(
-    opts: IPUConfig, output_folder: str | os.PathLike[str] = ""
-) -> IPUConfig:
+def set_serialization_options(opts: IPUConfig, output_folder: PathLike = "") -> IPUConfig:
     """Sets `serialization_output_folder`, where each program is saved when it first runs."""
     return _set(opts, "", serialization_output_folder=output_folder)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.export.files import write_atomically
+from ipu_ops.files import replace_file
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -34,7 +34,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         return
     lists = {name: _widened(array).tolist() for name, array in arrays.items()}
     text = json.dumps(lists, default=lambda number: [number.real, number.imag])
-    write_atomically(path, f"{text}\n".encode())
+    replace_file(path, f"{text}\n")
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, _widened(array), allow_pickle=False)
-    write_atomically(path, buffer.getbuffer())
+    replace_file(path, buffer.getbuffer())
 
 
 def _widened(value: Any) -> np.ndarray:

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import io
 import json
-import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.portable import Portable
+from ipu_ops.files import replace_file
 
 FORMAT = 1
 
@@ -67,8 +67,8 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
     }
     text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
-    write_atomically(stem.with_suffix(".ipu_bin"), buffer.getbuffer())
-    write_atomically(stem.with_suffix(".json"), f"{text}\n".encode())
+    replace_file(stem.with_suffix(".ipu_bin"), buffer.getbuffer())
+    replace_file(stem.with_suffix(".json"), f"{text}\n")
 
 
 def read_export(path: Path) -> tuple[Portable, Interface, bool]:
@@ -87,16 +87,6 @@ def read_export(path: Path) -> tuple[Portable, Interface, bool]:
     inputs, outputs = ([x["name"] for x in description[side]] for side in ("inputs", "outputs"))
     interface = Interface(inputs, outputs, description["returns"], description["tiles"])
     return Portable(module, weights), interface, description["x64"]
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _as_plain(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Runs an export, whether an estimator's or a saved program."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import Portable
+from ipu_ops.files import PathLike
 from ipu_ops.lowering.cpu.compiler import convolution_options
 from ipu_ops.program.values import as_array
 
@@ -26,7 +26,7 @@ class ArrayType(NamedTuple):
         return f"{self.dtype}[{', '.join('batch' if n is None else str(n) for n in self.shape)}]"
 
 
-def load_exported(path: str | os.PathLike[str]) -> "Runner":
+def load_exported(path: PathLike) -> "Runner":
     """Loads what `export_saved_model` or `set_serialization_options` wrote, as a function.
 
     It needs none of the model's source, and runs no Python from the export.

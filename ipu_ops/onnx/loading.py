@@ -12,9 +12,10 @@ import onnx.inliner
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from ipu_ops import errors
+from ipu_ops.files import PathLike
 
 T = TypeVar("T")
-ModelSource: TypeAlias = bytes | str | os.PathLike[str] | onnx.ModelProto
+ModelSource: TypeAlias = bytes | PathLike | onnx.ModelProto
 
 
 def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProto:

@@ -1,7 +1,6 @@
 """Where the time of a real run went, on this machine."""
 
 import contextlib
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any
 
 from ipu_ops.devices import hosts, jax_devices
 from ipu_ops.execution.stopwatch import Part, Stopwatch
+from ipu_ops.files import PathLike
 from ipu_ops.profiling.report import write_report
 
 # The share of waiting, in waiting plus computing, beyond which the input is worth fixing first.
@@ -36,7 +36,7 @@ class Measurement:
 
 
 @contextlib.contextmanager
-def measure(directory: str | os.PathLike[str] | None = None) -> Iterator[Measurement]:
+def measure(directory: PathLike | None = None) -> Iterator[Measurement]:
     """Splits the wall time of a block, in this thread. A step is one run of a program.
 
     >>> from ipu_ops import compile

@@ -3,13 +3,12 @@
 import itertools
 import json
 import math
-import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipu_ops import errors
+from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.categories import Category
@@ -204,18 +203,11 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"Measured on this machine: {report['measured']['verdict']}"
 
 
-def write_report(path: str | os.PathLike[str], report: Report) -> None:
-    """Replaces the file in one step, and makes its folder if need be."""
-    temporary = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
-    temporary.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        temporary.write_text(json.dumps(report), encoding="utf-8")
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+def write_report(path: PathLike, report: Report) -> None:
+    replace_file(Path(path), json.dumps(report))
 
 
-def read_report(path: str | os.PathLike[str]) -> Report:
+def read_report(path: PathLike) -> Report:
     try:
         report = json.loads(Path(path).read_bytes())
         is_newer = report["format_version"] > FORMAT_VERSION

@@ -20,6 +20,7 @@ from ipu_estimator.popart.models.opsets import Opset
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
 from ipu_estimator.popart.models.tensors import is_float, make_tensor
 from ipu_ops.onnx.loading import ModelSource
+from ipu_ops.runtime import PathLike
 
 __all__ = ["Builder", "reshape_const"]
 
@@ -184,11 +185,11 @@ class Builder(Annotations):
         self._namespace.stamp(self._model)
         return files.serialize(self._model, self._folder)
 
-    def saveModelProto(self, filename: files.FilePath) -> None:
+    def saveModelProto(self, filename: PathLike) -> None:
         self._namespace.stamp(self._model)
         files.save_with_values(self._model, self._folder, {}, filename)
 
-    def saveInitializersExternally(self, ids: Iterable[str], filename: files.FilePath) -> None:
+    def saveInitializersExternally(self, ids: Iterable[str], filename: PathLike) -> None:
         """Moves the data of these initializers into a file, which is overwritten."""
         files.save_externally(self._model, self._folder, ids, filename)
 

@@ -7,11 +7,9 @@ came as bytes has no folder, and they start in the working directory.
 import contextlib
 import os
 import shutil
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -22,8 +20,7 @@ from ipu_estimator.popart.models.tensor_info import numpy_dtype
 from ipu_estimator.popart.models.tensors import is_external, make_tensor
 from ipu_ops import errors
 from ipu_ops.onnx import loading
-
-FilePath: TypeAlias = str | os.PathLike[str]
+from ipu_ops.runtime import PathLike, replacing
 
 
 def read_model(source: loading.ModelSource) -> tuple[ModelProto, Path | None]:
@@ -68,7 +65,7 @@ def serialize(proto: ModelProto, folder: Path | None) -> bytes:
 
 
 def save_with_values(
-    proto: ModelProto, folder: Path | None, values: Mapping[str, np.ndarray], path: FilePath
+    proto: ModelProto, folder: Path | None, values: Mapping[str, np.ndarray], path: PathLike
 ) -> None:
     """Writes a model with new values for some of its initializers. `proto` is not changed.
 
@@ -105,7 +102,7 @@ def save_with_values(
 
 
 def save_externally(
-    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: FilePath
+    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: PathLike
 ) -> None:
     """Moves the data of some initializers out of `proto` and into a new file."""
     tensors, target = find_initializers(proto.graph, ids), _destination(filename)
@@ -175,7 +172,7 @@ def _raw(array: np.ndarray) -> bytes:
     return onnx.numpy_helper.from_array(array).raw_data
 
 
-def _destination(path: FilePath) -> Path:
+def _destination(path: PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise popart_exception(
@@ -188,12 +185,8 @@ def _destination(path: FilePath) -> Path:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` if all goes well."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        yield temporary
-        temporary.replace(path)
+        with replacing(path) as temporary:
+            yield temporary
     except OSError as error:
         raise popart_exception(f"Cannot write {str(path)!r}: {error.strerror}.") from error
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from ipu_estimator.popart.models.tensors import make_tensor
 from ipu_estimator.popart.names import is_state
 from ipu_ops.onnx.graph import opsets_of
 from ipu_ops.onnx.loading import ModelSource, find_messages
+from ipu_ops.runtime import PathLike
 
 __all__ = ["GraphTransformer"]
 
@@ -99,7 +100,7 @@ class GraphTransformer:
                 if has_mode:
                     node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
 
-    def saveInitializersExternally(self, ids: Iterable[str], filename: files.FilePath) -> None:
+    def saveInitializersExternally(self, ids: Iterable[str], filename: PathLike) -> None:
         """Moves the data of these initializers into a file, which is overwritten."""
         files.save_externally(self._model, self._folder, ids, filename)
 

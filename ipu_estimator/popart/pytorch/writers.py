@@ -21,6 +21,7 @@ from ipu_estimator.popart.pytorch.export import (
     import_torch,
 )
 from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_ops.runtime import PathLike
 
 
 class NetWriter:
@@ -37,7 +38,7 @@ class NetWriter:
         self.inNames, self.outNames = inNames, outNames
         self.optimizer, self.dataFlow, self.inputShapeInfo = optimizer, dataFlow, inputShapeInfo
 
-    def saveModel(self, fnModel: files.FilePath) -> None:
+    def saveModel(self, fnModel: PathLike) -> None:
         """Writes the model, with its current weights, as an ONNX file."""
         raise NotImplementedError(f"{type(self).__name__} does not define `saveModel`.")
 
@@ -73,7 +74,7 @@ class PytorchNetWriter(NetWriter):
         self.module, self.samplesPerBatch = module, samplesPerBatch
         self._sgd: Any = None
 
-    def saveModel(self, fnModel: files.FilePath) -> None:
+    def saveModel(self, fnModel: PathLike) -> None:
         """Exports in evaluation mode. If an input holds integers, int64 becomes int32."""
         inputs = {
             name: self._tensor(name, np.zeros(self.inputShapeInfo.get(name).shape()))

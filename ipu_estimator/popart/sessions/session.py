@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -36,6 +35,7 @@ from ipu_estimator.popart.settings.option_types import (
 from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
 from ipu_ops.onnx.loading import ModelSource
+from ipu_ops.runtime import PathLike
 
 __all__ = ["InferenceSession", "Session", "TrainingSession"]
 
@@ -199,7 +199,7 @@ class Session(Reports):
         with self._entered():
             self._job.weights.write(weightsIo)
 
-    def modelToHost(self, fn: str | os.PathLike[str]) -> None:
+    def modelToHost(self, fn: PathLike) -> None:
         """Saves the original graph, with the current weights and optimizer state."""
         self._download()
         weights = self._job.weights

@@ -1,40 +1,18 @@
-"""Writes that survive a crash, and the locks that keep writers apart."""
+"""Keeps the writers of a directory apart, and lets its readers wait for them."""
 
 import contextlib
 import errno
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent import futures
 from pathlib import Path
 
 from ipu_ops import errors
-
-PathLike = str | os.PathLike[str]
+from ipu_ops.runtime import PathLike, opened
 
 _trained: dict[Path, object] = {}
 _pending: dict[Path, futures.Future[str]] = {}
-
-
-def replace_text(path: Path, text: str) -> None:
-    """After a crash or a power cut, the file is the old one or the new one."""
-    temporary = path.with_name(f".{os.getpid()}-{threading.get_ident()}.tmp")
-    try:
-        with temporary.open("w", encoding="utf-8") as file:
-            print(text, file=file, flush=True)
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or the entries of a folder, are on the disk."""
-    if sys.platform != "win32":
-        with _descriptor(path, os.O_RDONLY) as descriptor:
-            os.fsync(descriptor)
 
 
 @contextlib.contextmanager
@@ -44,7 +22,7 @@ def writing_alone(directory: Path) -> Iterator[None]:
         if sys.platform != "win32":
             import fcntl
 
-            descriptor = stack.enter_context(_descriptor(directory, os.O_RDONLY))
+            descriptor = stack.enter_context(opened(directory, os.O_RDONLY))
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 # Closing would not release it if a data loader has forked in the meantime.
@@ -71,7 +49,7 @@ def training_alone(model_dir: PathLike) -> Iterator[None]:
             import fcntl
 
             lock = directory / ".trainer.lock"
-            descriptor = stack.enter_context(_descriptor(lock, os.O_WRONLY | os.O_CREAT))
+            descriptor = stack.enter_context(opened(lock, os.O_WRONLY | os.O_CREAT))
             try:
                 # Unlike `flock`, it ends with this process even if forked data loaders live on.
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,15 +72,6 @@ def await_write(directory: PathLike) -> None:
         return
     if write := _pending.get(Path(directory).resolve()):
         futures.wait([write])
-
-
-@contextlib.contextmanager
-def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 if sys.platform != "win32":  # A forked child has no thread that would finish them.
