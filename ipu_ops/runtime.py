@@ -4,6 +4,7 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
+from ipu_ops.arrays import as_array, as_arrays, is_key
 from ipu_ops.devices import active_config, hosts, ipu_counts, jax_devices, parse_device
 from ipu_ops.execution.run import Stored
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
@@ -42,7 +43,7 @@ from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import code_of, current_store, name_of, naming
 from ipu_ops.program.tracing import dry_run
-from ipu_ops.program.values import Op, as_array, as_arrays, is_key, is_op
+from ipu_ops.program.values import Op, is_op
 from ipu_ops.program.variables import declare, restore_variable
 
 __all__ = [

@@ -13,12 +13,6 @@ from ipu_ops import runtime
 ROOT = Path(__file__).parents[1]
 PUBLIC_MODULES = ("errors", "layers", "losses", "nn", "optimizers", "profiling", "utils")
 
-# A program saves itself through `export`, which reads values as a program does.
-UPWARD = {
-    ("ipu_ops/export/portable.py", "ipu_ops.program.values.is_key"),
-    ("ipu_ops/export/runner.py", "ipu_ops.program.values.as_array"),
-}
-
 
 def names_imported(source, package):
     """The full name of all that `source` imports, also in functions and for type checking."""
@@ -50,7 +44,7 @@ def heights():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     cells = re.findall(r"^\| `ipu_ops/(\w+/`[^|]*)\|", page, re.M)
     table = [re.findall(r"(\w+)(?:/|\.py)`", cell) for cell in cells]
-    rows = [["__init__", "runtime"], ["utils"], *table, ["errors", "files"]]
+    rows = [["__init__", "runtime"], ["utils"], *table, ["arrays", "errors", "files"]]
     return {part: -index for index, row in enumerate(rows) for part in row}
 
 
@@ -111,7 +105,7 @@ def test_the_machines_parts_import_downward():
         imported = imported if imported in height else "__init__"
         if imported != importer and height[imported] >= height[importer]:
             upward.add((file, name))
-    assert upward == UPWARD
+    assert upward == set()
 
 
 @pytest.mark.parametrize("package", ["ipu_ops", "ipu_estimator", "examples", "tests"])

@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters.mlir import make_ir_context
 
+from ipu_ops.arrays import is_key
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
@@ -24,7 +25,6 @@ from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.lowering.replicas import Replicas
 from ipu_ops.lowering.variation import Variation
-from ipu_ops.program.values import is_key
 
 _OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_array
 from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import Portable
 from ipu_ops.files import PathLike
 from ipu_ops.lowering.cpu.compiler import convolution_options
-from ipu_ops.program.values import as_array
 
 
 class ArrayType(NamedTuple):

@@ -12,10 +12,11 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_arrays, is_key
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.lowering.primitives import Keep, enqueue_p
 from ipu_ops.program.frames import Feed, current_frame, require_frame
-from ipu_ops.program.values import HostArray, Op, as_arrays, is_key
+from ipu_ops.program.values import HostArray, Op
 
 
 class IPUOutfeedMode(enum.Enum):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.arrays import as_array, is_array_data
 from ipu_ops.layers.base import Layer
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.randomness import next_rng_key
 from ipu_ops.program.store import current_store
-from ipu_ops.program.values import as_array, is_array_data
 from ipu_ops.program.variables import declare, initial_key, starts_from
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.layers.flax_layer import Flax, Structure
-from ipu_ops.program.values import as_array
 
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 

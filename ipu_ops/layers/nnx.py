@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ipu_ops.arrays import is_key
 from ipu_ops.layers.flax_layer import Arguments
-from ipu_ops.program.values import is_key
 
 
 class NnxWeights:

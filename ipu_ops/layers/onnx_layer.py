@@ -14,12 +14,12 @@ import ipu_ops.onnx  # noqa: F401 (before `onnx`, to say how to install that if 
 import onnx
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_array
 from ipu_ops.layers.base import Layer
 from ipu_ops.onnx.graph import Graph, Step, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import fuse_log_sum_exp
-from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import Variable, declare
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
 
-from ipu_ops.program.values import as_array
+from ipu_ops.arrays import as_array
 from ipu_ops.program.variables import Initializer, with_key
 
 T = TypeVar("T")

@@ -10,11 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation
 from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import Initializer
 
 State: TypeAlias = list[jax.Array]

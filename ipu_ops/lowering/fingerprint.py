@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, primitives
 
+from ipu_ops.arrays import is_key
 from ipu_ops.lowering.bodies import Atom, Body, is_jaxpr
 from ipu_ops.lowering.tags import Tag
 
@@ -87,7 +88,7 @@ def _param(value: Any) -> Hashable:
 
 
 def _contents(value: Any) -> Hashable:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest()

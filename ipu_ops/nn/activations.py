@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.arrays import as_array
 from ipu_ops.devices import checks
 from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.values import as_array
 
 
 def gelu(x: Any, approximate: bool = True, name: str | None = None) -> jax.Array:

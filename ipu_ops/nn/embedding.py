@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_array
 from ipu_ops.devices import checks
-from ipu_ops.program.values import as_array
 
 
 def embedding_lookup(

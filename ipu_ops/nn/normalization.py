@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.devices import checks
 from ipu_ops.nn.cross_entropy import as_float
 from ipu_ops.program.store import Scope, automatic_name, variable_scope
-from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import constant_initializer, get_variable
 
 _EPSILON = 1.53e-5

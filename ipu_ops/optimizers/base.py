@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from ipu_ops.arrays import as_array
 from ipu_ops.optimizers.instructions import current_instructions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.loops import as_list
 from ipu_ops.program.store import Name
-from ipu_ops.program.values import Op, as_array
+from ipu_ops.program.values import Op
 from ipu_ops.program.variables import Start, Variable, declare, trainable_variables
 
 GradsAndVars: TypeAlias = list[tuple[Any, Variable]]

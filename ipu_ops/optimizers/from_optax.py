@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
+from ipu_ops.arrays import is_key
 from ipu_ops.optimizers.base import GradsAndVars, Optimizer
-from ipu_ops.program.values import is_key
 from ipu_ops.program.variables import Variable, starts_from
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.optimizers.base import GradsAndVars, Optimizer
-from ipu_ops.program.values import as_array
 from ipu_ops.program.variables import Variable
 
 

@@ -16,6 +16,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_arrays
 from ipu_ops.lowering.bodies import Body, contains
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.lowering.tags import Tag
@@ -30,7 +31,7 @@ from ipu_ops.program.frames import require_frame
 from ipu_ops.program.loops import as_list, check_arguments, spread
 from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import Traced
-from ipu_ops.program.values import as_arrays, is_op
+from ipu_ops.program.values import is_op
 from ipu_ops.program.variables import Variable
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from ipu_ops.arrays import as_arrays
 from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.outfeed import IPUOutfeedQueue
 from ipu_ops.lowering.primitives import CHECKPOINT
@@ -23,7 +24,7 @@ from ipu_ops.program.compiling import run_once
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.loops import as_list, check_infeed, iterations
 from ipu_ops.program.store import code_of
-from ipu_ops.program.values import Op, as_arrays
+from ipu_ops.program.values import Op
 
 
 def pipeline(

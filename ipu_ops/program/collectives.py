@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ipu_ops.arrays import as_array, is_array_data
 from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, replica_index_p
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.values import as_array, is_array_data
 
 
 def cross_replica_sum(

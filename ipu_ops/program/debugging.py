@@ -4,10 +4,11 @@ from typing import Any
 
 from jax import lax
 
+from ipu_ops.arrays import as_array
 from ipu_ops.lowering.primitives import print_p
 from ipu_ops.lowering.printing import show
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.values import Op, as_array
+from ipu_ops.program.values import Op
 
 
 def print_tensor(input: Any, name: str = "") -> Op:

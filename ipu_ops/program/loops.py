@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.program import control
 from ipu_ops.program.compiling import flatten_results, run_once
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.store import code_of, naming_as_now
-from ipu_ops.program.values import Op, as_array, as_arrays, is_op
+from ipu_ops.program.values import Op, is_op
 
 
 class Infeed(Protocol):

@@ -12,6 +12,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_array, is_key
 from ipu_ops.execution.run import Stored
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
@@ -25,7 +26,7 @@ from ipu_ops.program.store import (
     scoped,
 )
 from ipu_ops.program.tracing import defer, dry_run
-from ipu_ops.program.values import Op, as_array, is_key
+from ipu_ops.program.values import Op
 
 Initializer: TypeAlias = Callable[..., Any]
 """Takes `(key, shape, dtype)` as in `jax.nn.initializers`, or `(shape, dtype)` as in Keras."""

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ipu_ops.arrays import as_array
 from ipu_ops.onnx.node import Node, index_dtype
 from ipu_ops.onnx.registry import operator
-from ipu_ops.program.values import as_array
 
 # Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
 _MOST_MASKED_TRIPS = 2**16
