@@ -184,7 +184,7 @@ def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
         if eqn.primitive is assign_p:
             yield eqn.params["cell"], eqn.outvars[0]
         elif eqn.primitive is loop_p:
-            yield from zip(eqn.params["form"].cells[::-1], eqn.outvars[::-1], strict=False)
+            yield from eqn.params["form"].by_cell(eqn.outvars).items()
 
 
 def _require_uniform(predicate: Atom, target: Target) -> None:

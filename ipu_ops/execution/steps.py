@@ -107,7 +107,8 @@ class Loop:
 
         index = body.invars[0]
         inputs, outputs = [index, *body.invars], [index, *eqn.outvars]
-        from_end = {cell: len(form.cells) - i for i, cell in enumerate(form.cells)}
+        input_of, output_of = (form.by_cell(range(len(side))) for side in (inputs, outputs))
+        operands = form.by_cell(eqn.invars)
         uses = Counter(variables(eqn.invars))
         self.kernel = Kernel(
             run_chunk,
@@ -116,11 +117,11 @@ class Loop:
             target=target,
             traffic=self._once.times(self._chunk),
             donated=[
-                len(inputs) - from_end[cell]
+                input_of[cell]
                 for cell, old in piece.spent.items()
-                if eqn.invars[-from_end[cell]] is old and uses[old] == 1
+                if operands[cell] is old and uses[old] == 1
             ],
-            commits={cell: len(outputs) - from_end[cell] for cell in piece.written},
+            commits={cell: output_of[cell] for cell in piece.written},
         )
 
     def __call__(self, run: Run, env: Env) -> None:

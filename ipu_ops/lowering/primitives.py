@@ -28,6 +28,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core.primitives import name_p
 from jax.interpreters import ad, batching
 
 from ipu_ops.lowering.bodies import Body
@@ -72,6 +73,10 @@ class LoopForm:
         """Splits the loop's operands, or its body's inputs, into (count, constants, carry)."""
         count, *rest = operands
         return count, rest[: self.constants], rest[self.constants :]
+
+    def by_cell(self, carry: Sequence[T]) -> dict[int, T]:
+        """The cells' items in a list that ends as the carry does."""
+        return dict(zip(self.cells, carry[len(carry) - len(self.cells) :], strict=True))
 
 
 def _pure(name: str, rule: Callable[..., Any], *, many: bool = False) -> Primitive:
@@ -126,7 +131,7 @@ CHECKPOINT = "ipu_recomputation_checkpoint"
 
 def is_checkpoint(eqn: JaxprEqn) -> bool:
     """Whether the equation comes from `recomputation_checkpoint`."""
-    return eqn.primitive.name == "name" and eqn.params["name"] == CHECKPOINT
+    return eqn.primitive is name_p and eqn.params["name"] == CHECKPOINT
 
 
 def is_pipeline(eqn: JaxprEqn) -> bool:

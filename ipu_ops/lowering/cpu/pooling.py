@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from ipu_ops.lowering.cpu.fusion import unfused
+
 # The most slices written out for one axis and for one window, to bound compile time.
 _MAX_UNROLLED_AXIS = 16
 _MAX_UNROLLED_WINDOW = 64
@@ -63,14 +65,8 @@ def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
     scores = x if params["select_prim"] is lax.ge_p else -x
     scores = lax.pad(scores, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
     search = _winners if overlapping or math.prod(window) <= _TINY_WINDOW else _winners_of_tiles
-    # XLA fuses across a barrier, and would repeat the search, with all that feeds it, for each
-    # element of a window. It cannot fuse across a branch.
-    grid = (np.subtract(shape, window) // strides + 1).tolist()
-    winners = lax.cond(
-        lax.optimization_barrier(True),
-        lambda: search(scores, window, strides),
-        lambda: lax.slice(scores, [0] * x.ndim, grid).astype(np.int32),  # Never taken.
-    )
+    # Fused, the search and all that feeds it would be repeated for each element of a window.
+    winners = unfused(lambda: search(scores, window, strides))
     if overlapping:
         updates = _at_least_single(cotangent).ravel()
         total = jax.ops.segment_sum(updates, winners.ravel(), scores.size)
