@@ -45,7 +45,7 @@ def as_array(value: Any, dtype: Any = None) -> Any:
     array = np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"Expected numbers or an array of them, got {value!r:.80}.")
-    wanted = jax.dtypes.canonicalize_dtype(dtype or array.dtype)
+    wanted = jax.dtypes.canonicalize_dtype(dtype or array.dtype.newbyteorder("="))
     if array.dtype.kind in "iu" and wanted.kind in "iu" and array.size and array.dtype != wanted:
         for extreme in (array.min(), array.max()):
             if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:

@@ -80,7 +80,8 @@ def jax_devices() -> tuple[jax.Device, ...]:
 
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
-    return _trace_settings(ordinal, _revision, get_backend())
+    of_jax = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    return _trace_settings(ordinal, _revision, get_backend()), of_jax
 
 
 @functools.lru_cache(maxsize=16)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+import jax
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
@@ -85,6 +86,11 @@ class Body:
 def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
     """Leaves out the literals, which cannot be hashed."""
     return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def refs(atoms: Iterable[Atom]) -> list[Var]:
+    """Those that are a `jax.Ref`, through which data flows where no result shows it."""
+    return [atom for atom in atoms if isinstance(atom.aval, jax.ref.AbstractRef)]
 
 
 def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipu_ops.lowering.bodies import Atom, Body, variables
+from ipu_ops.lowering.bodies import Atom, Body, refs, variables
 from ipu_ops.lowering.interpreter import Env, Interpreter, lookup
 from ipu_ops.lowering.native import Native
 from ipu_ops.lowering.primitives import assign_p, detach_p, gradients_p, loop_p
@@ -28,7 +28,7 @@ def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Path:
     tracked = set(_differentiable(xs))
     for eqn in eqns:
         if not tracked.isdisjoint(variables(eqn.invars)):
-            tracked.update(_differentiable_results(eqn))
+            tracked.update(_differentiable_results(eqn), refs(eqn.invars))  # It may write to them.
 
     needed = tracked.intersection(variables([loss]))
     between = []
@@ -47,7 +47,7 @@ def _differentiable(atoms: Iterable[Atom]) -> Iterable[Var]:
 
 def _differentiable_results(eqn: JaxprEqn) -> Iterable[Var]:
     """No gradient flows back through an assignment, in a loop or out of one."""
-    if eqn.primitive is assign_p or eqn.primitive.name == "stop_gradient":
+    if eqn.primitive in (assign_p, primitives.stop_gradient_p):
         return ()
     assigned = len(eqn.params["form"].cells) if eqn.primitive is loop_p else 0
     return _differentiable(eqn.outvars[: len(eqn.outvars) - assigned])
@@ -90,6 +90,7 @@ class GradientResolver(Interpreter):
         operands: Sequence[Atom] = marker.invars
         loss, *xs = operands
         path = find_path(self._body.eqns, xs, loss)
+        _check_no_ref_is_written(self._body.eqns, path)
         on_path, fresh = set(map(id, path.eqns)), set(map(id, pending))
         eqns = [*(eqn for eqn in path.eqns if id(eqn) not in fresh), *pending]
         defined = {var for eqn in eqns for var in eqn.outvars}
@@ -122,7 +123,7 @@ class GradientResolver(Interpreter):
         if eqn.primitive is assign_p:
             self._on_assign(eqn.params["cell"], results)
         else:
-            for cell, value in zip(eqn.params["form"].cells[::-1], results[::-1], strict=False):
+            for cell, value in eqn.params["form"].by_cell(results).items():
                 self._on_assign(cell, value)
         return results
 
@@ -133,6 +134,15 @@ class GradientResolver(Interpreter):
         detached = {var: detach_p.bind(env[var]) for var in tracked}
         self.execute([eqn], ChainMap(results, detached, env))
         env.update(results)
+
+
+def _check_no_ref_is_written(eqns: Sequence[JaxprEqn], path: Path) -> None:
+    writers = (eqn for eqn in eqns if eqn.primitive is not primitives.get_p)
+    if any(ref in path.variables for eqn in writers for ref in refs(eqn.invars)):
+        raise ValueError(
+            "The gradient flows through a `jax.Ref`, whose writes it would miss. Make and use the "
+            "Ref inside one `jax.jit` helper."
+        )
 
 
 def _check_differentiable(eqn: JaxprEqn) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipu_ops import errors
-from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, walk
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, refs, walk
 from ipu_ops.lowering.primitives import (
     all_gather_p,
     all_reduce_p,
@@ -90,4 +90,4 @@ class Variation:
     def _is_source(self, eqn: JaxprEqn) -> bool:
         if eqn.primitive in _COLLECTIVES:
             return eqn.params["group"] not in (None, self._replicas)
-        return eqn.primitive in (dequeue_p, replica_index_p)
+        return eqn.primitive in (dequeue_p, replica_index_p) or bool(refs(eqn.outvars))

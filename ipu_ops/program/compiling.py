@@ -84,7 +84,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
         nonlocal last
         _refuse_host_iterators(call)
         if last is not None:
-            reason = "the arguments' structure, the variable store, a scope or the device changed"
+            reason = "the arguments' structure, the variable store, a scope or a setting changed"
             log_retrace(_logger, fn, last.inputs(fn), call.inputs(fn), otherwise=reason)
         program, last = call.trace(fn), call
         return program

@@ -14,6 +14,7 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, finished, timed
 from ipu_ops.export.portable import Closure
 from ipu_ops.export.programs import save_program
+from ipu_ops.lowering.bodies import refs
 from ipu_ops.lowering.placement import Placement
 from ipu_ops.profiling.estimate import Estimate, Subject
 from ipu_ops.profiling.machine import Machine
@@ -67,6 +68,10 @@ class Program(Generic[T]):
         _check_windows(traced.windows)
         _check_groups(tracing.groups, self.layout.replicas)
         check_captures(list(traced.captures.values()))
+        if refs(traced.captures):
+            raise ValueError(
+                "The program uses a `jax.Ref` that was made outside it. Keep state in a Variable."
+            )
 
         body = traced.arranged(
             [*traced.reads.values(), *traced.captures, *traced.body.invars],

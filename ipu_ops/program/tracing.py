@@ -68,7 +68,12 @@ def trace_body(
             written = [frame.read(cell) for cell in frame.written]
             return [*written, *results, *(x for item in frame.deferred for x in item.tracers)]
 
-    body = Body.of(jax.make_jaxpr(record)(*types))
+    try:
+        body = Body.of(jax.make_jaxpr(record)(*types))
+    except jax.errors.TracerBoolConversionError as error:
+        if frame.parent is None:
+            error.add_note("In device code, use `ipu_ops.cond` or `while_loop`, or `jnp.where`.")
+        raise
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
     _check_borrowed_keys(body, repeated=False)

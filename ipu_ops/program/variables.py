@@ -159,6 +159,9 @@ class Variable:
     def __sub__(self, other: Any) -> jax.Array:
         return self._cell.read() - _operand(other)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else repr(self)
+
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {self.dtype}{list(self.shape)}>"
 
@@ -174,9 +177,10 @@ def _add_operators() -> None:
     def reflected(op: Any) -> Any:
         return lambda self, other: op(_operand(other), self._cell.read())
 
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+    binary = ["mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+    binary += ["and", "or", "xor", "lshift", "rshift"]
+    for name in ("add", "sub", *binary):
         setattr(Variable, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
-    binary = ("mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
     for name in (*binary, "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "index"):
         setattr(Variable, f"__{name}__", direct(getattr(operator, f"__{name}__")))
     for kind in (bool, int, float):
