@@ -16,10 +16,11 @@ from ipu_ops.feeds.dataset import iterating_with
 from ipu_ops.feeds.fingerprints import fingerprint
 from ipu_ops.feeds.infeed import Elements, dequeue, started_infeed
 from ipu_ops.feeds.outfeed import enqueue
-from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher
+from ipu_ops.feeds.prefetch import Prefetcher, is_prefetching
 from ipu_ops.feeds.shuffling import Key as PassKey
+from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.feeds.states import StateError
-from ipu_ops.files import PathLike, opened, replace_file, replacing, sync
+from ipu_ops.files import PathLike, check_format, opened, replace_file, replacing, sync
 from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.nn.cross_entropy import as_float
@@ -79,6 +80,7 @@ __all__ = [
     "as_text",
     "balanced_cuts",
     "broadcast_weights",
+    "check_format",
     "code_of",
     "copy_state",
     "copy_variable",
@@ -97,6 +99,7 @@ __all__ = [
     "ipu_counts",
     "is_key",
     "is_op",
+    "is_prefetching",
     "iterating_with",
     "jax_devices",
     "load_exported",

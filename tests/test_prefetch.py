@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 from ipu_ops import errors
 from ipu_ops.feeds import blocks
+from ipu_ops.feeds.arguments import check_source
 from ipu_ops.feeds.dataset import Dataset
-from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher, check_source
+from ipu_ops.feeds.prefetch import Prefetcher, is_prefetching
+from ipu_ops.feeds.staging import ElementSpec
 
 
 def vector(size):
@@ -124,6 +126,11 @@ def test_one_thread_reads_a_bounded_distance_ahead():
     assert (source.count, source.closed, prefetcher.position) == (10, True, 0)
     with pytest.raises(errors.FailedPreconditionError, match="closed"):
         prefetcher.spec_at(0)
+
+
+def test_a_source_can_tell_that_it_is_read_ahead():
+    assert head(Prefetcher(is_prefetching() for _ in range(1)), 1) == [True]
+    assert not is_prefetching()
 
 
 def test_garbage_collection_closes():

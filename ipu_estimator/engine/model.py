@@ -113,7 +113,7 @@ class Models:
         self._last_traced: dict[str, ElementSpec] = {}
 
     def get(self, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]) -> Model:
-        if threading.current_thread().name == "ipu-prefetch":
+        if runtime.is_prefetching():
             # This call feeds another, which holds its model's lock while it waits for the data.
             return Model(self._code, mode, element, hooks)
         key = mode, element, runtime.jax_devices(), runtime.active_config().allow_recompute

@@ -1,12 +1,13 @@
-"""The queues' constructors, which take the arguments of either Graphcore era."""
+"""Checks the arguments of the queues, which may be in the order of either Graphcore SDK."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.feeds.dataset import Dataset
 
 _LIMITS = {
     "device_ordinal": (0, None),
@@ -34,6 +35,23 @@ def queue_options(
     for name in options.keys() & _LIMITS.keys():
         _check_range(name, options[name], *_LIMITS[name])
     return options
+
+
+def check_source(source: object) -> None:
+    """Raises if it is already clear, without running any of it, that `source` cannot be fed."""
+    kind = type(source)
+    is_iterable = isinstance(source, Iterable) or hasattr(kind, "__getitem__")
+    if not is_iterable or isinstance(source, str | bytes) or getattr(source, "shape", None) == ():
+        advice = " Call it, or wrap it in `Dataset.from_generator`." if callable(source) else ""
+        raise TypeError(
+            f"Expected a Dataset or an iterable of arrays, but got a {kind.__name__}.{advice}"
+        )
+    declared = source._plan.declared if isinstance(source, Dataset) else None
+    if declared and declared.has_unknown_dimension:
+        raise ValueError(
+            f"An infeed needs static shapes, but the dataset's elements are {declared.nest()!r}. "
+            "Declare or pad to a fixed size for each dimension, and batch with drop_remainder=True."
+        )
 
 
 def check_replication_factor(given: int | None, replicas: int, queue: str) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.devices import checks
+from ipu_ops.execution import traffic
 from ipu_ops.feeds.infeed import Elements, IPUInfeedQueue
 from ipu_ops.feeds.prefetch import Prefetcher
 
 _Read: TypeAlias = Callable[[int], tuple[int, int]]
 """Consumes up to so many elements. Returns their number, which is 0 at the end, and their bytes."""
 
-_CHUNK_BYTES = 16 * 2**20
 _END = object()
 
 
@@ -86,7 +86,7 @@ def _read_chunk(prefetcher: Prefetcher, limit: int) -> tuple[int, int]:
     spec = prefetcher.spec
     Elements(prefetcher, spec).require(0, needed=1, consumed=0)
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spec.leaves)
-    count, _ = prefetcher.peek(min(limit, max(1, _CHUNK_BYTES // max(1, size))), spec)
+    count, _ = prefetcher.peek(min(limit, max(1, traffic.BUDGET // max(1, size))), spec)
     prefetcher.advance(count)
     return count, count * size
 

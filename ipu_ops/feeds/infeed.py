@@ -8,8 +8,9 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import errors
-from ipu_ops.feeds.arguments import check_replication_factor, queue_options
-from ipu_ops.feeds.prefetch import ElementSpec, Prefetcher, check_source
+from ipu_ops.feeds.arguments import check_replication_factor, check_source, queue_options
+from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.program.frames import Feed, current_frame
 from ipu_ops.program.loops import spread
@@ -110,10 +111,10 @@ class IPUInfeedQueue:
     def __next__(self) -> Any:
         return self._dequeue()
 
-    def _reader(self, replicas: int | None = None, **start: Any) -> Prefetcher:
+    def _reader(self, replicas: int | None = None, *, entropy: int | None = None) -> Prefetcher:
         """The running queue, checked against a program's replica count if one is given.
 
-        `start` tells a queue that is not yet running where to begin.
+        `entropy` decides the order of unseeded shuffles, if the queue is not yet running.
         """
         if replicas is not None:
             check_replication_factor(self._replication_factor, replicas, self._label)
@@ -130,7 +131,7 @@ class IPUInfeedQueue:
                 None, None, f"{self._label} was deleted. Read its `initializer` to start it again."
             )
         if self._prefetcher is None:
-            self._prefetcher = Prefetcher(self._dataset, **start)
+            self._prefetcher = Prefetcher(self._dataset, entropy=entropy)
         return self._prefetcher
 
 

@@ -28,7 +28,7 @@ _PROBE = Key((0,), (0,))
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A recipe for a stream of blocks.
+    """All that a `Dataset` is: a way to make a stream of blocks, and facts about that stream.
 
     Attributes:
         open: Makes the stream of one pass. Nothing runs until its first block is asked for.
@@ -38,7 +38,7 @@ class Plan:
         pass_counters: One for each stage that reshuffles, shared by all that is built on it.
         seek: Makes part of a pass without the rest. Only a plan of known length can have one.
         holds_order: Whether a cache in it keeps the order that its first pass happened to have.
-        recipe: A nest of the arrays and the arguments that it was made from.
+        recipe: A nest of the arrays and the arguments that it was made from, for its fingerprint.
     """
 
     open: Callable[[Key], Stream]
@@ -55,11 +55,10 @@ class Plan:
         return Key((hosts.entropy(),), (max(map(next, self.pass_counters), default=0),))
 
     def read(self, key: Key, wanted: Wanted) -> Stream:
-        """Makes the stream of some elements of a pass, by replaying it if there is no other way."""
-        wanted = wanted.within(0, self.length) if self.seek else wanted
-        if not wanted.start:
-            return self.open(key)
-        return self.seek(key, wanted) if self.seek else seeking.select(self.open(key), wanted)
+        """Makes the stream of some elements of a pass. The plan must have a `seek`."""
+        assert self.seek is not None
+        wanted = wanted.within(0, self.length)
+        return self.seek(key, wanted) if wanted.start else self.open(key)
 
     def seek_by(self, stage: Callable[..., Stream], *args: Any) -> Seek | None:
         """The `seek` of a next stage, given its function from `seeking`."""

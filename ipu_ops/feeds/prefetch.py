@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from ipu_ops.devices import hosts
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
@@ -21,8 +20,6 @@ from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
 
-__all__ = ["ElementSpec", "Prefetcher", "check_source"]
-
 _QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on every platform.
 _JOIN_SECONDS = 1.0
 _GIVE_UP_SECONDS = 1.0
@@ -30,21 +27,13 @@ _SKIP_AT_ONCE = 16
 _TOO_FEW_FOR_A_THREAD = 2  # A thread would read this many ahead in any case.
 
 
-def check_source(source: object) -> None:
-    """Raises if it is already clear, without running any of it, that `source` cannot be fed."""
-    kind = type(source)
-    is_iterable = isinstance(source, Iterable) or hasattr(kind, "__getitem__")
-    if not is_iterable or isinstance(source, str | bytes) or getattr(source, "shape", None) == ():
-        advice = " Call it, or wrap it in `Dataset.from_generator`." if callable(source) else ""
-        raise TypeError(
-            f"Expected a Dataset or an iterable of arrays, but got a {kind.__name__}.{advice}"
-        )
-    declared = source._plan.declared if isinstance(source, Dataset) else None
-    if declared and declared.has_unknown_dimension:
-        raise ValueError(
-            f"An infeed needs static shapes, but the dataset's elements are {declared.nest()!r}. "
-            "Declare or pad to a fixed size for each dimension, and batch with drop_remainder=True."
-        )
+class _Thread(threading.Thread):
+    """A prefetcher's thread."""
+
+
+def is_prefetching() -> bool:
+    """Whether the caller is part of a source that is being read ahead, for someone who may wait."""
+    return isinstance(threading.current_thread(), _Thread)
 
 
 class Prefetcher:
@@ -68,8 +57,7 @@ class Prefetcher:
 
     Attributes:
         key: Decides the order of a dataset's shuffles in this pass.
-        is_patient: While false, a source that has been quiet for a second counts as ended. It has
-            no effect with several processes, which must all see the same elements.
+        is_patient: While false, a source that has been quiet for a second counts as ended.
     """
 
     is_patient = True
@@ -78,7 +66,6 @@ class Prefetcher:
     def __init__(
         self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
     ) -> None:
-        _check_natural("position", position)
         self.source = source
         self._log = None if isinstance(source, Dataset) else StateLog(source)
         self._declared = source._plan.declared if isinstance(source, Dataset) else None
@@ -100,7 +87,7 @@ class Prefetcher:
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
         self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
-        self._thread = threading.Thread(target=self._fill, name="ipu-prefetch", daemon=True)
+        self._thread = _Thread(target=self._fill, name="ipu-prefetch", daemon=True)
         self._is_tiny = plan.in_memory and plan.length <= _TOO_FEW_FOR_A_THREAD
         if type(self.source) is list:
             self._is_tiny = len(self.source) <= _TOO_FEW_FOR_A_THREAD
@@ -178,12 +165,11 @@ class Prefetcher:
             count: Also sets how far the thread reads ahead: to twice this many.
             spec: The spec that each element must have.
             at_least: Settle for this many once the source goes quiet, as it does if it is waiting
-                for the device's results. Ignored with several processes.
+                for the device's results.
 
         Returns:
             The number of elements, and an array for each leaf. Do not write to them.
         """
-        _check_natural("count", count)
         buffer, began = self._buffer, time.monotonic()
         with buffer.changed:
             buffer.stride, buffer.needed = count, 0
@@ -219,7 +205,6 @@ class Prefetcher:
 
     def stalled(self, offset: int) -> bool:
         """Whether no element, end or error has yet arrived `offset` places ahead. Never waits."""
-        _check_natural("offset", offset)
         with self._buffer.changed:
             self._request(offset + 1)
             return offset >= self._buffer.size and not self._has_ended()
@@ -263,7 +248,7 @@ class Prefetcher:
         since = self._buffer.reading_since
         if self._buffer.ended or self.is_patient or since is None:
             return self._buffer.ended
-        return time.monotonic() - since >= _GIVE_UP_SECONDS and hosts.count() == 1
+        return time.monotonic() - since >= _GIVE_UP_SECONDS
 
     def _request(self, count: int) -> None:
         buffer = self._buffer
@@ -316,8 +301,3 @@ def _stop(
     thread = thread_ref()
     if thread and thread.is_alive() and thread is not threading.current_thread():
         thread.join(_JOIN_SECONDS)
-
-
-def _check_natural(name: str, value: int) -> None:
-    if value < 0:
-        raise ValueError(f"`{name}` must not be negative, but is {value}.")
