@@ -1,0 +1,75 @@
+"""The public interface is the one on record, so that it changes only on purpose.
+
+After adding to it, run this file as a script and read the record's diff. Programs rely on every
+name and parameter there, so none may go.
+"""
+
+import enum
+import importlib
+import inspect
+import types
+from pathlib import Path
+
+from ipu_ops import layers
+
+ROOT = Path(__file__).parents[1]
+RECORD = ROOT / "tests" / "fixtures" / "interface.txt"
+PLAIN = (bool, int, float, str, type(None))
+
+
+def parameters(fn):
+    def bare(parameter):
+        default = parameter.default
+        if isinstance(default, enum.Enum):
+            default = default.name
+        elif default is not parameter.empty and not isinstance(default, PLAIN):
+            default = ...
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature(list(map(bare, inspect.signature(fn).parameters.values()))))
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("ipu_")
+
+
+def members(value):
+    if isinstance(value, types.ModuleType):
+        return {name: getattr(value, name) for name in getattr(value, "__all__", vars(value))}
+    if issubclass(value, enum.Enum):
+        return dict.fromkeys(value.__members__)
+    bases = filter(is_ours, reversed(value.__mro__))
+    return {name: member for base in bases for name, member in vars(base).items()}
+
+
+def describe(path, value, seen):
+    """A line for a name and for each of its members. A second name for something only says so."""
+    value = getattr(value, "__func__", value)
+    is_module, is_function = inspect.ismodule(value), inspect.isfunction(value)
+    if not (is_module or ((is_function or inspect.isclass(value)) and is_ours(value))):
+        yield path
+    elif is_function:
+        yield path + parameters(value)
+    elif (first := seen.setdefault(value, path)) != path:
+        yield f"{path} = {first}"
+    else:
+        yield path
+        for name, member in sorted(members(value).items()):
+            if not name.startswith("_") or name in ("__new__", "__init__", "__call__"):
+                yield from describe(f"{path}.{name}", member, seen)
+
+
+def interface():
+    names = sorted((page.stem for page in (ROOT / "docs" / "api").glob("*.md")), reverse=True)
+    modules = {name: importlib.import_module(name) for name in names}
+    seen = {module: name for name, module in modules.items()}
+    roots = modules | {"ipu_ops.layers.Onnx": layers.Onnx}  # Not in `__all__`: it needs an extra.
+    return sorted({line for name, root in roots.items() for line in describe(name, root, seen)})
+
+
+def test_the_interface_is_the_one_on_record():
+    assert interface() == RECORD.read_text(encoding="utf-8").splitlines()
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(interface()) + "\n", encoding="utf-8")
