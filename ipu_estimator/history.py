@@ -10,7 +10,7 @@ import numpy as np
 
 from ipu_estimator.checkpoints import locks
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, replace_file
+from ipu_ops.runtime import PathLike, check_format
 
 _FORMAT_VERSION = 1
 _FILE = "history.json"
@@ -26,6 +26,15 @@ def eval_directory(model_dir: str, name: str | None) -> Path:
     return Path(model_dir, folder)
 
 
+def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:
+    """The results of an evaluation that are real numbers, less its step."""
+    return {
+        str(name): float(value)
+        for name, value in results.items()
+        if name != "global_step" and isinstance(value, np.integer | np.floating | np.bool_)
+    }
+
+
 class History:
     """The file of scores in one evaluation's directory."""
 
@@ -35,17 +44,16 @@ class History:
     def read(self) -> Scores:
         try:
             document = json.loads(self._path.read_text("utf-8"))
-            if document["format_version"] <= _FORMAT_VERSION:
-                return {
-                    int(step): {name: float(value) for name, value in metrics.items()}
-                    for step, metrics in document["steps"].items()
-                }
-            problem = f"has format version {document['format_version']}. Upgrade ipu-estimator"
+            check_format(self._path, document["format_version"], _FORMAT_VERSION)
+            return {
+                int(step): {name: float(value) for name, value in metrics.items()}
+                for step, metrics in document["steps"].items()
+            }
         except FileNotFoundError:
             return {}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"is damaged ({error!r}). Restore it, or delete it to forget those results"
-        raise errors.InvalidArgumentError(None, None, f"{self._path} {problem}.")
+            raise errors.InvalidArgumentError(None, None, f"{self._path} {problem}.") from error
 
     def stamp(self) -> Hashable:
         """A value that changes with the file, and is cheap enough to ask for after every loop."""
@@ -57,15 +65,10 @@ class History:
 
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
         """Adds the scalars. A step's first score stands, since decisions may rest on it."""
-        metrics = {
-            str(name): float(value)
-            for name, value in results.items()
-            if name != "global_step" and isinstance(value, np.integer | np.floating | np.bool_)
-        }
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with locks.writing_alone(self._path.parent):
             scores = self.read()
-            self._write(scores | {step: metrics | scores.get(step, {})})
+            self._write(scores | {step: scalars_of(results) | scores.get(step, {})})
 
     def forget_after(self, last_step: int) -> None:
         with locks.writing_alone(self._path.parent):
@@ -79,7 +82,7 @@ class History:
             for step in sorted(scores)
         }
         document = {"format_version": _FORMAT_VERSION, "steps": steps}
-        replace_file(self._path, json.dumps(document, indent=1) + "\n")
+        locks.replace_locked(self._path, json.dumps(document, indent=1) + "\n")
 
 
 def rewind_histories(model_dir: str, restored_step: int | None) -> None:

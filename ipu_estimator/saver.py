@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
+from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
@@ -58,6 +59,11 @@ class Saver:
             raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")
         step = None if global_step is None else _step(global_step)
         prefix = path if step is None else f"{path}-{step}"
+        if Path(prefix).name == LISTING:
+            raise ValueError(
+                f"{prefix!r} is the file that lists a folder's checkpoints. Choose another name, "
+                "or give a `global_step`."
+            )
         if is_foreign_folder(Path(prefix)):
             raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
         checkpoint = self._checkpoint(step)
@@ -115,8 +121,9 @@ class Saver:
 
 def _by_name(var_list: Any) -> dict[str, Variable]:
     is_named = isinstance(var_list, Mapping)
-    items = list(var_list.values() if is_named else var_list)
-    if not all(isinstance(item, Variable) for item in items):
+    is_lone = isinstance(var_list, Variable)
+    items = [] if is_lone else list(var_list.values() if is_named else var_list)
+    if is_lone or not all(isinstance(item, Variable) for item in items):
         raise TypeError(f"`var_list` must be a list or dict of variables, got {var_list!r:.80}.")
     if is_named:
         if not all(isinstance(name, str) for name in var_list):

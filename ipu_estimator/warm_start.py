@@ -5,10 +5,10 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
+from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.engine.saving import to_weights
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
@@ -87,7 +87,7 @@ class WarmStart:
         return is_eligible and any(pattern.match(name) for pattern in self._patterns)
 
     def _read(self) -> Checkpoint:
-        if _is_bare_directory(self._source):
+        if is_directory(self._source) and latest_checkpoint(self._source) is None:
             raise ValueError(f"There is no checkpoint in {self._source} to warm-start from.")
         return read_at(self._source)
 
@@ -121,11 +121,6 @@ class WarmStart:
                     f"{kind}'s name. Those are {sorted(names)!s:.600}.",
                     stacklevel=2,
                 )
-
-
-def _is_bare_directory(path: str) -> bool:
-    is_prefix = Path(f"{Path(path)}.index").exists()
-    return Path(path).is_dir() and not is_prefix and latest_checkpoint(path) is None
 
 
 def _patterns(choice: Any) -> list[re.Pattern[str]]:

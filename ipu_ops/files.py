@@ -1,4 +1,4 @@
-"""Writes that a crash or a power cut leaves either whole or undone."""
+"""Stored files: writes that a crash leaves either whole or undone, and versions of formats."""
 
 import contextlib
 import os
@@ -8,13 +8,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+from ipu_ops import errors
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+def check_format(what: object, version: int, newest: int) -> None:
+    """Refuses what a later release wrote. A version that is no number is a `TypeError`."""
+    if version > newest:
+        message = (
+            f"{what} has format {version}, but this release reads up to format {newest}. "
+            "Upgrade ipu-estimator."
+        )
+        raise errors.InvalidArgumentError(None, None, message)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
     """Gives a path to write, which takes the place of `path` if the block ends without an error."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}{suffix}")
     try:
         yield temporary
         sync(temporary)
@@ -24,10 +36,13 @@ def replacing(path: Path) -> Iterator[Path]:
     sync(path.parent)
 
 
-def replace_file(path: Path, contents: str | bytes | memoryview) -> None:
-    """Writes a file in one step, and makes its folder if need be. Text is stored as UTF-8."""
+def replace_file(path: Path, contents: str | bytes | memoryview, suffix: str = ".tmp") -> None:
+    """Writes a file in one step, and makes its folder if need be. Text is stored as UTF-8.
+
+    A kill may leave a hidden file that ends in `suffix` beside it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
+    with replacing(path, suffix) as temporary:
         temporary.write_bytes(contents.encode() if isinstance(contents, str) else contents)
 
 

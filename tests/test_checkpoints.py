@@ -23,6 +23,7 @@ from ipu_estimator.checkpoints import (
     write_checkpoint,
 )
 from ipu_ops import errors
+from ipu_ops.files import replacing
 
 PINNED = Checkpoint(
     step=3,
@@ -123,6 +124,15 @@ def test_rotation_spares_other_files(tmp_path):
     assert list(notes.parent.iterdir()) == [notes]
 
 
+def test_rotation_spares_a_copied_checkpoint_and_another_writers_temporary_file(tmp_path):
+    shutil.copytree(Path(write(tmp_path / "other", filled(7))).parent, tmp_path / "run")
+    (tmp_path / "run" / "checkpoint").unlink()
+    with replacing(tmp_path / "run" / "model.onnx") as temporary:
+        temporary.touch()
+        write(tmp_path / "run", filled(8), keep_max=1)
+    assert steps(tmp_path / "run") == [7, 8]
+
+
 def test_the_stamp_changes_only_on_a_rewrite(tmp_path):
     prefix = write(tmp_path, filled(1))
     stamp = checkpoint_stamp(prefix)
@@ -154,6 +164,9 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path, monkeypatch, s
             checkpoint = read_checkpoint(index.with_suffix(""))
             assert checkpoint.variables["w"][0] == checkpoint.extras["value"]
         found.add(read_checkpoint(latest_checkpoint(killed)).extras["value"])
+        write(killed, Checkpoint(3, {}), keep_max=1)  # It clears all that the kill left.
+        left = sorted(path.name for path in killed.iterdir())
+        assert left == ["checkpoint", "model.ckpt-3", "model.ckpt-3.index"]
     assert found == {1, 2}
 
 

@@ -284,6 +284,12 @@ def test_a_newer_or_missing_export_says_so(tmp_path):
         load_exported(tmp_path)
 
 
+def test_a_dot_in_a_name_does_not_lead_to_another_export():
+    assert load_exported(FIXTURE / "model").inputs == load_exported(FIXTURE / "model.json").inputs
+    with pytest.raises(errors.NotFoundError, match=r"model\.v2"):
+        load_exported(FIXTURE / "model.v2")
+
+
 def saving_in(folder, ipus=1):
     utils.set_serialization_options(ipu_options(ipus, 1), folder).configure_ipu_system()
 

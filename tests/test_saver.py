@@ -93,6 +93,10 @@ def test_mistakes(tmp_path):
         Saver().save(None, tmp_path / "net", 1.5)
     with pytest.raises(TypeError, match="var_list"):
         Saver(["w"])
+    with pytest.raises(TypeError, match="var_list"):
+        Saver(get_variable("scalar", []))
+    with pytest.raises(ValueError, match="the file that lists"):
+        Saver().save(None, tmp_path / "checkpoint")
     with pytest.raises(ValueError, match="latest_checkpoint"):
         Saver().restore(None, latest_checkpoint(tmp_path))
     with pytest.raises(RuntimeError, match="device code"):

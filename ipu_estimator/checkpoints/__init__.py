@@ -11,7 +11,9 @@ the index commits it in one rename.
 """
 
 from ipu_estimator.checkpoints.directory import (
+    checkpoint_name,
     latest_checkpoint,
+    read_agreed,
     read_at,
     read_newest,
     write_checkpoint,
@@ -22,8 +24,10 @@ from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read
 
 __all__ = [
     "Checkpoint",
+    "checkpoint_name",
     "checkpoint_stamp",
     "latest_checkpoint",
+    "read_agreed",
     "read_at",
     "read_checkpoint",
     "read_newest",

@@ -1,17 +1,15 @@
 """The checkpoints of a directory: which is the newest, and which are kept."""
 
-import contextlib
-import json
 import re
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints.listing import read_listing, write_listing
 from ipu_estimator.checkpoints.storage import (
     Checkpoint,
     DamagedCheckpointError,
@@ -21,9 +19,14 @@ from ipu_estimator.checkpoints.storage import (
     read_checkpoint,
 )
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, hosts, replace_file
+from ipu_ops.runtime import PathLike, hosts
 
 _ESTIMATOR_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+
+
+def checkpoint_name(step: int) -> str:
+    """What an estimator calls its checkpoint of a step."""
+    return f"model.ckpt-{step}"
 
 
 def write_checkpoint(
@@ -49,16 +52,11 @@ def write_checkpoint(
     if checkpoint.step < 0 or (keep_max or 0) < 0:
         raise ValueError(f"Neither {checkpoint.step=} nor {keep_max=} may be negative.")
     encoded = Encoded(checkpoint)
-    prefix = Path(directory, name or f"model.ckpt-{checkpoint.step}")
+    prefix = Path(directory, name or checkpoint_name(checkpoint.step))
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with locks.writing_alone(prefix.parent):
-            encoded.store(prefix)
-            _list_and_rotate(prefix, keep_max, keep_every_n_hours)
-            delete_data(prefix, keep=encoded.data_id)
-            for other in prefix.parent.iterdir():  # Rotated just now, or left by a killed write.
-                if _family(other.name) == _family(prefix.name) and not index_path(other).exists():
-                    delete_data(other)
+            _commit(encoded, prefix, keep_max, keep_every_n_hours)
     except (OSError, ValueError) as error:  # Orbax's storage reports the system's as ValueErrors.
         failure = (type(error) if isinstance(error, OSError) else OSError)(
             f"Could not write the checkpoint {prefix}: {error}. Earlier ones are unharmed. Check "
@@ -115,24 +113,37 @@ def read_newest(
     return None
 
 
+def read_agreed(
+    directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
+) -> Checkpoint | None:
+    """The newest that the chief finds. All processes must call it, and get the same."""
+    prefix, checkpoint = read_newest(directory, read) or (None, None)
+    if (agreed := hosts.from_chief(prefix)) == prefix:
+        return checkpoint
+    return read(agreed) if agreed else None
+
+
 def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
     """Reads a prefix, or a directory's newest. All processes must call it, and get the same."""
-    is_directory = Path(path).is_dir() and not index_path(path).exists()
-    prefix, checkpoint = (read_newest(path, read) if is_directory else None) or (str(path), None)
-    agreed = hosts.from_chief(prefix)
-    return checkpoint if checkpoint and agreed == prefix else read(agreed)
+    chosen, wants_newest = hosts.from_chief((str(path), is_directory(path)))
+    return (read_agreed(chosen, read) if wants_newest else None) or read(chosen)
+
+
+def is_directory(path: PathLike) -> bool:
+    """Tells a directory of checkpoints from a prefix, which is a folder too."""
+    return Path(path).is_dir() and not index_path(path).exists()
 
 
 def _newest_first(directory: PathLike) -> Iterator[str]:
     """The listed prefixes, and then any others, in case the list itself is damaged."""
     locks.await_write(directory)
     folder = Path(directory)
-    listing = _read_listing(folder)
-    listed = listing["model_checkpoint_path"] + listing["all_model_checkpoint_paths"][::-1]
+    listing = read_listing(folder)
+    listed = [name for name in (listing.latest, *reversed(listing.kept)) if name is not None]
     yield from (str(folder / name) for name in dict.fromkeys(listed))
     matches = (_ESTIMATOR_INDEX.fullmatch(path.name) for path in folder.glob("*.index"))
     steps = sorted({int(match[1]) for match in matches if match}, reverse=True)
-    names = (f"model.ckpt-{step}" for step in steps)
+    names = map(checkpoint_name, steps)
     yield from (str(folder / name) for name in names if name not in listed)
 
 
@@ -140,32 +151,38 @@ def _family(name: str) -> str:
     return re.sub(r"-\d+$", "", name)
 
 
-def _read_listing(directory: Path) -> defaultdict[str, list[str]]:
-    """Parses the file `checkpoint`, skipping lines that give neither a checkpoint nor a time."""
-    listing = defaultdict(list)
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        text = (directory / "checkpoint").read_text("utf-8", errors="replace")
-        for key, quoted in re.findall(r'^(\w+_paths?): (".+")', text, re.M):
-            with contextlib.suppress(ValueError):
-                listing[key].append(Path(json.loads(quoted)).name)
-        for key, seconds in re.findall(r"^(\w+_timestamps?): (\d+\.?\d*)", text, re.M):
-            listing[key].append(seconds)
-    return listing
+def _commit(
+    encoded: Encoded, prefix: Path, keep_max: int | None, keep_every_n_hours: float | None
+) -> None:
+    """Stores, lists and rotates, and finishes what killed writes have left undone."""
+    directory = prefix.parent
+    # Only this mark tells one that a kill kept off the list from one that is unlisted on purpose.
+    (directory / f".{prefix.name}.unlisted").touch()
+    encoded.store(prefix)
+    marks = {mark.stem[1:]: mark for mark in sorted(directory.glob(".*.unlisted"))}
+    _list_and_rotate(prefix, [*marks], keep_max, keep_every_n_hours)
+    delete_data(prefix, keep=encoded.data_id)
+    for other in directory.iterdir():  # Rotated just now, or left by a killed write.
+        is_ours = other.name in marks or _family(other.name) == _family(prefix.name)
+        if is_ours and not index_path(other).exists():
+            delete_data(other)
+    for mark in marks.values():
+        mark.unlink(missing_ok=True)
 
 
-def _list_and_rotate(latest: Path, keep_max: int | None, keep_every_n_hours: float | None) -> None:
-    """Lists `latest` in the file `checkpoint`, and only then deletes the indexes it displaces."""
+def _list_and_rotate(
+    latest: Path, unlisted: list[str], keep_max: int | None, keep_every_n_hours: float | None
+) -> None:
+    """Lists `unlisted` and then `latest`, and only then deletes the indexes that they displace."""
     directory, now = latest.parent, time.time()
-    listing = _read_listing(directory)
-    times = map(float, listing["all_model_checkpoint_timestamps"])
-    written = {name: next(times, now) for name in listing["all_model_checkpoint_paths"]}
-    written.pop(latest.name, None)
-    written[latest.name] = now
+    listing = read_listing(directory)
+    earlier = (name for name in listing.kept + unlisted if name != latest.name)
+    written = {name: listing.times.get(name, now) for name in earlier} | {latest.name: now}
     names = [name for name in written if index_path(directory / name).exists()]
     family = [name for name in names if _family(name) == _family(latest.name)]
     displaced = family[:-keep_max] if keep_max else []
     kept = [name for name in names if name not in displaced]
-    last_preserved = float(next(iter(listing["last_preserved_timestamp"]), now))
+    last_preserved = now if listing.last_preserved is None else listing.last_preserved
     expired = []
     for name in displaced:
         if keep_every_n_hours and written[name] >= last_preserved + 3600 * keep_every_n_hours:
@@ -173,18 +190,7 @@ def _list_and_rotate(latest: Path, keep_max: int | None, keep_every_n_hours: flo
         else:
             expired.append(name)
     if expired:  # They stay listed until they are gone, or a kill would leave them there for ever.
-        _write_listing(directory, {name: written[name] for name in expired + kept}, last_preserved)
+        write_listing(directory, expired + kept, written, last_preserved)
         for name in expired:
             index_path(directory / name).unlink(missing_ok=True)
-    _write_listing(directory, {name: written[name] for name in kept}, last_preserved)
-
-
-def _write_listing(directory: Path, written: dict[str, float], last_preserved: float) -> None:
-    """`written` has the time of each name, with the latest last."""
-    lines = [
-        f"model_checkpoint_path: {json.dumps([*written][-1])}",
-        *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in written),
-        *(f"all_model_checkpoint_timestamps: {seconds:.3f}" for seconds in written.values()),
-        f"last_preserved_timestamp: {last_preserved:.3f}",
-    ]
-    replace_file(directory / "checkpoint", "\n".join(lines) + "\n")
+    write_listing(directory, kept, written, last_preserved)

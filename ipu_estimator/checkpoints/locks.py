@@ -9,10 +9,11 @@ from concurrent import futures
 from pathlib import Path
 
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, opened
+from ipu_ops.runtime import PathLike, opened, replace_file
 
+_TEMPORARY = ".locked.tmp"
 _trained: dict[Path, object] = {}
-_pending: dict[Path, futures.Future[str]] = {}
+_pending: dict[futures.Future[str], Path] = {}
 
 
 @contextlib.contextmanager
@@ -27,7 +28,14 @@ def writing_alone(directory: Path) -> Iterator[None]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 # Closing would not release it if a data loader has forked in the meantime.
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                for litter in directory.glob(f".*{_TEMPORARY}"):  # Its writer was killed.
+                    litter.unlink()
         yield
+
+
+def replace_locked(path: Path, text: str) -> None:
+    """`replace_file` inside `writing_alone`, whose next use clears what a kill leaves."""
+    replace_file(path, text, _TEMPORARY)
 
 
 @contextlib.contextmanager
@@ -63,15 +71,15 @@ def training_alone(model_dir: PathLike) -> Iterator[None]:
 
 
 def announce_write(directory: PathLike, write: futures.Future[str]) -> None:
-    _pending[Path(directory).resolve()] = write
+    _pending[write] = Path(directory).resolve()
+    write.add_done_callback(_pending.pop)
 
 
 def await_write(directory: PathLike) -> None:
     """Lets a background write of this process end. Its error is for whoever started it."""
-    if all(write.done() for write in list(_pending.values())):  # Resolving a path is slow.
-        return
-    if write := _pending.get(Path(directory).resolve()):
-        futures.wait([write])
+    if writes := _pending.copy():  # Resolving a path is slow.
+        folder = Path(directory).resolve()
+        futures.wait([write for write in writes if writes[write] == folder])
 
 
 if sys.platform != "win32":  # A forked child has no thread that would finish them.

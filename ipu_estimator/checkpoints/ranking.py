@@ -1,12 +1,11 @@
 """A directory of copies, listed by merit, so that its "latest" checkpoint is the best."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints.listing import write_listing
 from ipu_estimator.checkpoints.storage import Encoded, delete_data, index_path, read_checkpoint
-from ipu_ops.runtime import replace_file
 
 
 def copy_checkpoint(prefix: Path, directory: Path) -> None:
@@ -20,12 +19,8 @@ def copy_checkpoint(prefix: Path, directory: Path) -> None:
 
 def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str]) -> None:
     """Lists the names in `kept`, which has the best first, and only then deletes the others."""
-    lines = [
-        f"model_checkpoint_path: {json.dumps(kept[0])}",
-        *(f"all_model_checkpoint_paths: {json.dumps(name)}" for name in reversed(kept)),
-    ]
     with locks.writing_alone(directory):
-        replace_file(directory / "checkpoint", "\n".join(lines) + "\n")
+        write_listing(directory, [*reversed(kept)])
         for name in dropped:
             index_path(directory / name).unlink(missing_ok=True)
             delete_data(directory / name)

@@ -21,11 +21,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.checkpoints.locks import await_write
+from ipu_estimator.checkpoints.locks import await_write, replace_locked
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, replace_file, sync
+from ipu_ops.runtime import PathLike, check_format, sync
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 _BLOCK_BYTES = 64 << 20
 _DATA_ID = re.compile(r"[0-9a-f]{32}")
 _ORBAX_ENTRY = re.compile(r"\d+|_\w+|array_metadatas")
@@ -72,7 +72,7 @@ class Encoded:
         except BaseException:
             shutil.rmtree(data, ignore_errors=True)
             raise
-        replace_file(index_path(prefix), self._text + "\n")
+        replace_locked(index_path(prefix), self._text + "\n")
 
 
 def read_checkpoint(prefix: PathLike) -> Checkpoint:
@@ -131,7 +131,7 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 def _describe(checkpoint: Checkpoint, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {
-        "format_version": _FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "data_id": secrets.token_hex(16),
         "step": operator.index(checkpoint.step),
         "extras": checkpoint.extras,
@@ -152,20 +152,25 @@ def _checksum(index: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(index).encode())
 
 
+def matches_checksum(index: dict[str, Any]) -> bool:
+    """An index need not have one."""
+    rest = {key: value for key, value in index.items() if key != "crc32"}
+    return index.get("crc32") in (None, _checksum(rest))
+
+
+def variable_sizes(index: dict[str, Any]) -> list[int]:
+    """In bytes."""
+    return [math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize for x in index["variables"]]
+
+
 def _load(prefix: Path) -> Checkpoint:
     index = json.loads(index_path(prefix).read_text("utf-8"))
-    if index["format_version"] > _FORMAT_VERSION:
-        message = (
-            f"The checkpoint {prefix} has format version {index['format_version']}, but this "
-            f"release reads up to version {_FORMAT_VERSION}. Upgrade ipu-estimator."
-        )
-        raise errors.InvalidArgumentError(None, None, message)
+    check_format(f"The checkpoint {prefix}", index["format_version"], FORMAT_VERSION)
     if not _DATA_ID.fullmatch(index["data_id"]):
         raise ValueError("the data id is malformed")
-    if index.pop("crc32", None) not in (None, _checksum(index)):  # Early releases wrote none.
+    if not matches_checksum(index):
         raise ValueError("the index does not match its checksum")
-    entries = index["variables"]
-    sizes = [math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize for entry in entries]
+    entries, sizes = index["variables"], variable_sizes(index)
     stream = _load_bytes(prefix / index["data_id"]) if any(sizes) else np.empty(0, np.uint8)
     variables = {}
     for entry, data in zip(
@@ -186,7 +191,8 @@ def _save_bytes(path: Path, parts: list[np.ndarray]) -> None:
     blocks = {str(i): stream[start : start + _BLOCK_BYTES] for i, start in enumerate(starts)}
     path.mkdir(parents=True)
     if blocks:
-        _with_orbax(path, lambda handler, location: handler.save(location, blocks))
+        args = _orbax().args.PyTreeSave(blocks)
+        _with_orbax(path, lambda handler, location: handler.save(location, args=args))
 
 
 def _load_bytes(path: Path) -> np.ndarray:

@@ -2,15 +2,13 @@
 
 import contextlib
 import json
-import math
 import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ipu_estimator.checkpoints import directory, storage
+from ipu_estimator.checkpoints import latest_checkpoint, storage
+from ipu_estimator.checkpoints.listing import LISTING, read_listing
 
 
 def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
@@ -31,18 +29,12 @@ def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
 def _is_ranked(folder: Path) -> bool:
     """A list by merit, unlike a list by age, holds no times."""
     with contextlib.suppress(OSError):
-        return (folder / "checkpoint").is_file() and not _times(folder)
+        return (folder / LISTING).is_file() and not read_listing(folder).times
     return False
 
 
-def _times(folder: Path) -> dict[str, float]:
-    listing = directory._read_listing(folder)
-    seconds = map(float, listing["all_model_checkpoint_timestamps"])
-    return dict(zip(listing["all_model_checkpoint_paths"], seconds, strict=False))
-
-
 def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
-    first, times, entries = directory.latest_checkpoint(folder), _times(folder), []
+    first, times, entries = latest_checkpoint(folder), read_listing(folder).times, []
     for index in folder.glob("*.index"):
         prefix = index.with_suffix("")
         with contextlib.suppress(FileNotFoundError):  # A trainer rotated it away as we read.
@@ -63,13 +55,11 @@ def _describe(prefix: Path) -> dict[str, Any]:
     text = b""
     try:
         index = json.loads(text := path.read_bytes())
-        if (version := index["format_version"]) > storage._FORMAT_VERSION:
+        if (version := index["format_version"]) > storage.FORMAT_VERSION:
             return entry | {"problem": f"format version {version}: upgrade ipu-estimator"}
-        if index.pop("crc32", None) not in (None, storage._checksum(index)):
+        if not storage.matches_checksum(index):
             return entry | {"problem": "damaged index: wrong checksum"}
-        needed = sum(
-            math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize for x in index["variables"]
-        )
+        needed = sum(storage.variable_sizes(index))
         entry |= {
             "step": operator.index(index["step"]),
             "bytes": _bytes_under(prefix / index["data_id"]),

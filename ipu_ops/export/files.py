@@ -16,9 +16,9 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.portable import Portable
-from ipu_ops.files import replace_file
+from ipu_ops.files import check_format, replace_file
 
-FORMAT = 1
+_FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
     }
     np.savez(buffer, **entries)
     description = {
-        "format": FORMAT,
+        "format": _FORMAT_VERSION,
         "jax": jax.__version__,
         "x64": jax.enable_x64.value,
         "platforms": module.platforms,
@@ -67,15 +67,16 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
     }
     text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
-    replace_file(stem.with_suffix(".ipu_bin"), buffer.getbuffer())
-    replace_file(stem.with_suffix(".json"), f"{text}\n")
+    replace_file(Path(f"{stem}.ipu_bin"), buffer.getbuffer())
+    replace_file(Path(f"{stem}.json"), f"{text}\n")
 
 
 def read_export(path: Path) -> tuple[Portable, Interface, bool]:
     """Reads a folder with one export, or either file of a pair. The flag is JAX's 64-bit mode."""
-    stem = _only_export(path) if path.is_dir() else path
-    description = _read_description(stem.with_suffix(".json"))
-    data = _read(binary := stem.with_suffix(".ipu_bin"))
+    file = _only_export(path) if path.is_dir() else path
+    stem = file.with_suffix("") if file.suffix in (".json", ".ipu_bin") else file
+    description = _read_description(Path(f"{stem}.json"))
+    data = _read(binary := Path(f"{stem}.ipu_bin"))
     if hashlib.sha256(data).hexdigest() != description["binary_sha256"]:
         raise _damaged(binary, "its checksum is wrong")
     with np.load(io.BytesIO(data), allow_pickle=False) as entries:
@@ -127,15 +128,9 @@ def _read(path: Path) -> bytes:
 def _read_description(path: Path) -> dict[str, Any]:
     try:
         description = json.loads(_read(path))
-        is_newer = description["format"] > FORMAT
+        check_format(path, description["format"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, "it is not an export's description") from error
-    if is_newer:
-        message = (
-            f"{path} has format {description['format']}, but this release reads up to {FORMAT}. "
-            "Upgrade ipu-estimator."
-        )
-        raise errors.InvalidArgumentError(None, None, message)
     if description.pop("sha256", None) != _checksum(description):
         raise _damaged(path, "its checksum is wrong")
     return description

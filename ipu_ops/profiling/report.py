@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipu_ops import errors
-from ipu_ops.files import PathLike, replace_file
+from ipu_ops.files import PathLike, check_format, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.categories import Category
@@ -19,7 +19,7 @@ from ipu_ops.profiling.units import format_bytes
 
 Report: TypeAlias = dict[str, Any]
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 _NOTE = "Memory and cycles are estimates for a modelled IPU, computed from the program."
 _MOST_POINTS, _MOST_TENSORS, _MOST_STEPS, _MOST_BARS = 400, 20, 100, 2000
 
@@ -28,7 +28,7 @@ def make_report(name: str, estimate: Estimate) -> Report:
     machine, chip = estimate.machine, estimate.machine.chip
     ipus = max(machine.ipus, estimate.subject.replicas * len(estimate.usage))
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": _FORMAT_VERSION,
         "name": name,
         "note": _NOTE,
         "target": {
@@ -210,14 +210,8 @@ def write_report(path: PathLike, report: Report) -> None:
 def read_report(path: PathLike) -> Report:
     try:
         report = json.loads(Path(path).read_bytes())
-        is_newer = report["format_version"] > FORMAT_VERSION
+        check_format(path, report["format_version"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         message = f"{path} is not a report, or is damaged ({error!r}). Profile the run again."
         raise errors.InvalidArgumentError(None, None, message) from error
-    if is_newer:
-        message = (
-            f"The report {path} has format version {report['format_version']}, but this release "
-            f"reads up to version {FORMAT_VERSION}. Upgrade ipu-estimator."
-        )
-        raise errors.InvalidArgumentError(None, None, message)
     return report

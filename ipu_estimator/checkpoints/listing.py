@@ -1,0 +1,62 @@
+"""The text file `checkpoint`, which names a directory's checkpoints in TensorFlow's words."""
+
+import contextlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ipu_estimator.checkpoints.locks import replace_locked
+
+LISTING = "checkpoint"
+
+
+class Listing(NamedTuple):
+    """What the file says.
+
+    Attributes:
+        kept: Names, with the newest or the best last.
+        times: When each was written. A list by merit has none.
+        last_preserved: When the last one was written that `keep_every_n_hours` spared.
+    """
+
+    latest: str | None
+    kept: list[str]
+    times: Mapping[str, float]
+    last_preserved: float | None
+
+
+def read_listing(directory: Path) -> Listing:
+    """Skips lines that give neither a checkpoint nor a time. A missing file lists nothing."""
+    names, times = defaultdict(list), defaultdict(list)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        text = (directory / LISTING).read_text("utf-8", errors="replace")
+        for key, quoted in re.findall(r'^(\w+_paths?): (".+")', text, re.M):
+            with contextlib.suppress(ValueError):
+                names[key].append(Path(json.loads(quoted)).name)
+        for key, seconds in re.findall(r"^(\w+_timestamps?): (\d+\.?\d*)", text, re.M):
+            times[key].append(float(seconds))
+    kept = names["all_model_checkpoint_paths"]
+    return Listing(
+        next(iter(names["model_checkpoint_path"]), None),
+        kept,
+        dict(zip(kept, times["all_model_checkpoint_timestamps"], strict=False)),
+        next(iter(times["last_preserved_timestamp"]), None),
+    )
+
+
+def write_listing(
+    directory: Path,
+    kept: list[str],
+    times: Mapping[str, float] | None = None,
+    last_preserved: float | None = None,
+) -> None:
+    """The last of `kept` becomes the latest."""
+    lines = [f"model_checkpoint_path: {json.dumps(kept[-1])}"]
+    lines += [f"all_model_checkpoint_paths: {json.dumps(name)}" for name in kept]
+    if times:
+        lines += [f"all_model_checkpoint_timestamps: {times[name]:.3f}" for name in kept]
+        lines += [f"last_preserved_timestamp: {last_preserved:.3f}"]
+    replace_locked(directory / LISTING, "\n".join(lines) + "\n")
