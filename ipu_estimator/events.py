@@ -5,6 +5,8 @@ tensorboardX supplies the contents. Its own writer is not used, because that kee
 open file, and rewrites tags. It is imported on first use, to keep start-up short.
 """
 
+import contextlib
+import functools
 import os
 import secrets
 import struct
@@ -13,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,8 @@ from ipu_ops.runtime import PathLike, hosts
 
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
+_HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
+_SMALL_RECORD_BYTES = 256
 _HISTOGRAM_BUCKETS = 30
 
 
@@ -129,14 +133,64 @@ def summary_iterator(path: PathLike) -> Iterator[Any]:
     Raises:
         ValueError: A checksum is wrong.
     """
+    try:
+        with contextlib.suppress(EOFError):
+            yield from read_events(Path(path), verify_bulk=True)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged, or is not an event file: {error}.") from None
+
+
+def read_events(path: Path, *, verify_bulk: bool) -> Iterator[Any]:
+    """Yields events until the first fault: an `EOFError` if a record is cut, else a `ValueError`.
+
+    Args:
+        verify_bulk: Whether to verify large images and histograms too. The CRC is pure Python,
+            and takes minutes over a gigabyte of them.
+    """
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboardX.proto.event_pb2 import Event
 
-    with Path(path).open("rb") as file:
-        while (length := _read_checked(file, _LENGTH.size)) is not None:
-            data = _read_checked(file, *_LENGTH.unpack(length))
-            if data is None:
-                return
-            yield Event.FromString(data)
+    for start, data, checksum in _records(path):
+        try:
+            event = Event.FromString(data)
+        except DecodeError:
+            raise _corrupt(start) from None
+        is_verified = verify_bulk or len(data) <= _SMALL_RECORD_BYTES or not _is_bulk(event)
+        if is_verified and checksum != _checksum(data):
+            raise _corrupt(start)
+        yield event
+
+
+def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yields each record's position, its data, and the checksum that is stored for that."""
+    length_checksum = functools.cache(_checksum)  # The same few lengths recur.
+    with path.open("rb") as file:
+        start = size = 0
+        while header := file.read(_HEADER_BYTES):
+            if len(header) < _HEADER_BYTES:
+                raise _cut_short(start)
+            if header[_LENGTH.size :] != length_checksum(header[: _LENGTH.size]):
+                raise _corrupt(start)
+            (length,) = _LENGTH.unpack_from(header)
+            end = start + _HEADER_BYTES + length + _CHECKSUM.size
+            if end > size:  # The file may have grown.
+                size = os.fstat(file.fileno()).st_size
+            if end > size:
+                raise _cut_short(start)
+            yield start, file.read(length), file.read(_CHECKSUM.size)
+            start = end
+
+
+def _is_bulk(event: Any) -> bool:
+    return {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
+
+
+def _cut_short(start: int) -> EOFError:
+    return EOFError(f"the record at byte {start} was cut short, or is still being written")
+
+
+def _corrupt(start: int) -> ValueError:
+    return ValueError(f"the record at byte {start} is corrupt")
 
 
 def _record(**fields: Any) -> bytes:
@@ -151,20 +205,6 @@ def _checksum(data: bytes) -> bytes:
     from tensorboardX.record_writer import masked_crc32c
 
     return _CHECKSUM.pack(masked_crc32c(data))
-
-
-def _read_checked(file: BinaryIO, size: int) -> bytes | None:
-    """Reads `size` bytes and their checksum, or gives `None` if the file ends first."""
-    start = file.tell()
-    chunk = file.read(size + _CHECKSUM.size)
-    if len(chunk) < size + _CHECKSUM.size:
-        return None
-    if chunk[size:] != _checksum(chunk[:size]):
-        raise ValueError(
-            f"{file.name} is corrupt, or is not an event file: the data at byte {start} does not "
-            "match its checksum."
-        )
-    return chunk[:size]
 
 
 def _as_image_batch(tag: str, images: np.ndarray) -> np.ndarray:

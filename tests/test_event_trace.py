@@ -67,6 +67,16 @@ def test_bare_events_follow_real_compilations_and_changes_of_program(monkeypatch
     assert utils.extract_compile_reports(events) == []
 
 
+def test_a_printed_event_shows_its_own_payload_and_explains_a_missing_report():
+    configure(profiling=True)
+    run()
+    shown = {event.type: str(event) for event in get_ipu_reports()}
+    assert shown[Event.COMPILE_BEGIN].startswith("IpuTraceEvent(type=COMPILE_BEGIN, ordinal=0, ")
+    assert shown[Event.COMPILE_BEGIN].endswith("compile_begin=Module(module_name='double'))")
+    assert "byIPU" in shown[Event.COMPILE_END] and "No report" not in shown[Event.COMPILE_END]
+    assert "No report. With `profiling` and `profile_execution`" in shown[Event.EXECUTE]
+
+
 def test_transfers_name_what_moves():
     def add(x):
         total.assign_add(x)

@@ -222,6 +222,17 @@ def test_verdicts(tmp_path, document, text):
     assert "  train  Input-bound: 80%" in text(tmp_path)
 
 
+@pytest.mark.parametrize("file", ["double.json", "reports/train.json"])
+def test_reports_get_a_pointer_to_their_command(file, tmp_path, document, text):
+    folder = tmp_path / "my run"
+    (folder / "reports").mkdir(parents=True)
+    (folder / "notes.json").write_text("{}")
+    assert "ipu-estimator report" not in text(folder)
+    (folder / file).write_text(json.dumps({"format_version": 1, "target": {}, "memory": {}}))
+    assert text(folder).endswith(f"ipu-estimator report '{folder}'\n")
+    assert document(folder)["problems"] == []
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [

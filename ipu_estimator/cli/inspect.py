@@ -1,11 +1,14 @@
 """Shows a run's checkpoints, scalars and evaluations."""
 
 import argparse
+import contextlib
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from ipu_estimator.cli.report import is_report
 from ipu_estimator.inspection.reading import Run, as_json, read_run
-from ipu_estimator.inspection.tables import as_tables
+from ipu_estimator.inspection.tables import as_tables, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +23,18 @@ def main(arguments: argparse.Namespace) -> None:
     save_plot = _plotter(arguments.plot, arguments.model_dir) if arguments.plot else None
     run = read_run(arguments.model_dir)
     print(as_json(run) if arguments.json else as_tables(run))
+    if not arguments.json and _has_reports(arguments.model_dir):
+        folder = printable(shlex.quote(str(arguments.model_dir)))
+        print(f"\nFor its reports of memory and time, run: ipu-estimator report {folder}")
     if save_plot:
         save_plot(run, arguments.plot)
+
+
+def _has_reports(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        files = [*folder.glob("reports/*.json"), *folder.glob("*.json")]
+        return any(map(is_report, filter(Path.is_file, files)))
+    return False
 
 
 def _plotter(path: Path, model_dir: Path) -> Callable[[Run, Path], None]:

@@ -47,13 +47,13 @@ def _report_files(source: Path) -> list[Path]:
         return [source]
     if not source.is_dir():
         raise ValueError(f"There is no folder or file {source}.")
-    found = [path for path in sorted(source.rglob("*.json")) if path.is_file() and _is_report(path)]
+    found = [path for path in sorted(source.rglob("*.json")) if path.is_file() and is_report(path)]
     if not found:
         raise ValueError(f"There are no reports under {source}.")
     return sorted(found, key=lambda path: path.stem != "train")
 
 
-def _is_report(path: Path) -> bool:
+def is_report(path: Path) -> bool:
     """Tells reports from other JSON. A damaged one counts, so that it is not left out silently."""
     if path.parent.name == "reports" and path.stem in _MODES:
         return True

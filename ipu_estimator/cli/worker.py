@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import jax
-from jaxlib import _jax
 
 # A thread outside Python sends the heartbeats, so a worker that is only slow never misses one.
 _HEARTBEAT_SECONDS = 20
@@ -28,9 +27,7 @@ def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> N
     if lifeline is not None:
         threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
     if coordinator.startswith(("127.", "localhost:")):
-        # Gloo would listen on the address of the machine's name, and JAX has no setting for it.
-        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-        _jax.make_gloo_tcp_collectives = gloo
+        _keep_gloo_on_loopback()
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator,
@@ -44,6 +41,14 @@ def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> N
     )
     # A script that joins a job by itself would otherwise be refused for joining twice.
     jax.distributed.initialize = lambda *_, **__: None
+
+
+def _keep_gloo_on_loopback() -> None:
+    """Gloo would listen on the address of the machine's name, and JAX has no setting for it."""
+    from jaxlib import _jax  # It is private, so no other command should need it.
+
+    gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    _jax.make_gloo_tcp_collectives = gloo
 
 
 def run(argv: Sequence[str]) -> None:

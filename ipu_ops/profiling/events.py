@@ -40,9 +40,20 @@ class Execute(NamedTuple):
     execution_report: str = ""
 
 
+_WHY_NO_REPORT = {
+    EventType.COMPILE_END: "A compilation has one with `profiling` on",
+    EventType.EXECUTE: (
+        "With `profiling` and `profile_execution` on, a program's first run has one, and so does "
+        "each at `report_every_nth_execution`"
+    ),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class IpuTraceEvent:
     """Something that an IPU device did. As in a protocol buffer, the other payloads are empty.
+
+    Printing it shows its own payload only, and says why a report is absent.
 
     Attributes:
         type: One of the six constants of this class.
@@ -65,6 +76,18 @@ class IpuTraceEvent:
     data_transfer: DataTransfer = dataclasses.field(default_factory=DataTransfer)
     load_engine: Module = dataclasses.field(default_factory=Module)
     execute: Execute = dataclasses.field(default_factory=Execute)
+
+    def __repr__(self) -> str:
+        payloads = {k: v for k, v in vars(self).items() if isinstance(v, tuple) and any(v)}
+        shown = {"ordinal": self.ordinal, "timestamp": self.timestamp, **payloads}
+        fields = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return f"IpuTraceEvent(type={EventType(self.type).name}, {fields})"
+
+    def __str__(self) -> str:
+        has_report = self.compile_end.compilation_report or self.execute.execution_report
+        if has_report or self.type not in _WHY_NO_REPORT:
+            return repr(self)
+        return f"{self!r}\nNo report. {_WHY_NO_REPORT[self.type]}, if it fits `max_report_size`."
 
 
 def extract_all_events(events: Iterable[IpuTraceEvent]) -> list[IpuTraceEvent]:
