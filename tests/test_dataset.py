@@ -264,6 +264,31 @@ def test_padded_batch():
     assert values(rows.padded_batch(3, ([-1], []), (7, 0)))[0][0] == [[7, 7], [1, 7], [2, 2]]
 
 
+def test_an_empty_list_does_not_change_the_dtype_of_its_batch():
+    (batch,) = Dataset.from_generator(lambda: [[], [2, 3]]).padded_batch(2)
+    assert (batch.tolist(), batch.dtype) == ([[0, 0], [2, 3]], np.int32)
+
+
+def test_any_mapping_is_structure_at_any_depth():
+    nest = (collections.UserDict(x=collections.UserDict(y=[1, 2])), [3, 4])
+    assert values(Dataset.from_tensor_slices(nest)) == [({"x": {"y": n}}, n + 2) for n in (1, 2)]
+
+
+@pytest.mark.parametrize("declared", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("yielded", [dict, collections.OrderedDict, collections.UserDict])
+def test_any_mapping_matches_a_declared_dict(declared, yielded):
+    types = declared(b=np.int32, a=(np.int32, np.int32))
+    dataset = Dataset.from_generator(lambda: [yielded(a=[1, 2], b=3)], types)
+    assert values(dataset) == [{"a": (1, 2), "b": 3}]
+    with pytest.raises(TypeError, match="structure"):
+        list(Dataset.from_generator(lambda: [yielded(a=[1, 2], c=3)], types))
+
+
+def test_functions_run_on_the_host_even_during_a_trace():
+    squares = Dataset.range(3).map(jnp.square)
+    assert jax.jit(lambda x: x + sum(squares))(10) == 15
+
+
 THREE = Dataset.range(3)
 RAGGED = THREE.map(np.ones)
 
@@ -273,6 +298,7 @@ RAGGED = THREE.map(np.ones)
     [
         (lambda: Dataset([1]), TypeError, "from_tensor_slices"),
         (lambda: Dataset.from_tensor_slices(([1, 2], [1])), ValueError, r"int32\[2\], int32\[1\]"),
+        (lambda: Dataset.from_tensor_slices([np.ones((2, 3)), np.ones(2)]), ValueError, "a tuple"),
         (lambda: Dataset.from_tensor_slices(1), ValueError, "from_tensors"),
         (lambda: Dataset.from_generator(iter([])), TypeError, "callable"),
         (lambda: Dataset.from_generator(list, output_signature=np.int32), TypeError, "shape"),

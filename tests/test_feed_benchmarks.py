@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ipu_estimator import IPUStrategy
 from ipu_ops import Dataset, IPUInfeedQueue, errors, repeat
 from ipu_ops.feeds import benchmarks
 from ipu_ops.utils import dataset_benchmark, infeed_benchmark
@@ -57,6 +58,13 @@ def test_an_error_in_the_data_comes_through_and_leaves_no_thread(measure):
     with pytest.raises(ZeroDivisionError):
         measure(Dataset.range(9).map(lambda x: 1 // (3 - int(x))), 1, 9)
     assert set(threading.enumerate()) <= before
+
+
+@either
+def test_a_strategys_scope_changes_nothing(measure):
+    with IPUStrategy().scope():
+        report = json.loads(measure(Dataset.range(9), 1, 3, print_stats=False))
+    assert report["epochs"][0]["elements_processed"] == 3
 
 
 def test_the_queue_keeps_its_position():

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import jax
@@ -177,6 +178,23 @@ def test_a_source_that_waits_for_results_does_not_deadlock():
     assert (prefetcher.stalled(1), prefetcher.stalled(2)) == (False, True)
     resume.set()
     assert head(prefetcher, 5) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("wait", [lambda p: head(p, 2, at_least=2), lambda p: p.spec_at(1)])
+def test_a_long_wait_is_explained_once(wait, monkeypatch, caplog):
+    monkeypatch.setattr("ipu_ops.feeds.prefetch._WARN_SECONDS", 0.0)
+
+    def generate():
+        yield 1
+        while not caplog.records:
+            time.sleep(0.01)
+        yield from (2, 3)
+
+    prefetcher = Prefetcher(generate())
+    wait(prefetcher)
+    assert head(prefetcher, 4) == [1, 2, 3]
+    (message,) = caplog.messages
+    assert "whole iteration" in message
 
 
 def test_ctrl_c_interrupts_a_wait():

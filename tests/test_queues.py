@@ -56,6 +56,14 @@ def test_initializer_restarts_and_deleter_frees():
     assert take() == 0
 
 
+def test_initializer_loses_nothing_of_a_generator_that_was_read_ahead():
+    infeed = IPUInfeedQueue(n for n in range(100))
+    assert infeed.number_of_tuple_elements == 1
+    for expected in [0, 1], [2, 3]:
+        _ = infeed.initializer
+        assert copy(infeed, 2).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("element", "count"), [(1, 1), ((1, 2), 2), ((1, (2, 3)), 2), ({"a": 1, "b": 2, "c": 3}, 3)]
 )

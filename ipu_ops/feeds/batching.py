@@ -81,7 +81,8 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
                 "`padded_shapes` must have the elements' rank, and be at least as large."
             )
     sizes = [max(a.shape[i] for a in arrays) if n is None else n for i, n in enumerate(wanted, 1)]
-    dtype = np.result_type(*{array.dtype for array in arrays})
+    # An empty list is read as floats, which must not spread to the rest of its batch.
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
     if value is None:
         value = "" if dtype.hasobject else 0
     padded = np.full((sum(map(len, arrays)), *sizes), value, dtype)

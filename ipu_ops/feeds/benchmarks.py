@@ -14,6 +14,7 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.devices import checks
 from ipu_ops.execution import traffic
+from ipu_ops.feeds.dataset import iterating_with
 from ipu_ops.feeds.infeed import Elements, IPUInfeedQueue
 from ipu_ops.feeds.prefetch import Prefetcher
 
@@ -48,8 +49,9 @@ def dataset_benchmark(
     """
     if isinstance(dataset, IPUInfeedQueue):
         raise TypeError("Expected a dataset, but got an infeed. Use `infeed_benchmark` for that.")
-    read = functools.partial(_read_element, iter(dataset))
-    return _benchmark(read, number_of_epochs, elements_per_epochs, print_stats)
+    with iterating_with(None):  # In a strategy's scope, `iter` would make an infeed.
+        read = functools.partial(_read_element, iter(dataset))
+        return _benchmark(read, number_of_epochs, elements_per_epochs, print_stats)
 
 
 def infeed_benchmark(

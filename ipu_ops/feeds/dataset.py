@@ -334,7 +334,7 @@ def iterating_with(make: Callable[[Dataset], Any] | None) -> Iterator[None]:
 
 def _elements(blocks: Stream) -> Iterator[Nest]:
     def pull() -> Block | None:
-        with iterating_with(None):  # A generator or a mapped function may read another dataset.
+        with jax.core.eval_context(), iterating_with(None):  # As in `element_spec`.
             return next(blocks, None)
 
     with contextlib.closing(blocks):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -102,7 +103,16 @@ def as_array(value: Any) -> np.ndarray:
     >>> as_array([1.5, 2]).dtype, as_array(np.zeros(2)).dtype, as_array(2**40).dtype
     (dtype('float32'), dtype('float64'), dtype('int64'))
     """
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        if not isinstance(value, list):
+            raise
+        raise ValueError(
+            "A list in a dataset is one array, so its items must have one shape. Put separate "
+            "arrays in a tuple or a dict. For items that vary in length, yield them one by one "
+            "from a generator, and use `padded_batch`."
+        ) from error
     if array.dtype.kind in "SU":
         # Fixed-width strings would differ in dtype by length, and lose trailing zero bytes.
         return np.asarray(value, dtype=object)
@@ -121,17 +131,29 @@ def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
     """Flattens tuples and mappings. A list is array data, so it stays whole."""
     if isinstance(nest, Mapping) and not isinstance(nest, dict):
         nest = dict(nest)
-    return jax.tree.flatten(nest, is_leaf=lambda node: isinstance(node, list))
+    leaves, tree = jax.tree.flatten(nest, is_leaf=lambda node: isinstance(node, list))
+    for leaf in leaves:
+        if isinstance(leaf, Mapping):  # One that JAX does not know, such as a tokenizer's output.
+            dicts = (dict(x) if isinstance(x, Mapping) else x for x in leaves)
+            return flatten(jax.tree.unflatten(tree, dicts))
+    return leaves, tree
 
 
 def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
-    """Finds what `nest` holds at each leaf of `tree`. Any list or tuple may stand for a tuple."""
-    node = tree.node_data()
-    if node and issubclass(node[0], tuple) and isinstance(nest, list | tuple):
-        children = tree.children()
-        if len(children) == len(nest):
-            pairs = zip(children, nest, strict=True)
-            return [leaf for pair in pairs for leaf in flatten_like(*pair, name=name)]
+    """Finds what `nest` holds at each leaf of `tree`.
+
+    Any list or tuple may stand for a tuple, and any mapping for a dict.
+    """
+    if (node := tree.node_data()) is None:
+        return [nest]
+    (kind, keys), children, parts = node, tree.children(), None
+    if issubclass(kind, tuple) and isinstance(nest, list | tuple):
+        parts = nest
+    elif kind in (dict, OrderedDict) and isinstance(nest, Mapping) and set(nest) == set(keys):
+        parts = [nest[key] for key in keys]
+    if parts is not None and len(parts) == len(children):
+        pairs = zip(children, parts, strict=True)
+        return [leaf for pair in pairs for leaf in flatten_like(*pair, name=name)]
     try:
         return tree.flatten_up_to(nest)
     except (TypeError, ValueError) as error:

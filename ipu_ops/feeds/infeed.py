@@ -1,7 +1,7 @@
 """The queue that feeds a dataset to a running program."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -61,8 +61,13 @@ class IPUInfeedQueue:
 
     @property
     def initializer(self) -> Op:
-        """Reading this starts the queue from the first element. It is optional the first time."""
+        """Reading this starts the queue from the first element. It is optional the first time.
+
+        A generator object cannot start again, so it goes on from the next unconsumed element.
+        """
         if self._prefetcher is not None:
+            if isinstance(self._dataset, Generator) and not self._prefetcher.is_used_up:
+                return Op()  # A new prefetcher would miss what this one has read ahead.
             self._prefetcher.close()
         self._prefetcher, self._is_deleted = Prefetcher(self._dataset), False
         return Op()

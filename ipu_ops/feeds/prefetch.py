@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import sys
 import threading
 import time
@@ -20,9 +21,12 @@ from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
 
+_logger = logging.getLogger("ipu_ops")
+
 _QUIET_SECONDS = 0.1  # No wait is longer, which also lets Ctrl-C through on every platform.
 _JOIN_SECONDS = 1.0
 _GIVE_UP_SECONDS = 1.0
+_WARN_SECONDS = 30.0
 _SKIP_AT_ONCE = 16
 _TOO_FEW_FOR_A_THREAD = 2  # A thread would read this many ahead in any case.
 
@@ -61,6 +65,7 @@ class Prefetcher:
     """
 
     is_patient = True
+    _has_warned = False
     _fill: Callable[[], None] | None  # Reads the source, and is given up once it has been started.
 
     def __init__(
@@ -100,12 +105,12 @@ class Prefetcher:
         if self._declared and not self._declared.has_unknown_dimension:
             with jax.enable_x64(self._x64):
                 return device_spec(self._declared.tree, self._declared.nominal())
-        buffer = self._buffer
+        buffer, began = self._buffer, time.monotonic()
         with buffer.changed:
             if buffer.first is None:
                 self._request(1)
             while buffer.first is None:
-                wait_for_input(buffer.changed, _QUIET_SECONDS)
+                self._wait(began)
             if isinstance(buffer.first, readahead.HeldError):
                 buffer.first.throw()
             return buffer.first
@@ -124,6 +129,12 @@ class Prefetcher:
     @property
     def has_started(self) -> bool:
         return self._fill is None
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether it is already known that no element is left."""
+        with self._buffer.changed:
+            return self._buffer.ended and not self._buffer.size
 
     def reorder(self, key: Key) -> None:
         """Starts a dataset's pass again, if `key` is not the one that it has."""
@@ -181,10 +192,10 @@ class Prefetcher:
                     break
                 patience = _QUIET_SECONDS
                 if at_least is not None and size >= at_least:
-                    patience -= time.monotonic() - max(began, buffer.last_arrival)
+                    patience -= buffer.quiet_seconds(began)
                 if patience <= 0:
                     break
-                wait_for_input(buffer.changed, patience)
+                self._wait(began, patience)
         with timed(Part.INPUT):
             return stack(run, spec)
 
@@ -193,10 +204,10 @@ class Prefetcher:
 
         Raises the source's error instead, every time, if that comes first.
         """
-        buffer = self._buffer
+        buffer, began = self._buffer, time.monotonic()
         with buffer.changed:
             while self.stalled(offset):
-                wait_for_input(buffer.changed, _QUIET_SECONDS)
+                self._wait(began)
             if offset < buffer.size:
                 return list(buffer.leading(offset + 1))[-1].spec
             if buffer.failure:
@@ -243,6 +254,18 @@ class Prefetcher:
         while self.position < position and (spec := self.spec_at(0)):
             count, _ = self.peek(min(position - self.position, _SKIP_AT_ONCE), spec)
             self.advance(count)
+
+    def _wait(self, began: float, seconds: float = _QUIET_SECONDS) -> None:
+        """A source that is stuck cannot be told from a slow one, so a long wait is only logged."""
+        wait_for_input(self._buffer.changed, seconds)
+        if not self._has_warned and self._buffer.quiet_seconds(began) >= _WARN_SECONDS:
+            self._has_warned = True
+            _logger.warning(
+                "Still waiting for input: the source has given nothing for %g seconds. If it is "
+                "waiting for the program's results, they will never come. It must first supply a "
+                "whole iteration of the outermost loop, for all replicas.",
+                _WARN_SECONDS,
+            )
 
     def _has_ended(self) -> bool:
         since = self._buffer.reading_since

@@ -105,6 +105,10 @@ class Buffer:
     def position(self) -> int:
         return self.chunks[0].start if self.chunks else self.end
 
+    def quiet_seconds(self, began: float) -> float:
+        """How long a wait that started at `began` has gone without a new element."""
+        return time.monotonic() - max(began, self.last_arrival)
+
     def leading(self, count: int) -> Iterator[Chunk]:
         """Yields the first `count` elements, or as many as there are."""
         for chunk in self.chunks:
