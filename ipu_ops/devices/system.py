@@ -80,7 +80,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
 
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
-    of_jax = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    of_jax = jax.enable_x64.value, jax.default_matmul_precision.value
     return _trace_settings(ordinal, _revision, get_backend()), of_jax
 
 
