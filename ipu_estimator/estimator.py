@@ -14,7 +14,9 @@ import numpy as np
 
 from ipu_estimator.checkpoints import (
     Checkpoint,
+    checkpoint_name,
     latest_checkpoint,
+    read_agreed,
     read_at,
     read_newest,
     training_alone,
@@ -25,12 +27,12 @@ from ipu_estimator.engine.inference import InferenceSession
 from ipu_estimator.engine.inputs import Input
 from ipu_estimator.engine.model import Models
 from ipu_estimator.engine.reporting import reporting, timing
-from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
-from ipu_estimator.engine.session import Session, check_complete
+from ipu_estimator.engine.saving import CheckpointCache, check_complete, to_state, to_weights
+from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.training import TrainingSession
 from ipu_estimator.events import event_writer
 from ipu_estimator.export import export_model
-from ipu_estimator.history import History, eval_directory, rewind_histories
+from ipu_estimator.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.run_config import RunConfig
@@ -155,35 +157,22 @@ class IPUEstimator:
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
         alone = training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
         with alone, Stopwatch().running() as watch:
-            self._train(input_fn, hooks, steps, max_steps, listeners, watch)
+            checkpoint = self._checkpoint(None)
+            if max_steps is not None:
+                steps = max_steps - (checkpoint.step if checkpoint else self._first_step())
+                if steps <= 0:
+                    return self
+            resume = self.config.resume_input
+            state = to_state(checkpoint) if checkpoint else None
+            place = _place(checkpoint, resume)
+            with self._session(
+                TrainingSession, ModeKeys.TRAIN, input_fn, hooks, watch, state, place
+            ) as session:
+                session.restored = checkpoint
+                if hosts.is_chief():
+                    rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
+                session.train(steps, listeners, may_restart=bool(resume))
         return self
-
-    def _train(
-        self,
-        input_fn: Callable[..., Any],
-        hooks: Sequence[SessionRunHook],
-        steps: int | None,
-        max_steps: int | None,
-        listeners: Sequence[CheckpointSaverListener],
-        watch: Stopwatch,
-    ) -> None:
-        checkpoint = self._checkpoint(None)
-        if max_steps is not None:
-            steps = max_steps - (checkpoint.step if checkpoint else self._first_step())
-            if steps <= 0:
-                return
-
-        saved = checkpoint.extras.get("input") if checkpoint else None
-        resume = self.config.resume_input
-        place = saved if saved and (saved["interrupted"] if resume is None else resume) else None
-        state = to_state(checkpoint) if checkpoint else None
-        with self._session(
-            TrainingSession, ModeKeys.TRAIN, input_fn, hooks, watch, state, place
-        ) as session:
-            session.restored = checkpoint
-            if hosts.is_chief():
-                rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
-            session.train(steps, listeners, may_restart=bool(resume))
 
     def evaluate(
         self,
@@ -208,9 +197,8 @@ class IPUEstimator:
                 results = inference.evaluate(session, steps)
         if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
             History(directory).record(session.step, results)
-        for tag, value in results.items():
-            if tag != "global_step" and isinstance(value, np.number):
-                event_writer(directory).scalar(str(tag), value, session.step)
+        for tag, value in scalars_of(results).items():
+            event_writer(directory).scalar(tag, value, session.step)
         return results
 
     def predict(
@@ -292,7 +280,7 @@ class IPUEstimator:
                 data.open(place)
             model = self._models.get(mode, data.element, hooks)
             if state is not None:
-                check_complete(model, state)
+                check_complete(state, model.main.program, model.store)
             elif self._warm_start:
                 is_training = mode == ModeKeys.TRAIN
                 state = self._warm_start.state(model.store.variables, is_training=is_training)
@@ -304,18 +292,13 @@ class IPUEstimator:
         return self._warm_start.first_step() if self._warm_start else 0
 
     def _is_own(self, path: PathLike | None, step: int) -> bool:
-        own = Path(self.model_dir, f"model.ckpt-{step}")
+        own = Path(self.model_dir, checkpoint_name(step))
         return path is None or Path(path).resolve() == own.resolve()
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """For a call that all processes make, which must all use the same checkpoint."""
-        if path is not None:
-            return read_at(path, self._checkpoints.read)
-        prefix, checkpoint = read_newest(self.model_dir, self._checkpoints.read) or (None, None)
-        agreed = hosts.from_chief(prefix)
-        if agreed == prefix:
-            return checkpoint
-        return self._checkpoints.read(agreed) if agreed else None
+        read = self._checkpoints.read
+        return read_agreed(self.model_dir, read) if path is None else read_at(path, read)
 
     def _newest(self) -> Checkpoint:
         if newest := read_newest(self.model_dir, self._checkpoints.read):
@@ -344,6 +327,12 @@ def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
             f"`model_dir` is {argument}, but `config.model_dir` is {configured}. Give only one."
         )
     return os.fspath(argument)
+
+
+def _place(checkpoint: Checkpoint | None, resume: bool | None) -> dict[str, Any] | None:
+    """The place in the data that training goes on from, or `None` for the start."""
+    saved = checkpoint.extras.get("input") if checkpoint else None
+    return saved if saved and (saved["interrupted"] if resume is None else resume) else None
 
 
 def _count(name: str, value: Any, least: int = 1) -> int | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import os
 import shutil
 import time
 import uuid
@@ -17,9 +16,10 @@ import numpy as np
 
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
+from ipu_estimator.engine.saving import check_complete
 from ipu_estimator.engine.sending import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
-from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
 from ipu_ops.runtime import Interface, PathLike, Portable, StoreState
@@ -36,8 +36,8 @@ def export_model(
     """Writes an export in a new folder under `base`, and returns that folder."""
     copies = _checked_assets(assets or {})
     features = _feature_types(receiver_fn)
-    folder = None
     portable, interface = _trace(code, weights, features)
+    folder = None
     if runtime.hosts.is_chief():
         folder = str(_write(Path(base), portable, interface, copies, as_text))
     return str(runtime.hosts.from_chief(folder))
@@ -75,7 +75,7 @@ def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
         # A known size comes first, so that an error in the model is raised as `predict` would.
         fixed = _program(code, features)
-        _check_complete(fixed, store, weights)
+        check_complete(weights, fixed, store)
         runtime.load_state(store, weights)
         interface = _interface(features, fixed.extra)
         (batch,) = jax.export.symbolic_shape("batch")
@@ -83,7 +83,7 @@ def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable
         try:
             return runtime.make_portable(_program(code, free).closure()), interface
         except Exception as error:  # Code that wants a number can fail in any way.
-            reason = f"{type(error).__name__}: {str(error).partition(os.linesep)[0]:.200}"
+            reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
         try:
             portable = runtime.make_portable(fixed.closure())
         except (NotImplementedError, ValueError) as error:
@@ -119,26 +119,16 @@ def _program(code: UserCode, features: Any) -> runtime.Program[Any]:
 
 def _predict(code: UserCode, element: Any) -> Any:
     spec = code.make_spec(element, ModeKeys.PREDICT)
-    if spec.mode != ModeKeys.PREDICT:
-        raise ValueError(f"`model_fn` was called for prediction but returned {spec.mode!r}.")
-    if isinstance(spec, StepSpec):
-        if isinstance(element, tuple) and len(element) == 2 and element[1] is not None:
-            raise ValueError(
-                "`serving_input_receiver_fn` returned (features, labels). Return the features "
-                "alone, or (features, None) if they are a tuple themselves."
-            )
-        return spec.predictions
-    assert isinstance(spec, IPUPipelineEstimatorSpec)
-    batch = runtime.MicroBatch(spec._options(code.config.ipu_run_config.num_shards))
-    is_fed = not code.sees_data or needs_element(batch.options)
-    return only_output(batch.run_stages((element,) if is_fed else ()))
-
-
-def _check_complete(program: runtime.Program[Any], store: VariableStore, state: StoreState) -> None:
-    required = (name for name, variable in store.variables.items() if program.reads(variable))
-    if missing := [name for name in required if name not in state.variables]:
-        message = f"The checkpoint has no value for {missing}. It was saved by another model."
-        raise errors.NotFoundError(None, None, message)
+    if isinstance(spec, IPUPipelineEstimatorSpec):
+        _, outputs = code.run_stages(spec, element)
+        return only_output(outputs)
+    assert isinstance(spec, StepSpec)
+    if isinstance(element, tuple) and len(element) == 2 and element[1] is not None:
+        raise ValueError(
+            "`serving_input_receiver_fn` returned (features, labels). Return the features "
+            "alone, or (features, None) if they are a tuple themselves."
+        )
+    return spec.predictions
 
 
 def _interface(features: Any, outputs: Any) -> Interface:

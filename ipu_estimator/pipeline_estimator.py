@@ -10,15 +10,16 @@ from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import Spec
 from ipu_estimator.warm_start import WarmStartSettings
-from ipu_ops.runtime import PathLike
+from ipu_ops.runtime import MicroBatch, PathLike
 
 
 class _PipelineCode(UserCode):
     """A `model_fn` that does not see the data."""
 
-    sees_data = False
+    def _feeds_first_stage(self, batch: MicroBatch) -> bool:
+        return True
 
-    def make_spec(self, element: Any, mode: str) -> Spec:
+    def _call_model(self, element: Any, mode: str) -> Spec:
         spec = self.model_fn(**self._context(mode, self._model_arguments()))
         if not isinstance(spec, IPUPipelineEstimatorSpec):
             raise TypeError(

@@ -3,15 +3,12 @@
 import copy
 import difflib
 import numbers
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from ipu_ops import IPUConfig
-from ipu_ops.runtime import ipu_counts
+from ipu_ops.runtime import checks, ipu_counts
 
 __all__ = ["IPURunConfig", "RunConfig"]
 
@@ -63,17 +60,17 @@ class IPURunConfig(_IPURunFields):
     ) -> Self:
         if not isinstance(ipu_options, IPUConfig | None):
             expected = "None or come from `IPUConfig()` or `create_ipu_config()`"
-            raise _wrong_type("ipu_options", expected, ipu_options)
+            raise checks.wrong_type("ipu_options", expected, ipu_options)
         config = super().__new__(
             cls,
-            _integer("iterations_per_loop", iterations_per_loop, minimum=1),
+            checks.count("iterations_per_loop", iterations_per_loop),
             ipu_options,
-            _integer("num_replicas", num_replicas, minimum=1),
-            _integer("num_shards", num_shards, minimum=1),
-            _integer("ordinal", ordinal, minimum=0),
+            checks.count("num_replicas", num_replicas),
+            checks.count("num_shards", num_shards),
+            checks.size("ordinal", ordinal),
             prefetch_depth,
-            _flag("compile_summary", compile_summary),
-            _flag("autosharding", autosharding),
+            checks.flag("compile_summary", compile_summary),
+            checks.flag("autosharding", autosharding),
         )
         config._check_ipu_count()
         config._check_compile_summary()
@@ -212,65 +209,51 @@ def _check_foreign_keyword(name: str, value: object) -> None:
         )
 
 
-def _wrong_type(name: str, expected: str, value: object) -> TypeError:
-    return TypeError(f"`{name}` must be {expected}, but got {value!r} ({type(value).__name__}).")
-
-
 def _instance(name: str, value: object, kind: type) -> object:
     if not isinstance(value, kind):
-        raise _wrong_type(name, f"of type {kind.__name__}", value)
+        raise checks.wrong_type(name, f"of type {kind.__name__}", value)
     return value
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise _wrong_type(name, "True or False", value)
-    return bool(value)
-
-
-def _integer(name: str, value: Any, minimum: int | None = None) -> int:
+def _seed(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise _wrong_type(name, "an int", value)
-    if minimum is not None and int(value) < minimum:
-        raise ValueError(f"`{name}` must be at least {minimum}, but got {value}.")
+        raise checks.wrong_type(name, "an int", value)
     return int(value)
 
 
 def _step_interval(name: str, value: object) -> int | None:
-    return _integer(name, value, minimum=0) or None
+    return checks.size(name, value) or None
 
 
 def _time_interval(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise _wrong_type(name, "a number", value)
+        raise checks.wrong_type(name, "a number", value)
     if not 0 <= float(value) < float("inf"):
         raise ValueError(f"`{name}` must be finite and at least 0, or None, but got {value}.")
     return (int(value) if isinstance(value, numbers.Integral) else float(value)) or None
 
 
 def _directory(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise _wrong_type(name, "a string or a path", value)
-    if not (path := os.fsdecode(value)):
+    if not (path := checks.path(name, value)):
         raise ValueError(f"`{name}` is empty. Name a directory, or pass None for a temporary one.")
     return path
 
 
 # Each keyword's default, and the check for a value other than None.
-_SETTINGS: Mapping[str, tuple[Any, Callable[[str, Any], Any]]] = {
+_SETTINGS: Mapping[str, tuple[Any, checks.Check]] = {
     "ipu_run_config": (None, partial(_instance, kind=IPURunConfig)),
-    "master": (None, partial(_instance, kind=str)),
+    "master": (None, checks.text),
     "model_dir": (None, _directory),
-    "tf_random_seed": (None, _integer),
-    "save_summary_steps": (100, partial(_integer, minimum=0)),
+    "tf_random_seed": (None, _seed),
+    "save_summary_steps": (100, checks.size),
     "save_checkpoints_steps": (None, _step_interval),
     "save_checkpoints_secs": (None, _time_interval),
-    "keep_checkpoint_max": (5, partial(_integer, minimum=0)),
+    "keep_checkpoint_max": (5, checks.size),
     "keep_checkpoint_every_n_hours": (10000, _time_interval),
     "log_step_count_steps": (100, _step_interval),
     "session_config": (None, partial(_instance, kind=object)),
-    "resume_input": (None, _flag),
-    "progress_bar": (None, _flag),
+    "resume_input": (None, checks.flag),
+    "progress_bar": (None, checks.flag),
 }
 _INTERVALS = ("save_checkpoints_steps", "save_checkpoints_secs")
 _DISTRIBUTION_KEYWORDS = {

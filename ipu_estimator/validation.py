@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ipu_estimator.checkpoints import checkpoint_name
 from ipu_estimator.estimator import IPUEstimator, _count
 from ipu_estimator.history import History, eval_directory
 from ipu_estimator.hooks import (
@@ -169,7 +170,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
 
     def _evaluate(self, step: int) -> None:
         spec = self._spec
-        self._prefix = str(Path(self._estimator.model_dir, f"model.ckpt-{step}"))
+        self._prefix = str(Path(self._estimator.model_dir, checkpoint_name(step)))
         self.results = self._recorded(step) or self._estimator.evaluate(
             spec.input_fn, spec.steps, spec.hooks, self._prefix, spec.name
         )

@@ -5,7 +5,8 @@ users' programs, and may change in any release.
 """
 
 from ipu_ops.arrays import as_array, as_arrays, is_key
-from ipu_ops.devices import active_config, hosts, ipu_counts, jax_devices, parse_device
+from ipu_ops.devices import active_config, checks, hosts, ipu_counts, parse_device
+from ipu_ops.devices.system import trace_settings
 from ipu_ops.execution.run import Stored
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.export.arrays import read_arrays, write_arrays
@@ -37,6 +38,7 @@ from ipu_ops.profiling.watching import execution_report, file_name, overflow_mes
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
+from ipu_ops.program.loops import check_takes
 from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.scopes import current_ordinal
@@ -81,6 +83,8 @@ __all__ = [
     "balanced_cuts",
     "broadcast_weights",
     "check_format",
+    "check_takes",
+    "checks",
     "code_of",
     "copy_state",
     "copy_variable",
@@ -101,7 +105,6 @@ __all__ = [
     "is_op",
     "is_prefetching",
     "iterating_with",
-    "jax_devices",
     "load_exported",
     "load_state",
     "log_retrace",
@@ -126,6 +129,7 @@ __all__ = [
     "sync",
     "timed",
     "trace_loop",
+    "trace_settings",
     "weighted_sum",
     "write_arrays",
     "write_export",

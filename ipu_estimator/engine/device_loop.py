@@ -12,11 +12,11 @@ from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.inputs import examples_in
 from ipu_estimator.engine.outlets import Outlet
 from ipu_estimator.engine.recording import DeviceRecorder, Summary, recording
-from ipu_estimator.engine.sending import Sent, send_pipeline, send_step
+from ipu_estimator.engine.sending import send_pipeline, send_step
 from ipu_estimator.engine.watched import watched_values
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import automatic_sharding, runtime
 from ipu_ops.runtime import Elements, ElementSpec, Keep, Prefetcher
@@ -146,12 +146,9 @@ class DeviceLoop:
     def _step(self, hooks: Sequence[SessionRunHook]) -> None:
         element = runtime.dequeue(self, self, self.element)
         spec = self._code.make_spec(element, self._mode)
-        if spec.mode != self._mode:
-            raise ValueError(
-                f"`model_fn` was called for {self._mode!r} but returned {spec.mode!r}."
-            )
         if isinstance(spec, IPUPipelineEstimatorSpec):
-            sent = self._trace_pipeline(spec, element)
+            self._micro_batch, outputs = self._code.run_stages(spec, element)
+            sent = send_pipeline(spec, self._micro_batch, outputs)
         else:
             assert isinstance(spec, StepSpec)
             sent = send_step(spec)
@@ -163,12 +160,6 @@ class DeviceLoop:
         if self.watched:
             self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
         self._settle_variables()
-
-    def _trace_pipeline(self, spec: IPUPipelineEstimatorSpec, element: Any) -> Sent:
-        batch = self._micro_batch = runtime.MicroBatch(spec._options(self._run_config.num_shards))
-        # A `model_fn` that was given the data may have passed it to the stages itself.
-        is_fed = not self._code.sees_data or needs_element(batch.options)
-        return send_pipeline(spec, batch, batch.run_stages((element,) if is_fed else ()))
 
     def _shard(self, spec: StepSpec, element: Any) -> None:
         result = spec.predictions if self._mode == ModeKeys.PREDICT else spec.loss

@@ -4,11 +4,13 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
+from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys, Spec
 from ipu_ops import IPUInfeedQueue
+from ipu_ops.runtime import MicroBatch
 
 CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {
@@ -30,8 +32,6 @@ class UserCode:
     config: RunConfig
     params: dict[str, Any]
     batch_sizes: Mapping[str, int | None]
-
-    sees_data: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if "input_fn" in self.params:
@@ -64,6 +64,21 @@ class UserCode:
 
     def make_spec(self, element: Any, mode: str) -> Spec:
         """Calls `model_fn` on one element of the data."""
+        spec = self._call_model(element, mode)
+        if spec.mode != mode:
+            raise ValueError(f"`model_fn` was called for {mode!r} but returned {spec.mode!r}.")
+        return spec
+
+    def run_stages(self, spec: IPUPipelineEstimatorSpec, element: Any) -> tuple[MicroBatch, Any]:
+        """Traces one element through a pipeline, which also gives the last stage's outputs."""
+        batch = MicroBatch(spec._options(self.config.ipu_run_config.num_shards))
+        return batch, batch.run_stages((element,) if self._feeds_first_stage(batch) else ())
+
+    def _feeds_first_stage(self, batch: MicroBatch) -> bool:
+        """A `model_fn` that is given the data may have passed it to the stages itself."""
+        return needs_element(batch.options)
+
+    def _call_model(self, element: Any, mode: str) -> Spec:
         wanted = self._model_arguments()
         if isinstance(element, tuple) and len(element) == 1:  # As PyTorch gives features alone.
             element = (*element, None)

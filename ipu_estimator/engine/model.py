@@ -26,7 +26,6 @@ class Model:
 
     Attributes:
         main: The loop over full batches, on all replicas.
-        required: The variables that a checkpoint must have.
         lock: Held while a call uses the store. Several `predict` iterators may share one model.
         sessions: How many calls are open.
         user: The call whose values the store now holds.
@@ -44,9 +43,6 @@ class Model:
         self._others: dict[ElementSpec, DeviceLoop] = {}
         with self.entered():
             self.main = DeviceLoop(code, mode, element, hooks=hooks)
-        program = self.main.program
-        variables = self.store.variables.items()
-        self.required = [name for name, variable in variables if program.reads(variable)]
         self._check_variables_are_its_own()
 
     @contextlib.contextmanager
@@ -116,7 +112,7 @@ class Models:
         if runtime.is_prefetching():
             # This call feeds another, which holds its model's lock while it waits for the data.
             return Model(self._code, mode, element, hooks)
-        key = mode, element, runtime.jax_devices(), runtime.active_config().allow_recompute
+        key = mode, element, runtime.trace_settings(self._code.config.ipu_run_config.ordinal)
         if key not in self._models or not self._models[key].serves(hooks):
             if last := self._last_traced.get(mode):
                 reason = "a hook needs its values" if key in self._models else "the set-up changed"

@@ -9,7 +9,8 @@ import numpy as np
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.runtime import Part, PathLike, Stored, StoreState, timed
+from ipu_ops import VariableStore, errors
+from ipu_ops.runtime import Part, PathLike, Program, Stored, StoreState, timed
 
 
 def to_checkpoint(state: StoreState, *, step: int, extras: dict[str, Any]) -> Checkpoint:
@@ -32,6 +33,19 @@ def to_weights(checkpoint: Checkpoint) -> StoreState:
     """Replica 0's variables, so that an example's result does not depend on where it runs."""
     variables = to_state(checkpoint).variables
     return StoreState({name: Stored(stored.first) for name, stored in variables.items()})
+
+
+def check_complete(state: StoreState, program: Program[Any], store: VariableStore) -> None:
+    """Raises unless `state` has every variable of the store that the program reads."""
+    absent = sorted(store.variables.keys() - state.variables.keys())
+    if missing := [name for name in absent if program.reads(store.variables[name])]:
+        raise errors.NotFoundError(
+            None,
+            None,
+            f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
+            "another model or optimizer. Use that one, or train into another `model_dir`. A "
+            "layer that is made outside `model_fn` needs a `name`, or each new one gets a number.",
+        )
 
 
 class CheckpointCache:

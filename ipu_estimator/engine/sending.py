@@ -1,7 +1,6 @@
 """Sends the values of a spec to the host, from the step that is being traced."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,9 +36,10 @@ def send_step(spec: StepSpec) -> Sent:
     if spec.mode == ModeKeys.EVAL and spec.eval_metric_ops:
         metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
         outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
-    if call := spec.host_call if spec.mode == ModeKeys.TRAIN else spec.eval_metrics:
-        host_fn, arrays = call
-        return Sent(outlets | {"host": _arguments_outlet(arrays)}, host_fn)
+    field = "host_call" if spec.mode == ModeKeys.TRAIN else "eval_metrics"
+    if call := getattr(spec, field):
+        fn, arrays = call
+        return Sent(outlets | _send_arguments(fn, f"The `{field}` function", arrays), fn)
     return Sent(outlets)
 
 
@@ -52,8 +52,8 @@ def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: An
     elif not outputs:
         raise ValueError(f"In mode {spec.mode!r} the last stage must return its results.")
     elif spec.mode == ModeKeys.EVAL:
-        _check_takes(spec.eval_metrics_fn, outputs)
-        sent = Sent({"host": _arguments_outlet(outputs)}, spec.eval_metrics_fn)
+        fn, what = spec.eval_metrics_fn, "`eval_metrics_fn`, which follows the last stage,"
+        sent = Sent(_send_arguments(fn, what, outputs), fn)
     else:
         sent = _send_predictions(only_output(outputs))
     if batch.options.outfeed_queue is not None:
@@ -61,25 +61,16 @@ def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: An
     return sent
 
 
-def _arguments_outlet(arrays: Any) -> Outlet:
-    """A dict is a host function's keywords, and a list its positional arguments."""
-    return Outlet(arrays if isinstance(arrays, dict) else tuple(map(runtime.as_arrays, arrays)))
+def _send_arguments(fn: Any, what: str, arrays: Any) -> dict[str, Outlet]:
+    """A dict is a host function's keywords, and a list its positional arguments.
 
-
-def _check_takes(fn: Any, outputs: Any) -> None:
-    """Raises now, and not after a loop has been compiled and run."""
-    try:
-        signature = inspect.signature(fn)
-    except ValueError:  # A built-in, such as `dict`, may have none.
-        return
-    args, keywords = ((), outputs) if isinstance(outputs, dict) else (outputs, {})
-    try:
-        signature.bind(*args, **keywords)
-    except TypeError as error:
-        given = f"the keywords {list(keywords)}" if keywords else f"{len(args)} arrays"
-        raise TypeError(
-            f"`eval_metrics_fn` gets the last stage's outputs, {given}, but takes {signature}."
-        ) from error
+    A mismatch is raised now, and not after a loop has been compiled and run.
+    """
+    if isinstance(arrays, dict):
+        runtime.check_takes(fn, what, (), arrays, f"the keywords {list(arrays)}")
+        return {"host": Outlet(arrays)}
+    runtime.check_takes(fn, what, arrays, {}, f"{len(arrays)} arrays")
+    return {"host": Outlet(tuple(map(runtime.as_arrays, arrays)))}
 
 
 def _send_predictions(predictions: Any) -> Sent:

@@ -22,7 +22,7 @@ from ipu_estimator.hooks.base import (
     running,
 )
 from ipu_estimator.run_config import RunConfig
-from ipu_ops import Variable, errors, runtime
+from ipu_ops import Variable, runtime
 from ipu_ops.runtime import StoreState
 
 
@@ -186,14 +186,3 @@ def _fetches(hook: SessionRunHook, request: Any) -> Any:
             f"{type(request).__name__}."
         )
     return None if request is None else request.fetches
-
-
-def check_complete(model: Model, state: StoreState) -> None:
-    if missing := [name for name in model.required if name not in state.variables]:
-        raise errors.NotFoundError(
-            None,
-            None,
-            f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
-            "another model or optimizer. Use that one, or train into another `model_dir`. A "
-            "layer that is made outside `model_fn` needs a `name`, or each new one gets a number.",
-        )

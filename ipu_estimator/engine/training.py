@@ -31,6 +31,7 @@ class TrainingSession(Session):
     Attributes:
         scheduled_step: That of the last checkpoint that was due, as opposed to forced by a signal.
         restored: The checkpoint that it started from, if any.
+        savers: Each CheckpointSaverHook, with the listeners that this call adds to its own.
         eval_name: The evaluation that hooks follow, unless they name another.
     """
 
@@ -62,7 +63,7 @@ class TrainingSession(Session):
         with self._signals, ProgressHook(self.config) as progress, contextlib.ExitStack() as stack:
             self.hooks += [*self._default_hooks(listeners), progress]
             self.hooks.sort(key=lambda hook: isinstance(hook, MonitorHook))  # After the saver.
-            for saver in self.listeners:
+            for saver in self.savers:
                 stack.callback(saver._finish_write)
             event_writer(self.model_dir).resume_at(self.step)
             if self.config.ipu_run_config.compile_summary:
@@ -102,7 +103,7 @@ class TrainingSession(Session):
             if stop or not number:
                 return has_data and not stop
             with self.active():
-                for saver in self.listeners:
+                for saver in self.savers:
                     saver._write(self, wait=True)
             self._signals.deliver(number)
             self.data.resume_waiting()
@@ -201,7 +202,7 @@ class TrainingSession(Session):
             added += savers
         if listeners and not savers:
             raise ValueError("`saving_listeners` were given, but RunConfig disables checkpoints.")
-        self.listeners = {saver: listeners if saver is savers[0] else () for saver in savers}
+        self.savers = {saver: listeners if saver is savers[0] else () for saver in savers}
         return added
 
     def _warn_of_unused_data(self) -> None:
@@ -212,10 +213,10 @@ class TrainingSession(Session):
                 f"{main.replicas * main.window} full batches ({main.window} for each replica). To "
                 "use every example, repeat the data before batching it, as in "
                 "`dataset.repeat().batch(size)`.",
-                stacklevel=5,
+                stacklevel=4,
             )
         elif self.step == self.first_step and not self.stop_requested:
-            warnings.warn("The data is empty, so no step was run.", stacklevel=5)
+            warnings.warn("The data is empty, so no step was run.", stacklevel=4)
 
 
 def _is_op_or_array(value: Any) -> bool:

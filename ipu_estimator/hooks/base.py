@@ -96,6 +96,11 @@ def checked_hooks(argument: str, hooks: Any, kind: type = SessionRunHook) -> lis
     return items
 
 
+def require_training(hook: SessionRunHook, session: Any) -> None:
+    if not hasattr(session, "checkpoint"):
+        raise ValueError(f"{type(hook).__name__} works only in `train`.")
+
+
 _session = contextvars.ContextVar[Any]("session")
 running_session = _session.get
 """The session whose hooks are being called, for `begin`, which is not given one."""

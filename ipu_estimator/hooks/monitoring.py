@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from ipu_estimator.checkpoints import checkpoint_name
 from ipu_estimator.checkpoints.locks import await_write
 from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
@@ -21,6 +22,7 @@ from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
     SessionRunValues,
+    require_training,
     running_session,
 )
 from ipu_ops.runtime import PathLike, hosts
@@ -43,8 +45,7 @@ class MonitorHook(SessionRunHook):
 
     def begin(self) -> None:
         session = running_session()
-        if not hasattr(session, "checkpoint"):
-            raise ValueError(f"{type(self).__name__} works only in `train`.")
+        require_training(self, session)
         self._open(session.model_dir, session.eval_name, session.step)
 
     def after_create_session(self, session: Any, coord: None) -> None:
@@ -211,14 +212,15 @@ class BestCheckpointHook(MonitorHook):
                 if len(kept) < self._keep and self._secure(step):
                     kept.append(step)
             if kept:
-                dropped = [_name(step) for step in costs if step not in kept]
-                rank_checkpoints(self._target, [*map(_name, kept)], dropped)
+                dropped = [checkpoint_name(step) for step in costs if step not in kept]
+                rank_checkpoints(self._target, [*map(checkpoint_name, kept)], dropped)
         hosts.meet()  # The others wait here until the copies can be read.
         return False
 
     def _secure(self, step: int) -> bool:
         """Makes sure of a copy, unless the original is gone."""
-        original, copy = self._source / _name(step), index_path(self._target / _name(step))
+        name = checkpoint_name(step)
+        original, copy = self._source / name, index_path(self._target / name)
         # A copy that is there before its step has been trained comes from an abandoned run.
         is_new = step >= self._first_step and step not in self._handled
         self._handled.add(step)
@@ -232,7 +234,3 @@ class BestCheckpointHook(MonitorHook):
                 stacklevel=2,
             )
         return copy.exists()
-
-
-def _name(step: int) -> str:
-    return f"model.ckpt-{step}"

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import latest_checkpoint, write_in_background
+from ipu_estimator.checkpoints import checkpoint_name, latest_checkpoint, write_in_background
 from ipu_estimator.events import event_writer
 from ipu_estimator.hooks.base import (
     SessionRunContext,
@@ -15,6 +15,7 @@ from ipu_estimator.hooks.base import (
     SessionRunValues,
     Timer,
     checked_hooks,
+    require_training,
 )
 from ipu_ops.runtime import Part, PathLike, hosts, timed
 
@@ -25,8 +26,7 @@ class _TrainingHook(SessionRunHook):
     _timer: Timer
 
     def after_create_session(self, session: Any, coord: None) -> None:
-        if not hasattr(session, "checkpoint"):
-            raise ValueError(f"{type(self).__name__} works only in `train`.")
+        require_training(self, session)
         self._timer.reset()
 
 
@@ -124,11 +124,11 @@ class CheckpointSaverHook(_TrainingHook):
 
     def after_create_session(self, session: Any, coord: None) -> None:
         super().after_create_session(session, coord)
-        self._listeners = [*self._own_listeners, *session.listeners[self]]
+        self._listeners = [*self._own_listeners, *session.savers.get(self, ())]
         for listener in self._listeners:
             listener.begin()
         self._timer.fires(session.scheduled_step)
-        restored = str(Path(self._directory, f"model.ckpt-{session.step}"))
+        restored = str(Path(self._directory, checkpoint_name(session.step)))
         self._save(session, is_written=latest_checkpoint(self._directory) == restored)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:

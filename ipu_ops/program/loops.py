@@ -250,15 +250,25 @@ def _predicate(value: Any, what: str) -> Any:
 def check_arguments(
     fn: Any, what: str, values: Sequence[Any], fed: Sequence[Any], keywords: dict[str, Any]
 ) -> None:
+    given = f"{len(values)} values and {len(fed) + len(keywords)} infeed arguments"
+    check_takes(fn, what, [*values, *fed], keywords, given)
+
+
+def check_takes(
+    fn: Any, what: str, args: Sequence[Any], keywords: dict[str, Any], given: str
+) -> None:
+    """Raises unless `fn` takes the arguments, which `given` describes."""
     if not callable(fn):
         raise TypeError(f"{what} must be a function, got {type(fn).__name__}.")
-    signature = inspect.signature(fn, follow_wrapped=False)
     try:
-        signature.bind(*values, *fed, **keywords)
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except ValueError:  # A built-in, such as `dict`, may have none.
+        return
+    try:
+        signature.bind(*args, **keywords)
     except TypeError as error:
         raise TypeError(
-            f"{what} is given {len(values)} values and {len(fed) + len(keywords)} infeed "
-            f"arguments, but it takes {len(signature.parameters)}: {signature}."
+            f"{what} is given {given}, but it takes {len(signature.parameters)}: {signature}."
         ) from error
 
 
