@@ -60,7 +60,8 @@ def describe(path, value, seen):
 
 
 def interface():
-    names = sorted((page.stem for page in (ROOT / "docs" / "api").glob("*.md")), reverse=True)
+    pages = sorted(page.stem for page in (ROOT / "docs" / "api").glob("*.md"))
+    names = sorted(pages, key="ipu_estimator.ipu".__eq__)  # Last, as it holds only second names.
     modules = {name: importlib.import_module(name) for name in names}
     seen = {module: name for name, module in modules.items()}
     roots = modules | {"ipu_ops.layers.Onnx": layers.Onnx}  # Not in `__all__`: it needs an extra.
