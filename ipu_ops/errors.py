@@ -65,3 +65,13 @@ class ResourceExhaustedError(OpError):
 
 class UnimplementedError(OpError):
     """The program uses a combination that the runtime cannot run."""
+
+
+def check_format(what: object, version: int, newest: int) -> None:
+    """Refuses what a later release wrote. A version that is no number is a `TypeError`."""
+    if version > newest:
+        message = (
+            f"{what} has format {version}, but this release reads up to format {newest}. "
+            "Upgrade ipu-estimator."
+        )
+        raise InvalidArgumentError(None, None, message)

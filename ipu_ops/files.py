@@ -1,4 +1,4 @@
-"""Stored files: writes that a crash leaves either whole or undone, and versions of formats."""
+"""Writes that a crash or a power cut leaves either whole or undone."""
 
 import contextlib
 import os
@@ -8,19 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from ipu_ops import errors
-
 PathLike: TypeAlias = str | os.PathLike[str]
-
-
-def check_format(what: object, version: int, newest: int) -> None:
-    """Refuses what a later release wrote. A version that is no number is a `TypeError`."""
-    if version > newest:
-        message = (
-            f"{what} has format {version}, but this release reads up to format {newest}. "
-            "Upgrade ipu-estimator."
-        )
-        raise errors.InvalidArgumentError(None, None, message)
 
 
 @contextlib.contextmanager

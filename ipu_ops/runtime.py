@@ -7,6 +7,7 @@ users' programs, and may change in any release.
 from ipu_ops.arrays import as_array, as_arrays, is_key
 from ipu_ops.devices import active_config, checks, hosts, ipu_counts, parse_device
 from ipu_ops.devices.system import trace_settings
+from ipu_ops.errors import check_format
 from ipu_ops.execution.run import Stored
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.export.arrays import read_arrays, write_arrays
@@ -21,7 +22,7 @@ from ipu_ops.feeds.prefetch import Prefetcher, is_prefetching
 from ipu_ops.feeds.shuffling import Key as PassKey
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.feeds.states import StateError
-from ipu_ops.files import PathLike, check_format, opened, replace_file, replacing, sync
+from ipu_ops.files import PathLike, opened, replace_file, replacing, sync
 from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.nn.cross_entropy import as_float

@@ -16,7 +16,7 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.portable import Portable
-from ipu_ops.files import check_format, replace_file
+from ipu_ops.files import replace_file
 
 _FORMAT_VERSION = 1
 
@@ -128,7 +128,7 @@ def _read(path: Path) -> bytes:
 def _read_description(path: Path) -> dict[str, Any]:
     try:
         description = json.loads(_read(path))
-        check_format(path, description["format"], _FORMAT_VERSION)
+        errors.check_format(path, description["format"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, "it is not an export's description") from error
     if description.pop("sha256", None) != _checksum(description):

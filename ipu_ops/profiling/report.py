@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipu_ops import errors
-from ipu_ops.files import PathLike, check_format, replace_file
+from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.categories import Category
@@ -210,7 +210,7 @@ def write_report(path: PathLike, report: Report) -> None:
 def read_report(path: PathLike) -> Report:
     try:
         report = json.loads(Path(path).read_bytes())
-        check_format(path, report["format_version"], _FORMAT_VERSION)
+        errors.check_format(path, report["format_version"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         message = f"{path} is not a report, or is damaged ({error!r}). Profile the run again."
         raise errors.InvalidArgumentError(None, None, message) from error
