@@ -53,6 +53,25 @@ def test_importing_the_package_does_not_import_flax():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def test_a_missing_layer_points_to_flax():
+    with pytest.raises(AttributeError, match=r"'Conv3D'.*`layers\.Flax`"):
+        _ = layers.Conv3D
+
+
+@pytest.mark.parametrize("name", ["kernel", "embeddings", "moving_mean", "weights", "get_weights"])
+def test_a_missing_attribute_points_to_the_variables(name):
+    for layer in (layers.Embedding(2, 2), layers.Flax(nn.Dense(1))):
+        with pytest.raises(AttributeError, match=rf"'{name}'.*`layer\.variables`"):
+            getattr(layer, name)
+
+
+def test_freezing_by_attribute_warns():
+    layer = layers.Dense(1)
+    layer.trainable = True
+    with pytest.warns(UserWarning, match="trainable=False"):
+        layer.trainable = False
+
+
 def test_variables_have_keras_names_and_order():
     def program():
         x = layers.Embedding(5, 4)([[1, 2, 3]])
@@ -190,6 +209,12 @@ def test_a_frozen_layer_neither_trains_nor_moves_its_statistics():
     assert_close(layer(x, training=True), x / np.sqrt(1.001))
     assert len(layer.variables) == 4
     assert not ipu_ops.trainable_variables()
+
+
+@pytest.mark.parametrize(("initializer", "scale"), [("glorot_uniform", 1), ("he_uniform", 2)])
+def test_both_fans_of_a_vector_are_its_length(initializer, scale):
+    bias = layers.Dense(1000, kernel_initializer="zeros", bias_initializer=initializer)([1.0])
+    assert np.abs(bias).max() == pytest.approx(math.sqrt(3 * scale / 1000), rel=0.02)
 
 
 def test_dropout():
@@ -360,6 +385,7 @@ def test_to_flax_fits_the_linen_module():
         (lambda: layers.Conv2D(1, 1, padding="full"), "`padding` must be one of"),
         (lambda: layers.Conv2D(3, 1, groups=2), "multiple of `groups`"),
         (lambda: layers.Conv2D(2, 1, groups=2)(np.ones((1, 2, 2, 3))), "channels, got 3"),
+        (lambda: layers.Conv2D(1, 1, kernel_initializer="identity")([[[[1]]]]), "gave shape"),
         (lambda: layers.Conv2D(1, 1)(np.ones((1, 2, 2))), "batch, height, width, channels"),
         (lambda: layers.MaxPooling2D(3)(np.ones((1, 2, 4, 1))), "at least"),
         (lambda: layers.LayerNormalization(2)([[1.0]]), "`axis`"),

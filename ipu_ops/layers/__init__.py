@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "Onnx":  # It needs an extra, so `import *` leaves it out.
         return importlib.import_module(f"{__name__}.onnx_layer").Onnx
     # These files import Flax, which is slow, so they wait until a layer is asked for.
@@ -36,7 +36,15 @@ def __getattr__(name: str) -> Any:
         for file in ("basic", "images", "normalization", "recurrent"):
             if layer := getattr(importlib.import_module(f"{__name__}.{file}"), name, None):
                 return layer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise AttributeError(
+        f"module {__name__!r} has no attribute {name!r}. For a Keras layer that is not here, give "
+        "the Flax module to `layers.Flax`. For example, `Conv3D(8, 3)` is "
+        '`layers.Flax(flax.linen.Conv(8, (3, 3, 3), padding="VALID"))`.'
+    )
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """What every layer has."""
 
+import warnings
+from typing import TYPE_CHECKING, Any, NoReturn
+
 from ipu_ops.program.store import Name
 from ipu_ops.program.variables import Variable
 
@@ -23,3 +26,21 @@ class Layer:
     @property
     def trainable_variables(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.trainable]
+
+    if not TYPE_CHECKING:  # A type checker that saw these would accept any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"{type(self).__name__!r} object has no attribute {name!r}. A layer's weights are "
+                "not attributes. After its first call they are in `layer.variables` and "
+                "`layer.trainable_variables`, each with a `name`, `numpy()` and `assign(value)`."
+            )
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "trainable" and value is False:
+                warnings.warn(
+                    "Setting `layer.trainable` freezes nothing. Make a Keras layer with "
+                    "`trainable=False`, or leave its variables out of the optimizer's `var_list`.",
+                    stacklevel=2,
+                )
+            super().__setattr__(name, value)

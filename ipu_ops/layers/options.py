@@ -37,14 +37,25 @@ _ACTIVATIONS: dict[str, Activation] = {
     "tanh": jnp.tanh,
 }
 
+
+def _by_fans(make: Callable[..., Initializer]) -> Initializer:
+    """Extends an initializer to vectors, which JAX refuses. In Keras both fans are the length."""
+
+    def initialize(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
+        fn = make(in_axis=(), out_axis=()) if len(shape) == 1 else make()
+        return fn(key, shape, dtype)
+
+    return initialize
+
+
 _INITIALIZERS: dict[str, Initializer] = {
-    "glorot_normal": initializers.glorot_normal(),
-    "glorot_uniform": initializers.glorot_uniform(),
-    "he_normal": initializers.he_normal(),
-    "he_uniform": initializers.he_uniform(),
-    "identity": lambda _key, shape, dtype: np.eye(*shape, dtype=dtype),
-    "lecun_normal": initializers.lecun_normal(),
-    "lecun_uniform": initializers.lecun_uniform(),
+    "glorot_normal": _by_fans(initializers.glorot_normal),
+    "glorot_uniform": _by_fans(initializers.glorot_uniform),
+    "he_normal": _by_fans(initializers.he_normal),
+    "he_uniform": _by_fans(initializers.he_uniform),
+    "identity": lambda _key, shape, dtype: np.eye(shape[0], shape[-1], dtype=dtype),
+    "lecun_normal": _by_fans(initializers.lecun_normal),
+    "lecun_uniform": _by_fans(initializers.lecun_uniform),
     "normal": initializers.normal(0.05),
     "ones": initializers.ones,
     "orthogonal": initializers.orthogonal(),
