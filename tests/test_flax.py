@@ -314,6 +314,36 @@ def test_collections_that_use_one_name_get_separate_variables():
     assert values(layer.variables) == {"net/w": 1, "net/sums/w": 3}
 
 
+class LinenTuples(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        scale, shift = self.param("line", lambda _: (jnp.float32(2), jnp.float32(3)))
+        last = self.variable("state", "last", lambda: (jnp.float32(0), jnp.float32(0)))
+        last.value = last.value[1], x
+        self.sow("state", "seen", x)
+        return scale * x + shift
+
+
+class NnxTuples(nnx.Module):
+    def __init__(self):
+        self.line = nnx.Param((jnp.float32(2), jnp.float32(3)))
+        self.last = nnx.BatchStat((jnp.float32(0), jnp.float32(0)))
+
+    def __call__(self, x):
+        scale, shift = self.line.get_value()
+        self.last.set_value((self.last.get_value()[1], x))
+        return scale * x + shift
+
+
+@pytest.mark.parametrize("module", [LinenTuples, NnxTuples])
+def test_each_array_of_a_tuple_is_a_variable(module):
+    layer = Flax(module(), "net")
+    assert [layer(np.array(x)) for x in (10.0, 20.0)] == [23, 43]
+    assert values(layer.trainable_variables) == {"net/line/0": 2, "net/line/1": 3}
+    state = [variable for variable in layer.variables if not variable.trainable]
+    assert values(state) == {"net/last/0": 10, "net/last/1": 20}
+
+
 @pytest.mark.parametrize("kind", ["linen", "factory"])
 def test_initial_values_depend_on_seed_and_name_but_not_order(kind):
     def outputs(order, seed=0):
@@ -381,6 +411,8 @@ def test_misuse_is_explained():
     with pytest.raises(ValueError, match="example call"):
         Flax(LinenNet()).to_flax()
     layer = Flax(nn.Dense(1), "net")
+    with pytest.raises(TypeError, match=r"Leave out \['mutable', 'rngs'\]"):
+        layer(X, rngs={}, mutable=["batch_stats"])
     layer(X)
     with pytest.raises(ValueError, match=r"'net/kernel' is float32\[3, 1\], but"):
         layer(X[..., :2])

@@ -1,6 +1,8 @@
 """Any Flax module as a layer whose state lives in variables."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -141,6 +143,17 @@ class Flax(Layer):
                 "trained it as `source`."
             )
         return jnp.asarray(variable) if current_frame() else variable.numpy()
+
+
+def numbered(paths: Iterable[str]) -> list[str]:
+    """Tells apart the arrays of one Flax variable that holds several, as in a tuple.
+
+    >>> numbered(["w", "carry", "carry"])
+    ['w', 'carry/0', 'carry/1']
+    """
+    paths = list(paths)
+    numbers = {path: itertools.count() for path, uses in Counter(paths).items() if uses > 1}
+    return [f"{path}/{next(numbers[path])}" if path in numbers else path for path in paths]
 
 
 def _weights_of(module: Any) -> Weights:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.flax_layer import Arguments
+from ipu_ops.layers.flax_layer import Arguments, numbered
 
 
 class NnxWeights:
@@ -32,12 +32,11 @@ class NnxWeights:
             tree,
             stream_tree,
             stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
-            paths=[_name(path[1:]) for path, _ in items],
+            paths=_names(items),
             trainable=[path[0].idx == 0 for path, _ in items],
         )
-        return [
-            leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for _, leaf in items
-        ], structure
+        arrays = [leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for _, leaf in items]
+        return arrays, structure
 
 
 @dataclasses.dataclass
@@ -60,7 +59,8 @@ class _Structure:
             module.train() if kwargs["training"] else module.eval()
         result = _call(module, *args, **kwargs)
         _, params, _, others = _split(module)
-        after = {_name(path[1:]): x for path, x in jax.tree.leaves_with_path((params, others))}
+        items = jax.tree.leaves_with_path((params, others))
+        after = {name: leaf for name, (_, leaf) in zip(_names(items), items, strict=True)}
         return result, list(map(after.get, self.paths, arrays))
 
     def export(self, arrays: Sequence[Any]) -> Any:
@@ -92,6 +92,8 @@ def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
     return fn(module, *args, **kwargs)
 
 
-def _name(path: Sequence[Any]) -> str:
-    keys = (str(entry.key) for entry in path if isinstance(entry, jax.tree_util.DictKey))
-    return "/".join(keys)
+def _names(items: Sequence[tuple[Any, Any]]) -> list[str]:
+    return numbered(
+        "/".join(str(entry.key) for entry in path if isinstance(entry, jax.tree_util.DictKey))
+        for path, _ in items
+    )
