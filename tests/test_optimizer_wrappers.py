@@ -145,6 +145,34 @@ def test_windows_multiply_when_nested():
         train(Accumulate(Accumulate(SGD(1.0), 2), 3), [1] * 3)
 
 
+@pytest.mark.parametrize(("method", "expected"), [("sum", -2), ("running_mean", -1)])
+def test_calls_for_different_variables_are_one_mini_batch(method, expected):
+    a, b, outfeed = Variable(0.0), Variable(0.0), IPUOutfeedQueue()
+    optimizer = Accumulate(SGD(1.0), 2, reduction_method=method)
+
+    def step():
+        return optimizer.minimize(a * 1), optimizer.minimize(b * 1), outfeed.enqueue((a, b))
+
+    compile(lambda: repeat(4, step))
+    for history in outfeed.dequeue():
+        assert history.tolist() == [0, expected, expected, 2 * expected]
+
+
+def test_calls_for_the_same_variables_are_successive_mini_batches():
+    w, optimizer = Variable(1.0), Accumulate(SGD(0.125), 2)
+    compile(lambda: repeat(2, lambda: [optimizer.minimize(w**2) for _ in range(2)]))
+    assert float(w) == 0.25
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: CrossReplicaOptimizer(optax.sgd(1.0)), lambda: Accumulate(SGD(1.0), 2)]
+)
+def test_the_gradients_of_a_repeated_variable_add_up(make):
+    w, optimizer = Variable(0.0), make()
+    compile(lambda: repeat(2, lambda: optimizer.apply_gradients([(1.0, w), (None, w), (2.0, w)])))
+    assert float(w) == -6
+
+
 def test_without_verification_a_window_spans_runs():
     w, optimizer = Variable(0.0), AccumulateV1(SGD(1.0), 2, verify_usage=False)
     assert [train(optimizer, [x], w=w) for x in (1, 2)] == [[0], [-3]]

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,12 +11,15 @@ import jax.numpy as jnp
 
 from ipu_ops import errors
 from ipu_ops.lowering.tags import Tag
-from ipu_ops.optimizers.base import GradsAndVars
+from ipu_ops.optimizers.base import GradsAndVars, merged
 from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
 from ipu_ops.profiling.categories import Category
-from ipu_ops.program.frames import current_frame
+from ipu_ops.program.frames import Frame, current_frame
 from ipu_ops.program.loops import cond
 from ipu_ops.program.variables import Variable
+
+_applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
+"""For each body and counter, the sets of variables that have had the current mini-batch."""
 
 
 class GradientAccumulationReductionMethod(enum.Enum):
@@ -54,11 +58,11 @@ def accumulate(
     return (total + grad).astype(dtype)
 
 
-def buffer_dtype(dtype: Any, var: Variable) -> Any:
-    """Reads a `dtype` argument: a dtype, a function of the variable, or `None` for its own."""
+def buffer_dtype(dtype: Any, like: Any) -> Any:
+    """Reads a `dtype` argument: a dtype, a function of `like`, or `None` for that of `like`."""
     if callable(dtype) and not isinstance(dtype, type):
-        dtype = dtype(var)
-    return var.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        dtype = dtype(like)
+    return like.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
 
 
 def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
@@ -119,8 +123,8 @@ class GradientAccumulationOptimizerV2(Wrapper):
             )
         if frame.tracing.frozen:
             return
-        counter = self._counter("mini_batch")
-        index = jnp.asarray(counter)
+        pairs = merged(pairs)
+        index = self._mini_batch(frame, frozenset(var for grad, var in pairs if grad is not None))
         buffers: list[Variable] = []
 
         def add(grad: Any, var: Variable) -> jax.Array:
@@ -130,7 +134,6 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
         totals = map_gradients(add, pairs)
         is_last = index + 1 >= self._count
-        counter.assign(jnp.where(is_last, 0, index + 1))
         for buffer, total in zip(buffers, (t for t, _ in totals if t is not None), strict=True):
             buffer.assign(jnp.where(is_last, 0, total))
 
@@ -143,6 +146,22 @@ class GradientAccumulationOptimizerV2(Wrapper):
             cond(is_last, update, lambda: None)
         own = {self._count * inner for inner in frame.windows or {1}}
         frame.windows = others | own if self._verify_usage else others
+
+    def _mini_batch(self, frame: Frame, variables: frozenset[Variable]) -> jax.Array:
+        """Counts a mini-batch, and returns its index in the window.
+
+        A step may make several calls, each for other variables. They count once, or the window
+        would always end on the same call, and the other calls' variables would never be updated.
+        """
+        counter = self._counter("mini_batch")
+        index = jnp.asarray(counter)
+        applied = _applied.setdefault(frame, {})
+        if counter in applied and variables not in applied[counter]:
+            applied[counter].add(variables)
+            return (index - 1) % self._count
+        applied[counter] = {variables}
+        counter.assign(jnp.where(index + 1 >= self._count, 0, index + 1))
+        return index
 
 
 class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):

@@ -13,7 +13,6 @@ from ipu_ops.optimizers.instructions import current_instructions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.loops import as_list
 from ipu_ops.program.store import Name
 from ipu_ops.program.values import Op
 from ipu_ops.program.variables import Start, Variable, declare, trainable_variables
@@ -146,6 +145,17 @@ def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:
     return pairs
 
 
+def merged(pairs: GradsAndVars) -> GradsAndVars:
+    """Adds up the gradients of each variable that is listed more than once."""
+    grads: dict[Variable, Any] = {}
+    for grad, var in pairs:
+        if grads.get(var) is None:
+            grads[var] = grad
+        elif grad is not None:
+            grads[var] += grad
+    return [(grad, var) for var, grad in grads.items()]
+
+
 def given(**options: Any) -> dict[str, Any]:
     """The options that are not `None`, since a user's override may not accept the others."""
     return {name: value for name, value in options.items() if value is not None}
@@ -173,7 +183,7 @@ def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any
 
 
 def _variables(var_list: Any) -> list[Variable]:
-    variables = as_list(var_list) if isinstance(var_list, Variable) else list(var_list)
+    variables = [var_list] if isinstance(var_list, Variable) else list(var_list)
     for variable in variables:
         if not isinstance(variable, Variable):
             raise TypeError(f"`var_list` must hold Variables, got {variable!r:.80}.")

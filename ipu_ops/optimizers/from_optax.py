@@ -1,11 +1,11 @@
-"""Any optax transformation as an optimizer."""
+"""An optax transformation as an optimizer."""
 
 from typing import Any
 
 import jax
 
 from ipu_ops.arrays import is_key
-from ipu_ops.optimizers.base import GradsAndVars, Optimizer
+from ipu_ops.optimizers.base import GradsAndVars, Optimizer, merged
 from ipu_ops.program.variables import Variable, starts_from
 
 
@@ -34,7 +34,7 @@ class OptaxOptimizer(Optimizer):
             jax.random.wrap_key_data(_value(slot), impl=kind) if kind else _value(slot)
             for slot, kind in zip(slots, key_kinds, strict=True)
         )
-        grads = {var.name: grad.astype(var.dtype) for grad, var in pairs}
+        grads = {var.name: grad.astype(var.dtype) for grad, var in merged(pairs)}
         updates, state = self._transformation.update(grads, state, _value(variables))
         for slot, leaf in zip(slots, jax.tree.leaves(state), strict=True):
             slot.assign(_as_data(leaf))

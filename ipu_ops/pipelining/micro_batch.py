@@ -193,24 +193,21 @@ class MicroBatch:
         if grad is None:
             return None
         options = self.options
-        buffer = self._new_scratch(var, buffer_dtype(options.gradient_accumulation_dtype, var))
+        buffer = self._new_scratch(var, options.gradient_accumulation_dtype)
         buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
         add = functools.partial(accumulate, method=options.method, count=options.window)
         buffer.write(add(buffer.read(), grad, index=self._frame.index))
         return buffer
 
     def _summed(self, value: Any) -> Cell:
-        dtype = self.options.accumulate_outfeed_dtype
-        if callable(dtype) and not isinstance(dtype, type):
-            dtype = dtype(value)
-        total = self._new_scratch(value, dtype)
+        total = self._new_scratch(value, self.options.accumulate_outfeed_dtype)
         total.write(total.read() + jnp.asarray(value, total.aval.dtype))
         return total
 
     def _new_scratch(self, like: Any, dtype: Any = None) -> Cell:
         """State that is zero at the start of each window, and does not outlast it."""
-        dtype = like.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-        self._scratch.append(Cell(ShapedArray(like.shape, dtype), tuple, "a pipeline's buffer"))
+        aval = ShapedArray(like.shape, buffer_dtype(dtype, like))
+        self._scratch.append(Cell(aval, tuple, "a pipeline's buffer"))
         return self._scratch[-1]
 
     def _entry(self, outputs: Any, loss: Any) -> Any:

@@ -64,7 +64,7 @@ def pipeline(
 
     A window is `gradient_accumulation_count` micro-batches on each replica. They all see the same
     weights, and their gradients make one update. The schedule, the mapping, recomputation and the
-    number of JAX devices change no result.
+    number of JAX devices change results only by rounding.
 
     >>> from ipu_ops import Dataset, compile
     >>> infeed, outfeed = IPUInfeedQueue(Dataset.range(4)), IPUOutfeedQueue()
