@@ -366,9 +366,9 @@ def test_abort_has_no_outputs():
     ("call", "inputs", "args", "message"),
     [
         ("gelu", [X, X], [], "Gelu was given 2 inputs, but takes 1"),
-        ("lstm", [X], [], "LSTM was given 1 inputs, but takes between 2 and 5"),
-        ("l1loss", [X], [1, "Sum"], "must be a popart.ReductionType, not 'Sum'"),
-        ("ctcloss", CTC, [SUM, 0, "REAL"], "'REAL' is not a data type"),
+        ("lstm", [X], [], "LSTM was given 1 inputs, but takes 2 to 5"),
+        ("l1loss", [X], [1, "Sum"], "must be of type ReductionType, got 'Sum'"),
+        ("ctcloss", CTC, [SUM, 0, "REAL"], "'REAL' is not a tensor type"),
         ("subsample", [X], [[1, 0]], r"must be positive, but got \[1, 0\]"),
         ("packedDataBlock", [X], [], "packedDataBlock is not supported"),
         (lambda b, ids: b.aiGraphcore.gelu(ids[0]), [X], [], r"list of tensor ids. Pass \['x0'\]"),

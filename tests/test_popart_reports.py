@@ -134,6 +134,24 @@ def test_a_model_that_does_not_fit_is_refused_only_on_request(tmp_path, monkeypa
     assert Path(error.getProfilePath()).read_bytes() == saved["graph"]
 
 
+def test_advice_offers_no_other_schedule():
+    builder = popart.Builder()
+    y = builder.addInputTensor("FLOAT", [4096, 16])
+    for ipu in range(2):
+        with builder.virtualGraph(ipu):
+            w = builder.addInitializedInputTensor(np.ones((16, 16), "f"))
+            y = builder.aiOnnx.tanh([builder.aiOnnx.matmul([y, w])])
+            loss = builder.aiGraphcore.identityloss([y])
+    manual = popart.VirtualGraphMode.Manual
+    options = options_of(3, enablePipelining=True, virtualGraphMode=manual, compileEngine=False)
+    device = popart.DeviceManager().createIpuModelDevice({"numIPUs": 2, "tilesPerIPU": 1})
+    model, flow = builder.getModelProto(), popart.DataFlow(1, {})
+    session = popart.TrainingSession(model, flow, loss, popart.SGD(), device, userOptions=options)
+    session.prepareDevice()
+    advice = " ".join(json.loads(session.getGraphReport())["advice"])
+    assert "does not fit" in advice and "Interleaved" not in advice
+
+
 def test_a_report_on_a_replicated_pipeline_does_not_disturb_its_training():
     session = training(
         classifier(),

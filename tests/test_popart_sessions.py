@@ -12,6 +12,7 @@ from compilations import compilations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from popart_support import (
+    WEIGHTS,
     assert_trees_close,
     classifier,
     data,
@@ -215,6 +216,21 @@ def reset_with(text):
     train().resetHostWeights(parsed(f"() => () <{text}> {{}}"))
 
 
+def with_shape(shape):
+    shapes = popart.InputShapeInfo()
+    shapes.add("x", popart.TensorInfo("FLOAT", shape))
+    popart.InferenceSession(classifier(), OUTPUT, device(), shapes)
+
+
+def abort_in_a_subgraph():
+    builder = popart.Builder()
+    x, callee = builder.addInputTensor("FLOAT", [1]), builder.createSubgraphBuilder()
+    callee.aiGraphcore.abort([x])
+    callee.addOutputTensor(callee.aiOnnx.neg([x]))
+    outputs = builder.aiGraphcore.call([], 1, callee)
+    unprepared(builder.getModelProto(), popart.DataFlow(1, outputs))
+
+
 MISTAKES = {
     "DeviceInfo, got None": lambda: popart.InferenceSession(classifier(), OUTPUT, None),
     "needs an anchor": lambda: unprepared(flow=popart.DataFlow(1, {})),
@@ -225,6 +241,10 @@ MISTAKES = {
     "loss 'nope' is not": lambda: train(loss="nope"),
     "'Tanh:0' must be a float scalar": lambda: train(loss="Tanh:0"),
     "reads 'nope'": lambda: train(loss=[popart.IdentityLoss("nope", "loss")]),
+    "'l1' of a loss is taken": lambda: train(loss=[popart.L1Loss(w, "l1", 1) for w in WEIGHTS]),
+    "'Tanh:0' of a loss is taken": lambda: train(loss=[popart.L1Loss("w0", "Tanh:0", 1)]),
+    r"gives 'x' the shape \[-1, 4\]": lambda: with_shape([-1, 4]),
+    "`abort` in its subgraph": abort_in_a_subgraph,
     r"dimension 0 \(N\) of the input 'x'.*InputShapeInfo": lambda: unprepared(
         doubler(size="N"), popart.DataFlow(1, ["y"])
     ),

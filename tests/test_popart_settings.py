@@ -138,6 +138,7 @@ def test_created_devices():
     assert MANAGER.createSimDevice({"numIpus": 2, "tilesPerIPU": None}).tilesPerIPU == 1472
     offline = MANAGER.createOfflineIPUDevice({"ipuVersion": "ipu1"})
     assert offline.version == "ipu1" and not offline.attach()
+    assert offline.tilesPerIPU == 1216
 
 
 @pytest.mark.parametrize("count", [1, 2, 16, 64])

@@ -7,6 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 from onnx.numpy_helper import to_array
+from popart_support import inference
+from popart_support import run as run_session
 
 import ipu_ops
 from ipu_estimator import popart
@@ -61,6 +63,32 @@ def test_conversions_keep_values_and_shapes(method, old, new, field):
     np.testing.assert_array_equal(run(transformer)[0], array.astype(new), strict=True)
     w, flag = parse(transformer).graph.initializer
     assert getattr(w, field) and to_array(flag).dtype == bool
+
+
+def test_narrowing_casts_what_can_only_be_int64_where_it_meets_int32():
+    builder = popart.Builder()
+    ops = builder.aiOnnx
+    x, labels = builder.addInputTensor("FLOAT", [2, 3, 2]), builder.addInputTensor("INT64", [2])
+    with builder.virtualGraph(0):
+        rows = ops.gather([ops.shape([x]), ops.constant(np.int64([0]))])
+        flat = ops.reshape([x, ops.concat([rows, ops.constant(np.int64([-1]))], 0)])
+        is_right = ops.equal([ops.argmax([flat], 1, 0), labels])
+    transformer = popart.GraphTransformer(builder.getModelProto())
+    transformer.convertINT64ToINT32()
+    assert [node.op_type for node in parse(transformer).graph.node].count("Cast") == 2
+    flow, manual = popart.DataFlow(1, [is_right]), popart.VirtualGraphMode.Manual
+    session = inference(transformer.getModelProto(), flow, virtualGraphMode=manual)
+    inputs = {x: np.arange(12, dtype="f"), labels: np.int32([5, 0])}
+    assert run_session(session, inputs)[is_right].tolist() == [True, False]
+
+
+def test_narrowing_keeps_a_loop_counter_usable():
+    transformer = from_text("""g (int64 x) => (int64 y) <int64 n = {4}> {
+        y = Loop(n, , x) <body = b (int64 i, bool c, int64 a) => (bool c, int64 sum) {
+            sum = Add(a, i) }> }""")
+    transformer.convertINT64ToINT32()
+    session = inference(transformer.getModelProto(), popart.DataFlow(1, ["y"]))
+    assert run_session(session, {"x": np.int32(10)})["y"] == 16
 
 
 def test_conversion_reaches_subgraphs_casts_and_implied_types():

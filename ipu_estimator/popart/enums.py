@@ -6,7 +6,8 @@ from typing import Any
 
 class _Spellings(enum.EnumType):
     def __getattr__(cls, name: str) -> Any:
-        members = vars(cls).get("_member_map_", {})
+        # Python's own machinery asks for private names before there are any members.
+        members: Any = {} if name.startswith("_") else cls.__members__
         for key, member in members.items():
             if key.upper() == name.replace("_", "") or key == name:
                 return member

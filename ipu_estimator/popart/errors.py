@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ipu_ops import errors, runtime
 
@@ -68,3 +68,10 @@ def as_popart_errors() -> Iterator[None]:
         yield
     except errors.OpError as error:
         raise popart_exception(error.message) from error
+
+
+def check_type(name: str, value: Any, kind: Any) -> None:
+    """Raises unless the argument `name` is an instance of `kind`, which may be a union."""
+    if not isinstance(value, kind):
+        expected = " or ".join(each.__name__ for each in get_args(kind) or [kind])
+        raise popart_exception(f"`{name}` must be of type {expected}, got {value!r:.80}.")

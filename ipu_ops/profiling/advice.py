@@ -65,7 +65,8 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
     changes: dict[str, dict[str, Any]] = {}
     if form.training and form.recompute is Recompute.NOTHING:
         changes[_RECOMPUTE] = {"recompute": Recompute.FROM_INPUTS}
-    if form.training and form.schedule is PipelineSchedule.Grouped:
+    is_grouped = form.schedule is PipelineSchedule.Grouped
+    if form.training and is_grouped and estimate.machine.can_interleave:
         changes["Use the `Interleaved` schedule"] = {"schedule": PipelineSchedule.Interleaved}
     if len(changes) == 2:
         both = {name: value for change in changes.values() for name, value in change.items()}

@@ -31,12 +31,14 @@ class Machine:
     Attributes:
         tiles_per_ipu: 0 means the version's own number.
         ipus: How many it has, if that is more than the program's replicas take.
+        can_interleave: Whether its users can choose that schedule, so that advice may offer it.
     """
 
     version: str = "ipu2"
     tiles_per_ipu: int = 0
     selection_order: SelectionOrder = SelectionOrder.AUTO
     ipus: int = 0
+    can_interleave: bool = True
 
     @classmethod
     def of(cls, config: IPUConfig) -> Self:

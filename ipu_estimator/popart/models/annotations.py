@@ -13,8 +13,6 @@ from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_ops.onnx.node import attribute_value
 
-__all__ = ["RecomputeType"]
-
 VIRTUAL_GRAPH = "__ipu_number"
 PIPELINE_STAGE = "__pipeline_stage"
 EXECUTION_PHASE = "__execution_phase"

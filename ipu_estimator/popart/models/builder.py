@@ -10,19 +10,18 @@ import numpy as np
 import onnx
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models import files, shapes
 from ipu_estimator.popart.models.annotations import Annotations, RecomputeType
 from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.checks import check_windows
-from ipu_estimator.popart.models.debug import old_debug_spellings
+from ipu_estimator.popart.models.graphcore import AiGraphcore
 from ipu_estimator.popart.models.namespace import Namespace, defaultAiOnnxOpset
 from ipu_estimator.popart.models.opsets import Opset
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
 from ipu_estimator.popart.models.tensors import is_float, make_tensor
 from ipu_ops.onnx.loading import ModelSource
 from ipu_ops.runtime import PathLike
-
-__all__ = ["Builder", "reshape_const"]
 
 _DOMAINS = {"Onnx": "", "OnnxMl": "ai.onnx.ml"}
 _INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape")
@@ -70,10 +69,8 @@ class Builder(Annotations):
         return Opset(self, "ai.onnx.ml", self._namespace.choose("ai.onnx.ml"))
 
     @property
-    def aiGraphcore(self) -> Any:
+    def aiGraphcore(self) -> AiGraphcore:
         """Graphcore's own operators, such as the losses."""
-        from ipu_estimator.popart.models.graphcore import AiGraphcore
-
         return AiGraphcore(self)
 
     aiGraphcoreOpset1 = aiGraphcore
@@ -84,7 +81,7 @@ class Builder(Annotations):
             return Opset(self, domain, self._namespace.choose(domain, int(match[2])))
         raise AttributeError(f"Builder has no attribute {name!r}.", name=name, obj=self)
 
-    @old_debug_spellings
+    @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
         """Adds an input from a `TensorInfo`, or from a type and a shape. A name may follow."""
         given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
@@ -97,7 +94,7 @@ class Builder(Annotations):
         kind = element_type(info.data_type())
         return self._add_input(onnx.helper.make_tensor_value_info(id, kind, info.shape()))
 
-    @old_debug_spellings
+    @old_debug_keywords
     def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
         """Adds an initializer that holds a copy of the array. It is also an input of the graph."""
         tensor = make_tensor(initVal)
@@ -107,7 +104,7 @@ class Builder(Annotations):
         self._tensors[id] = shapes.initialized(self._graph.initializer[-1], self._folder)
         return id
 
-    @old_debug_spellings
+    @old_debug_keywords
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
         """Adds an input to a subgraph, which takes its type and shape from its caller."""
         if self._parent is None:
@@ -153,14 +150,14 @@ class Builder(Annotations):
         with self.recomputeOutput(RecomputeType.Checkpoint):
             return [self.aiOnnx.identity([id]) for id in ids]
 
-    @old_debug_spellings
+    @old_debug_keywords
     def reshape_const(
         self, aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
     ) -> str:
         """Reshapes `args[0]` to a shape that is given as numbers."""
         return reshape_const(aiOnnx, args, shape, debugContext)
 
-    @old_debug_spellings
+    @old_debug_keywords
     def customOp(
         self,
         opName: str,
@@ -285,7 +282,9 @@ class Builder(Annotations):
         return self._namespace.ids.take(f"{self._prefix}{stem}")
 
     def _checked_ids(self, ids: Iterable[str], user: str) -> list[str]:
-        if isinstance(ids, str) or not isinstance(ids, Iterable):
+        if isinstance(ids, str):
+            raise popart_exception(f"{user} takes a list of tensor ids. Pass [{ids!r}].")
+        if not isinstance(ids, Iterable):
             raise popart_exception(f"{user} takes a list of tensor ids, but got {ids!r}.")
         ids = list(ids)
         for id in ids:
@@ -319,7 +318,7 @@ class Builder(Annotations):
         return onnx.helper.make_tensor_value_info(id, element_type(tensor.dtype), shape)
 
 
-@old_debug_spellings
+@old_debug_keywords
 def reshape_const(
     aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
 ) -> str:

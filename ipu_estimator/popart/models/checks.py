@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import defs
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.shapes import Tensors
@@ -14,17 +13,13 @@ _UNBOUNDED = 2**31 - 1
 _WINDOWED = ("Conv", "ConvTranspose", "ConvInteger", "MaxPool", "AveragePool", "LpPool")
 
 
-def check_counts(schema: defs.OpSchema, inputs: int, outputs: int) -> None:
-    for what, given, least, most in (
-        ("inputs", inputs, schema.min_input, schema.max_input),
-        ("outputs", outputs, max(schema.min_output, 1), schema.max_output),
-    ):
-        if not least <= given <= most:
-            allowed = f"{least} to {most}" if most < _UNBOUNDED else f"at least {least}"
-            raise popart_exception(
-                f"{schema.name} was given {given} {what}, but takes "
-                f"{least if least == most else allowed}."
-            )
+def check_count(op_type: str, what: str, given: int, least: int, most: int) -> None:
+    """Checks the number of a node's "inputs" or "outputs"."""
+    if not least <= given <= most:
+        allowed = f"{least} to {most}" if most < _UNBOUNDED else f"at least {least}"
+        raise popart_exception(
+            f"{op_type} was given {given} {what}, but takes {least if least == most else allowed}."
+        )
 
 
 def check_windows(node: onnx.NodeProto, tensors: Tensors) -> None:

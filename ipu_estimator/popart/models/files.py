@@ -8,8 +8,9 @@ import contextlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -57,6 +58,14 @@ def find_initializers(graph: onnx.GraphProto, ids: Iterable[str]) -> list[Tensor
         raise popart_exception(
             f"{error} is not an initializer. The initializers are {list(initializers)}."
         ) from None
+
+
+def remove_named(names: Collection[str], *fields: MutableSequence[Any]) -> None:
+    """Deletes messages by name from repeated fields, without copying those that stay."""
+    for messages in fields:
+        for position in reversed(range(len(messages))):
+            if messages[position].name in names:
+                del messages[position]
 
 
 def serialize(proto: ModelProto, folder: Path | None) -> bytes:

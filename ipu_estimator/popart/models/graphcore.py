@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
-
-import onnx
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ipu_estimator.popart.enums import Enum
-from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.models.debug import old_debug_spellings
+from ipu_estimator.popart.errors import check_type, popart_exception
+from ipu_estimator.popart.keywords import old_debug_keywords
+from ipu_estimator.popart.models.checks import check_count
+from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_estimator.popart.settings.option_types import ReductionType
 from ipu_ops.onnx.registry import GRAPHCORE
 
-__all__ = ["CommGroup", "CommGroupType", "ScatterReduction"]
+if TYPE_CHECKING:
+    from ipu_estimator.popart.models.builder import Builder
 
 T = TypeVar("T")
 Ids = Sequence[str]
@@ -64,14 +65,14 @@ def _missing(name: str, instead: str) -> Any:
     return refuse
 
 
-def _with_old_spellings(cls: type[T]) -> type[T]:
+def _with_old_keywords(cls: type[T]) -> type[T]:
     for name, call in list(vars(cls).items()):
         if not name.startswith("_"):
-            setattr(cls, name, old_debug_spellings(call))
+            setattr(cls, name, old_debug_keywords(call))
     return cls
 
 
-@_with_old_spellings
+@_with_old_keywords
 class AiGraphcore:
     """Adds operators of the domain `ai.graphcore` to a builder's graph.
 
@@ -79,7 +80,7 @@ class AiGraphcore:
     several. docs/popart-operators.md says what each computes.
     """
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: "Builder") -> None:
         self._builder = builder
 
     atan2 = _plain("Atan2", 2)
@@ -149,7 +150,7 @@ class AiGraphcore:
         attributes: dict[str, Any] = {
             "reduction": _spelled(reduction),
             "blank": blank,
-            "outDataType": _element_type(outDataType),
+            "outDataType": element_type(outDataType),
         }
         return self._add("Ctc", args, 4, debugContext, **attributes)[0]
 
@@ -182,7 +183,8 @@ class AiGraphcore:
         debugContext: Any = "",
     ) -> list[str]:
         """Convolves each `[x, w, bias?]`. The arguments after `strides` have no effect."""
-        inputs = [name for ids in args for name in (*_counted("MultiConv", ids, (2, 3)), "")[:3]]
+        convolutions = [self._counted("MultiConv", ids, (2, 3)) for ids in args]
+        inputs = [name for ids in convolutions for name in (*ids, "")[:3]]  # "" skips the bias.
         lists = {"dilations": dilations, "inDilations": inDilations, "strides": strides}
         lists |= {"pads": pads, "outPads": outPads}
         joined = {name: [n for row in rows for n in row] or None for name, rows in lists.items()}
@@ -219,7 +221,7 @@ class AiGraphcore:
         """A tensor of zeros."""
         if isinstance(batch_axis, str):  # PopART has a second form, without the axis.
             batch_axis, debugContext = -1, batch_axis
-        types = {"data_type": _element_type(data_type), "init_type": int(init_type)}
+        types = {"data_type": element_type(data_type), "init_type": int(init_type)}
         return self._add(
             "Init", [], 0, debugContext, 1, shape=shape, batch_axis=batch_axis, **types
         )[0]
@@ -289,7 +291,9 @@ class AiGraphcore:
         """Gives `[values, indices]` of the lower median."""
         return self._add("ReduceMedian", args, 1, debugContext, 2, axes=axes, keepdims=keepdims)
 
-    def call(self, args: Ids, num_outputs: int, callee: Any, debugContext: Any = "") -> list[str]:
+    def call(
+        self, args: Ids, num_outputs: int, callee: "Builder", debugContext: Any = ""
+    ) -> list[str]:
         """Runs the graph of the builder `callee`, and gives its outputs."""
         inputs = [name for name in callee.getInputTensorIds() if not callee.isInitializer(name)]
         if (outputs := len(callee.getOutputTensorIds())) != num_outputs:
@@ -310,7 +314,7 @@ class AiGraphcore:
         self, args: Ids, print_gradient: int = 1, debugContext: Any = "", title: str = ""
     ) -> str:
         """Gives `x`, and prints it to standard error under `title`, or else under its id."""
-        title = title or _counted("PrintTensor", args, 1)[0]
+        title = title or self._counted("PrintTensor", args, 1)[0]
         attributes = {"print_gradient": int(print_gradient), "title": title}
         return self._add("PrintTensor", args, 1, debugContext, 1, **attributes)[0]
 
@@ -328,32 +332,19 @@ class AiGraphcore:
         /,
         **attributes: Any,
     ) -> list[str]:
-        ids = _counted(op_type, args, inputs)
+        ids = self._counted(op_type, args, inputs)
         return self._builder._add_node(
             op_type, ids, outputs, attributes, domain=GRAPHCORE, debug_context=debug_context
         )
 
-
-def _counted(op_type: str, args: Ids, allowed: int | tuple[int, int]) -> list[str]:
-    if isinstance(args, str):
-        raise popart_exception(f"{op_type} takes a list of tensor ids. Pass [{args!r}].")
-    least, most = (allowed, allowed) if isinstance(allowed, int) else allowed
-    if not least <= len(args) <= most:
-        wanted = least if least == most else f"between {least} and {most}"
-        raise popart_exception(f"{op_type} was given {len(args)} inputs, but takes {wanted}.")
-    return list(args)
+    def _counted(self, op_type: str, args: Ids, allowed: int | tuple[int, int]) -> list[str]:
+        ids = self._builder._checked_ids(args, op_type)
+        least, most = (allowed, allowed) if isinstance(allowed, int) else allowed
+        check_count(op_type, "inputs", len(ids), least, most)
+        return ids
 
 
 def _spelled(reduction: Any, kind: type[Enum] = ReductionType) -> str:
     """A reduction as a node's attribute has it."""
-    if not isinstance(reduction, kind):
-        raise popart_exception(f"reduction must be a popart.{kind.__name__}, not {reduction!r}.")
+    check_type("reduction", reduction, kind)
     return "None" if reduction.name == "NoReduction" else reduction.name
-
-
-def _element_type(data_type: Any) -> int:
-    """ONNX's number for a `DataType` or for a type's name."""
-    name = getattr(data_type, "name", data_type)
-    if name not in (names := onnx.TensorProto.DataType.keys()):
-        raise popart_exception(f"{data_type!r} is not a data type. Use one of {names}.")
-    return onnx.TensorProto.DataType.Value(name)

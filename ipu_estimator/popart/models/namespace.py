@@ -9,8 +9,6 @@ from ipu_estimator.popart.errors import popart_exception
 from ipu_ops.onnx.graph import opsets_of
 from ipu_ops.onnx.loading import find_messages
 
-__all__ = ["defaultAiGraphcoreOpset", "defaultAiOnnxMlOpset", "defaultAiOnnxOpset"]
-
 defaultAiOnnxOpset = 10
 defaultAiOnnxMlOpset = 1
 defaultAiGraphcoreOpset = 1

@@ -7,8 +7,6 @@ from ipu_estimator.popart.models import files
 from ipu_estimator.popart.models.tensors import is_float
 from ipu_ops.onnx.loading import ModelSource
 
-__all__ = ["NumericsReport"]
-
 
 class NumericsReport:
     """Compares run A, from the model `A0` to `A1`, with run B, from `B0` to `B1`.

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx import AttributeProto, defs
 
+from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models.attributes import make_attribute
-from ipu_estimator.popart.models.checks import check_counts
-from ipu_estimator.popart.models.debug import old_debug_spellings
+from ipu_estimator.popart.models.checks import check_count
 from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_ops.onnx.node import attribute_value
 
@@ -48,7 +48,7 @@ class Opset:
             )
         signature = _signature(schema, self.version)
 
-        @old_debug_spellings
+        @old_debug_keywords
         def method(*args: Any, **kwargs: Any) -> Any:
             try:
                 arguments = signature.bind(*args, **kwargs).arguments
@@ -68,7 +68,8 @@ class Opset:
         if isinstance(sparse := given.pop("is_value_sparse", False), str):
             name = sparse
         inputs = self._builder._checked_ids(inputs, schema.name)
-        check_counts(schema, len(inputs), count)
+        check_count(schema.name, "inputs", len(inputs), schema.min_input, schema.max_input)
+        check_count(schema.name, "outputs", count, max(schema.min_output, 1), schema.max_output)
         if "num_outputs" in schema.attributes and not any(inputs[1:]):
             given["num_outputs"] = count
         attributes = {key: _attribute(schema, key, value) for key, value in given.items()}

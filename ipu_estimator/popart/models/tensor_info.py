@@ -11,9 +11,7 @@ import onnx
 from onnx import TensorProto
 
 from ipu_estimator.popart.enums import Enum
-from ipu_estimator.popart.errors import popart_exception
-
-__all__ = ["DataType", "InputShapeInfo", "TensorInfo"]
+from ipu_estimator.popart.errors import check_type, popart_exception
 
 
 class DataType(Enum):
@@ -66,6 +64,11 @@ def numpy_dtype(kind: Any) -> np.dtype:
         raise popart_exception(f"A tensor cannot have the type {kind!r}.") from None
 
 
+def type_name(kind: Any) -> str:
+    """ONNX's name, such as "FLOAT", for anything that `element_type` takes."""
+    return TensorProto.DataType.Name(element_type(kind))
+
+
 class TensorInfo:
     """A type and a shape, given as such or taken from an array.
 
@@ -87,7 +90,7 @@ class TensorInfo:
 
     def data_type(self) -> str:
         """ONNX's name for the type, such as "FLOAT"."""
-        return TensorProto.DataType.Name(element_type(self._dtype))
+        return type_name(self._dtype)
 
     def data_type_lcase(self) -> str:
         """NumPy's name for the type, such as "float32"."""
@@ -113,8 +116,7 @@ class InputShapeInfo:
         self._infos: dict[str, TensorInfo] = {}
 
     def add(self, id: str, info: TensorInfo) -> None:
-        if not isinstance(info, TensorInfo):
-            raise popart_exception(f"Expected a TensorInfo for {id!r}, got {info!r:.80}.")
+        check_type("info", info, TensorInfo)
         self._infos[id] = info
 
     def has(self, id: str) -> bool:

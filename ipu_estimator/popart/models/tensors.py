@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ipu_estimator.popart.models.tensor_info import element_type, numpy_dtype
+from ipu_estimator.popart.models.tensor_info import element_type, numpy_dtype, type_name
 
 _FLOAT_DATA_TAG = bytes([TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 _TYPED = (np.float32, np.float64, np.int32, np.int64)
@@ -41,5 +41,5 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def is_float(tensor: TensorProto) -> bool:
-    name = TensorProto.DataType.Name(tensor.data_type)
+    name = type_name(tensor.data_type)
     return "FLOAT" in name or name == "DOUBLE"

@@ -1,30 +1,16 @@
 """Edits a finished model: its types, its inputs, and where its initializers are kept."""
 
-from collections.abc import Callable, Iterable, MutableSequence, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Set
 
-import numpy as np
 import onnx
-from onnx import TensorProto, defs
+from onnx import TensorProto
 
-from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models import files
 from ipu_estimator.popart.models.namespace import Namespace
-from ipu_estimator.popart.models.tensor_info import numpy_dtype
-from ipu_estimator.popart.models.tensors import make_tensor
-from ipu_estimator.popart.names import is_state
-from ipu_ops.onnx.graph import opsets_of
+from ipu_estimator.popart.models.retyping import retyped
+from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
 from ipu_ops.onnx.loading import ModelSource, find_messages
 from ipu_ops.runtime import PathLike
-
-__all__ = ["GraphTransformer"]
-
-_NUMBER_TYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
 
 
 def _conversion(old: int, new: int) -> Callable[["GraphTransformer"], None]:
@@ -72,7 +58,7 @@ class GraphTransformer:
 
     def convertAllFixedPointInitializersToConstants(self) -> None:
         """Does so for every integer and boolean initializer."""
-        kinds = {t.name: TensorProto.DataType.Name(t.data_type) for t in self._graph.initializer}
+        kinds = {t.name: type_name(t.data_type) for t in self._graph.initializer}
         self.convertInitializersToConstants(
             name for name, kind in kinds.items() if "INT" in kind or kind == "BOOL"
         )
@@ -96,7 +82,7 @@ class GraphTransformer:
                 node.output.extend([""] * ((3 if has_mode else 5) - len(node.output)))
                 for i, name in enumerate(node.output):
                     node.output[i] = name or namespace.ids.take(f"{node.op_type}:{i}")
-                _remove(node.attribute, {"training_mode", "is_test"})
+                files.remove_named({"training_mode", "is_test"}, node.attribute)
                 if has_mode:
                     node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
 
@@ -105,61 +91,8 @@ class GraphTransformer:
         files.save_externally(self._model, self._folder, ids, filename)
 
     def _remove_inputs(self, names: Set[str]) -> None:
-        _remove(self._graph.input, names)
-        _remove(self._graph.initializer, names)
+        files.remove_named(names, self._graph.input, self._graph.initializer)
 
     def _convert(self, old: int, new: int, clip: bool = False) -> None:
-        model = onnx.ModelProto()  # A copy, so that an error leaves nothing half converted.
-        model.CopyFrom(self._model)
-        for node in list(find_messages(model, onnx.NodeProto)):
-            if node.domain in ("", "ai.onnx"):
-                _state_type(node, old, opsets_of(model.opset_import).get("", 1))
-            for attribute in node.attribute:
-                if attribute.name in ("to", "dtype", "data_type") and attribute.i == old:
-                    attribute.i = new
-        for kind in list(find_messages(model, onnx.TypeProto.Tensor)):
-            if kind.elem_type == old:
-                kind.elem_type = new
-        for tensor in list(find_messages(model, TensorProto)):
-            if tensor.data_type == old and not is_state(tensor.name):
-                value = files.read_tensor(tensor, self._folder)
-                cast = _cast(value, numpy_dtype(new), clip, tensor.name)
-                tensor.CopyFrom(make_tensor(cast, tensor.name))
-        self._model, self._graph = model, model.graph
-
-
-def _cast(value: np.ndarray, dtype: np.dtype, clip: bool, name: str) -> np.ndarray:
-    if value.dtype == np.int64:
-        clipped = value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not clip and (outside := value[clipped != value]).size:
-            raise popart_exception(
-                f"The tensor {name!r} holds {outside[0]}, which does not fit in {dtype}. "
-                "Pass clip=True to use the nearest value that does."
-            )
-        value = clipped
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtype)
-
-
-def _state_type(node: onnx.NodeProto, kind: int, opset: int) -> None:
-    """Rewrites a node that makes the type `kind` without naming it, so that it does name it."""
-    given = {attribute.name: attribute for attribute in node.attribute}
-    if node.op_type == "Constant":
-        for name in given.keys() & _NUMBER_TYPES.keys():
-            value = np.array(onnx.helper.get_attribute_value(given[name]), _NUMBER_TYPES[name])
-            if value.dtype == numpy_dtype(kind):
-                given[name].CopyFrom(onnx.helper.make_attribute("value", make_tensor(value)))
-    elif node.op_type == "ConstantOfShape":
-        if "value" not in given and kind == TensorProto.FLOAT:
-            zero = make_tensor(np.zeros(1, np.float32))
-            node.attribute.append(onnx.helper.make_attribute("value", zero))
-    elif "dtype" not in given and defs.has(node.op_type, opset):
-        declared = defs.get_schema(node.op_type, opset).attributes.get("dtype")
-        if declared and declared.default_value.i == kind:
-            node.attribute.append(declared.default_value)
-
-
-def _remove(messages: MutableSequence[Any], names: Set[str]) -> None:
-    for position in reversed(range(len(messages))):
-        if messages[position].name in names:
-            del messages[position]
+        self._model = retyped(self._model, self._folder, old, new, clip=clip)
+        self._graph = self._model.graph

@@ -1,13 +1,14 @@
 """The optimizers that users make. They only describe an update, which `Updater` carries out."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-import onnx
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.tensor_info import numpy_dtype
 from ipu_estimator.popart.names import capitalized
 from ipu_estimator.popart.optimizers.values import (
     AdamMode,
@@ -20,8 +21,6 @@ from ipu_estimator.popart.optimizers.values import (
     hyperparameter,
 )
 from ipu_estimator.popart.settings.checked import converted
-
-__all__ = ["SGD", "Adam", "Adaptive", "ConstSGD", "Optimizer"]
 
 Values: TypeAlias = Mapping[str, Any]
 """Hyperparameters, as `{key: (value, isConst)}`."""
@@ -53,7 +52,7 @@ class Optimizer:
     def __init__(
         self, values: Values | None, clipping: Iterable[ClipNormSettings], **settings: Any
     ) -> None:
-        keys = {_default_key(name): name for name in (*self._DEFAULTS, "lossScaling")}
+        keys = {default_key(name): name for name in (*self._DEFAULTS, "lossScaling")}
         # By weight id. `None` stands for all weights that have no values of their own.
         self._given: dict[str | None, dict[str, OptimizerValue]] = {
             None: self._parsed(values or {}, keys)
@@ -260,7 +259,8 @@ class Adaptive(Optimizer):
     epss = _map_of("eps")
 
 
-def _default_key(name: str) -> str:
+def default_key(name: str) -> str:
+    """The key that sets a hyperparameter for all weights."""
     return name if name in ("lossScaling", "nesterov") else f"default{capitalized(name)}"
 
 
@@ -273,8 +273,7 @@ def _dtype(option: str, given: Any) -> np.dtype | None:
     name = str(getattr(given, "name", given))
     if given is None or name == "UNDEFINED":
         return None
-    if name in onnx.TensorProto.DataType.keys():  # noqa: SIM118 (it is not a dict)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
-        if jnp.issubdtype(dtype, jnp.floating):
+    with contextlib.suppress(popart_exception):
+        if jnp.issubdtype(dtype := numpy_dtype(name), jnp.floating):
             return dtype
     raise popart_exception(f"{option} must be a float DataType, such as FLOAT16, got {given!r}.")

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
 from jax.core import ShapedArray
 
 from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.tensor_info import type_name
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
 from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters, kind_of
 from ipu_estimator.popart.optimizers.rules import (
@@ -99,7 +99,7 @@ class Updater(optimizers.Optimizer):
     def tensors(self) -> dict[str, Callable[[], jax.Array]]:
         """For each hyperparameter tensor's id, a function that gives it in device code."""
         dtypes = {w.dtype for w in self._weights.values()} | {np.dtype(np.float32)}
-        types = {_type_name(dtype): dtype for dtype in dtypes}
+        types = {type_name(dtype): dtype for dtype in dtypes}
         owners: list[tuple[str, str | None, np.dtype]] = [
             *((names.DEFAULT + name, None, dtype) for name, dtype in types.items()),
             *((names.SPECIFIC + id, id, self._weights[id].dtype) for id in self._hyper.specific),
@@ -200,10 +200,6 @@ class Updater(optimizers.Optimizer):
 def _wide(*dtypes: np.dtype) -> np.dtype:
     """The dtype to compute in: at least float32."""
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
-
-
-def _type_name(dtype: np.dtype) -> str:
-    return onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def _filled(slot: Slot, weight: Variable) -> np.ndarray:

@@ -10,16 +10,6 @@ import numpy as np
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
 
-__all__ = [
-    "AdamMode",
-    "AdaptiveMode",
-    "ClipNormSettings",
-    "OptimizerValue",
-    "OptimizerValueMap",
-    "SGDAccumulatorAndMomentum",
-    "WeightDecayMode",
-]
-
 
 class SGDAccumulatorAndMomentum(Enum):
     """What SGD stores: the next step's velocity less its gradient, or the last step's velocity."""

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.names import capitalized
-from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
+from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer, default_key
 from ipu_estimator.popart.optimizers.values import AdaptiveMode, WeightDecayMode
 from ipu_estimator.popart.pytorch.export import Module, import_torch
 
@@ -39,10 +38,7 @@ def describe(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimiz
     first = optimizer.param_groups[0]
     for group in optimizer.param_groups:
         _check_group(group, first)
-    defaults = {
-        name if name == "nesterov" else f"default{capitalized(name)}": value
-        for name, value in _values(first).items()
-    }
+    defaults = {default_key(name): value for name, value in _values(first).items()}
     description = _maker(_kind_of(optimizer), first)(defaults)
     for name, group in groups.items():
         if group is not first:
@@ -82,7 +78,7 @@ def _values(group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
 
 
 def _check_group(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
-    for key in filter(group.get, _UNSUPPORTED):
+    if key := next(filter(group.get, _UNSUPPORTED), None):
         raise popart_exception(f"PopART's optimizers have no `{key}`. Leave it at its default.")
     for key in _FIXED:
         if group.get(key) != first.get(key):

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow
 from ipu_estimator.popart.settings.options import SessionOptions
 
@@ -18,17 +17,10 @@ class Batching:
 
     @classmethod
     def of(cls, flow: DataFlow, options: SessionOptions) -> Self:
-        def count(name: str, is_enabled: bool) -> int:
-            if is_enabled and getattr(options, name) < 1:
-                raise popart_exception(
-                    f"`{name}` must be at least 1, got {getattr(options, name)}."
-                )
-            return getattr(options, name) if is_enabled else 1
-
         return cls(
             flow.batchesPerStep(),
-            count("accumulationFactor", options.enableGradientAccumulation),
-            count("replicatedGraphCount", options.enableReplicatedGraphs),
+            options.accumulationFactor if options.enableGradientAccumulation else 1,
+            options.replicatedGraphCount if options.enableReplicatedGraphs else 1,
         )
 
     @property
@@ -41,7 +33,7 @@ class Batching:
         if art.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum):
             sizes = [self.replicas]
         else:
-            sizes = [self.batches // period(art), self.accumulation, self.replicas]
+            sizes = [self.batches // (art.rp() or 1), self.accumulation, self.replicas]
         return tuple(size for size in sizes if size > 1)
 
     def __str__(self) -> str:
@@ -49,7 +41,3 @@ class Batching:
             f"{self.batches} batches per step, an accumulation factor of {self.accumulation} and "
             f"{self.replicas} replicas"
         )
-
-
-def period(art: AnchorReturnType) -> int:
-    return art.rp() if art.id() is AnchorReturnTypeId.EveryN else 1

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.popart.errors import poplar_runtime_error
-from ipu_estimator.popart.sessions.batching import period
 from ipu_estimator.popart.sessions.stepio import IStepIO, Type
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
 from ipu_ops import runtime
@@ -72,7 +71,7 @@ class Anchor(Feed):
     type: Type
 
     def __init__(self, name: str, art: AnchorReturnType) -> None:
-        self._name, self._period = name, period(art)
+        self._name, self._period = name, art.rp() or 1
         self.keep = _KEEP.get(art.id(), runtime.Keep.ALL)
 
     def enqueue(self, value: Any) -> None:

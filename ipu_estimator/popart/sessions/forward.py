@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -40,10 +41,10 @@ class Forward:
     def __call__(self, steps: Sequence[Step], values: Values) -> None:
         for ipu, on_ipu in itertools.groupby(steps, self._placement.ipus.get):
             with contextlib.nullcontext() if ipu is None else ipu_ops.ipu_shard(ipu):
-                for is_recomputed, run in itertools.groupby(
-                    self._marked(list(on_ipu)), lambda p: p[1]
-                ):
-                    (self._recompute if is_recomputed else self._keep)([s for s, _ in run], values)
+                marked = self._marked(list(on_ipu))
+                for is_recomputed, pairs in itertools.groupby(marked, operator.itemgetter(1)):
+                    run = self._recompute if is_recomputed else self._keep
+                    run([step for step, _ in pairs], values)
 
     def watch(self, names: Collection[str], values: Values) -> None:
         """Parts a tensor from its equals, such as an Identity's input, whose gradients differ."""
@@ -67,13 +68,11 @@ class Forward:
         values.update(made | results)  # Constants stay on the host.
 
     def _marked(self, steps: Sequence[Step]) -> Iterator[tuple[Step, bool]]:
-        """`Standard` keeps one node in about the square root of their number."""
+        """Whether each step is recomputed. `Standard` keeps about the square root of them."""
         mode, stride = self._recomputation, math.isqrt(len(steps)) + 1
         for position, step in enumerate(steps, 1):
             node, mark = step.proto, tag(step, RECOMPUTE)
-            is_pinned = node.op_type == "PrintTensor" or any(
-                n in self._watched for n in node.output
-            )
+            is_pinned = node.op_type == "PrintTensor" or not self._watched.isdisjoint(node.output)
             if is_pinned or not self._training:
                 yield step, False
             elif mark:

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import onnx
-
 from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.models.tensor_info import type_name
 from ipu_estimator.popart.sessions.placement import Placement
 from ipu_estimator.popart.sessions.stepio import Type
 from ipu_ops.onnx.graph import Graph, Step
@@ -55,7 +54,5 @@ def _input(name: str, index: int, known: Type | None) -> dict[str, str]:
     entry = {"name": name, "shape": "", "type": "", "index": str(index)}
     if known is not None:
         entry["shape"] = f"[{' '.join(map(str, known.shape))}]"
-        entry["type"] = onnx.TensorProto.DataType.Name(
-            onnx.helper.np_dtype_to_tensor_dtype(known.dtype)
-        )
+        entry["type"] = type_name(known.dtype)
     return entry

@@ -13,13 +13,14 @@ from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.batching import Batching
-from ipu_estimator.popart.sessions.losses import Loss, loss_nodes
+from ipu_estimator.popart.sessions.losses import Loss, add_losses
 from ipu_estimator.popart.sessions.model import Model, Wanted
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.weights import Weights
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy, ReductionType
 from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_ops.onnx.loading import find_messages
 
 _BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
 
@@ -54,10 +55,10 @@ class Job:
         batching, state = Batching.of(flow, options), SavedState.take_from(proto)
         if optimizer is None:
             _check_inference(flow, options)
-        nodes, objective = (
-            ([], {loss: 1.0}) if isinstance(loss, str) else loss_nodes(loss, batching.replicas)
-        )
-        proto.graph.node.extend(nodes)
+        if isinstance(loss, str):
+            objective = {loss: 1.0}
+        else:
+            objective = add_losses(proto.graph, loss, batching.replicas)
         if options.groupNormStridedChannelGrouping:
             _stride_groups(proto.graph)
         parsed = list(map(parse_id, flow.anchors()))
@@ -107,8 +108,8 @@ def _check_inference(flow: DataFlow, options: SessionOptions) -> None:
 def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: bool) -> None:
     if is_training and not wanted.objective:
         raise popart_exception("A training session needs a `loss`: the id of a scalar.")
-    for name in wanted.objective.keys() - model.ids:
-        raise popart_exception(f"The loss {name!r} is not a tensor of the model.")
+    if unknown := wanted.objective.keys() - model.ids:
+        raise popart_exception(f"The loss {min(unknown)!r} is not a tensor of the model.")
     for name in flow.anchors():
         kind, subject = parse_id(name)
         if kind in _BACKWARD and subject not in model.differentiated:
@@ -125,8 +126,6 @@ def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, flo
 
 
 def _stride_groups(graph: onnx.GraphProto) -> None:
-    for node in graph.node:
+    for node in list(find_messages(graph, onnx.NodeProto)):
         if (node.domain, node.op_type) == ("ai.graphcore", "GroupNormalization"):
             node.attribute.append(onnx.helper.make_attribute("strided_channel_grouping", 1))
-        for attribute in node.attribute:
-            _stride_groups(attribute.g)

@@ -6,13 +6,12 @@ from typing import Any, Self
 import onnx
 from onnx import helper
 
-from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.errors import check_type, popart_exception
 from ipu_estimator.popart.models.annotations import PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.sessions.model import tensor_ids
 from ipu_estimator.popart.settings.option_types import ReductionType
 
-__all__ = ["IdentityLoss", "L1Loss", "Loss", "NllLoss"]
-
-OBJECTIVE = "Objective___"
+_OBJECTIVE = "Objective___"
 
 
 class Loss:
@@ -23,8 +22,7 @@ class Loss:
     def __init__(
         self, inputs: Sequence[str], output: str, reduction: ReductionType, **attributes: Any
     ) -> None:
-        if not isinstance(reduction, ReductionType):
-            raise popart_exception(f"`reduction` must be a ReductionType, got {reduction!r}.")
+        check_type("reduction", reduction, ReductionType)
         self._inputs, self._output, self._reduction = list(inputs), output, reduction
         self._attributes = attributes
         self._tags: dict[str, int] = {}
@@ -112,18 +110,27 @@ class IdentityLoss(Loss):
         super().__init__([input], output, reduction)
 
 
-def loss_nodes(
-    losses: Sequence[Loss], replicas: int
-) -> tuple[list[onnx.NodeProto], dict[str, float]]:
-    """The nodes to add, and the weight in the objective of each scalar that they make."""
-    nodes, terms = [], {}
+def add_losses(graph: onnx.GraphProto, losses: Sequence[Loss], replicas: int) -> dict[str, float]:
+    """Adds their nodes, and returns the weight in the objective of each scalar that they make."""
+    ids, terms = tensor_ids(graph), {}
     for loss in losses:
         if not isinstance(loss, Loss):
             raise popart_exception(
                 f"A list of losses must hold Loss objects, got {loss!r:.80}. Give a tensor's id "
                 "by itself, and not in a list."
             )
-        is_mean, term = loss._reduction is ReductionType.Mean, OBJECTIVE + loss._output
-        nodes += [loss._per_sample(), loss._reduced(term, "Mean" if is_mean else "Sum")]
+        if loss._output in ids:
+            raise popart_exception(
+                f"The id {loss._output!r} of a loss is taken by a tensor or by another loss. Give "
+                "each loss an output of its own."
+            )
+        ids.add(loss._output)
+        is_mean, term = loss._reduction is ReductionType.Mean, _OBJECTIVE + loss._output
+        graph.node.extend([loss._per_sample(), loss._reduced(term, "Mean" if is_mean else "Sum")])
         terms[term] = 1 / replicas if is_mean else 1.0
-    return nodes, terms
+    for loss in losses:
+        if unknown := set(loss._inputs) - ids:
+            raise popart_exception(
+                f"The loss {loss._output!r} reads {min(unknown)!r}, which the model does not have."
+            )
+    return terms

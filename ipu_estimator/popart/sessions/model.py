@@ -45,6 +45,8 @@ class Model:
         streamable: Those and the unused inputs.
         updates: The tensor that each micro-batch stores in an initializer.
         aborts: The condition of each `abort`, or "" for one that always stops.
+        floats: The float initializers that are read, but for those that decide a shape.
+        differentiated: The ids that have a path to the loss.
         trained: The initializers that the optimizer updates.
     """
 
@@ -53,11 +55,7 @@ class Model:
     ) -> None:
         graph, opsets = proto.graph, {"ai.graphcore": 1} | opsets_of(proto.opset_import)
         self.training = bool(wanted.objective)
-        self.ids = {
-            *(value.name for value in (*graph.input, *graph.initializer)),
-            *(name for node in graph.node for name in node.output if name),
-        }
-        _check_reads(graph, self.ids)
+        self.ids = tensor_ids(graph)
         self.differentiated = _ancestors(graph.node, wanted.objective, _passes_gradients)
         fuse_log_sum_exp(graph, set(wanted.gradients))
         if self.training:
@@ -68,6 +66,8 @@ class Model:
         for position in reversed(range(len(graph.node))):
             if needed.isdisjoint(filter(None, graph.node[position].output)):
                 del graph.node[position]
+        for node in graph.node:
+            _check_subgraphs(node, training=self.training)
 
         self.graph = Graph(graph, opsets)
         initializers = self.graph.initializers
@@ -103,19 +103,29 @@ class Model:
                         f"`copyvarupdate` needs an initializer, and {node.input[0]!r} is not one."
                     )
                 yield node.input[0], node.output[0]
-            elif self.training and any(map(_has_new_statistics, list(_nodes_in(node))[1:])):
-                warnings.warn(
-                    f"The {node.op_type} node {node.name!r} has a BatchNormalization in its "
-                    "subgraph, whose running statistics will not be updated.",
-                    stacklevel=2,
-                )
-            if node.op_type != "CopyVarUpdate" and any(
-                inner.op_type == "CopyVarUpdate" for inner in _nodes_in(node)
-            ):
-                raise popart_exception(
-                    f"The {node.op_type} node {node.name!r} has a `copyvarupdate` in its subgraph. "
-                    "Return the new value, and store it in the main graph."
-                )
+
+
+def tensor_ids(graph: onnx.GraphProto) -> set[str]:
+    """Every id of a graph, but not those of its subgraphs."""
+    given = {value.name for value in (*graph.input, *graph.initializer)}
+    return given | {name for node in graph.node for name in node.output if name}
+
+
+def _check_subgraphs(node: onnx.NodeProto, *, training: bool) -> None:
+    """A session updates initializers, and stops, only for nodes of the main graph."""
+    _, *inner = _nodes_in(node)
+    for op_type in (each.op_type for each in inner):
+        if op_type in ("Abort", "CopyVarUpdate"):
+            raise popart_exception(
+                f"The {node.op_type} node of {node.output[0]!r} has `{op_type.lower()}` in its "
+                "subgraph. Return its input from there, and call it in the main graph."
+            )
+    if training and any(map(_has_new_statistics, inner)):
+        warnings.warn(
+            f"The {node.op_type} node of {node.output[0]!r} has a BatchNormalization in its "
+            "subgraph, whose running statistics will not be updated.",
+            stacklevel=2,
+        )
 
 
 def _nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
@@ -155,20 +165,15 @@ def _ancestors(
     return found
 
 
-def _check_reads(graph: onnx.GraphProto, ids: Collection[str]) -> None:
-    """A loaded model has been checked, so this finds the faults of loss objects."""
-    for node in graph.node:
-        for name in filter(None, node.input):
-            if name not in ids:
-                raise popart_exception(
-                    f"The loss {node.output[0]!r} reads {name!r}, which the model does not have."
-                )
-
-
 def _input_type(value: onnx.ValueInfoProto, shapes: InputShapeInfo | None) -> jax.ShapeDtypeStruct:
     tensor = value.type.tensor_type
     if shapes is not None and shapes.has(value.name):
         info = shapes.get(value.name)
+        if min(info.shape(), default=0) < 0:
+            raise popart_exception(
+                f"The InputShapeInfo gives {value.name!r} the shape {info.shape()}. Replace each "
+                "negative size with the one that the data will have."
+            )
         dtype = device_dtype(tensor.elem_type) if tensor.elem_type else info.data_type_lcase()
         return jax.ShapeDtypeStruct(tuple(info.shape()), jnp.dtype(dtype))
     if not tensor.elem_type:

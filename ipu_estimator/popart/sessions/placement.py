@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.model import Model
+from ipu_estimator.popart.sessions.stepio import Type
 from ipu_estimator.popart.settings.option_types import VirtualGraphMode
-from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_ops import runtime
 from ipu_ops.onnx.graph import Step
 
@@ -29,18 +30,25 @@ class Placement:
         for step, ipu in self.ipus.items():
             if ipu >= available:
                 raise popart_exception(
-                    f"{describe(step)} is on virtual graph {ipu}, but a replica has only "
+                    f"{_describe(step)} is on virtual graph {ipu}, but a replica has only "
                     f"{available} IPUs. Use a larger device, or fewer replicas."
                 )
 
 
-def place(model: Model, options: SessionOptions, ipus: int, sizes: Mapping[str, int]) -> Placement:
+def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -> Placement:
     """Reads the nodes' tags, or in automatic modes chooses them.
 
     Args:
-        ipus: How many one replica has.
-        sizes: The bytes of each tensor. Only the automatic modes need them.
+        device_ipus: How many IPUs all the replicas have together.
+        trace: Gives the type of each tensor. It is called only if the graph has to be cut.
     """
+    model, options, replicas = job.model, job.options, job.batching.replicas
+    ipus, extra = divmod(device_ipus, replicas)
+    if extra:
+        raise popart_exception(
+            f"The device has {device_ipus} IPUs, which do not divide among {replicas} replicas. "
+            f"Use a multiple of {replicas}."
+        )
     mode, steps = options.virtualGraphMode, _computing_steps(model)
     if mode is VirtualGraphMode.Off:
         placement = Placement()
@@ -48,18 +56,19 @@ def place(model: Model, options: SessionOptions, ipus: int, sizes: Mapping[str, 
         placement = Placement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
     elif mode is VirtualGraphMode.Auto:
         parts = _stage_tags(steps) if options.enablePipelining else {}
-        parts = parts or _cut(model, steps, sizes, ipus)
+        parts = parts or _cut(model, steps, trace(), ipus)
         placement = Placement({step: part % ipus for step, part in parts.items()})
     else:
         settings = options.executionPhaseSettings
         if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
             phases = _tags(steps, EXECUTION_PHASE, "executionPhase", "Phased execution")
         else:
-            phases = _cut(model, steps, sizes, max(settings.phases, 1))
+            phases = _cut(model, steps, trace(), max(settings.phases, 1))
         turns = max(1, min(settings.stages, ipus))
         placement = Placement({step: n % turns for step, n in phases.items()}, phases=phases)
     if options.enablePipelining:
-        return dataclasses.replace(placement, stages=_stages(placement.ipus))
+        placement = dataclasses.replace(placement, stages=_stages(placement.ipus))
+        _check_depth(job, len(placement.stage_ipus()))
     return placement
 
 
@@ -67,7 +76,7 @@ def tag(step: Step, name: str) -> int | None:
     return next((a.i for a in step.proto.attribute if a.name == name), None)
 
 
-def describe(step: Step) -> str:
+def _describe(step: Step) -> str:
     return f"The {step.proto.op_type} node of {step.proto.output[0]!r}"
 
 
@@ -91,7 +100,7 @@ def _tags(steps: Sequence[Step], name: str, method: str, feature: str) -> dict[S
         )
     for step, number in tags.items():
         if number < 0:
-            raise popart_exception(f"{describe(step)} has the negative `{method}` {number}.")
+            raise popart_exception(f"{_describe(step)} has the negative `{method}` {number}.")
     return tags
 
 
@@ -102,10 +111,10 @@ def _stage_tags(steps: Sequence[Step]) -> dict[Step, int]:
 
 
 def _cut(
-    model: Model, steps: Sequence[Step], sizes: Mapping[str, int], parts: int
+    model: Model, steps: Sequence[Step], types: Mapping[str, Type], parts: int
 ) -> dict[Step, int]:
     """Makes consecutive parts with about equal bytes of weights and activations."""
-    weights = set(model.floats)
+    weights, sizes = set(model.floats), {n: x.size * x.dtype.itemsize for n, x in types.items()}
     costs = [
         1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))
         for step in steps
@@ -132,7 +141,7 @@ def _stages(ipus: Mapping[Step, int]) -> dict[Step, int]:
             )
         if late := sorted(name for name in step.needs if makers.get(name, 0) > stage):
             raise popart_exception(
-                f"{describe(step)} is in pipeline stage {stage}, but reads {late[0]!r} from stage "
+                f"{_describe(step)} is in pipeline stage {stage}, but reads {late[0]!r} from stage "
                 f"{makers[late[0]]}. To return to an IPU, give that visit a later `pipelineStage`."
             )
     for expected, stage in enumerate(sorted(homes)):
@@ -141,3 +150,15 @@ def _stages(ipus: Mapping[Step, int]) -> dict[Step, int]:
                 f"Pipeline stage {expected} has no nodes. Number the stages from 0, with no gap."
             )
     return stages
+
+
+def _check_depth(job: Job, stages: int) -> None:
+    needed = 2 * stages - 1 if job.model.training else stages
+    option, depth = "batchesPerStep", job.batching.batches
+    if job.options.enableGradientAccumulation:
+        option, depth = "accumulationFactor", job.batching.accumulation
+    if depth < needed:
+        raise popart_exception(
+            f"The pipeline has {needed} stages, counting any backward ones, so `{option}` must "
+            f"be at least {needed}, but it is {depth}."
+        )

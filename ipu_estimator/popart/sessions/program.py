@@ -125,12 +125,13 @@ class SessionProgram:
     def _begin(self) -> None:
         """Starts the table of values. All stages share it, so a weight may span IPUs."""
         weights = self._job.weights
-        readers = {name: v.__jax_array__ for name, v in weights.stateful.items()}
-        readers |= weights.updater.tensors() if weights.updater else {}
         self._values.update(weights.constants | self._inputs.dequeue())
-        for name, read in readers.items():
+        for name, variable in weights.stateful.items():
             if name in weights.variables or name in self._anchors:
-                self._values[name] = jnp.asarray(read())
+                self._values[name] = jnp.asarray(variable)
+        for name, read in weights.updater.tensors().items() if weights.updater else ():
+            if name in self._anchors:
+                self._values[name] = read()
         self._forward.watch(list(self._values), self._values)
 
     def _stage(self, steps: Sequence[Step]) -> None:

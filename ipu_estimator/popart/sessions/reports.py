@@ -95,8 +95,6 @@ class Reports(abc.ABC):
             with self._entered(), without_cpu_forms():
                 program = SessionProgram(self._job, self._program.placement).program
                 self._report = program.report(program.name, _machine(self._device))
-            # PopART has only one schedule.
-            self._report["advice"] = [a for a in self._report["advice"] if "`Interleaved`" not in a]
         return self._report
 
     @abc.abstractmethod
@@ -112,8 +110,9 @@ class Reports(abc.ABC):
 def _machine(device: DeviceInfo) -> runtime.Machine:
     """In this order of IPUs, virtual graph n is IPU n."""
     version = "ipu1" if device.version == "ipu1" else "ipu2"
-    tiles = 0 if device.tilesPerIPU == DeviceInfo.tilesPerIPU else device.tilesPerIPU
-    return runtime.Machine(version, tiles, SelectionOrder.ZIGZAG, device.numIpus)
+    return runtime.Machine(
+        version, device.tilesPerIPU, SelectionOrder.ZIGZAG, device.numIpus, can_interleave=False
+    )
 
 
 def _encoded(report: dict[str, Any], as_cbor: bool) -> bytes:

@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
 import onnx
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.files import remove_named
 from ipu_estimator.popart.models.tensor_info import numpy_dtype
 from ipu_estimator.popart.names import is_state
 from ipu_estimator.popart.optimizers.updater import Updater
@@ -30,7 +31,7 @@ class SavedState:
         """Removes the state from a self-contained model."""
         tensors = (tensor for tensor in model.graph.initializer if is_state(tensor.name))
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
-        _remove_state(model, lambda tensor: True)
+        remove_named(arrays, model.graph.initializer, model.graph.input)
         return cls(arrays, _saved_by(model))
 
     def usable_by(self, updater: Updater | None) -> dict[str, np.ndarray]:
@@ -60,7 +61,8 @@ def ready_for(
 
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    _remove_state(copy, is_stale)
+    stale = {t.name for t in copy.graph.initializer if is_state(t.name) and is_stale(t)}
+    remove_named(stale, copy.graph.initializer, copy.graph.input)
     properties = {entry.key: entry.value for entry in model.metadata_props if entry.key != _KEY}
     if any(map(is_state, values)):
         properties[_KEY] = json.dumps(
@@ -71,25 +73,14 @@ def ready_for(
 
 
 def _saved_by(model: onnx.ModelProto) -> str | None:
-    for entry in (entry for entry in model.metadata_props if entry.key == _KEY):
-        note = json.loads(entry.value)
-        if note["format_version"] > _FORMAT_VERSION:
-            raise popart_exception(
-                f"The model's optimizer state has format version {note['format_version']}, but "
-                f"this release reads up to version {_FORMAT_VERSION}. Upgrade ipu-estimator."
-            )
-        return note["optimizer"]
-    return None
+    notes = [json.loads(entry.value) for entry in model.metadata_props if entry.key == _KEY]
+    if notes and (version := notes[0]["format_version"]) > _FORMAT_VERSION:
+        raise popart_exception(
+            f"The model's optimizer state has format version {version}, but this release reads up "
+            f"to version {_FORMAT_VERSION}. Upgrade ipu-estimator."
+        )
+    return notes[0]["optimizer"] if notes else None
 
 
 def _slot(name: str) -> str:
     return name.partition("___")[0]
-
-
-def _remove_state(model: onnx.ModelProto, where: Callable[[onnx.TensorProto], bool]) -> None:
-    graph = model.graph
-    gone = {tensor.name for tensor in graph.initializer if is_state(tensor.name) and where(tensor)}
-    for entries in (graph.initializer, graph.input):
-        for position in reversed(range(len(entries))):
-            if entries[position].name in gone:
-                del entries[position]

@@ -3,15 +3,21 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import onnx
 
 import ipu_ops
-from ipu_estimator.popart.errors import as_popart_errors, popart_exception, popart_runtime_error
+from ipu_estimator.popart.errors import (
+    as_popart_errors,
+    check_type,
+    popart_exception,
+    popart_runtime_error,
+)
+from ipu_estimator.popart.keywords import old_keywords
 from ipu_estimator.popart.models.files import completed, read_model, save_with_values
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
 from ipu_estimator.popart.names import is_state
@@ -27,35 +33,13 @@ from ipu_estimator.popart.sessions.stepio import IStepIO, SyntheticIO
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceInfo, DeviceType
-from ipu_estimator.popart.settings.option_types import (
-    IrSerializationFormat,
-    SyntheticDataMode,
-    VirtualGraphMode,
-)
+from ipu_estimator.popart.settings.option_types import IrSerializationFormat, SyntheticDataMode
 from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
 from ipu_ops.onnx.loading import ModelSource
 from ipu_ops.runtime import PathLike
 
-__all__ = ["InferenceSession", "Session", "TrainingSession"]
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_OLD_KEYWORDS = {"dataFeed": "dataFlow", "passes": "patterns", "losses": "loss"}
-
-
-def _with_old_keywords(init: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(init)
-    def renamed(*args: P.args, **kwargs: P.kwargs) -> T:
-        for old, new in _OLD_KEYWORDS.items():
-            if old in kwargs:
-                if new in kwargs:
-                    raise TypeError(f"Pass `{new}` or its older name `{old}`, but not both.")
-                kwargs[new] = kwargs.pop(old)
-        return init(*args, **kwargs)
-
-    return renamed
+_with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses="loss")
 
 
 class Session(Reports):
@@ -74,11 +58,11 @@ class Session(Reports):
         optimizer: Optimizer | None = None,
         deviceInfo: DeviceInfo | None = None,
     ) -> None:
-        _check_type("dataFlow", dataFlow, DataFlow)
-        _check_type("inputShapeInfo", inputShapeInfo, InputShapeInfo | None)
-        _check_type("patterns", patterns, Patterns | None)
-        _check_type("userOptions", userOptions, SessionOptions | None)
-        _check_type("loss", loss, str | list | tuple)
+        check_type("dataFlow", dataFlow, DataFlow)
+        check_type("inputShapeInfo", inputShapeInfo, InputShapeInfo | None)
+        check_type("patterns", patterns, Patterns | None)
+        check_type("userOptions", userOptions, SessionOptions | None)
+        check_type("loss", loss, str | list | tuple)
         self.dataFlow = dataFlow
         self._options = copy.deepcopy(userOptions or SessionOptions())
         self._store = ipu_ops.VariableStore()
@@ -95,30 +79,18 @@ class Session(Reports):
 
     def setDevice(self, deviceInfo: DeviceInfo) -> None:
         """Places the model on a device. `prepareDevice` must follow."""
-        _check_type("deviceInfo", deviceInfo, DeviceInfo)
-        job, options, sizes = self._job, self._options, {}
-        ipus, extra = divmod(deviceInfo.numIpus, job.batching.replicas)
-        if extra:
-            raise popart_exception(
-                f"The device has {deviceInfo.numIpus} IPUs, which do not divide among "
-                f"{job.batching.replicas} replicas. Use a multiple of {job.batching.replicas}."
-            )
+        check_type("deviceInfo", deviceInfo, DeviceInfo)
+        job, ipus = self._job, deviceInfo.numIpus
         with self._entered():
-            if options.virtualGraphMode in (
-                VirtualGraphMode.Auto,
-                VirtualGraphMode.ExecutionPhases,
-            ):
-                types = SessionProgram(job, Placement()).types
-                sizes = {name: x.size * x.dtype.itemsize for name, x in types.items()}
-            placement = place(job.model, options, ipus, sizes)
-            self._check_depth(len(placement.stage_ipus()))
+            placement = place(job, ipus, lambda: SessionProgram(job, Placement()).types)
             self._program = SessionProgram(job, placement)
         self._device, self._is_prepared = deviceInfo, False
         self._report, self._has_run = None, False
 
     def getInfo(self, id: str) -> TensorInfo:
         """The type and shape of a tensor in one micro-batch."""
-        types = self._program.types | dict(self._program.streams.anchors)
+        program, state = self._program, self._job.weights.stateful
+        types: dict[str, Any] = {**state, **program.types, **program.streams.anchors}
         if id not in types:
             raise popart_exception(f"This session computes no tensor {id!r}.")
         return TensorInfo(types[id].dtype, list(types[id].shape))
@@ -154,7 +126,7 @@ class Session(Reports):
 
     def run(self, stepio: IStepIO, debugName: str = "") -> None:
         """Runs all the micro-batches of one step, and fills the anchors' arrays."""
-        _check_type("stepio", stepio, IStepIO)
+        check_type("stepio", stepio, IStepIO)
         self._require_prepared("run")
         assert self._device is not None
         if self._device.type is DeviceType.OfflineIpu or not self._options.compileEngine:
@@ -189,13 +161,13 @@ class Session(Reports):
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         """Fills the arrays from the host's copy."""
-        _check_type("weightsIo", weightsIo, PyWeightsIO)
+        check_type("weightsIo", weightsIo, PyWeightsIO)
         with self._entered():
             self._job.weights.read(weightsIo)
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
         """Replaces weights in the host's copy. `weightsFromHost` then uploads them."""
-        _check_type("weightsIo", weightsIo, PyWeightsIO)
+        check_type("weightsIo", weightsIo, PyWeightsIO)
         with self._entered():
             self._job.weights.write(weightsIo)
 
@@ -204,16 +176,10 @@ class Session(Reports):
         self._download()
         weights = self._job.weights
         saves_state = not self._options.disableGradAccumulationTensorStreams
-        values = {
-            name: weights.host[name]
-            for name in (*weights.constants, *weights.stateful)
-            if name in weights.host and (saves_state or not is_state(name))
-        }
-        model = (
-            ready_for(self._original, values, weights.updater)
-            if weights.updater
-            else self._original
-        )
+        values = {name: x for name, x in weights.host.items() if saves_state or not is_state(name)}
+        model = self._original
+        if weights.updater:
+            model = ready_for(model, values, weights.updater)
         save_with_values(model, self._folder, values, fn)
 
     def resetHostWeights(
@@ -232,10 +198,7 @@ class Session(Reports):
             model = completed(*read_model(modelProtoOrFilename))
             state = SavedState.take_from(model)
             self._job.weights.reset(
-                {
-                    tensor.name: onnx.numpy_helper.to_array(tensor)
-                    for tensor in model.graph.initializer
-                },
+                {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer},
                 state,
                 ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
             )
@@ -243,7 +206,7 @@ class Session(Reports):
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
         """The forward nodes that the session runs, as JSON."""
-        _check_type("format", format, IrSerializationFormat)
+        check_type("format", format, IrSerializationFormat)
         return ir.serialize(self._job.model.graph, self._program.placement, self._program.types)
 
     @contextlib.contextmanager
@@ -264,18 +227,6 @@ class Session(Reports):
     def _require_prepared(self, method: str) -> None:
         if not self._is_prepared:
             raise popart_runtime_error(f"Call `prepareDevice` before `{method}`.")
-
-    def _check_depth(self, stages: int) -> None:
-        batching = self._job.batching
-        needed = 2 * stages - 1 if self._job.model.training else stages
-        option, depth = "batchesPerStep", batching.batches
-        if self._options.enableGradientAccumulation:
-            option, depth = "accumulationFactor", batching.accumulation
-        if depth < needed:
-            raise popart_exception(
-                f"The pipeline has {needed} stages, counting any backward ones, so `{option}` must "
-                f"be at least {needed}, but it is {depth}."
-            )
 
 
 class InferenceSession(Session):
@@ -303,7 +254,7 @@ class InferenceSession(Session):
         *,
         loss: Sequence[Loss] = (),
     ) -> None:
-        _check_type("deviceInfo", deviceInfo, DeviceInfo)
+        check_type("deviceInfo", deviceInfo, DeviceInfo)
         arguments = fnModel, dataFlow, inputShapeInfo, patterns, userOptions
         super().__init__(*arguments, loss=loss, deviceInfo=deviceInfo)
 
@@ -328,8 +279,8 @@ class TrainingSession(Session):
         userOptions: SessionOptions | None = None,
         name: str = "training",
     ) -> None:
-        _check_type("optimizer", optimizer, Optimizer)
-        _check_type("deviceInfo", deviceInfo, DeviceInfo)
+        check_type("optimizer", optimizer, Optimizer)
+        check_type("deviceInfo", deviceInfo, DeviceInfo)
         self._staged: Optimizer | None = None
         arguments = fnModel, dataFlow, inputShapeInfo, patterns, userOptions
         super().__init__(*arguments, loss=loss, optimizer=optimizer, deviceInfo=deviceInfo)
@@ -343,7 +294,7 @@ class TrainingSession(Session):
 
     def updateOptimizer(self, optimizer: Optimizer) -> None:
         """Checks a replacement, which takes effect at `optimizerFromHost`."""
-        _check_type("optimizer", optimizer, Optimizer)
+        check_type("optimizer", optimizer, Optimizer)
         self._updater.check(optimizer)
         self._staged = copy.deepcopy(optimizer)
 
@@ -353,9 +304,3 @@ class TrainingSession(Session):
             with self._entered():
                 self._updater.load(self._staged)
             self._staged = None
-
-
-def _check_type(name: str, value: Any, kind: Any) -> None:
-    if not isinstance(value, kind):
-        expected = " or ".join(k.__name__ for k in getattr(kind, "__args__", [kind]))
-        raise popart_exception(f"`{name}` must be of type {expected}, got {value!r:.80}.")

@@ -11,11 +11,10 @@ import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
 from ipu_estimator.popart.sessions.batching import Batching
+from ipu_estimator.popart.settings.checked import converted
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.option_types import SyntheticDataMode
 from ipu_ops import runtime
-
-__all__ = ["IStepIO", "PyStepIO", "PyStepIOCallback"]
 
 Type = jax.ShapeDtypeStruct
 
@@ -26,12 +25,12 @@ class Streams:
 
     Attributes:
         inputs, anchors: The type of a row, by id.
-        optional: The inputs that the model has but does not use.
+        accepted: The ids of all the model's inputs, of which those that are unused may be left out.
     """
 
     inputs: Mapping[str, Type]
     anchors: Mapping[str, Type]
-    optional: Collection[str]
+    accepted: Collection[str]
     flow: DataFlow
     batching: Batching
 
@@ -42,11 +41,11 @@ class Streams:
 class IStepIO(abc.ABC):
     """The base of what `session.run` takes."""
 
+    _asserts = True
+
     def enableRuntimeAsserts(self, enable: bool) -> None:
         """With `False`, an array of any size is a stream that wraps at its end."""
         self._asserts = enable
-
-    _asserts = True
 
     def _start(self, streams: Streams) -> None:
         """Checks all that it can, before a run."""
@@ -69,20 +68,21 @@ class PyStepIO(IStepIO):
     """
 
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, np.ndarray]) -> None:
+        self._inputs = converted("inputs", dict, inputs)
+        self._outputs = converted("outputs", dict, outputs)
         for name, array in outputs.items():
             check_output(name, array)
-        self._inputs, self._outputs = dict(inputs), dict(outputs)
         self._read_to = dict.fromkeys(inputs, 0)
         self._written_to = dict.fromkeys(outputs, 0)
 
     def _start(self, streams: Streams) -> None:
         super()._start(streams)
-        _check_names("input", self._inputs, streams.inputs, streams.optional)
+        _check_names("input", self._inputs, streams.inputs, streams.accepted)
         _check_names("anchor", self._outputs, streams.anchors, self._outputs)
         rows = streams.batching.steps * streams.batching.replicas
         self._flat = {}
         for name, row in streams.inputs.items():
-            self._flat[name] = flat = converted(name, self._inputs[name], row.dtype).reshape(-1)
+            self._flat[name] = flat = as_input(name, self._inputs[name], row.dtype).reshape(-1)
             self._check_size(f"The input {name!r}", flat.size, rows * row.size)
         for name, row in streams.anchors.items():
             array, kind = self._outputs[name], streams.flow.art(name).id().name
@@ -100,14 +100,12 @@ class PyStepIO(IStepIO):
             )
 
     def _read(self, count: int) -> list[np.ndarray]:
-        return [
-            flat[_advance(self._read_to, name, count * row.size, flat.size)].reshape(
-                count, *row.shape
-            )
-            for (name, row), flat in zip(
-                self._streams.inputs.items(), self._flat.values(), strict=True
-            )
-        ]
+        stacks = []
+        for name, row in self._streams.inputs.items():
+            flat = self._flat[name]
+            places = _advance(self._read_to, name, count * row.size, flat.size)
+            stacks.append(flat[places].reshape(count, *row.shape))
+        return stacks
 
     def _write(self, name: str, rows: np.ndarray) -> None:
         flat = self._outputs[name].reshape(-1)
@@ -146,7 +144,7 @@ class PyStepIOCallback(IStepIO):
                         f"The input callback returned None for {name!r}. It may do so only when "
                         "`prefetch` is true."
                     )
-                stacks[name][index] = _one_row(name, converted(name, given, row.dtype), row)
+                stacks[name][index] = _one_row(name, as_input(name, given, row.dtype), row)
                 self._input_complete(name)
         return list(stacks.values())
 
@@ -177,7 +175,7 @@ class SyntheticIO(IStepIO):
         pass
 
 
-def converted(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+def as_input(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     """An array of exactly this type. Only int64 is converted, to int32."""
     array = np.asarray(value)
     if (array.dtype, dtype) == (np.int64, np.int32):

@@ -1,7 +1,7 @@
 """A session's two copies of its weights: one on the host, and one on the device."""
 
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,8 @@ import numpy as np
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
-from ipu_estimator.popart.sessions.stepio import check_output, converted
+from ipu_estimator.popart.sessions.stepio import as_input, check_output
 from ipu_ops import Variable, runtime
-
-__all__ = ["PyWeightsIO"]
 
 
 class PyWeightsIO:
@@ -49,7 +47,7 @@ class Weights:
 
     def upload(self) -> bool:
         """Returns whether a constant changed, so that the program must be traced again."""
-        values = self._with_state()
+        values = self._with_state(self.stateful)
         for name, variable in self.stateful.items():
             variable.assign(values[name])
         changed = {n: values[n] for n, old in self.constants.items() if values[n] is not old}
@@ -61,17 +59,17 @@ class Weights:
         self.host |= {name: np.asarray(variable) for name, variable in self.stateful.items()}
 
     def read(self, io: PyWeightsIO) -> None:
-        values = self._with_state()
+        values = self._with_state(io._arrays)
         for name, array in io._arrays.items():
             check_output(name, array, self._find(values, name, array).dtype)
         for name, array in io._arrays.items():
             array[...] = values[name].reshape(array.shape)
 
     def write(self, io: PyWeightsIO) -> None:
-        values, new = self._with_state(), {}
+        values, new = self._with_state(io._arrays), {}
         for name, array in io._arrays.items():
             old = self._find(values, name, array)
-            new[name] = converted(name, array, old.dtype).reshape(old.shape).copy()
+            new[name] = as_input(name, array, old.dtype).reshape(old.shape).copy()
         self.host |= new
 
     def reset(
@@ -94,8 +92,11 @@ class Weights:
                 )
         self.host |= new
 
-    def _with_state(self) -> dict[str, np.ndarray]:
-        return (self.updater.initial_state(self.host) if self.updater else {}) | self.host
+    def _with_state(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
+        """The host's copy, over the optimizer's initial state if some of `names` need that."""
+        if self.updater is None or all(name in self.host for name in names):
+            return self.host
+        return self.updater.initial_state(self.host) | self.host
 
     @staticmethod
     def _find(values: Mapping[str, np.ndarray], name: str, array: Any) -> np.ndarray:

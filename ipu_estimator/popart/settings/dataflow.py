@@ -7,8 +7,6 @@ from typing import Any
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
 
-__all__ = ["AnchorReturnType", "AnchorReturnTypeId", "DataFlow"]
-
 
 class AnchorReturnTypeId(Enum):
     """The kinds of `AnchorReturnType`."""

@@ -8,16 +8,7 @@ from typing import Any, Self
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
 
-__all__ = [
-    "DeviceConnectionType",
-    "DeviceInfo",
-    "DeviceManager",
-    "DeviceSelectionCriterion",
-    "DeviceType",
-    "SyncPattern",
-]
-
-_TILES = 1472
+_TILES, _IPU1_TILES = 1472, 1216
 
 # The number of IPUs in each device, by id. As in a 16-IPU system, 0 to 15 are single IPUs, 16 to 23
 # are pairs, and so on. One device of each larger size follows.
@@ -183,13 +174,14 @@ def _created(kind: DeviceType, options: Mapping[str, Any] | None) -> DeviceInfo:
             f"A device's options are a dict, such as {{'numIPUs': 2}}: got {options!r}."
         )
     given = {str(key).lower(): value for key, value in (options or {}).items()}
+    version = str(given.get("ipuversion", DeviceInfo.version))
     is_offline = kind is DeviceType.OfflineIpu
     return DeviceInfo(
         kind,
         _count("numIPUs", given.get("numipus", 1)),
-        _tiles(given.get("tilesperipu")),
+        _tiles(given.get("tilesperipu"), _IPU1_TILES if version == "ipu1" else _TILES),
         DeviceConnectionType.Never if is_offline else DeviceConnectionType.Always,
-        version=str(given.get("ipuversion", DeviceInfo.version)),
+        version=version,
         isAttached=not is_offline,
         enforceMemory=is_true(given.get("enforcememory")),
     )
@@ -200,8 +192,8 @@ def is_true(value: Any) -> bool:
     return str(value).lower() in ("true", "1")
 
 
-def _tiles(value: Any) -> int:
-    return _TILES if str(value) in ("0", "None") else _count("tilesPerIPU", value)
+def _tiles(value: Any, default: int = _TILES) -> int:
+    return default if str(value) in ("0", "None") else _count("tilesPerIPU", value)
 
 
 def _count(name: str, value: Any) -> int:

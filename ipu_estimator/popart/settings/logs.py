@@ -4,8 +4,6 @@ import logging
 
 from ipu_estimator.popart.errors import popart_exception
 
-__all__ = ["getLogger", "versionString"]
-
 VERSION = "2.3.0"
 """The release of PopART whose behaviour this follows, where releases differ."""
 

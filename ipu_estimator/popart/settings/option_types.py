@@ -2,23 +2,6 @@
 
 from ipu_estimator.popart.enums import Enum
 
-__all__ = [
-    "AccumulateOuterFragmentSchedule",
-    "DotCheck",
-    "InitType",
-    "Instrumentation",
-    "IrSerializationFormat",
-    "MeanReductionStrategy",
-    "MergeVarUpdateType",
-    "RecomputationType",
-    "ReductionType",
-    "ReplicatedTensorSharding",
-    "SubgraphCopyingStrategy",
-    "SyntheticDataMode",
-    "TensorStorage",
-    "VirtualGraphMode",
-]
-
 
 class ReductionType(Enum):
     """How a loss joins its elements, or training the gradients of micro-batches and replicas."""

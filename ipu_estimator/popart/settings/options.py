@@ -19,15 +19,6 @@ from ipu_estimator.popart.settings.option_types import (
     VirtualGraphMode,
 )
 
-__all__ = [
-    "AccumulateOuterFragmentSettings",
-    "BatchSerializationSettings",
-    "ExecutionPhaseSettings",
-    "SessionOptions",
-    "TensorLocation",
-    "TensorLocationSettings",
-]
-
 
 class TensorLocation(Checked):
     """Where a tensor is kept on an IPU system."""

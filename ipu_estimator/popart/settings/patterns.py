@@ -5,8 +5,6 @@ from typing import Self
 
 from ipu_estimator.popart.enums import Enum
 
-__all__ = ["Patterns", "PatternsLevel"]
-
 
 class PatternsLevel(Enum):
     """How many patterns start enabled."""
