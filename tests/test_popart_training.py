@@ -1,9 +1,12 @@
 """Training sessions against a plain loop, under every layout."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import onnx
 import onnxruntime
+import optax
 import pytest
 from compilations import compilations
 from popart_support import (
@@ -229,6 +232,41 @@ def test_a_saved_model_resumes_and_loads_in_onnxruntime(optimizer, tmp_path):
     validation.resetHostWeights(path)
     validation.weightsFromHost()
     assert_trees_close(run(validation, data())["Softmax:0"], result)
+
+
+# What trained each saved model for two steps, from w = [1, -2] on the loss sum(w * w).
+SAVED = {
+    "SGD": (
+        popart.SGD({"defaultMomentum": (0.9, True), "defaultWeightDecay": (0.1, True)}),
+        optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9)),
+    ),
+    "Adam": (popart.Adam({}), optax.adam(0.1, eps=1e-6)),
+    "Adaptive": (
+        popart.Adaptive({"defaultMomentum": (0.9, True)}),
+        optax.rmsprop(0.01, decay=0.99, eps=1e-6, eps_in_sqrt=False, momentum=0.9),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_state_of_format_1_resumes(kind):
+    path = Path(__file__).parent / "fixtures" / "optimizer_state_format_1" / f"{kind}.onnx"
+    optimizer, reference = SAVED[kind]
+    w = np.float32([1, -2])
+    state, history = reference.init(w), []
+    for _ in range(4):
+        step, state = reference.update(2 * w, state, w)
+        history.append(w := w + step)
+    session = training(path, popart.DataFlow(2, ["w"]), optimizer, loss="IdentityLoss:0")
+    assert_trees_close(run(session, {})["w"], np.stack(history[2:]))
+
+
+def test_state_has_a_type_and_a_value_before_it_is_anchored_or_trained():
+    sgd = popart.SGD({"defaultMomentum": (0.9, True), "defaultWeightDecay": (0.5, True)})
+    session = popart.TrainingSession(classifier(), popart.DataFlow(1, {}), "Nll:0", sgd, device())
+    state = np.zeros(session.getInfo("Accl___w0").shape(), "f")
+    session.readWeights(popart.PyWeightsIO({"Accl___w0": state}))
+    assert_trees_close(state, 0.5 * initial_weights()["w0"])
 
 
 def test_state_keeps_its_type_and_its_meaning(tmp_path):
