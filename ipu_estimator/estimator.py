@@ -35,7 +35,7 @@ from ipu_estimator.export import export_model
 from ipu_estimator.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
-from ipu_estimator.run_config import RunConfig
+from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
@@ -52,7 +52,7 @@ class IPUEstimator:
             returns an `EstimatorSpec`, `IPUEstimatorSpec` or `IPUPipelineEstimatorSpec` for one
             step on one replica, and is traced once for each mode and shape of batch.
         model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
-        config: A `RunConfig`.
+        config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.
         warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. It gives the
             weights for as long as `model_dir` has no checkpoint.
@@ -76,9 +76,10 @@ class IPUEstimator:
         predict_batch_size: int | None = None,
     ) -> None:
         if not isinstance(config, RunConfig):
+            layout = "ipu_run_config=config" if isinstance(config, IPURunConfig) else ""
             raise ValueError(
-                f"`config` must be an `ipu_estimator.RunConfig`, got {type(config).__name__}. For "
-                "one IPU and the defaults, pass `RunConfig()`."
+                f"`config` must be an `ipu_estimator.RunConfig`, got {type(config).__name__}. "
+                f"Pass `config=ipu_estimator.RunConfig({layout})`."
             )
         if not isinstance(params, dict | None):
             raise ValueError(f"`params` must be a dict, got {type(params).__name__}.")
@@ -148,7 +149,7 @@ class IPUEstimator:
                 `IPUInfeedQueue` or any iterable, whose element is one replica's batch:
                 `(features, labels)`, or features alone.
             steps: How many more steps to run.
-            max_steps: The global step to stop at. With neither, training ends with the data.
+            max_steps: The global step to stop at. Training always ends if the data does.
         """
         if steps is not None and max_steps is not None:
             raise ValueError(f"Give `steps` or `max_steps`, not both. Got {steps} and {max_steps}.")
@@ -184,15 +185,17 @@ class IPUEstimator:
     ) -> dict[str, Any]:
         """Returns the spec's metrics, `"loss"` and `"global_step"`, and writes them as events.
 
+        The loss is a NumPy float32, the step an int64, and each built-in metric a float64.
+
         Args:
-            steps: How many steps to run. By default all the data is used, each example once.
+            steps: The most steps to run. By default all the data is used, each example once.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
             name: Keeps this evaluation's events apart from those of others.
         """
         steps, hooks = _count("steps", steps), checked_hooks("hooks", hooks)
         directory = self.eval_dir(name)
         with Stopwatch().running() as watch:
-            weights, mode = self._weights(checkpoint_path), ModeKeys.EVAL
+            weights, mode = self._weights(checkpoint_path, stacklevel=3), ModeKeys.EVAL
             with self._session(InferenceSession, mode, input_fn, hooks, watch, weights) as session:
                 results = inference.evaluate(session, steps)
         if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
@@ -223,7 +226,7 @@ class IPUEstimator:
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
         def generate() -> Generator[Any, None, None]:
-            weights = self._weights(checkpoint_path)
+            weights = self._weights(checkpoint_path, stacklevel=4)
             mode = ModeKeys.PREDICT
             with self._session(
                 InferenceSession, mode, input_fn, checked, watch, weights
@@ -305,7 +308,7 @@ class IPUEstimator:
             return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
-    def _weights(self, path: PathLike | None) -> StoreState | None:
+    def _weights(self, path: PathLike | None, *, stacklevel: int) -> StoreState | None:
         if checkpoint := self._checkpoint(path):
             return to_weights(checkpoint)
         if self._warm_start:
@@ -313,7 +316,7 @@ class IPUEstimator:
         message = (
             f"There is no checkpoint in {self.model_dir}, so the model is freshly initialised."
         )
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=stacklevel)
         return None
 
 

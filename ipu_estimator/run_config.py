@@ -39,7 +39,7 @@ class IPURunConfig(_IPURunFields):
         num_replicas: Copies of the model, each with its own batch at every step.
         num_shards: IPUs in each copy. `num_replicas * num_shards` must be the device's IPU count.
         ordinal: Selects `/device:IPU:<ordinal>`.
-        prefetch_depth: Passed to the infeed queue, which checks it.
+        prefetch_depth: Checked as an infeed queue's is, and has no effect.
         compile_summary: Whether `train` writes the compile report for TensorBoard. It needs
             profiling.
         autosharding: Lets a model that names no shards occupy `num_shards` IPUs.
@@ -141,7 +141,8 @@ class RunConfig:
             Giving neither means 600 seconds, and giving only `None` or 0 saves no checkpoints.
         keep_checkpoint_max: How many recent checkpoints stay, by default 5. 0 or `None` keeps all.
         keep_checkpoint_every_n_hours: One older checkpoint stays for each such period.
-        log_step_count_steps: Steps between logs of loss and speed, by default 100, or `None`.
+        log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. With
+            summaries on, the speed is logged and written as often.
         session_config: Ignored.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.

@@ -123,7 +123,14 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         self.results: dict[str, Any] = {}
 
     def begin(self) -> None:
-        running_session().eval_name = self._spec.name
+        session = running_session()
+        session.eval_name = self._spec.name
+        directory = next(iter(session.savers))._directory  # The first has the call's listeners.
+        if Path(directory).resolve() != Path(session.model_dir).resolve():
+            raise ValueError(
+                f"`train_and_evaluate` evaluates the checkpoints in {session.model_dir}, but the "
+                f"first CheckpointSaverHook writes to {directory}. Give it the `model_dir`."
+            )
 
     def after_save(self, session: Any, global_step_value: int) -> None:
         step, restored = global_step_value, session.restored

@@ -26,8 +26,8 @@ def with_params(features, mode, params):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"config": None}, "`config` must be .*RunConfig"),
-        ({"config": IPURunConfig()}, "got IPURunConfig"),
+        ({"config": None}, r"`config` must be .*`config=ipu_estimator.RunConfig\(\)`"),
+        ({"config": IPURunConfig()}, r"got IPURunConfig.*RunConfig\(ipu_run_config=config\)"),
         ({"params": [1]}, "`params` must be a dict"),
         ({"params": {"input_fn": 1}}, "reserved key 'input_fn'"),
         ({"model_fn": None}, "`model_fn` must be a function"),
@@ -98,6 +98,11 @@ def test_a_batch_size_needs_an_input_fn_that_takes_params(tmp_path):
         model.train(numbers(2))
 
 
+def test_a_batch_size_is_an_integer(tmp_path):
+    with pytest.raises(TypeError, match="`eval_batch_size` must be an integer"):
+        IPUEstimator(summing, tmp_path, RunConfig(), eval_batch_size=4 / 2)
+
+
 def test_prefetch_depth_is_checked(tmp_path):
     model = IPUEstimator(summing, tmp_path, RunConfig(IPURunConfig(prefetch_depth=-1)))
     with pytest.raises(ValueError, match="`prefetch_depth`"):
@@ -134,6 +139,8 @@ MEAN = {"mean": metrics.Metric(1, float)}
         ("train", {"host_call": (print,)}, ValueError, "`host_call` must have 2"),
         ("train", {"host_call": (1, [])}, TypeError, "first item of `host_call`"),
         ("train", {"host_call": (print, {})}, TypeError, "second item of `host_call`"),
+        ("train", {"host_call": (lambda: 0, [ONE])}, TypeError, "`host_call`.*1 arrays.*takes 0"),
+        ("evaluate", {"eval_metrics": (lambda x: x, {"y": ONE})}, TypeError, r"\['y'\].*\(x\)"),
         ("evaluate", {"eval_metrics": print}, TypeError, "`eval_metrics` must be a tuple"),
         ("evaluate", {"eval_metrics": (print, [], 1)}, ValueError, "`eval_metrics` must have 2"),
         ("evaluate", {"eval_metrics": (1, [])}, TypeError, "first item of `eval_metrics`"),

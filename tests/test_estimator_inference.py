@@ -1,5 +1,6 @@
 import logging
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -231,3 +232,44 @@ def test_weights_are_sent_again_only_when_they_have_changed(tmp_path, monkeypatc
 def test_features_alone_may_come_in_a_list_as_from_pytorch(tmp_path):
     batches = [[np.float32([1, 2])], [np.float32([3])]]
     assert list(estimator(summing, tmp_path).predict(lambda: batches)) == [1, 2, 3]
+
+
+def test_the_types_of_the_results(tmp_path):
+    results = estimator(summing, tmp_path).evaluate(numbers(2))
+    types = {name: type(value) for name, value in results.items()}
+    assert types == {"mean": np.float64, "loss": np.float32, "global_step": np.int64}
+
+
+def test_an_evaluation_that_may_never_end_is_logged(tmp_path, caplog):
+    model, endless = estimator(summing, tmp_path), lambda: numbers(2)().repeat()
+    model.evaluate(endless, steps=3)
+    model.evaluate(numbers(2))
+    assert caplog.messages == []
+    model.evaluate(endless, hooks=[hooks.StopAtStepHook(3)])
+    (message,) = caplog.messages
+    assert "repeats for ever. Pass `steps`" in message
+
+
+def test_the_lack_of_a_checkpoint_is_blamed_on_the_caller(tmp_path):
+    model = estimator(summing, tmp_path)
+    with pytest.warns(UserWarning, match="freshly initialised") as caught:
+        model.evaluate(numbers(1)), next(model.predict(numbers(1)))
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+def test_only_the_models_used_last_keep_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("ipu_estimator.engine.model._MODELS_WITH_WEIGHTS", 1)
+
+    def model_fn(features, mode):
+        return EstimatorSpec(mode, features + ipu_ops.get_variable("w", initializer=np.ones(77))[0])
+
+    def copies():
+        return sum(array.shape == (77,) for array in jax.live_arrays())
+
+    model = estimator(model_fn, tmp_path)
+    still_open = model.predict(numbers(3))
+    assert next(still_open) == 1
+    for size in (2, 3, 4, 2):
+        assert list(model.predict(numbers(size, size))) == list(range(1, size + 1))
+        assert copies() == 2
+    assert list(still_open) == [2, 3]

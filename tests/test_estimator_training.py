@@ -1,3 +1,5 @@
+import logging
+import sys
 import warnings
 
 import jax
@@ -19,6 +21,7 @@ from ipu_estimator import (
     ModeKeys,
     NanLossDuringTrainingError,
     get_global_step,
+    hooks,
     metrics,
     summary,
     summary_iterator,
@@ -107,6 +110,30 @@ def test_steps_are_relative_and_max_steps_absolute(tmp_path):
     model.train(numbers(99), steps=5).train(numbers(99), max_steps=10)
     model.train(lambda: pytest.fail("There is nothing to run."), max_steps=9)
     assert variables(model) == {"global_step": 10, "total": 3 + 10 + 1}
+
+
+def test_an_input_that_ends_before_the_steps_is_logged(tmp_path, caplog):
+    model = estimator(summing, tmp_path, loop=2)
+    model.train(numbers(3), steps=3).train(numbers(1))
+    model.train(numbers(9), [hooks.StopAtStepHook(1)], steps=9)
+    assert caplog.messages == []
+    model.train(numbers(3), steps=5).train(numbers(1), max_steps=20)
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+    assert "after 3 of the 5 steps to run, at global step 9" in caplog.messages[0]
+    assert "after 1 of the 11 steps" in caplog.messages[1]
+    assert "`dataset.repeat()`" in caplog.messages[1]
+
+
+def test_the_final_loss_is_logged_though_no_summary_is_due(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "ipu_estimator")
+    unsaved(summing, tmp_path, loop=2).train(numbers(6))
+    assert caplog.messages == ["loss = 0.5, step = 0", "final loss = 4.5, step = 4"]
+    assert scalars(tmp_path, "loss") == [(0, 0.5)]
+
+
+def test_intervals_may_exceed_any_run(tmp_path):
+    model = estimator(summing, tmp_path, loop=sys.maxsize, save_summary_steps=sys.maxsize)
+    assert model.train(numbers(4)).evaluate(numbers(3))["mean"] == 6 + 1
 
 
 def test_one_replica_trains_on_short_batches_to_the_end(tmp_path):

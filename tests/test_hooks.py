@@ -1,6 +1,7 @@
 import dataclasses
 import logging
 import re
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -314,3 +315,29 @@ def test_timers_fire_first_and_then_by_steps_or_seconds(monkeypatch):
         monkeypatch.setattr("time.perf_counter", lambda now=now: now)
         fired += [now] * by_clock.fires(0)
     assert fired == [1, 5, 9]
+
+
+def test_a_mapping_that_a_hook_holds_is_searched_but_not_read(tmp_path):
+    class Holder(Fetch):
+        def before_run(self, run_context):
+            return hooks.SessionRunArgs(self.fetches["x"])
+
+    np.savez(tmp_path / "closed.npz", x=1)
+    hook = Holder()
+    with np.load(tmp_path / "closed.npz") as hook.archive:
+        pass
+
+    def hand_over(features):
+        hook.fetches = types.MappingProxyType({"x": features + 1})
+        return [hook]
+
+    unsaved(with_hooks(hand_over), tmp_path).train(numbers(2))
+    assert hook.results == [1, 2]
+
+
+def test_bfloat16_is_logged_without_an_exponent(tmp_path, lines):
+    def make_hooks(features):
+        return [hooks.LoggingTensorHook({"x": (features + 2**-17).astype(jnp.bfloat16)}, 1)]
+
+    unsaved(with_hooks(make_hooks), tmp_path).train(numbers(1))
+    assert lines() == ["x = [0.0000076293945]"]

@@ -73,6 +73,7 @@ def test_a_real_run(trained, document, text):
     assert [name for name in found if found[name]["latest"]] == ["model.ckpt-8"]
     assert [name for name in found if found[name]["best"]] == ["best/model.ckpt-4"]
     assert [found[f"model.ckpt-{step}"]["interrupted"] for step in (6, 8)] == [False, True]
+    assert [found[f"model.ckpt-{step}"]["loss"] for step in (0, 2, 6)] == [None, 1, 5]
     assert all(entry["bytes"] > 0 and not entry["problem"] for entry in found.values())
     assert "latest, interrupted or still running" in text(trained)
 

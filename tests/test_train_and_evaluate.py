@@ -207,6 +207,7 @@ def test_the_stopping_rule(tmp_path, options, values, stops_at):
         (hooks.EarlyStoppingHook("val_loss"), r"'val_loss'.*step 2.*'accuracy', 'loss'"),
         (hooks.BestCheckpointHook("score"), "mode='max'"),
         (hooks.BestCheckpointHook(directory="."), "other than `model_dir`"),
+        (hooks.CheckpointSaverHook("elsewhere", save_steps=2), "writes to elsewhere"),
     ],
 )
 def test_a_hook_that_cannot_work_says_so(tmp_path, hook, message):
@@ -223,6 +224,13 @@ def test_the_first_score_stands_and_damage_is_named(tmp_path):
         (tmp_path / "history.json").write_text(text)
         with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=message):
             history.read()
+
+
+def test_a_history_of_format_1_reads():
+    scores = History(Path(__file__).parent / "fixtures" / "history_format_1").read()
+    losses = {2: float(np.float32(0.1)), 4: math.nan, 6: 2.5, 8: math.inf, 10: 3}
+    assert list(scores) == list(losses)
+    np.testing.assert_equal(scores, {s: {"loss": x, "précision": -x} for s, x in losses.items()})
 
 
 def test_mistakes(tmp_path):

@@ -51,7 +51,7 @@ def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
 
 def _describe(prefix: Path) -> dict[str, Any]:
     path = storage.index_path(prefix)
-    entry: dict[str, Any] = dict.fromkeys(("step", "bytes", "interrupted", "problem"))
+    entry: dict[str, Any] = dict.fromkeys(("step", "loss", "bytes", "interrupted", "problem"))
     text = b""
     try:
         index = json.loads(text := path.read_bytes())
@@ -62,6 +62,7 @@ def _describe(prefix: Path) -> dict[str, Any]:
         needed = sum(storage.variable_sizes(index))
         entry |= {
             "step": operator.index(index["step"]),
+            "loss": index["extras"].get("loss"),
             "bytes": _bytes_under(prefix / index["data_id"]),
             "interrupted": index["extras"].get("input", {}).get("interrupted"),
         }

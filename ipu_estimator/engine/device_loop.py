@@ -22,6 +22,7 @@ from ipu_ops import automatic_sharding, runtime
 from ipu_ops.runtime import Elements, ElementSpec, Keep, Prefetcher
 
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
+_MOST_STEPS = 2**31 - 1  # The global step is an int32, so a longer loop or period means no more.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ class DeviceLoop:
         self._reader = reader
         try:
             iterations = steps // self.window if self._micro_batch else steps
-            self.program(*map(np.int32, (iterations, *summary_schedule)))
+            self.program(*(np.int32(min(n, _MOST_STEPS)) for n in (iterations, *summary_schedule)))
         finally:  # After an error too, so that nothing is left over for the next call.
             self._reader = None
             values = {field: outlet.take() for field, outlet in self._outlets.items()}

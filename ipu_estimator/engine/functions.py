@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -41,7 +40,7 @@ class UserCode:
             raise ValueError("`params` were given, but `model_fn` has no `params` argument.")
         for mode, size in self.batch_sizes.items():
             if size is not None:
-                self._check_batch_size(_BATCH_SIZE_ARGUMENTS[mode], operator.index(size))
+                self._check_batch_size(_BATCH_SIZE_ARGUMENTS[mode], size)
 
     def make_input(self, input_fn: Callable[..., Any], mode: str) -> Any:
         wanted = arguments_of(input_fn, "input_fn", CONTEXT, others_may_default=True)
@@ -115,6 +114,8 @@ class UserCode:
 
     def _check_batch_size(self, argument: str, size: int) -> None:
         replicas = self.config.ipu_run_config.num_replicas
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"`{argument}` must be an integer, got {size!r}.")
         if size < 1 or size % replicas:
             raise ValueError(
                 f"`{argument}` is {size}, but it must be a positive multiple of "

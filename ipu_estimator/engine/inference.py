@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,9 @@ from ipu_estimator.engine.session import Session
 from ipu_estimator.metrics import Metric
 from ipu_estimator.pipeline_spec import split_loss
 from ipu_estimator.specs import LOSS_METRIC_KEY, check_metrics
+from ipu_ops import Dataset
+
+_logger = logging.getLogger("ipu_estimator")
 
 
 class InferenceSession(Session):
@@ -63,6 +67,13 @@ class InferenceSession(Session):
 
 def evaluate(session: InferenceSession, steps: int | None) -> dict[str, Any]:
     """Sums each metric's state over steps and replicas, in float64, and then finalises it."""
+    source = session.data.reader.source
+    if steps is None and isinstance(source, Dataset) and source.cardinality() == -1:
+        # No error, since a hook may stop it, and a repeat ends at an epoch that is empty.
+        _logger.warning(
+            "`evaluate` runs to the end of the data, but this data repeats for ever. Pass `steps`, "
+            "or leave `repeat()` out of `input_fn`."
+        )
     totals: dict[str, Metric] = {}
     loss = examples = 0.0
     for loop in session.loops(steps):

@@ -18,6 +18,7 @@ from ipu_ops import Variable, VariableStore, ipu_scope, runtime
 from ipu_ops.runtime import ElementSpec
 
 _logger = logging.getLogger("ipu_estimator")
+_MODELS_WITH_WEIGHTS = 8
 _stores = weakref.WeakSet[VariableStore]()
 
 
@@ -85,6 +86,15 @@ class Model:
         is_a_models = any(store.variables.get(name) is variable for store in list(_stores))
         return self.store.variables.get(name, variable) if is_a_models else variable
 
+    def release(self) -> None:
+        """Frees the variables' values, unless a call is open. Each call loads its own."""
+        if self.lock.acquire(blocking=False):
+            try:
+                if not self.sessions:
+                    runtime.load_state(self.store, runtime.StoreState())
+            finally:
+                self.lock.release()
+
     def _check_variables_are_its_own(self) -> None:
         for cell, is_written in self.main.program.foreign_cells(self.store):
             if is_written:
@@ -101,12 +111,16 @@ class Model:
 
 
 class Models:
-    """An estimator's models, each traced once."""
+    """An estimator's models, each traced once.
+
+    Only those used last keep their weights, or each new batch size would cost another copy.
+    """
 
     def __init__(self, code: UserCode) -> None:
         self._code = code
         self._models: dict[Hashable, Model] = {}
         self._last_traced: dict[str, ElementSpec] = {}
+        self._recent: list[Model] = []
 
     def get(self, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]) -> Model:
         if runtime.is_prefetching():
@@ -119,7 +133,14 @@ class Models:
                 _log_retrace(self._code, last, element, reason)
             self._models[key] = Model(self._code, mode, element, hooks)
             self._last_traced[mode] = element
-        return self._models[key]
+        return self._used(self._models[key])
+
+    def _used(self, model: Model) -> Model:
+        recent = [model, *(other for other in self._recent if other is not model)]
+        self._recent = recent[:_MODELS_WITH_WEIGHTS]
+        for other in recent[_MODELS_WITH_WEIGHTS:]:
+            other.release()
+        return model
 
 
 def _log_retrace(code: UserCode, old: ElementSpec, new: ElementSpec, otherwise: str) -> None:

@@ -1,6 +1,7 @@
 """`train`: steps, what to do with batches that do not fit, and the hooks that are always there."""
 
 import contextlib
+import logging
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
 from ipu_ops import runtime
+
+_logger = logging.getLogger("ipu_estimator")
 
 
 class TrainingSession(Session):
@@ -74,6 +77,14 @@ class TrainingSession(Session):
             self.is_finished = True
             self.end()
         event_writer(self.model_dir).pause_at(self.step)
+        if steps is not None and self.steps_run < steps and not self.stop_requested:
+            _logger.warning(
+                "The input ended after %d of the %d steps to run, at global step %d. To run them "
+                "all, repeat the data in `input_fn`, as in `dataset.repeat()`.",
+                self.steps_run,
+                steps,
+                self.step,
+            )
         self._warn_of_unused_data()
 
     @property
@@ -85,7 +96,8 @@ class TrainingSession(Session):
         place = {**self.data.place(), "interrupted": not self.is_finished}
         state = runtime.copy_state(self.model.store)
         self._check_weights(state)
-        extras = {"input": place, "scheduled_step": self.scheduled_step}
+        loss = self.loop.loss if self.loop.outputs else None
+        extras = {"input": place, "scheduled_step": self.scheduled_step, "loss": loss}
         return to_checkpoint(state, step=self.step, extras=extras)
 
     def _write_compile_summary(self) -> None:

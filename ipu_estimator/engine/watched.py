@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -38,8 +39,10 @@ def held_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
 
 
 def _parts(item: Any) -> Iterator[Any]:
-    if isinstance(item, Mapping):
-        yield from item.values()
+    if isinstance(item, dict):
+        yield from dict.values(item)
+    elif isinstance(item, Mapping):  # Its own `values` may read a whole file, as `np.load`'s does.
+        yield from gc.get_referents(item)
     elif isinstance(item, list | tuple):
         yield from item
     elif isinstance(item, types.FunctionType):

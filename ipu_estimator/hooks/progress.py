@@ -51,3 +51,7 @@ class ProgressHook(SessionRunHook):
                 f"loss={loop.loss:.4g}, {rate:,.0f} examples/s", refresh=False
             )
             self._bar.update(loop.steps)
+
+    def end(self, session: Any) -> None:
+        if self._timer and session.loop.outputs:
+            _logger.info("final loss = %g, step = %d", session.loop.loss, session.loop.start)

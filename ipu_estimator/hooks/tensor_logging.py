@@ -188,5 +188,7 @@ def _plain(value: Any) -> str:
     if isinstance(value, list):
         return f"[{' '.join(map(_plain, value))}]"
     formatter: Any = {"float_kind": lambda x: np.format_float_positional(x, trim="0")}
-    text = np.array2string(np.asarray(value), max_line_width=sys.maxsize, formatter=formatter)
+    if (array := np.asarray(value)).dtype == jax.dtypes.bfloat16:  # NumPy sees no float in it.
+        array = array.astype(np.float32)
+    text = np.array2string(array, max_line_width=sys.maxsize, formatter=formatter)
     return " ".join(text.split())

@@ -27,8 +27,8 @@ def printable(text: str) -> str:
 
 def _sections(run: Run) -> Iterator[str]:
     if run.checkpoints:
-        header = ["name", "step", "time", "size", "notes"]
-        yield _table("Checkpoints", [header, *map(_checkpoint_row, run.checkpoints)], "<><><")
+        header = ["name", "step", "loss", "time", "size", "notes"]
+        yield _table("Checkpoints", [header, *map(_checkpoint_row, run.checkpoints)], "<>><><")
     if run.scalars:
         header = ["tag", "count", "steps", "first", "last", "lowest", "highest"]
         rows = [_scalar_row(tag, points) for tag, points in run.scalars.items()]
@@ -56,6 +56,7 @@ def _checkpoint_row(entry: dict[str, Any]) -> list[str]:
     return [
         entry["name"],
         "-" if entry["step"] is None else str(entry["step"]),
+        _number(entry["loss"]),
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"])),
         "-" if entry["bytes"] is None else tqdm.format_sizeof(entry["bytes"], "B"),
         ", ".join(notes),
