@@ -53,6 +53,14 @@ def test_if(condition):
     check(branching("ReduceSum(x)"), {"x": X}, {"c": c})
 
 
+def test_a_limit_that_int32_lacks_saturates_in_a_branch():
+    model = parse(f"""(bool c) => (y) {{ y = If(c) <
+        then_branch = a () => (p) {{ p = Constant<value_int = {FOREVER}>() }},
+        else_branch = b () => (q) {{ q = Constant<value_int = 1>() }}>
+    }}""")
+    assert jax.jit(lambda c: run(model, {"c": c}))(TRUE) == [2**31 - 1]
+
+
 def test_traced_branches_must_agree():
     refuse(branching("ReduceSum(x)"), r"branches that differ: float32\[", {"c": TRUE, "x": X})
 

@@ -160,6 +160,7 @@ DIFFERENTIABLE = [
     each("Upsample", [IMAGE, np.float32([1, 1, 2, 2])], opset=9),
     each("Resize", [X, None, None, [3, 2]], mode="linear"),
     each("Resize", [X, None, None, [3, 5]], mode="cubic"),
+    each("AffineGrid", [normal(1, 2, 3), [1, 1, 2, 3]]),
     each("GridSample", [IMAGE, normal(1, 2, 2, 2) / 2]),
     each("RoiAlign", [IMAGE, [[0.3, 0.6, 2.9, 2.2]], [0]], output_width=2, sampling_ratio=2),
     each("MaxRoiPool", [IMAGE, [[0.0, 0, 1, 3, 2]]], opset=21, pooled_shape=[1, 2]),

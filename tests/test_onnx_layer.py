@@ -95,6 +95,34 @@ def test_only_weights_become_variables(opset):
     assert roles(layer) == {"net/w": True, "net/inner": True}
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """"", h = RNN<hidden_size = 1>(x, w, w) y = Resize(h, "", scales)""",
+        """h = Mul(x, w) y = Reshape(h, s) s = If(c) <
+            then_branch = t () => (p) { p = Shape(h) }, else_branch = e () => (q) { q = Shape(x) }>
+        """,
+    ],
+    ids=["skipped output and input", "shape read in a branch"],
+)
+def test_a_weight_is_not_taken_to_decide_a_shape(nodes):
+    constants = "float[1, 1, 1] w = {2}, float[3] scales = {1, 1, 2}, bool c = {1}"
+    layer = Onnx(parse(f"(float[1, 1, 1] x) => (y) <{constants}> {{ {nodes} }}"))
+    layer([[[1]]])
+    assert roles(layer) == {"onnx/w": True}
+
+
+def test_the_state_of_a_loop_may_decide_a_shape():
+    text = """(float[4] x, int64[1] start) => (end, sums)
+        <int64 n = {3}, int64[1] zero = {0}, int64[1] one = {1}> {
+        end, sums = Loop(n, "", start) <body = b (i, go, k) => (go, e, z) {
+            e = Add(k, one) part = Slice(x, zero, e) z = ReduceSum<keepdims = 0>(part)
+        }>
+    }"""
+    results = Onnx(parse(text))([1, 2, 3, 4], [1])
+    assert {k: v.tolist() for k, v in results.items()} == {"end": [4], "sums": [3, 6, 10]}
+
+
 def test_a_layer_shares_its_weights_between_calls_and_two_layers_do_not():
     model = parse("(float x) => (y) <float w = {3}> { y = Mul(x, w) }")
 

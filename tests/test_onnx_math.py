@@ -118,6 +118,7 @@ def test_values(op_type, opset, inputs, attributes):
         ("Expm1", 29, [X], {}, np.expm1(X)),
         ("Log1p", 29, [abs(X)], {}, np.log1p(abs(X))),
         ("ReduceL2", 11, [np.float16([300, 400])], {}, np.float16([500])),
+        ("Clip", 6, [jnp.asarray([-2, 2], np.float16)], {"max": 1.0}, np.float16([-2, 1])),
         ("Div", 7, [np.int64([2**40 + 2]), np.int64([2])], {}, np.int64([2**39 + 1])),
     ],
 )
@@ -134,6 +135,16 @@ def test_float8_saturates(saturate, largest):
     np.testing.assert_array_equal(result.astype(np.float32), [1, largest])
 
 
+@pytest.mark.parametrize("op_type", ["Dropout", "EyeLike"])
+def test_a_constant_keeps_its_type_through_an_operator_that_does_not_fold(op_type):
+    assert run(op_type, [np.float64(X)], 13).dtype == np.float64
+
+
+def test_an_operator_newer_than_its_model_has_its_defaults():
+    check("LayerNormalization", [X, ROW], 11)
+    np.testing.assert_array_equal(run("Trilu", [X], 11), np.triu(X))
+
+
 def test_a_norm_of_zero_has_a_zero_gradient():
     def norm(x):
         model = one_node("ReduceL2", [ROW], 11, keepdims=0)
@@ -148,6 +159,9 @@ def test_a_norm_of_zero_has_a_zero_gradient():
     ("Softmax ArgMax", 9, [X], {"axis": 2}),
     ("ReduceSum", 11, [X], {"axes": [-3]}),
     ("Gemm", 11, [CUBE, X]),
+    ("Cast Einsum", 13, [X]),
+    ("Cast", 13, [X], {"to": 0}),
+    ("DepthToSpace", 13, [CUBE[None]], {"blocksize": 0}),
     ("BitShift", 11, [BYTES, BYTES], {"direction": "UP"}),
     ("BitCast", 26, [X], {"to": TensorProto.INT8}),
     ("QuantizeLinear", 21, [X, normal(2, 1)], {"block_size": 2}),

@@ -76,6 +76,8 @@ FORWARD = [
     case("InstanceNormalization", [LINE, *STATISTICS[:2]], 7),
     case("LayerNormalization", [LINE, normal(4, 7), normal(7)], 17, axis=1),
     case("GridSample", [X, normal(2, 3, 2, 2)], 16),
+    case("AffineGrid", [normal(1, 2, 3), [1, 1, 3, 2]], 20, align_corners=1),
+    case("AffineGrid", [normal(2, 3, 4), [2, 1, 1, 2, 3]], 20),
     case("RoiAlign", [X, ROIS, np.int64([1, 0, 1])], 10, output_height=2, output_width=3),
     case("LRN", [X], 7, size=3, alpha=0.5),
     case("GRU", sequence(3, 1, [4, 1, 2]), 7, outputs=2, hidden_size=2, direction="reverse"),

@@ -136,6 +136,14 @@ def test_scattered_mean_includes_the_original(dtype, mean):
     np.testing.assert_allclose(y, np.array([mean, 5], dtype), rtol=1e-6, strict=True)
 
 
+def test_scattered_factors_may_be_constants():
+    x, indices, factors = floats(1, 2), np.array([1, 1]), floats(3, 4)
+    model = one_node("ScatterElements", [x, indices, factors], 18, reduction="mul")
+    graph = Graph(model.graph, opsets_of(model.opset_import))
+    scatter = jax.jit(lambda x: graph({"x0": x, "x1": indices, "x2": factors})["y0"])
+    assert scatter(x).tolist() == [1, 24]
+
+
 def test_an_index_out_of_range_at_run_time_reads_nan():
     graph = Graph(one_node("Gather", [floats(1, 2), np.array([0, 0])], 11).graph, {"": 11})
     gather = jax.jit(lambda indices: graph({"x0": floats(1, 2), "x1": indices})["y0"])

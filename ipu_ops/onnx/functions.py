@@ -7,7 +7,6 @@ import onnx
 from onnx import helper
 
 STATIC_INPUTS: Mapping[str, Sequence[int]] = {
-    "AffineGrid": [1],
     "BlackmanWindow": [0],
     "CenterCropPad": [1],
     "HammingWindow": [0],

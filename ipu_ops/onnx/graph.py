@@ -3,18 +3,17 @@
 import functools
 import graphlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import defs
 
 from ipu_ops import errors
 from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
-from ipu_ops.onnx.node import Node, attribute_value
+from ipu_ops.onnx.node import Node, attribute_value, narrowed
 from ipu_ops.onnx.registry import Operator, find_operator
 from ipu_ops.program.frames import on_host
 
@@ -35,6 +34,7 @@ class Graph:
     Attributes:
         inputs, outputs: Their names, in order.
         initializers: Constants by name. Those that are also inputs are defaults.
+        parameters: The inputs that have no default.
         captured: The names that it takes from an enclosing graph.
     """
 
@@ -44,6 +44,7 @@ class Graph:
         self.inputs = [value.name for value in proto.input]
         self.outputs = [value.name for value in proto.output]
         self.initializers = {t.name: onnx.numpy_helper.to_array(t) for t in proto.initializer}
+        self.parameters = [name for name in self.inputs if name not in self.initializers]
         self.steps = _in_order([Step(node, opsets) for node in proto.node])
         made = {*self.inputs, *self.initializers, *(n for s in self.steps for n in s.proto.output)}
         self.captured = {*self.outputs, *(name for s in self.steps for name in s.needs)} - made
@@ -55,13 +56,11 @@ class Graph:
             step(values, training)
         return values
 
-    def static_values(self) -> set[str]:
-        """The names whose values, and not only whose shapes, decide some shape."""
-        found: set[str] = set()
+    def static_values(self, wanted: Iterable[str] = ()) -> set[str]:
+        """The names whose values, and not only whose shapes, decide a shape or one of `wanted`."""
+        found = set(wanted)
         for step in reversed(self.steps):
-            found |= step.static_inputs()
-            if found.intersection(step.proto.output) and step.proto.op_type not in _SHAPE_READERS:
-                found |= step.needs
+            found |= step.static_inputs(must_fold=not found.isdisjoint(step.proto.output))
         return found
 
     def statistics(self) -> Iterator[tuple[str, str]]:
@@ -90,8 +89,7 @@ class Step:
         self.proto, self._opsets = proto, opsets
         domain = _domain(proto.domain)
         opset = opsets.get(domain, 0)
-        is_known = defs.has(proto.op_type, opset, domain)
-        self.schema = defs.get_schema(proto.op_type, opset, domain) if is_known else None
+        self.schema = _schema(proto.op_type, opset, domain)
         self._operator = find_operator(domain, proto.op_type, opset)
         if self._operator is None and functions.function_version(self.schema, opset) is None:
             raise errors.UnimplementedError(
@@ -140,12 +138,18 @@ class Step:
                     raise node.unsupported(f"output {position}")
                 values[name] = results[position]
 
-    def static_inputs(self) -> set[str]:
-        """The inputs that must be constants."""
-        op = self._operator
+    def static_inputs(self, *, must_fold: bool = False) -> set[str]:
+        """The names that must be constants. With `must_fold`, its outputs must be constants too."""
+        op, names = self._operator, self.proto.input
         positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())
-        inner = (graph.static_values() & graph.captured for graph in self.graphs.values())
-        return {name for i, name in enumerate(self.proto.input) if i in positions}.union(*inner)
+        if must_fold and self.proto.op_type not in _SHAPE_READERS:
+            positions = range(len(names))
+        found = {name for i, name in enumerate(names) if i in positions}
+        for graph in self.graphs.values():
+            inner = graph.static_values(graph.outputs if must_fold else ())
+            arguments = zip(names, graph.parameters, strict=False)
+            found |= (inner & graph.captured) | {name for name, to in arguments if to in inner}
+        return found - {""}
 
     def _apply(self, op: Operator, node: Node, inputs: list[Any]) -> list[Any]:
         for position in op.static:
@@ -156,9 +160,32 @@ class Step:
                 )
         if op.folds and all(map(_is_constant, inputs)):
             with on_host(), jax.enable_x64(True):
-                return jax.tree.map(np.asarray, _call(op, node, self.proto.input, inputs))
-        kept = (x if i in op.static or x is None else _narrowed(x) for i, x in enumerate(inputs))
-        return _call(op, node, self.proto.input, list(kept))
+                return jax.tree.map(np.asarray, self._call(op, node, inputs))
+        if op.narrows:
+            inputs = [
+                x if i in op.static or x is None else narrowed(x) for i, x in enumerate(inputs)
+            ]
+        return self._call(op, node, inputs)
+
+    def _call(self, op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        # ONNX means float32 by float, whereas a GPU by default rounds factors to three digits.
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        try:
+            with jax.default_matmul_precision(precision or "highest"):
+                results = op.fn(node, *inputs)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise node.invalid(self._diagnosis(inputs, error)) from error
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _diagnosis(self, inputs: Sequence[Any], error: Exception) -> str:
+        declared = self.schema.attributes.values() if self.schema else ()
+        if missing := [a.name for a in declared if a.required and a.name not in self._attributes]:
+            return f"it lacks the required attributes {missing}"
+        given = ", ".join(
+            "none" if x is None else f"{name!r} {x.dtype}{list(x.shape)}"
+            for name, x in zip(self.proto.input, inputs, strict=False)
+        )
+        return f"it failed on the inputs {given} ({error})"
 
     def _function_body(self, node: Node, inputs: Sequence[Any]) -> Graph:
         body, imports = functions.expand(
@@ -169,34 +196,19 @@ class Step:
         return Graph(body, {**self._opsets, **opsets_of(imports)})
 
 
-def _call(op: Operator, node: Node, names: Sequence[str], inputs: Sequence[Any]) -> list[Any]:
-    # ONNX means float32 by float, whereas a GPU by default rounds factors to about three digits.
-    precision = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
-    try:
-        with jax.default_matmul_precision(precision):
-            results = op.fn(node, *inputs)
-    except (TypeError, ValueError, IndexError) as error:
-        given = ", ".join(
-            "none" if x is None else f"{name!r} {x.dtype}{list(x.shape)}"
-            for name, x in zip(names, inputs, strict=False)
-        )
-        raise node.invalid(f"it failed on the inputs {given} ({error})") from error
-    return list(results) if isinstance(results, tuple) else [results]
+def _schema(op_type: str, opset: int, domain: str) -> defs.OpSchema | None:
+    """An operator that is newer than its model gets its first schema, and so its defaults.
+
+    onnxruntime's optimizer writes `LayerNormalization` into such models.
+    """
+    for version in (opset, *range(opset + 1, defs.onnx_opset_version() + 1)):
+        if defs.has(op_type, version, domain):
+            return defs.get_schema(op_type, version, domain)
+    return None
 
 
 def _is_constant(value: Any) -> bool:
     return value is None or isinstance(value, np.ndarray | np.generic)
-
-
-def _narrowed(value: Any) -> Any:
-    """A constant in a type that JAX has. Extreme values, which stand for "no limit", saturate."""
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-    if dtype == value.dtype:
-        return value
-    if jnp.issubdtype(dtype, jnp.integer):
-        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtype)
 
 
 def _domain(name: str) -> str:

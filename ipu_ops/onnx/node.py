@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 
@@ -28,8 +29,8 @@ class Node:
     opset: int
     attributes: Mapping[str, Any]
     outputs: int
-    training: bool = False
-    run: Callable[[Any, Sequence[Any]], list[Any]] = lambda graph, inputs: []
+    training: bool
+    run: Callable[[Any, Sequence[Any]], list[Any]]
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes.get(attribute)
@@ -61,6 +62,17 @@ def device_dtype(element_type: int) -> np.dtype:
 def index_dtype() -> np.dtype:
     """The dtype of results that ONNX makes int64, such as indices."""
     return device_dtype(onnx.TensorProto.INT64)
+
+
+def narrowed(value: Any) -> Any:
+    """A constant in a type that JAX has. Extreme values, which stand for "no limit", saturate."""
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if dtype == value.dtype:
+        return value
+    if jnp.issubdtype(dtype, jnp.integer):
+        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtype)
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -18,13 +18,19 @@ class Operator:
     since: int
     static: Collection[int]
     folds: bool
+    narrows: bool
 
 
 _operators: dict[tuple[str, str], list[Operator]] = defaultdict(list)
 
 
 def operator(
-    *types: str, since: int = 1, static: Collection[int] = (), folds: bool = True, domain: str = ""
+    *types: str,
+    since: int = 1,
+    static: Collection[int] = (),
+    folds: bool = True,
+    narrows: bool = True,
+    domain: str = "",
 ) -> Callable[[F], F]:
     """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.
 
@@ -36,11 +42,13 @@ def operator(
         static: The positions of inputs that decide shapes. They must be constants, and arrive as
             NumPy arrays of their ONNX type, even where JAX has no 64-bit types.
         folds: Whether to compute it on the host when all its inputs are constants.
+        narrows: Whether other constants arrive in a type that JAX has. One that passes constants on
+            must leave them as they are, to match those that they meet later.
     """
 
     def register(fn: F) -> F:
         for op_type in types:
-            _operators[domain, op_type].append(Operator(fn, since, static, folds))
+            _operators[domain, op_type].append(Operator(fn, since, static, folds, narrows))
         return fn
 
     return register

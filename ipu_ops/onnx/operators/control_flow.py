@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.arrays import as_array
-from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.node import Node, index_dtype, narrowed
 from ipu_ops.onnx.registry import operator
 
 # Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
@@ -32,7 +31,7 @@ def if_(node: Node, condition: Any) -> tuple[Any, ...]:
     return tuple(lax.cond(condition.reshape(()), *sides))
 
 
-@operator("Loop", static=(0,), folds=False)
+@operator("Loop", static=[0], folds=False, narrows=False)
 def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) -> tuple[Any, ...]:
     """Only a loop that may stop early and has no modest trip count lacks a reverse derivative."""
     if count is None and condition is None:
@@ -168,7 +167,7 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
-    return [jnp.asarray(as_array(value)) for value in values]
+    return [jnp.asarray(narrowed(value)) for value in values]
 
 
 def _next_state(node: Node, before: Sequence[Any], after: Sequence[Any]) -> list[Any]:

@@ -171,7 +171,8 @@ def clip(node: Node, x: Any, low: Any = None, high: Any = None) -> Any:
 
 @operator("Clip")
 def clip_by_attributes(node: Node, x: Any) -> Any:
-    return clip(node, x, node["min"], node["max"])
+    with np.errstate(over="ignore"):  # The default limits are infinite in float16.
+        return clip(node, x, node["min"], node["max"])
 
 
 def _same_rank(*arrays: Any) -> list[Any]:

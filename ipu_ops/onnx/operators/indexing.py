@@ -152,7 +152,7 @@ def _multiply_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Ar
     count = math.prod(leading)
     targets = jnp.arange(count).reshape(leading).at[coordinates].get(mode="fill", fill_value=count)
     order = jnp.argsort(targets.ravel())
-    targets, factors = targets.ravel()[order], jnp.reshape(updates, (order.size, -1))[order]
+    targets, factors = targets.ravel()[order], jnp.asarray(updates).reshape(order.size, -1)[order]
 
     def combine(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
         return right[0], jnp.where(left[0] == right[0], left[1] * right[1], right[1])

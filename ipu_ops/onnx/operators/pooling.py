@@ -90,7 +90,7 @@ def col2im(node: Node, x: Array, image_shape: np.ndarray, block_shape: np.ndarra
     positions = positions.reshape(-1, positions.shape[-1]).T
     if x.shape[2] != positions.shape[1]:
         raise node.invalid(f"the image has {positions.shape[1]} blocks, but got {x.shape[2]}")
-    blocks = jnp.reshape(x, (len(x), -1, *positions.shape))
+    blocks = jnp.reshape(x, (len(x), x.shape[1] // len(positions), *positions.shape))
     image = jnp.zeros((*blocks.shape[:2], math.prod(sizes)), x.dtype)
     return image.at[:, :, positions].add(blocks, mode="drop").reshape(*blocks.shape[:2], *sizes)
 

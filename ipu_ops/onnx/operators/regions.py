@@ -1,9 +1,10 @@
-"""Operators that read an image at coordinates that are computed at run time."""
+"""Operators that read an image at coordinates that are computed at run time, or make those."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ipu_ops.onnx.node import Node
@@ -12,6 +13,21 @@ from ipu_ops.onnx.registry import operator
 
 # The pixels that are read along one axis, and the weight of each.
 Taps = tuple[Array, Array]
+
+
+@operator("AffineGrid", since=20, static=[1])
+def affine_grid(node: Node, theta: Array, size: np.ndarray) -> Array:
+    """ONNX's own function for this fails on a batch of one."""
+    batch, _, *sizes = size.tolist()
+    if theta.shape != (shape := (batch, len(sizes), len(sizes) + 1)):
+        raise node.invalid(f"theta must have the shape {shape}, not {theta.shape}")
+    reaches = [(n - 1) / max(n - node["align_corners"], 1) for n in sizes]
+    axes = [np.linspace(-reach, reach, n) for reach, n in zip(reaches, sizes, strict=True)]
+    wide = widened(theta)
+    # A point lists the innermost axis first.
+    coordinates = jnp.meshgrid(*(axis.astype(wide.dtype) for axis in axes), indexing="ij")[::-1]
+    points = jnp.stack([*coordinates, jnp.ones(sizes, wide.dtype)], -1)
+    return jnp.einsum("...j,nij->n...i", points, wide).astype(theta.dtype)
 
 
 @operator("GridSample")
