@@ -30,4 +30,5 @@ def log_sum_exp(x: ArrayLike, axes: int | tuple[int, ...]) -> jax.Array:
 def root(total: jax.Array, p: float) -> jax.Array:
     """The `p`th root of a sum of powers, whose derivative at 0 is 0 and not infinite."""
     is_zero = total == 0
-    return jnp.where(is_zero, 0, jnp.where(is_zero, 1, total) ** (1 / p))
+    safe = jnp.where(is_zero, 1, total)
+    return jnp.where(is_zero, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))

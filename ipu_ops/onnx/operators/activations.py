@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import nn
+from numpy.lib.array_utils import normalize_axis_index
 
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._precision import log_sum_exp, widened
@@ -86,8 +87,6 @@ def along_an_axis(node: Node, x: Any) -> jax.Array:
 @operator(*_ALONG_AN_AXIS)
 def along_trailing_axes(node: Node, x: Any) -> jax.Array:
     """Before opset 13, `axis` and all those after it count as one."""
-    axis = node["axis"]
-    if not -x.ndim <= axis < x.ndim:
-        raise node.invalid(f"axis {axis} is out of range for {x.ndim} dimensions")
+    axis = normalize_axis_index(node["axis"], x.ndim)
     rows = jnp.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return _ALONG_AN_AXIS[node.op_type](rows, -1).reshape(x.shape)

@@ -17,6 +17,7 @@ from ipu_ops.onnx.operators._windows import (
     sliding_windows,
     stated_windows,
 )
+from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
 
@@ -76,7 +77,7 @@ def conv_integer(node: Node, x: Array, w: Array, x_zero: Any = None, w_zero: Any
 def qlinear_conv(node: Node, *inputs: Array) -> Array:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = map(jnp.asarray, inputs)
     total = conv(node, _centered(x, x_zero), _centered(w, w_zero), *bias)
-    scale = _along(1, x_scale * w_scale / y_scale, total.ndim)
+    scale = aligned(jnp.ravel(x_scale * w_scale / y_scale), 1, total.ndim)
     y = jnp.round(total.astype(scale.dtype) * scale) + y_zero.astype(scale.dtype).reshape(())
     limits = jnp.iinfo(y_zero.dtype)
     return jnp.clip(y, limits.min, limits.max).astype(y_zero.dtype)
@@ -122,13 +123,9 @@ def _biased(node: Node, y: Array, bias: Array | None) -> Array:
         return y
     if bias.shape != y.shape[1:2]:
         raise node.invalid(f"the bias must have the shape {y.shape[1:2]}, not {bias.shape}")
-    return y + _along(1, bias, y.ndim)
+    return y + aligned(bias, 1, y.ndim)
 
 
 def _centered(x: Array, zero: Array | None) -> Array:
     x = jnp.asarray(x, jnp.int32)
-    return x if zero is None else x - _along(0, zero, x.ndim).astype(jnp.int32)
-
-
-def _along(axis: int, vector: Array, rank: int) -> Array:
-    return jnp.reshape(vector, [-1 if i == axis else 1 for i in range(rank)])
+    return x if zero is None else x - aligned(zero.ravel(), 0, x.ndim).astype(jnp.int32)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._precision import widened
+from ipu_ops.onnx.operators._precision import magnitude, widened
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 
 
@@ -25,9 +25,7 @@ def identity_loss(node: Node, x: Array) -> Array:
 
 @operator("L1", domain=GRAPHCORE)
 def l1_loss(node: Node, x: Array) -> Array:
-    wide = widened(x)
-    magnitude = wide * jnp.sign(wide)  # Unlike `abs`, this has the derivative 0 at 0.
-    return _reduced(node, node.get("lambda", 1.0) * magnitude).astype(x.dtype)
+    return _reduced(node, node.get("lambda", 1.0) * magnitude(widened(x))).astype(x.dtype)
 
 
 @operator("Nll", domain=GRAPHCORE)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.registry import operator
 
@@ -38,8 +39,7 @@ def einsum(node: Node, *operands: Any) -> jax.Array:
 
 @operator("Det")
 def det(node: Node, x: Any) -> jax.Array:
-    wide = jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))  # LAPACK has no halves.
-    return _determinant(wide).astype(x.dtype)
+    return _determinant(widened(x)).astype(x.dtype)  # LAPACK has no halves.
 
 
 @jax.custom_jvp

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
 
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude, root, widened
@@ -49,9 +50,7 @@ def instance_normalization(node: Node, x: Array, scale: Array, bias: Array) -> A
 def layer_normalization(
     node: Node, x: Array, scale: Array, bias: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    if not -x.ndim <= node["axis"] < x.ndim:
-        raise node.invalid(f"axis must be in [{-x.ndim}, {x.ndim}), but got {node['axis']}")
-    mean, variance = _moments(x, range(x.ndim)[node["axis"] :])
+    mean, variance = _moments(x, range(normalize_axis_index(node["axis"], x.ndim), x.ndim))
     inverse = lax.rsqrt(variance + node["epsilon"])
     y = ((widened(x) - mean) * inverse).astype(x.dtype) * jnp.broadcast_to(scale, x.shape)
     if bias is not None:

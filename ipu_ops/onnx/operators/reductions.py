@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.lib.array_utils import normalize_axis_index
 
 from ipu_ops.onnx.node import Node, index_dtype
-from ipu_ops.onnx.operators._precision import log_sum_exp, magnitude
+from ipu_ops.onnx.operators._precision import log_sum_exp, magnitude, root
 from ipu_ops.onnx.registry import operator
 
 Axes = tuple[int, ...]
@@ -30,15 +31,9 @@ def _mean(x: jax.Array, axes: Axes) -> jax.Array:
     return lax.div(total, jnp.full_like(total, math.prod(x.shape[axis] for axis in axes)))
 
 
-def _l2(x: jax.Array, axes: Axes) -> jax.Array:
-    """At zero the gradient is zero, where that of a plain square root would be NaN."""
-    squares = jnp.square(x).sum(axes)
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-
-
 _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
     "ReduceL1": lambda x, axes: magnitude(x).sum(axes),
-    "ReduceL2": _l2,
+    "ReduceL2": lambda x, axes: root(jnp.square(x).sum(axes), 2),
     "ReduceLogSum": lambda x, axes: jnp.log(x.sum(axes)),
     "ReduceLogSumExp": lambda x, axes: log_sum_exp(x, axes).squeeze(axes),
     "ReduceMax": lambda x, axes: x.max(axes, initial=_limits(x.dtype)[0]),
@@ -60,7 +55,7 @@ def reduce(node: Node, x: Any, given_axes: np.ndarray | None = None) -> jax.Arra
     """The axes are an attribute in older opsets, and an input in newer ones."""
     listed = node["axes"] if given_axes is None else given_axes.ravel().tolist()
     default = () if node["noop_with_empty_axes"] else range(x.ndim)
-    axes = tuple({_axis(node, axis, x) for axis in listed or default})
+    axes = tuple({normalize_axis_index(axis, x.ndim) for axis in listed or default})
     # Squares and partial sums overflow a half long before the result does.
     wide = jnp.asarray(x, jnp.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else None)
     result = _REDUCTIONS[node.op_type](wide, axes).astype(x.dtype)
@@ -69,10 +64,8 @@ def reduce(node: Node, x: Any, given_axes: np.ndarray | None = None) -> jax.Arra
 
 @operator("ArgMax", "ArgMin")
 def arg_extreme(node: Node, x: Any) -> jax.Array:
-    axis, find = (
-        _axis(node, node["axis"], x),
-        jnp.argmax if node.op_type == "ArgMax" else jnp.argmin,
-    )
+    axis = normalize_axis_index(node["axis"], x.ndim)
+    find = jnp.argmax if node.op_type == "ArgMax" else jnp.argmin
     is_last = node["select_last_index"]
     index = find(jnp.flip(x, axis) if is_last else x, axis, keepdims=bool(node["keepdims"]))
     return (x.shape[axis] - 1 - index if is_last else index).astype(index_dtype())
@@ -81,15 +74,9 @@ def arg_extreme(node: Node, x: Any) -> jax.Array:
 @operator(*_RUNNING, static=[1])
 def running(node: Node, x: Any, given_axis: np.ndarray) -> jax.Array:
     accumulate, identity = _RUNNING[node.op_type]
-    axis, reverse = _axis(node, given_axis.item(), x), bool(node["reverse"])
+    axis, reverse = normalize_axis_index(given_axis.item(), x.ndim), bool(node["reverse"])
     if node["exclusive"]:  # Shifts by one, as negative padding crops.
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
         padding = [shift if i == axis else (0, 0, 0) for i in range(x.ndim)]
         x = lax.pad(x, jnp.asarray(identity, x.dtype), padding)
     return accumulate(x, axis, reverse)
-
-
-def _axis(node: Node, axis: int, x: Any) -> int:
-    if not -x.ndim <= axis < x.ndim:
-        raise node.invalid(f"axis {axis} is out of range for {x.ndim} dimensions")
-    return axis % x.ndim

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._precision import widened
+from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
 
@@ -72,14 +74,14 @@ def resize(node: Node, x: Any, roi: Any = None, scales: Any = None, sizes: Any =
     is_nearest = node["mode"] == "nearest"
     if not is_nearest and not jnp.issubdtype(x.dtype, jnp.floating):
         raise node.unsupported(f"{node['mode']} interpolation of {x.dtype}")
-    y = jnp.asarray(x, x.dtype if is_nearest else jnp.promote_types(x.dtype, jnp.float32))
+    y = jnp.asarray(x) if is_nearest else widened(x)
     outside = np.zeros((1,) * x.ndim, bool)
     for axis, plan in _plan(node, x.shape, roi, scales, sizes).items():
         if (plan.new, plan.scale, plan.start, plan.end) == (plan.old, 1, 0, 1):
             continue
         positions = plan.positions(node)
         y = (_nearest if is_nearest else _interpolate)(node, y, axis, positions, plan.scale)
-        outside = outside | _along((positions < 0) | (positions > plan.old - 1), axis, x.ndim)
+        outside = outside | aligned((positions < 0) | (positions > plan.old - 1), axis, x.ndim)
     if _crops(node):
         y = jnp.where(outside, np.asarray(node["extrapolation_value"], y.dtype), y)
     return y.astype(x.dtype)
@@ -142,7 +144,7 @@ def _interpolate(
     totals = weights.sum(0)
     weights = (weights / np.where(totals == 0, 1, totals)).astype(x.dtype)
     terms = (
-        jnp.take(x, index, axis, mode="clip") * _along(weight, axis, x.ndim)
+        jnp.take(x, index, axis, mode="clip") * aligned(weight, axis, x.ndim)
         for index, weight in zip(indices, weights, strict=True)
     )
     return sum(terms, start=next(terms))
@@ -152,7 +154,3 @@ def _cubic(d: np.ndarray, a: float) -> np.ndarray:
     """Keys' cubic convolution kernel, at distances `d`."""
     near, far = ((a + 2) * d - (a + 3)) * d**2 + 1, a * (d - 1) * (d - 2) ** 2
     return np.select([d <= 1, d < 2], [near, far])
-
-
-def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
-    return vector.reshape([len(vector) if i == axis else 1 for i in range(rank)])
