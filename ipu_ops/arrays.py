@@ -53,6 +53,12 @@ def as_array(value: Any, dtype: Any = None) -> Any:
     return array.astype(wanted, copy=False)
 
 
+def as_float(values: Any) -> jax.Array:
+    """Converts to float32 or wider, in which sums neither overflow nor lose small terms."""
+    array = jnp.asarray(values)
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
 def as_arrays(nest: Any) -> Any:
     """Applies `as_array` to each leaf. Variables become their values."""
     return jax.tree.map(as_array, nest, is_leaf=is_array_data)

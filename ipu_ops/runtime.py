@@ -4,7 +4,7 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
-from ipu_ops.arrays import as_array, as_arrays, is_key
+from ipu_ops.arrays import as_array, as_arrays, as_float, is_key
 from ipu_ops.devices import active_config, checks, hosts, ipu_counts, parse_device
 from ipu_ops.devices.system import trace_settings
 from ipu_ops.errors import check_format
@@ -25,7 +25,6 @@ from ipu_ops.feeds.states import StateError
 from ipu_ops.files import PathLike, opened, replace_file, replacing, sync
 from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
-from ipu_ops.nn.cross_entropy import as_float
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions

@@ -5,11 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-
-def as_float(values: Any) -> jax.Array:
-    """Converts to float32 or wider, in which sums neither overflow nor lose small terms."""
-    array = jnp.asarray(values)
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+from ipu_ops.arrays import as_float
 
 
 def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Array:

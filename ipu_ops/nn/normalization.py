@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_array, as_float
 from ipu_ops.devices import checks
-from ipu_ops.nn.cross_entropy import as_float
 from ipu_ops.program.store import Scope, automatic_name, variable_scope
 from ipu_ops.program.variables import constant_initializer, get_variable
 

@@ -4,10 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-
-def widened(x: ArrayLike) -> jax.Array:
-    """`x` in at least float32."""
-    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+from ipu_ops.arrays import as_float
 
 
 def magnitude(x: ArrayLike) -> jax.Array:
@@ -17,7 +14,7 @@ def magnitude(x: ArrayLike) -> jax.Array:
 
 def log_sum_exp(x: ArrayLike, axes: int | tuple[int, ...]) -> jax.Array:
     """Keeps the axes, and a result near zero, which `log(1 + tiny)` would round away."""
-    x = widened(x)
+    x = as_float(x)
     top = jax.lax.stop_gradient(x.max(axes, keepdims=True, initial=-jnp.inf))
     top = jnp.where(jnp.isfinite(top), top, 0)
     is_top = (x == top).astype(x.dtype)

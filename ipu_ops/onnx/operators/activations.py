@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import nn
 from numpy.lib.array_utils import normalize_axis_index
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._precision import log_sum_exp, widened
+from ipu_ops.onnx.operators._precision import log_sum_exp
 from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
@@ -20,7 +21,7 @@ def _gelu(node: Node, x: jax.Array) -> jax.Array:
         raise node.invalid(f"approximate must be none or tanh, not {node['approximate']!r}")
     if node["approximate"] == "none":
         return nn.gelu(x, approximate=False)
-    x = widened(x)  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u is negative.
+    x = as_float(x)  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u is negative.
     return x * nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
@@ -30,7 +31,7 @@ def _shrink(node: Node, x: jax.Array) -> jax.Array:
 
 
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
-    shifted = widened(x) - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
+    shifted = as_float(x) - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
     return (shifted - log_sum_exp(shifted, axis)).astype(x.dtype)
 
 

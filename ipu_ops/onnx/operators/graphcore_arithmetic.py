@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from ipu_ops import nn
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.operators.convolution import conv
 from ipu_ops.onnx.operators.elementwise import aligned, check_same_type
 from ipu_ops.onnx.registry import GRAPHCORE, operator
@@ -27,8 +27,8 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Detach": lax.stop_gradient,
     "Expm1": jnp.expm1,
     "Fmod": jnp.fmod,
-    "Gelu": lambda x: jax.nn.gelu(widened(x), approximate=True),
-    "GeluErf": lambda x: jax.nn.gelu(widened(x), approximate=False),
+    "Gelu": lambda x: jax.nn.gelu(as_float(x), approximate=True),
+    "GeluErf": lambda x: jax.nn.gelu(as_float(x), approximate=False),
     "Log1p": jnp.log1p,
     "Nop": lambda x: x,
     "Remainder": jnp.remainder,
@@ -45,7 +45,7 @@ def elementwise(node: Node, *inputs: Array) -> Array:
 
 @operator("Scale", domain=GRAPHCORE)
 def scale(node: Node, x: Array) -> Array:
-    return (node.get("scale", 1.0) * widened(x)).astype(x.dtype)
+    return (node.get("scale", 1.0) * as_float(x)).astype(x.dtype)
 
 
 @operator("ScaledAdd", domain=GRAPHCORE)
@@ -54,7 +54,7 @@ def scaled_add(node: Node, a: Array, b: Array, scale0: Any = None, scale1: Any =
 
     def scaled(x: Array, factor: Any, attribute: str) -> Array:
         factor = node.get(attribute, 1.0) if factor is None else factor.reshape(())
-        return jnp.asarray(factor, widened(x).dtype) * widened(x)
+        return jnp.asarray(factor, as_float(x).dtype) * as_float(x)
 
     a, b = jnp.broadcast_arrays(a, b)
     return (scaled(a, scale0, "scale0") + scaled(b, scale1, "scale1")).astype(a.dtype)
@@ -84,11 +84,11 @@ def group_normalization(node: Node, x: Array, scale: Array, bias: Array) -> tupl
         split, axes = (channels // groups, groups), (1, 3)
     else:
         split, axes = (groups, channels // groups), (2, 3)
-    grouped = widened(x).reshape(batch, *split, math.prod(space))
+    grouped = as_float(x).reshape(batch, *split, math.prod(space))
     mean = grouped.mean(axes, keepdims=True)
     inverse = lax.rsqrt(grouped.var(axes, keepdims=True) + node.get("epsilon", 1e-5))
     y = ((grouped - mean) * inverse).reshape(x.shape)
-    y = y * aligned(widened(scale), 1, x.ndim) + aligned(widened(bias), 1, x.ndim)
+    y = y * aligned(as_float(scale), 1, x.ndim) + aligned(as_float(bias), 1, x.ndim)
     return tuple(value.astype(x.dtype) for value in (y, mean.ravel(), inverse.ravel()))
 
 

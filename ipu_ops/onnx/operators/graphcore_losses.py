@@ -12,20 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._precision import magnitude, widened
+from ipu_ops.onnx.operators._precision import magnitude
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 
 
 @operator("IdentityLoss", domain=GRAPHCORE)
 def identity_loss(node: Node, x: Array) -> Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    return _reduced(node, widened(x) if is_float else jnp.asarray(x)).astype(x.dtype)
+    return _reduced(node, as_float(x) if is_float else jnp.asarray(x)).astype(x.dtype)
 
 
 @operator("L1", domain=GRAPHCORE)
 def l1_loss(node: Node, x: Array) -> Array:
-    return _reduced(node, node.get("lambda", 1.0) * magnitude(widened(x))).astype(x.dtype)
+    return _reduced(node, node.get("lambda", 1.0) * magnitude(as_float(x))).astype(x.dtype)
 
 
 @operator("Nll", domain=GRAPHCORE)
@@ -74,11 +75,11 @@ def ctc_loss(
     def of_items(log_p: Array) -> Array:
         return _ctc(log_p, targets, lengths, target_lengths, blank)
 
-    losses = of_items(widened(log_p))
+    losses = of_items(as_float(log_p))
     if node.get("reduction", "Mean") == "Mean":
         losses /= jnp.maximum(target_lengths, 1).astype(losses.dtype)
     dtype = device_dtype(node["outDataType"]) if node["outDataType"] else log_p.dtype
-    slopes = [jax.grad(lambda x: of_items(x).sum())(widened(log_p))] if node.outputs > 1 else []
+    slopes = [jax.grad(lambda x: of_items(x).sum())(as_float(log_p))] if node.outputs > 1 else []
     return tuple(y.astype(dtype) for y in (_reduced(node, losses), *slopes))
 
 
@@ -133,11 +134,11 @@ def _integers(node: Node, what: str, values: Array) -> Array:
 def _picked(scores: Array, labels: Array) -> Array:
     """Each label's score. A label that is not a class gives NaN."""
     indices = jnp.where(labels < 0, scores.shape[-1], labels)[..., None]
-    return widened(jnp.take_along_axis(scores, indices, -1, mode="fill")[..., 0])
+    return as_float(jnp.take_along_axis(scores, indices, -1, mode="fill")[..., 0])
 
 
 def _log_softmax(node: Node, logits: Array) -> Array:
-    axis, wide = node["softmax_axis"], widened(logits)
+    axis, wide = node["softmax_axis"], as_float(logits)
     if node["softmax_flattens"]:
         wide, axis = wide.reshape(*wide.shape[:axis], math.prod(wide.shape[axis:])), -1
     return jax.nn.log_softmax(wide, axis).reshape(logits.shape)

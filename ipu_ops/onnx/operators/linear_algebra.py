@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.registry import operator
 
@@ -39,7 +39,7 @@ def einsum(node: Node, *operands: Any) -> jax.Array:
 
 @operator("Det")
 def det(node: Node, x: Any) -> jax.Array:
-    return _determinant(widened(x)).astype(x.dtype)  # LAPACK has no halves.
+    return _determinant(as_float(x)).astype(x.dtype)  # LAPACK has no halves.
 
 
 @jax.custom_jvp

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._precision import magnitude, root, widened
+from ipu_ops.onnx.operators._precision import magnitude, root
 from ipu_ops.onnx.registry import operator
 
 
@@ -28,7 +29,7 @@ def _batch_normalization(node: Node, x: Array, *parameters: Array) -> tuple[Arra
     scale, bias, *running = (_per_feature(node, p, features, axes) for p in parameters)
     is_training = node["training_mode"] if node.opset >= 14 else node.outputs > 1
     mean, variance = batch = _moments(x, axes) if is_training else running
-    y = (widened(x) - mean) * (scale * lax.rsqrt(variance + node["epsilon"])) + bias
+    y = (as_float(x) - mean) * (scale * lax.rsqrt(variance + node["epsilon"])) + bias
     if not is_training:
         return (y.astype(x.dtype),)
     momentum = node["momentum"]
@@ -42,7 +43,7 @@ def instance_normalization(node: Node, x: Array, scale: Array, bias: Array) -> A
     axes = range(2, x.ndim)
     scale, bias = (_per_feature(node, p, x.shape[1:2], (0, *axes)) for p in (scale, bias))
     mean, variance = _moments(x, axes)
-    y = (widened(x) - mean) * (scale * lax.rsqrt(variance + node["epsilon"])) + bias
+    y = (as_float(x) - mean) * (scale * lax.rsqrt(variance + node["epsilon"])) + bias
     return y.astype(x.dtype)
 
 
@@ -52,7 +53,7 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     mean, variance = _moments(x, range(normalize_axis_index(node["axis"], x.ndim), x.ndim))
     inverse = lax.rsqrt(variance + node["epsilon"])
-    y = ((widened(x) - mean) * inverse).astype(x.dtype) * jnp.broadcast_to(scale, x.shape)
+    y = ((as_float(x) - mean) * inverse).astype(x.dtype) * jnp.broadcast_to(scale, x.shape)
     if bias is not None:
         y += jnp.broadcast_to(bias, x.shape)
     stash = device_dtype(node["stash_type"])
@@ -61,7 +62,7 @@ def layer_normalization(
 
 @operator("LpNormalization")
 def lp_normalization(node: Node, x: Array) -> Array:
-    p, wide = node["p"], widened(x)
+    p, wide = node["p"], as_float(x)
     if p not in (1, 2):
         raise node.invalid(f"p must be 1 or 2, but got {p}")
     norm = root(jnp.sum(magnitude(wide) ** p, node["axis"], keepdims=True), p)
@@ -70,7 +71,7 @@ def lp_normalization(node: Node, x: Array) -> Array:
 
 @operator("LRN")
 def local_response_normalization(node: Node, x: Array) -> Array:
-    size, wide, ones = node["size"], widened(x), (1,) * x.ndim
+    size, wide, ones = node["size"], as_float(x), (1,) * x.ndim
     padding = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
     total = lax.reduce_window(wide**2, 0.0, lax.add, (1, size, *ones[2:]), ones, padding)
     return (wide * (node["bias"] + node["alpha"] / size * total) ** -node["beta"]).astype(x.dtype)
@@ -78,10 +79,10 @@ def local_response_normalization(node: Node, x: Array) -> Array:
 
 def _moments(x: Array, axes: Sequence[int]) -> list[Array]:
     """The mean and the biased variance."""
-    return [moment(widened(x), tuple(axes), keepdims=True) for moment in (jnp.mean, jnp.var)]
+    return [moment(as_float(x), tuple(axes), keepdims=True) for moment in (jnp.mean, jnp.var)]
 
 
 def _per_feature(node: Node, values: Array, shape: tuple[int, ...], axes: Sequence[int]) -> Array:
     if values.shape != shape:
         raise node.invalid(f"its parameters must have the shape {shape}, not {values.shape}")
-    return jnp.expand_dims(widened(values), axes)
+    return jnp.expand_dims(as_float(values), axes)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, index_dtype
-from ipu_ops.onnx.operators._precision import magnitude, root, widened
+from ipu_ops.onnx.operators._precision import magnitude, root
 from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
 from ipu_ops.onnx.registry import operator
 
@@ -37,7 +38,7 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
 @operator("AveragePool")
 def average_pool(node: Node, x: Array) -> Array:
     windows = _pool_windows(node, x)
-    total = _reduce(widened(x), 0.0, lax.add, windows)
+    total = _reduce(as_float(x), 0.0, lax.add, windows)
     counted = windows
     # ONNX's own cases count the overhang of `ceil_mode` as padding, but show it only with
     # dilations. PyTorch has no dilations here and, like onnxruntime, leaves the overhang out.
@@ -53,7 +54,7 @@ def average_pool(node: Node, x: Array) -> Array:
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Array) -> Array:
-    total = _reduce(magnitude(widened(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
+    total = _reduce(magnitude(as_float(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
     return root(total, node["p"]).astype(x.dtype)
 
 
@@ -69,7 +70,7 @@ def global_average_pool(node: Node, x: Array) -> Array:
 
 @operator("GlobalLpPool")
 def global_lp_pool(node: Node, x: Array) -> Array:
-    total = jnp.sum(magnitude(widened(x)) ** node["p"], range(2, x.ndim), keepdims=True)
+    total = jnp.sum(magnitude(as_float(x)) ** node["p"], range(2, x.ndim), keepdims=True)
     return root(total, node["p"]).astype(x.dtype)
 
 

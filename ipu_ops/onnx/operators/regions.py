@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.registry import operator
 
 # The pixels that are read along one axis, and the weight of each.
@@ -23,7 +23,7 @@ def affine_grid(node: Node, theta: Array, size: np.ndarray) -> Array:
         raise node.invalid(f"theta must have the shape {shape}, not {theta.shape}")
     reaches = [(n - 1) / max(n - node["align_corners"], 1) for n in sizes]
     axes = [np.linspace(-reach, reach, n) for reach, n in zip(reaches, sizes, strict=True)]
-    wide = widened(theta)
+    wide = as_float(theta)
     # A point lists the innermost axis first.
     coordinates = jnp.meshgrid(*(axis.astype(wide.dtype) for axis in axes), indexing="ij")[::-1]
     points = jnp.stack([*coordinates, jnp.ones(sizes, wide.dtype)], -1)
@@ -43,7 +43,7 @@ def grid_sample(node: Node, x: Array, grid: Array) -> Array:
         weights = functools.reduce(jnp.multiply.outer, (weights for _, weights in taps))
         return jnp.sum(patch * weights[None], range(1, rank + 1))
 
-    points = lax.collapse(widened(grid), 1, -1)
+    points = lax.collapse(as_float(grid), 1, -1)
     y = jax.vmap(jax.vmap(sample, (None, 0), 1))(jnp.asarray(x), points)
     return y.reshape(*x.shape[:2], *grid.shape[1:-1]).astype(x.dtype)
 
@@ -85,10 +85,10 @@ def roi_align(node: Node, x: Array, rois: Array, batch_indices: Array) -> Array:
 
     def align(region: tuple[Array, Array]) -> Array:
         (left, top, right, bottom), index = region
-        rows = _aligned_bins(node, widened(x)[index], top, bottom, node["output_height"])
+        rows = _aligned_bins(node, as_float(x)[index], top, bottom, node["output_height"])
         return _aligned_bins(node, rows, left, right, node["output_width"])
 
-    regions = widened(rois) * node["spatial_scale"], jnp.asarray(batch_indices)
+    regions = as_float(rois) * node["spatial_scale"], jnp.asarray(batch_indices)
     return lax.map(align, regions).astype(x.dtype)
 
 
@@ -145,7 +145,7 @@ def max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
             y = jnp.where(members[None, None], y.swapaxes(1, 2)[:, :, None], -jnp.inf).max(axis=3)
         return jnp.where(jnp.outer(rows.any(axis=1), columns.any(axis=1))[None], y, 0)
 
-    return lax.map(pool, widened(rois))
+    return lax.map(pool, as_float(rois))
 
 
 def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:

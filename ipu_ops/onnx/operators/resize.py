@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
@@ -74,7 +74,7 @@ def resize(node: Node, x: Any, roi: Any = None, scales: Any = None, sizes: Any =
     is_nearest = node["mode"] == "nearest"
     if not is_nearest and not jnp.issubdtype(x.dtype, jnp.floating):
         raise node.unsupported(f"{node['mode']} interpolation of {x.dtype}")
-    y = jnp.asarray(x) if is_nearest else widened(x)
+    y = jnp.asarray(x) if is_nearest else as_float(x)
     outside = np.zeros((1,) * x.ndim, bool)
     for axis, plan in _plan(node, x.shape, roi, scales, sizes).items():
         if (plan.new, plan.scale, plan.start, plan.end) == (plan.old, 1, 0, 1):

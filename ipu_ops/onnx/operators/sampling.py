@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._precision import widened
 from ipu_ops.onnx.registry import operator
 from ipu_ops.program.randomness import draw_key
 
@@ -55,14 +55,14 @@ def random_uniform(node: Node, like: Array | None = None) -> Array:
 @operator("Bernoulli", folds=False)
 def bernoulli(node: Node, p: Array) -> Array:
     _, dtype = _shape_and_dtype(node, p)
-    return jax.random.bernoulli(_key(node), widened(p)).astype(dtype)
+    return jax.random.bernoulli(_key(node), as_float(p)).astype(dtype)
 
 
 @operator("Multinomial", folds=False)
 def multinomial(node: Node, logits: Array) -> Array:
     batch, _ = logits.shape
     shape = (batch, node["sample_size"])
-    sample = jax.random.categorical(_key(node), widened(logits)[:, None], shape=shape)
+    sample = jax.random.categorical(_key(node), as_float(logits)[:, None], shape=shape)
     return sample.astype(device_dtype(node["dtype"]))
 
 
