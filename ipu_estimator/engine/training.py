@@ -150,7 +150,7 @@ class TrainingSession(Session):
                     self._dropped += ready * examples_in(main.element)
                 return None
             if element == main.element:
-                ready += 1
+                ready = reader.arrived(group, main.element)
             elif group == 1:
                 return self.loop_for_one(element)
             else:

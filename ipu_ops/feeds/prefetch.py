@@ -214,6 +214,12 @@ class Prefetcher:
                 buffer.failure.throw()
             return None
 
+    def arrived(self, count: int, spec: ElementSpec) -> int:
+        """Asks for `count` elements, and says how many leading ones with `spec` are here now."""
+        with self._buffer.changed:
+            self._request(count)
+            return sum(chunk.size for chunk in self._run(count, spec))
+
     def stalled(self, offset: int) -> bool:
         """Whether no element, end or error has yet arrived `offset` places ahead. Never waits."""
         with self._buffer.changed:
