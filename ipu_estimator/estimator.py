@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import operator
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -321,6 +322,8 @@ class IPUEstimator:
 
 
 def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
+    if re.match(r"\w{2,}://", given := str(argument or configured)):
+        raise ValueError(f"`model_dir` is the URL {given}. Use a local or mounted directory.")
     if argument is None:
         return configured or hosts.from_chief(
             tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else ""

@@ -233,3 +233,9 @@ def test_variables_need_a_checkpoint_that_has_them(tmp_path):
             ask()
     with pytest.raises(errors.NotFoundError, match=r"'totl'.*'total'"):
         model.train(numbers(1)).get_variable_value("totl")
+
+
+def test_a_url_is_no_model_dir():
+    for options in ({"model_dir": "gs://a/b"}, {"config": RunConfig(model_dir="s3://a")}):
+        with pytest.raises(ValueError, match="local or mounted"):
+            IPUEstimator(summing, **{"config": RunConfig()} | options)

@@ -1,5 +1,6 @@
 """The Builder's models are checked by ONNX's checker and run by onnxruntime."""
 
+import copy
 import inspect
 
 import jax
@@ -281,3 +282,13 @@ def test_a_model_has_one_opset(builder):
     assert builder.aiOnnxOpset11.version == builder.aiOnnx.version == 11
     with pytest.raises(RuntimeError, match=r"opset 9 .* opset 11"):
         _ = builder.aiOnnxOpset9
+
+
+def test_a_deep_copy_grows_apart():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [2])
+    y = builder.aiOnnx.neg([x])
+    other = copy.deepcopy(builder)
+    z = other.aiOnnx.abs([y])
+    assert [node.op_type for node in parse(builder).graph.node] == ["Neg"]
+    assert [(node.op_type, *node.output) for node in parse(other).graph.node][1:] == [("Abs", z)]

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from estimator_support import variables
+from flax import nnx
 from support import ipu_options
 
 import ipu_ops
@@ -14,6 +15,7 @@ from ipu_estimator import (
     IPUPipelineEstimatorSpec,
     IPURunConfig,
     RunConfig,
+    Saver,
     WarmStartSettings,
 )
 from ipu_ops.optimizers import GradientDescentOptimizer, MomentumOptimizer
@@ -121,3 +123,23 @@ def test_a_pipeline_starts_from_a_plain_model(trained, tmp_path):
     model = IPUPipelineEstimator(pipelined, tmp_path, config, warm_start_from=trained.model_dir)
     found = variables(model.train(ones, steps=4))
     assert (found["body/w"], found["head/w"]) == (-1.5 - 4, -4 - 4)
+
+
+def test_a_tuple_starts_from_a_checkpoint_that_has_one_name_for_it(tmp_path):
+    class Line(nnx.Module):
+        def __init__(self):
+            self.line = nnx.Param((jnp.float32(0), jnp.float32(0)))
+
+        def __call__(self, x):
+            scale, shift = self.line.get_value()
+            return scale * x + shift
+
+    def line_fn(features, mode):
+        return EstimatorSpec(mode, ipu_ops.layers.Flax(lambda _: Line(), "net")(features))
+
+    ipu_ops.get_variable("net/line", initializer=3.0)
+    prefix = Saver().save(None, tmp_path / "old" / "model")
+    names = {"net/line/0": "net/line", "net/line/1": "net/line"}
+    source = WarmStartSettings(prefix, [".*line"], var_name_to_prev_var_name=names)
+    model = IPUEstimator(line_fn, tmp_path / "new", RunConfig(), warm_start_from=source)
+    assert next(model.predict(ones)) == 6

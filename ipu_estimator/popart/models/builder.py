@@ -81,6 +81,9 @@ class Builder(Annotations):
             return Opset(self, domain, self._namespace.choose(domain, int(match[2])))
         raise AttributeError(f"Builder has no attribute {name!r}.", name=name, obj=self)
 
+    def __deepcopy__(self, _: Any) -> "Builder":
+        return Builder(self.getModelProto())  # Copied singly, the graph would leave the model.
+
     @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
         """Adds an input from a `TensorInfo`, or from a type and a shape. A name may follow."""
