@@ -1,7 +1,11 @@
+import re
 import shutil
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import optax
 import pytest
 from estimator_support import variables
 from flax import nnx
@@ -18,7 +22,9 @@ from ipu_estimator import (
     Saver,
     WarmStartSettings,
 )
-from ipu_ops.optimizers import GradientDescentOptimizer, MomentumOptimizer
+from ipu_ops.optimizers import GradientDescentOptimizer, MomentumOptimizer, OptaxOptimizer
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def model_fn(features, mode, params):
@@ -143,3 +149,25 @@ def test_a_tuple_starts_from_a_checkpoint_that_has_one_name_for_it(tmp_path):
     source = WarmStartSettings(prefix, [".*line"], var_name_to_prev_var_name=names)
     model = IPUEstimator(line_fn, tmp_path / "new", RunConfig(), warm_start_from=source)
     assert next(model.predict(ones)) == 6
+
+
+def test_a_checkpoint_without_a_weight_is_carried_on(tmp_path):
+    """The release that wrote it held `w` constant, and gave this loss."""
+    graph = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float[1, 1, 1] x) => (y)
+        <float[1, 1, 1] w = {2}, float[1] v = {3}, float[3] scales = {1, 1, 2}>
+        { "", h = RNN<hidden_size = 1>(x, w, w) r = Resize(h, "", scales) y = Mul(r, v) }""")
+
+    def onnx_fn(features, mode):
+        loss = jnp.mean(ipu_ops.layers.Onnx(graph, "net")(features.reshape(1, 1, 1)) ** 2)
+        return EstimatorSpec(mode, None, loss, OptaxOptimizer(optax.adam(0.1)).minimize(loss))
+
+    folder = shutil.copytree(FIXTURES / "checkpoint_without_a_weight", tmp_path / "old")
+    old = IPUEstimator(onnx_fn, folder, RunConfig())
+    with pytest.raises(ipu_ops.errors.NotFoundError, match=r"'net/w'.*warm_start_from"):
+        old.evaluate(ones)
+    saved = WarmStartSettings(folder, [f"{re.escape(name)}$" for name in old.get_variable_names()])
+    new = IPUEstimator(onnx_fn, tmp_path / "new", RunConfig(), warm_start_from=saved)
+    assert new.evaluate(ones) == {"loss": pytest.approx(6.7768807), "global_step": 3}
+    assert new.train(ones, steps=1).get_variable_value("Optax/0/count") == 4
+    assert new.get_variable_value("net/w") < 2

@@ -43,8 +43,9 @@ def check_complete(state: StoreState, program: Program[Any], store: VariableStor
             None,
             None,
             f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
-            "another model or optimizer. Use that one, or train into another `model_dir`. A "
-            "layer that is made outside `model_fn` needs a `name`, or each new one gets a number.",
+            "another model or optimizer. Use that one, or train into another `model_dir`, where "
+            "`warm_start_from` can take the variables that it does have. A layer that is made "
+            "outside `model_fn` needs a `name`, or each new one gets a number.",
         )
 
 
