@@ -23,17 +23,14 @@ from ipu_ops.program.collectives import (
 )
 from ipu_ops.program.compiling import compile, function
 from ipu_ops.program.debugging import print_tensor
+from ipu_ops.program.device_scope import ipu_scope
+from ipu_ops.program.initializers import constant_initializer
 from ipu_ops.program.loops import cond, repeat, while_loop
+from ipu_ops.program.names import AUTO_REUSE, variable_scope
 from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.scopes import ipu_scope
 from ipu_ops.program.sharding import automatic_sharding, ipu_autoshard, ipu_shard
-from ipu_ops.program.store import AUTO_REUSE, VariableStore, variable_scope
-from ipu_ops.program.variables import (
-    Variable,
-    constant_initializer,
-    get_variable,
-    trainable_variables,
-)
+from ipu_ops.program.store import VariableStore
+from ipu_ops.program.variables import Variable, get_variable, trainable_variables
 
 __all__ = [
     "AUTO_REUSE",

@@ -35,16 +35,17 @@ from ipu_ops.profiling.page import as_html
 from ipu_ops.profiling.report import as_text, read_report, write_report
 from ipu_ops.profiling.trace import EventTrace
 from ipu_ops.profiling.watching import execution_report, file_name, overflow_message
+from ipu_ops.program.arguments import check_takes
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import run_loop, trace_loop
+from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
-from ipu_ops.program.loops import check_takes
+from ipu_ops.program.names import code_of, name_of, naming
 from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
-from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
-from ipu_ops.program.store import code_of, current_store, name_of, naming
+from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.values import Op, is_op
 from ipu_ops.program.variables import declare, restore_variable

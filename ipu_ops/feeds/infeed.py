@@ -12,8 +12,8 @@ from ipu_ops.feeds.arguments import check_replication_factor, check_source, queu
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.program.arguments import spread
 from ipu_ops.program.frames import Feed, current_frame
-from ipu_ops.program.loops import spread
 from ipu_ops.program.values import Op
 
 

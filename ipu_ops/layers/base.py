@@ -3,7 +3,7 @@
 import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ipu_ops.program.store import Name
+from ipu_ops.program.names import Name
 from ipu_ops.program.variables import Variable
 
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation
+from ipu_ops.program.initializers import Initializer
 from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.variables import Initializer
 
 
 class Dense(KerasLayer):

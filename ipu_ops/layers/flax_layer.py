@@ -12,9 +12,10 @@ import numpy as np
 from ipu_ops.arrays import as_array, is_array_data
 from ipu_ops.layers.base import Layer
 from ipu_ops.program.frames import current_frame
+from ipu_ops.program.initializers import initial_key, starts_from
 from ipu_ops.program.randomness import next_rng_key
 from ipu_ops.program.store import current_store
-from ipu_ops.program.variables import declare, initial_key, starts_from
+from ipu_ops.program.variables import declare
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
-from ipu_ops.program.variables import Initializer
+from ipu_ops.program.initializers import Initializer
 
 
 class _Normalization(KerasLayer):

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array, as_float
 from ipu_ops.devices import checks
-from ipu_ops.program.store import Scope, automatic_name, variable_scope
-from ipu_ops.program.variables import constant_initializer, get_variable
+from ipu_ops.program.initializers import constant_initializer
+from ipu_ops.program.names import Scope, automatic_name, variable_scope
+from ipu_ops.program.variables import get_variable
 
 _EPSILON = 1.53e-5
 _INITIAL_VALUES = {"beta": 0, "gamma": 1}

@@ -13,9 +13,10 @@ from ipu_ops.optimizers.instructions import current_instructions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.store import Name
+from ipu_ops.program.initializers import Start
+from ipu_ops.program.names import Name
 from ipu_ops.program.values import Op
-from ipu_ops.program.variables import Start, Variable, declare, trainable_variables
+from ipu_ops.program.variables import Variable, declare, trainable_variables
 
 GradsAndVars: TypeAlias = list[tuple[Any, Variable]]
 

@@ -6,7 +6,8 @@ import jax
 
 from ipu_ops.arrays import is_key
 from ipu_ops.optimizers.base import GradsAndVars, Optimizer, merged
-from ipu_ops.program.variables import Variable, starts_from
+from ipu_ops.program.initializers import starts_from
+from ipu_ops.program.variables import Variable
 
 
 class OptaxOptimizer(Optimizer):

@@ -12,10 +12,11 @@ import numpy as np
 from ipu_ops.optimizers.base import GradsAndVars, filled, widened
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.optimizers.wrappers import Wrapper
+from ipu_ops.program.arguments import as_list
 from ipu_ops.program.autodiff import gradients
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.loops import as_list, cond
+from ipu_ops.program.loops import cond
 from ipu_ops.program.variables import Variable
 
 _FLOAT32 = np.finfo(np.float32)

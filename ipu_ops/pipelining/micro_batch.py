@@ -25,10 +25,10 @@ from ipu_ops.optimizers.base import checked, given
 from ipu_ops.pipelining.options import OptimizerFunctionOutput, PipelineOptions, accumulates_twice
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program import control
+from ipu_ops.program.arguments import as_list, check_arguments, spread
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import require_frame
-from ipu_ops.program.loops import as_list, check_arguments, spread
 from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import Traced
 from ipu_ops.program.values import is_op

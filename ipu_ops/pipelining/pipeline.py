@@ -20,10 +20,11 @@ from ipu_ops.pipelining.options import (
     RecomputationMode,
 )
 from ipu_ops.program import control
+from ipu_ops.program.arguments import as_list, check_infeed
 from ipu_ops.program.compiling import run_once
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.loops import as_list, check_infeed, iterations
-from ipu_ops.program.store import code_of
+from ipu_ops.program.loops import iterations
+from ipu_ops.program.names import code_of
 from ipu_ops.program.values import Op
 
 

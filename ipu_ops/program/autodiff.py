@@ -11,8 +11,8 @@ from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
 from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
 from ipu_ops.lowering.primitives import gradients_p
+from ipu_ops.program.arguments import as_list
 from ipu_ops.program.frames import Frame, require_frame
-from ipu_ops.program.loops import as_list
 from ipu_ops.program.variables import Variable
 
 

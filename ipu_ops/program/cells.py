@@ -15,8 +15,8 @@ from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.events import EventType
 from ipu_ops.profiling.watching import record_transfer
+from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
-from ipu_ops.program.scopes import current_ordinal
 from ipu_ops.program.values import to_host
 
 

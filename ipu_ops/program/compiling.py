@@ -14,11 +14,12 @@ from jax.tree_util import PyTreeDef
 from ipu_ops.arrays import as_array, as_arrays, is_array_data
 from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
+from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, require_plain_host
+from ipu_ops.program.names import code_of, current_scope
 from ipu_ops.program.program import Program, check_captures
 from ipu_ops.program.retracing import by_parameter, log_retrace
-from ipu_ops.program.scopes import current_ordinal
-from ipu_ops.program.store import code_of, current_scope, current_store
+from ipu_ops.program.store import current_store
 from ipu_ops.program.values import Op, is_op, to_host
 from ipu_ops.program.variables import Variable
 

@@ -1,9 +1,8 @@
 """`repeat`, `while_loop` and `cond`."""
 
-import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,17 @@ from jax.tree_util import PyTreeDef
 from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.program import control
+from ipu_ops.program.arguments import (
+    Infeed,
+    as_list,
+    call_with_element,
+    check_arguments,
+    check_infeed,
+)
 from ipu_ops.program.compiling import flatten_results, run_once
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.store import code_of, naming_as_now
+from ipu_ops.program.names import code_of, naming_as_now
 from ipu_ops.program.values import Op, is_op
-
-
-class Infeed(Protocol):
-    def _dequeue(self) -> Any: ...
 
 
 def repeat(
@@ -117,39 +119,6 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
     return Op() if results is None else results
 
 
-def spread(element: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments that an infeed element stands for."""
-    if isinstance(element, tuple):
-        return tuple(element), {}
-    if isinstance(element, dict) and all(isinstance(key, str) for key in element):
-        return (), element
-    return (element,), {}
-
-
-def call_with_element(
-    fn: Callable[..., Any], what: str, values: Sequence[Any], infeed: Infeed | None
-) -> Any:
-    """Calls `fn` on `values`, followed by the infeed's next element if there is an infeed."""
-    fed, keywords = ((), {}) if infeed is None else spread(infeed._dequeue())
-    check_arguments(fn, what, values, fed, keywords)
-    return fn(*values, *fed, **keywords)
-
-
-def check_infeed(infeed: Any) -> None:
-    if infeed is not None and not hasattr(infeed, "_dequeue"):
-        raise TypeError(
-            f"`infeed_queue` must be an IPUInfeedQueue, got {type(infeed).__name__}. "
-            "Wrap a dataset as `IPUInfeedQueue(dataset)`."
-        )
-
-
-def as_list(values: Any) -> list[Any]:
-    """A list or tuple as a list, `None` as an empty one, and anything else as its only item."""
-    if type(values) in (list, tuple):
-        return list(values)
-    return [] if values is None else [values]
-
-
 class _Loop:
     """A user's loop body, as a function of flat lists of arrays."""
 
@@ -245,31 +214,6 @@ def _predicate(value: Any, what: str) -> Any:
     if array.size != 1:
         raise ValueError(f"{what} must be a single truth value, got shape {array.shape}.")
     return array.reshape(()).astype(bool)
-
-
-def check_arguments(
-    fn: Any, what: str, values: Sequence[Any], fed: Sequence[Any], keywords: dict[str, Any]
-) -> None:
-    given = f"{len(values)} values and {len(fed) + len(keywords)} infeed arguments"
-    check_takes(fn, what, [*values, *fed], keywords, given)
-
-
-def check_takes(
-    fn: Any, what: str, args: Sequence[Any], keywords: dict[str, Any], given: str
-) -> None:
-    """Raises unless `fn` takes the arguments, which `given` describes."""
-    if not callable(fn):
-        raise TypeError(f"{what} must be a function, got {type(fn).__name__}.")
-    try:
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except ValueError:  # A built-in, such as `dict`, may have none.
-        return
-    try:
-        signature.bind(*args, **keywords)
-    except TypeError as error:
-        raise TypeError(
-            f"{what} is given {given}, but it takes {len(signature.parameters)}: {signature}."
-        ) from error
 
 
 def _check_types(first: Sequence[Any], second: Sequence[Any], *names: str) -> None:

@@ -21,9 +21,10 @@ from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import Report, make_report
 from ipu_ops.profiling.watching import Watch
 from ipu_ops.program.cells import Cell
+from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import Frame, Tracing, on_host
-from ipu_ops.program.scopes import current_ordinal
-from ipu_ops.program.store import VariableStore, current_store, name_of, naming
+from ipu_ops.program.names import name_of, naming
+from ipu_ops.program.store import VariableStore, current_store
 from ipu_ops.program.tracing import trace_body
 from ipu_ops.program.variables import Variable
 

@@ -1,10 +1,8 @@
 """Named state that works like an array."""
 
-import inspect
-import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +15,10 @@ from ipu_ops.execution.run import Stored
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.store import (
-    automatic_name,
-    current_namespace,
-    current_scope,
-    current_store,
-    naming,
-    scoped,
-)
-from ipu_ops.program.tracing import defer, dry_run
+from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
+from ipu_ops.program.names import automatic_name, current_namespace, current_scope, scoped
+from ipu_ops.program.store import current_store
 from ipu_ops.program.values import Op
-
-Initializer: TypeAlias = Callable[..., Any]
-"""Takes `(key, shape, dtype)` as in `jax.nn.initializers`, or `(shape, dtype)` as in Keras."""
-
-Start: TypeAlias = tuple[ShapedArray, Callable[[], Any]]
-"""A variable's type, and a function that computes its initial value."""
 
 
 class Variable:
@@ -67,7 +53,7 @@ class Variable:
         else:
             name = automatic_name(name or "Variable")
         value = initial_value() if callable(initial_value) else initial_value
-        return declare(name, _start_from(as_array(value, dtype)), trainable=trainable)
+        return declare(name, start_from(as_array(value, dtype)), trainable=trainable)
 
     @property
     def trainable(self) -> bool:
@@ -281,7 +267,7 @@ def get_variable(
         )
     wanted = None if shape is None else tuple(map(operator.index, np.atleast_1d(shape).tolist()))
     if initializer is not None and not callable(initializer):
-        start = _start_from(as_array(initializer, dtype))
+        start = start_from(as_array(initializer, dtype))
         if wanted not in (None, start[0].shape):
             raise ValueError(
                 f"Variable {name!r} has shape {wanted}, but its initial value has shape "
@@ -294,7 +280,7 @@ def get_variable(
         raise ValueError(f"Variable {name!r} needs a `shape`, or a value as its `initializer`.")
     else:
         dtype = jax.dtypes.canonicalize_dtype(dtype or np.float32)
-        start = _start_with(initializer or _default_initializer, name, wanted, dtype)
+        start = start_with(initializer, name, wanted, dtype)
     return declare(name, start, trainable=trainable)
 
 
@@ -302,69 +288,3 @@ def trainable_variables(scope: str | None = None) -> list[Variable]:
     """The current store's trainable variables, oldest first, whose names start with `scope`."""
     variables = current_store().variables.values()
     return [v for v in variables if v.trainable and v.name.startswith(scope or "")]
-
-
-def constant_initializer(value: Any = 0) -> Initializer:
-    """An initializer that fills a variable with a number, or with an array of as many elements."""
-
-    def initialize(_key: Any, shape: Sequence[int], dtype: Any = np.float32) -> Any:
-        array = as_array(value, dtype)
-        xp = array.__array_namespace__()
-        fits = array.size == np.prod(shape)
-        return xp.reshape(array, shape) if fits else xp.broadcast_to(array, tuple(shape))
-
-    return initialize
-
-
-def initial_key(name: str) -> jax.Array:
-    """The random key from which the variable or layer of this name starts."""
-    words = jnp.asarray(current_store()._key_words(name))
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def with_key(initializer: Initializer) -> Initializer:
-    """Makes an initializer of Keras' kind take a key as well."""
-    names = list(inspect.signature(initializer).parameters)
-    if names[:1] == ["shape"] or (len(names) == 2 and names[1] not in ("shape", "kwargs")):
-        return lambda _key, shape, dtype=np.float32: initializer(shape, dtype)
-    return initializer
-
-
-def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start], Any]:
-    """Traces `fn`, which returns (initial values, anything). The values are computed together."""
-    with naming(None):
-        avals, compute, extra = dry_run(fn)
-    unclaimed: dict[int, Any] = {}
-
-    def claim(position: int) -> Any:
-        if position not in unclaimed:
-            unclaimed.update(enumerate(compute()))
-        return unclaimed.pop(position)
-
-    return [(aval, lambda i=i: claim(i)) for i, aval in enumerate(avals)], extra  # type: ignore[misc]
-
-
-def _start_from(value: Any) -> Start:
-    if isinstance(value, np.ndarray):
-        value = value.copy()  # The caller may change it before it is first needed.
-    compute = defer([value])
-    return jax.typeof(value), lambda: compute()[0]
-
-
-def _start_with(initializer: Initializer, name: str, shape: tuple[int, ...], dtype: Any) -> Start:
-    def initialize() -> tuple[list[Any], None]:
-        value = as_array(with_key(initializer)(initial_key(name), shape, dtype), dtype)
-        if value.shape != shape:
-            raise ValueError(f"The initializer of {name!r} gave shape {value.shape}, not {shape}.")
-        return [value], None
-
-    return starts_from(initialize)[0][0]
-
-
-def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return np.zeros(shape, dtype)
-    if len(shape) >= 2:
-        return jax.nn.initializers.glorot_uniform()(key, shape, dtype)
-    limit = math.sqrt(3 / max(1, math.prod(shape)))  # Both fans of a vector are its length.
-    return jax.random.uniform(key, shape, dtype, -limit, limit)
