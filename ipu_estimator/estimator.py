@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 import os
 import re
 import tempfile
@@ -40,7 +39,7 @@ from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
-from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, hosts, timed
+from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, checks, hosts, timed
 
 S = TypeVar("S", bound=Session)
 
@@ -154,7 +153,7 @@ class IPUEstimator:
         """
         if steps is not None and max_steps is not None:
             raise ValueError(f"Give `steps` or `max_steps`, not both. Got {steps} and {max_steps}.")
-        steps, max_steps = _count("steps", steps), _count("max_steps", max_steps)
+        steps, max_steps = checked_steps("steps", steps), checked_steps("max_steps", max_steps)
         hooks = checked_hooks("hooks", hooks)
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
         alone = training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
@@ -193,7 +192,7 @@ class IPUEstimator:
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
             name: Keeps this evaluation's events apart from those of others.
         """
-        steps, hooks = _count("steps", steps), checked_hooks("hooks", hooks)
+        steps, hooks = checked_steps("steps", steps), checked_hooks("hooks", hooks)
         directory = self.eval_dir(name)
         with Stopwatch().running() as watch:
             weights, mode = self._weights(checkpoint_path, stacklevel=3), ModeKeys.EVAL
@@ -222,7 +221,7 @@ class IPUEstimator:
                 axis if there are several replicas.
             num_predictions: The most items to yield.
         """
-        limit = _count("num_predictions", num_predictions, least=0)
+        limit = checked_steps("num_predictions", num_predictions, least=0)
         checked, watch = checked_hooks("hooks", hooks), Stopwatch()
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
@@ -341,11 +340,5 @@ def _place(checkpoint: Checkpoint | None, resume: bool | None) -> dict[str, Any]
     return saved if saved and (saved["interrupted"] if resume is None else resume) else None
 
 
-def _count(name: str, value: Any, least: int = 1) -> int | None:
-    if value is None:
-        return None
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
-    if value < least:
-        raise ValueError(f"`{name}` must be at least {least}, got {value}.")
-    return operator.index(value)
+def checked_steps(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else checks.integer(name, value, least)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ipu_estimator.checkpoints import checkpoint_name
-from ipu_estimator.estimator import IPUEstimator, _count
+from ipu_estimator.estimator import IPUEstimator, checked_steps
 from ipu_estimator.history import History, eval_directory
 from ipu_estimator.hooks import (
     CheckpointSaverHook,
@@ -33,7 +33,7 @@ class TrainSpec:
 
     def __post_init__(self) -> None:
         _check_input_fn(self.input_fn)
-        _count("max_steps", self.max_steps)
+        checked_steps("max_steps", self.max_steps)
         listeners = checked_hooks(
             "saving_listeners", self.saving_listeners, CheckpointSaverListener
         )
@@ -62,7 +62,7 @@ class EvalSpec:
 
     def __post_init__(self) -> None:
         _check_input_fn(self.input_fn)
-        _count("steps", self.steps)
+        checked_steps("steps", self.steps)
         if not isinstance(self.name, str | None):
             raise TypeError(f"`name` must be a string, got {self.name!r}.")
         eval_directory("", self.name)

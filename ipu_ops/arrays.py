@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _NUMBERS = (int, float, complex, np.generic)
+_WIDE = tuple(map(np.dtype, ("float64", "complex64", "complex128")))
 _ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
 
 
@@ -56,7 +57,7 @@ def as_array(value: Any, dtype: Any = None) -> Any:
 def as_float(values: Any) -> jax.Array:
     """Converts to float32 or wider, in which sums neither overflow nor lose small terms."""
     array = jnp.asarray(values)
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+    return array if array.dtype in _WIDE else array.astype(jnp.float32)
 
 
 def as_arrays(nest: Any) -> Any:

@@ -5,7 +5,9 @@ dicts come back as copies, so running the checks over a configuration also takes
 """
 
 import enum
+import math
 import numbers
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,12 +43,21 @@ def path(name: str, value: object) -> str:
     return os.fsdecode(value)
 
 
+def integer(name: str, value: Any, minimum: float = -math.inf) -> int:
+    """Takes whatever can be an index, such as an array with no axes."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer, but got {value!r}.") from None
+    if number < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, but got {number}.")
+    return number
+
+
 def size(name: str, value: Any, minimum: int = 0) -> int:
     if not _is_int(value):
         raise wrong_type(name, "an int", value)
-    if value < minimum:
-        raise ValueError(f"`{name}` must be at least {minimum}, but got {value}.")
-    return int(value)
+    return integer(name, value, minimum)
 
 
 def count(name: str, value: object) -> int:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.feeds.elements import ArraySpec, Nest, Signature, as_array, flatten
+from ipu_ops.feeds.elements import ArraySpec, Nest, Signature, as_leaf, flatten
 
 _ALIGNMENT = 64  # `jax.device_put` on the CPU shares, rather than copies, memory aligned to this.
 
@@ -70,7 +70,7 @@ class Block:
     def of_element(cls, element: Nest) -> Self:
         """Copies one element, whose owner is then free to reuse its memory."""
         leaves, tree = flatten(element)
-        return cls(tree, [as_array(leaf)[None].copy() for leaf in leaves], 1)
+        return cls(tree, [as_leaf(leaf)[None].copy() for leaf in leaves], 1)
 
     def indexed(self) -> "Block":
         """The same elements as rows of tables, so that rearranging them moves no data."""

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import itertools
 import math
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipu_ops.devices import checks
 from ipu_ops.feeds import batching, plans, seeking, shuffling, sources, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import Nest, Usually, as_dtype, call, flatten
@@ -101,7 +101,7 @@ class Dataset:
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Reads the dataset `count` times, or for ever if `None` or -1. An empty one just ends."""
-        times = None if count is None or count == -1 else _integer("count", count, minimum=0)
+        times = None if count is None or count == -1 else checks.integer("count", count, minimum=0)
         return Dataset(plans.repeated(self._plan, times).noting("repeat", times))
 
     def shuffle(
@@ -115,8 +115,8 @@ class Dataset:
             reshuffle_each_iteration: Whether each epoch and each `iter` has a new order. If false
                 there is one order, the same in every run even without a seed.
         """
-        plan, size = self._plan, _integer("buffer_size", buffer_size, minimum=1)
-        seed = None if seed is None else _integer("seed", seed)
+        plan, size = self._plan, checks.integer("buffer_size", buffer_size, minimum=1)
+        seed = None if seed is None else checks.integer("seed", seed)
         reshuffle = reshuffle_each_iteration in (True, None)
 
         def make_rng(key: Key) -> np.random.Generator:
@@ -139,7 +139,7 @@ class Dataset:
         deterministic: bool | None = None,
     ) -> "Dataset":
         """Stacks consecutive elements. The last batch may be short, unless `drop_remainder`."""
-        size = _integer("batch_size", batch_size, minimum=1)
+        size = checks.integer("batch_size", batch_size, minimum=1)
         plan = self._plan.each(size, lambda blocks: batching.batch(blocks, size, drop_remainder))
         return _batched(plan, size, drop_remainder)
 
@@ -162,7 +162,7 @@ class Dataset:
             padding_values: One scalar, or one for each leaf. The default is zero.
             drop_remainder: Whether to leave out a short last batch.
         """
-        size = _integer("batch_size", batch_size, minimum=1)
+        size = checks.integer("batch_size", batch_size, minimum=1)
         plan = self._plan.each(
             size,
             lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values),
@@ -222,8 +222,10 @@ class Dataset:
         _function("map_func", map_func)
         if cycle_length is None or cycle_length == -1:
             cycle_length = _DEFAULT_CYCLE_LENGTH
-        cycle = _integer("cycle_length", cycle_length, minimum=1)
-        block = 1 if block_length is None else _integer("block_length", block_length, minimum=1)
+        cycle = checks.integer("cycle_length", cycle_length, minimum=1)
+        block = (
+            1 if block_length is None else checks.integer("block_length", block_length, minimum=1)
+        )
 
         def expand(element: Nest) -> Plan:
             return _plan_of(call(map_func, element), "The result of `map_func`")
@@ -232,7 +234,7 @@ class Dataset:
 
     def take(self, count: int) -> "Dataset":
         """Keeps the first `count` elements, or all if -1."""
-        count = _integer("count", count, minimum=-1)
+        count = checks.integer("count", count, minimum=-1)
         if count == -1:
             return self
         length = plans.shortest([self._plan.length, count])
@@ -242,7 +244,7 @@ class Dataset:
 
     def skip(self, count: int) -> "Dataset":
         """Leaves out the first `count` elements, or all if -1."""
-        count = _integer("count", count, minimum=-1)
+        count = checks.integer("count", count, minimum=-1)
         if count == -1:
             return self.take(0)
         length = 0 if self._plan.length <= count else self._plan.length - count
@@ -252,7 +254,10 @@ class Dataset:
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Keeps the elements `[index::num_shards]`."""
-        step, start = _integer("num_shards", num_shards, minimum=1), _integer("index", index)
+        step, start = (
+            checks.integer("num_shards", num_shards, minimum=1),
+            checks.integer("index", index),
+        )
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
         length = plans.divide(self._plan.length - start, step, round_up=True)
@@ -266,7 +271,7 @@ class Dataset:
 
     def enumerate(self, start: int = 0) -> "Dataset":
         """Pairs each element with its int64 number: `(number, element)`."""
-        start = _integer("start", start)
+        start = checks.integer("start", start)
         numbers = sources.from_range(builtins.range(start, start + 2**62), np.dtype(np.int64))
         return Dataset.zip(Dataset(numbers.but(length=math.inf)), self)
 
@@ -359,13 +364,3 @@ def _function(name: str, value: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(value):
         raise TypeError(f"`{name}` must be callable, but got {value!r}.")
     return value
-
-
-def _integer(name: str, value: Any, *, minimum: float = -math.inf) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` must be an integer, but got {value!r}.") from None
-    if number < minimum:
-        raise ValueError(f"`{name}` must be at least {minimum}, but is {number}.")
-    return number

@@ -97,10 +97,10 @@ def misfits(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     return outside if outside.any() else None
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_leaf(value: Any) -> np.ndarray:
     """Converts one leaf, without a copy if it can. Python's numbers become 32-bit if they fit.
 
-    >>> as_array([1.5, 2]).dtype, as_array(np.zeros(2)).dtype, as_array(2**40).dtype
+    >>> as_leaf([1.5, 2]).dtype, as_leaf(np.zeros(2)).dtype, as_leaf(2**40).dtype
     (dtype('float32'), dtype('float64'), dtype('int64'))
     """
     try:

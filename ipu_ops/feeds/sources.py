@@ -14,8 +14,8 @@ from ipu_ops.feeds.elements import (
     ArraySpec,
     Nest,
     Signature,
-    as_array,
     as_dtype,
+    as_leaf,
     as_shape,
     flatten,
     flatten_like,
@@ -31,7 +31,7 @@ _Shape = tuple[int | None, ...] | None
 
 def from_slices(tensors: Nest) -> Plan:
     leaves, tree = flatten(tensors)
-    arrays = [as_array(leaf) for leaf in leaves]
+    arrays = [as_leaf(leaf) for leaf in leaves]
     sizes = {array.shape[:1] for array in arrays}
     if len(sizes) != 1 or sizes == {()}:
         given = Signature(tree, tuple(ArraySpec(array.shape, array.dtype) for array in arrays))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_array, as_float
 from ipu_ops.optimizers.instructions import current_instructions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
@@ -74,7 +74,7 @@ class Optimizer:
         """
         pairs = [pair for pair in checked(grads_and_vars) if pair[0] is not None]
         if current_instructions().sum_replicas:
-            pairs = [(cross_replica_sum(widened(grad)), var) for grad, var in pairs]
+            pairs = [(cross_replica_sum(as_float(grad)), var) for grad, var in pairs]
         if pairs:
             with jax.named_scope("update"):
                 self._apply(pairs)
@@ -160,11 +160,6 @@ def merged(pairs: GradsAndVars) -> GradsAndVars:
 def given(**options: Any) -> dict[str, Any]:
     """The options that are not `None`, since a user's override may not accept the others."""
     return {name: value for name, value in options.items() if value is not None}
-
-
-def widened(array: jax.Array) -> jax.Array:
-    """The array in at least float32."""
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any], jax.Array]:

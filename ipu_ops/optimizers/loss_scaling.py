@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.optimizers.base import GradsAndVars, filled, widened
+from ipu_ops.arrays import as_float
+from ipu_ops.optimizers.base import GradsAndVars, filled
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.optimizers.wrappers import Wrapper
 from ipu_ops.program.arguments import as_list
@@ -91,7 +92,7 @@ class LossScaleOptimizer(Wrapper):
             scale: Any = self._start
             if self._is_dynamic:
                 scale = owner.read(self.loss_scale._cell) if owner else jnp.asarray(self.loss_scale)
-            scaled = [widened(jnp.asarray(part)) * scale for part in as_list(loss)]
+            scaled = [as_float(jnp.asarray(part)) * scale for part in as_list(loss)]
         return [None if g is None else _unscaled(g, scale) for g in gradients(scaled, variables)]
 
     def _apply_if_finite(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
@@ -117,7 +118,7 @@ class LossScaleOptimizer(Wrapper):
 
 def _unscaled(grad: jax.Array, scale: Any) -> jax.Array:
     # Clipping would turn an infinity into a plausible number, but it leaves a NaN for the check.
-    return jnp.where(jnp.isfinite(grad), widened(grad) / scale, jnp.nan)
+    return jnp.where(jnp.isfinite(grad), as_float(grad) / scale, jnp.nan)
 
 
 def _finite_on_all_replicas(grads: list[jax.Array]) -> jax.Array:

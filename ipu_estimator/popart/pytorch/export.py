@@ -45,13 +45,13 @@ def as_list(values: Any) -> list[Any]:
     return list(values) if isinstance(values, list | tuple) else [values]
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True) if import_torch().is_tensor(value) else np.asarray(value)
 
 
 def as_tensor(value: Any) -> Tensor:
     """A copy, because PyTorch takes no array that is read-only or runs backwards."""
-    return import_torch().from_numpy(as_array(value).copy())
+    return import_torch().from_numpy(as_numpy(value).copy())
 
 
 def outputs_of(module: Module, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -104,7 +104,7 @@ def export(
     model, buffers = onnx.load_from_string(file.getvalue()), dict(module.named_buffers())
     for tensor in model.graph.initializer:
         if tensor.name in buffers:  # Tracing has moved the running statistics.
-            value = as_array(buffers[tensor.name])
+            value = as_numpy(buffers[tensor.name])
             tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
     declare_inputs(model, inputs)
     return model
@@ -114,7 +114,7 @@ def declare_inputs(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None
     """Adds those that the model lacks, such as the unused ones that the exporter drops."""
     declared = {value.name for value in model.graph.input}
     model.graph.input.extend(
-        onnx.helper.make_tensor_value_info(name, element_type(as_array(x).dtype), list(x.shape))
+        onnx.helper.make_tensor_value_info(name, element_type(as_numpy(x).dtype), list(x.shape))
         for name, x in inputs.items()
         if name not in declared
     )

@@ -15,8 +15,8 @@ from ipu_estimator.popart.pytorch import optimizers
 from ipu_estimator.popart.pytorch.export import (
     Module,
     Tensor,
-    as_array,
     as_list,
+    as_numpy,
     as_tensor,
     check_module,
     declare_inputs,
@@ -48,7 +48,7 @@ class _Traced:
     ) -> Self:
         check_module("torchModel", module)
         inputs, targets = _one_batch("input", inputs, size), _one_batch("target", targets, size)
-        targets = {n: x.int() if as_array(x).dtype == np.int64 else x for n, x in targets.items()}
+        targets = {n: x.int() if as_numpy(x).dtype == np.int64 else x for n, x in targets.items()}
         outputs = {f"output_{i}": y for i, y in enumerate(outputs_of(module, [*inputs.values()]))}
         model = export(module, inputs, list(outputs), training=training)
         declare_inputs(model, targets)
@@ -73,7 +73,7 @@ class _TakesTensors(session.Session):
                 f"`run` takes a name and then a tensor for each of {self._streams}, but got a "
                 f"{type(debugName).__name__} and {len(tensors)} more arguments."
             )
-        inputs = dict(zip(self._streams, map(as_array, tensors), strict=True))
+        inputs = dict(zip(self._streams, map(as_numpy, tensors), strict=True))
         super().run(PyStepIO(inputs, self._anchor_arrays or self.initAnchorArrays()), debugName)
 
 
@@ -175,7 +175,7 @@ class TrainingSession(_TakesTensors, session.TrainingSession):
 
 def _one_batch(kind: str, samples: Any, size: int) -> dict[str, Tensor]:
     batch = {}
-    for index, sample in enumerate(map(as_array, as_list(samples))):
+    for index, sample in enumerate(map(as_numpy, as_list(samples))):
         if size < 1 or not sample.ndim or not len(sample) or len(sample) % size:
             raise popart_exception(
                 f"The sample for {kind}_{index} has shape {list(sample.shape)}, whose first size "

@@ -13,8 +13,8 @@ from ipu_estimator.popart.optimizers.descriptions import SGD, Optimizer
 from ipu_estimator.popart.pytorch.export import (
     Module,
     Tensor,
-    as_array,
     as_list,
+    as_numpy,
     as_tensor,
     check_module,
     export,
@@ -99,7 +99,7 @@ class PytorchNetWriter(NetWriter):
         self.module.eval()
         with import_torch().no_grad():
             outputs = [as_list(self.module(batch)) for batch in self._batches(inMap)]
-        return {name: [as_array(row[i]) for row in outputs] for i, name in enumerate(self.outNames)}
+        return {name: [as_numpy(row[i]) for row in outputs] for i, name in enumerate(self.outNames)}
 
     def _torch_sgd(self) -> Any:
         """As in a session, the velocity lasts from step to step, and the values may change."""
@@ -120,7 +120,7 @@ class PytorchNetWriter(NetWriter):
         for name in self.inNames:
             if name not in arrays:
                 raise popart_exception(f"`inMap` has no array for the input {name!r}.")
-            array, info = as_array(arrays[name]), self.inputShapeInfo.get(name)
+            array, info = as_numpy(arrays[name]), self.inputShapeInfo.get(name)
             if array.size != count * info.nelms():
                 raise popart_exception(
                     f"The input {name!r} needs {count * info.nelms()} elements for {count} batches "

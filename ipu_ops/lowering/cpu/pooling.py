@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from ipu_ops.arrays import as_float
 from ipu_ops.lowering.cpu.fusion import unfused
 
 # The most slices written out for one axis and for one window, to bound compile time.
@@ -39,7 +40,7 @@ def pool(primitive: Primitive, x: jax.Array, **params: Any) -> jax.Array:
         return original(x)
 
     combine, identity = REDUCTIONS[primitive]
-    y = _at_least_single(x)
+    y = as_float(x)
     neutral = np.array(identity, y.dtype)
     edges = zip(params["padding"], params["base_dilation"], strict=True)
     y = lax.pad(y, neutral, [(low, high, dilation - 1) for (low, high), dilation in edges])
@@ -68,7 +69,7 @@ def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
     # Fused, the search and all that feeds it would be repeated for each element of a window.
     winners = unfused(lambda: search(scores, window, strides))
     if overlapping:
-        updates = _at_least_single(cotangent).ravel()
+        updates = as_float(cotangent).ravel()
         total = jax.ops.segment_sum(updates, winners.ravel(), scores.size)
         gradient = total.reshape(shape).astype(x.dtype)
     else:
@@ -151,7 +152,3 @@ def _flat_indices(
         step = int(stride) * math.prod(shape[axis + 1 :])
         indices += lax.broadcasted_iota(np.int32, grid, axis) * step
     return indices
-
-
-def _at_least_single(x: jax.Array) -> jax.Array:
-    return x.astype(np.float32) if x.dtype.itemsize < 4 else x
