@@ -148,6 +148,14 @@ def test_mean_reduction_and_loss_scaling(strategy, share):
     assert_trees_close(weights_of(session), weights)
 
 
+def test_the_older_mean_is_over_accumulation_alone():
+    inputs, layout = data(2, 3, 2), {"accumulation": 3, "replicas": 2, "ipus": 2}
+    mean = {"accumulationReductionType": popart.ReductionType.Mean}
+    session = training(classifier(), popart.DataFlow(2, []), **layout, **mean)
+    run(session, inputs)
+    assert_trees_close(weights_of(session), train_in_plain_loop(inputs, rate=0.1 / 3)[0])
+
+
 def test_equal_tensors_have_gradients_of_their_own():
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [2])

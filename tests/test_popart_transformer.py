@@ -259,3 +259,21 @@ def test_numerics_report():
         report.report("n")
     with pytest.raises(popart.popart_exception, match=r"B1 has no float initializer 'w'"):
         popart.NumericsReport(start, a, start, model([1]))
+
+
+@pytest.mark.parametrize(
+    ("constants", "scales"),
+    [
+        ("<float[2] s = {0.8, 1.1}>", ""),
+        ("", "s = Constant<value_floats = [0.8, 1.1]>()"),
+        ("<float[2] t = {0.8125, 1.125}>", "s = Abs(t)"),
+    ],
+)
+def test_halving_keeps_the_scales_of_a_resize_in_float32(constants, scales):
+    nodes = f'{scales} y = Resize(x, "", s)'
+    transformer = from_text(f"g (float[10, 10] x) => (float[a, b] y) {constants} {{ {nodes} }}")
+    transformer.convertFloatsToHalfs()
+    x = np.ones((10, 10), np.float16)
+    assert run(transformer, x=x)[0].shape == (8, 11)
+    session = inference(transformer.getModelProto(), popart.DataFlow(1, ["y"]))
+    assert run_session(session, {"x": x})["y"].shape == (8, 11)

@@ -1,11 +1,13 @@
 """Changes one element type to another throughout a model."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, defs
+from onnx.helper import make_node
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.files import read_tensor
@@ -44,6 +46,8 @@ def retyped(
             cast = _cast(read_tensor(tensor, folder), numpy_dtype(new), clip, tensor.name)
             tensor.CopyFrom(make_tensor(cast, tensor.name))
     _insert_casts(model, old, new, opset)
+    if old == TensorProto.FLOAT:
+        _restore_floats(model, original, folder, opset)
     return model
 
 
@@ -82,22 +86,77 @@ def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> Non
     """`Shape`, `ArgMax` and others give only one type. It is cast where it meets the new one."""
     ids, still_old = Namespace(model, {}).ids, set[str]()
     for graph in list(find_messages(model, onnx.GraphProto)):
-        casts = []
-        for position, node in enumerate(graph.node):
-            for i in _clashes(node, old, opset, still_old):
-                cast = onnx.helper.make_node("Cast", [node.input[i]], [ids.take("Cast:0")], to=new)
-                cast.attribute.extend(tag for tag in node.attribute if tag.name.startswith("__"))
-                node.input[i] = cast.output[0]
-                casts.append((position, cast))
-        for position, cast in reversed(casts):
-            graph.node.insert(position, cast)
+        _interpose(
+            graph,
+            lambda node: _clashes(node, old, opset, still_old),
+            lambda name: make_node("Cast", [name], [ids.take("Cast:0")], to=new),
+        )
+
+
+def _restore_floats(
+    model: onnx.ModelProto, original: onnx.ModelProto, folder: Path | None, opset: int
+) -> None:
+    """Some inputs can only be float32, as a `Resize`'s scales, whose rounding changes a shape."""
+    ids, constants = Namespace(model, {}).ids, _constants(original)
+
+    def source(name: str) -> onnx.NodeProto:
+        if name not in constants:
+            return make_node("Cast", [name], [ids.take("Cast:0")], to=TensorProto.FLOAT)
+        value = make_tensor(read_tensor(constants[name], folder))
+        return make_node("Constant", [], [ids.take("Constant:0")], value=value)
+
+    for graph in list(find_messages(model, onnx.GraphProto)):
+        _interpose(graph, lambda node: _only_float(node, opset), source)
+
+
+def _constants(model: onnx.ModelProto) -> dict[str, TensorProto]:
+    """Leaves out a name that is given twice, as it may be by two sides of a branch."""
+    found, uses = {}, Counter[str]()
+    for graph in find_messages(model, onnx.GraphProto):
+        own = {tensor.name: tensor for tensor in graph.initializer}
+        uses.update({*own, *(value.name for value in graph.input)})
+        for node in graph.node:
+            uses.update(node.output)
+            for attribute in node.attribute if node.op_type == "Constant" else ():
+                if attribute.name == "value":
+                    own[node.output[0]] = attribute.t
+                elif attribute.name == "value_floats":
+                    own[node.output[0]] = make_tensor(np.array(attribute.floats, np.float32))
+        found |= own
+    return {name: tensor for name, tensor in found.items() if uses[name] == 1}
+
+
+def _only_float(node: onnx.NodeProto, opset: int) -> list[int]:
+    formals = _formals(node.input, schema.inputs) if (schema := _schema(node, opset)) else {}
+    return [i for i, formal in formals.items() if formal.type_str == "tensor(float)"]
+
+
+def _interpose(
+    graph: onnx.GraphProto,
+    chosen: Callable[[onnx.NodeProto], list[int]],
+    source: Callable[[str], onnx.NodeProto],
+) -> None:
+    """Feeds each chosen input from a new node, which is placed where its reader is."""
+    added = []
+    for position, node in enumerate(graph.node):
+        for i in chosen(node):
+            new = source(node.input[i])
+            new.attribute.extend(tag for tag in node.attribute if tag.name.startswith("__"))
+            node.input[i] = new.output[0]
+            added.append((position, new))
+    for position, new in reversed(added):
+        graph.node.insert(position, new)
+
+
+def _schema(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
+    is_known = node.domain in ("", "ai.onnx") and defs.has(node.op_type, opset)
+    return defs.get_schema(node.op_type, opset) if is_known else None
 
 
 def _clashes(node: onnx.NodeProto, old: int, opset: int, still_old: set[str]) -> list[int]:
     """The positions of the inputs to cast. Results that keep the old type join `still_old`."""
-    if node.domain not in ("", "ai.onnx") or not defs.has(node.op_type, opset):
+    if not (schema := _schema(node, opset)):
         return []
-    schema = defs.get_schema(node.op_type, opset)
     # Inputs and outputs with one type variable, such as "T", must agree.
     variables = {i: formal.type_str for i, formal in _formals(node.input, schema.inputs).items()}
     changed = {variable for i, variable in variables.items() if node.input[i] not in still_old}

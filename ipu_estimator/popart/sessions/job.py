@@ -119,7 +119,8 @@ def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: boo
 def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, float]:
     """What the optimizer divides the summed gradients by, and what the loss is multiplied by."""
     if options.accumulationAndReplicationReductionType is not ReductionType.Mean:
-        return 1, 1
+        is_mean = options.accumulationReductionType is ReductionType.Mean
+        return batching.accumulation if is_mean else 1, 1
     if options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.PostAndLoss:
         return batching.accumulation, 1 / batching.replicas
     return batching.accumulation * batching.replicas, 1

@@ -96,7 +96,9 @@ class PyStepIO(IStepIO):
     def _check_size(self, what: str, size: int, expected: int) -> None:
         if size != expected and (self._asserts or not size):
             raise popart_runtime_error(
-                f"{what} needs {expected} elements for {self._streams.batching}, but got {size}."
+                f"{what} needs {expected} elements for {self._streams.batching}, but got {size}. "
+                "A factor counts only with `enableGradientAccumulation`, and replicas with "
+                "`enableReplicatedGraphs`."
             )
 
     def _read(self, count: int) -> list[np.ndarray]:

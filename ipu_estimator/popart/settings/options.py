@@ -76,6 +76,7 @@ class SessionOptions(Checked):
     enableReplicatedGraphs: bool = False
     replicatedGraphCount: int = 1
     accumulationAndReplicationReductionType: ReductionType = ReductionType.Sum
+    accumulationReductionType: ReductionType = field(default=ReductionType.Sum, kw_only=True)
     meanAccumulationAndReplicationReductionStrategy: MeanReductionStrategy = (
         MeanReductionStrategy.Post
     )
