@@ -65,6 +65,8 @@ def test_a_callback_runs_for_each_replica(devices):
 def test_an_if_on_a_device_value_points_to_cond():
     with pytest.raises(jax.errors.TracerBoolConversionError, match=r"ipu_ops\.cond"):
         compile(lambda x: x if x > 0 else -x, [1.0])
+    with pytest.raises(jax.errors.TracerIntegerConversionError, match="`repeat`"):
+        compile(lambda n: sum(range(n)), [3])
 
 
 @pytest.mark.parametrize("dtype", [">f4", ">f8", ">i8", ">u2", jnp.bfloat16])

@@ -191,8 +191,8 @@ class Elements:
             )
         if found != self.spec:
             raise ValueError(
-                f"{self.label} needs elements of one static shape, {self.spec}, but met {found}. "
-                "If that is a short last batch, use `batch(..., drop_remainder=True)`."
+                f"{self.label} needs elements of one static shape and dtype, {self.spec}, but met "
+                f"{found}. If that is a short last batch, use `batch(..., drop_remainder=True)`."
             )
 
 

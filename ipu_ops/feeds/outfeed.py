@@ -94,7 +94,8 @@ class IPUOutfeedQueue:
         if self in tracing.feeds:
             raise ValueError(
                 f"{self._label} is enqueued in two places in one program. Enqueue a tuple or dict "
-                "once, or use a queue for each place."
+                "once, or use a queue for each place. A Python loop makes a place in each "
+                "iteration, so use `ipu_ops.repeat` instead."
             )
         leaves, tree = jax.tree.flatten(as_arrays(tensors))
         if not leaves or any(map(is_key, leaves)):

@@ -1,7 +1,8 @@
 """What all optimizers share."""
 
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,17 @@ class Optimizer:
         self._state_name = Name(name or type(self).__name__, reserve=False)
         self._state: dict[str, Variable] = {}
         self._slots: dict[str, dict[str, Variable]] = {}
+
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in ("learning_rate", "lr") and type(self).__module__.startswith("ipu_ops."):
+                warnings.warn(
+                    f"Setting `optimizer.{name}` changes no rate. Give the optimizer a Variable "
+                    "with `trainable=False` as its rate, and `assign` to that.",
+                    stacklevel=2,
+                )
+            super().__setattr__(name, value)
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None

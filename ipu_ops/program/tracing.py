@@ -70,9 +70,12 @@ def trace_body(
 
     try:
         body = Body.of(jax.make_jaxpr(record)(*types))
-    except jax.errors.TracerBoolConversionError as error:
+    except (jax.errors.TracerBoolConversionError, jax.errors.TracerIntegerConversionError) as error:
         if frame.parent is None:
-            error.add_note("In device code, use `ipu_ops.cond` or `while_loop`, or `jnp.where`.")
+            error.add_note(
+                "Python's `if`, `while` and `range` cannot use a device value, which every numeric "
+                "argument is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
+            )
         raise
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
