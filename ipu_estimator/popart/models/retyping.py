@@ -111,7 +111,7 @@ def _restore_floats(
 
 def _constants(model: onnx.ModelProto) -> dict[str, TensorProto]:
     """Leaves out a name that is given twice, as it may be by two sides of a branch."""
-    found, uses = {}, Counter[str]()
+    found, uses = dict[str, TensorProto](), Counter[str]()
     for graph in find_messages(model, onnx.GraphProto):
         own = {tensor.name: tensor for tensor in graph.initializer}
         uses.update({*own, *(value.name for value in graph.input)})
