@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator import hooks
@@ -19,6 +18,7 @@ from ipu_estimator.engine.recording import HostRecorder, recording
 from ipu_estimator.engine.saving import to_checkpoint
 from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.signals import HeldSignals
+from ipu_estimator.engine.weights import WeightCheck
 from ipu_estimator.events import event_writer
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.monitoring import MonitorHook
@@ -43,7 +43,6 @@ class TrainingSession(Session):
     eval_name: str | None = None
     is_finished = False
     _dropped = 0
-    _non_finite_at_start: dict[str, int] | None = None
 
     def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
         """Runs `steps` steps, or to the end of the data.
@@ -61,6 +60,7 @@ class TrainingSession(Session):
         extras = self.restored.extras if self.restored else {}
         self.scheduled_step = extras.get("scheduled_step", self.step)
         self._signals = HeldSignals(self._stop_waiting)
+        self._check_weights = WeightCheck(self.model.store)
         if may_restart and self.data.reader.position and self._next_loop() is None:
             self.data.open()
         with self._signals, ProgressHook(self.config) as progress, contextlib.ExitStack() as stack:
@@ -95,7 +95,7 @@ class TrainingSession(Session):
     def checkpoint(self) -> Checkpoint:
         place = {**self.data.place(), "interrupted": not self.is_finished}
         state = runtime.copy_state(self.model.store)
-        self._check_weights(state)
+        self._check_weights(state, self.step)
         loss = self.loop.loss if self.loop.outputs else None
         extras = {"input": place, "scheduled_step": self.scheduled_step, "loss": loss}
         return to_checkpoint(state, step=self.step, extras=extras)
@@ -166,24 +166,9 @@ class TrainingSession(Session):
             value = "NaN" if np.isnan(losses[step]).any() else "infinite"
             raise hooks.NanLossDuringTrainingError(
                 f"The loss is {value} at step {self.step + step}. Nothing from this loop was "
-                "saved. Try a lower learning rate, and check the data for NaNs."
+                "saved. Try a lower learning rate, and check the data for NaNs, and for labels "
+                "or embedding ids that are out of range."
             )
-
-    def _check_weights(self, state: runtime.StoreState) -> None:
-        """A loss comes before its update, so nothing else checks a loop's last update."""
-        counts = {
-            name: int(np.count_nonzero(~np.isfinite(state.variables[name].first)))
-            for name, variable in self.model.store.variables.items()
-            if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
-        }
-        if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
-            self._non_finite_at_start = counts
-        for name, count in counts.items():
-            if count > self._non_finite_at_start.get(name, 0):
-                raise hooks.NanLossDuringTrainingError(
-                    f"The variable {name!r} is not finite after step {self.step - 1}, so it was "
-                    "not saved. Try a lower learning rate, or clip the gradients."
-                )
 
     def _call_host(self, fn: Any, outputs: Outputs) -> None:
         global_step = get_global_step()
