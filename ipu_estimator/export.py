@@ -97,7 +97,8 @@ def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable
     )
     warnings.warn(
         f"The model cannot be traced with a free batch size ({reason}), so it is exported for "
-        f"batches of {portable.arguments[0].shape[0]}. {outcome}",
+        f"batches of {portable.arguments[0].shape[0]}. {outcome} If that axis is not the batch, "
+        "make `serving_input_receiver_fn` return a batch, not one example.",
         stacklevel=4,
     )
     return portable, dataclasses.replace(interface, tiles=tiles)

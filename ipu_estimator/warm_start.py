@@ -1,6 +1,7 @@
 """Starting a new model from some of another's variables."""
 
 import dataclasses
+import difflib
 import os
 import re
 import warnings
@@ -95,9 +96,10 @@ class WarmStart:
         previous = self._renamed.get(name, name)
         problem = f"Cannot warm-start {name!r} from {self._source}"
         if previous not in saved:
+            likely = _likeliest_first(saved, previous, shape)
             raise ValueError(
                 f"{problem}, which has no {previous!r}. Leave it out of `vars_to_warm_start`, or "
-                f"map it to one of {sorted(saved)!s:.600} with `var_name_to_prev_var_name`."
+                f"use `var_name_to_prev_var_name` to map it to one of {likely!s:.600}."
             )
         if saved[previous].array.shape != shape:
             raise ValueError(
@@ -121,6 +123,14 @@ class WarmStart:
                     f"{kind}'s name. Those are {sorted(names)!s:.600}.",
                     stacklevel=2,
                 )
+
+
+def _likeliest_first(saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> list[str]:
+    def distance(other: str) -> tuple[bool, float]:
+        likeness = difflib.SequenceMatcher(a=name, b=other).ratio()
+        return saved[other].array.shape != shape, -likeness
+
+    return sorted(sorted(saved), key=distance)
 
 
 def _patterns(choice: Any) -> list[re.Pattern[str]]:

@@ -1,5 +1,6 @@
 """Users' data, in whatever form it comes, as arrays that JAX supports."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -40,6 +41,11 @@ def as_array(value: Any, dtype: Any = None) -> Any:
         value = value.__jax_array__()
     if is_key(value):
         return value
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"Expected numbers or an array of them, got a dict with the keys {list(value)!s:.200}. "
+            "Pass one of its entries."
+        )
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         value = jnp.asarray(value)
         return value.astype(jax.dtypes.canonicalize_dtype(dtype or value.dtype))

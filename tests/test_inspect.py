@@ -259,3 +259,8 @@ def test_without_matplotlib(trained, tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         cli.main(["inspect", str(trained), "--plot", str(tmp_path / "a.png")])
     assert "pip install '.[plot]'" in capsys.readouterr().err
+
+
+def test_the_folder_above_a_run_points_to_it(trained, text, tmp_path):
+    shutil.copytree(trained, tmp_path / "first run")
+    assert text(tmp_path).endswith(f"ipu-estimator inspect '{tmp_path}/first run'\n")

@@ -171,3 +171,8 @@ def test_a_checkpoint_without_a_weight_is_carried_on(tmp_path):
     assert new.evaluate(ones) == {"loss": pytest.approx(6.7768807), "global_step": 3}
     assert new.train(ones, steps=1).get_variable_value("Optax/0/count") == 4
     assert new.get_variable_value("net/w") < 2
+
+
+def test_the_likeliest_names_are_offered_first(trained, tmp_path):
+    with pytest.raises(ValueError, match=r"map it to one of \['body/w', "):
+        make(tmp_path, trained.model_dir, body="trunk/body/w").train(ones)

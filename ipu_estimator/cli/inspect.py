@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.cli.report import is_report
 from ipu_estimator.inspection.reading import Run, as_json, read_run
 from ipu_estimator.inspection.tables import as_tables, printable
@@ -24,10 +25,21 @@ def main(arguments: argparse.Namespace) -> None:
     run = read_run(arguments.model_dir)
     print(as_json(run) if arguments.json else as_tables(run))
     if not arguments.json and _has_reports(arguments.model_dir):
-        folder = printable(shlex.quote(str(arguments.model_dir)))
+        folder = _quoted(arguments.model_dir)
         print(f"\nFor its reports of memory and time, run: ipu-estimator report {folder}")
+    if not (arguments.json or run.scalars or (arguments.model_dir / LISTING).exists()):
+        for folder in map(_quoted, _runs_inside(arguments.model_dir)):
+            print(f"For a run inside it, try: ipu-estimator inspect {folder}")
     if save_plot:
         save_plot(run, arguments.plot)
+
+
+def _quoted(folder: Path) -> str:
+    return printable(shlex.quote(str(folder)))
+
+
+def _runs_inside(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.glob(f"*/{LISTING}") if path.is_file())
 
 
 def _has_reports(folder: Path) -> bool:

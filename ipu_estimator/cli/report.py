@@ -10,9 +10,9 @@ _KEYS = ("format_version", "target", "memory")
 _MODES = ("train", "eval", "infer")
 _HOW = (
     "To make a report, give an estimator's train, evaluate or predict "
-    "hooks=[ipu_estimator.hooks.ProfilerHook()], which writes it to <model_dir>/reports. Other "
-    "code runs inside ipu_ops.profiling.measure(directory). A run that enforce_memory refuses "
-    "writes none, so turn that off."
+    "hooks=[ipu_estimator.hooks.ProfilerHook()], which writes it to <model_dir>/reports, whatever "
+    "its output_dir. Other code runs inside ipu_ops.profiling.measure(directory). A run that "
+    "enforce_memory refuses writes none, so turn that off."
 )
 
 

@@ -36,7 +36,7 @@ def save_plot(run: Run, path: Path) -> None:
     colors = {source: f"C{i}" for i, source in enumerate(sources)}
     columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
+        figure = Figure(figsize=(4.5 * columns, 3.5 * rows), layout="constrained")
         for i, tag in enumerate(shown, 1):
             _draw(figure.add_subplot(rows, columns, i), tag, panels[tag], colors)
         if len(shown) < len(panels):
@@ -68,4 +68,5 @@ def _draw(axes: Any, tag: str, curves: _Curves, colors: dict[str, str]) -> None:
     axes.set_xlabel("step")
     axes.locator_params("x", integer=True, nbins=6)
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper right", fontsize="small")  # Finding the best place is slow.
+    # Under the panel, where it hides no point.
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize="small")

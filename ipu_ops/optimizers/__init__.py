@@ -3,6 +3,8 @@
 A bare optax transformation is accepted wherever an optimizer is passed.
 """
 
+from typing import TYPE_CHECKING, NoReturn
+
 from ipu_ops.optimizers.accumulation import (
     CrossReplicaGradientAccumulationOptimizer,
     CrossReplicaGradientAccumulationOptimizerV2,
@@ -45,3 +47,12 @@ __all__ = [
     "ShardedOptimizer",
     "clip_by_global_norm",
 ]
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name: str) -> NoReturn:
+        raise AttributeError(
+            f"module {__name__!r} has no attribute {name!r}. It has SGD, and under their "
+            "`tf.train` names GradientDescentOptimizer, MomentumOptimizer, AdamOptimizer and "
+            "RMSPropOptimizer. Take others from optax, as in `OptaxOptimizer(optax.adamw(1e-3))`."
+        )

@@ -34,6 +34,8 @@ from ipu_ops.program.tracing import Traced
 from ipu_ops.program.values import is_op
 from ipu_ops.program.variables import Variable
 
+_WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as in `labels=None`."
+
 
 class MicroBatch:
     """Made, and then called in the order of its methods, in the body of the inner loop."""
@@ -60,12 +62,13 @@ class MicroBatch:
         users: dict[Cell, tuple[int, int]] = {}
         parts = iter(range(self._last_part + 1))
         outputs: Any = None
+        advice = _WITHOUT_LABELS if self._frame.tracing.frozen else ""
         for number, stage in enumerate(self.options.stages):
             results = []
             for fn, shard in zip(stage, self.options.shards[number], strict=True):
-                check_arguments(fn, f"Stage {number}", values, fed, keywords)
+                check_arguments(fn, f"Stage {number}", values, fed, keywords, advice)
                 with self._part(next(parts), number), self._checking_shard(users, number, shard):
-                    results.append(_outputs_of(fn(*values, *fed, **keywords)))
+                    results.append(_call_stage(number, fn, (*values, *fed), keywords))
             outputs = results[0] if len(results) == 1 else _joined(results, number)
             (values, keywords), fed = _as_arguments(outputs), ()
         return outputs
@@ -234,6 +237,24 @@ def _is_dict(outputs: Any) -> bool:
 
 def _as_arguments(outputs: Any) -> tuple[Any, dict[str, Any]]:
     return spread(outputs if _is_dict(outputs) else tuple(outputs))
+
+
+def _call_stage(
+    number: int, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    try:
+        return _outputs_of(fn(*args, **keywords))
+    except Exception as error:  # The traceback shows neither the stage nor what reached it.
+        given = [*map(_types, args), *(f"{key}={_types(x)}" for key, x in keywords.items())]
+        error.add_note(f"Stage {number} of the pipeline was given ({', '.join(given):.400}).")
+        raise
+
+
+def _types(nest: Any) -> str:
+    def describe(leaf: Any) -> str:
+        return f"{leaf.dtype}{list(leaf.shape)}"
+
+    return str(jax.tree.map(describe, nest)).replace("'", "")
 
 
 def _outputs_of(returned: Any) -> Any:

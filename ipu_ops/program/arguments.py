@@ -43,14 +43,19 @@ def as_list(values: Any) -> list[Any]:
 
 
 def check_arguments(
-    fn: Any, what: str, values: Sequence[Any], fed: Sequence[Any], keywords: dict[str, Any]
+    fn: Any,
+    what: str,
+    values: Sequence[Any],
+    fed: Sequence[Any],
+    keywords: dict[str, Any],
+    advice: str = "",
 ) -> None:
     given = f"{len(values)} values and {len(fed) + len(keywords)} infeed arguments"
-    check_takes(fn, what, [*values, *fed], keywords, given)
+    check_takes(fn, what, [*values, *fed], keywords, given, advice)
 
 
 def check_takes(
-    fn: Any, what: str, args: Sequence[Any], keywords: dict[str, Any], given: str
+    fn: Any, what: str, args: Sequence[Any], keywords: dict[str, Any], given: str, advice: str = ""
 ) -> None:
     """Raises unless `fn` takes the arguments, which `given` describes."""
     if not callable(fn):
@@ -62,6 +67,5 @@ def check_takes(
     try:
         signature.bind(*args, **keywords)
     except TypeError as error:
-        raise TypeError(
-            f"{what} is given {given}, but it takes {len(signature.parameters)}: {signature}."
-        ) from error
+        problem = f"{what} is given {given}, but it takes {len(signature.parameters)}: {signature}."
+        raise TypeError(f"{problem} {advice}".rstrip()) from error

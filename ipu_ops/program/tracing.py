@@ -30,6 +30,18 @@ from ipu_ops.program.frames import Deferred, Frame, Tracing, current_frame, on_h
 
 T = TypeVar("T")
 
+_NO_PYTHON_CONTROL = (
+    "Python's `if`, `while` and `range` cannot use a device value, which every numeric argument "
+    "is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
+)
+_ADVICE = {  # By the name of JAX's or Flax's error, since Flax is slow to import.
+    "TracerBoolConversionError": _NO_PYTHON_CONTROL,
+    "TracerIntegerConversionError": _NO_PYTHON_CONTROL,
+    "CallCompactUnboundModuleError": (
+        "To keep a Linen module's weights in variables, call `ipu_ops.layers.Flax(module)`."
+    ),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Traced(Generic[T]):
@@ -70,12 +82,9 @@ def trace_body(
 
     try:
         body = Body.of(jax.make_jaxpr(record)(*types))
-    except (jax.errors.TracerBoolConversionError, jax.errors.TracerIntegerConversionError) as error:
-        if frame.parent is None:
-            error.add_note(
-                "Python's `if`, `while` and `range` cannot use a device value, which every numeric "
-                "argument is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
-            )
+    except Exception as error:
+        if frame.parent is None and (advice := _ADVICE.get(type(error).__name__)):
+            error.add_note(advice)
         raise
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
