@@ -197,7 +197,7 @@ def test_batch_statistics_are_stored_but_not_trained():
     assert_trees_close(run(session, {x: values}), expected)
 
 
-def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call():
+def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call(caplog):
     def sgd(rate):
         return popart.SGD({"defaultLearningRate": (rate, False)})
 
@@ -213,6 +213,20 @@ def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call():
         rates.append(run(session, data())[name])
     assert rates == [0.5, 0.5, 0.25, 0.125]
     assert not compiled
+    assert caplog.text.count("Call `optimizerFromHost`") == 1
+
+
+@pytest.mark.parametrize("then", ["weightsFromHost", "weightsToHost", None])
+@pytest.mark.parametrize("change", ["writeWeights", "resetHostWeights"])
+def test_a_run_warns_once_of_weights_left_on_the_host(change, then, caplog):
+    session = inference(classifier(), popart.DataFlow(1, ["Nll:0"]), constantWeights=False)
+    weights = popart.PyWeightsIO(initial_weights()) if change == "writeWeights" else classifier()
+    getattr(session, change)(weights)
+    if then:
+        getattr(session, then)()
+    run(session, data())
+    run(session, data())
+    assert caplog.text.count("Call `weightsFromHost`") == (then is None)
 
 
 @pytest.mark.parametrize(

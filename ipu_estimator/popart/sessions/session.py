@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ from ipu_estimator.popart.settings.patterns import Patterns
 from ipu_ops.onnx.loading import ModelSource
 from ipu_ops.runtime import PathLike
 
+_logger = logging.getLogger("ipu_estimator.popart")
+
 _with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses="loss")
 
 
@@ -68,6 +71,7 @@ class Session(Reports):
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
         self._is_prepared = self._is_uploaded = False
+        self._awaited: set[str] = set()  # The methods that would upload what the host has changed.
         with self._entered():
             self._original, self._folder = read_model(fnModel)
             proto = completed(self._original, self._folder)
@@ -135,6 +139,12 @@ class Session(Reports):
             )
         if not self._is_uploaded:
             raise popart_runtime_error("Call `weightsFromHost` before `run`.")
+        while self._awaited:
+            _logger.warning(
+                "The session runs without the changes that were made on the host. Call `%s` to "
+                "apply them.",
+                self._awaited.pop(),
+            )
         if self._options.syntheticDataMode is not SyntheticDataMode.Off:
             stepio = self._synthetic
         with self._entered():
@@ -153,6 +163,7 @@ class Session(Reports):
             if self._job.weights.upload():
                 self._program = SessionProgram(self._job, self._program.placement)
         self._is_uploaded = True
+        self._awaited.discard("weightsFromHost")
 
     def weightsToHost(self) -> None:
         """Copies the device's weights and optimizer state to the host."""
@@ -170,6 +181,7 @@ class Session(Reports):
         check_type("weightsIo", weightsIo, PyWeightsIO)
         with self._entered():
             self._job.weights.write(weightsIo)
+        self._awaited.add("weightsFromHost")
 
     def modelToHost(self, fn: PathLike) -> None:
         """Saves the original graph, with the current weights and optimizer state."""
@@ -203,6 +215,7 @@ class Session(Reports):
                 ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
             )
         self._is_uploaded &= not is_training
+        self._awaited.add("weightsFromHost")
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
         """The forward nodes that the session runs, as JSON."""
@@ -223,6 +236,7 @@ class Session(Reports):
         if self._is_uploaded:  # Until then, the host's copy is the newer one.
             with self._entered():
                 self._job.weights.download()
+            self._awaited.discard("weightsFromHost")
 
     def _require_prepared(self, method: str) -> None:
         if not self._is_prepared:
@@ -297,6 +311,7 @@ class TrainingSession(Session):
         check_type("optimizer", optimizer, Optimizer)
         self._updater.check(optimizer)
         self._staged = copy.deepcopy(optimizer)
+        self._awaited.add("optimizerFromHost")
 
     def optimizerFromHost(self) -> None:
         """Applies the optimizer from `updateOptimizer`, if there is one."""
@@ -304,3 +319,4 @@ class TrainingSession(Session):
             with self._entered():
                 self._updater.load(self._staged)
             self._staged = None
+        self._awaited.discard("optimizerFromHost")
