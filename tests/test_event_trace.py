@@ -210,3 +210,10 @@ def test_an_estimator_gives_a_hook_the_whole_trace_and_writes_a_summary(tmp_path
     board.Reload()
     assert "compile_summary" in board.PluginTagToContent("text")
     assert b"summing_train" in board.Tensors("compile_summary")[0].tensor_proto.string_val[0]
+
+
+def test_a_trace_returned_by_device_code_is_refused_and_keeps_its_events():
+    trace.record(event := Event(Event.EXECUTE))
+    with pytest.raises(TypeError, match="on the host"):
+        ipu_ops.compile(ipu_event_trace)
+    assert get_ipu_reports() == [event]

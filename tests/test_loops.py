@@ -166,3 +166,14 @@ def pairs():
 def test_errors(program, error, message):
     with pytest.raises(error, match=message):
         compile(program)
+
+
+def test_a_body_that_spreads_its_one_tuple_is_told_to_wrap_it():
+    with pytest.raises(TypeError, match=r"return \(state,\)"):
+        repeat(3, lambda state: state, [(0.0, 1.0)])
+    assert repeat(3, lambda state: (state[::-1],), [(0.0, 1.0)]) == (1, 0)
+
+
+def test_a_body_that_takes_a_whole_dict_element_is_told_its_keys():
+    with pytest.raises(TypeError, match=r"as keywords, here \['reward'\]"):
+        repeat(1, lambda total, batch: total, [0.0], IPUInfeedQueue([{"reward": 1.0}]))

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 
 import jax.numpy as jnp
 import numpy as np
@@ -212,3 +213,29 @@ def test_misuse_of_an_outfeed():
         outfeed.enqueue(1)
     with pytest.raises(RuntimeError, match="host"):
         compile(outfeed.dequeue)
+
+
+@pytest.mark.parametrize("enters", [False, True])
+def test_a_generator_enters_the_store_that_it_feeds_or_is_warned(enters, caplog, request):
+    policy = ipu_ops.layers.Dense(1, name=f"policy_{request.node.callspec.id}")
+
+    def rollouts():
+        while True:
+            with store if enters else contextlib.nullcontext():
+                action = policy(np.zeros((1, 3)))
+            yield action
+
+    with ipu_ops.VariableStore() as store:
+        policy(np.zeros((1, 3)))
+        policy.variables[1].assign([100.0])
+        assert copy(IPUInfeedQueue(rollouts()), 1).item() == (100 if enters else 0)
+    assert caplog.text.count("inside `with store:`") == (not enters)
+
+
+@pytest.mark.parametrize(
+    ("elements", "remedy"),
+    [([0, 0.5], "Cast each element"), ([{"a": 0}, {"b": 0}], "the same structure")],
+)
+def test_an_unlike_element_gets_the_remedy_for_its_difference(elements, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        copy(IPUInfeedQueue(iter(elements)), 2)

@@ -1,3 +1,4 @@
+import contextvars
 import copy
 import operator
 
@@ -247,3 +248,19 @@ def test_errors(program, error, message):
 def test_a_two_argument_initializer_gets_the_shape_and_dtype():
     variable = ipu_ops.get_variable("w", [2], initializer=lambda s, d: np.full(s, 3, d))
     assert variable.numpy().tolist() == [3, 3]
+
+
+def test_a_variable_given_to_lax_gets_a_note():
+    with pytest.raises((TypeError, ValueError), match=r"jnp.asarray\(variable\)"):
+        ipu_ops.compile(lambda: jax.lax.exp(ipu_ops.get_variable("v", [2])))
+
+
+def test_closing_a_generator_that_entered_a_store_elsewhere_leaves_the_current_one():
+    def inside():
+        with ipu_ops.VariableStore():
+            yield
+
+    generator, variable = inside(), ipu_ops.get_variable("v", [2])
+    contextvars.Context().run(next, generator)
+    generator.close()
+    assert ipu_ops.trainable_variables() == [variable]

@@ -20,6 +20,7 @@ from ipu_ops.feeds.seeking import Wanted
 from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
+from ipu_ops.program.store import source_context
 
 _logger = logging.getLogger("ipu_ops")
 
@@ -92,7 +93,9 @@ class Prefetcher:
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
         self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
-        self._thread = _Thread(target=self._fill, name="ipu-prefetch", daemon=True)
+        self._thread = _Thread(
+            target=source_context().run, args=[self._fill], name="ipu-prefetch", daemon=True
+        )
         self._is_tiny = plan.in_memory and plan.length <= _TOO_FEW_FOR_A_THREAD
         if type(self.source) is list:
             self._is_tiny = len(self.source) <= _TOO_FEW_FOR_A_THREAD

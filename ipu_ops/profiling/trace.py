@@ -5,7 +5,7 @@ import heapq
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ipu_ops.profiling.events import EventType, IpuTraceEvent
 
@@ -52,6 +52,12 @@ class EventTrace(Sequence[IpuTraceEvent]):
 
     def __eq__(self, other: object) -> bool:
         return self._read() == list(other) if isinstance(other, Sequence) else NotImplemented
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            "An event trace is not a device value. Call `ipu_event_trace()` on the host, and read "
+            "it after the program has run."
+        )
 
     def __repr__(self) -> str:  # A debugger's glance must not drain the events.
         return f"<event trace: {'unread' if self._events is None else f'{len(self)} events'}>"

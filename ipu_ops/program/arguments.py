@@ -51,6 +51,8 @@ def check_arguments(
     advice: str = "",
 ) -> None:
     given = f"{len(values)} values and {len(fed) + len(keywords)} infeed arguments"
+    if keywords:
+        advice = f"A dict element is passed as keywords, here {list(keywords)}. {advice}"
     check_takes(fn, what, [*values, *fed], keywords, given, advice)
 
 

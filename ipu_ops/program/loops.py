@@ -137,9 +137,11 @@ class _Loop:
         returned = call_with_element(self._body, "The loop body", carried, self._infeed)
         values = _without_trailing_ops(as_list(returned))
         if len(values) != self._count:
+            is_one_tuple = self._count == 1 and isinstance(carried[0], tuple | list)
+            advice = " Its one value is a sequence, so write `return (state,)`." * is_one_tuple
             raise TypeError(
                 f"The loop body must return the {self._count} carried values, followed by any "
-                f"ops, but it returned {len(values)} values."
+                f"ops, but it returned {len(values)} values.{advice}"
             )
         results, tree = jax.tree.flatten([as_arrays(value) for value in values])
         if tree != self._tree:

@@ -2,6 +2,7 @@
 
 import contextvars
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Self
@@ -14,6 +15,8 @@ from ipu_ops.program.cells import Cell
 
 if TYPE_CHECKING:
     from ipu_ops.program.variables import Variable
+
+_logger = logging.getLogger("ipu_ops")
 
 
 class VariableStore:
@@ -49,7 +52,8 @@ class VariableStore:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _stores.set(_stores.get()[:-1])
+        if current_store() is self:  # A generator may be closed on another thread.
+            _stores.set(_stores.get()[:-1])
 
     def _key_words(self, name: str) -> np.ndarray:
         """The two words of a random key that depends on only the seed and `name`."""
@@ -74,7 +78,31 @@ class VariableStore:
 
 
 _stores = contextvars.ContextVar[tuple[VariableStore, ...]]("stores", default=(VariableStore(),))
+_feeds_another_store = contextvars.ContextVar("feeds_another_store", default=False)
 
 
 def current_store() -> VariableStore:
     return _stores.get()[-1]
+
+
+def source_context() -> contextvars.Context:
+    """A fresh context, for a thread that reads data for the current store's programs."""
+    context = contextvars.Context()
+    context.run(_feeds_another_store.set, not _is_in_default_store())
+    return context
+
+
+def warn_of_stray(name: str) -> None:
+    """Speaks up, once, if a source makes a variable where it probably meant to find one."""
+    if _feeds_another_store.get() and _is_in_default_store():
+        _feeds_another_store.set(False)
+        _logger.warning(
+            "A generator made a new variable %r in the default store, where its thread starts, "
+            "and not in the store that it feeds. To use that store's weights, call the layers "
+            "inside `with store:` in the generator, and yield outside it.",
+            name,
+        )
+
+
+def _is_in_default_store() -> bool:
+    return len(_stores.get()) == 1

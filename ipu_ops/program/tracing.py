@@ -34,12 +34,13 @@ _NO_PYTHON_CONTROL = (
     "Python's `if`, `while` and `range` cannot use a device value, which every numeric argument "
     "is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
 )
-_ADVICE = {  # By the name of JAX's or Flax's error, since Flax is slow to import.
+_ADVICE = {  # By a word in JAX's or Flax's error. A class would need Flax's slow import.
     "TracerBoolConversionError": _NO_PYTHON_CONTROL,
     "TracerIntegerConversionError": _NO_PYTHON_CONTROL,
     "CallCompactUnboundModuleError": (
         "To keep a Linen module's weights in variables, call `ipu_ops.layers.Flax(module)`."
     ),
+    "__jax_array__": "Unlike `jnp`, `jax.lax` takes no variable. Pass `jnp.asarray(variable)`.",
 }
 
 
@@ -83,8 +84,9 @@ def trace_body(
     try:
         body = Body.of(jax.make_jaxpr(record)(*types))
     except Exception as error:
-        if frame.parent is None and (advice := _ADVICE.get(type(error).__name__)):
-            error.add_note(advice)
+        for word, advice in _ADVICE.items():
+            if frame.parent is None and word in repr(error):
+                error.add_note(advice)
         raise
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
