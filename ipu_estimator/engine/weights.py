@@ -29,7 +29,7 @@ class WeightCheck:
     def __init__(self, store: VariableStore) -> None:
         self._store = store
         self._non_finite_at_start: dict[str, int] | None = None
-        self._previous: tuple[int, list[int]] | None = None
+        self._previous: tuple[int, dict[str, set[int]]] | None = None
         self._warned: set[str] = set()
 
     def __call__(self, state: StoreState, step: int) -> None:
@@ -39,11 +39,11 @@ class WeightCheck:
             if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
         }
         self._check_finite(weights, step)
-        checksums = [_checksum(stored.first) for stored in weights.values()]
+        checksums = {name: _checksums(stored) for name, stored in weights.items()}
         if self._previous and self._previous[0] < step:
             if checksums and checksums == self._previous[1]:
                 self._warn_once(_STUCK, self._previous[0], step)
-            if name := next((name for name in weights if _has_drifted(weights[name])), None):
+            if name := next((name for name in weights if len(checksums[name]) > 1), None):
                 self._warn_once(_DRIFTED, name, step)
         self._previous = step, checksums
 
@@ -66,9 +66,7 @@ class WeightCheck:
             _logger.warning(message, *values)
 
 
-def _has_drifted(stored: Stored) -> bool:
-    return stored.per_replica and len(set(map(_checksum, stored.array))) > 1
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ravel(array).view(np.uint8).data)
+def _checksums(stored: Stored) -> set[int]:
+    """One for each different value that the replicas hold."""
+    values = stored.array if stored.per_replica else [stored.array]
+    return {zlib.crc32(np.ravel(value).view(np.uint8).data) for value in values}
