@@ -1,4 +1,5 @@
 import functools
+import gc
 import traceback
 
 import numpy as np
@@ -111,8 +112,10 @@ def test_predictions_that_come_before_an_exception_are_yielded(tmp_path):
     assert items == [0, 1, 2, 3, 4]
 
 
-def test_a_generator_is_closed_when_training_stops(tmp_path):
+def test_a_generator_is_closed_when_training_stops(tmp_path, request):
     closed = []
+    gc.disable()
+    request.addfinalizer(gc.enable)
 
     def input_fn():
         try:

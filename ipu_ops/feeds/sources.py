@@ -90,12 +90,12 @@ def from_iterable(
     def infer() -> Signature:
         if declared:
             return declared
-        if block := plan.first():
-            return block.signature
+        # Asking the plan would make a cycle, which keeps a generator open until it is collected.
+        for element in make():
+            return convert(element).signature
         raise no_signature()
 
-    plan = Plan(open, UNKNOWN, declared, infer)
-    return plan
+    return Plan(open, UNKNOWN, declared, infer)
 
 
 def from_generator(
