@@ -14,10 +14,8 @@ _ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uin
 
 def is_key(value: Any) -> bool:
     """Whether an array, or its type, is that of JAX's typed random keys."""
-    dtype = getattr(value, "dtype", None)
-    if dtype is None or isinstance(dtype, np.dtype):
-        return False
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    # `issubdtype` would raise at a dtype of PyTorch's or TensorFlow's.
+    return getattr(getattr(value, "dtype", None), "type", None) is jax.dtypes.prng_key
 
 
 def is_array_data(value: Any) -> bool:

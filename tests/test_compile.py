@@ -233,3 +233,14 @@ def test_a_function_refuses_an_iterator_that_it_would_read_only_once():
         ipu_ops.function(next)(iter([1.0, 2.0]))
     infeed, take = ipu_ops.IPUInfeedQueue([1.0, 2.0]), ipu_ops.function(lambda queue: next(queue))
     assert [take(infeed), take(infeed)] == [1, 2]
+
+
+def test_another_librarys_tensor_is_data_whatever_its_dtype_is():
+    class Tensor:
+        dtype = object()
+
+        def __array__(self, dtype=None, copy=None):
+            return np.arange(2.0)
+
+    assert ipu_ops.function(lambda x: x + 1)(Tensor()).tolist() == [1, 2]
+    assert ipu_ops.Variable(Tensor()).numpy().tolist() == [0, 1]
