@@ -119,3 +119,16 @@ def test_a_bare_linen_module_points_to_the_layer():
 def test_a_keras_optimizers_name_points_to_those_that_exist():
     with pytest.raises(AttributeError, match=r"'Adam'.*AdamOptimizer.*optax"):
         _ = optimizers.Adam
+
+
+def test_labels_that_are_none_are_explained(tmp_path):
+    def model_fn(features, labels):
+        return losses.sparse_softmax_cross_entropy(labels, features["x"])
+
+    with pytest.raises(ValueError, match=r"`labels` is None.*\(features, labels\)"):
+        unsaved(model_fn, tmp_path).train(lambda: [{"x": np.ones((2, 2)), "y": np.ones(2, int)}])
+
+
+def test_a_path_is_no_source_for_to_flax():
+    with pytest.raises(TypeError, match=r"must be an estimator.*Saver"):
+        layers.Dense(1).to_flax(np.ones((1, 1)), source="model.ckpt-3")

@@ -178,3 +178,12 @@ def test_stages_on_two_devices_must_not_read_one_infeed():
 def test_a_repeat_count_in_the_place_of_the_dtype_is_named():
     with pytest.raises(TypeError, match="gradient_accumulation_dtype"):
         ipu_ops.pipeline([abs, abs], 4, 2)
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_a_none_that_moves_a_later_output_up_gets_a_warning(shifts, caplog):
+    def first(x):
+        return (x, None, x) if shifts else (x, x, None)
+
+    run(computational_stages=[first, lambda x, y=None, z=None: x])
+    assert ("Stage 0 returns None before a value" in caplog.text) == shifts

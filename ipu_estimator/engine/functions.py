@@ -17,6 +17,10 @@ _BATCH_SIZE_ARGUMENTS = {
     ModeKeys.EVAL: "eval_batch_size",
     ModeKeys.PREDICT: "predict_batch_size",
 }
+_NO_LABELS = (
+    "`labels` is None here. It is given only in training and evaluation, and only if each element "
+    "of the data is a tuple (features, labels)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +95,12 @@ class UserCode:
         if labels is not None and "labels" not in wanted:
             raise ValueError("The data has labels, but `model_fn` has no `labels` argument.")
         data = {"features": features} | ({"labels": labels} if "labels" in wanted else {})
-        spec = self.model_fn(**data, **self._context(mode, wanted))
+        try:
+            spec = self.model_fn(**data, **self._context(mode, wanted))
+        except Exception as error:
+            if labels is None and "labels" in wanted and "None" in str(error):
+                error.add_note(_NO_LABELS)
+            raise
         if not isinstance(spec, Spec):
             raise ValueError(
                 "`model_fn` must return an EstimatorSpec or an IPUEstimatorSpec, or for a pipeline "

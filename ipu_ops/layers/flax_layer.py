@@ -109,6 +109,11 @@ class Flax(Layer):
             source: An estimator, whose newest checkpoint is read. The default is this layer's own
                 variables.
         """
+        if source is not None and not hasattr(source, "get_variable_value"):
+            raise TypeError(
+                f"`source` must be an estimator, got {source!r:.80}. To read a checkpoint by its "
+                "path, restore it with a `Saver` and leave `source` out."
+            )
         structure = self._structure
         if structure is None and self._weights.needs_example and not (args or kwargs):
             raise ValueError(

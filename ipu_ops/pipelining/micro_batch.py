@@ -7,6 +7,8 @@ also carries a `PipelineForm`, by which the runtime can spread it over several.
 
 import contextlib
 import functools
+import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +35,8 @@ from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import Traced
 from ipu_ops.program.values import is_op
 from ipu_ops.program.variables import Variable
+
+_logger = logging.getLogger("ipu_ops")
 
 _WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as in `labels=None`."
 
@@ -178,7 +182,8 @@ class MicroBatch:
                     None,
                     f"Stage {first} on shard {home} and stage {stage} on shard {shard} both use "
                     f"{cell.label}. Put them on one shard with `device_mapping`. If a stage calls "
-                    "an optimizer, leave that to `optimizer_function`.",
+                    "an optimizer, leave that to `optimizer_function`. If they are methods of one "
+                    "NNX module, give each stage a `Flax` layer of its own part.",
                 )
 
     def _held(self, value: Any) -> Any:
@@ -243,7 +248,7 @@ def _call_stage(
     number: int, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     try:
-        return _outputs_of(fn(*args, **keywords))
+        return _outputs_of(fn(*args, **keywords), number)
     except Exception as error:  # The traceback shows neither the stage nor what reached it.
         given = [*map(_types, args), *(f"{key}={_types(x)}" for key, x in keywords.items())]
         error.add_note(f"Stage {number} of the pipeline was given ({', '.join(given):.400}).")
@@ -257,11 +262,17 @@ def _types(nest: Any) -> str:
     return str(jax.tree.map(describe, nest)).replace("'", "")
 
 
-def _outputs_of(returned: Any) -> Any:
+def _outputs_of(returned: Any, stage: int) -> Any:
     """A stage's values, less any ops. A variable becomes its value, read in this stage."""
     if _is_dict(returned):
         return as_arrays(returned)
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if any(a is None and not is_op(b) for a, b in itertools.pairwise(items)):
+        _logger.warning(
+            "Stage %d returns None before a value. None is left out, so the value moves up to its "
+            "place. Return what may be None, such as labels, last.",
+            stage,
+        )
     return [as_arrays(item) for item in items if not is_op(item)]
 
 
