@@ -37,7 +37,11 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
             "`use_poplar_text_report`, or write out `extract_all_strings_from_event_trace(events)`."
         ) from None
     if not reports:
-        warnings.warn("The events hold no report to save. Turn `profiling` on.", stacklevel=2)
+        warnings.warn(
+            "The events hold no report to save. Turn `profiling` on. If it is, the report was in "
+            "an earlier trace: equal programs are compiled and reported only once.",
+            stacklevel=2,
+        )
     _save(log_dir or ".", reports)
 
 
