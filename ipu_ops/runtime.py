@@ -18,7 +18,7 @@ from ipu_ops.feeds.dataset import iterating_with
 from ipu_ops.feeds.fingerprints import fingerprint
 from ipu_ops.feeds.infeed import Elements, dequeue, started_infeed
 from ipu_ops.feeds.outfeed import enqueue
-from ipu_ops.feeds.prefetch import Prefetcher, is_prefetching
+from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.shuffling import Key as PassKey
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.feeds.states import StateError
@@ -44,6 +44,7 @@ from ipu_ops.program.names import code_of, name_of, naming
 from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
+from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import dry_run

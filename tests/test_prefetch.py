@@ -18,8 +18,9 @@ from ipu_ops import errors
 from ipu_ops.feeds import blocks
 from ipu_ops.feeds.arguments import check_source
 from ipu_ops.feeds.dataset import Dataset
-from ipu_ops.feeds.prefetch import Prefetcher, is_prefetching
+from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.program.source_threads import is_prefetching
 
 
 def vector(size):

@@ -1,6 +1,7 @@
 import collections
 import contextlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -239,3 +240,41 @@ def test_a_generator_enters_the_store_that_it_feeds_or_is_warned(enters, caplog,
 def test_an_unlike_element_gets_the_remedy_for_its_difference(elements, remedy):
     with pytest.raises(ValueError, match=remedy):
         copy(IPUInfeedQueue(iter(elements)), 2)
+
+
+@pytest.mark.parametrize("run", [lambda fn: fn, function], ids=["on_host", "compiled"])
+@pytest.mark.parametrize("shared", ["variable 'count'", "the random stream", None])
+def test_a_generator_that_changes_what_its_loop_changes_is_warned(shared, run, caplog):
+    def assign():
+        count.assign_add(1)
+
+    def read():
+        return count + 0
+
+    def draw():
+        return jax.random.uniform(ipu_ops.next_rng_key())
+
+    def rollouts():
+        while True:
+            with store:
+                act()
+            yield 1
+
+    with ipu_ops.VariableStore() as store:
+        count = ipu_ops.Variable(0, name="count")
+        act = run({"variable 'count'": assign, "the random stream": draw}.get(shared, read))
+        repeat(4, lambda *_: (assign(), draw())[1], [0.0], IPUInfeedQueue(rollouts()))
+    assert len(caplog.messages) == bool(shared)
+    assert all(message.startswith(f"A generator changes {shared}") for message in caplog.messages)
+
+
+class Frame(list):
+    """Like pandas', whose items are its columns' labels."""
+
+    columns = shape = property(len)
+
+
+@pytest.mark.parametrize("table", [{0: np.ones(2)}, Frame([0, 1])])
+def test_a_table_is_not_fed_by_its_keys(table):
+    with pytest.raises(TypeError, match="from_tensor_slices"):
+        IPUInfeedQueue(table)

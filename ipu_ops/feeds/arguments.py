@@ -46,6 +46,11 @@ def check_source(source: object) -> None:
         raise TypeError(
             f"Expected a Dataset or an iterable of arrays, but got a {kind.__name__}.{advice}"
         )
+    if isinstance(source, Mapping) or (hasattr(kind, "columns") and hasattr(kind, "shape")):
+        raise TypeError(
+            f"Iterating over a {kind.__name__} gives its keys or columns, not its rows. Wrap it in "
+            "`Dataset.from_tensor_slices`."
+        )
     declared = source._plan.declared if isinstance(source, Dataset) else None
     if declared and declared.has_unknown_dimension:
         raise ValueError(

@@ -20,7 +20,8 @@ from ipu_ops.feeds.seeking import Wanted
 from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
-from ipu_ops.program.store import source_context
+from ipu_ops.program.source_threads import source_context
+from ipu_ops.program.store import is_in_default_store
 
 _logger = logging.getLogger("ipu_ops")
 
@@ -30,15 +31,6 @@ _GIVE_UP_SECONDS = 1.0
 _WARN_SECONDS = 30.0
 _SKIP_AT_ONCE = 16
 _TOO_FEW_FOR_A_THREAD = 2  # A thread would read this many ahead in any case.
-
-
-class _Thread(threading.Thread):
-    """A prefetcher's thread."""
-
-
-def is_prefetching() -> bool:
-    """Whether the caller is part of a source that is being read ahead, for someone who may wait."""
-    return isinstance(threading.current_thread(), _Thread)
 
 
 class Prefetcher:
@@ -93,8 +85,9 @@ class Prefetcher:
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
         self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
-        self._thread = _Thread(
-            target=source_context().run, args=[self._fill], name="ipu-prefetch", daemon=True
+        context = source_context(feeds_default_store=is_in_default_store())
+        self._thread = threading.Thread(
+            target=context.run, args=[self._fill], name="ipu-prefetch", daemon=True
         )
         self._is_tiny = plan.in_memory and plan.length <= _TOO_FEW_FOR_A_THREAD
         if type(self.source) is list:

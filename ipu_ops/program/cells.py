@@ -17,6 +17,7 @@ from ipu_ops.profiling.events import EventType
 from ipu_ops.profiling.watching import record_transfer
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
+from ipu_ops.program.source_threads import warn_of_race
 from ipu_ops.program.values import to_host
 
 
@@ -25,7 +26,12 @@ class Cell:
 
     Its first value is computed when it is first needed, so a restored cell never computes one.
     A value from the host stays there until a program puts it on the device that needs it.
+
+    Attributes:
+        changes_while_fed: Whether a program that reads an infeed assigns it.
     """
+
+    changes_while_fed = False
 
     def __init__(
         self,
@@ -87,5 +93,11 @@ class Cell:
             frame.write(self, value)
         else:
             require_plain_host(f"change {self.label}")
+            self.check_for_race()
             with STATE_LOCK:
                 self._stored = Stored(np.array(value))
+
+    def check_for_race(self) -> None:
+        """To be called before any change but that of a program with an infeed."""
+        if self.changes_while_fed:
+            warn_of_race(self.label)

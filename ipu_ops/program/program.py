@@ -14,8 +14,9 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, finished, timed
 from ipu_ops.export.portable import Closure
 from ipu_ops.export.programs import save_program
-from ipu_ops.lowering.bodies import refs
+from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.placement import Placement
+from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.profiling.estimate import Estimate, Subject
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import Report, make_report
@@ -24,6 +25,7 @@ from ipu_ops.program.cells import Cell
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.names import name_of, naming
+from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.store import VariableStore, current_store
 from ipu_ops.program.tracing import trace_body
 from ipu_ops.program.variables import Variable
@@ -83,6 +85,9 @@ class Program(Generic[T]):
         self._read = frozenset(traced.reads)
         self._has_effects = body.has_effects
         self._cells = list(tracing.cells)
+        self._is_fed = contains(body.eqns, [dequeue_p])
+        for cell in traced.writes:
+            cell.changes_while_fed |= self._is_fed
         self._store = current_store()
         known = self._store.variables
         self._made = [known[name]._cell for name in namespace.declared if name in known]
@@ -144,6 +149,9 @@ class Program(Generic[T]):
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
         run = Run(self._connect(), self._commit)
+        if is_prefetching() and not self._is_fed:
+            for index in self._graph.writes:
+                self._cells[index].check_for_race()
         with on_host(), timed(Part.COMPUTE), run:
             if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
                 save_program(folder, self.closure(), self.layout.replicas)

@@ -2,7 +2,6 @@
 
 import contextvars
 import hashlib
-import logging
 from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Self
@@ -15,8 +14,6 @@ from ipu_ops.program.cells import Cell
 
 if TYPE_CHECKING:
     from ipu_ops.program.variables import Variable
-
-_logger = logging.getLogger("ipu_ops")
 
 
 class VariableStore:
@@ -78,31 +75,11 @@ class VariableStore:
 
 
 _stores = contextvars.ContextVar[tuple[VariableStore, ...]]("stores", default=(VariableStore(),))
-_feeds_another_store = contextvars.ContextVar("feeds_another_store", default=False)
 
 
 def current_store() -> VariableStore:
     return _stores.get()[-1]
 
 
-def source_context() -> contextvars.Context:
-    """A fresh context, for a thread that reads data for the current store's programs."""
-    context = contextvars.Context()
-    context.run(_feeds_another_store.set, not _is_in_default_store())
-    return context
-
-
-def warn_of_stray(name: str) -> None:
-    """Speaks up, once, if a source makes a variable where it probably meant to find one."""
-    if _feeds_another_store.get() and _is_in_default_store():
-        _feeds_another_store.set(False)
-        _logger.warning(
-            "A generator made a new variable %r in the default store, where its thread starts, "
-            "and not in the store that it feeds. To use that store's weights, call the layers "
-            "inside `with store:` in the generator, and yield outside it.",
-            name,
-        )
-
-
-def _is_in_default_store() -> bool:
+def is_in_default_store() -> bool:
     return len(_stores.get()) == 1

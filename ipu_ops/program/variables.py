@@ -17,7 +17,8 @@ from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
 from ipu_ops.program.names import automatic_name, current_namespace, current_scope, scoped
-from ipu_ops.program.store import current_store, warn_of_stray
+from ipu_ops.program.source_threads import warn_of_stray
+from ipu_ops.program.store import current_store, is_in_default_store
 from ipu_ops.program.values import Op
 
 
@@ -212,7 +213,8 @@ def declare(
             "`jax.random.key_data(key)`."
         )
     if name not in store.variables:
-        warn_of_stray(name)
+        if is_in_default_store():
+            warn_of_stray(name)
         variable = store.variables[name] = object.__new__(Variable)
         variable.name = name
         is_weight = trainable or jnp.issubdtype(aval.dtype, jnp.inexact)
