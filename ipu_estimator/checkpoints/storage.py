@@ -129,6 +129,10 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
     return array.ravel().view(np.uint8)
 
 
+def array_checksum(array: np.ndarray) -> int:
+    return zlib.crc32(_bytes_of(array).data)
+
+
 def _describe(checkpoint: Checkpoint, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
@@ -141,7 +145,7 @@ def _describe(checkpoint: Checkpoint, arrays: dict[str, np.ndarray]) -> dict[str
                 "shape": array.shape,
                 "dtype": array.dtype.name,
                 "per_replica": name in checkpoint.per_replica,
-                "crc32": zlib.crc32(_bytes_of(array).data),
+                "crc32": array_checksum(array),
             }
             for name, array in arrays.items()
         ],
@@ -176,7 +180,7 @@ def _load(prefix: Path) -> Checkpoint:
     for entry, data in zip(
         entries, np.split(stream, np.cumsum(sizes, dtype=int))[:-1], strict=True
     ):
-        if zlib.crc32(data.data) != entry["crc32"]:
+        if array_checksum(data) != entry["crc32"]:
             raise ValueError(f"variable {entry['name']!r} does not match its checksum")
         # The copy is aligned for its type, and does not keep the whole stream alive.
         variables[entry["name"]] = data.copy().view(entry["dtype"]).reshape(entry["shape"])

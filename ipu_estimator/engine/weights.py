@@ -1,11 +1,11 @@
 """Looks at the weights of each checkpoint for signs that training has gone wrong."""
 
 import logging
-import zlib
 
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_estimator.checkpoints.storage import array_checksum
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_ops import VariableStore
 from ipu_ops.runtime import Stored, StoreState
@@ -68,5 +68,4 @@ class WeightCheck:
 
 def _checksums(stored: Stored) -> set[int]:
     """One for each different value that the replicas hold."""
-    values = stored.array if stored.per_replica else [stored.array]
-    return {zlib.crc32(np.ravel(value).view(np.uint8).data) for value in values}
+    return set(map(array_checksum, stored.array if stored.per_replica else [stored.array]))

@@ -85,7 +85,7 @@ class Program(Generic[T]):
         self._read = frozenset(traced.reads)
         self._has_effects = body.has_effects
         self._cells = list(tracing.cells)
-        self._is_fed = contains(body.eqns, [dequeue_p])
+        self._is_fed = bool(tracing.feeds) and contains(body.eqns, [dequeue_p])
         for cell in traced.writes:
             cell.changes_while_fed |= self._is_fed
         self._store = current_store()
