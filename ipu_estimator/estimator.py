@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import os
-import re
 import tempfile
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +37,7 @@ from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
-from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, checks, hosts, timed
+from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, checks, hosts, local_path, timed
 
 S = TypeVar("S", bound=Session)
 
@@ -321,17 +319,14 @@ class IPUEstimator:
 
 
 def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
-    if re.match(r"\w{2,}://", given := str(argument or configured)):
-        raise ValueError(f"`model_dir` is the URL {given}. Use a local or mounted directory.")
-    if argument is None:
-        return configured or hosts.from_chief(
-            tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else ""
-        )
-    if configured is not None and Path(argument) != Path(configured):
+    given = {local_path("model_dir", path) for path in (argument, configured) if path}
+    if len(given) > 1:
         raise ValueError(
             f"`model_dir` is {argument}, but `config.model_dir` is {configured}. Give only one."
         )
-    return os.fspath(argument)
+    if given:
+        return given.pop()
+    return hosts.from_chief(tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else "")
 
 
 def _place(checkpoint: Checkpoint | None, resume: bool | None) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import uuid
 from collections.abc import Iterator
@@ -9,6 +10,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def local_path(argument: str, path: PathLike) -> str:
+    """A user's path, made absolute so that it does not move with the working directory."""
+    if re.match(r"\w{2,}:/", given := os.fspath(path)):  # A `Path` drops the second slash.
+        raise ValueError(f"`{argument}` is the URL {given}. Use a local or mounted directory.")
+    return str(Path(given).absolute())
 
 
 @contextlib.contextmanager

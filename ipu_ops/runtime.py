@@ -22,7 +22,7 @@ from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.shuffling import Key as PassKey
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.feeds.states import StateError
-from ipu_ops.files import PathLike, opened, replace_file, replacing, sync
+from ipu_ops.files import PathLike, local_path, opened, replace_file, replacing, sync
 from ipu_ops.losses import broadcast_weights, match_shapes, weighted_sum
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
@@ -109,6 +109,7 @@ __all__ = [
     "iterating_with",
     "load_exported",
     "load_state",
+    "local_path",
     "log_retrace",
     "make_portable",
     "match_shapes",

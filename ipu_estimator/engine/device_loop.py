@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipu_estimator.engine.batches import examples_in
 from ipu_estimator.engine.functions import UserCode
-from ipu_estimator.engine.inputs import examples_in
 from ipu_estimator.engine.outlets import Outlet
 from ipu_estimator.engine.recording import DeviceRecorder, Summary, recording
 from ipu_estimator.engine.sending import send_pipeline, send_step

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ipu_estimator.engine.batches import check_batch
 from ipu_estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.engine.functions import UserCode
-from ipu_estimator.engine.inputs import check_batch
 from ipu_estimator.engine.watched import held_values
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.specs import ModeKeys

@@ -12,8 +12,8 @@ import numpy as np
 
 from ipu_estimator import hooks
 from ipu_estimator.checkpoints import Checkpoint
+from ipu_estimator.engine.batches import check_batch, examples_in
 from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
-from ipu_estimator.engine.inputs import check_batch, examples_in
 from ipu_estimator.engine.recording import HostRecorder, recording
 from ipu_estimator.engine.saving import to_checkpoint
 from ipu_estimator.engine.session import Session
