@@ -113,7 +113,7 @@ def reset_ipu_configuration() -> None:
 
 def get_ipu_config() -> list[IPUConfig]:
     """Copies of the applied configuration, one for each `/device:IPU:i`."""
-    if not system.is_configured():
+    if not system.current_system().is_configured:
         raise RuntimeError("No IPU devices are configured. Call `configure_ipu_system` first.")
     config = system.active_config()
     return [copy.copy(config) for _ in ipu_counts(config)]

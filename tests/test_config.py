@@ -3,6 +3,7 @@ import inspect
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from ipu_ops import devices, utils
 from ipu_ops.devices import IPUConfig
 from ipu_ops.devices.options import OPTIONS
+from ipu_ops.devices.system import System
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text(encoding="utf-8")
 HALF = {"partialsType": "half"}
@@ -53,6 +55,24 @@ def test_each_device_gets_its_count_in_both_styles(counts, container):
         assert utils.get_num_of_ipus_in_device(f"/device:IPU:{i}") == count
     with pytest.raises(ValueError, match=f"no /device:IPU:{len(counts)}"):
         devices.ipu_count(len(counts))
+
+
+def test_a_system_applies_only_to_its_block_and_its_thread():
+    def ipus():
+        return utils.get_num_of_ipus_in_device("/device:IPU:0")
+
+    config_with({"auto_select_ipus": 2}).configure_ipu_system()
+    options = config_with({"auto_select_ipus": 4})
+    system = System(options)
+    options.auto_select_ipus = 16
+    with system.applied(), ThreadPoolExecutor(1) as other:
+        assert (ipus(), other.submit(ipus).result()) == (4, 2)
+        config_with({"auto_select_ipus": 8}).configure_ipu_system()
+        assert ipus() == 4
+    assert ipus() == 8
+    with pytest.raises(KeyError), system.applied():
+        raise KeyError(ipus())
+    assert ipus() == 8
 
 
 def test_ids_stand_for_groups_of_ipus():

@@ -53,6 +53,9 @@ class SessionRunHook:
     def end(self, session: Any) -> None:
         """Called after a normal stop or the end of the data, but not after an exception."""
 
+    def _after_failed_run(self, session: Any) -> None:
+        """Called in place of `after_run` for a loop whose loss is not finite."""
+
 
 class Timer:
     """Fires on first use, and then each time that some steps or seconds have passed.

@@ -1,9 +1,11 @@
-"""The process's emulated IPU system: the applied configuration and the devices that it names."""
+"""The emulated IPU system: the applied configuration and the devices that it names."""
 
+import contextlib
+import contextvars
 import copy
 import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import jax
 from jax.extend.backend import get_backend
@@ -15,47 +17,70 @@ _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
     re.IGNORECASE,
 )
-_ONE_IPU = IPUConfig()
 
-_applied: IPUConfig | None = None
-_is_watched = False
-_revision = 0  # Counts the changes of `_applied`, after they are made.
+
+class System:
+    """A checked snapshot of a configuration, or with `None` the unconfigured system of one IPU.
+
+    Attributes:
+        is_watched: Whether programs record events or must fit in memory. Every run asks.
+    """
+
+    def __init__(self, config: IPUConfig | None) -> None:
+        self.is_configured = config is not None
+        self.config = IPUConfig() if config is None else _applicable_copy(config)
+        reports = self.config.reports
+        self.is_watched = any(
+            (reports.profiling, reports.enable_ipu_events, self.config.ipu_model.enforce_memory)
+        )
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Makes this the system of the code inside, on this thread only.
+
+        >>> config = IPUConfig()
+        >>> config.auto_select_ipus = 4
+        >>> with System(config).applied():
+        ...     ipu_count(0)
+        4
+        >>> ipu_count(0)
+        1
+        """
+        token = _of_block.set(self)
+        try:
+            yield
+        finally:
+            _of_block.reset(token)
+
+
+_of_process = System(None)
+_of_block = contextvars.ContextVar[System | None]("system", default=None)
+
+
+def current_system() -> System:
+    """That of the innermost `System.applied`, or else the process's."""
+    return _of_block.get() or _of_process
 
 
 def configure(config: IPUConfig) -> None:
-    """Applies a snapshot of `config`. If it is refused, the system stays as it was."""
-    global _applied, _is_watched, _revision
-    snapshot = copy.copy(require_config(config))
-    _check_applicable(snapshot)
-    _applied, reports = snapshot, snapshot.reports
-    _is_watched = any(
-        (reports.profiling, reports.enable_ipu_events, snapshot.ipu_model.enforce_memory)
-    )
-    _revision += 1
+    """Applies a snapshot of `config` to the process. If it is refused, nothing changes."""
+    global _of_process
+    _of_process = System(require_config(config))
 
 
 def reset() -> None:
-    """Returns to the unconfigured system of one IPU."""
-    global _applied, _is_watched, _revision
-    _applied, _is_watched = None, False
-    _revision += 1
-
-
-def is_configured() -> bool:
-    return _applied is not None
+    """Returns the process to the unconfigured system of one IPU."""
+    global _of_process
+    _of_process = System(None)
 
 
 def is_watched() -> bool:
-    """Whether programs record events or must fit in memory. Every run asks, so it is one flag."""
-    return _is_watched
+    return current_system().is_watched
 
 
 def active_config() -> IPUConfig:
-    """The applied configuration, or a default one that means one IPU.
-
-    It is not a copy, so do not change it.
-    """
-    return _ONE_IPU if _applied is None else _applied
+    """The current system's configuration. It is not a copy, so do not change it."""
+    return current_system().config
 
 
 def ipu_count(ordinal: int) -> int:
@@ -81,12 +106,14 @@ def jax_devices() -> tuple[jax.Device, ...]:
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
     of_jax = jax.enable_x64.value, jax.default_matmul_precision.value
-    return _trace_settings(ordinal, _revision, get_backend()), of_jax
+    return _trace_settings(ordinal, current_system(), get_backend()), of_jax
 
 
 @functools.lru_cache(maxsize=16)
-def _trace_settings(ordinal: int, _revision: int, _backend: Hashable) -> Hashable:
-    return ipu_count(ordinal), jax_devices(), active_config().allow_recompute
+def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashable:
+    config = system.config
+    norm_group = config.norms.experimental.distributed_batch_norm_replica_group_size
+    return ipu_count(ordinal), jax_devices(), config.allow_recompute, norm_group
 
 
 def parse_device(name: str) -> int | None:
@@ -104,8 +131,9 @@ def parse_device(name: str) -> int | None:
     return int(match["ordinal"] or 0) if match["kind"].lower() == "ipu" else None
 
 
-def _check_applicable(config: IPUConfig) -> None:
+def _applicable_copy(config: IPUConfig) -> IPUConfig:
     """Checks what no single assignment can: options against each other and against the machine."""
+    config = copy.copy(require_config(config))
     ipu_counts(config)
     check_reports(config)
     wanted = config.jax_devices
@@ -115,3 +143,4 @@ def _check_applicable(config: IPUConfig) -> None:
             "Lower it or leave it None: any number of IPUs can share one device. On a CPU, "
             "the environment variable JAX_NUM_CPU_DEVICES makes more."
         )
+    return config
