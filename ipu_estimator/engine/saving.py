@@ -30,9 +30,9 @@ def to_state(checkpoint: Checkpoint) -> StoreState:
 
 
 def to_weights(checkpoint: Checkpoint) -> StoreState:
-    """Replica 0's variables, so that an example's result does not depend on where it runs."""
+    """One value of each variable, so that an example's result does not depend on where it runs."""
     variables = to_state(checkpoint).variables
-    return StoreState({name: Stored(stored.first) for name, stored in variables.items()})
+    return StoreState({name: Stored(stored.merged) for name, stored in variables.items()})
 
 
 def check_complete(state: StoreState, program: Program[Any], store: VariableStore) -> None:

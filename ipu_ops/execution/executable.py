@@ -120,7 +120,7 @@ def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target, is_writt
     """Brings a cell's value to the devices that use it. If its form suits them, it stays there."""
     axis = home.axis(var)
     if stored.copies != (None if axis is None else home.layout.replicas):
-        value = stored.first if axis is None else home.spread(stored.first)
+        value = stored.merged if axis is None else home.spread(stored.merged)
     else:
         value = stored.array
     is_same_form = value is stored.array

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.devices import hosts
@@ -36,6 +37,17 @@ class Stored(NamedTuple):
         """Replica 0's value. If another process has it, every process must ask."""
         array = hosts.gather(self.array)
         return array[0] if self.per_replica else array
+
+    @property
+    def merged(self) -> Any:
+        """One value for all replicas: the mean of floats, such as statistics, else `first`."""
+        if not (self.per_replica and jnp.issubdtype(self.array.dtype, jnp.inexact)):
+            return self.first
+        copies = np.asarray(hosts.gather(self.array))
+        if (copies == copies[0]).all():
+            return copies[0, ...]
+        wide = np.complex128 if np.iscomplexobj(copies) else np.float64
+        return np.asarray(copies.mean(0, dtype=wide), copies.dtype)
 
 
 class Source(Protocol):
