@@ -1,7 +1,10 @@
 """`IPUEstimator`."""
 
 import contextlib
+import dataclasses
 import itertools
+import logging
+import secrets
 import tempfile
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -37,9 +40,21 @@ from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
 from ipu_ops import errors
-from ipu_ops.runtime import Part, PathLike, Stopwatch, StoreState, checks, hosts, local_path, timed
+from ipu_ops.runtime import (
+    Part,
+    PathLike,
+    Stopwatch,
+    Stored,
+    StoreState,
+    checks,
+    hosts,
+    local_path,
+    timed,
+)
 
 S = TypeVar("S", bound=Session)
+
+_logger = logging.getLogger("ipu_estimator")
 
 
 class IPUEstimator:
@@ -157,16 +172,21 @@ class IPUEstimator:
         alone = training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
         with alone, Stopwatch().running() as watch:
             checkpoint = self._checkpoint(None)
-            if max_steps is not None:
-                steps = max_steps - (checkpoint.step if checkpoint else self._first_step())
-                if steps <= 0:
-                    return self
+            step = checkpoint.step if checkpoint else self._first_step()
+            if max_steps is not None and (steps := max_steps - step) <= 0:
+                _logger.warning(
+                    "Nothing is trained: the global step in %s is %d, and `max_steps` is %d. To "
+                    "train on, raise `max_steps` or pass `steps`.",
+                    self.model_dir,
+                    step,
+                    max_steps,
+                )
+                return self
             resume = self.config.resume_input
             state = to_state(checkpoint) if checkpoint else None
             place = _place(checkpoint, resume)
-            with self._session(
-                TrainingSession, ModeKeys.TRAIN, input_fn, hooks, watch, state, place
-            ) as session:
+            data = self._input(input_fn, ModeKeys.TRAIN, steps, step)
+            with self._session(TrainingSession, data, hooks, watch, state, place) as session:
                 session.restored = checkpoint
                 if hosts.is_chief():
                     rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
@@ -191,10 +211,11 @@ class IPUEstimator:
             name: Keeps this evaluation's events apart from those of others.
         """
         steps, hooks = checked_steps("steps", steps), checked_hooks("hooks", hooks)
-        directory = self.eval_dir(name)
+        directory, checkpoint_path = self.eval_dir(name), _checked_path(checkpoint_path)
         with Stopwatch().running() as watch:
-            weights, mode = self._weights(checkpoint_path, stacklevel=3), ModeKeys.EVAL
-            with self._session(InferenceSession, mode, input_fn, hooks, watch, weights) as session:
+            weights = self._weights(checkpoint_path, stacklevel=3)
+            data = self._input(input_fn, ModeKeys.EVAL, steps)
+            with self._session(InferenceSession, data, hooks, watch, weights) as session:
                 results = inference.evaluate(session, steps)
         if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
             History(directory).record(session.step, results)
@@ -222,13 +243,12 @@ class IPUEstimator:
         limit = checked_steps("num_predictions", num_predictions, least=0)
         checked, watch = checked_hooks("hooks", hooks), Stopwatch()
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
+        path = _checked_path(checkpoint_path)
 
         def generate() -> Generator[Any, None, None]:
-            weights = self._weights(checkpoint_path, stacklevel=4)
-            mode = ModeKeys.PREDICT
-            with self._session(
-                InferenceSession, mode, input_fn, checked, watch, weights
-            ) as session:
+            weights = self._weights(path, stacklevel=4)
+            data = self._input(input_fn, ModeKeys.PREDICT)
+            with self._session(InferenceSession, data, checked, watch, weights) as session:
                 items = inference.predictions(session, keys, single_examples=yield_single_examples)
                 yield from itertools.islice(items, limit)
                 if limit != 0:
@@ -253,6 +273,7 @@ class IPUEstimator:
             as_text: Also write the StableHLO as text.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
         """
+        checkpoint_path = _checked_path(checkpoint_path)
         weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
         if (options := self.config.ipu_run_config.ipu_options) is not None:
             options.configure_ipu_system()
@@ -260,22 +281,28 @@ class IPUEstimator:
             self._code, weights, export_dir_base, serving_input_receiver_fn, assets_extra, as_text
         )
 
+    def _input(
+        self, input_fn: Callable[..., Any], mode: str, steps: int | None = None, first_step: int = 0
+    ) -> Input:
+        def make_source() -> Any:
+            return self._code.make_input(input_fn, mode)
+
+        return Input(make_source, self.config, mode, steps, first_step)
+
     @contextlib.contextmanager
     def _session(
         self,
         session_type: type[S],
-        mode: str,
-        input_fn: Callable[..., Any],
+        data: Input,
         hooks: Sequence[SessionRunHook],
         watch: Stopwatch,
         state: StoreState | None,
         place: dict[str, Any] | None = None,
     ) -> Iterator[S]:
-        config, run_config = self.config, self.config.ipu_run_config
+        config, run_config, mode = self.config, self.config.ipu_run_config, data.mode
         if run_config.ipu_options is not None:
             run_config._check_ipu_count()  # The options may have been edited since.
             run_config.ipu_options.configure_ipu_system()
-        data = Input(lambda: self._code.make_input(input_fn, mode), config)
         with contextlib.closing(data):
             with timed(Part.INPUT):
                 data.open(place)
@@ -285,6 +312,8 @@ class IPUEstimator:
             elif self._warm_start:
                 is_training = mode == ModeKeys.TRAIN
                 state = self._warm_start.state(model.store.variables, is_training=is_training)
+            if mode != ModeKeys.TRAIN and config.tf_random_seed is None:
+                state = _with_new_random_numbers(state or StoreState())
             session = session_type(model, data, config, hooks, state)
             with contextlib.closing(session), reporting(session, watch, self.model_dir):
                 yield session
@@ -327,6 +356,16 @@ def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
     if given:
         return given.pop()
     return hosts.from_chief(tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else "")
+
+
+def _checked_path(path: PathLike | None) -> str | None:
+    return None if path is None else local_path("checkpoint_path", path)
+
+
+def _with_new_random_numbers(state: StoreState) -> StoreState:
+    """Starts the random stream at a random place, which all processes share."""
+    draws = np.asarray(hosts.from_chief(secrets.randbits(32)), np.uint32)
+    return dataclasses.replace(state, draws=Stored(draws))
 
 
 def _place(checkpoint: Checkpoint | None, resume: bool | None) -> dict[str, Any] | None:

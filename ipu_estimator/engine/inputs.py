@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ipu_estimator.run_config import RunConfig
+from ipu_estimator.specs import ModeKeys
 from ipu_ops import IPUInfeedQueue
 from ipu_ops.runtime import ElementSpec, PassKey, Prefetcher, StateError, fingerprint, hosts
 
@@ -24,15 +25,30 @@ class Input:
     Unless it is given a place, a user's queue goes on from where it stands, or starts again if it
     has been used up. It is left running.
 
+    Args:
+        steps: The most that the call will run. No batch for a later step is read ahead.
+
     Attributes:
         element: The form of a full batch.
+        is_on_demand: Whether a batch may depend on the answers to those before it, as when a
+            generator feeds `predict`. The reader then reads only what it is asked for.
     """
 
     reader: Prefetcher
     element: ElementSpec
+    is_on_demand = False
 
-    def __init__(self, make_source: Callable[[], Any], config: RunConfig) -> None:
-        self._make_source, self._config = make_source, config
+    def __init__(
+        self,
+        make_source: Callable[[], Any],
+        config: RunConfig,
+        mode: str = ModeKeys.TRAIN,
+        steps: int | None = None,
+        first_step: int = 0,
+    ) -> None:
+        self._make_source, self._config, self.mode = make_source, config, mode
+        self._first_step = first_step
+        self._batches = steps and steps * config.ipu_run_config.num_replicas
         self._own_reader: Prefetcher | None = None
         self._fingerprint: dict[str, Any] | None = None
         self._has_warned = False
@@ -54,6 +70,8 @@ class Input:
         self.element, self._fingerprint = self.reader.spec, None
         if place:
             self._resume(place)
+        self.is_on_demand = self.mode == ModeKeys.PREDICT and self.reader.is_live
+        self.reader.limit_read_ahead(0 if self.is_on_demand else self._batches)
 
     def place(self) -> dict[str, Any]:
         """Where training stands in the data, as JSON values that `open` can return to."""
@@ -75,6 +93,8 @@ class Input:
 
     def close(self) -> None:
         self.resume_waiting()
+        if hasattr(self, "reader"):
+            self.reader.limit_read_ahead(None)
         if self._own_reader:
             self._own_reader.close()
 

@@ -31,10 +31,10 @@ def fingerprint(source: Iterable[Any]) -> dict[str, Any]:
         content = _sum([source[:1], source[-1:]])
     elif isinstance(source, np.ndarray):
         content = _sum(source)
-    return {"length": _length(source), "content": content}
+    return {"length": known_length(source), "content": content}
 
 
-def _length(source: Iterable[Any]) -> int | None:
+def known_length(source: Iterable[Any]) -> int | None:
     # An iterator's length may be what is left of it. A loader's may be declared and then refused.
     if not isinstance(source, Sized) or hasattr(source, "__next__"):
         return None

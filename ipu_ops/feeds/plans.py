@@ -35,6 +35,7 @@ class Plan:
         declared: The signature, if it is known without running the user's code.
         infer: Finds the signature, by running the user's code if need be.
         in_memory: Whether reading runs none of the user's code, and so never blocks.
+        is_live: Whether it may run a generator, whose elements can depend on when they are read.
         pass_counters: One for each stage that reshuffles, shared by all that is built on it.
         seek: Makes part of a pass without the rest. Only a plan of known length can have one.
         holds_order: Whether a cache in it keeps the order that its first pass happened to have.
@@ -46,6 +47,7 @@ class Plan:
     declared: Signature | None
     infer: Callable[[], Signature]
     in_memory: bool = False
+    is_live: bool = False
     pass_counters: frozenset[Iterator[int]] = frozenset()
     seek: Seek | None = None
     holds_order: bool = False
@@ -162,7 +164,8 @@ def interleaved(plan: Plan, expand: Callable[[Nest], Plan], cycle: int, block: i
             yield from streams.interleave(inner, cycle, block)
 
     infer = functools.cache(lambda: expand(plan.sample()).infer())
-    return Plan(open, UNKNOWN, None, infer, pass_counters=plan.pass_counters, recipe=plan.recipe)
+    counters, recipe = plan.pass_counters, plan.recipe
+    return Plan(open, UNKNOWN, None, infer, is_live=True, pass_counters=counters, recipe=recipe)
 
 
 def zipped(tree: PyTreeDef, plans: Sequence[Plan]) -> Plan:
@@ -204,6 +207,7 @@ def _combined(
         declared=describe(known) if len(known) == len(plans) else None,
         infer=lambda: describe([plan.infer() for plan in plans]),
         in_memory=all(plan.in_memory for plan in plans),
+        is_live=any(plan.is_live for plan in plans),
         pass_counters=frozenset().union(*(plan.pass_counters for plan in plans)),
         seek=seek if holders < 2 and all(plan.seek for plan in plans) else None,
         holds_order=holders > 0,

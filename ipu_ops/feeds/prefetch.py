@@ -16,6 +16,7 @@ import numpy as np
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
+from ipu_ops.feeds.fingerprints import known_length
 from ipu_ops.feeds.seeking import Wanted
 from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
@@ -131,6 +132,18 @@ class Prefetcher:
         """Whether it is already known that no element is left."""
         with self._buffer.changed:
             return self._buffer.ended and not self._buffer.size
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the source may run a generator or an iterator, and is no fixed collection."""
+        if isinstance(self.source, Dataset):
+            return self.source._plan.is_live
+        return known_length(self.source) is None
+
+    def limit_read_ahead(self, count: int | None) -> None:
+        """After the next `count` elements, reads only those that are asked for. `None` lifts it."""
+        with self._buffer.changed:
+            self._buffer.horizon = sys.maxsize if count is None else self.position + count
 
     def reorder(self, key: Key) -> None:
         """Starts a dataset's pass again, if `key` is not the one that it has."""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -38,6 +39,7 @@ class Buffer:
         size: How many elements the chunks hold.
         end: The position of the next element that the thread will read.
         stride: How many elements the consumer takes at a time.
+        horizon: The position from which an element is read only once it is needed.
         needed: How many elements the consumer is waiting to see.
         reading_since: When the thread last turned to the source, or `None` while it rests.
         first: The spec of the first element, or else of the one that is missing, or why not.
@@ -50,6 +52,7 @@ class Buffer:
         self.size = 0
         self.end = position
         self.stride = 0
+        self.horizon = sys.maxsize
         self.needed = 0
         self.last_arrival = 0.0
         self.reading_since: float | None = None
@@ -62,9 +65,9 @@ class Buffer:
         with self.changed:
             while not self.ended:
                 self.reading_since = time.monotonic()
-                if self.size < 2 * self.stride:
+                if self.size < 2 * self.stride and self.end < self.horizon:
                     # Chunks that end where the consumer's do can be handed over without a copy.
-                    return self.stride - self.size % self.stride
+                    return min(self.stride - self.size % self.stride, self.horizon - self.end)
                 if self.size < self.needed:
                     return self.needed - self.size
                 self.reading_since = None

@@ -95,7 +95,7 @@ def from_iterable(
             return convert(element).signature
         raise no_signature()
 
-    return Plan(open, UNKNOWN, declared, infer)
+    return Plan(open, UNKNOWN, declared, infer, is_live=True)
 
 
 def from_generator(
