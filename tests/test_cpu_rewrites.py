@@ -377,3 +377,64 @@ def test_gradient_through_a_constant_filter_in_a_loop():
     for _ in range(2):
         x = x - jax.grad(partial(loss, lax.conv_general_dilated))(x) / 8
     assert_close(jax.tree.leaves(actual)[0], x)
+
+
+def tap_by_tap(x, kernel, cotangent, stride, pad):
+    """A convolution and its two gradients in NumPy, which multiplies only what has to meet."""
+    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    y, dx, dk = np.zeros_like(cotangent), np.zeros_like(padded), np.zeros_like(kernel)
+    for tap in np.ndindex(kernel.shape[:2]):
+        along = zip(tap, y.shape[1:3], strict=True)
+        read = np.s_[:, *(slice(t, t + (n - 1) * stride + 1, stride) for t, n in along)]
+        y += np.einsum("bhwf,fo->bhwo", padded[read], kernel[tap])
+        dx[read] += np.einsum("bhwo,fo->bhwf", cotangent, kernel[tap])
+        dk[tap] = np.einsum("bhwf,bhwo->fo", padded[read], cotangent)
+    return y, dx[:, pad : pad + x.shape[1], pad : pad + x.shape[2]], dk
+
+
+@pytest.mark.parametrize("spoilt", ["input", "cotangent"])
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "features"),
+    [(18, 3, 1, 6), (9, 3, 2, 6), (9, 1, 2, 2), (11, 5, 3, 2)],
+)
+def test_a_nan_reaches_only_the_results_that_read_it(size, taps, stride, features, spoilt):
+    layer = conv((stride, stride), [(taps // 2, taps // 2)] * 2)
+    arrays = whole_numbers((2, size, size, features)), whole_numbers((taps, taps, features, 5))
+    fn, cotangent, x, kernel = with_gradients(layer, *arrays)
+    if spoilt == "input":
+        x[0, 0, 4, 1] = x[1, -1, -1, 0] = np.nan
+    else:
+        cotangent[1, 2, 1, 3] = np.nan
+    actual = jit(rewritten(fn, cotangent, x, kernel))(cotangent, x, kernel)
+    assert_same(actual, tap_by_tap(x, kernel, cotangent, stride, taps // 2))
+
+
+@pytest.mark.parametrize("kind", POOLS)
+@pytest.mark.parametrize("stride", [2, 3])
+def test_pooling_keeps_infinities_and_nans_in_their_windows(kind, stride):
+    fn, cotangent, x = with_gradients(pool(kind, (3, 3), (stride,) * 2), whole_numbers((11, 11)))
+    x[1, 1], x[7, 4], x[4, 7], cotangent[2, 2] = np.inf, -np.inf, 2.0**20, np.nan
+    check(fn, cotangent, x)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 32, 15, 14), (2, 1, 32, 7, 8)])
+def test_a_pixel_without_data_spoils_only_its_own_windows(shape):
+    x, w = normal(*shape), normal(32, 32, 3, 3) / 17
+    options = {"rhs_dilation": (1, 1), "feature_group_count": 1}
+    ours, direct = (
+        jit(jax.vmap(lambda x, fn=fn: fn(x, w, (1, 1), [(1, 1)] * 2, **options)))
+        for fn in (constant_filters.convolve, lax.conv_general_dilated)
+    )
+    expected, rng = np.array(direct(x)), np.random.default_rng(0)
+    for mark in (np.nan, np.inf, -9999, 1e20, 3e38):
+        for channels in (0, slice(None)):
+            marked, (row, column) = x.copy(), rng.integers(shape[-2:])
+            marked[1, 0, channels, row, column] = mark
+            is_near = np.zeros(expected.shape, bool)
+            is_near[1, 0, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = True
+            assert_close(np.array(ours(marked))[~is_near], expected[~is_near])
+
+
+def test_ordinary_activations_take_the_shortcut():
+    x = np.maximum(normal(2, 15, 14, 32), 0) * np.exp(normal(2, 15, 14, 1) / 2)
+    assert winograd.is_accurate(x, normal(3, 3, 32, 32), [(1, 1)] * 2, 4)

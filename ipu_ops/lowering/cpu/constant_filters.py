@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.lowering.cpu import winograd
+from ipu_ops.lowering.cpu.fallback import shortcut_if
 
 
 def convolve(
@@ -42,6 +43,12 @@ def convolve(
     if not (is_plain and (tile := winograd.tile_size(x, kernel, padding))):
         return jnp.moveaxis(direct(x), -1, 1)
 
-    tiled = jax.custom_jvp(lambda x: winograd.convolve(x, kernel, padding, tile))
+    @jax.custom_jvp
+    def tiled(x: jax.Array) -> jax.Array:
+        how = x, kernel, padding, tile
+        return shortcut_if(
+            winograd.is_accurate(*how), lambda: winograd.convolve(*how), lambda: direct(x)
+        )
+
     tiled.defjvps(lambda tangent, *_: direct(tangent))  # Transposed, the tiles' slices are slow.
     return jnp.moveaxis(tiled(x), -1, 1)

@@ -6,6 +6,7 @@ transposed to ``x[batch, *space, feature]`` and ``kernel[*space, feature, output
 computed in the way that suits its shape.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -91,17 +92,28 @@ def _by_phase(
     `d`th tap. So compute the `d` phases as extra outputs of a shorter kernel, and interleave them.
     """
     size, _, (low, _), phases, _ = axes[index]
-    first, last = -(low // phases), (kernel.shape[index] + phases - 2 - low) // phases
-    taps = np.arange(first, last + 1)[:, None] * phases + low - np.arange(phases)
-    taps[taps < 0] = kernel.shape[index]  # Out of range, so filled with zeros.
-    kernel = jnp.take(_split_groups(kernel, groups), taps, index, fill_value=0)
-    kernel = lax.collapse(jnp.moveaxis(kernel, index + 1, -2), -3)
+    steps, grouped = math.ceil(size / phases), _split_groups(kernel, groups)
 
-    steps = math.ceil(size / phases)
-    undilated = Axis(steps, 1, (-first, steps + last - x.shape[index + 1]), 1, 1)
-    y = _by_shape(x, kernel, [*axes[:index], undilated, *axes[index + 1 :]], groups)
-    y = jnp.moveaxis(y.reshape(*y.shape[:-1], groups, phases, -1), -2, index + 2)
-    y = lax.collapse(lax.collapse(y, -2), index + 1, index + 3)
+    def reach(phase: int) -> range:
+        """The elements of `x` that a phase reads, counted from its position."""
+        return range(
+            -((low - phase) // phases), (kernel.shape[index] - 1 - low + phase) // phases + 1
+        )
+
+    def together(offsets: range, alike: list[int]) -> jax.Array:
+        if not offsets:
+            sizes = [steps if i == index else axis.size for i, axis in enumerate(axes)]
+            return jnp.zeros_like(x, shape=(len(x), *sizes, groups, len(alike), grouped.shape[-1]))
+        taps = jnp.take(grouped, np.array(offsets)[:, None] * phases + low - np.array(alike), index)
+        taps = lax.collapse(jnp.moveaxis(taps, index + 1, -2), -3)
+        undilated = Axis(steps, 1, (-offsets[0], steps + offsets[-1] - x.shape[index + 1]), 1, 1)
+        y = _by_shape(x, taps, [*axes[:index], undilated, *axes[index + 1 :]], groups)
+        return y.reshape(*y.shape[:-1], groups, len(alike), -1)
+
+    # Filling out the shorter phases with zero taps would let a NaN into results that never read it.
+    runs = itertools.groupby(range(phases), reach)
+    parts = [jnp.moveaxis(together(offsets, list(run)), -2, index + 2) for offsets, run in runs]
+    y = lax.collapse(lax.collapse(jnp.concatenate(parts, index + 2), -2), index + 1, index + 3)
     return lax.slice_in_dim(y, 0, size, axis=index + 1)
 
 

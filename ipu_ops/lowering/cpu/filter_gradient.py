@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ipu_ops.lowering.cpu.fallback import shortcut_if
 from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
 
 _CHUNK_ELEMENTS = 2**19  # In the shifted copies of one chunk, which should stay in the cache.
@@ -27,14 +28,21 @@ def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.A
     """
     features, outputs = x.shape[-1], cotangent.shape[-1]
     taps, first = math.prod(axis.size for axis in axes), axes[0]
-    method, copied = _shift_input, taps * features
+    copied = taps * features
     shared = copied // first.size + first.size * outputs
-    if features > FEW and first.kernel_dilation == first.input_dilation == 1 and shared <= copied:
-        method, copied = _shift_both, shared
-    positions = max(_CHUNK_ELEMENTS // copied, _CHUNK_POSITIONS)
-    examples = max(positions // math.prod(cotangent.shape[1:-1]), 1)
-    total = _sum_chunks(partial(method, axes=axes), examples, x, cotangent)
-    return total.reshape(*(axis.size for axis in axes), features, outputs)
+
+    def total(method: Callable[..., jax.Array], copied: int) -> jax.Array:
+        positions = max(_CHUNK_ELEMENTS // copied, _CHUNK_POSITIONS)
+        examples = max(positions // math.prod(cotangent.shape[1:-1]), 1)
+        result = _sum_chunks(partial(method, axes=axes), examples, x, cotangent)
+        return result.reshape(*(axis.size for axis in axes), features, outputs)
+
+    direct = partial(total, _shift_input, copied)
+    if features <= FEW or {first.kernel_dilation, first.input_dilation} != {1} or shared > copied:
+        return direct()
+    # The zeros around the shifted cotangent would carry a NaN in `x` to taps that never read it.
+    quick = total(_shift_both, shared)
+    return shortcut_if(jnp.isfinite(quick).all(), lambda: quick, direct)
 
 
 def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:

@@ -4,8 +4,8 @@ Along one axis, `m` results need `3 * m` products directly, but only `m + 2` onc
 filter have been transformed. Over two axes, tiles of 4x4 results take a quarter of the products.
 Transforming a filter costs more than that saves, so this is for filters known on the host.
 
-Rounding errors are a few times those of the direct sum. A NaN or an infinity spoils every tile
-that reads it, not only the windows that hold it.
+Rounding errors are a few times those of the direct sum, but in proportion to the whole tile's input.
+So a NaN or a huge value would spoil results that do not read it, which `is_accurate` foresees.
 """
 
 import functools
@@ -27,6 +27,7 @@ _POINTS = {4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 2: (0, 1, -1)}
 _MIN_CHANNELS = 32  # With fewer, transforming the data takes longer than the products saved.
 _MIN_TILES = {4: 32, 2: 16}  # With fewer, reading the larger filter does.
 _MAX_ELEMENTS = 2**23  # Transformed. With more, passes over memory do.
+_MAX_CONTRAST = 16  # Between the norm of a tile's average window and that of its faintest.
 
 
 def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
@@ -35,11 +36,30 @@ def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
         return None
     if not x.dtype == kernel.dtype == np.float32 or x.shape[-1] != kernel.shape[-2]:
         return None
+    if not np.isfinite(kernel).all():
+        return None
     for tile, fewest in _MIN_TILES.items():
         count = len(x) * math.prod(math.ceil(size / tile) for size in _sizes(x, padding))
         if fewest <= count <= _MAX_ELEMENTS / ((tile + 2) ** 2 * max(kernel.shape[-2:])):
             return tile
     return None
+
+
+def is_accurate(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> jax.Array:
+    """Whether `x` is finite, and no result shares a tile with far larger inputs than its own.
+
+    >>> x, ones = jnp.ones((1, 6, 6, 1)), np.ones((3, 3, 1, 1), np.float32)
+    >>> [bool(is_accurate(x.at[0, 0, 0].set(v), ones, [(0, 0)] * 2, 4)) for v in (9, -9999)]
+    [True, False]
+    """
+    gains = np.abs(kernel).max((0, 1, 3))
+    pixels = jnp.pad(jnp.square(x) @ jnp.square(gains), [(0, 0), *padding])
+    rows = pixels[:, :-2] + pixels[:, 1:-1] + pixels[:, 2:]
+    windows = rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]
+    windows = jnp.pad(windows, [(0, 0), *((0, -n % tile) for n in windows.shape[1:])], "edge")
+    tiles = windows.reshape(len(x), windows.shape[1] // tile, tile, -1, tile)
+    # An infinity makes the difference NaN or positive, so it fails too.
+    return jnp.all(tiles.mean((2, 4), keepdims=True) - _MAX_CONTRAST**2 * tiles <= 0)
 
 
 def convolve(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> jax.Array:
