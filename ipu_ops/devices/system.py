@@ -17,6 +17,14 @@ _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
     re.IGNORECASE,
 )
+_JAX_SETTINGS = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.threefry_partitionable,
+)
 
 
 class System:
@@ -105,8 +113,8 @@ def jax_devices() -> tuple[jax.Device, ...]:
 
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
-    of_jax = jax.enable_x64.value, jax.default_matmul_precision.value
-    return _trace_settings(ordinal, current_system(), get_backend()), of_jax
+    of_jax = [setting.value for setting in _JAX_SETTINGS]
+    return _trace_settings(ordinal, current_system(), get_backend()), *of_jax
 
 
 @functools.lru_cache(maxsize=16)

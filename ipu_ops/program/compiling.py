@@ -1,5 +1,6 @@
 """`compile` and `function`: from a Python function to results on the host."""
 
+import dataclasses
 import enum
 import functools
 import logging
@@ -16,9 +17,11 @@ from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, require_plain_host
+from ipu_ops.program.guards import Guards
 from ipu_ops.program.names import code_of, current_scope
 from ipu_ops.program.program import Program, check_captures
-from ipu_ops.program.retracing import by_parameter, log_retrace
+from ipu_ops.program.reach import Reach, is_host_iterator
+from ipu_ops.program.retracing import by_parameter, log_change, log_retrace
 from ipu_ops.program.store import current_store
 from ipu_ops.program.values import Op, is_op, to_host
 from ipu_ops.program.variables import Variable
@@ -67,9 +70,10 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a compiled callable, like `tf.function`.
 
-    As under `jax.jit`, `fn` is traced once for each set of argument shapes and dtypes. Arrays,
-    numbers and lists of numbers are inputs. Any other argument, such as a bool, a string, a queue
-    or a variable, is passed as it is, and a new one means a new trace.
+    `fn` is traced for each set of argument shapes and dtypes, and again when a closure, a global
+    or an attribute that it reads has changed. Arrays, numbers and lists of numbers are inputs. Any
+    other argument, such as a bool, a string, a queue or a variable, is passed as it is, and a new
+    one means a new trace.
 
     >>> double = function(lambda x: 2 * x)
     >>> double([1, 2]).numpy()
@@ -78,24 +82,14 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
     """
     _check_callable(fn)
-    last: Call | None = None
-
-    @functools.lru_cache(maxsize=128)
-    def program_for(call: Call, _context: Hashable) -> Any:
-        nonlocal last
-        _refuse_host_iterators(call)
-        if last is not None:
-            reason = "the arguments' structure, the variable store, a scope or a setting changed"
-            log_retrace(_logger, fn, last.inputs(fn), call.inputs(fn), otherwise=reason)
-        program, last = call.trace(fn), call
-        return program
+    traces = _Traces(fn)
 
     @functools.wraps(fn)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if current_frame():
             return fn(*args, **kwargs)
         call, arrays = Call.of(args, kwargs)
-        return run(program_for(call, trace_context()), arrays)
+        return run(traces.program_for(call), arrays)
 
     return compiled
 
@@ -140,6 +134,12 @@ class Call(NamedTuple):
         check_captures(arrays)
         return cls(tree, tuple(described)), arrays
 
+    def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The positional and keyword arguments, with a type in place of each array."""
+        return self.tree.unflatten(
+            x.value if isinstance(x, Static) else jax.ShapeDtypeStruct(*x) for x in self.leaves
+        )
+
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
         """The arguments by `fn`'s names for them, with a type in place of each array."""
         leaves = (x if isinstance(x, Static) else jax.ShapeDtypeStruct(*x) for x in self.leaves)
@@ -154,6 +154,48 @@ class Call(NamedTuple):
 
         types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, Static)]
         return Program(flat, types, owner=owner or code_of(fn), **options)
+
+
+class _Traces:
+    """The programs that a function has been traced to, each kept while its guards hold."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._last: Call | None = None
+        self._slot_for = functools.lru_cache(maxsize=128)(lambda *_: _Slot())
+
+    def program_for(self, call: Call) -> Program[PyTreeDef]:
+        slot = self._slot_for(call, trace_context())
+        if slot.trace is None:
+            self._announce(call)
+        else:
+            program, guards = slot.trace
+            if (change := guards.change()) is None:
+                slot.changes_in_a_row = 0
+                return program
+            slot.changes_in_a_row += 1
+            log_change(_logger, self._fn, change, slot.changes_in_a_row)
+        slot.trace = trace = self._trace(call)
+        return trace[0]
+
+    def _announce(self, call: Call) -> None:
+        if self._last is not None:
+            fn = self._fn
+            reason = "the arguments' structure, the variable store, a scope or a setting changed"
+            log_retrace(_logger, fn, self._last.inputs(fn), call.inputs(fn), otherwise=reason)
+
+    def _trace(self, call: Call) -> tuple[Program[PyTreeDef], Guards]:
+        _refuse_host_iterators(call)
+        arguments = call.arguments()
+        before = Reach(self._fn, *arguments)
+        program, self._last = call.trace(self._fn), call
+        return program, Guards(program, before, Reach(self._fn, *arguments))
+
+
+@dataclasses.dataclass
+class _Slot:
+    trace: tuple[Program[PyTreeDef], Guards] | None = None
+    changes_in_a_row: int = 0
 
 
 def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:
@@ -193,8 +235,7 @@ def _is_input(leaf: Any) -> bool:
 
 def _refuse_host_iterators(call: Call) -> None:
     for value in (leaf.value for leaf in call.leaves if isinstance(leaf, Static)):
-        is_queue = hasattr(value, "_dequeue") or hasattr(value, "enqueue")
-        if isinstance(value, Iterator) and not is_queue:
+        if is_host_iterator(value):
             raise TypeError(
                 f"An argument is a host iterator ({type(value).__name__}), which would be read "
                 "only once, while tracing. Pass `next(iterator)`, or an infeed: "

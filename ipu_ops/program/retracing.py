@@ -11,6 +11,7 @@ import jax
 from ipu_ops.lowering.fingerprint import Identity
 
 _MOST_CHANGES = 3
+_SLOW_AFTER = 5
 _PLAIN = (bool, str, bytes, type, enum.Enum)
 
 
@@ -38,8 +39,20 @@ def log_retrace(
     ]
     if len(changes) > _MOST_CHANGES:
         changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
-    name = getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
-    logger.info("Tracing `%s` again: %s.", name, "; ".join(changes) or otherwise)
+    logger.info("Tracing `%s` again: %s.", _name(fn), "; ".join(changes) or otherwise)
+
+
+def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_row: int) -> None:
+    """Logs that a value which `fn` reads has changed, and warns if that happens at every call."""
+    logger.info("Tracing `%s` again: `%s` changed.", _name(fn), path)
+    if in_a_row == _SLOW_AFTER:
+        logger.warning(
+            "`%s` was traced again for each of its last %d calls, which is slow, because `%s` "
+            "keeps changing. Pass that value as an argument, or keep it in a Variable.",
+            _name(fn),
+            in_a_row,
+            path,
+        )
 
 
 def by_parameter(
@@ -50,6 +63,10 @@ def by_parameter(
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         return {"args": args, **kwargs}
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    return getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
 
 
 def _by_path(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""Tells whether the host's values that a trace took are still the same."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ipu_ops.program.program import Program
+from ipu_ops.program.reach import ABSENT, PLAIN, Place, Reach, sample
+
+_MOST_ELEMENTS = 2**16
+
+
+class Guards:
+    """Watches what a program's function can reach, and which of its variables are trainable.
+
+    Args:
+        before, after: The function's reach on either side of the trace.
+    """
+
+    def __init__(self, program: Program[Any], before: Reach, after: Reach) -> None:
+        self._iterator = next(iter(after.iterators), None)
+        self._places = [
+            *_left_alone(before, after),
+            *_array_contents(after, program),
+            *_trainability(program),
+        ]
+        self._reads = [place.read for place in self._places]
+        self._values = [place.value for place in self._places]
+
+    def change(self) -> str | None:
+        """The path of a value that has changed since the trace, if any has. Every call asks."""
+        try:
+            now = list(map(operator.call, self._reads))
+        except IndexError:
+            now = list(map(_read_or_absent, self._places))
+        are_others = map(operator.is_not, now, self._values)
+        for place, value in itertools.compress(zip(self._places, now, strict=True), are_others):
+            if not _same(place.value, value):
+                return place.path
+        return self._iterator
+
+
+def _left_alone(before: Reach, after: Reach) -> Iterator[Place]:
+    """Leaves out what the function itself changes, such as a count of traces.
+
+    Otherwise two traces that both change it would never stop replacing each other. A place that it
+    fills for the first time, as a layer does when it is built, stays.
+    """
+    changed = {
+        key
+        for key, old in before.places.items()
+        if old.value is not ABSENT and old.value is not None
+        if not _same(old.value, after.places.get(key, old).value)
+    }
+    for (holder, key), place in after.places.items():
+        is_in_resized_list = type(key) is int and (holder, len) in changed
+        if not (is_in_resized_list or (holder, key) in changed):
+            yield place
+
+
+def _array_contents(reach: Reach, program: Program[Any]) -> Iterator[Place]:
+    """An array too large for the program to hold, such as a data set, is only sampled."""
+    most = max([_MOST_ELEMENTS, *(constant.size for constant in program._constants)])
+    for path, array in reach.arrays:
+        if _can_change(array):
+            part = sample(array.size, whole_up_to=most)
+            read = array.tobytes if part.step == 1 else functools.partial(_bytes_of, array, part)
+            yield Place(path, read, read())
+
+
+def _trainability(program: Program[Any]) -> Iterator[Place]:
+    for cell in program.tracing.cells:
+        read = functools.partial(getattr, cell, "trainable")
+        yield Place(f"trainable of {cell.label}", read, read())
+
+
+def _can_change(array: np.ndarray) -> bool:
+    return array.flags.writeable or (isinstance(array.base, np.ndarray) and _can_change(array.base))
+
+
+def _bytes_of(array: np.ndarray, part: slice) -> bytes:
+    return array.flat[part].tobytes()
+
+
+def _read_or_absent(place: Place) -> Any:
+    try:
+        return place.read()
+    except IndexError:  # A list has shrunk.
+        return ABSENT
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, float | complex | np.inexact):  # `==` is wrong for NaN and for -0.0.
+        return np.array(old).tobytes() == np.array(new).tobytes()
+    if type(old) is tuple:
+        return len(old) == len(new) and all(map(_same, old, new))
+    return isinstance(old, (*PLAIN, frozenset)) and bool(old == new)
