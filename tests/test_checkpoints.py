@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,8 +68,16 @@ def test_any_variables_come_back_bit_for_bit(tmp_path, variables):
 
 
 def test_variables_may_span_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.storage, "_BLOCK_BYTES", 3)
+    monkeypatch.setattr(checkpoints.blocks, "_BLOCK_BYTES", 3)
     assert contents(read_checkpoint(write(tmp_path, PINNED))) == contents(PINNED)
+
+
+def test_orbax_opens_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints.blocks, "_BLOCK_BYTES", 4)
+    (data,) = Path(write(tmp_path, Checkpoint(0, {"w": np.arange(6, dtype="u1")}))).iterdir()
+    with warnings.catch_warnings(action="ignore"):
+        blocks = pytest.importorskip("orbax.checkpoint").PyTreeCheckpointer().restore(data)
+    assert {key: x.tolist() for key, x in blocks.items()} == {"0": [0, 1, 2, 3], "1": [4, 5]}
 
 
 def test_strided_and_big_endian_arrays(tmp_path):
@@ -81,7 +90,7 @@ def test_format_1_still_loads():
     assert contents(read_checkpoint(prefix)) == contents(PINNED)
 
 
-@pytest.mark.parametrize("name", ["mon modèle", "a[1]*?{b}", "50%20#x", "a/../b", "~", "gs:x"])
+@pytest.mark.parametrize("name", ["é 1", "a[1]*?{b}", "50%20#x", "a/../b", "~", "gs:x", "a\\b"])
 def test_odd_relative_directories_work_and_can_move(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     assert latest_checkpoint(name) is None
@@ -184,12 +193,6 @@ def test_a_rotation_that_is_cut_short_is_finished_later(tmp_path, monkeypatch):
     assert {path.name.removesuffix(".index") for path in tmp_path.glob("m*")} == {"model.ckpt-3"}
 
 
-def test_the_data_of_a_killed_write_is_cleared_later(tmp_path):
-    (tmp_path / "model.ckpt-9" / ("0" * 32)).mkdir(parents=True)
-    write(tmp_path, filled(1))
-    assert not (tmp_path / "model.ckpt-9").exists()
-
-
 def test_concurrent_writers_and_readers(tmp_path):
     def write_and_read(value):
         return read_checkpoint(write(tmp_path, filled(1, value)))
@@ -226,7 +229,7 @@ def test_a_missing_checkpoint(tmp_path):
         ("*.index", lambda data: data.replace(b'id": "', b'id": "../'), "data id"),
         ("*/*/0/0", lambda data: b"\1" + data[1:], "'dense/kernel' does not match its checksum"),
         ("*/*/0/0", lambda data: data[:5], "damaged"),
-        ("*/*/_METADATA", lambda data: b"", "damaged"),
+        ("*/*/0/0", lambda data: b"", "damaged"),
     ],
 )
 def test_damage_is_reported(tmp_path, pattern, damage, message):

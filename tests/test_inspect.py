@@ -83,7 +83,7 @@ def test_it_only_reads(trained, text, tmp_path, monkeypatch):
         return {path: path.stat().st_mtime_ns for path in (trained, *trained.rglob("*"))}
 
     before = snapshot()
-    monkeypatch.setattr(storage, "_load_bytes", pytest.fail)
+    monkeypatch.setattr(storage, "read_blocks", pytest.fail)
     monkeypatch.setattr(jax, "devices", pytest.fail)
     text(trained, "--plot", tmp_path / "run.png")
     assert snapshot() == before

@@ -3,13 +3,14 @@
 ```
 checkpoint                which checkpoints are kept, and which is the latest
 model.ckpt-7.index        JSON: the step, the extras, each variable's layout, and a data id
-model.ckpt-7/<data id>/   the bytes of all variables, saved by Orbax
+model.ckpt-7/<data id>/   the bytes of all variables
 ```
 
 Every write has a new data id, so it never touches data that an index points to, and replacing
 the index commits it in one rename.
 """
 
+from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.directory import (
     checkpoint_name,
     latest_checkpoint,
@@ -26,6 +27,7 @@ __all__ = [
     "Checkpoint",
     "checkpoint_name",
     "checkpoint_stamp",
+    "claim_folder",
     "latest_checkpoint",
     "read_agreed",
     "read_at",

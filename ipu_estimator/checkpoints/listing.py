@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,12 +20,14 @@ class Listing(NamedTuple):
         kept: Names, with the newest or the best last.
         times: When each was written. A list by merit has none.
         last_preserved: When the last one was written that `keep_every_n_hours` spared.
+        superseded: Names that are not kept, and are older than the latest despite a higher step.
     """
 
     latest: str | None
     kept: list[str]
     times: Mapping[str, float]
     last_preserved: float | None
+    superseded: list[str]
 
 
 def read_listing(directory: Path) -> Listing:
@@ -44,6 +46,7 @@ def read_listing(directory: Path) -> Listing:
         kept,
         dict(zip(kept, times["all_model_checkpoint_timestamps"], strict=False)),
         next(iter(times["last_preserved_timestamp"]), None),
+        names["superseded_checkpoint_paths"],
     )
 
 
@@ -52,6 +55,7 @@ def write_listing(
     kept: list[str],
     times: Mapping[str, float] | None = None,
     last_preserved: float | None = None,
+    superseded: Sequence[str] = (),
 ) -> None:
     """The last of `kept` becomes the latest."""
     lines = [f"model_checkpoint_path: {json.dumps(kept[-1])}"]
@@ -59,4 +63,5 @@ def write_listing(
     if times:
         lines += [f"all_model_checkpoint_timestamps: {times[name]:.3f}" for name in kept]
         lines += [f"last_preserved_timestamp: {last_preserved:.3f}"]
+    lines += [f"superseded_checkpoint_paths: {json.dumps(name)}" for name in superseded]
     replace_locked(directory / LISTING, "\n".join(lines) + "\n")

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from concurrent import futures
@@ -18,7 +19,7 @@ _pending: dict[futures.Future[str], Path] = {}
 
 @contextlib.contextmanager
 def writing_alone(directory: Path) -> Iterator[None]:
-    """Makes writers take turns, or one would take the other's unfinished data for litter."""
+    """Makes writers take turns, or one would delete the checkpoint that another is writing."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -29,13 +30,30 @@ def writing_alone(directory: Path) -> Iterator[None]:
                 # Closing would not release it if a data loader has forked in the meantime.
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
                 for litter in directory.glob(f".*{_TEMPORARY}"):  # Its writer was killed.
-                    litter.unlink()
+                    _delete(litter)
         yield
 
 
-def replace_locked(path: Path, text: str) -> None:
+def replace_locked(path: Path, contents: str | bytes) -> None:
     """`replace_file` inside `writing_alone`, whose next use clears what a kill leaves."""
-    replace_file(path, text, _TEMPORARY)
+    replace_file(path, contents, _TEMPORARY)
+
+
+@contextlib.contextmanager
+def temporary_locked(directory: Path, name: str) -> Iterator[Path]:
+    """A hidden path for use inside `writing_alone`. It is cleared afterwards, or after a kill."""
+    path = directory / f".{name}{_TEMPORARY}"
+    try:
+        yield path
+    finally:
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints import changes, locks
 from ipu_estimator.checkpoints.listing import write_listing
-from ipu_estimator.checkpoints.storage import Encoded, delete_data, index_path, read_checkpoint
+from ipu_estimator.checkpoints.storage import Encoded, read_checkpoint
 
 
 def copy_checkpoint(prefix: Path, directory: Path) -> None:
     """Stores a verified copy under the same name, without listing it."""
-    encoded, copy = Encoded(read_checkpoint(prefix)), directory / prefix.name
+    encoded = Encoded(read_checkpoint(prefix))
     directory.mkdir(parents=True, exist_ok=True)
     with locks.writing_alone(directory):
-        encoded.store(copy)
-        delete_data(copy, keep=encoded.data_id)
+        changes.add(encoded, directory / prefix.name)
+        changes.finish(directory)
 
 
 def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str]) -> None:
@@ -22,5 +22,5 @@ def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str
     with locks.writing_alone(directory):
         write_listing(directory, [*reversed(kept)])
         for name in dropped:
-            index_path(directory / name).unlink(missing_ok=True)
-            delete_data(directory / name)
+            changes.drop(directory / name)
+        changes.finish(directory)

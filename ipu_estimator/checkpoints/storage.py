@@ -2,33 +2,31 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
-import logging
 import math
 import operator
 import os
 import re
 import secrets
-import shutil
-import warnings
 import zlib
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.checkpoints.locks import await_write, replace_locked
+from ipu_estimator.checkpoints.blocks import read_blocks, write_blocks
+from ipu_estimator.checkpoints.locks import await_write, replace_locked, temporary_locked
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, check_format, sync
+from ipu_ops.runtime import PathLike, check_format, local_path, sync
 
 FORMAT_VERSION = 1
-_BLOCK_BYTES = 64 << 20
 _DATA_ID = re.compile(r"[0-9a-f]{32}")
-_ORBAX_ENTRY = re.compile(r"\d+|_\w+|array_metadatas")
+_HEAD_BYTES = 128
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+# Any other OSError, such as too many open files, says nothing about the checkpoint.
+_DAMAGE = (*_ABSENT, IsADirectoryError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class DamagedCheckpointError(errors.InvalidArgumentError):
@@ -64,14 +62,16 @@ class Encoded:
 
     def store(self, prefix: Path) -> None:
         """Commits it. After a failure, any earlier checkpoint with this prefix is as it was."""
-        data = prefix / self.data_id
-        try:
-            _save_bytes(data, [_bytes_of(array) for array in self._arrays.values()])
-            for path in (*data.rglob("*"), data, prefix):
+        stream = np.concatenate([np.empty(0, np.uint8), *map(_bytes_of, self._arrays.values())])
+        with temporary_locked(prefix.parent, self.data_id) as data:
+            write_blocks(data, stream)
+            for path in (*data.rglob("*"), data):
                 sync(path)
-        except BaseException:
-            shutil.rmtree(data, ignore_errors=True)
-            raise
+            if prefix.is_symlink():  # The folder that it points to may be another run's.
+                prefix.unlink()
+            prefix.mkdir(exist_ok=True)
+            data.rename(prefix / self.data_id)
+        sync(prefix)
         replace_locked(index_path(prefix), self._text + "\n")
 
 
@@ -81,13 +81,12 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
     Raises:
         errors.NotFoundError: There is none with this prefix.
         errors.InvalidArgumentError: It is damaged, or in a newer format.
+        OSError: The system could not read it, though it may be whole.
     """
     stamp = checkpoint_stamp(prefix)
     try:
         return _load(Path(prefix))
-    except (errors.OpError, ImportError, MemoryError, PermissionError):
-        raise
-    except Exception as error:  # Orbax reports damage with many types, `Exception` among them.
+    except _DAMAGE as error:
         if checkpoint_stamp(prefix) != stamp:  # A writer replaced it as we read.
             return read_checkpoint(prefix)
         message = (
@@ -99,12 +98,10 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
     """Gives a value that changes whenever the checkpoint is rewritten, or raises NotFoundError."""
-    index = index_path(prefix)
-    await_write(index.parent)
+    await_write(Path(local_path("checkpoint_path", prefix)).parent)
     try:
-        with index.open("rb", buffering=0) as file:
-            return file.read(128)  # Holds the data id. File times can be too coarse to tell.
-    except (FileNotFoundError, NotADirectoryError):
+        return _head(find_index(prefix))  # File times can be too coarse to tell.
+    except _ABSENT:
         message = (
             f"There is no checkpoint {prefix}: {index_path(prefix)} does not exist. Pass a prefix "
             "such as 'model_dir/model.ckpt-100', or the result of latest_checkpoint(model_dir)."
@@ -114,6 +111,41 @@ def checkpoint_stamp(prefix: PathLike) -> Hashable:
 
 def index_path(prefix: PathLike) -> Path:
     return Path(f"{Path(prefix)}.index")
+
+
+def find_index(prefix: PathLike) -> Path:
+    """The index to read. For a link to a checkpoint's folder, that may be beside the target."""
+    index = index_path(prefix)
+    if index.exists() or not Path(prefix).is_symlink():
+        return index
+    return index_path(os.path.realpath(prefix))
+
+
+def indexed_id(prefix: Path) -> str | None:
+    """The id of the data that the index points to, unless the index is absent or damaged."""
+    with contextlib.suppress(*_ABSENT):
+        if match := _DATA_ID.search(_head(index_path(prefix)).decode(errors="replace")):
+            return match[0]
+    return None
+
+
+def data_ids(prefix: Path) -> list[str]:
+    """Those of all the data in a checkpoint's folder."""
+    return list(filter(_DATA_ID.fullmatch, names_in(prefix)))
+
+
+def names_in(folder: Path) -> list[str]:
+    """A missing folder is empty. Unlike `Path.glob`, this hides no other error."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208 (every `predict` lists its `model_dir`)
+    except _ABSENT:
+        return []
+
+
+def _head(index: Path) -> bytes:
+    """The start of an index, which holds the data id."""
+    with index.open("rb", buffering=0) as file:
+        return file.read(_HEAD_BYTES)
 
 
 def _storable(name: str, value: Any) -> np.ndarray:
@@ -168,14 +200,14 @@ def variable_sizes(index: dict[str, Any]) -> list[int]:
 
 
 def _load(prefix: Path) -> Checkpoint:
-    index = json.loads(index_path(prefix).read_text("utf-8"))
+    index = json.loads(find_index(prefix).read_text("utf-8"))
     check_format(f"The checkpoint {prefix}", index["format_version"], FORMAT_VERSION)
     if not _DATA_ID.fullmatch(index["data_id"]):
         raise ValueError("the data id is malformed")
     if not matches_checksum(index):
         raise ValueError("the index does not match its checksum")
     entries, sizes = index["variables"], variable_sizes(index)
-    stream = _load_bytes(prefix / index["data_id"]) if any(sizes) else np.empty(0, np.uint8)
+    stream = read_blocks(prefix / index["data_id"], sum(sizes))
     variables = {}
     for entry, data in zip(
         entries, np.split(stream, np.cumsum(sizes, dtype=int))[:-1], strict=True
@@ -188,67 +220,10 @@ def _load(prefix: Path) -> Checkpoint:
     return Checkpoint(index["step"], variables, per_replica, index["extras"])
 
 
-def _save_bytes(path: Path, parts: list[np.ndarray]) -> None:
-    """Saves one stream in large blocks, since Orbax takes milliseconds for each array."""
-    stream = np.concatenate([np.empty(0, np.uint8), *parts])
-    starts = range(0, len(stream), _BLOCK_BYTES)
-    blocks = {str(i): stream[start : start + _BLOCK_BYTES] for i, start in enumerate(starts)}
-    path.mkdir(parents=True)
-    if blocks:
-        args = _orbax().args.PyTreeSave(blocks)
-        _with_orbax(path, lambda handler, location: handler.save(location, args=args))
-
-
-def _load_bytes(path: Path) -> np.ndarray:
-    blocks = _with_orbax(path, lambda handler, location: handler.restore(location))
-    return np.concatenate([blocks[str(i)] for i in range(len(blocks))])
-
-
-def _with_orbax(path: Path, action: Callable[[Any, Any], Any]) -> Any:
-    """Uses a bare handler: a `Checkpointer` would add its own commit and wait for other hosts."""
-    # Orbax logs through absl, which configures the root logger if that has no handler.
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        from etils import epath  # type: ignore[import-untyped]
-
-        handler = _orbax().PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
-        # It also unsets the event loop of the thread that calls it, so it gets a thread of its own.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(action, handler, epath.Path(path.resolve())).result()
-    except Exception as error:
-        # Its storage gives the system's errors, such as a full disk, only as text.
-        if codes := re.findall(r"os_error_code='(\d+)'", f"{error} {error.__cause__}"):
-            raise OSError(int(codes[-1]), os.strerror(int(codes[-1]))) from error
-        raise
-    finally:
-        logging.root.removeHandler(placeholder)
-
-
-@functools.cache
-def _orbax() -> Any:
-    """Imports Orbax on first use, as that takes a second, without its complaints about new JAX."""
-    # `catch_warnings` would undo what other threads do to the filters in the meantime.
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
-    import orbax.checkpoint
-
-    return orbax.checkpoint
-
-
-def delete_data(prefix: Path, *, keep: str | None = None) -> None:
-    """Deletes only what a write made, in case the user has put other files there."""
-    for data in prefix.glob("*"):
-        if _is_data(data) and data.name != keep:
-            shutil.rmtree(data, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        prefix.rmdir()
-
-
 def is_foreign_folder(prefix: Path) -> bool:
     """Whether a path holds files, and is neither a checkpoint nor what a killed write left."""
     return not index_path(prefix).exists() and not all(map(_is_data, prefix.glob("*")))
 
 
 def _is_data(path: Path) -> bool:
-    entries = (entry.name for entry in path.glob("*"))
-    return bool(_DATA_ID.fullmatch(path.name)) and all(map(_ORBAX_ENTRY.fullmatch, entries))
+    return bool(_DATA_ID.fullmatch(path.name)) and (path / "_METADATA").exists()

@@ -1,0 +1,63 @@
+"""Keeps a run's hooks from writing checkpoints among those of another run.
+
+A folder other than `model_dir` holds a file `.owner`, with the relative path of the `model_dir`
+that writes to it.
+"""
+
+import os
+from pathlib import Path
+
+from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints.directory import check_listing, checkpoint_name, latest_checkpoint
+from ipu_estimator.checkpoints.storage import names_in
+from ipu_ops import errors
+from ipu_ops.runtime import PathLike, hosts
+
+_OWNER = ".owner"
+
+
+def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
+    """Reserves `directory` for the run in `model_dir`, or raises if it belongs to another.
+
+    Call it before the run writes anything, while `model_dir` still tells whether it resumes.
+    """
+    folder, home = Path(directory).resolve(), Path(model_dir).resolve()
+    if folder == home or not hosts.is_chief():
+        return
+    check_listing(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locks.writing_alone(folder):
+        if problem := _conflict(folder, home):
+            message = f"{directory} {problem}. Give each run a folder of its own."
+            raise errors.FailedPreconditionError(None, None, message)
+        if _owner(folder) is None:
+            locks.replace_locked(folder / _OWNER, os.fsencode(os.path.relpath(home, folder)))
+
+
+def _conflict(folder: Path, home: Path) -> str | None:
+    owner = _owner(folder)
+    remedy = f"If it is this run's, write {os.path.relpath(home, folder)!r} in {folder / _OWNER}"
+    if owner not in (None, home):
+        return f"belongs to the run in {owner}. {remedy}"
+    if not _has_trained_checkpoints(folder):
+        return None
+    if latest_checkpoint(home) is None:
+        return (
+            f"holds the checkpoints of an earlier run, which this one would replace: {home} has "
+            "none to resume from. Move them away, or delete them"
+        )
+    if owner is None and not folder.is_relative_to(home):
+        return f"holds checkpoints that may be another run's. {remedy}"
+    return None
+
+
+def _owner(folder: Path) -> Path | None:
+    if _OWNER not in names_in(folder):
+        return None
+    return (folder / os.fsdecode((folder / _OWNER).read_bytes().rstrip(b"\r\n"))).resolve()
+
+
+def _has_trained_checkpoints(folder: Path) -> bool:
+    """A run that was killed as it began may have left step 0 here, and nothing in `model_dir`."""
+    names = {name.removesuffix(".index") for name in names_in(folder) if name.endswith(".index")}
+    return bool(names - {checkpoint_name(0)})
