@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.engine.saving import to_weights
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
-from ipu_ops.runtime import PathLike, Stored, StoreState
+from ipu_ops.runtime import Category, PathLike, Stored, StoreState, local_path
+
+_TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +25,9 @@ class WarmStartSettings:
 
     Attributes:
         ckpt_to_initialize_from: A checkpoint's prefix, or a directory, for its newest.
-        vars_to_warm_start: A regular expression for the start of the names of *trainable*
-            variables. In a list, the expressions may match any variable: batch statistics,
-            optimizer state and `global_step` too.
+        vars_to_warm_start: A regular expression for the start of the names of the model's
+            variables, batch statistics and frozen weights among them. In a list, the expressions
+            may match optimizer state and `global_step` too.
         var_name_to_vocab_info: Not supported.
         var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
     """
@@ -44,6 +45,7 @@ class WarmStartSettings:
             )
         if not source:
             raise ValueError("The path to warm-start from is empty.")
+        object.__setattr__(self, "ckpt_to_initialize_from", local_path("warm_start_from", source))
         if self.var_name_to_vocab_info:
             raise NotImplementedError(
                 "`var_name_to_vocab_info` is not supported. Leave the embedding out of "
@@ -61,31 +63,36 @@ class WarmStart:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
         self._source = os.fspath(settings.ckpt_to_initialize_from)
         self._patterns = _patterns(settings.vars_to_warm_start)
-        self._trainable_only = isinstance(settings.vars_to_warm_start, str)
+        self._model_only = isinstance(settings.vars_to_warm_start, str)
         self._renamed = dict(settings.var_name_to_prev_var_name or {})
 
     def first_step(self) -> int:
         """The global step that training starts at, which is known without tracing the model."""
-        if not self._chooses(GLOBAL_STEP, trainable=False):
+        if self._model_only or not self._matches(GLOBAL_STEP):
             return 0
         return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).array)
 
     def state(self, variables: Mapping[str, Variable], *, is_training: bool) -> StoreState:
-        """Replica 0's saved value for each of a model's variables that is chosen."""
+        """One saved value, for all replicas, of each of a model's variables that is chosen."""
         saved = to_weights(self._read()).variables
-        chosen = {n: v for n, v in variables.items() if self._chooses(n, trainable=v.trainable)}
-        if is_training:  # The other modes may make only some of the variables.
-            self._check_choice(chosen, variables)
-        elif not chosen:
-            warnings.warn(
-                "`vars_to_warm_start` matches no variable, so the model is freshly initialised.",
-                stacklevel=2,
-            )
+        eligible = {n: v for n, v in variables.items() if self._is_eligible(v, saved)}
+        chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
+        if is_training:
+            self._check_renamed(chosen)
+        # The other modes may make only some of the variables that a pattern is meant for.
+        self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
         return StoreState({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
 
-    def _chooses(self, name: str, *, trainable: bool) -> bool:
-        is_eligible = trainable or not self._trainable_only
-        return is_eligible and any(pattern.match(name) for pattern in self._patterns)
+    def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
+        if variable.trainable or not self._model_only:
+            return True
+        if variable.name == GLOBAL_STEP or variable._cell.category in _TRAINING_STATE:
+            return False
+        # A new model may add a counter or a rate, which is no part of what was learnt.
+        return bool(variable.shape) or variable.name in saved or variable.name in self._renamed
+
+    def _matches(self, name: str) -> bool:
+        return any(pattern.match(name) for pattern in self._patterns)
 
     def _read(self) -> Checkpoint:
         if is_directory(self._source) and latest_checkpoint(self._source) is None:
@@ -108,20 +115,20 @@ class WarmStart:
             )
         return saved[previous]
 
-    def _check_choice(self, chosen: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
+    def _check_renamed(self, chosen: Mapping[str, Variable]) -> None:
         if unused := sorted(self._renamed.keys() - chosen.keys()):
             raise ValueError(
                 f"`var_name_to_prev_var_name` has {unused}, but its keys must be among the "
                 f"variables that are warm-started: {sorted(chosen)!s:.600}."
             )
+
+    def _check_patterns(self, names: Sequence[str]) -> None:
         for pattern in self._patterns:
-            if not any(map(pattern.match, chosen)):
-                kind = "trainable variable" if self._trainable_only else "variable"
-                names = (n for n, v in variables.items() if v.trainable or not self._trainable_only)
-                warnings.warn(
+            if not any(map(pattern.match, names)):
+                raise ValueError(
                     f"In `vars_to_warm_start`, {pattern.pattern!r} matches the start of no "
-                    f"{kind}'s name. Those are {sorted(names)!s:.600}.",
-                    stacklevel=2,
+                    f"variable's name. Choose among {sorted(set(names))!s:.600}. Optimizer state "
+                    "and `global_step` are matched only by expressions in a list."
                 )
 
 
@@ -140,6 +147,8 @@ def _patterns(choice: Any) -> list[re.Pattern[str]]:
             "`vars_to_warm_start` must be a regular expression or a list of them, got "
             f"{choice!r:.80}."
         )
+    if not texts:
+        raise ValueError("`vars_to_warm_start` is empty. To take nothing, omit `warm_start_from`.")
     try:
         return [re.compile(text) for text in texts]
     except re.error as error:

@@ -54,7 +54,7 @@ def trained(tmp_path_factory):
 def test_weights_are_taken_while_step_and_slots_start_afresh(trained, tmp_path):
     model = make(tmp_path, trained.model_dir).train(ones, max_steps=1)
     found = variables(model)
-    assert (found["body/w"], found["head/w"], found["body/seen"]) == (-2.5, -6, 1)
+    assert (found["body/w"], found["head/w"], found["body/seen"]) == (-2.5, -6, 3)
     assert found["global_step"] == 1
 
 
@@ -94,10 +94,36 @@ def test_a_misfit_is_named_before_anything_is_saved(trained, tmp_path, params, r
     assert list(tmp_path.glob("[!.]*")) == []
 
 
-def test_a_pattern_that_matches_nothing_gets_a_warning(trained, tmp_path):
-    model = make(tmp_path, WarmStartSettings(trained.model_dir, "body/seen"))
-    with pytest.warns(UserWarning, match="no trainable variable"):
-        model.train(ones, steps=1)
+@pytest.mark.parametrize("choice", ["trunk/", "global_step", ["body/", "trunk/"]])
+@pytest.mark.parametrize("call", ["train", "evaluate"])
+def test_a_pattern_that_matches_nothing_is_refused(trained, tmp_path, choice, call):
+    model = make(tmp_path, WarmStartSettings(trained.model_dir, choice))
+    with pytest.raises(ValueError, match=r"matches the start of no variable.*'body/w'"):
+        getattr(model, call)(ones)
+
+
+def test_statistics_and_frozen_weights_are_taken_and_a_new_counter_starts_afresh(tmp_path):
+    def normed(features, mode, params):
+        frozen = ipu_ops.get_variable("frozen", initializer=[params["scale"]], trainable=False)
+        if params["scale"] == 1:
+            ipu_ops.get_variable("count", initializer=7, trainable=False)
+        norm = ipu_ops.layers.BatchNormalization(momentum=0.0, epsilon=1e-9, name="norm")
+        y = frozen * norm(features, training=mode == "train")
+        return EstimatorSpec(mode, y, y.mean(), MomentumOptimizer(0.0, 0.5).minimize(y.mean()))
+
+    data = [np.float32([[98], [102]] * 5000)]
+    source = IPUEstimator(normed, tmp_path / "a", RunConfig(), {"scale": 3.0}).train(lambda: data)
+    warm = IPUEstimator(normed, tmp_path / "b", RunConfig(), {"scale": 1.0}, source.model_dir)
+    assert next(warm.predict(lambda: data)) == pytest.approx(3 * (98 - 100) / 2, rel=1e-3)
+    assert warm.train(lambda: data).get_variable_value("count") == 7
+    assert warm.get_variable_value("frozen") == 3
+
+
+def test_the_source_does_not_move_with_the_working_directory(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(trained.model_dir)
+    model = make(tmp_path, ".")
+    monkeypatch.chdir(tmp_path)
+    assert next(model.predict(ones)) == -1.5
 
 
 def test_bad_settings(tmp_path):
