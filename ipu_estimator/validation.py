@@ -1,9 +1,11 @@
 """`train_and_evaluate`."""
 
 import dataclasses
+import itertools
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,8 +20,12 @@ from ipu_estimator.hooks import (
 )
 from ipu_estimator.hooks.base import Timer, checked_hooks, running_session
 from ipu_estimator.hooks.monitoring import MonitorHook
-from ipu_estimator.specs import LOSS_METRIC_KEY
-from ipu_ops.runtime import hosts
+from ipu_estimator.specs import LOSS_METRIC_KEY, ModeKeys
+from ipu_ops import IPUInfeedQueue
+from ipu_ops.runtime import fingerprint, hosts
+
+_STEPS_IF_ENDLESS = 100
+_MOST_STEPS_IF_UNKNOWN = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,24 +51,28 @@ class EvalSpec:
     """How, and how often, `train_and_evaluate` evaluates.
 
     Attributes:
-        input_fn, steps, name, hooks: For `evaluate`. With `steps=None` all the data is used.
+        input_fn, name, hooks: For `evaluate`.
+        steps: The most steps, or `None` for all the data. `"auto"` scores all of a finite set, and
+            100 steps of data that is known to repeat for ever. It raises if data of unknown length
+            has not ended after 10,000 steps.
         exporters: Objects with a `name`, and a method `export(estimator, export_path,
             checkpoint_path, eval_result, is_the_final_export)` to call after each evaluation.
-        start_delay_secs: Has no effect.
+        start_delay_secs: How long training runs before any evaluation but the last.
         throttle_secs: The least time between the starts of two evaluations, but for the last.
     """
 
     input_fn: Callable[..., Any]
-    steps: int | None = 100
+    steps: int | Literal["auto"] | None = "auto"
     name: str | None = None
     hooks: Iterable[SessionRunHook] | None = None
     exporters: Any = None
-    start_delay_secs: float = 120
+    start_delay_secs: float = 0
     throttle_secs: float = 600
 
     def __post_init__(self) -> None:
         _check_input_fn(self.input_fn)
-        checked_steps("steps", self.steps)
+        if self.steps != "auto":
+            checked_steps("steps", self.steps)
         if not isinstance(self.name, str | None):
             raise TypeError(f"`name` must be a string, got {self.name!r}.")
         eval_directory("", self.name)
@@ -125,6 +135,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
     def begin(self) -> None:
         session = running_session()
         session.eval_name = self._spec.name
+        self._not_before = time.monotonic() + self._spec.start_delay_secs
         directory = next(iter(session.savers))._directory  # The first has the call's listeners.
         if Path(directory).resolve() != Path(session.model_dir).resolve():
             raise ValueError(
@@ -140,7 +151,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         was_completed = is_first and not restored.extras.get("input", {}).get("interrupted")
         if was_completed and self._recorded(step):
             return  # An earlier call ended here, and left nothing to do.
-        if hosts.from_chief(self._timer.fires(step)):
+        if hosts.from_chief(time.monotonic() >= self._not_before and self._timer.fires(step)):
             self._evaluate(step)
 
     def before_run(self, run_context: SessionRunContext) -> None:
@@ -176,12 +187,25 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         ]
 
     def _evaluate(self, step: int) -> None:
-        spec = self._spec
         self._prefix = str(Path(self._estimator.model_dir, checkpoint_name(step)))
-        self.results = self._recorded(step) or self._estimator.evaluate(
-            spec.input_fn, spec.steps, spec.hooks, self._prefix, spec.name
-        )
+        self.results = self._recorded(step) or self._score()
         self.step, self._is_exported = step, False
+
+    def _score(self) -> dict[str, Any]:
+        spec, hooks = self._spec, list(self._spec.hooks or ())
+        if spec.steps != "auto":
+            return self._estimator.evaluate(
+                spec.input_fn, spec.steps, hooks, self._prefix, spec.name
+            )
+        source = self._estimator._code.make_input(spec.input_fn, ModeKeys.EVAL)
+        steps = None
+        if (length := _length(source)) == -1:
+            steps = _STEPS_IF_ENDLESS
+        elif length is None:
+            steps, hooks = _MOST_STEPS_IF_UNKNOWN + 1, [_MustEnd(), *hooks]
+        return self._estimator.evaluate(
+            lambda params: source, steps, hooks, self._prefix, spec.name
+        )
 
     def _recorded(self, step: int) -> dict[str, Any] | None:
         scalars = hosts.from_chief(self._history.read().get(step) if hosts.is_chief() else None)
@@ -191,6 +215,30 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
             LOSS_METRIC_KEY: np.float32(scalars[LOSS_METRIC_KEY]),
             "global_step": np.int64(step),
         }
+
+
+class _MustEnd(SessionRunHook):
+    """Keeps a score of only part of the data from being recorded."""
+
+    def end(self, session: Any) -> None:
+        if session.steps_run > _MOST_STEPS_IF_UNKNOWN:
+            raise ValueError(
+                f"The evaluation's data has not ended after {_MOST_STEPS_IF_UNKNOWN:,} steps, and "
+                "its length is unknown. If it is endless, give the EvalSpec a number of `steps`. "
+                "If it is finite, pass `steps=None`."
+            )
+
+
+def _length(source: Any) -> int | None:
+    """The number of batches: -1 if they are endless, and `None` if only reading them would tell."""
+    if hasattr(source, "cardinality"):  # Our datasets and TensorFlow's.
+        length = int(source.cardinality())
+        return None if length == -2 else length
+    if isinstance(source, IPUInfeedQueue):
+        return _length(source._dataset)
+    if isinstance(source, itertools.cycle):
+        return -1
+    return fingerprint(source)["length"]
 
 
 def _set(spec: TrainSpec | EvalSpec, **fields: Iterable[Any]) -> None:

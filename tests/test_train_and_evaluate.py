@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import signal
@@ -18,6 +19,7 @@ from ipu_estimator import (
     latest_checkpoint,
     metrics,
     train_and_evaluate,
+    validation,
 )
 from ipu_estimator.checkpoints import read_checkpoint
 from ipu_estimator.history import History
@@ -146,6 +148,42 @@ def test_throttling_spares_the_first_and_the_last(tmp_path):
     assert (seen.steps, results["global_step"], exports) == ([2, 7], 7, [])
 
 
+def test_a_start_delay_spares_only_the_last(tmp_path):
+    seen = Evaluations()
+    run(make(tmp_path), seen, 7, [], start_delay_secs=1e6)
+    assert seen.steps == [7]
+
+
+BATCHES = list(np.arange(151, dtype="f4")[:, None])
+
+
+@pytest.mark.parametrize(
+    ("data", "count"),
+    [
+        (numbers(151), 151),
+        (lambda: BATCHES, 151),
+        (lambda params: (batch for batch in BATCHES), 151),
+        (lambda: ipu_ops.IPUInfeedQueue(numbers(151)()), 151),
+        (lambda: numbers(151)().repeat(), 100),
+        (lambda: itertools.cycle(BATCHES), 100),
+    ],
+)
+def test_by_default_all_of_a_finite_set_is_scored(tmp_path, data, count):
+    model = estimator(summing, tmp_path, loop=7)
+    results, _ = train_and_evaluate(model, TrainSpec(numbers(1)), EvalSpec(data))
+    assert results["loss"] == np.arange(count).mean()
+
+
+def test_data_that_does_not_end_is_refused_and_not_scored(tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "_MOST_STEPS_IF_UNKNOWN", 20)
+    model, train_spec = estimator(summing, tmp_path, loop=7), TrainSpec(numbers(1), 1)
+    with pytest.raises(ValueError, match=r"has not ended.*`steps=None`"):
+        train_and_evaluate(model, train_spec, EvalSpec(lambda: itertools.repeat(BATCHES[0])))
+    assert History(tmp_path / "eval").read() == {}
+    results, _ = train_and_evaluate(model, train_spec, EvalSpec(lambda: iter(BATCHES[:20])))
+    assert results["loss"] == 9.5
+
+
 def test_plain_train_follows_a_listener_and_forgets_an_abandoned_run(tmp_path):
     class Evaluate(hooks.CheckpointSaverListener):
         def after_save(self, session, global_step_value):
@@ -207,7 +245,7 @@ def test_the_stopping_rule(tmp_path, options, values, stops_at):
         (hooks.EarlyStoppingHook("val_loss"), r"'val_loss'.*step 2.*'accuracy', 'loss'"),
         (hooks.BestCheckpointHook("score"), "mode='max'"),
         (hooks.BestCheckpointHook(directory="."), "other than `model_dir`"),
-        (hooks.CheckpointSaverHook("elsewhere", save_steps=2), "writes to elsewhere"),
+        (hooks.CheckpointSaverHook("elsewhere", save_steps=2), "writes to .*elsewhere"),
     ],
 )
 def test_a_hook_that_cannot_work_says_so(tmp_path, hook, message):
