@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_ops.runtime import PathLike, hosts
+from ipu_ops.runtime import PathLike, hosts, local_path
 
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
@@ -118,7 +118,7 @@ _writers: dict[Path, EventWriter] = {}
 
 def event_writer(directory: PathLike) -> EventWriter:
     """Creates `directory` and gives this process's one writer for it, however it is spelt."""
-    path = Path(directory).resolve()
+    path = Path(local_path("directory", directory)).resolve()
     path.mkdir(parents=True, exist_ok=True)
     return _writers.setdefault(path, EventWriter(path))
 
@@ -133,9 +133,10 @@ def summary_iterator(path: PathLike) -> Iterator[Any]:
     Raises:
         ValueError: A checksum is wrong.
     """
+    file = Path(local_path("path", path))
     try:
         with contextlib.suppress(EOFError):
-            yield from read_events(Path(path), verify_bulk=True)
+            yield from read_events(file, verify_bulk=True)
     except ValueError as error:
         raise ValueError(f"{path} is damaged, or is not an event file: {error}.") from None
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints.listing import LISTING
 from ipu_ops import errors
 from ipu_ops.runtime import PathLike, check_format
 
@@ -87,5 +88,13 @@ class History:
 
 def rewind_histories(model_dir: str, restored_step: int | None) -> None:
     """Forgets the scores of steps that are about to be trained again, since those may differ."""
-    for path in Path(model_dir).glob(f"eval*/{_FILE}"):
+    home = Path(model_dir).resolve()
+    for path in (*home.glob(f"eval/{_FILE}"), *home.glob(f"eval_*/{_FILE}")):
+        if (other := path.parent.resolve().parent) != home and (other / LISTING).exists():
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"{path.parent} is a link into the run in {other}, whose scores training would "
+                "change. Remove the link, or replace it with a copy.",
+            )
         History(path.parent).forget_after(-1 if restored_step is None else restored_step)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from ipu_ops import IPUConfig
-from ipu_ops.runtime import checks, ipu_counts
+from ipu_ops.runtime import checks, ipu_counts, local_path
 
 __all__ = ["IPURunConfig", "RunConfig"]
 
@@ -130,10 +130,10 @@ class RunConfig:
 
     Args:
         ipu_run_config: `None` means `IPURunConfig()`.
-        master: Ignored.
+        master: Only this process: `None`, `""` or `"local"`.
 
     Keyword Args:
-        model_dir: The directory for checkpoints and summaries.
+        model_dir: The directory for checkpoints and summaries. It is made absolute.
         tf_random_seed: Seeds initial values and random operations.
         save_summary_steps: Steps between summaries, by default 100. 0 or `None` writes none.
         save_checkpoints_steps: Steps between checkpoints.
@@ -143,7 +143,7 @@ class RunConfig:
         keep_checkpoint_every_n_hours: One older checkpoint stays for each such period.
         log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. With
             summaries on, the speed is logged and written as often.
-        session_config: Ignored.
+        session_config: Tunes TensorFlow's threads and memory, so it has no effect.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.
         progress_bar: Whether to show one. `None` shows it on a terminal.
@@ -237,13 +237,22 @@ def _time_interval(name: str, value: Any) -> float | None:
 def _directory(name: str, value: object) -> str:
     if not (path := checks.path(name, value)):
         raise ValueError(f"`{name}` is empty. Name a directory, or pass None for a temporary one.")
-    return path
+    return local_path(name, path)
+
+
+def _master(name: str, value: object) -> object:
+    if checks.text(name, value) not in ("", "local"):
+        raise ValueError(
+            f"`{name}` names the TensorFlow server {value!r}, but an estimator runs in this "
+            "process. Remove it. Workers come from `jax.distributed`."
+        )
+    return value
 
 
 # Each keyword's default, and the check for a value other than None.
 _SETTINGS: Mapping[str, tuple[Any, checks.Check]] = {
     "ipu_run_config": (None, partial(_instance, kind=IPURunConfig)),
-    "master": (None, checks.text),
+    "master": (None, _master),
     "model_dir": (None, _directory),
     "tf_random_seed": (None, _seed),
     "save_summary_steps": (100, checks.size),

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
+from ipu_estimator.checkpoints.directory import family_of, is_directory
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors, runtime
-from ipu_ops.runtime import PathLike, Stored, StoreState, hosts
+from ipu_ops.runtime import PathLike, Stored, StoreState, hosts, local_path
+
+# The folders that this process has restored from, and the paths that it has saved to.
+_resumed: set[Path] = set()
+_started: set[Path] = set()
 
 
 class Saver:
@@ -31,7 +36,8 @@ class Saver:
     Args:
         var_list: Variables, or a dict of them by their names in the checkpoint. By default, all of
             the `VariableStore` that is current at each call, with its random stream.
-        max_to_keep: How many of a directory's newest checkpoints stay; 0 or `None` for all.
+        max_to_keep: How many of a path's newest checkpoints stay; 0 or `None` for all. Those of an
+            earlier process all stay, unless this one has restored from their folder.
     """
 
     def __init__(
@@ -54,7 +60,7 @@ class Saver:
         _check_on_host("save")
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`.")
-        path = os.fspath(path)
+        local_path("path", path := os.fspath(path))
         if os.path.basename(path) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
             raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")
         step = None if global_step is None else _step(global_step)
@@ -68,13 +74,7 @@ class Saver:
             raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
         checkpoint = self._checkpoint(step)
         if hosts.is_chief():
-            write_checkpoint(
-                Path(prefix).parent,
-                checkpoint,
-                name=Path(prefix).name,
-                keep_max=self._max_to_keep,
-                keep_every_n_hours=None,
-            )
+            self._write(checkpoint, Path(prefix))
         return hosts.from_chief(prefix)  # The others wait here until it can be read.
 
     def restore(self, session: Any, prefix: PathLike) -> None:
@@ -89,7 +89,8 @@ class Saver:
         _check_on_host("restore")
         if prefix is None:
             raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
-        state, store = to_state(read_at(prefix)), runtime.current_store()
+        source = Path(local_path("prefix", prefix))
+        state, store = to_state(read_at(source)), runtime.current_store()
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
             _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")
@@ -98,6 +99,20 @@ class Saver:
         else:
             for name, variable in variables.items():
                 runtime.restore_variable(variable, state.variables[name])
+        _resumed.add((source if is_directory(source) else source.parent).resolve())
+
+    def _write(self, checkpoint: Checkpoint, prefix: Path) -> None:
+        folder = prefix.parent.resolve()
+        family = folder / family_of(prefix.name)
+        write_checkpoint(
+            folder,
+            checkpoint,
+            name=prefix.name,
+            keep_max=self._max_to_keep,
+            keep_every_n_hours=None,
+            is_new_run=folder not in _resumed and family not in _started,
+        )
+        _started.add(family)
 
     def _checkpoint(self, step: int | None) -> Checkpoint:
         if self._variables is None:

@@ -66,7 +66,7 @@ def test_bad_ipu_run_configs(arguments, error, message):
     [
         ("ipu_run_config", IPURunConfig(), IPURunConfig(7)),
         ("master", None, ""),
-        ("model_dir", None, "runs"),
+        ("model_dir", None, "/runs"),
         ("tf_random_seed", None, 0),
         ("save_summary_steps", 100, 0),
         (STEPS, None, 3),
@@ -89,7 +89,7 @@ def test_settings_are_read_only_properties(name, default, value):
 
 
 def test_model_dir_reads_back_as_a_string():
-    assert RunConfig(model_dir=Path("modèle 1")).model_dir == "modèle 1"
+    assert RunConfig(model_dir=Path("modèle 1")).model_dir == str(Path.cwd() / "modèle 1")
 
 
 @pytest.mark.parametrize(

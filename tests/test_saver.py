@@ -71,6 +71,32 @@ def test_another_replica_count_takes_the_first_replicas_value(tmp_path, replicas
         assert v.numpy() == expected
 
 
+def test_fewer_replicas_take_the_mean_of_floats(tmp_path):
+    configure(4)
+    v = get_variable("v", initializer=1.0)
+    ipu_ops.compile(lambda: v.assign_add(ipu_ops.replication_index().astype("f4")))
+    prefix = Saver().save(None, tmp_path / "net")
+    ipu_ops.utils.reset_ipu_configuration()
+    with VariableStore():
+        v = get_variable("v", initializer=0.0)
+        Saver().restore(None, prefix)
+        assert ipu_ops.function(lambda: v + 0)() == 2.5
+
+
+@pytest.mark.parametrize(("resumes", "kept"), [(False, [2, 3, 8, 9]), (True, [2, 3])])
+def test_an_earlier_runs_checkpoints_rotate_only_after_a_restore(tmp_path, resumes, kept):
+    get_variable("w", initializer=1.0)
+    for step in (8, 9):
+        Saver().save(None, tmp_path / "earlier" / "net", step)
+    folder = (tmp_path / "earlier").rename(tmp_path / "run")
+    if resumes:
+        Saver().restore(None, latest_checkpoint(folder))
+    for step in (1, 2, 3):
+        Saver(max_to_keep=2).save(None, folder / "net", step)
+    assert sorted(int(path.stem[-1]) for path in folder.glob("*.index")) == kept
+    assert latest_checkpoint(folder) == str(folder / "net-3")
+
+
 def test_checkpoints_pass_between_a_saver_and_an_estimator(tmp_path):
     class SaveAtEnd(hooks.SessionRunHook):
         def end(self, session):

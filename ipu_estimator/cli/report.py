@@ -7,6 +7,7 @@ from pathlib import Path
 from ipu_ops import errors, runtime
 
 _KEYS = ("format_version", "target", "memory")
+_TITLE = b"<title>IPU report</title>"
 _MODES = ("train", "eval", "infer")
 _HOW = (
     "To make a report, give an estimator's train, evaluate or predict "
@@ -31,14 +32,16 @@ def main(arguments: argparse.Namespace) -> None:
     output = arguments.output or folder / "report.html"
     if output.is_dir() or output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--output must name a file that ends in .html, got {output}.")
+    runtime.local_path("--output", output)
+    if not arguments.output and output.exists() and _TITLE not in output.read_bytes():
+        raise ValueError(f"{output} is not a page of reports. Name another file with --output.")
     try:
         files = {path.relative_to(folder).as_posix(): path for path in _report_files(source)}
         page = runtime.as_html({name: runtime.read_report(path) for name, path in files.items()})
     except (errors.OpError, ValueError) as error:
         raise ValueError(f"{error} {_HOW}") from error
-    output.parent.mkdir(parents=True, exist_ok=True)
     # JSON and file names can both hold lone surrogates, which UTF-8 cannot.
-    output.write_text(page, encoding="utf-8", errors="replace")
+    runtime.replace_file(output, page.encode(errors="replace"))
     print(f"Wrote {output}, which shows {', '.join(files)}.")
 
 

@@ -23,6 +23,9 @@ def main(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output and output.suffix not in (".npz", ".data", ".json"):
         raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
+    if output:
+        runtime.local_path("--output", output)
+        _check_is_not_read(output, arguments)
     model = runtime.load_exported(arguments.export)
     arrays = runtime.read_arrays(arguments.inputs) if arguments.inputs else {}
     is_ordered = list(arrays) == runtime.positional(len(arrays))
@@ -38,3 +41,11 @@ def main(arguments: argparse.Namespace) -> None:
     for name, array in named.items():
         values = np.array2string(array.ravel(), threshold=8, max_line_width=200)
         print(f"{name}: {array.dtype}{list(array.shape)} {values}")
+
+
+def _check_is_not_read(output: Path, arguments: argparse.Namespace) -> None:
+    is_input = arguments.inputs and output.resolve() == arguments.inputs.resolve()
+    is_description = output.suffix == ".json" and output.with_suffix(".ipu_bin").exists()
+    if is_input or is_description:
+        what = "the inputs" if is_input else "part of an export"
+        raise ValueError(f"--output would replace {output}, which is {what}. Name another file.")

@@ -2,14 +2,13 @@
 
 import contextlib
 import numbers
-import os
 from datetime import datetime
 from typing import Any
 
 import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_ops.runtime import PathLike, hosts
+from ipu_ops.runtime import PathLike, hosts, local_path
 
 
 class ProfilerHook(SessionRunHook):
@@ -42,7 +41,7 @@ class ProfilerHook(SessionRunHook):
         if is_periodic and self._last:
             raise ValueError("Give `profile_batch`, or `save_steps` or `save_secs`, not both.")
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs) if is_periodic else None
-        self._directory = output_dir
+        self._directory = local_path("output_dir", output_dir) if output_dir else None
         self._trace: contextlib.ExitStack | None = None
 
     def after_create_session(self, session: Any, coord: None) -> None:
@@ -69,7 +68,7 @@ class ProfilerHook(SessionRunHook):
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and so distort the report.
         options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # By default, one a second.
-        directory = os.fspath(self._directory or session.config.model_dir)
+        directory = self._directory or session.config.model_dir
         trace = contextlib.ExitStack()
         trace.enter_context(
             jax.profiler.trace(directory, create_perfetto_trace=True, profiler_options=options)

@@ -7,7 +7,12 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import checkpoint_name, latest_checkpoint, write_in_background
+from ipu_estimator.checkpoints import (
+    checkpoint_name,
+    claim_folder,
+    latest_checkpoint,
+    write_in_background,
+)
 from ipu_estimator.events import event_writer
 from ipu_estimator.hooks.base import (
     SessionRunContext,
@@ -16,8 +21,9 @@ from ipu_estimator.hooks.base import (
     Timer,
     checked_hooks,
     require_training,
+    running_session,
 )
-from ipu_ops.runtime import Part, PathLike, hosts, timed
+from ipu_ops.runtime import Part, PathLike, hosts, local_path, timed
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -43,7 +49,7 @@ class SummarySaverHook(_TrainingHook):
         output_dir: PathLike | None = None,
     ) -> None:
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
-        self._directory = output_dir
+        self._directory = local_path("output_dir", output_dir) if output_dir else None
 
     def after_create_session(self, session: Any, coord: None) -> None:
         super().after_create_session(session, coord)
@@ -76,7 +82,7 @@ class StepCounterHook(_TrainingHook):
         output_dir: PathLike | None = None,
     ) -> None:
         self._timer = Timer(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
-        self._directory = output_dir
+        self._directory = local_path("output_dir", output_dir) if output_dir else None
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         session = run_context.session
@@ -107,7 +113,8 @@ class CheckpointSaverListener:
 class CheckpointSaverHook(_TrainingHook):
     """Saves when training starts, at each interval and at the end, in place of the default.
 
-    Training goes on while a checkpoint is written, unless a listener waits for it.
+    Training goes on while a checkpoint is written, unless a listener waits for it. A
+    `checkpoint_dir` that holds another run's checkpoints is refused.
     """
 
     def __init__(
@@ -118,9 +125,14 @@ class CheckpointSaverHook(_TrainingHook):
         listeners: Iterable[CheckpointSaverListener] | None = None,
     ) -> None:
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
-        self._directory = checkpoint_dir
+        self._directory = local_path("checkpoint_dir", checkpoint_dir)
         self._own_listeners = checked_hooks("listeners", listeners, CheckpointSaverListener)
         self._pending: Future[str] | None = None
+
+    def begin(self) -> None:
+        session = running_session()
+        require_training(self, session)
+        claim_folder(self._directory, session.model_dir)
 
     def after_create_session(self, session: Any, coord: None) -> None:
         super().after_create_session(session, coord)

@@ -1,15 +1,15 @@
 """Where the time of a real run went, on this machine."""
 
 import contextlib
+import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ipu_ops.devices import hosts, jax_devices
 from ipu_ops.execution.stopwatch import Part, Stopwatch
-from ipu_ops.files import PathLike
+from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.report import write_report
 
 # The share of waiting, in waiting plus computing, beyond which the input is worth fixing first.
@@ -48,8 +48,9 @@ def measure(directory: PathLike | None = None) -> Iterator[Measurement]:
     Args:
         directory: Where to write a report for each distinct program that ran, unless the block
             raises. Each is named after its function, and holds the whole block's measurement.
+            If the name is taken, it gets a number.
     """
-    folder = None if directory is None else Path(directory)
+    folder = None if directory is None else Path(local_path("directory", directory))
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)  # Fails before the run, not after it.
     watch = Stopwatch()
@@ -100,9 +101,9 @@ def verdict(seconds: Mapping[Part, float]) -> str:
 
 
 def _write_reports(folder: Path, programs: Mapping[Any, Any], measured: dict[str, Any]) -> None:
-    seen = Counter[str]()
     for program in programs.values():
         stem = re.sub(r"\W", "", program.name)[:60] or "program"
-        seen[stem.casefold()] += 1
-        name = stem if (number := seen[stem.casefold()]) == 1 else f"{stem}-{number}"
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        taken = {path.name.casefold() for path in folder.iterdir()}
+        name = next(name for name in names if f"{name}.json".casefold() not in taken)
         write_report(folder / f"{name}.json", program.report(name) | {"measured": measured})

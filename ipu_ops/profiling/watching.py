@@ -7,13 +7,14 @@ import json
 import re
 import time
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from ipu_ops import errors
 from ipu_ops.devices import ExecutionProfileType, active_config, hosts
 from ipu_ops.execution.executable import Executable
+from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling import trace
 from ipu_ops.profiling.events import (
     CompileEnd,
@@ -47,7 +48,6 @@ class _Engine:
 
 _engines = weakref.WeakKeyDictionary[Executable, dict[Hashable, _Engine]]()
 _loaded: dict[int, _Engine] = {}
-_file_numbers = itertools.count()
 
 
 class Watch:
@@ -110,8 +110,10 @@ class Watch:
     def _publish(self, kind: str, report: Report) -> str:
         """Saves a report if there is a directory for it, and returns what an event carries."""
         if self._options.report_directory and hosts.is_chief():
-            folder = Path(self._options.report_directory)
-            write_report(folder / file_name(next(_file_numbers), self._program.name, kind), report)
+            folder = local_path("report_directory", self._options.report_directory)
+            names = (file_name(n, self._program.name, kind) for n in _file_numbers(folder))
+            paths = (Path(folder, name) for name in names)
+            write_report(next(path for path in paths if not path.exists()), report)
         is_text = self._options.use_poplar_text_report
         return self._capped(as_text(self._report) if is_text else json.dumps(report))
 
@@ -150,6 +152,18 @@ def file_name(number: int, module: str, kind: str) -> str:
     """
     words = re.findall(r"\w+", module[:50])
     return f"{'_'.join([f'{number:03}', *words])}.{kind}.json"
+
+
+def next_file_number(folder: PathLike) -> int:
+    """The first number past those of the reports in a folder, so that none is replaced."""
+    names = (path.name for path in Path(folder).glob("*.json"))
+    matches = (re.fullmatch(r"(\d+)\w*\.(compile|execute)\.json", name) for name in names)
+    return max((int(match[1]) + 1 for match in matches if match), default=0)
+
+
+@functools.cache
+def _file_numbers(folder: str) -> Iterator[int]:
+    return itertools.count(next_file_number(folder))
 
 
 def overflow_message(report: Report) -> str:
