@@ -1,5 +1,6 @@
 """What each checkpoint scored: the only state behind early stopping and best checkpoints."""
 
+import contextlib
 import json
 import math
 from collections.abc import Hashable, Mapping
@@ -15,6 +16,7 @@ from ipu_ops.runtime import PathLike, check_format
 
 _FORMAT_VERSION = 1
 _FILE = "history.json"
+_ANNOUNCED = ".scoring"
 
 Scores = dict[int, dict[str, float]]
 """The scalar results of evaluations, in order of step."""
@@ -63,6 +65,18 @@ class History:
         except FileNotFoundError:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def announce(self, step: int) -> None:
+        """Notes the step whose evaluation begins, so that a trainer can keep its checkpoint."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with locks.writing_alone(self._path.parent):
+            locks.replace_locked(self._path.with_name(_ANNOUNCED), str(step))
+
+    def announced(self) -> set[int]:
+        """The step of the evaluation that began last, if there is one."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return {int(self._path.with_name(_ANNOUNCED).read_text())}
+        return set()
 
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
         """Adds the scalars. A step's first score stands, since decisions may rest on it."""

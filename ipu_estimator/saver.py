@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
-from ipu_estimator.checkpoints.directory import family_of, is_directory
+from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.checkpoints.listing import LISTING
+from ipu_estimator.checkpoints.names import family_of
 from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP

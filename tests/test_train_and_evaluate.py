@@ -197,6 +197,21 @@ def test_plain_train_follows_a_listener_and_forgets_an_abandoned_run(tmp_path):
     assert_best(tmp_path / "best", [6])
 
 
+def test_a_checkpoint_outlasts_a_slow_evaluation_elsewhere(tmp_path):
+    class Elsewhere(hooks.SessionRunHook):
+        def before_run(self, run_context):
+            step, history = run_context.session.run(get_global_step()), History(tmp_path / "eval")
+            if step == 3:
+                history.announce(2)
+            if step == 9:  # The next checkpoint is written before the score is ranked.
+                history.record(2, {"loss": np.float32(1)})
+                history.announce(8)
+
+    make(tmp_path).train(numbers(14), [Elsewhere(), hooks.BestCheckpointHook()])
+    assert_best(tmp_path / "best", [2])
+    assert {path.stem for path in tmp_path.glob("*.index")} == {"model.ckpt-8", "model.ckpt-14"}
+
+
 def test_results_that_arrive_late(tmp_path):
     class Elsewhere(hooks.SessionRunHook):
         def before_run(self, run_context):

@@ -12,7 +12,6 @@ the index commits it in one rename.
 
 from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.directory import (
-    checkpoint_name,
     latest_checkpoint,
     read_agreed,
     read_at,
@@ -21,6 +20,7 @@ from ipu_estimator.checkpoints.directory import (
     write_in_background,
 )
 from ipu_estimator.checkpoints.locks import training_alone
+from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 
 __all__ = [

@@ -8,7 +8,8 @@ import os
 from pathlib import Path
 
 from ipu_estimator.checkpoints import locks
-from ipu_estimator.checkpoints.directory import check_listing, checkpoint_name, latest_checkpoint
+from ipu_estimator.checkpoints.directory import check_listing, latest_checkpoint
+from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import names_in
 from ipu_ops import errors
 from ipu_ops.runtime import PathLike, hosts

@@ -1,36 +1,31 @@
-"""The checkpoints of a directory: which is the newest, and which are kept."""
+"""The checkpoints of a directory: writing one, and finding the newest."""
 
-import os
-import re
 import threading
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import changes, locks
-from ipu_estimator.checkpoints.listing import LISTING, Listing, read_listing, write_listing
+from ipu_estimator.checkpoints import changes, locks, rotation
+from ipu_estimator.checkpoints.listing import LISTING, Listing, read_listing
+from ipu_estimator.checkpoints.names import (
+    ESTIMATOR_FAMILY,
+    checkpoint_name,
+    family_of,
+    present,
+    split_name,
+)
 from ipu_estimator.checkpoints.storage import (
     Checkpoint,
     DamagedCheckpointError,
     Encoded,
     find_index,
-    index_path,
     names_in,
     read_checkpoint,
 )
 from ipu_ops import errors
 from ipu_ops.runtime import PathLike, hosts, local_path
-
-_ESTIMATOR_FAMILY = "model.ckpt"
-_NUMBERED = re.compile(r"(.*)-(\d+)")
-
-
-def checkpoint_name(step: int) -> str:
-    """What an estimator calls its checkpoint of a step."""
-    return f"{_ESTIMATOR_FAMILY}-{step}"
 
 
 def write_checkpoint(
@@ -40,6 +35,7 @@ def write_checkpoint(
     keep_max: int | None,
     keep_every_n_hours: float | None,
     name: str | None = None,
+    spared: Collection[str] = (),
     is_new_run: bool = False,
 ) -> str:
     """Saves `checkpoint`, makes it the latest, and gives its prefix.
@@ -51,6 +47,7 @@ def write_checkpoint(
             those count whose names differ from this one's in a final `-<step>` alone.
         keep_every_n_hours: One older checkpoint per this many hours also stays, unlisted.
         name: By default `model.ckpt-<step>`.
+        spared: Names that stay on the list this time, beyond `keep_max`.
         is_new_run: Those that would count for `keep_max` are another run's. They stay, unlisted.
     """
     if not hosts.is_chief():
@@ -63,9 +60,10 @@ def write_checkpoint(
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with locks.writing_alone(prefix.parent):
-            earlier = _rotating(prefix, is_new_run)
+            earlier = rotation.earlier_writes(prefix, is_new_run)
             changes.add(encoded, prefix)
-            _list_and_rotate(prefix, earlier, keep_max, keep_every_n_hours)
+            displaced = rotation.displaced_names([*earlier, prefix.name], keep_max, spared)
+            rotation.list_and_drop(prefix, earlier, displaced, keep_every_n_hours)
             changes.finish(prefix.parent)
     except OSError as error:
         failure = type(error)(
@@ -163,16 +161,6 @@ def check_listing(directory: Path) -> None:
         )
 
 
-def family_of(name: str) -> str:
-    """A checkpoint's name without its step."""
-    return _split(name)[0]
-
-
-def _split(name: str) -> tuple[str, int]:
-    match = _NUMBERED.fullmatch(name)
-    return (match[1], int(match[2])) if match else (name, -1)
-
-
 def _newest_first(directory: PathLike) -> Iterator[str]:
     """The listed prefixes, after any that a stale list has missed, and before all others."""
     locks.await_write(directory)
@@ -181,7 +169,7 @@ def _newest_first(directory: PathLike) -> Iterator[str]:
     listed = [name for name in (listing.latest, *reversed(listing.kept)) if name is not None]
     for name in dict.fromkeys([*_missed(folder, listing), *listed]):
         yield str(folder / name)
-    for name in _present(folder, _ESTIMATOR_FAMILY, after=-1):
+    for name in present(folder, ESTIMATOR_FAMILY, after=-1):
         if name not in listed:
             yield str(folder / name)
 
@@ -191,64 +179,5 @@ def _missed(folder: Path, listing: Listing) -> list[str]:
     if not (listing.latest and listing.times):
         return []
     family = family_of(listing.latest)
-    last = max(step for f, step in map(_split, [listing.latest, *listing.kept]) if f == family)
-    return [name for name in _present(folder, family, last) if name not in listing.superseded]
-
-
-def _present(folder: Path, family: str, after: int) -> list[str]:
-    """The checkpoints past a step, the highest first. Data that has lost its index counts."""
-    parts = {name: _split(name) for name in (x.removesuffix(".index") for x in names_in(folder))}
-    names = [name for name, (f, step) in parts.items() if f == family and step > after]
-    return [name for name in sorted(names, key=_split, reverse=True) if _is_there(folder / name)]
-
-
-def _is_there(prefix: Path) -> bool:
-    index = index_path(prefix)  # A broken link counts, since its disk may not be mounted yet.
-    return os.path.lexists(index) or prefix.is_symlink() or changes.has_unmarked_data(prefix)
-
-
-def _rotating(latest: Path, is_new_run: bool) -> dict[str, float]:
-    """When each earlier checkpoint was written, of those that writers here have added.
-
-    Those are the ones listed with a time, and the ones that a kill kept off the list.
-    """
-    directory, now = latest.parent, time.time()
-    times = dict(read_listing(directory).times)
-    for name, _ in changes.marks(directory):
-        times.setdefault(name, now)
-    return {
-        name: written
-        for name, written in times.items()
-        if name != latest.name
-        and index_path(directory / name).exists()
-        and not (is_new_run and family_of(name) == family_of(latest.name))
-    }
-
-
-def _list_and_rotate(
-    latest: Path, earlier: dict[str, float], keep_max: int | None, keep_every_n_hours: float | None
-) -> None:
-    """Lists `earlier` and then `latest`, and only then drops the ones that they displace."""
-    directory, now = latest.parent, time.time()
-    written, (family, step) = earlier | {latest.name: now}, _split(latest.name)
-    relatives = [name for name in written if family_of(name) == family]
-    displaced = relatives[:-keep_max] if keep_max else []
-    kept = [name for name in written if name not in displaced]
-    last_preserved = read_listing(directory).last_preserved
-    last_preserved = now if last_preserved is None else last_preserved
-    expired = []
-    for name in displaced:
-        if keep_every_n_hours and written[name] >= last_preserved + 3600 * keep_every_n_hours:
-            last_preserved = written[name]
-        else:
-            expired.append(name)
-
-    def write(names: list[str]) -> None:
-        superseded = [name for name in _present(directory, family, step) if name not in names]
-        write_listing(directory, names, written, last_preserved, superseded)
-
-    if expired:  # They stay listed until they are gone, or a kill would leave them there for ever.
-        write(expired + kept)
-        for name in expired:
-            changes.drop(directory / name)
-    write(kept)
+    last = max(step for f, step in map(split_name, [listing.latest, *listing.kept]) if f == family)
+    return [name for name in present(folder, family, last) if name not in listing.superseded]

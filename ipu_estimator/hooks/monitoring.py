@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import checkpoint_name
+from ipu_estimator.checkpoints import checkpoint_name, claim_folder
 from ipu_estimator.checkpoints.locks import await_write
 from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
@@ -25,7 +25,7 @@ from ipu_estimator.hooks.base import (
     require_training,
     running_session,
 )
-from ipu_ops.runtime import PathLike, hosts
+from ipu_ops.runtime import PathLike, hosts, local_path
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -168,7 +168,8 @@ class BestCheckpointHook(MonitorHook):
     Args:
         monitor: As for `EarlyStoppingHook`, and so are `mode` and `eval_name`.
         keep: How many stay.
-        directory: Relative to `model_dir`, unless it is absolute.
+        directory: Relative to `model_dir`, unless it is absolute. One that holds another run's
+            checkpoints is refused.
     """
 
     def __init__(
@@ -183,6 +184,7 @@ class BestCheckpointHook(MonitorHook):
         super().__init__(monitor, mode, eval_name)
         if operator.index(keep) < 1:
             raise ValueError(f"`keep` must be at least 1, got {keep}.")
+        local_path("directory", directory)
         self._keep, self._directory = keep, Path(directory)
 
     def begin(self) -> None:
@@ -203,8 +205,17 @@ class BestCheckpointHook(MonitorHook):
         if self._source.resolve() == self._target.resolve():
             raise ValueError("The best checkpoints need a `directory` other than `model_dir`.")
         self._first_step, self._handled = step, set[int]()
+        self._ranked = set[int]()
+        claim_folder(self._target, model_dir)
+
+    def _awaited(self) -> set[str]:
+        """The checkpoints that rotation must spare, since their scores are yet to be ranked."""
+        steps = self._history.announced()  # First, or a score that arrives in between is missed.
+        steps |= {step for step, each in self._history.read().items() if self._monitor in each}
+        return set(map(checkpoint_name, steps - self._ranked))
 
     def _act(self, costs: dict[int, float]) -> bool:
+        self._ranked = set(costs)
         if hosts.is_chief():
             await_write(self._source)  # Its rotation may delete an original.
             kept: list[int] = []
@@ -229,8 +240,8 @@ class BestCheckpointHook(MonitorHook):
                 copy_checkpoint(original, self._target)
         elif is_new and not copy.exists():
             warnings.warn(
-                f"{original} is among the best, but was rotated away before its evaluation "
-                "arrived. Raise `keep_checkpoint_max`.",
+                f"{original} is among the best, but was rotated away as its evaluation "
+                "began. Raise `keep_checkpoint_max`.",
                 stacklevel=2,
             )
         return copy.exists()

@@ -23,6 +23,7 @@ from ipu_estimator.hooks.base import (
     require_training,
     running_session,
 )
+from ipu_estimator.hooks.monitoring import BestCheckpointHook
 from ipu_ops.runtime import Part, PathLike, hosts, local_path, timed
 
 _logger = logging.getLogger("ipu_estimator")
@@ -175,11 +176,13 @@ class CheckpointSaverHook(_TrainingHook):
         with timed(Part.CHECKPOINTS):
             checkpoint = session.checkpoint()  # All processes take part in gathering it.
         if hosts.is_chief() and not is_written:
+            rankers = [hook for hook in session.hooks if isinstance(hook, BestCheckpointHook)]
             self._pending = write_in_background(
                 self._directory,
                 checkpoint,
                 keep_max=session.config.keep_checkpoint_max,
                 keep_every_n_hours=session.config.keep_checkpoint_every_n_hours,
+                spared={name for hook in rankers for name in hook._awaited()},
             )
         self._saved_as_finished = session.is_finished
         if wait:
