@@ -145,7 +145,7 @@ def _interface(features: Any, outputs: Any) -> Interface:
 def _treats_examples_apart(portable: Portable, interface: Interface) -> bool:
     """Tries whether the first and last examples' predictions ignore the rest of the batch."""
     size = portable.arguments[0].shape[0]
-    if any(aval.shape[:1] != (size,) for aval in portable.module.out_avals):
+    if any(aval.shape[:1] != (size,) for aval in portable.results):
         return False
     run = runtime.Runner(
         portable, dataclasses.replace(interface, returns="list"), jax.enable_x64.value

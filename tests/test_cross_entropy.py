@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ipu_ops import errors, function
 from ipu_ops.nn import softmax_cross_entropy_with_logits as dense
 from ipu_ops.nn import sparse_softmax_cross_entropy_with_logits as sparse
 
@@ -22,9 +23,10 @@ def test_values_and_gradients_follow_the_formula(batch, seed):
 
 
 @pytest.mark.parametrize("label", [-1, 3, 0.5, np.nan])
-def test_a_label_that_is_no_class_gives_nan(label):
-    losses = jax.jit(sparse)(labels=np.array([label, 2]), logits=np.zeros((2, 3)))
-    np.testing.assert_allclose(losses, [np.nan, np.log(3)], rtol=1e-6)
+def test_a_label_that_is_no_class_is_named(label):
+    for run in sparse, function(sparse):
+        with pytest.raises(errors.InvalidArgumentError, match=f"label {label} .* the 3 classes"):
+            run(labels=np.array([2, label]), logits=np.zeros((2, 3)))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

@@ -9,8 +9,7 @@ from flax.errors import CallCompactUnboundModuleError
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUPipelineEstimatorSpec
-from ipu_estimator.hooks import NanLossDuringTrainingError
-from ipu_ops import layers, losses, optimizers
+from ipu_ops import errors, layers, losses, optimizers
 
 
 @pytest.mark.parametrize("forgotten", [lambda opt: opt, lambda opt: opt.minimize])
@@ -78,12 +77,12 @@ def test_sound_training_is_not_reported(tmp_path, caplog):
     assert model.get_variable_value("w")[0] > 1
 
 
-def test_a_label_out_of_range_is_named_as_a_cause_of_nan(tmp_path):
+def test_a_label_out_of_range_is_named(tmp_path):
     def model_fn(features, mode):
         loss = losses.sparse_softmax_cross_entropy(jnp.array([2]), features * jnp.ones((1, 2)))
         return EstimatorSpec(mode, loss=loss, train_op=loss)
 
-    with pytest.raises(NanLossDuringTrainingError, match=r"labels .* out of range"):
+    with pytest.raises(errors.InvalidArgumentError, match="label 2 is not one of the 2 classes"):
         unsaved(model_fn, tmp_path).train(numbers(1))
 
 

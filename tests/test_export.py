@@ -279,8 +279,8 @@ def test_a_newer_or_missing_export_says_so(tmp_path):
     (tmp_path / "model.ipu_bin").touch()
     with pytest.raises(errors.NotFoundError, match=r"no .*model\.json"):
         load_exported(tmp_path)
-    (tmp_path / "model.json").write_text('{"format": 2}')
-    with pytest.raises(errors.InvalidArgumentError, match=r"format 2.*Upgrade"):
+    (tmp_path / "model.json").write_text('{"format": 3}')
+    with pytest.raises(errors.InvalidArgumentError, match=r"format 3.*Upgrade"):
         load_exported(tmp_path)
 
 

@@ -139,13 +139,12 @@ def test_lookup_is_indexing_and_repeated_ids_add_gradients(dtype):
 
 
 @pytest.mark.parametrize("bad", [-1, 3])
-def test_an_id_out_of_range_gives_no_plausible_row(bad):
-    table = np.arange(6).reshape(3, 2)
-    with pytest.raises(errors.InvalidArgumentError, match=f"id {bad} .* 3 rows"):
-        nn.embedding_lookup(table, [0, bad])
-    lookup, ids = function(nn.embedding_lookup), np.array([1, bad])
-    assert_array_equal(lookup(table * 1.0, ids), [[2, 3], [np.nan, np.nan]])
-    assert_array_equal(lookup(table, ids), [[2, 3], [-(2**31), -(2**31)]])
+def test_an_id_out_of_range_is_named_with_its_table(bad):
+    table = np.arange(6, dtype=np.int8).reshape(3, 2)
+    for lookup in nn.embedding_lookup, function(nn.embedding_lookup):
+        assert_array_equal(lookup(table, [2, 0]), [[4, 5], [0, 1]])
+        with pytest.raises(errors.InvalidArgumentError, match=f"id {bad} .* 'words' of 3 rows"):
+            lookup(table, [0, bad], name="words")
 
 
 def test_activations_match_their_formulas():
@@ -234,7 +233,6 @@ ONES = np.ones((2, 3))
         (lambda: nn.layer_norm(ONES, param_initializers={"bias": 0}), ValueError, "bias"),
         (lambda: nn.embedding_lookup(ONES, [0.5]), TypeError, "integers"),
         (lambda: nn.embedding_lookup(ONES, [2**32]), ValueError, "does not fit"),
-        (lambda: nn.embedding_lookup(ONES > 0, [0]), TypeError, "floats or int32"),
         (lambda: nn.embedding_lookup(1.0, [0]), ValueError, "one row"),
         (lambda: nn.dropout(ONES, 1), ValueError, "below 1"),
         (lambda: nn.dropout(ONES, -0.1), ValueError, "rate"),

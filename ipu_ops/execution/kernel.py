@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, dispatched, timed
 from ipu_ops.execution.target import Target
@@ -15,6 +16,7 @@ from ipu_ops.execution.traffic import Port, Traffic
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.channels import CONSOLE, Channels
 from ipu_ops.lowering.cpu.compiler import compiler_options
+from ipu_ops.lowering.failures import Checks, Failure
 from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.replicas import Replicas
 
@@ -32,6 +34,7 @@ class Kernel:
     Args:
         inputs, outputs: Variables with the types and the variation of `fn`'s own.
         traffic: The most that `fn` moves through its feeds.
+        checks: Those that `fn` makes.
         donated: The positions of the inputs whose buffers the outputs may take over.
         commits: The position of each cell's new value among the outputs.
     """
@@ -44,6 +47,7 @@ class Kernel:
         *,
         target: Target,
         traffic: Traffic,
+        checks: Checks,
         donated: Collection[int],
         commits: Mapping[int, int],
     ) -> None:
@@ -51,6 +55,7 @@ class Kernel:
         self._donated, self._put = sorted(donated), target.putter(inputs)
         self._commits = [(cell, i, outputs[i] in target.variation) for cell, i in commits.items()]
         self._layout, self._traffic = target.layout, traffic
+        self._checks = checks
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
         self._outfeeds = {port: n for port, n in capacities.items() if port.keep is not None}
@@ -64,7 +69,7 @@ class Kernel:
         dequeues: Mapping[int, int] | None,
         may_starve: bool = False,
     ) -> list[Any]:
-        """Runs once, stores the cells, and settles with the feeds.
+        """Runs once, stores the cells, settles with the feeds, and raises any failed check.
 
         Args:
             dequeues: How often each infeed will be read, if the host knows. It can then move the
@@ -77,11 +82,12 @@ class Kernel:
         buffers = {
             port.feed: self._pad(supplies[port.feed], n) for port, n in self._infeeds.items()
         }
+        record = run.records.get(self, self._blank_record)
         with STATE_LOCK:
             if may_starve or not run.is_alone():
                 for position in self._donated:
                     args[position] = jnp.copy(args[position])
-            outputs, counts, outfeeds = executable(*args, buffers)
+            outputs, counts, outfeeds, record = executable(*args, buffers, record)
             dispatched(counts[CONSOLE])
             if may_starve:
                 self._check_supplies(run, supplies, counts)
@@ -90,17 +96,25 @@ class Kernel:
         for feed in supplies:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
             run.feeds[feed].advance(steps * self._layout.replicas)
-        if outfeeds or self._traffic.prints:
-            run.later(self._deliver, run, counts, outfeeds)
+        run.records[self] = record
+        if outfeeds or self._traffic.prints or self._checks:
+            run.later(self._deliver, run, counts, outfeeds, record)
         return outputs
 
-    def _deliver(self, run: Run, counts: Any, outfeeds: Mapping[int, Sequence[Any]]) -> None:
+    def _deliver(
+        self, run: Run, counts: Any, outfeeds: Mapping[int, Sequence[Any]], record: Any
+    ) -> None:
+        if run.failures:
+            return
         for feed, leaves in outfeeds.items():
             if entries := int(counts[feed]):  # This waits for the kernel, which is compute.
                 with timed(Part.OUTFEED):
                     run.feeds[feed].receive([np.array(np.asarray(x)[:entries]) for x in leaves])
         if self._traffic.prints:
             jax.block_until_ready(counts)
+        if self._checks and (error := self._checks.error_in(record)):
+            run.failures.append(error)
+            raise error
 
     def _check_supplies(self, run: Run, supplies: Mapping[int, Supply], counts: Any) -> None:
         for feed, supply in supplies.items():
@@ -122,6 +136,11 @@ class Kernel:
         return buffers
 
     @functools.cached_property
+    def _blank_record(self) -> jax.Array | None:
+        blank = self._checks.blank()
+        return None if blank is None else hosts.put(blank, self._layout.sharding(None))
+
+    @functools.cached_property
     def executable(self) -> jax.stages.Compiled:
         with timed(Part.COMPILE):
             return self._compile()
@@ -133,21 +152,23 @@ class Kernel:
         output_axes = list(map(target.axis, self._outputs))
 
         def on_device(*args: Any) -> Any:
-            *inputs, infeeds = args
+            *inputs, infeeds, record = args
 
             def on_replica(*inputs: Any) -> Any:
                 outfeeds = _buffers(self._outfeeds, replicas.fold, jnp.zeros)
-                channels = Channels(replicas, infeeds, outfeeds)
+                failure = Failure(self._checks, replicas, record)
+                channels = Channels(replicas, infeeds, outfeeds, failure)
                 outputs = self._fn(Lowering(layout, target.variation, channels), *inputs)
-                return outputs, channels.counts, channels.outfeeds
+                return outputs, channels.counts, channels.outfeeds, failure.shared()
 
-            return replicas.over_fold(on_replica, input_axes, (output_axes, None, None))(*inputs)
+            result_axes = output_axes, None, None, None
+            return replicas.over_fold(on_replica, input_axes, result_axes)(*inputs)
 
-        axes = (*input_axes, 1), (output_axes, None, 1)
+        axes = (*input_axes, 1, None), (output_axes, None, 1, None)
         outfeed_axis = None if layout.spans_hosts else 1  # Every process gets every replica's.
         in_shardings, out_shardings = jax.tree.map(
             layout.sharding,
-            (axes[0], (output_axes, None, outfeed_axis)),
+            (axes[0], (output_axes, None, outfeed_axis, None)),
             is_leaf=lambda axis: axis is None,
         )
         jitted = jax.jit(
@@ -157,7 +178,7 @@ class Kernel:
             donate_argnums=self._donated,
         )
         infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)
-        traced = jitted.trace(*map(self._abstract, self._inputs), infeeds)
+        traced = jitted.trace(*map(self._abstract, self._inputs), infeeds, self._checks.blank())
         options = compiler_options(traced.jaxpr) if layout.platform == "cpu" else {}
         if target.runs_once and layout.platform == "cpu":
             # LLVM's higher levels take twice as long over random numbers, and gain nothing.

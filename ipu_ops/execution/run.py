@@ -99,11 +99,15 @@ class Run:
         commit: Stores a cell's new value. It is called after each kernel, so that an error
             leaves the cells as they were after the last one.
         postponed: If a list, what would wait for the device goes there until `finish`.
+        records: Each kernel's latest record of failure, from which its next call goes on.
+        failures: The error of a failed check, once it is raised. Later results are then dropped.
     """
 
     feeds: Mapping[int, Any]
     commit: Callable[[int, Stored], None]
     postponed: list[Callable[[], Any]] | None = None
+    records: dict[object, Any] = dataclasses.field(default_factory=dict)
+    failures: list[Exception] = dataclasses.field(default_factory=list)
 
     _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 

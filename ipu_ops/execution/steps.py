@@ -12,10 +12,11 @@ from jax.extend.core import JaxprEqn, Var
 from ipu_ops.devices import hosts
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel, Supply
-from ipu_ops.execution.run import Run
+from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Body, free_variables, variables
+from ipu_ops.lowering.failures import Checks
 from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.lower import Lowering
 
@@ -41,7 +42,11 @@ class Piece:
 
 
 class Segment:
-    """Runs equations in one kernel call."""
+    """Runs equations in one kernel call.
+
+    If a check fails, the kernel gives back the old value of each cell whose buffer it took over.
+    The other cells are stored only once the checks are known to have passed.
+    """
 
     def __init__(self, piece: Piece, target: Target) -> None:
         self._replicas = target.layout.replicas
@@ -49,20 +54,32 @@ class Segment:
         wanted = {*piece.live, *piece.written.values()}
         outputs = [var for eqn in piece.eqns for var in eqn.outvars if var in wanted]
         self._body = body = Body(free_variables(piece.eqns), piece.eqns, outputs)
-        reusable = {
-            old
+        input_of, output_of = ({v: i for i, v in enumerate(vs)} for vs in (body.invars, outputs))
+        commits = {cell: output_of[var] for cell, var in piece.written.items()}
+        donated = {
+            cell: input_of[old]
             for cell, old in piece.spent.items()
-            if target.axis(old) == target.axis(piece.written[cell])
+            if old in input_of and target.axis(old) == target.axis(piece.written[cell])
         }
-        positions = {var: i for i, var in enumerate(outputs)}
+        checks = Checks.of(piece.eqns)
+        self._held_back = {
+            cell: (var, var in target.variation)
+            for cell, var in piece.written.items()
+            if checks and cell not in donated
+        }
+
+        def run_once(lowering: Lowering, *args: Any) -> list[Any]:
+            return lowering.step(body, args, {commits[c]: args[i] for c, i in donated.items()})
+
         self.kernel = Kernel(
-            lambda lowering, *args: lowering.run(body, args),
+            run_once,
             body.invars,
             outputs,
             target=target,
             traffic=self._traffic,
-            donated=[i for i, var in enumerate(body.invars) if var in reusable],
-            commits={cell: positions[var] for cell, var in piece.written.items()},
+            checks=checks,
+            donated=set(donated.values()),
+            commits={cell: i for cell, i in commits.items() if cell not in self._held_back},
         )
 
     def __call__(self, run: Run, env: Env) -> None:
@@ -79,6 +96,9 @@ class Segment:
             run, args, supplies, dequeues=dequeues if exact else None, may_starve=is_short
         )
         env.update(zip(self._body.outvars, results, strict=True))
+        for cell, (var, varies) in self._held_back.items():
+            with STATE_LOCK:
+                run.commit(cell, Stored(env[var], varies))
 
     def kernels(self) -> Iterator[Kernel]:
         yield self.kernel
@@ -116,6 +136,7 @@ class Loop:
             outputs,
             target=target,
             traffic=self._once.times(self._chunk),
+            checks=Checks.of(body.eqns),
             donated=[
                 input_of[cell]
                 for cell, old in piece.spent.items()

@@ -17,8 +17,10 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.export.portable import Portable
 from ipu_ops.files import replace_file
+from ipu_ops.lowering.check import Check
+from ipu_ops.lowering.failures import Checks
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,8 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "kept_arguments": module.module_kept_var_idx,
         "weights": _described(labels, module.in_avals[: len(labels)]),
         "inputs": _described(interface.inputs, portable.arguments),
-        "outputs": _described(interface.outputs, module.out_avals),
+        "outputs": _described(interface.outputs, portable.results),
+        "checks": list(map(_described_check, portable.checks.items)),
         "returns": interface.returns,
         "tiles": interface.tiles,
         "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
@@ -87,7 +90,7 @@ def read_export(path: Path) -> tuple[Portable, Interface, bool]:
         ]
     inputs, outputs = ([x["name"] for x in description[side]] for side in ("inputs", "outputs"))
     interface = Interface(inputs, outputs, description["returns"], description["tiles"])
-    return Portable(module, weights), interface, description["x64"]
+    return Portable(module, weights, _read_checks(description)), interface, description["x64"]
 
 
 def _as_plain(array: np.ndarray) -> np.ndarray:
@@ -102,6 +105,18 @@ def _described(names: Sequence[Any], avals: Sequence[Any]) -> list[dict[str, Any
 
     pairs = zip(names, avals, strict=True)
     return [{"name": name, "shape": shape(x), "dtype": x.dtype.name} for name, x in pairs]
+
+
+def _described_check(check: Check) -> dict[str, Any]:
+    return {"message": check.message, "details": {name: t.name for name, t in check.details}}
+
+
+def _read_checks(description: Mapping[str, Any]) -> Checks:
+    def read(check: Mapping[str, Any]) -> Check:
+        details = ((name, np.dtype(dtype)) for name, dtype in check["details"].items())
+        return Check(check["message"], tuple(details))
+
+    return Checks(tuple(map(read, description.get("checks", ()))))  # Format 1 has none.
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
@@ -167,7 +182,9 @@ def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exp
 
     @jax.jit
     def blank(*_: Any) -> list[jax.Array]:
-        return [jnp.zeros(x.shape, x.dtype) for x in map(type_of, description["outputs"])]
+        results = [jnp.zeros(x.shape, x.dtype) for x in map(type_of, description["outputs"])]
+        checks = _read_checks(description)
+        return [*results, jnp.asarray(checks.blank())] if checks else results
 
     with jax.enable_x64(description["x64"]):
         types = map(type_of, description["weights"] + description["inputs"])

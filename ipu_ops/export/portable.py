@@ -20,8 +20,9 @@ from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
 from ipu_ops.lowering.channels import Channels, channels_of
 from ipu_ops.lowering.cpu.products import oriented_product_p
+from ipu_ops.lowering.failures import Checks, Failure
 from ipu_ops.lowering.interpreter import abstract
-from ipu_ops.lowering.lower import Lowering
+from ipu_ops.lowering.lower import Lowering, PureLowering
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.lowering.replicas import Replicas
 from ipu_ops.lowering.variation import Variation
@@ -39,14 +40,22 @@ class Closure:
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """A module that takes (*weights, *arguments), and each weight with its label."""
+    """A module that takes (*weights, *arguments), and each weight with its label.
+
+    If it has checks, their record of failure follows its results.
+    """
 
     module: jax.export.Exported
     weights: Sequence[tuple[str, np.ndarray]]
+    checks: Checks
 
     @property
     def arguments(self) -> Sequence[Any]:
         return self.module.in_avals[len(self.weights) :]
+
+    @property
+    def results(self) -> Sequence[Any]:
+        return self.module.out_avals[:-1] if self.checks else self.module.out_avals
 
 
 def make_portable(closure: Closure) -> Portable:
@@ -64,9 +73,13 @@ def make_portable(closure: Closure) -> Portable:
     weights = {var: held[var] for var in held if var in used and var not in keys}
     body = body.replace(invars=[*weights, *arguments], consts={**body.consts, **keys})
 
+    checks, layout = Checks.of(body.eqns), Layout(1, tuple(jax.local_devices()[:1]))
+
     @jax.jit
     def program(*args: Any) -> list[Any]:
-        return _PortableLowering(body).run(body, args)
+        failure = Failure(checks, Replicas(layout), checks.blank())
+        results = _PortableLowering(body, layout, failure).run(body, args)
+        return [*results, failure.record] if checks else results
 
     types = list(map(abstract, body.invars))
     try:
@@ -74,23 +87,23 @@ def make_portable(closure: Closure) -> Portable:
     except Exception:  # Some of linear algebra needs CUDA's libraries. Any other error recurs.
         module = jax.export.export(program, platforms=("cpu",))(*types)
     arrays = [(label, np.array(value)) for label, value in weights.values()]
-    return Portable(_without_locations(module), arrays)
+    return Portable(_without_locations(module), arrays, checks)
 
 
 class _PortableLowering(Lowering):
     """Leaves out prints and outfeeds, and leaves the choice of CPU rewrites to the loader."""
 
-    def __init__(self, body: Body) -> None:
-        layout = Layout(1, tuple(jax.local_devices()[:1]))
-        idle = Channels(Replicas(layout), dict.fromkeys(channels_of(body.eqns), ()), {})
+    def __init__(self, body: Body, layout: Layout, failure: Failure) -> None:
+        idle = Channels(Replicas(layout), dict.fromkeys(channels_of(body.eqns), ()), {}, failure)
         super().__init__(layout, Variation(1), idle)
+        self._body = body
         silenced = {eqn.primitive for eqn in walk(body.eqns) if eqn.primitive.name in _OUTPUT}
         self.rules |= dict.fromkeys(silenced, lambda *_: [])
         self.rules |= {p: functools.partial(self._by_platform, r) for p, r in cpu.RULES.items()}
         self.rules.pop(oriented_product_p, None)  # It would reach other platforms too.
 
-    def _lower(self, jaxpr: Any) -> Any:
-        return _PortableLowering(Body.of(jaxpr)).retrace(jaxpr)
+    def _inner(self, failure: Failure) -> PureLowering:
+        return _PortableLowering(self._body, self._layout, failure)
 
     def _by_platform(self, rewrite: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
         original = functools.partial(eqn.primitive.bind, **eqn.params)

@@ -19,7 +19,7 @@ def save_program(folder: str, closure: Closure, replicas: int) -> None:
         warnings.warn(f"A program is not saved in {folder}. {error}", stacklevel=2)
         return
     module, labels = portable.module, [label for label, _ in portable.weights]
-    inputs, outputs = positional(len(portable.arguments)), positional(len(module.out_avals))
+    inputs, outputs = positional(len(portable.arguments)), positional(len(portable.results))
     digest = hashlib.sha256(module.mlir_module_serialized + repr(labels).encode()).hexdigest()
     if hosts.is_chief():
         stem = Path(folder, f"program-{digest[:12]}")

@@ -48,9 +48,9 @@ class Runner:
 
     def __init__(self, portable: Portable, interface: Interface, x64: bool) -> None:
         self._module, self._interface, self._x64 = portable.module, interface, x64
-        self._arguments = portable.arguments
+        self._arguments, self._checks = portable.arguments, portable.checks
         self.inputs = self._types(interface.inputs, portable.arguments)
-        self.outputs = self._types(interface.outputs, self._module.out_avals)
+        self.outputs = self._types(interface.outputs, portable.results)
         platform = _choose_platform(self._module.platforms)
         self._device = jax.local_devices(backend=platform)[0]
         with jax.enable_x64(x64):
@@ -99,7 +99,10 @@ class Runner:
         return dict(zip(names, args, strict=False)) | named
 
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return list(map(np.array, self._compiled(*self._weights, *arrays)))
+        results = list(map(np.array, self._compiled(*self._weights, *arrays)))
+        if self._checks and (error := self._checks.error_in(results.pop())):
+            raise error
+        return results
 
     def _run_batch(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         sizes = dict(zip(self.inputs, map(len, arrays), strict=True))

@@ -1,4 +1,4 @@
-"""The device's side of feeds and prints: buffers, cursors and the order of output."""
+"""The device's side of feeds, prints and checks: buffers, cursors and the order of output."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ipu_ops.lowering.bodies import walk
+from ipu_ops.lowering.failures import Failure
 from ipu_ops.lowering.primitives import Keep, dequeue_p, enqueue_p, print_p
 from ipu_ops.lowering.printing import print_in_order
 from ipu_ops.lowering.replicas import Replicas
@@ -30,6 +31,7 @@ class Channels:
     Attributes:
         counts: How often each channel has been used.
         outfeeds: The buffers of each outfeed, one for each leaf.
+        failure: The first check that has failed, if any.
     """
 
     def __init__(
@@ -37,10 +39,12 @@ class Channels:
         replicas: Replicas,
         infeeds: Mapping[int, Sequence[Any]],
         outfeeds: Mapping[int, Sequence[Any]],
+        failure: Failure,
     ) -> None:
         self._replicas = replicas
         self._infeeds = infeeds
         self.outfeeds = dict(outfeeds)
+        self.failure = failure
         self.counts = {channel: jnp.int32(0) for channel in (CONSOLE, *infeeds, *outfeeds)}
 
     def save(self, used: set[int]) -> Any:
@@ -48,12 +52,25 @@ class Channels:
         return (
             {channel: self.counts[channel] for channel in used},
             {channel: self.outfeeds[channel] for channel in used & self.outfeeds.keys()},
+            self.failure.shared(),
         )
 
     def restore(self, state: Any) -> None:
-        counts, outfeeds = state
+        counts, outfeeds, record = state
         self.counts.update(counts)
         self.outfeeds.update(outfeeds)
+        self.failure.restore(record)
+
+    def take_back(self, flag: Any, state: Any) -> None:
+        """If `flag` holds, drops what has been enqueued since `state` was saved."""
+        counts, outfeeds, _ = state
+        for feed, buffers in outfeeds.items():
+            self.counts[feed] = jnp.where(flag, counts[feed], self.counts[feed])
+            # In a longer buffer, the new entries now lie past the count.
+            self.outfeeds[feed] = [
+                jnp.where(flag, old, new) if len(new) == 1 else new
+                for old, new in zip(buffers, self.outfeeds[feed], strict=True)
+            ]
 
     def side_by_side(self, feeds: set[int], *sides: Callable[[], Any]) -> list[Any]:
         """Runs alternatives that each start at the same step of the feeds, and ends at the last."""

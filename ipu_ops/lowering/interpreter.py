@@ -74,6 +74,10 @@ class Interpreter:
         """Whether `flag` holds and this replica is active."""
         return flag if self.active is None else jnp.logical_and(self.active, flag)
 
+    def excused(self, ok: Any) -> Any:
+        """Whether `ok` holds or this replica is not active."""
+        return ok if self.active is None else jnp.logical_or(jnp.logical_not(self.active), ok)
+
     @contextlib.contextmanager
     def only_where(self, active: Any) -> Iterator[None]:
         outer, self.active = self.active, active

@@ -11,10 +11,12 @@ from jax.extend.core import JaxprEqn, primitives
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import contraction, cpu
 from ipu_ops.lowering import primitives as markers
-from ipu_ops.lowering.bodies import CALLS, Body, contains, inner_bodies, map_jaxprs
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, inner_bodies, map_jaxprs
 from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
 from ipu_ops.lowering.cpu import products
-from ipu_ops.lowering.interpreter import Interpreter, Rule, abstract, forward
+from ipu_ops.lowering.failures import Checks, Failure, checks_first
+from ipu_ops.lowering.interpreter import Interpreter, Rule, forward, lookup
+from ipu_ops.lowering.jax_control import THREADED
 from ipu_ops.lowering.printing import print_unordered
 from ipu_ops.lowering.replicas import Replicas
 from ipu_ops.lowering.variation import Variation
@@ -25,11 +27,15 @@ def _with_params(rule: Callable[..., Any]) -> Rule:
 
 
 class PureLowering(Interpreter):
-    """Lowers what may stand anywhere, inside JAX's own `scan`, `cond` and `while_loop` too."""
+    """Lowers what may stand anywhere, inside JAX's own `scan`, `cond` and `while_loop` too.
 
-    def __init__(self, layout: Layout) -> None:
+    Args:
+        failure: Where checks are recorded. If it knows none, they stay as they are.
+    """
+
+    def __init__(self, layout: Layout, failure: Failure) -> None:
         super().__init__()
-        self._layout = layout
+        self._layout, self._failure = layout, failure
         self.replicas = Replicas(layout)
         rewrites: Mapping[Any, Any] = cpu.RULES if layout.platform == "cpu" else {}
         self.rules = {
@@ -44,24 +50,51 @@ class PureLowering(Interpreter):
         }
         self.rules[contraction.joint_product_p] = self._joint_product
         self.rules[contraction.finish_reduction_p] = self._finish_reduction
+        if failure.checks:
+            self.rules[markers.check_p] = self._check
         if layout.platform == "cpu":
             self.rules[products.oriented_product_p] = _with_params(products.multiply)
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
+        return super().run(self._prepared(body), args)
+
+    def _prepared(self, body: Body) -> Body:
         if self.replicas.fold > 1:
             body = contraction.contract_replicas(body)
         if products.oriented_product_p in self.rules:
             body = products.orient(body)
-        return super().run(body, args)
+        return body
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        if self._failure.checks and eqn.primitive in THREADED and Checks.of([eqn]):
+            return self._carrying_failure(eqn, args)
         if any(contains(body.eqns, self.rules) for body in inner_bodies(eqn)):
-            params = {name: map_jaxprs(self._lower, value) for name, value in eqn.params.items()}
-            eqn = eqn.replace(params=params)
+            lower = self._inner(Failure(Checks(), self.replicas, None)).retrace
+            eqn = eqn.replace(params={k: map_jaxprs(lower, v) for k, v in eqn.params.items()})
         return super().default(eqn, *args)
 
-    def _lower(self, jaxpr: Any) -> Any:
-        return PureLowering(self._layout).retrace(jaxpr)
+    def _inner(self, failure: Failure) -> "PureLowering":
+        """What lowers the inside of one of JAX's own primitives."""
+        return PureLowering(self._layout, failure)
+
+    def _check(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+        ok, details, guarded = eqn.params["check"].split(operands)
+        self._failure.note(eqn.params["check"], self.excused(ok), details)
+        return guarded
+
+    def _carrying_failure(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        """Runs JAX's own control flow with this replica's record among its state."""
+        failure = self._failure
+        inner = self._inner(failure)
+        inner.active = self.active
+
+        def evaluate(body: Body, inputs: Sequence[Any], record: Any) -> tuple[list[Any], Any]:
+            failure.resume(record)
+            return inner.run(body, inputs), failure.record
+
+        results, record = THREADED[eqn.primitive](evaluate, eqn, args, failure.record)
+        failure.resume(record)
+        return results
 
     def _joint_product(self, eqn: JaxprEqn, *operands: Any) -> Any:
         product = eqn.params["product"]
@@ -84,10 +117,12 @@ class Lowering(PureLowering):
     Replicas stay in step. Where a predicate differs between them, the code runs if any replica
     needs it, and the others discard the results. So a collective never waits for an absent
     replica, and one cursor serves each feed.
+
+    Once a check has failed on any replica, no loop starts another iteration.
     """
 
     def __init__(self, layout: Layout, variation: Variation, channels: Channels) -> None:
-        super().__init__(layout)
+        super().__init__(layout, channels.failure)
         self._variation = variation
         self._channels = channels
         self.rules |= {
@@ -98,25 +133,55 @@ class Lowering(PureLowering):
             markers.print_p: lambda eqn, x, on: channels.print(x, self.narrowed(on), **eqn.params),
         }
 
+    def step(self, body: Body, args: Sequence[Any], before: Mapping[int, Any]) -> list[Any]:
+        """Runs a body, which enqueues nothing and keeps its old state if a check fails.
+
+        The checks go first, and the rest is one side of a branch. So it updates weights in place,
+        whereas a choice between old and new weights would need a copy of each.
+
+        Args:
+            before: The old state, by position among the results.
+        """
+        if not Checks.of(body.eqns):
+            return self.run(body, args)
+        body, used = self._prepared(body), channels_of(body.eqns)
+        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        checking, rest = checks_first(body)
+
+        def finish() -> list[Any]:
+            self.execute(rest, env)
+            return lookup(env, body.outvars)
+
+        def undo() -> list[Any]:
+            return [before[i] if i in before else _zeros(x) for i, x in enumerate(body.outvars)]
+
+        channel_state = self._channels.save(used)
+        self.execute(checking, env)
+        failed = self._failure.happened()
+        results = self._either(rest, ~failed, finish, undo) if before else finish()
+        self._channels.take_back(failed, channel_state)
+        return results
+
     def loop(self, eqn: JaxprEqn, start: Any, *operands: Any) -> tuple[Any, list[Any]]:
         """Runs a loop from iteration `start`, and returns where it stopped and the carry."""
         body, form = eqn.params["body"], eqn.params["form"]
         stop, constants, initial = form.split(operands)
         diverges = form.conditional and eqn.outvars[0] in self._variation
-        used = channels_of([eqn])
+        used, failure = channels_of([eqn]), self._failure
 
         def is_running(state: Any) -> Any:
-            index, carry, _ = state
+            index, carry, channel_state = state
+            self._channels.restore(channel_state)
+            running = (index < stop) & ~failure.happened() if failure.checks else index < stop
             if not form.conditional:
-                return index < stop
-            wanted = self.replicas.any(self.narrowed(carry[0])) if diverges else carry[0]
-            return (index < stop) & wanted
+                return running
+            return running & (self.replicas.any(self.narrowed(carry[0])) if diverges else carry[0])
 
         def iterate(state: Any) -> Any:
             index, carry, channel_state = state
             self._channels.restore(channel_state)
             with self.only_where(self.narrowed(carry[0]) if diverges else self.active):
-                results = self.run(body, [index, *constants, *carry])
+                results = self.step(body, [index, *constants, *carry], dict(enumerate(carry)))
             if diverges:
                 results = _select(carry[0], results, carry)
             return index + 1, results, self._channels.save(used)
@@ -124,6 +189,8 @@ class Lowering(PureLowering):
         state = start, initial, self._channels.save(used)
         index, carry, channel_state = lax.while_loop(is_running, iterate, state)
         self._channels.restore(channel_state)
+        if form.conditional and failure.checks:  # Or the host would ask for the next chunk.
+            carry = [carry[0] & ~failure.happened(), *carry[1:]]
         return index, carry
 
     def _branch(self, eqn: JaxprEqn, predicate: Any, *operands: Any) -> list[Any]:
@@ -133,16 +200,16 @@ class Lowering(PureLowering):
         diverges = eqn.invars[0] in self._variation
         # XLA updates a buffer in place only on the true side. On the other it copies all of it.
         if not diverges and not contains(eqn.params["branches"][0].eqns, [markers.enqueue_p]):
-            return self._either(eqn, predicate, on_true, on_false)
+            return self._either([eqn], predicate, on_true, on_false)
 
         def nothing() -> list[Any]:
-            return [jnp.zeros(kind.shape, kind.dtype) for kind in map(abstract, eqn.outvars)]
+            return list(map(_zeros, eqn.outvars))
 
         def if_any(flag: Any, side: Callable[[], list[Any]]) -> list[Any]:
             if not diverges:
-                return self._either(eqn, flag, side, nothing)
+                return self._either([eqn], flag, side, nothing)
             with self.only_where(self.narrowed(flag)):
-                return self._either(eqn, self.replicas.any(self.active), side, nothing)
+                return self._either([eqn], self.replicas.any(self.active), side, nothing)
 
         results = self._channels.side_by_side(
             channels_of([eqn]) - {CONSOLE},
@@ -151,8 +218,10 @@ class Lowering(PureLowering):
         )
         return _select(predicate, *results)
 
-    def _either(self, eqn: JaxprEqn, uniform: Any, *sides: Callable[[], list[Any]]) -> list[Any]:
-        used = channels_of([eqn])
+    def _either(
+        self, eqns: Sequence[JaxprEqn], uniform: Any, *sides: Callable[[], list[Any]]
+    ) -> list[Any]:
+        used = channels_of(eqns)
 
         def take(side: Callable[[], list[Any]], channel_state: Any) -> Any:
             self._channels.restore(channel_state)
@@ -166,3 +235,7 @@ class Lowering(PureLowering):
 
 def _select(flag: Any, on_true: Sequence[Any], on_false: Sequence[Any]) -> list[Any]:
     return [jnp.where(flag, a, b) for a, b in zip(on_true, on_false, strict=True)]
+
+
+def _zeros(atom: Atom) -> Any:
+    return jnp.zeros(atom.aval.shape, atom.aval.dtype)

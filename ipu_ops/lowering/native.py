@@ -1,7 +1,10 @@
 """Loops and branches as JAX's own control flow, which JAX can differentiate and batch."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
@@ -9,10 +12,12 @@ from jax.extend.core import JaxprEqn, primitives
 from ipu_ops import errors
 from ipu_ops.lowering.bodies import Body, contains, inner_bodies, map_jaxprs
 from ipu_ops.lowering.interpreter import Interpreter, forward
+from ipu_ops.lowering.jax_control import THREADED
 from ipu_ops.lowering.primitives import (
     LoopForm,
     assign_p,
     branch_p,
+    check_p,
     dequeue_p,
     detach_p,
     enqueue_p,
@@ -39,11 +44,14 @@ class Native(Interpreter):
             dequeue_p: self._refuse_feed,
             enqueue_p: self._refuse_feed,
             print_p: self._print,
+            check_p: lambda eqn, ok, *rest: self.default(eqn, self.excused(ok), *rest),
             primitives.jit_p: self._call,
             primitives.remat_p: self._call,
         }
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        if eqn.primitive in THREADED and self._must_excuse(eqn):
+            return THREADED[eqn.primitive](self._stateless, eqn, args, None)[0]
         if any(contains(body.eqns, [print_p]) for body in inner_bodies(eqn)):
             retrace = Native(silent=self._silent).retrace
             eqn = eqn.replace(params={k: map_jaxprs(retrace, v) for k, v in eqn.params.items()})
@@ -53,11 +61,11 @@ class Native(Interpreter):
         stop, constants, initial = form.split(operands)
 
         def advance(index: Any, carry: list[Any]) -> list[Any]:
-            return self.run(body, [index, *constants, *carry])
+            with self.only_where(self.narrowed(carry[0]) if form.conditional else self.active):
+                return self.run(body, [index, *constants, *carry])
 
         def advance_if_running(index: Any, carry: list[Any]) -> list[Any]:
-            with self.only_where(self.narrowed(carry[0])):
-                return lax.cond(carry[0], lambda: advance(index, carry), lambda: carry)
+            return lax.cond(carry[0], lambda: advance(index, carry), lambda: carry)
 
         if form.bound is None:
             return lax.while_loop(
@@ -81,7 +89,21 @@ class Native(Interpreter):
 
     def _call(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         """Inlines a `jit` or `checkpoint` that prints, since recomputing it would print again."""
-        return self.inline(eqn, *args) if eqn.effects else self.default(eqn, *args)
+        if eqn.effects:
+            return self.inline(eqn, *args)
+        if not self._must_excuse(eqn):
+            return self.default(eqn, *args)
+        call = functools.partial(self.inline, eqn)
+        if eqn.primitive is primitives.remat_p:
+            call = jax.checkpoint(call, policy=eqn.params["policy"])
+        return call(*args)
+
+    def _must_excuse(self, eqn: JaxprEqn) -> bool:
+        """Whether it has checks on a side that `vmap` would run even where it is not taken."""
+        return self.active is not None and contains([eqn], [check_p])
+
+    def _stateless(self, body: Body, args: Sequence[Any], _: None) -> tuple[list[Any], None]:
+        return self.run(body, args), None
 
     def _refuse_feed(self, *_: Any) -> NoReturn:
         raise errors.UnimplementedError(

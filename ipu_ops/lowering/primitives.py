@@ -1,6 +1,6 @@
 """The marker primitives that device code leaves in its jaxpr.
 
-None of them can be run or compiled by JAX. Each records what the program asked for, and a later
+Only `check` can be run or compiled by JAX. Each records what the program asked for, and a later
 pass replaces it. Cells and feeds are named by their index in the program, so that two traces of
 the same code give equal equations.
 
@@ -14,6 +14,7 @@ the same code give equal equations.
 | `branch` | predicate, *operands | `branches` (false, true) | `lower.py`, or the host |
 | `dequeue`, `enqueue` | | `feed`, ... | buffer reads and writes |
 | `print` | value, is the replica active | `label` | a callback |
+| `check` | ok, *details, *guarded | `check` | a record, in `failures.py` |
 | `all_reduce`, `all_gather`, `replica_index` | | `group`, ... | `replicas.py` |
 """
 
@@ -108,6 +109,11 @@ def _branch_type(*_: Any, branches: tuple[Body, Body]) -> tuple[Sequence[Any], b
     return results, any(branch.has_effects for branch in branches)
 
 
+def _check_type(*operands: Any, check: Any) -> tuple[Sequence[Any], bool]:
+    guarded = check.split(operands)[2]
+    return guarded, not guarded
+
+
 read_p = _pure("read", lambda *, cell, aval: aval)
 assign_p = _pure("assign", lambda value, *, cell: value)
 gradients_p = _pure("gradients", lambda loss, *xs: xs, many=True)
@@ -117,6 +123,7 @@ branch_p = _effectful("branch", _branch_type)
 dequeue_p = _effectful("dequeue", lambda *, feed, avals: (avals, True))
 enqueue_p = _effectful("enqueue", lambda *values, feed, keep: ([], True))
 print_p = _effectful("print", lambda value, active, **style: ([], True))
+check_p = _effectful("check", _check_type)
 replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))

@@ -14,6 +14,7 @@ from ipu_ops.lowering.primitives import (
     all_gather_p,
     all_reduce_p,
     branch_p,
+    check_p,
     dequeue_p,
     loop_p,
     replica_index_p,
@@ -53,6 +54,8 @@ class Variation:
             predicate, *inputs = operands
             false, true = (self.visit(body, inputs) for body in eqn.params["branches"])
             return [predicate or a or b for a, b in zip(false, true, strict=True)]
+        if eqn.primitive is check_p:
+            return eqn.params["check"].split(operands)[2]
         if eqn.primitive in CALLS:
             # JAX shares one jaxpr between calls, so its variables are marked apart for each.
             return Variation(self._replicas).visit(callee(eqn), operands)

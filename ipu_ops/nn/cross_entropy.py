@@ -6,16 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_float
+from ipu_ops.program.checking import checked
+
+_LABEL_ADVICE = "Number the classes from 0, add logits, or give the example a weight of 0."
 
 
 def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Array:
     """Gives minus the log-probability of each example's class.
 
-    Compiled code cannot raise, so a label that is not one of the classes gives NaN:
+    >>> print(sparse_softmax_cross_entropy_with_logits(labels=[1], logits=[[0, 0]]))
+    [0.6931472]
 
-    >>> loss = sparse_softmax_cross_entropy_with_logits(labels=[1, 2], logits=[[0, 0], [0, 0]])
-    >>> print(loss)
-    [0.6931472       nan]
+    A label that is not one of the classes raises `InvalidArgumentError`, in compiled code too.
 
     Args:
         labels: Class ids, shaped `[...]` or `[..., 1]`.
@@ -34,8 +36,11 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Ar
         )
     labels = labels.reshape(*batch, 1)
     ids = jnp.clip(labels.astype(jnp.int32), 0, classes - 1)
+    is_class = ids == labels
+    message = f"The label {{label}} is not one of the {classes} classes. {_LABEL_ADVICE}"
+    ids = checked(ids, is_class, message, label=labels)
     chosen = jnp.take_along_axis(log_probabilities, ids, axis=-1, mode="promise_in_bounds")
-    return jnp.where(ids == labels, -chosen, jnp.nan).squeeze(-1)
+    return jnp.where(is_class, -chosen, jnp.nan).squeeze(-1)  # Plain JAX may drop the check.
 
 
 def softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Array:
