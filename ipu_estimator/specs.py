@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from ipu_estimator.hooks.base import SessionRunHook, checked_hooks
+from ipu_estimator.hooks.chief import on_chief
 from ipu_estimator.metrics import Metric
 from ipu_ops.optimizers import Optimizer
 from ipu_ops.runtime import CompilesItself, as_array
@@ -91,7 +92,15 @@ class StepSpec(Spec):
 class EstimatorSpec(StepSpec):
     """One step of a model, with the fields of `tf.estimator.EstimatorSpec`.
 
-    See `IPUEstimatorSpec`. `export_outputs`, `training_chief_hooks` and `scaffold` are ignored.
+    `IPUEstimatorSpec` explains those that it shares.
+
+    Attributes:
+        export_outputs: What an export returns in place of `predictions`: an array, a dict of
+            arrays, or as in TensorFlow a dict of signatures, each a dict of arrays, of which the
+            export has the only one or `serving_default`.
+        training_chief_hooks: They run before `training_hooks`, and in a job of several processes
+            only on the chief.
+        scaffold: Must be `None`.
     """
 
     mode: str
@@ -105,6 +114,19 @@ class EstimatorSpec(StepSpec):
     scaffold: Any = None
     evaluation_hooks: Any = None
     prediction_hooks: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scaffold is not None:
+            raise ValueError(
+                "A `scaffold` sets up a TensorFlow session, and there is none here. Leave it out. "
+                "For first values use initializers or `warm_start_from`, for other set-up a hook's "
+                "`after_create_session`, and for saving `RunConfig` or a `CheckpointSaverHook`."
+            )
+
+    def _hooks(self) -> list[SessionRunHook]:
+        given = self.training_chief_hooks if self.mode == ModeKeys.TRAIN else None
+        return [*map(on_chief, checked_hooks("training_chief_hooks", given)), *super()._hooks()]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -187,9 +187,9 @@ def test_before_run_must_wrap_its_fetches(tmp_path):
 
 def test_stop_at_step(tmp_path):
     model, relative = estimator(summing, tmp_path, loop=2), hooks.StopAtStepHook(num_steps=3)
-    stops = [relative, relative, hooks.StopAtStepHook(last_step=10)]
+    stops = [relative, relative, *[hooks.StopAtStepHook(last_step=10)] * 2]
     steps = [model.train(numbers(99), [stop]).get_variable_value("global_step") for stop in stops]
-    assert steps == [4, 8, 10]
+    assert steps == [4, 8, 10, 10]
 
 
 def test_stop_at_step_counts_the_steps_of_an_evaluation(tmp_path):
@@ -206,6 +206,75 @@ def test_nan_tensor_hook_raises_or_stops(tmp_path):
         train(fail=True)
     with pytest.warns(UserWarning, match="NaN"):
         assert train(fail=False).get_variable_value("global_step") == 3
+
+
+@pytest.mark.parametrize("bad", [4, 5, 6], ids=["first step", "other replica", "last step"])
+def test_nan_tensor_hook_sees_every_step_and_replica(tmp_path, bad):
+    model_fn = with_hooks(lambda x: [hooks.NanTensorHook({"y": [(x - bad) / (x - bad)]})])
+    with pytest.raises(NanLossDuringTrainingError, match="ends at global step 4"):
+        unsaved(model_fn, tmp_path, loop=2, replicas=2).train(numbers(16))
+
+
+def test_a_loop_that_a_nan_stops_is_logged_once(tmp_path, lines):
+    def make_hooks(x):
+        due, not_due = (hooks.LoggingTensorHook({f"every {n}": x[0]}, n) for n in (1, 9))
+        return [hooks.NanTensorHook(jnp.sqrt(-x), fail_on_nan_loss=False), due, not_due]
+
+    with pytest.warns(UserWarning, match="NaN"):
+        unsaved(with_hooks(make_hooks), tmp_path).train(numbers(9))
+    assert lines() == ["every 1 = 0.0", "every 9 = 0.0", "every 1 = 1.0", "every 9 = 1.0"]
+
+
+def test_chief_hooks_run_before_the_others_and_only_in_training(tmp_path):
+    calls = []
+
+    def model_fn(features, mode):
+        spec = summing(features, mode)._replace(training_hooks=[Diary("all", calls)])
+        return spec._replace(training_chief_hooks=[Diary("chief", calls)])
+
+    model = unsaved(model_fn, tmp_path)
+    model.evaluate(numbers(1))
+    assert not calls
+    model.train(numbers(1))
+    assert [call.split()[0] for call in calls] == ["chief", "all"] * 5
+
+
+@pytest.mark.parametrize("is_chief", [True, False])
+def test_of_several_processes_only_the_chief_runs_a_chief_hook(tmp_path, monkeypatch, is_chief):
+    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: is_chief)
+    monkeypatch.setattr("ipu_estimator.hooks.chief.hosts", job)
+    fetch, saver = Fetch(), hooks.CheckpointSaverHook(tmp_path / "copies", save_steps=1)
+
+    def model_fn(features, mode):
+        fetch.fetches = features[0]
+        return summing(features, mode)._replace(training_chief_hooks=[fetch, saver])
+
+    estimator(model_fn, tmp_path).train(numbers(2))
+    assert fetch.results == ([0, 1] if is_chief else [])
+    assert (tmp_path / "copies" / "model.ckpt-2.index").exists()
+
+
+def test_a_chief_hook_cannot_assign_for_several_processes(tmp_path, monkeypatch):
+    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: True)
+    monkeypatch.setattr("ipu_estimator.hooks.chief.hosts", job)
+
+    class Reset(hooks.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            ipu_ops.get_variable("total", trainable=False).assign(0.0)
+
+    def model_fn(features, mode):
+        return summing(features, mode)._replace(training_chief_hooks=[Reset()])
+
+    with pytest.raises(ValueError, match="Reset assigns 'total' on the chief alone"):
+        unsaved(model_fn, tmp_path).train(numbers(2))
+
+
+def test_a_scaffold_is_refused(tmp_path):
+    def model_fn(features, mode):
+        return summing(features, mode)._replace(scaffold=object())
+
+    with pytest.raises(ValueError, match=r"`scaffold`.*warm_start_from"):
+        unsaved(model_fn, tmp_path).train(numbers(2))
 
 
 def test_logging_tensor_hook(tmp_path, lines):

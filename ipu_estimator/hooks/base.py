@@ -99,8 +99,12 @@ def checked_hooks(argument: str, hooks: Any, kind: type = SessionRunHook) -> lis
     return items
 
 
+def is_training(session: Any) -> bool:
+    return hasattr(session, "checkpoint")
+
+
 def require_training(hook: SessionRunHook, session: Any) -> None:
-    if not hasattr(session, "checkpoint"):
+    if not is_training(session):
         raise ValueError(f"{type(hook).__name__} works only in `train`.")
 
 

@@ -3,14 +3,19 @@
 import warnings
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ipu_estimator.engine.recording import DeviceRecorder, current_recorder
 from ipu_estimator.hooks.base import (
     SessionRunArgs,
     SessionRunContext,
     SessionRunHook,
     SessionRunValues,
+    is_training,
 )
+from ipu_ops.runtime import Keep, as_arrays
 
 
 class NanLossDuringTrainingError(RuntimeError):
@@ -20,7 +25,8 @@ class NanLossDuringTrainingError(RuntimeError):
 class StopAtStepHook(SessionRunHook):
     """Stops after the loop that reaches `last_step`, or that completes `num_steps` more steps.
 
-    In `evaluate` and `predict`, steps are counted on from the checkpoint's.
+    If training has reached that step already, no loop runs. In `evaluate` and `predict`, steps are
+    counted on from the checkpoint's.
     """
 
     def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
@@ -32,6 +38,7 @@ class StopAtStepHook(SessionRunHook):
 
     def after_create_session(self, session: Any, coord: None) -> None:
         self._left = self._last_step - session.step if self._num_steps is None else self._num_steps
+        session.stop_requested |= is_training(session) and self._left <= 0
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         self._left -= run_context.session.loop.steps
@@ -40,18 +47,33 @@ class StopAtStepHook(SessionRunHook):
 
 
 class NanTensorHook(SessionRunHook):
-    """Raises, or only warns and stops, if a value is NaN at the end of a loop."""
+    """Raises, or only warns and stops, after a loop in which a value was NaN.
+
+    Made in `model_fn`, it sees every step on every replica. Made outside, it sees a variable or a
+    fetch as the loop leaves it.
+    """
 
     def __init__(self, loss_tensor: Any, fail_on_nan_loss: bool = True) -> None:
         self._tensor, self._fail = loss_tensor, fail_on_nan_loss
+        if isinstance(recorder := current_recorder(), DeviceRecorder):
+            recorder.log(self, _has_nan(as_arrays(loss_tensor)), Keep.ALL)
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs:
         return SessionRunArgs(self._tensor)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        if np.isnan(run_values.results).any():
-            message = f"The watched value is NaN at global step {run_context.session.step}."
-            if self._fail:
-                raise NanLossDuringTrainingError(message)
-            warnings.warn(f"{message} Stopping.", stacklevel=2)
-            run_context.request_stop()
+        session = run_context.session
+        flags = [*session.logs.pop(self, ()), *map(np.isnan, jax.tree.leaves(run_values.results))]
+        if not any(flag.any() for flag in flags):
+            return
+        message = f"The watched value is NaN in the loop that ends at global step {session.step}."
+        if self._fail:
+            raise NanLossDuringTrainingError(message)
+        for hook in session.hooks:
+            hook._after_failed_run(session)
+        warnings.warn(f"{message} Stopping.", stacklevel=2)
+        run_context.request_stop()
+
+
+def _has_nan(nest: Any) -> jax.Array:
+    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(nest)]).any()

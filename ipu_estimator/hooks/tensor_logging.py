@@ -27,7 +27,10 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 class _LoggingHook(SessionRunHook):
-    """Logs after loops 1, n + 1, 2n + 1 and so on, or by the clock, and perhaps at the end."""
+    """Logs after loops 1, n + 1, 2n + 1 and so on, or by the clock, and perhaps at the end.
+
+    It also logs a loop that ends in a NaN, whatever the interval.
+    """
 
     def __init__(
         self,
@@ -43,12 +46,16 @@ class _LoggingHook(SessionRunHook):
 
     def begin(self) -> None:
         self._loops = itertools.count()
+        self._shown_loop: object = None
         if self._timer:
             self._timer.reset()
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         if self._timer and self._timer.fires(next(self._loops)):
-            self._show(run_context.session, self._timer.elapsed)
+            self._show_once(run_context.session, self._timer.elapsed)
+
+    def _after_failed_run(self, session: Any) -> None:
+        self._show_once(session, None)
 
     def end(self, session: Any) -> None:
         if self._at_end and session.loop.outputs:
@@ -56,6 +63,11 @@ class _LoggingHook(SessionRunHook):
 
     def _values(self, session: Any) -> dict[Any, Any]:
         raise NotImplementedError
+
+    def _show_once(self, session: Any, elapsed: tuple[int, float] | None) -> None:
+        if self._shown_loop is not session.loop:
+            self._shown_loop = session.loop
+            self._show(session, elapsed)
 
     def _show(self, session: Any, elapsed: tuple[int, float] | None) -> None:
         if not (values := self._values(session)):
