@@ -15,8 +15,8 @@ def test_values_and_gradients_follow_the_formula(batch, seed):
     rng = np.random.default_rng(seed)
     logits, labels = rng.normal(0, 5, (*batch, 4)), rng.integers(4, size=batch)
     onehot, softmax = np.eye(4)[labels], np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
-    for function, target in [(sparse, labels), (sparse, labels[..., None]), (dense, onehot)]:
-        losses, pullback = jax.vjp(jax.tree_util.Partial(function, target), logits)
+    for loss, target in [(sparse, labels), (sparse, labels[..., None]), (dense, onehot)]:
+        losses, pullback = jax.vjp(jax.tree_util.Partial(loss, target), logits)
         assert losses.shape == batch
         np.testing.assert_allclose(losses, -np.log((softmax * onehot).sum(-1)), atol=1e-5)
         np.testing.assert_allclose(pullback(jnp.ones(batch))[0], softmax - onehot, atol=1e-5)

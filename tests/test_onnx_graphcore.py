@@ -186,7 +186,6 @@ OTHERS = [
     ("bitwisenot", [I], [], ~I),
     ("identityloss", [np.full(1000, 100, np.float16)], [], np.float16(100)),
     ("nllloss", [np.float16([0, 1]), np.array(0, np.int32)], [], np.float16(-math.log(6.104e-5))),
-    ("nllloss", [P, np.int32([4, -1, 1])], [NONE], np.float32([np.nan, np.nan, NLL[2]])),
     ("ctcloss", [*CTC[:2], np.uint32([3, 3, 4]), CTC[3]], [NONE], replaced(CTC_LOSSES, 0, np.inf)),
     ("ctcloss", CTC, [MEAN, 0, "FLOAT16"], np.float16(2.532357)),
     ("reducemedian", [np.float32([[5, 1], [2, 9]])], [], [np.float32([[2]]), np.int32([[2]])]),
@@ -488,3 +487,20 @@ def test_batch_normalization_with_five_outputs_uses_the_biased_variance():
 def test_errors_of_onnx_operators_state_the_facts(op_type, inputs, attributes, message):
     with pytest.raises(ipu_ops.errors.OpError, match=message):
         jax.eval_shape(function_of(one_node(op_type, inputs, 10, **attributes)), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("call", "inputs", "arguments", "message"),
+    [
+        ("nllloss", [X, np.int32([0, -1, 4])], [], "label -1 is not one of the 4 classes"),
+        ("ctcloss", [*CTC[:3], np.uint32([3, 3, 0])], [], "label 99 "),
+        ("ctcloss", [*CTC[:2], np.uint32([6, 3, 4]), CTC[3]], [], "length 6 is not from 0 to 5"),
+        ("dynamicslice", [X, np.uint32([3])], [[1], [2]], "window of 2 at 3 overhangs axis 1"),
+        ("dynamiczero", [X, np.uint32([2**32 - 1])], [[0], [1]], "at 4294967295 overhangs"),
+        ("scatterreduce", [X[0], np.int32([0, 1, 2, 1])], [2], "index 2 "),
+        ("sequenceslice", [X[:2], X, *RUNS], [], r"2 rows at 1 overhangs \[2, 4\]"),
+    ],
+)
+def test_what_is_out_of_range_at_run_time_is_refused(call, inputs, arguments, message):
+    with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=message):
+        ipu_ops.function(function_of(built(call, inputs, *arguments)))(*inputs)

@@ -144,12 +144,6 @@ def test_scattered_factors_may_be_constants():
     assert scatter(x).tolist() == [1, 24]
 
 
-def test_an_index_out_of_range_at_run_time_reads_nan():
-    graph = Graph(one_node("Gather", [floats(1, 2), np.array([0, 0])], 11).graph, {"": 11})
-    gather = jax.jit(lambda indices: graph({"x0": floats(1, 2), "x1": indices})["y0"])
-    np.testing.assert_array_equal(gather(np.array([1, 2], np.uint32)), [2, np.nan])
-
-
 @pytest.mark.parametrize(
     FIELDS,
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ipu_ops.lowering.bodies import Atom, Body
 from ipu_ops.lowering.fingerprint import fingerprint
 from ipu_ops.lowering.placement import Placement, pipeline_shards
 from ipu_ops.lowering.variation import Variation
+
+_logger = logging.getLogger("ipu_ops")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +67,8 @@ class Executable:
         pool: The JAX devices over which a pipeline may be spread.
         runs_once: Whether compiling it quickly matters more than running it quickly.
     """
+
+    is_announced = False
 
     def __init__(
         self,
@@ -142,10 +147,19 @@ def executable_for(
     varying: frozenset[int],
     pool: Sequence[jax.Device] = (),
     *,
+    name: str = "a program",
     runs_once: bool = False,
 ) -> Executable:
-    """Returns the executable of an equal graph if there is one, so that nothing is compiled."""
-    return _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool, runs_once)
+    """Returns the executable of an equal graph if there is one, so that nothing is compiled.
+
+    A new one is announced in the log, unless it only computes initial values.
+    """
+    executable = _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool, runs_once)
+    if not (runs_once or executable.is_announced):
+        replicas = f" for {layout.replicas} replicas" if layout.replicas > 1 else ""
+        _logger.info("Compiling %s%s.", name, replicas)
+        executable.is_announced = True
+    return executable
 
 
 _shared = functools.lru_cache(maxsize=256)(Executable)

@@ -4,11 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ipu_ops.arrays import as_array
 from ipu_ops.devices import checks
-from ipu_ops.program.checking import checked
+from ipu_ops.program.checking import checked_range
 from ipu_ops.program.variables import Variable
 
 
@@ -40,17 +39,23 @@ def embedding_lookup(
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"`ids` must be integers, got {ids.dtype}. Cast them with `astype`.")
     name = name or (params.name if isinstance(params, Variable) else None)
-    rows = checked_ids(ids, len(table), table_name=name)
+    rows = checked_range(ids, 0, len(table), _outside(len(table), name))
     return table.at[rows].get(mode="fill", wrap_negative_indices=False)
 
 
-def checked_ids(ids: Any, rows: int, *, table_name: str | None, lowest: int = 0) -> jax.Array:
-    """Returns the ids as int32 or int64, and raises if one is not from `lowest` to `rows - 1`."""
-    # A narrow type could not hold the number of rows, with which the ids are compared.
-    signed = ids.astype(np.int64 if ids.dtype.itemsize == 8 else np.int32)
-    table = f"the table {table_name!r}" if table_name else "a table"
-    message = (
-        f"The id {{id}} is outside {table} of {rows} rows. Use ids from 0 to {rows - 1}, or a "
+def checked_flax_ids(ids: Any, rows: int, name: str | None = None) -> Any:
+    """Raises at the ids for which Flax's `Embed` gives NaN.
+
+    It counts a negative id from the end, and gives a lone row for any id.
+    """
+    if rows == 1 or not jnp.issubdtype(ids.dtype, jnp.integer):  # Flax refuses other types itself.
+        return ids
+    return checked_range(ids, -rows, rows, _outside(rows, name))
+
+
+def _outside(rows: int, name: str | None) -> str:
+    table = f"the table {name!r}" if name else "a table"
+    return (
+        f"The id {{value}} is outside {table} of {rows} rows. Use ids from 0 to {rows - 1}, or a "
         "larger table."
     )
-    return checked(signed, (signed >= lowest) & (signed < rows), message, id=ids)

@@ -31,6 +31,17 @@ def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
     return _bind([jnp.asarray(value)], ok, message, details, invalid_argument)[0]
 
 
+def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array:
+    """Returns integers as int32 or int64, and raises unless all are from `start` to `stop - 1`.
+
+    The first that is outside takes the place of `{value}` in the message.
+    """
+    # A narrow type could not hold the limits. A huge unsigned value turns negative here.
+    signed = values.astype(jnp.int64 if values.dtype.itemsize == 8 else jnp.int32)
+    lowest = 0 if jnp.issubdtype(values.dtype, jnp.unsignedinteger) else start
+    return checked(signed, (signed >= lowest) & (signed < stop), message, value=values)
+
+
 def check(
     ok: Any,
     message: str,

@@ -1,7 +1,4 @@
-"""Graphcore's operators that select, move or scatter elements.
-
-A window that would overhang its tensor at run time is moved back until it fits.
-"""
+"""Graphcore's operators that select, move or scatter elements."""
 
 import dataclasses
 import math
@@ -14,9 +11,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators import shapes
+from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.operators.indexing import scatter_elements
 from ipu_ops.onnx.registry import GRAPHCORE, operator
+from ipu_ops.program.checking import checked
 
 operator("Reshape", domain=GRAPHCORE)(shapes.reshape)
 operator("DepthToSpace", domain=GRAPHCORE)(shapes.depth_to_space)
@@ -68,10 +67,12 @@ def _window(node: Node, x: Array, offsets: Array) -> tuple[list[Any], list[int]]
         )
     starts: list[Any] = [np.int32(0)] * x.ndim
     sizes = list(x.shape)
-    for axis, offset, length in zip(axes, offsets.astype(np.int32).ravel(), lengths, strict=True):
+    for axis, offset, length in zip(axes, offsets.ravel(), lengths, strict=True):
         if not 0 <= length <= x.shape[axis]:
             raise node.invalid(f"a size of {length} does not fit on axis {axis} of {list(x.shape)}")
-        starts[axis], sizes[axis] = offset, length
+        problem = f"a window of {length} at {{value}} overhangs axis {axis} of {list(x.shape)}"
+        start = in_range(node, offset[None], 0, x.shape[axis] - length + 1, problem)[0]
+        starts[axis], sizes[axis] = start.astype(np.int32), length
     return starts, sizes
 
 
@@ -82,11 +83,21 @@ def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Ar
     lengths, origins, starts = (jnp.asarray(x).astype(jnp.int32)[None] for x in runs)
     if source.shape[1:] != target.shape[1:]:
         raise node.invalid(f"the rows of {list(source.shape)} and {list(target.shape)} differ")
+    origins, starts = (
+        _fitting(node, origins, lengths, source),
+        _fitting(node, starts, lengths, target),
+    )
     places = jnp.arange(len(target), dtype=jnp.int32)[:, None] - starts
     is_inside = (places >= 0) & (places < lengths)
     rows = jnp.where(is_inside, origins + places, -1).max(1, initial=-1)
     is_copied = jnp.expand_dims(rows >= 0, range(1, target.ndim))
     return jnp.where(is_copied, jnp.take(source, rows, 0), 0 if node["zeroUnused"] else target)
+
+
+def _fitting(node: Node, starts: Array, lengths: Array, x: Array) -> Array:
+    fits = (lengths == 0) | ((lengths > 0) & (starts >= 0) & (lengths <= len(x) - starts))
+    error = node.invalid(f"a run of {{length}} rows at {{start}} overhangs {list(x.shape)}")
+    return checked(starts, fits, error.message, length=lengths, start=starts)
 
 
 @operator("ScatterReduce", domain=GRAPHCORE)

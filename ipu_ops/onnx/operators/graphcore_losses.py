@@ -15,6 +15,7 @@ from jax import Array, lax
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude
+from ipu_ops.onnx.operators._ranges import class_labels, in_range
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 
 
@@ -38,9 +39,7 @@ def nll_loss(node: Node, p: Array, labels: Array, logits: Array | None = None) -
             f"have the shape {list(p.shape[:-1])}, not {list(labels.shape)}"
         )
     labels = _integers(node, "labels", labels)
-    ignored = node["ignoreIndex"]
-    is_kept = jnp.ones(labels.shape, bool) if ignored is None else labels != ignored
-    labels = jnp.where(is_kept, labels, 0)
+    labels, is_kept = class_labels(node, labels, p.shape[-1], node["ignoreIndex"])
     log_p = _picked(p, labels)
     if not node["inputIsLogProbability"]:
         value_floor, slope_floor = (6.104e-5,) * 2 if p.dtype == np.float16 else (1e-7, 1e-10)
@@ -69,8 +68,11 @@ def ctc_loss(
         raise node.invalid(f"it takes the shapes [T, N, C], [N, S], [N] and [N], not {shapes}")
     if not 0 <= blank < log_p.shape[2]:
         raise node.invalid(f"blank must be in [0, {log_p.shape[2]}), but got {blank}")
-    targets = _integers(node, "targets", targets)
-    lengths, target_lengths = (_integers(node, "lengths", n) for n in (lengths, target_lengths))
+    lengths = _lengths(node, lengths, len(log_p))
+    target_lengths = _lengths(node, target_lengths, targets.shape[1])
+    is_padding = jnp.indices(targets.shape, jnp.int32)[1] >= target_lengths[:, None]
+    targets = jnp.where(is_padding, blank, _integers(node, "targets", targets))
+    targets, _ = class_labels(node, targets, log_p.shape[2], None)
 
     def of_items(log_p: Array) -> Array:
         return _ctc(log_p, targets, lengths, target_lengths, blank)
@@ -87,10 +89,7 @@ def _ctc(log_p: Array, targets: Array, lengths: Array, target_lengths: Array, bl
     """Each item's negative log-likelihood, which is infinite if its target cannot fit."""
     never = np.asarray(-1e30, log_p.dtype)  # Finite, so that gradients are never NaN.
     # An alignment walks along the target with a blank before and after each label.
-    labels = jnp.where(
-        jnp.indices(targets.shape, jnp.int32)[1] < target_lengths[:, None], targets, blank
-    )
-    states = lax.pad(labels, np.int32(blank), [(0, 0, 0), (1, 1, 1)])
+    states = lax.pad(targets, np.int32(blank), [(0, 0, 0), (1, 1, 1)])
     emissions = jnp.maximum(jnp.take_along_axis(log_p, states[None], 2), never)
 
     def earlier(x: Array, by: int, fill: Any) -> Array:
@@ -131,10 +130,13 @@ def _integers(node: Node, what: str, values: Array) -> Array:
     return jnp.asarray(values).astype(jnp.int32)
 
 
+def _lengths(node: Node, lengths: Array, most: int) -> Array:
+    problem = f"the length {{value}} is not from 0 to {most}"
+    return in_range(node, _integers(node, "lengths", lengths), 0, most + 1, problem)
+
+
 def _picked(scores: Array, labels: Array) -> Array:
-    """Each label's score. A label that is not a class gives NaN."""
-    indices = jnp.where(labels < 0, scores.shape[-1], labels)[..., None]
-    return as_float(jnp.take_along_axis(scores, indices, -1, mode="fill")[..., 0])
+    return as_float(jnp.take_along_axis(scores, labels[..., None], -1, mode="fill")[..., 0])
 
 
 def _log_softmax(node: Node, logits: Array) -> Array:

@@ -1,8 +1,4 @@
-"""Operators that read or write a tensor at indices.
-
-An index that is out of range is an error if it is a constant. At run time, where nothing can be
-raised, reading there gives NaN (or an extreme integer) and writing there does nothing.
-"""
+"""Operators that read or write a tensor at indices. One that is out of range is an error."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators.shapes import namespace
 from ipu_ops.onnx.registry import operator
 
@@ -78,17 +75,15 @@ def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
     xp = namespace(x, lengths)
     sequences = xp.moveaxis(x, axes, (0, 1))
     batch, time = np.indices(sequences.shape[:2], np.int32, sparse=True)
-    lengths = lengths.reshape(batch.shape)
-    source = _checked(node, xp.where(time < lengths, lengths - 1 - time, time), time.size)
+    problem = f"the length {{value}} is not from 0 to {time.size}"
+    lengths = in_range(node, lengths.reshape(batch.shape), 0, time.size + 1, problem)
+    source = xp.where(time < lengths, lengths - 1 - time, time)
     return xp.moveaxis(_read(sequences, (batch, source)), (0, 1), axes)
 
 
 def _checked(node: Node, indices: Any, length: int) -> Any:
-    if isinstance(indices, np.ndarray):
-        outside = indices[(indices < -length) | (indices >= length)]
-        if outside.size:
-            raise node.invalid(f"the index {outside[0]} is out of range for a length of {length}")
-    return indices
+    problem = f"the index {{value}} is out of range for a length of {length}"
+    return in_range(node, indices, -length, length, problem)
 
 
 def _element_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:

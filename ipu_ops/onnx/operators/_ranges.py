@@ -1,0 +1,32 @@
+"""Checks of indices, labels and lengths, which may be known only at run time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.onnx.node import Node
+from ipu_ops.program.checking import checked_range
+
+
+def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> Any:
+    """Returns integers from `start` to `stop - 1`, and raises at any other. Constants stay so.
+
+    Args:
+        problem: What to say, with `{value}` in place of the first that is outside.
+    """
+    if not isinstance(values, np.ndarray):
+        return checked_range(values, start, stop, node.invalid(problem).message)
+    if (outside := values[(values < start) | (values >= stop)]).size:
+        raise node.invalid(problem.replace("{value}", str(outside[0])))
+    return values
+
+
+def class_labels(
+    node: Node, labels: Any, classes: int, ignored: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """The labels, with 0 in place of those that are ignored, and which of them are kept."""
+    is_kept = jnp.ones(labels.shape, bool) if ignored is None else jnp.asarray(labels != ignored)
+    problem = f"the label {{value}} is not one of the {classes} classes"
+    return in_range(node, jnp.where(is_kept, labels, 0), 0, classes, problem), is_kept
