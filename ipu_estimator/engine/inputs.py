@@ -1,5 +1,6 @@
 """The data of one call of `train`, `evaluate` or `predict`."""
 
+import contextlib
 import secrets
 import warnings
 from collections.abc import Callable
@@ -7,26 +8,25 @@ from typing import Any
 
 import jax
 
+from ipu_estimator.engine.input_changes import BatchCheck, fingerprint_change
+from ipu_estimator.engine.input_seeds import InputSeeds
 from ipu_estimator.run_config import RunConfig
 from ipu_estimator.specs import ModeKeys
-from ipu_ops import IPUInfeedQueue
+from ipu_ops import IPUInfeedQueue, errors
 from ipu_ops.runtime import ElementSpec, PassKey, Prefetcher, StateError, fingerprint, hosts
 
-_CHANGES = {
-    "element": "its elements were {old} and are now {new}",
-    "length": "its length was {old} and is now {new}",
-    "content": "its arrays, or the arguments of a stage such as `shuffle`, are different",
-}
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never meet.
 
 
 class Input:
     """Reads what an `input_fn` returns, and knows how to come back to a place in it.
 
-    Unless it is given a place, a user's queue goes on from where it stands, or starts again if it
-    has been used up. It is left running.
+    Unless it is given a place, a queue or an iterator that the user holds goes on from its first
+    unconsumed batch. A queue that has been used up starts again.
 
     Args:
         steps: The most that the call will run. No batch for a later step is read ahead.
+        first_step: The global step at which training begins. Each has its own order of shuffles.
 
     Attributes:
         element: The form of a full batch.
@@ -49,24 +49,17 @@ class Input:
         self._make_source, self._config, self.mode = make_source, config, mode
         self._first_step = first_step
         self._batches = steps and steps * config.ipu_run_config.num_replicas
-        self._own_reader: Prefetcher | None = None
+        self._source: Any = None  # Its reader does not keep an iterator alive.
+        self._cleanup = contextlib.ExitStack()
         self._fingerprint: dict[str, Any] | None = None
+        self._noted_seeds: dict[str, Any] = {}
         self._has_warned = False
         if (depth := config.ipu_run_config.prefetch_depth) is not None:
             IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
 
     def open(self, place: dict[str, Any] | None = None) -> None:
         """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
-        self.close()
-        seed = place["entropy"] if place else self._config.tf_random_seed
-        entropy = hosts.from_chief(secrets.randbits(63)) if seed is None else seed % 2**63
-        source = self._make_source()
-        if isinstance(source, IPUInfeedQueue):
-            self._open_queue(source, entropy, is_resuming=bool(place))
-        else:
-            self.reader = self._own_reader = Prefetcher(source, entropy=entropy)
-        if place:
-            self.reader.reorder(PassKey((entropy,), (place.get("pass", 0),)))
+        self._connect(place)
         self.element, self._fingerprint = self.reader.spec, None
         if place:
             self._resume(place)
@@ -75,12 +68,21 @@ class Input:
 
     def place(self) -> dict[str, Any]:
         """Where training stands in the data, as JSON values that `open` can return to."""
-        ((entropy,), (number,)), state = self.reader.key, self.reader.state
-        place = {"entropy": entropy, "pass": number, "position": self.reader.position}
+        reader, trail = self.reader, self.reader.trail
+        ((entropy,), (number,), step), state = reader.key, reader.state
         if state and "problem" in state:
             self._warn_of_replay(state["problem"])
             state = None
-        return {**place, "state": state, "fingerprint": self._identify()}
+        return {
+            "entropy": entropy,
+            "pass": number,
+            "step": step,
+            "position": reader.position,
+            "state": state,
+            "fingerprint": self._identify(),
+            "checksums": trail and trail.checksums(),
+            "seeds": trail and trail.origin,
+        }
 
     def stop_waiting(self) -> None:
         """Lets a source that is quiet for a second count as ended. Safe in a signal handler."""
@@ -93,25 +95,69 @@ class Input:
 
     def close(self) -> None:
         self.resume_waiting()
-        if hasattr(self, "reader"):
-            self.reader.limit_read_ahead(None)
-        if self._own_reader:
-            self._own_reader.close()
+        self._source = None
+        self._cleanup.close()
 
-    def _open_queue(self, queue: IPUInfeedQueue, entropy: int, *, is_resuming: bool) -> None:
+    def _connect(self, place: dict[str, Any] | None) -> None:
+        """Calls `input_fn`, and starts its source in the order that `place` was noted in."""
+        self.close()
+        key = _saved_key(place) if place else self._new_key()
+        if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
+            self._start(self._make_source(), key, is_resuming=False)
+            return
+        seeds = InputSeeds(
+            f"{self.mode}/{key.entropy[0]}",
+            seeds_torch=self._config.tf_random_seed is not None or hosts.count() > 1,
+            saved=(place and place.get("seeds")) or {},
+        )
+        self._cleanup.callback(seeds.close)
+        self._start(seeds.make(self._make_source), key, is_resuming=bool(place))
+        if not self.reader.is_in_memory:
+            self.reader.preview(1)  # A loader draws its order when it is first read.
+        self._noted_seeds = seeds.noted()
+        if self.mode == ModeKeys.TRAIN and not self.reader.position:
+            self.reader.track(self._noted_seeds)
+
+    def _new_key(self) -> PassKey:
+        seed, step = self._config.tf_random_seed, self._first_step
+        if seed is None:
+            return PassKey((hosts.from_chief(secrets.randbits(63)),), (0,), step)
+        return PassKey(((seed + step * _SEED_STRIDE) % 2**63,), (0,), step)
+
+    def _start(self, source: Any, key: PassKey, *, is_resuming: bool) -> None:
+        self._source = source
+        if isinstance(source, IPUInfeedQueue):
+            reader = self._running_reader(source, key, is_resuming=is_resuming)
+        else:
+            reader = Prefetcher.of(source, entropy=key.entropy[0])
+            self._cleanup.callback(reader.release)
+            reader.reorder(key)
+        self._cleanup.callback(reader.limit_read_ahead, None)
+        self.reader = reader
+        reader.limit_read_ahead(0)
+        if not is_resuming and reader.is_one_shot and _is_used_up(reader):
+            raise errors.OutOfRangeError(
+                None,
+                None,
+                "`input_fn` returned an iterator that has been used up. Make a new one in each "
+                "call of `input_fn`.",
+            )
+
+    def _running_reader(
+        self, queue: IPUInfeedQueue, key: PassKey, *, is_resuming: bool
+    ) -> Prefetcher:
         replicas = self._config.ipu_run_config.num_replicas
-        reader = queue._reader(replicas, entropy=entropy)
-        if not is_resuming and reader.position and reader.spec_at(0) is None:
+        reader = queue._reader(replicas, entropy=key.entropy[0])
+        if is_resuming:
+            reader.reorder(key)
+            return reader
+        if _is_used_up(reader):
             _ = queue.initializer
             reader = queue._reader(replicas)
         # Its `initializer` chose an order that neither the seed nor the other processes know of.
-        if (
-            not is_resuming
-            and not reader.position
-            and (hosts.count() > 1 or not reader.has_started)
-        ):
-            reader.reorder(reader.key._replace(entropy=(entropy,)))
-        self.reader = reader
+        if not reader.position and (hosts.count() > 1 or not reader.has_started):
+            reader.reorder(key._replace(epochs=reader.key.epochs))
+        return reader
 
     def _identify(self) -> dict[str, Any]:
         if self._fingerprint is None:
@@ -122,19 +168,45 @@ class Input:
         return self._fingerprint
 
     def _resume(self, place: dict[str, Any]) -> None:
-        change = hosts.from_chief(_change(place.get("fingerprint", {}), self._identify()))
-        if change is None:
-            try:
-                self.reader.seek(place["position"], place.get("state"))
-                return
-            except StateError as error:
-                change = f"its iterator refuses the saved state with {error}"
-        warnings.warn(
-            f"The input has changed since the checkpoint: {change}. So it starts over, and "
-            "training goes on from the saved weights and step.",
-            stacklevel=6,
-        )
-        self.reader.seek(0)
+        is_fresh = not self.reader.position
+        change = fingerprint_change(place.get("fingerprint", {}), self._identify())
+        if not change and is_fresh and place.get("checksums") and not self.reader.is_in_memory:
+            self.reader.limit_read_ahead(place["position"])
+            change = BatchCheck(place, self.reader, lambda: self._read_again(place)).change()
+        if change := hosts.from_chief(change) or self._seek(place):
+            self._start_over(place, is_fresh=is_fresh)
+            warnings.warn(
+                f"The input has changed since the checkpoint: {change}. So it starts over, and "
+                "training goes on from the saved weights and step.",
+                stacklevel=6,
+            )
+
+    def _seek(self, place: dict[str, Any]) -> str | None:
+        """Goes to the place, or says why it cannot."""
+        try:
+            self.reader.seek(place["position"], place.get("state"))
+        except StateError as error:
+            return f"its iterator refuses the saved state with {error}"
+        if self.reader.trail:
+            self.reader.trail.restore(place.get("checksums"))
+        return None
+
+    def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
+        """A reader at the start of a new pass in the same order, if the source has another."""
+        before = self.reader
+        self._connect(place)
+        if self.reader is before:
+            if not before.restart():
+                return None
+            before.track(self._noted_seeds)
+        return self.reader
+
+    def _start_over(self, place: dict[str, Any], *, is_fresh: bool) -> None:
+        if not is_fresh and self.reader.is_one_shot:
+            return  # Earlier calls have used its first batches.
+        if self.reader.position and not self._read_again(place):
+            self.reader.seek(0)
+        self.reader.track(self._noted_seeds)
 
     def _warn_of_replay(self, problem: str) -> None:
         if not self._has_warned:
@@ -146,18 +218,16 @@ class Input:
             )
 
 
+def _saved_key(place: dict[str, Any]) -> PassKey:
+    return PassKey((place["entropy"],), (place.get("pass", 0),), place.get("step", 0))
+
+
+def _is_used_up(reader: Prefetcher) -> bool:
+    return bool(reader.position) and reader.spec_at(0) is None
+
+
 def _describe(element: ElementSpec) -> str:
     """Like `str`, but never the `repr` of a user's class, which may hold an address."""
     leaves = jax.tree.leaves_with_path(element.tree.unflatten(element.leaves))
     parts = (f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves)
     return ", ".join(part.strip() for part in parts)
-
-
-def _change(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
-    """Says how two fingerprints differ, in what both of them know."""
-    for name, message in _CHANGES.items():
-        old, new = saved.get(name), found[name]
-        if None not in (old, new) and old != new:
-            old, new = ("infinite" if value == -1 else value for value in (old, new))
-            return message.format(old=old, new=new)
-    return None

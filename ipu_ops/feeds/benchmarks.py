@@ -70,7 +70,9 @@ def infeed_benchmark(
             f"Expected an IPUInfeedQueue, but got a {type(infeed_queue).__name__}. Wrap it in one, "
             "or use `dataset_benchmark`."
         )
-    with contextlib.closing(Prefetcher(infeed_queue._dataset)) as prefetcher:
+    prefetcher = Prefetcher.of(infeed_queue._dataset)
+    with contextlib.ExitStack() as stack:
+        stack.callback(prefetcher.release)
         read = functools.partial(_read_chunk, prefetcher)
         return _benchmark(read, number_of_epochs, elements_per_epochs, print_stats)
 

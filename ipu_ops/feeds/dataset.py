@@ -238,8 +238,9 @@ class Dataset:
         if count == -1:
             return self
         length = plans.shortest([self._plan.length, count])
-        seek = self._plan.seek_by(seeking.take, count)
-        plan = self._plan.then(lambda blocks: streams.take(blocks, count), length=length, seek=seek)
+        whole = plans.splittable(self._plan, count)
+        seek = whole.seek_by(seeking.take, count)
+        plan = whole.then(lambda blocks: streams.take(blocks, count), length=length, seek=seek)
         return Dataset(plan.noting("take", count))
 
     def skip(self, count: int) -> "Dataset":
@@ -248,8 +249,9 @@ class Dataset:
         if count == -1:
             return self.take(0)
         length = 0 if self._plan.length <= count else self._plan.length - count
-        seek = self._plan.seek_by(seeking.stride, count, 1)
-        plan = self._plan.then(lambda blocks: streams.skip(blocks, count), length=length, seek=seek)
+        whole = plans.splittable(self._plan, count)
+        seek = whole.seek_by(seeking.stride, count, 1)
+        plan = whole.then(lambda blocks: streams.skip(blocks, count), length=length, seek=seek)
         return Dataset(plan.noting("skip", count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":

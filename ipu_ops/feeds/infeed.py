@@ -1,7 +1,7 @@
 """The queue that feeds a dataset to a running program."""
 
 import dataclasses
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -63,23 +63,21 @@ class IPUInfeedQueue:
     def initializer(self) -> Op:
         """Reading this starts the queue from the first element. It is optional the first time.
 
-        A generator object cannot start again, so it goes on from the next unconsumed element.
+        An iterator cannot start again, so it goes on from the next unconsumed element.
         """
         if self._prefetcher is not None:
-            if isinstance(self._dataset, Generator) and not self._prefetcher.is_used_up:
-                return Op()  # A new prefetcher would miss what this one has read ahead.
-            self._prefetcher.close()
-        self._prefetcher, self._is_deleted = Prefetcher(self._dataset), False
+            self._prefetcher.release()
+        self._prefetcher, self._is_deleted = Prefetcher.of(self._dataset), False
         return Op()
 
     @property
     def deleter(self) -> Op:
-        """Reading this stops the queue's thread and frees what it has read ahead."""
+        """Reading this stops the queue, and frees what it has read ahead and can read again."""
         if self._prefetcher is None:
             raise errors.NotFoundError(
                 None, None, f"{self._label} is not running, so there is nothing to delete."
             )
-        self._prefetcher.close()
+        self._prefetcher.release()
         self._prefetcher, self._is_deleted = None, True
         return Op()
 
@@ -110,8 +108,9 @@ class IPUInfeedQueue:
                 "read a dataset on the host there, use `dataset.as_numpy_iterator()`."
             )
         self._dequeued = True
-        spec = self._reader().spec
-        return dequeue(self, _QueueFeed(self, spec), spec)
+        reader = self._reader()
+        identity = reader if reader.is_one_shot else self  # Two queues may share one iterator.
+        return dequeue(identity, _QueueFeed(self, reader.spec), reader.spec)
 
     def __next__(self) -> Any:
         return self._dequeue()
@@ -136,7 +135,7 @@ class IPUInfeedQueue:
                 None, None, f"{self._label} was deleted. Read its `initializer` to start it again."
             )
         if self._prefetcher is None:
-            self._prefetcher = Prefetcher(self._dataset, entropy=entropy)
+            self._prefetcher = Prefetcher.of(self._dataset, entropy=entropy)
         return self._prefetcher
 
 

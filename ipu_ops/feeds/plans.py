@@ -141,6 +141,19 @@ def repeated(plan: Plan, times: int | None) -> Plan:
     return plan.but(open=epochs_from, seek=seek, length=plan.length * times if times else math.inf)
 
 
+def splittable(plan: Plan, count: int) -> Plan:
+    """The plan for a cut after `count` elements, which must fall in one place in every call.
+
+    `take` and `skip` of a seeded shuffle may split the data between `train` and `evaluate`.
+    """
+    if plan.length == math.inf or not plan.pass_counters or count >= plan.length:
+        return plan
+    return plan.but(
+        open=lambda key: plan.open(key._replace(step=0)),
+        seek=plan.seek and (lambda key, wanted: plan.read(key._replace(step=0), wanted)),
+    )
+
+
 def cached(plan: Plan) -> Plan:
     cache = streams.Cache()
     whole = plan.then(cache.read, holds_order=bool(plan.pass_counters))

@@ -6,6 +6,7 @@ import logging
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -13,14 +14,16 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from ipu_ops import errors
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
-from ipu_ops.feeds import plans, readahead, sources
+from ipu_ops.feeds import iterators, plans, readahead, sources
 from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.fingerprints import known_length
 from ipu_ops.feeds.seeking import Wanted
 from ipu_ops.feeds.shuffling import Key
 from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
+from ipu_ops.feeds.trails import Preview, Trail
 from ipu_ops.program.source_threads import source_context
 from ipu_ops.program.store import is_in_default_store
 
@@ -56,9 +59,11 @@ class Prefetcher:
     Attributes:
         key: Decides the order of a dataset's shuffles in this pass.
         is_patient: While false, a source that has been quiet for a second counts as ended.
+        trail: The record of what has been consumed, if `track` has started one.
     """
 
     is_patient = True
+    trail: Trail | None = None
     _has_warned = False
     _fill: Callable[[], None] | None  # Reads the source, and is given up once it has been started.
 
@@ -71,6 +76,15 @@ class Prefetcher:
         self._x64 = jax.enable_x64.value
         self.key = _first_key(source, entropy)
         self._open(position)
+
+    @staticmethod
+    def of(source: Iterable[Any], *, entropy: int | None = None) -> "Prefetcher":
+        """A new prefetcher, except that an iterator which is read only once has only one.
+
+        Hold on to `source` while it is read, and call `release` afterwards.
+        """
+        make = functools.partial(Prefetcher, entropy=entropy)
+        return iterators.reader_of(source, make) if iterators.is_one_shot(source) else make(source)
 
     def _open(self, position: int, first: Any = None, *, is_there: bool = False) -> None:
         """Makes a buffer and its thread. `is_there` says that the source stands at `position`."""
@@ -109,6 +123,7 @@ class Prefetcher:
             while buffer.first is None:
                 self._wait(began)
             if isinstance(buffer.first, readahead.HeldError):
+                buffer.is_end_known = True
                 buffer.first.throw()
             return buffer.first
 
@@ -128,10 +143,19 @@ class Prefetcher:
         return self._fill is None
 
     @property
-    def is_used_up(self) -> bool:
-        """Whether it is already known that no element is left."""
-        with self._buffer.changed:
-            return self._buffer.ended and not self._buffer.size
+    def is_one_shot(self) -> bool:
+        """Whether the source is an iterator that only goes on, unless it is given a state."""
+        return iterators.is_one_shot(self.source)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether reading runs none of the user's code."""
+        return isinstance(self.source, Dataset) and self.source._plan.in_memory
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether it can reach a position without reading the elements before it."""
+        return isinstance(self.source, Dataset) and self.source._plan.seek is not None
 
     @property
     def is_live(self) -> bool:
@@ -143,7 +167,29 @@ class Prefetcher:
     def limit_read_ahead(self, count: int | None) -> None:
         """After the next `count` elements, reads only those that are asked for. `None` lifts it."""
         with self._buffer.changed:
+            self._buffer.stride = 0  # Until the next `peek`.
             self._buffer.horizon = sys.maxsize if count is None else self.position + count
+
+    def track(self, origin: dict[str, Any]) -> None:
+        """Starts a trail, at the first element. A fingerprint is enough for data in memory."""
+        self.trail = Trail(origin, is_whole=not self.is_in_memory, keeps_chunks=self.is_one_shot)
+
+    def preview(self, count: int) -> Preview:
+        """The next `count` elements, or all that are left, without consuming them."""
+        self._wait_for(count - 1)
+        with self._buffer.changed:
+            return Preview(self._buffer.leading(count))
+
+    def restart(self) -> bool:
+        """Reads the source again from its start, and says whether it could."""
+        log = self._log
+        if log and log.initial and "problem" not in log.initial:
+            self._restore(log, log.initial, 0)
+        elif self.is_one_shot:
+            return False
+        else:
+            self._reopen(0)
+        return True
 
     def reorder(self, key: Key) -> None:
         """Starts a dataset's pass again, if `key` is not the one that it has."""
@@ -155,24 +201,31 @@ class Prefetcher:
     def seek(self, position: int, state: State | None = None) -> None:
         """Goes to a position in this pass, given the `state` that it had there, if any.
 
-        An iterator without a state cannot go back, and stays where it is.
+        An iterator without a state can go back only as far as its trail has kept elements.
 
         Raises:
             StateError: If the iterator refuses the state. It is then back at its start.
+            FailedPreconditionError: If it cannot go back so far.
         """
         _ = self.spec  # The element at `position` may be short, or missing.
         if position == self.position:
             return
-        log, first = self._log, self._buffer.first
+        log = self._log
         state = log.initial if log and not position else state
         if log and log.initial and state and "problem" not in state:
             self._restore(log, state, position)
-        elif log and (position > self.position or hasattr(self.source, "__next__")):
-            self._read_on(position)
+        elif log and position > self.position:
+            self.read_on(position)
+        elif self.is_one_shot:
+            self._go_back(position)
         else:
-            self._halt()
-            self._log = log and StateLog(self.source)
-            self._open(position, first)
+            self._reopen(position)
+
+    def read_on(self, position: int) -> None:
+        """Consumes the elements before `position`, or all that are left."""
+        while self.position < position and (spec := self.spec_at(0)):
+            count, _ = self.peek(min(position - self.position, _SKIP_AT_ONCE), spec)
+            self.advance(count)
 
     def peek(
         self, count: int, spec: ElementSpec, at_least: int | None = None
@@ -213,12 +266,12 @@ class Prefetcher:
 
         Raises the source's error instead, every time, if that comes first.
         """
-        buffer, began = self._buffer, time.monotonic()
+        buffer = self._buffer
         with buffer.changed:
-            while self.stalled(offset):
-                self._wait(began)
+            self._wait_for(offset)
             if offset < buffer.size:
                 return list(buffer.leading(offset + 1))[-1].spec
+            buffer.is_end_known = buffer.ended
             if buffer.failure:
                 buffer.failure.throw()
             return None
@@ -237,11 +290,25 @@ class Prefetcher:
 
     def advance(self, count: int) -> None:
         """Consumes `count` elements that have been peeked."""
-        self._remove(0, count)
+        chunks = self._remove(0, count)
+        if self.trail:
+            for chunk in chunks:
+                self.trail.add(chunk)
 
     def drop(self, offset: int) -> None:
         """Removes the element seen `offset` places ahead, and keeps those before it."""
         self._remove(offset, 1)
+
+    def release(self) -> None:
+        """Closes it, unless its iterator may be read again. Then it rests, and loses nothing."""
+        if isinstance(self.source, iterators.Borrowed):
+            is_resting = self._rest()
+            iterators.forget_dropped()
+            if not self.source.is_dropped:
+                if is_resting:
+                    self._prepare_to_go_on()
+                return
+        self.close()
 
     def close(self) -> None:
         """Stops the thread and frees the elements. A source that is blocked is left behind."""
@@ -265,10 +332,52 @@ class Prefetcher:
         finally:
             self._open(position, first, is_there=True)
 
-    def _read_on(self, position: int) -> None:
-        while self.position < position and (spec := self.spec_at(0)):
-            count, _ = self.peek(min(position - self.position, _SKIP_AT_ONCE), spec)
-            self.advance(count)
+    def _reopen(self, position: int) -> None:
+        first = self._buffer.first
+        self._halt()
+        self._log = self._log and StateLog(self.source)
+        self._open(position, first)
+
+    def _go_back(self, position: int) -> None:
+        chunks = self.trail and self.trail.take_back(position)
+        if chunks is None:
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"The input must go back to batch {position}, but it is an iterator that has "
+                f"reached batch {self.position}. Return a new iterator from `input_fn`, or set "
+                "`resume_input=False` to go on without the batches in between.",
+            )
+        with self._buffer.changed:
+            self._buffer.put_back(chunks)
+
+    def _rest(self) -> bool:
+        """Stops reading ahead, and says whether the thread has left the source."""
+        buffer = self._buffer
+        with buffer.changed:
+            buffer.stride = buffer.needed = 0
+            return buffer.changed.wait_for(
+                lambda: buffer.ended or buffer.reading_since is None, _JOIN_SECONDS
+            )
+
+    def _prepare_to_go_on(self) -> None:
+        """Winds the iterator back if it has a state, and gets past an end that is used up."""
+        old, log, state = self._buffer, self._log, self.state
+        if log and state and "problem" not in state and old.size:
+            self._restore(log, state, self.position)
+        elif old.is_end_known or (old.ended and not old.size and not old.failure):
+            chunks, end = list(old.chunks), old.end
+            self._halt()
+            self._open(end, old.first if end else None, is_there=True)
+            self._buffer.put_back(chunks)
+        elif old.failure:  # Its frames would keep the iterator alive.
+            traceback.clear_frames(old.failure.traceback)
+
+    def _wait_for(self, offset: int) -> None:
+        began = time.monotonic()
+        with self._buffer.changed:
+            while self.stalled(offset):
+                self._wait(began)
 
     def _wait(self, began: float, seconds: float = _QUIET_SECONDS) -> None:
         """A source that is stuck cannot be told from a slow one, so a long wait is only logged."""
@@ -304,14 +413,14 @@ class Prefetcher:
     def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:
         return list(itertools.takewhile(lambda c: c.spec == spec, self._buffer.leading(count)))
 
-    def _remove(self, offset: int, count: int) -> None:
+    def _remove(self, offset: int, count: int) -> list[Chunk]:
         with self._buffer.changed:
             if min(offset, count) < 0 or offset + count > self._buffer.size:
                 raise ValueError(
                     f"Cannot consume {count} elements at offset {offset}: "
                     f"only {self._buffer.size} have been read. Peek at them first."
                 )
-            self._buffer.remove(offset, count)
+            return self._buffer.remove(offset, count)
 
 
 def _first_key(source: object, entropy: int | None) -> Key:

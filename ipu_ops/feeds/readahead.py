@@ -7,7 +7,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import NoReturn
 
@@ -44,6 +44,7 @@ class Buffer:
         reading_since: When the thread last turned to the source, or `None` while it rests.
         first: The spec of the first element, or else of the one that is missing, or why not.
         ended: Whether nothing more will arrive. If so, `failure` may say why.
+        is_end_known: Whether the consumer has met that end or failure.
     """
 
     def __init__(self, position: int) -> None:
@@ -57,7 +58,7 @@ class Buffer:
         self.last_arrival = 0.0
         self.reading_since: float | None = None
         self.first: ElementSpec | HeldError | None = None
-        self.ended = False
+        self.ended = self.is_end_known = False
         self.failure: HeldError | None = None
 
     def wait_for_room(self) -> int:
@@ -71,6 +72,8 @@ class Buffer:
                 if self.size < self.needed:
                     return self.needed - self.size
                 self.reading_since = None
+                if not self.stride:  # `Prefetcher.release` waits for the thread to rest.
+                    self.changed.notify_all()
                 # The garbage collector may close the buffer right here, on this very thread.
                 self.changed.wait(1.0)
             return 0
@@ -130,14 +133,19 @@ class Buffer:
         self.size -= count
         return popped
 
-    def remove(self, offset: int, count: int) -> None:
+    def put_back(self, chunks: Sequence[Chunk]) -> None:
+        """Undoes the `pop` of these chunks."""
+        self.chunks.extendleft(reversed(chunks))
+        self.size += sum(chunk.size for chunk in chunks)
+
+    def remove(self, offset: int, count: int) -> list[Chunk]:
         """Removes `count` elements, and keeps the `offset` that come before them."""
         kept = self.pop(offset)
-        self.pop(count)
-        self.chunks.extendleft(reversed(kept))
-        self.size += offset
+        removed = self.pop(count)
+        self.put_back(kept)
         self.needed -= count
         self.changed.notify_all()
+        return removed
 
 
 def fill(buffer: Buffer, plan: Plan, blocks: Stream, skip: int, *, x64: bool) -> None:

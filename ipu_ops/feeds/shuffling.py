@@ -16,23 +16,28 @@ class Key(NamedTuple):
     Attributes:
         entropy: A random integer, followed by the salts of the stages that it came through.
         epochs: The number of the pass, followed by the epoch of each `repeat` on the way.
+        step: The training step at which the pass began, so that a shuffle with its own seed has a
+            new order in each call of `train`.
     """
 
     entropy: tuple[int, ...]
     epochs: tuple[int, ...]
+    step: int = 0
 
     def salted(self, salt: int) -> "Key":
-        return Key((*self.entropy, salt), self.epochs)
+        return self._replace(entropy=(*self.entropy, salt))
 
     def in_epoch(self, epoch: int) -> "Key":
-        return Key(self.entropy, (*self.epochs, epoch))
+        return self._replace(epochs=(*self.epochs, epoch))
 
     def generator(self, seed: int | None, reshuffle: bool) -> np.random.Generator:
         if not reshuffle:
             # The entropy is left out as well: `take` and `skip` of such a shuffle are the usual
             # way to split data, and must stay disjoint whoever reads them, in whichever process.
             return np.random.default_rng((seed or 0) % 2**64)
-        entropy = self.entropy if seed is None else (seed,)
+        entropy = self.entropy
+        if seed is not None:
+            entropy = (seed, self.step) if self.step else (seed,)
         return np.random.default_rng([len(entropy), *(n % 2**64 for n in entropy), *self.epochs])
 
 
