@@ -33,6 +33,7 @@ from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.training import TrainingSession
 from ipu_estimator.events import event_writer
 from ipu_estimator.export import export_model
+from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
@@ -47,6 +48,7 @@ from ipu_ops.runtime import (
     Stored,
     StoreState,
     checks,
+    current_store,
     hosts,
     local_path,
     timed,
@@ -109,6 +111,8 @@ class IPUEstimator:
         self._code = self._code_type(model_fn, config, params, batch_sizes)
         self._models = Models(self._code)
         self._checkpoints = CheckpointCache()
+        self._input_store = current_store()  # A call from a hook is inside a model's store.
+        self._unsaved_step = 0
 
     @property
     def model_dir(self) -> str:
@@ -191,6 +195,8 @@ class IPUEstimator:
                 if hosts.is_chief():
                     rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
                 session.train(steps, listeners, may_restart=bool(resume))
+                is_saved = session.savers or not session.steps_run
+                self._unsaved_step = 0 if is_saved else session.step
         return self
 
     def evaluate(
@@ -214,11 +220,14 @@ class IPUEstimator:
         directory, checkpoint_path = self.eval_dir(name), _checked_path(checkpoint_path)
         with Stopwatch().running() as watch:
             weights = self._weights(checkpoint_path, stacklevel=3)
+            step = self._own_step(checkpoint_path, weights) if hosts.is_chief() else None
+            if step is not None:
+                History(directory).announce(step)
             data = self._input(input_fn, ModeKeys.EVAL, steps)
             with self._session(InferenceSession, data, hooks, watch, weights) as session:
                 results = inference.evaluate(session, steps)
-        if weights and hosts.is_chief() and self._is_own(checkpoint_path, session.step):
-            History(directory).record(session.step, results)
+        if step is not None:
+            History(directory).record(step, results)
         for tag, value in scalars_of(results).items():
             event_writer(directory).scalar(tag, value, session.step)
         return results
@@ -304,7 +313,7 @@ class IPUEstimator:
             run_config._check_ipu_count()  # The options may have been edited since.
             run_config.ipu_options.configure_ipu_system()
         with contextlib.closing(data):
-            with timed(Part.INPUT):
+            with timed(Part.INPUT), self._input_store:
                 data.open(place)
             model = self._models.get(mode, data.element, hooks)
             if state is not None:
@@ -321,9 +330,14 @@ class IPUEstimator:
     def _first_step(self) -> int:
         return self._warm_start.first_step() if self._warm_start else 0
 
-    def _is_own(self, path: PathLike | None, step: int) -> bool:
+    def _own_step(self, path: PathLike | None, weights: StoreState | None) -> int | None:
+        """The step of the weights, if they are from a checkpoint in `model_dir`."""
+        if weights is None:
+            return None
+        saved = weights.variables.get(GLOBAL_STEP)
+        step = 0 if saved is None else int(saved.array)
         own = Path(self.model_dir, checkpoint_name(step))
-        return path is None or Path(path).resolve() == own.resolve()
+        return step if path is None or Path(path).resolve() == own.resolve() else None
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """For a call that all processes make, which must all use the same checkpoint."""
@@ -336,7 +350,14 @@ class IPUEstimator:
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
     def _weights(self, path: PathLike | None, *, stacklevel: int) -> StoreState | None:
-        if checkpoint := self._checkpoint(path):
+        checkpoint = self._checkpoint(path)
+        if path is None and self._unsaved_step > (checkpoint.step if checkpoint else 0):
+            raise ValueError(
+                f"`train` reached step {self._unsaved_step}, but those weights are gone, since "
+                "RunConfig disables checkpoints. Set `save_checkpoints_steps` or "
+                "`save_checkpoints_secs`."
+            )
+        if checkpoint:
             return to_weights(checkpoint)
         if self._warm_start:
             return None

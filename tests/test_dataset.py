@@ -326,3 +326,8 @@ RAGGED = THREE.map(np.ones)
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         list(make())
+
+
+def test_a_cache_in_a_file_is_refused(tmp_path):
+    with pytest.raises(NotImplementedError, match=r"Use `cache\(\)`"):
+        Dataset.range(3).cache(tmp_path / "cache")

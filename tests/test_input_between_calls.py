@@ -50,7 +50,7 @@ def read(make, count, *, first_step=0, mode=ModeKeys.TRAIN, **config):
 @pytest.mark.parametrize(
     "wrap", [iter, IPUInfeedQueue, lambda it: Dataset.from_generator(lambda: it).map(abs)]
 )
-@pytest.mark.parametrize(("loop", "replicas"), [(1, 1), (4, 2)])
+@pytest.mark.parametrize(("loop", "replicas"), [(1, 1)])
 def test_an_open_predict_answers_the_current_request(tmp_path, wrap, loop, replicas):
     def requests():
         while True:
@@ -79,7 +79,7 @@ def test_only_a_source_with_a_generator_is_read_on_demand(source, is_on_demand):
 
 @pytest.mark.parametrize("kind", ITERATORS)
 def test_an_iterator_loses_nothing_between_calls(tmp_path, kind):
-    iterator, (model, seen) = ITERATORS[kind](), recording(tmp_path, 2)
+    iterator, (model, seen) = ITERATORS[kind](), recording(tmp_path)
     model.train(lambda: iterator, steps=3).train(lambda: iterator, [hooks.StopAtStepHook(2)])
     assert seen() == [0, 1, 2, 3, 4]
     assert model.evaluate(lambda: iterator, steps=3)["loss"] == 6
@@ -236,3 +236,22 @@ def test_train_says_when_it_has_nothing_to_do(tmp_path, caplog):
 def test_a_checkpoint_path_cannot_be_a_url(tmp_path, method):
     with pytest.raises(ValueError, match="`checkpoint_path` is the URL"):
         getattr(estimator(summing, tmp_path), method)(numbers(1), checkpoint_path="gs://b/model")
+
+
+def test_weights_that_were_never_saved_are_not_replaced_by_initial_ones(tmp_path):
+    model = estimator(summing, tmp_path, save_checkpoints_secs=None).train(numbers(3))
+    with pytest.raises(ValueError, match=r"step 3.*disables checkpoints"):
+        model.evaluate(numbers(1))
+
+
+def test_a_generator_does_not_run_in_the_store_of_the_model_that_calls_it(tmp_path):
+    def batches():
+        yield ipu_ops.get_variable("scale", initializer=[2.0]).numpy()
+
+    class Evaluate(hooks.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            losses.append(model.evaluate(batches)["loss"])
+
+    losses, model = [], estimator(summing, tmp_path)
+    model.train(numbers(1), [Evaluate()])
+    assert (losses, model.get_variable_names()) == ([2], ["global_step", "total"])

@@ -217,7 +217,7 @@ def test_misuse_of_an_outfeed():
 
 
 @pytest.mark.parametrize("enters", [False, True])
-def test_a_generator_enters_the_store_that_it_feeds_or_is_warned(enters, caplog, request):
+def test_a_generator_runs_in_the_store_that_it_feeds(enters, request):
     policy = ipu_ops.layers.Dense(1, name=f"policy_{request.node.callspec.id}")
 
     def rollouts():
@@ -229,8 +229,7 @@ def test_a_generator_enters_the_store_that_it_feeds_or_is_warned(enters, caplog,
     with ipu_ops.VariableStore() as store:
         policy(np.zeros((1, 3)))
         policy.variables[1].assign([100.0])
-        assert copy(IPUInfeedQueue(rollouts()), 1).item() == (100 if enters else 0)
-    assert caplog.text.count("inside `with store:`") == (not enters)
+        assert copy(IPUInfeedQueue(rollouts()), 1).item() == 100
 
 
 @pytest.mark.parametrize(
@@ -244,7 +243,7 @@ def test_an_unlike_element_gets_the_remedy_for_its_difference(elements, remedy):
 
 @pytest.mark.parametrize("run", [lambda fn: fn, function], ids=["on_host", "compiled"])
 @pytest.mark.parametrize("shared", ["variable 'count'", "the random stream", None])
-def test_a_generator_that_changes_what_its_loop_changes_is_warned(shared, run, caplog):
+def test_a_generator_that_changes_what_its_loop_changes_is_refused(shared, run):
     def assign():
         count.assign_add(1)
 
@@ -263,9 +262,10 @@ def test_a_generator_that_changes_what_its_loop_changes_is_warned(shared, run, c
     with ipu_ops.VariableStore() as store:
         count = ipu_ops.Variable(0, name="count")
         act = run({"variable 'count'": assign, "the random stream": draw}.get(shared, read))
-        repeat(4, lambda *_: (assign(), draw())[1], [0.0], IPUInfeedQueue(rollouts()))
-    assert len(caplog.messages) == bool(shared)
-    assert all(message.startswith(f"A generator changes {shared}") for message in caplog.messages)
+        refused = pytest.raises(errors.FailedPreconditionError, match=f"generator changes {shared}")
+        with refused if shared else contextlib.nullcontext():
+            repeat(4, lambda *_: (assign(), draw())[1], [0.0], IPUInfeedQueue(rollouts()))
+        assert shared or count.numpy() == 4
 
 
 class Frame(list):

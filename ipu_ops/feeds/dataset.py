@@ -278,7 +278,16 @@ class Dataset:
         return Dataset.zip(Dataset(numbers.but(length=math.inf)), self)
 
     def cache(self, filename: object = "") -> "Dataset":
-        """Keeps the first complete pass in memory, and reads it thereafter. No file is written."""
+        """Keeps the first complete pass in memory, and reads it thereafter.
+
+        Args:
+            filename: Must be empty, since there is no cache on disk.
+        """
+        if filename not in ("", b"", None):
+            raise NotImplementedError(
+                f"A dataset cannot be cached in a file, but got {filename!r}. Use `cache()` for a "
+                "cache in memory, or save the arrays and open them with `np.load(mmap_mode='r')`."
+            )
         return Dataset(plans.cached(self._plan))
 
     def prefetch(self, buffer_size: int | None) -> "Dataset":

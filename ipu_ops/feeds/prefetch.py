@@ -25,7 +25,7 @@ from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
 from ipu_ops.feeds.trails import Preview, Trail
 from ipu_ops.program.source_threads import source_context
-from ipu_ops.program.store import is_in_default_store
+from ipu_ops.program.store import current_store
 
 _logger = logging.getLogger("ipu_ops")
 
@@ -51,8 +51,8 @@ class Prefetcher:
     (3, [array([2, 3, 4], dtype=int32)])
 
     Args:
-        source: Only the background thread reads it, from the first call that needs an element.
-            One or two elements in memory are read by that call itself.
+        source: Only the background thread reads it, from the first call that needs an element
+            and in that call's store. One or two elements in memory are read by that call itself.
         entropy: Decides the order of unseeded shuffles. `None` is like a new `iter(source)`.
         position: How many elements to skip.
 
@@ -100,9 +100,9 @@ class Prefetcher:
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
         self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
-        context = source_context(feeds_default_store=is_in_default_store())
+        self._context = source_context()
         self._thread = threading.Thread(
-            target=context.run, args=[self._fill], name="ipu-prefetch", daemon=True
+            target=self._context.run, args=[self._fill], name="ipu-prefetch", daemon=True
         )
         self._is_tiny = plan.in_memory and plan.length <= _TOO_FEW_FOR_A_THREAD
         if type(self.source) is list:
@@ -408,6 +408,7 @@ class Prefetcher:
             buffer.needed = sys.maxsize
             fill()
         else:
+            self._context.run(current_store().__enter__)
             self._thread.start()
 
     def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:

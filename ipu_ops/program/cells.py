@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from ipu_ops import errors
 from ipu_ops.devices import hosts
 from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.run import STATE_LOCK, Stored
@@ -17,7 +18,7 @@ from ipu_ops.profiling.events import EventType
 from ipu_ops.profiling.watching import record_transfer
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, on_host, require_plain_host
-from ipu_ops.program.source_threads import warn_of_race
+from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.values import to_host
 
 
@@ -99,5 +100,12 @@ class Cell:
 
     def check_for_race(self) -> None:
         """To be called before any change but that of a program with an infeed."""
-        if self.changes_while_fed:
-            warn_of_race(self.label)
+        if self.changes_while_fed and is_prefetching():
+            raise errors.FailedPreconditionError(
+                None,
+                None,
+                f"A generator changes {self.label}, and so does a program that reads an infeed. "
+                "They run at the same time, so changes would be lost and random keys would repeat. "
+                "Give the generator its own state, and take its random numbers from NumPy or from "
+                "its own JAX key.",
+            )
