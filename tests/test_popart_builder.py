@@ -10,6 +10,8 @@ import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from popart_support import inference
+from popart_support import run as run_session
 
 import ipu_ops
 from ipu_estimator import popart
@@ -292,3 +294,45 @@ def test_a_deep_copy_grows_apart():
     z = other.aiOnnx.abs([y])
     assert [node.op_type for node in parse(builder).graph.node] == ["Neg"]
     assert [(node.op_type, *node.output) for node in parse(other).graph.node][1:] == [("Abs", z)]
+
+
+def in_both_runtimes(builder, output, **inputs):
+    builder.addOutputTensor(output)
+    model = builder.getModelProto()
+    onnx.checker.check_model(model, full_check=True)
+    ours = run_session(inference(model, popart.DataFlow(1, [output])), inputs)[output]
+    return ours, *onnxruntime.InferenceSession(model).run(None, inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("ReduceSum", lambda x: x),
+        ("ReduceLogSumExp", lambda x: x),
+        ("ReduceL2", np.abs),
+        ("ReduceSumSquare", np.square),
+        ("ReduceLogSum", np.log),
+    ],
+)
+def test_a_reduction_over_no_axes_reduces_nothing(name, plain):
+    builder, x = popart.Builder(), np.float32([[2, 3 if plain is np.log else -3]])
+    reduce = getattr(builder.aiOnnx, name.lower())
+    y = reduce([builder.addInputTensor("FLOAT", [1, 2], "x")], axes=[], keepdims=0)
+    assert y == f"{name}:0" and builder.getTensorShape(reduce(["x"], keepdims=0)) == []
+    for result in in_both_runtimes(builder, y, x=x):
+        np.testing.assert_allclose(result, plain(x), 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", ["ArgMax", "ArgMin"])
+def test_the_position_of_an_extreme_is_int32(name):
+    builder, x = popart.Builder(), np.float32([[2, 3, 1], [9, 0, 4]])
+    find = getattr(builder.aiOnnx, name.lower())
+    y = find([builder.addInputTensor("FLOAT", [2, 3], "x")], axis=1, keepdims=0)
+    assert (y, builder.getTensorDtypeString(y)) == (f"{name}:0", "int32")
+    for result in in_both_runtimes(builder, y, x=x):
+        np.testing.assert_array_equal(result, getattr(x, name.lower())(1).astype("i"), strict=True)
+    builder.virtualGraph(y, 1)
+    assert builder.getInt64NodeAttribute("axis", {y}) == 1
+    manual = {"virtualGraphMode": popart.VirtualGraphMode.Manual, "ipus": 2}
+    session = inference(builder.getModelProto(), popart.DataFlow(1, [y]), **manual)
+    assert session.getInfo(y).shape() == [2]

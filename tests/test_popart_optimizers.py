@@ -221,7 +221,7 @@ def test_half_precision_weights_and_state():
     assert trained.dtype == np.float16
     assert [v.dtype for v in trainer.updater.state.values()] == ["float32", "float16", "float32"]
     assert trainer.updater.accumulator_dtype(trainer.weights["w"]) == np.float32
-    assert Trainer(SGD(), np.float16).updater.accumulator_dtype(trainer.weights["w"]) == np.float16
+    assert Trainer(SGD(), np.float16).updater.accumulator_dtype(trainer.weights["w"]) == np.float32
 
 
 def test_double_precision_weights_keep_it():

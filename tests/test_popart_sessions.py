@@ -128,7 +128,8 @@ def test_written_weights_wait_for_the_upload(constant):
     session = inference(classifier(), OUTPUT, constantWeights=constant)
     weights, x = initial_weights(), data()["x"]
     session.writeWeights(popart.PyWeightsIO({"w1": 2 * weights["w1"].ravel()}))
-    assert_trees_close(run(session, {"x": x})["Softmax:0"], probabilities(weights, x))
+    with pytest.raises(popart.popart_runtime_error, match="Call `weightsFromHost`"):
+        run(session, {"x": x})
     session.weightsFromHost()
     weights["w1"] *= 2
     assert_trees_close(run(session, {"x": x})["Softmax:0"], probabilities(weights, x))
@@ -222,15 +223,6 @@ def with_shape(shape):
     popart.InferenceSession(classifier(), OUTPUT, device(), shapes)
 
 
-def abort_in_a_subgraph():
-    builder = popart.Builder()
-    x, callee = builder.addInputTensor("FLOAT", [1]), builder.createSubgraphBuilder()
-    callee.aiGraphcore.abort([x])
-    callee.addOutputTensor(callee.aiOnnx.neg([x]))
-    outputs = builder.aiGraphcore.call([], 1, callee)
-    unprepared(builder.getModelProto(), popart.DataFlow(1, outputs))
-
-
 MISTAKES = {
     "DeviceInfo, got None": lambda: popart.InferenceSession(classifier(), OUTPUT, None),
     "needs an anchor": lambda: unprepared(flow=popart.DataFlow(1, {})),
@@ -244,7 +236,6 @@ MISTAKES = {
     "'l1' of a loss is taken": lambda: train(loss=[popart.L1Loss(w, "l1", 1) for w in WEIGHTS]),
     "'Tanh:0' of a loss is taken": lambda: train(loss=[popart.L1Loss("w0", "Tanh:0", 1)]),
     r"gives 'x' the shape \[-1, 4\]": lambda: with_shape([-1, 4]),
-    "`abort` in its subgraph": abort_in_a_subgraph,
     r"dimension 0 \(N\) of the input 'x'.*InputShapeInfo": lambda: unprepared(
         doubler(size="N"), popart.DataFlow(1, ["y"])
     ),

@@ -120,12 +120,43 @@ def test_an_option_of_the_wrong_type(name, value):
         setattr(SessionOptions(), name, value)
 
 
-def test_an_unknown_option_is_stored_with_a_warning():
+def test_an_unknown_option_is_refused():
     options = SessionOptions()
-    with pytest.warns(UserWarning, match="Did you mean 'enablePipelining'") as caught:
+    with pytest.raises(AttributeError, match="Did you mean 'enablePipelining'"):
         options.enablePipelinning = True
-    assert caught[0].filename == __file__
-    assert copy.deepcopy(options).enablePipelinning and not options.enablePipelining
+    with pytest.raises(AttributeError, match="Did you mean 'virtualGraphMode'"):
+        options.virtualGraphmode = popart.VirtualGraphMode.Auto
+    with pytest.raises(AttributeError, match="Did you mean 'phases'"):
+        options.executionPhaseSettings.phase = 2
+    with pytest.raises(AttributeError, match="starts with a capital"):
+        popart.Patterns().inPlace = False
+    assert options == SessionOptions()
+
+
+def test_hints_of_every_release_are_stored():
+    options = SessionOptions()
+    options.defaultPrefetchBufferingDepth = 3
+    options.timeLimitScheduler = 30
+    options.batchSerializationSettings.method = popart.BatchSerializationMethod.Loop
+    options.weightTensorLocationSettings.location.loadTileSet = popart.TileSet.IO
+    options.tensorLocationSettingsOverride["w"] = popart.TensorLocation()
+    options.enableDistributedReplicatedGraphs = False
+    options.enableExplicitIR(True)
+    assert copy.deepcopy(options) == options != SessionOptions()
+    assert options.useHostCopyOps and not SessionOptions().tensorLocationSettingsOverride
+
+
+@pytest.mark.parametrize(
+    "name", ["enableDistributedReplicatedGraphs", "hostAllReduce", "enableLoadAndOffloadRNGState"]
+)
+def test_an_option_that_sessions_lack_is_refused(name):
+    with pytest.raises(popart.popart_exception, match=f"`{name}` is not supported"):
+        setattr(SessionOptions(), name, True)
+
+
+def test_automatic_loss_scaling_is_refused():
+    with pytest.raises(popart.popart_exception, match="Set the optimizer's `lossScaling`"):
+        SessionOptions().automaticLossScalingSettings.enabled = True
 
 
 def test_created_devices():

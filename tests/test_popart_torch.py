@@ -81,7 +81,8 @@ def assert_trains_as_torch(module, x, y, optimizer, loss, names=None):
 def test_optimizers(kind, settings):
     module = network()
     optimizer = getattr(optim, kind)(module.parameters(), 0.05, weight_decay=0.1, **settings)
-    assert_trains_as_torch(module, *data(), optimizer, nn.CrossEntropyLoss())
+    for _ in range(2):  # The second session starts from the optimizer's state.
+        assert_trains_as_torch(module, *data(), optimizer, nn.CrossEntropyLoss())
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,11 @@ def test_nll_takes_probabilities_and_sums():
     assert_same_weights(session, module)
     assert anchors["target_0"].dtype == np.int32
     assert anchors["target_0"].tolist() == y.reshape(BATCHES, BATCH).tolist()
+
+
+def test_nll_of_log_probabilities_is_pytorchs():
+    module = network(nn.LogSoftmax(1))
+    assert_trains_as_torch(module, *data(), optim.SGD(module.parameters(), 0.1), nn.NLLLoss())
 
 
 def test_groups_frozen_weights_and_a_new_rate():

@@ -197,7 +197,7 @@ def test_batch_statistics_are_stored_but_not_trained():
     assert_trees_close(run(session, {x: values}), expected)
 
 
-def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call(caplog):
+def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call():
     def sgd(rate):
         return popart.SGD({"defaultLearningRate": (rate, False)})
 
@@ -206,27 +206,28 @@ def test_a_new_learning_rate_compiles_nothing_and_waits_for_its_call(caplog):
     with compilations() as compiled:
         rates = [run(session, data())[name]]
         session.updateOptimizer(sgd(0.25))
-        rates.append(run(session, data())[name])
+        with pytest.raises(popart.popart_runtime_error, match="Call `optimizerFromHost`"):
+            run(session, data())
         session.optimizerFromHost()
         rates.append(run(session, data())[name])
         session.updateOptimizerFromHost(sgd(0.125))
         rates.append(run(session, data())[name])
-    assert rates == [0.5, 0.5, 0.25, 0.125]
+    assert rates == [0.5, 0.25, 0.125]
     assert not compiled
-    assert caplog.text.count("Call `optimizerFromHost`") == 1
 
 
-@pytest.mark.parametrize("then", ["weightsFromHost", "weightsToHost", None])
+@pytest.mark.parametrize("then", ["weightsFromHost", "weightsToHost"])
 @pytest.mark.parametrize("change", ["writeWeights", "resetHostWeights"])
-def test_a_run_warns_once_of_weights_left_on_the_host(change, then, caplog):
+def test_weights_left_on_the_host_stop_a_run_and_a_save(change, then, tmp_path):
     session = inference(classifier(), popart.DataFlow(1, ["Nll:0"]), constantWeights=False)
     weights = popart.PyWeightsIO(initial_weights()) if change == "writeWeights" else classifier()
     getattr(session, change)(weights)
-    if then:
-        getattr(session, then)()
-    run(session, data())
-    run(session, data())
-    assert caplog.text.count("Call `weightsFromHost`") == (then is None)
+    for call in (lambda: run(session, data()), lambda: session.modelToHost(tmp_path / "m.onnx")):
+        with pytest.raises(popart.popart_runtime_error, match="Call `weightsFromHost`"):
+            call()
+    getattr(session, then)()
+    expected, _ = plain_gradients(initial_weights(), *data().values())
+    assert_trees_close(run(session, data())["Nll:0"], expected)
 
 
 @pytest.mark.parametrize(
@@ -304,8 +305,7 @@ def test_state_keeps_its_type_and_its_meaning(tmp_path):
     np.testing.assert_array_equal(saved["Accl2___w0"], state, strict=True)
     assert saved["w0"].dtype == saved["Accl1___w0"].dtype == np.float16
 
-    with pytest.warns(UserWarning, match="another optimizer"):
-        session = training(path, popart.DataFlow(1, {}), popart.Adaptive({}))
+    session = training(path, popart.DataFlow(1, {}), popart.Adaptive({}))
     session.modelToHost(path)
     assert not saved_arrays(path)["Accl1___w0"].any()
     assert "Step___w0" not in saved_arrays(path)

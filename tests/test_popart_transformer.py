@@ -12,7 +12,7 @@ from popart_support import run as run_session
 
 import ipu_ops
 from ipu_estimator import popart
-from ipu_estimator.popart.models import files
+from ipu_estimator.popart.models import files, snapshots
 
 
 def holding(**arrays):
@@ -224,15 +224,31 @@ def test_a_missing_external_file_is_named(external):
         popart.GraphTransformer(external.getModelProto()).convertFloatsToHalfs()
 
 
-def test_new_values_keep_their_order_and_storage(external):
+def test_new_values_keep_their_order_and_leave_the_old_data(external):
     proto = parse(external)
-    new = {"step": np.float32(1), "d": np.array(9.0), "c": np.float32([8]), "a": np.array([6, 7])}
-    files.save_with_values(proto, None, new, "other é/m.onnx")
-    assert proto == parse(external)
+    new = {"step": np.float32(1), "d": np.array(9.0), "c": np.float32([8])}
+    new["a"] = np.array([6, 7], external.getTensorDtypeString("a"))
+    snapshots.save_snapshot(proto, Path.cwd(), new, "other é/m.onnx")
+    assert proto == parse(external) and values(external.getModelProto()) == STORED
+    Path("weights.bin").unlink()
     assert values("other é/m.onnx") == {"a": [6, 7], "b": [3], "c": [8], "d": 9, "step": 1}
-    a, _, c, d, step = onnx.load("other é/m.onnx", load_external_data=False).graph.initializer
-    assert a.external_data and c.float_data and d.raw_data and step.name == "step"
-    assert sorted(path.name for path in Path().rglob("*.*")) == ["m.onnx", "weights.bin"]
+    _, _, c, d, step = onnx.load("other é/m.onnx").graph.initializer
+    assert c.float_data and d.raw_data and step.name == "step"
+    assert [path.name for path in Path().rglob("*.*")] == ["m.onnx"]
+
+
+def test_a_large_model_replaces_only_its_own_data(external, monkeypatch):
+    monkeypatch.setattr(snapshots, "_MOST_INLINE_BYTES", 0)
+
+    def save(c):
+        snapshots.save_snapshot(parse(external), Path.cwd(), {"c": np.float32([c])}, "m.onnx")
+
+    save(1)
+    Path("m.onnx").rename("best.onnx")
+    save(2)
+    save(3)
+    assert [values(name)["c"] for name in ("best.onnx", "m.onnx")] == [[1], [3]]
+    assert len(list(Path().glob("*.data"))) == 2 and values(external.getModelProto()) == STORED
 
 
 def test_an_interrupted_save_keeps_the_old_files(external, monkeypatch):
@@ -240,11 +256,33 @@ def test_an_interrupted_save_keeps_the_old_files(external, monkeypatch):
         raise OSError(28, "No space left on device")
 
     external.saveModelProto("m.onnx")
-    monkeypatch.setattr(files.shutil, "copy", fail)
+    monkeypatch.setattr(snapshots, "_MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(popart.popart_exception, match="No space"):
-        files.save_with_values(parse(external), None, {"a": [0, 0], "c": [0]}, "m.onnx")
+        snapshots.save_snapshot(parse(external), Path.cwd(), {"c": np.float32([0])}, "m.onnx")
     assert values("m.onnx") == STORED
     assert not list(Path().glob("*.tmp"))
+
+
+def test_a_session_saves_over_neither_a_url_nor_its_data(external):
+    Path("s3:/bucket").mkdir(parents=True)
+    session = inference(external.getModelProto(), popart.DataFlow(1, ["c"]))
+    saves = session.modelToHost, external.saveModelProto
+    for save in (*saves, lambda path: external.saveInitializersExternally(["c"], path)):
+        with pytest.raises(popart.popart_exception, match="is the URL"):
+            save("s3://bucket/m.onnx")
+    for save in saves:
+        with pytest.raises(popart.popart_exception, match="holds the model's external data"):
+            save("weights.bin")
+    assert not list(Path("s3:/bucket").iterdir()) and values(external.getModelProto()) == STORED
+
+
+def test_a_float_that_would_become_infinite_is_refused_or_clipped():
+    transformer = popart.GraphTransformer(holding(mask=np.float32([-1e9, np.inf])).getModelProto())
+    with pytest.raises(popart.popart_exception, match=r"'mask'.*float16.*clip=True"):
+        transformer.convertFloatsToHalfs()
+    transformer.convertFloatsToHalfs(clip=True)
+    assert values(transformer.getModelProto()) == {"mask": [-65504, np.inf]}
 
 
 def test_numerics_report():

@@ -52,11 +52,25 @@ from ipu_estimator.popart.settings.devices import (
     DeviceType,
     SyncPattern,
 )
+from ipu_estimator.popart.settings.hints import (
+    AccumulateOuterFragmentSettings,
+    AutodiffSettings,
+    BatchSerializationSettings,
+    ReplicatedCollectivesSettings,
+    TensorLocation,
+    TensorLocationSettings,
+)
 from ipu_estimator.popart.settings.logs import VERSION as _VERSION
 from ipu_estimator.popart.settings.logs import getLogger, versionString
 from ipu_estimator.popart.settings.option_types import (
     AccumulateOuterFragmentSchedule,
+    AutodiffStitchStrategy,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationTransformContext,
     DotCheck,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
     InitType,
     Instrumentation,
     IrSerializationFormat,
@@ -68,15 +82,13 @@ from ipu_estimator.popart.settings.option_types import (
     SubgraphCopyingStrategy,
     SyntheticDataMode,
     TensorStorage,
+    TileSet,
     VirtualGraphMode,
 )
 from ipu_estimator.popart.settings.options import (
-    AccumulateOuterFragmentSettings,
-    BatchSerializationSettings,
+    AutomaticLossScalingSettings,
     ExecutionPhaseSettings,
     SessionOptions,
-    TensorLocation,
-    TensorLocationSettings,
 )
 from ipu_estimator.popart.settings.patterns import Patterns, PatternsLevel
 
@@ -92,7 +104,13 @@ __all__ = [
     "AdaptiveMode",
     "AnchorReturnType",
     "AnchorReturnTypeId",
+    "AutodiffSettings",
+    "AutodiffStitchStrategy",
+    "AutomaticLossScalingSettings",
+    "BatchSerializationBatchSchedule",
+    "BatchSerializationMethod",
     "BatchSerializationSettings",
+    "BatchSerializationTransformContext",
     "Builder",
     "ClipNormSettings",
     "CommGroup",
@@ -106,6 +124,8 @@ __all__ = [
     "DeviceSelectionCriterion",
     "DeviceType",
     "DotCheck",
+    "ExecutionPhaseIOSchedule",
+    "ExecutionPhaseSchedule",
     "ExecutionPhaseSettings",
     "GraphTransformer",
     "IStepIO",
@@ -134,6 +154,7 @@ __all__ = [
     "RecomputationType",
     "RecomputeType",
     "ReductionType",
+    "ReplicatedCollectivesSettings",
     "ReplicatedTensorSharding",
     "SGDAccumulatorAndMomentum",
     "ScatterReduction",
@@ -146,6 +167,7 @@ __all__ = [
     "TensorLocation",
     "TensorLocationSettings",
     "TensorStorage",
+    "TileSet",
     "TrainingSession",
     "VirtualGraphMode",
     "WeightDecayMode",

@@ -11,6 +11,7 @@ from onnx import AttributeProto
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.attributes import make_attribute
+from ipu_estimator.popart.models.files import remove_named
 from ipu_ops.onnx.node import attribute_value
 
 VIRTUAL_GRAPH = "__ipu_number"
@@ -18,6 +19,9 @@ PIPELINE_STAGE = "__pipeline_stage"
 EXECUTION_PHASE = "__execution_phase"
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _PARTIALS_TYPE = "__partials_type"
+
+UNCAST = "Int64___"
+"""In the id of ONNX's result, where PopART's is int32. That node and its `Cast` count as one."""
 
 Outputs: TypeAlias = str | Iterable[str]
 Scope: TypeAlias = contextlib.AbstractContextManager[None]
@@ -101,11 +105,12 @@ class Annotations:
         return attributeName in self.getAllNodeAttributeNames(nodeOutputNames)
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> None:
-        attribute = self._attribute(attributeName, nodeOutputNames)
-        self._node(nodeOutputNames).attribute.remove(attribute)
+        self._attribute(attributeName, nodeOutputNames)
+        for node in self._nodes(nodeOutputNames):
+            remove_named({attributeName}, node.attribute)
 
     def getAllNodeAttributeNames(self, nodeOutputNames: Outputs) -> list[str]:
-        return [attribute.name for attribute in self._node(nodeOutputNames).attribute]
+        return [attribute.name for attribute in self._nodes(nodeOutputNames)[0].attribute]
 
     def recomputeOutputInBackwardPass(
         self, nodeOutputNames: Outputs, value: RecomputeType = RecomputeType.Recompute
@@ -164,7 +169,8 @@ class Annotations:
         finally:
             self._tags = outer
 
-    def _node(self, outputs: Outputs) -> onnx.NodeProto:
+    def _nodes(self, outputs: Outputs) -> list[onnx.NodeProto]:
+        """The node with these outputs, after the one whose result it only casts, if any."""
         wanted = {outputs} if isinstance(outputs, str) else set(outputs)
         node = self._makers.get(min(wanted, default=""))
         if node is None or set(node.output) - {""} != wanted:
@@ -172,10 +178,11 @@ class Annotations:
                 f"No node has exactly the outputs {sorted(wanted)}. All of a node's outputs are "
                 "needed to find it" + (f": did you mean {list(node.output)}?" if node else ".")
             )
-        return node
+        is_cast = node.op_type == "Cast" and UNCAST in node.input[0]
+        return [self._makers[node.input[0]], node] if is_cast else [node]
 
     def _attribute(self, name: str, outputs: Outputs) -> AttributeProto:
-        attributes = {attribute.name: attribute for attribute in self._node(outputs).attribute}
+        attributes = {attribute.name: attribute for attribute in self._nodes(outputs)[0].attribute}
         if name not in attributes:
             raise popart_exception(
                 f"The node has no attribute {name!r}. It has {list(attributes)}."
@@ -191,6 +198,6 @@ class Annotations:
 
     def _write(self, outputs: Outputs, name: str, value: Any, kind: int | None = None) -> None:
         attribute = make_attribute(name, value, kind)
-        if self.nodeHasAttribute(name, outputs):
-            self.removeNodeAttribute(name, outputs)
-        self._node(outputs).attribute.append(attribute)
+        for node in self._nodes(outputs):
+            remove_named({name}, node.attribute)
+            node.attribute.append(attribute)

@@ -187,7 +187,7 @@ class Builder(Annotations):
 
     def saveModelProto(self, filename: PathLike) -> None:
         self._namespace.stamp(self._model)
-        files.save_with_values(self._model, self._folder, {}, filename)
+        files.save_model(self._model, self._folder, filename)
 
     def saveInitializersExternally(self, ids: Iterable[str], filename: PathLike) -> None:
         """Moves the data of these initializers into a file, which is overwritten."""
@@ -236,10 +236,12 @@ class Builder(Annotations):
         *,
         domain: str = "",
         debug_context: str = "",
+        stem: str = "",
     ) -> list[str]:
         """Adds a node and returns its outputs' ids. A node that is refused leaves no trace.
 
-        Attributes that are `None` are left out, and one that is a `Builder` becomes a graph.
+        Attributes that are `None` are left out, and one that is a `Builder` becomes a graph. The
+        ids start with `stem`, or else with the type.
         """
         inputs = self._checked_ids(inputs, op_type)
         node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
@@ -251,7 +253,7 @@ class Builder(Annotations):
                 node.attribute.append(value if is_made else make_attribute(key, value))
         check_windows(node, self._tensors)
         self._namespace.choose(domain)
-        node.output.extend(self._new_id(f"{op_type}:{i}") for i in range(num_outputs))
+        node.output.extend(self._new_id(f"{stem or op_type}:{i}") for i in range(num_outputs))
         if debug_context:
             # onnxruntime refuses a model in which two nodes have one name.
             node.name = self._namespace.nodes.take(f"{self._prefix}{debug_context}")

@@ -6,9 +6,7 @@ came as bytes has no folder, and they start in the working directory.
 
 import contextlib
 import os
-import shutil
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Collection, Iterable, Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +15,10 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception
-from ipu_estimator.popart.models.tensor_info import numpy_dtype
-from ipu_estimator.popart.models.tensors import is_external, make_tensor
+from ipu_estimator.popart.models.tensors import is_external
 from ipu_ops import errors
 from ipu_ops.onnx import loading
-from ipu_ops.runtime import PathLike, replacing
+from ipu_ops.runtime import PathLike, local_path, replacing
 
 
 def read_model(source: loading.ModelSource) -> tuple[ModelProto, Path | None]:
@@ -73,41 +70,20 @@ def serialize(proto: ModelProto, folder: Path | None) -> bytes:
     return _relocated(proto, folder, None).SerializeToString()
 
 
-def save_with_values(
-    proto: ModelProto, folder: Path | None, values: Mapping[str, np.ndarray], path: PathLike
-) -> None:
-    """Writes a model with new values for some of its initializers. `proto` is not changed.
-
-    An initializer keeps its place, type and storage, so an external one is rewritten in its file.
-    A value for which the model has no initializer is appended.
-    """
-    target = _destination(path)
+def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
+    """Writes a model whose external data stays where it is."""
+    target = model_destination(proto, folder, path)
     model = _relocated(proto, folder, Path(path).parent.resolve())
-    known = {tensor.name: tensor for tensor in model.graph.initializer}
-    originals = {tensor.name: tensor for tensor in proto.graph.initializer}
-    patches: dict[Path, dict[int, bytes]] = defaultdict(dict)
-    for name, value in values.items():
-        if (tensor := known.get(name)) is None:
-            _append(model, make_tensor(value, name))
-            continue
-        value = np.asarray(value, numpy_dtype(tensor.data_type)).reshape(tensor.dims)
-        if is_external(tensor):
-            offset = int(_entries(tensor).get("offset", 0))
-            patches[_data_file(originals[name], folder)][offset] = _raw(value)
-        else:
-            tensor.CopyFrom(make_tensor(value, name, raw=tensor.HasField("raw_data")))
-    if any(_data_file(tensor, folder) == target for tensor in _external(proto)):
+    with writing(target) as temporary:
+        temporary.write_bytes(model.SerializeToString())
+
+
+def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) -> Path:
+    """The file to save a model in, unless the model keeps data there."""
+    target = _destination(path)
+    if any(file_of(tensor, folder) == target for tensor in external_tensors(proto)):
         raise popart_exception(f"{str(path)!r} holds the model's external data. Use another path.")
-    # No file is replaced until all are written.
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_replacing(target)).write_bytes(model.SerializeToString())
-        for file, pieces in patches.items():
-            temporary = stack.enter_context(_replacing(file))
-            shutil.copy(file, temporary)
-            with temporary.open("r+b") as copy:
-                for offset, data in pieces.items():
-                    copy.seek(offset)
-                    copy.write(data)
+    return target
 
 
 def save_externally(
@@ -118,18 +94,26 @@ def save_externally(
     for tensor in tensors:
         if is_external(tensor):
             raise popart_exception(f"The initializer {tensor.name!r} is already external.")
-    for tensor in _external(proto):
-        if (_base(folder) / _entries(tensor).get("location", "")).resolve() == target:
+    for tensor in external_tensors(proto):
+        if file_of(tensor, folder) == target:
             raise popart_exception(
                 f"Overwriting {str(filename)!r} would lose the initializer {tensor.name!r}. "
                 "Use another file, or save them all in one call."
             )
-    with _replacing(target) as temporary, temporary.open("wb") as file:
-        lengths = [file.write(_raw(read_tensor(tensor, folder))) for tensor in tensors]
     is_found = Path(filename).is_absolute() or (
         _base(folder) == _base(None) and target.is_relative_to(_base(folder))
     )
-    location, offset = os.fspath(filename if is_found else target), 0
+    arrays = (read_tensor(tensor, folder) for tensor in tensors)
+    write_data(tensors, arrays, target, os.fspath(filename if is_found else target))
+
+
+def write_data(
+    tensors: Sequence[TensorProto], arrays: Iterable[np.ndarray], target: Path, location: str
+) -> None:
+    """Writes arrays in a file, and makes each tensor refer to one of them."""
+    with writing(target) as temporary, temporary.open("wb") as file:
+        lengths = [file.write(_raw(array)) for array in arrays]
+    offset = 0
     for tensor, length in zip(tensors, lengths, strict=True):
         tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
         tensor.data_location = TensorProto.EXTERNAL
@@ -138,7 +122,7 @@ def save_externally(
         offset += length
 
 
-def _append(model: ModelProto, tensor: TensorProto) -> None:
+def append_initializer(model: ModelProto, tensor: TensorProto) -> None:
     model.graph.initializer.append(tensor)
     if model.ir_version < 4:  # Until then, every initializer had to be an input too.
         info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
@@ -149,7 +133,7 @@ def _relocated(proto: ModelProto, old: Path | None, new: Path | None) -> ModelPr
     """A copy that finds its external data from the folder `new`."""
     model = ModelProto()
     model.CopyFrom(proto)
-    for tensor in _external(model) if old != new else ():
+    for tensor in external_tensors(model) if old != new else ():
         for entry in tensor.external_data:
             if entry.key == "location" and not Path(entry.value).is_absolute():
                 file = _data_file(tensor, old)
@@ -163,8 +147,13 @@ def _base(folder: Path | None) -> Path:
     return folder or Path.cwd()
 
 
-def _external(proto: ModelProto) -> Iterator[TensorProto]:
+def external_tensors(proto: ModelProto) -> Iterator[TensorProto]:
     return filter(is_external, loading.find_messages(proto, TensorProto))
+
+
+def file_of(tensor: TensorProto, folder: Path | None) -> Path:
+    """The file that an external tensor names, whether or not it exists."""
+    return (_base(folder) / _entries(tensor).get("location", "")).resolve()
 
 
 def _entries(tensor: TensorProto) -> dict[str, str]:
@@ -182,7 +171,10 @@ def _raw(array: np.ndarray) -> bytes:
 
 
 def _destination(path: PathLike) -> Path:
-    target = Path(path).resolve()
+    try:
+        target = Path(local_path("path", path)).resolve()
+    except ValueError as error:
+        raise popart_exception(str(error)) from error
     if not target.parent.is_dir():
         raise popart_exception(
             f"Cannot write {str(path)!r}: the directory {str(target.parent)!r} does not exist."
@@ -193,7 +185,8 @@ def _destination(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a temporary file, which replaces `path` if the block ends without an error."""
     try:
         with replacing(path) as temporary:
             yield temporary

@@ -7,9 +7,10 @@ from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import AttributeProto, defs
+from onnx import AttributeProto, TensorProto, defs
 
 from ipu_estimator.popart.keywords import old_debug_keywords
+from ipu_estimator.popart.models.annotations import UNCAST
 from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.checks import check_count
 from ipu_estimator.popart.models.tensor_info import element_type
@@ -19,6 +20,20 @@ if TYPE_CHECKING:
     from ipu_estimator.popart.models.builder import Builder
 
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
+
+# PopART reduces nothing for `axes=[]`, where ONNX reduces everything. These do the same in both.
+_OVER_NO_AXES = {
+    "ReduceL1": "Abs",
+    "ReduceL2": "Abs",
+    "ReduceLogSum": "Log",
+    "ReduceLogSumExp": "Identity",
+    "ReduceMax": "Identity",
+    "ReduceMean": "Identity",
+    "ReduceMin": "Identity",
+    "ReduceProd": "Identity",
+    "ReduceSum": "Identity",
+    "ReduceSumSquare": "Mul",
+}
 
 
 class Opset:
@@ -73,9 +88,19 @@ class Opset:
         if "num_outputs" in schema.attributes and not any(inputs[1:]):
             given["num_outputs"] = count
         attributes = {key: _attribute(schema, key, value) for key, value in given.items()}
-        ids = self._builder._add_node(
-            schema.name, inputs, count, attributes, domain=self._domain, debug_context=name
-        )
+        add = functools.partial(self._builder._add_node, domain=self._domain, debug_context=name)
+        if (
+            schema.name in _OVER_NO_AXES
+            and given.get("axes") is not None
+            and not attributes["axes"]
+        ):
+            op_type = _OVER_NO_AXES[schema.name]
+            return add(op_type, inputs * (1 + (op_type == "Mul")), 1, {}, stem=schema.name)[0]
+        if schema.name in ("ArgMax", "ArgMin"):
+            wide = add(schema.name, inputs, 1, attributes, stem=UNCAST + schema.name)
+            cast = {"to": TensorProto.INT32}
+            return self._builder._add_node("Cast", wide, 1, cast, stem=schema.name)[0]
+        ids = add(schema.name, inputs, count, attributes)
         return ids[0] if schema.max_output == 1 else ids
 
 

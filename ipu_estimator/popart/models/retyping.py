@@ -9,12 +9,12 @@ import onnx
 from onnx import TensorProto, defs
 from onnx.helper import make_node
 
-from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.files import read_tensor
 from ipu_estimator.popart.models.namespace import Namespace
 from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
 from ipu_estimator.popart.models.tensors import make_tensor
 from ipu_estimator.popart.names import is_state
+from ipu_estimator.popart.narrowing import narrowed
 from ipu_ops.onnx.graph import opsets_of
 from ipu_ops.onnx.loading import find_messages
 
@@ -52,16 +52,11 @@ def retyped(
 
 
 def _cast(value: np.ndarray, dtype: np.dtype, clip: bool, name: str) -> np.ndarray:
-    if value.dtype == np.int64:
-        clipped = value.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not clip and (outside := value[clipped != value]).size:
-            raise popart_exception(
-                f"The tensor {name!r} holds {outside[0]}, which does not fit in {dtype}. "
-                "Pass clip=True to use the nearest value that does."
-            )
-        value = clipped
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtype)
+    if clip:
+        limits = np.iinfo(dtype) if dtype.kind == "i" else np.finfo(dtype)
+        value = np.where(np.isinf(value), value, value.clip(limits.min, limits.max))
+    remedy = "Pass clip=True to use the nearest value that does."
+    return narrowed(value, dtype, f"The tensor {name!r}", remedy)
 
 
 def _state_type(node: onnx.NodeProto, kind: int, opset: int) -> None:

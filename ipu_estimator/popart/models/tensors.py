@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto
 
 from ipu_estimator.popart.models.tensor_info import element_type, numpy_dtype, type_name
+from ipu_estimator.popart.narrowing import unmasked
 
 _FLOAT_DATA_TAG = bytes([TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 _TYPED = (np.float32, np.float64, np.int32, np.int64)
@@ -22,7 +23,7 @@ def make_tensor(value: Any, name: str = "", *, raw: bool | None = None) -> Tenso
     >>> make_tensor(np.float32([[1, 2], [3, 4]]).T).float_data
     [1.0, 3.0, 2.0, 4.0]
     """
-    array = np.asarray(value)
+    array = unmasked("The array", value)
     array = array.astype(numpy_dtype(array.dtype), copy=False)
     if array.dtype not in _TYPED if raw is None else raw:
         return onnx.numpy_helper.from_array(array, name)

@@ -21,6 +21,17 @@ def _conversion(old: int, new: int) -> Callable[["GraphTransformer"], None]:
     return convert
 
 
+def _narrowing(old: int, new: int) -> Callable[..., None]:
+    def convert(self: "GraphTransformer", clip: bool = False) -> None:
+        self._convert(old, new, clip)
+
+    convert.__doc__ = (
+        f"Retypes every {numpy_dtype(old)} tensor as {numpy_dtype(new)}. A value that does not "
+        "fit is an error, or with `clip` becomes the nearest that does."
+    )
+    return convert
+
+
 class GraphTransformer:
     """Edits a copy of a model, given as bytes or a path. The model need not be strictly valid.
 
@@ -35,18 +46,15 @@ class GraphTransformer:
     def getModelProto(self) -> bytes:
         return files.serialize(self._model, self._folder)
 
-    convertFloatsToHalfs = _conversion(TensorProto.FLOAT, TensorProto.FLOAT16)
-    convertDoublesToFloats = _conversion(TensorProto.DOUBLE, TensorProto.FLOAT)
-    convertDoublesToHalfs = _conversion(TensorProto.DOUBLE, TensorProto.FLOAT16)
+    convertFloatsToHalfs = _narrowing(TensorProto.FLOAT, TensorProto.FLOAT16)
+    convertDoublesToFloats = _narrowing(TensorProto.DOUBLE, TensorProto.FLOAT)
+    convertDoublesToHalfs = _narrowing(TensorProto.DOUBLE, TensorProto.FLOAT16)
     convertBFloats16ToFloat32 = _conversion(TensorProto.BFLOAT16, TensorProto.FLOAT)
     convertUINT8ToINT32 = _conversion(TensorProto.UINT8, TensorProto.INT32)
     convertUINT16ToINT32 = _conversion(TensorProto.UINT16, TensorProto.INT32)
     convertINT8ToINT32 = _conversion(TensorProto.INT8, TensorProto.INT32)
     convertINT16ToINT32 = _conversion(TensorProto.INT16, TensorProto.INT32)
-
-    def convertINT64ToINT32(self, clip: bool = False) -> None:
-        """A value that does not fit is an error, or with `clip` becomes the nearest that does."""
-        self._convert(TensorProto.INT64, TensorProto.INT32, clip)
+    convertINT64ToINT32 = _narrowing(TensorProto.INT64, TensorProto.INT32)
 
     def convertInitializersToConstants(self, ids: Iterable[str]) -> None:
         """Replaces initializers with `Constant` nodes of the same ids, which are not trained."""

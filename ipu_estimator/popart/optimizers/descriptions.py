@@ -104,7 +104,7 @@ class SGD(Optimizer):
 
     Args:
         accumulatorAndMomentum: With `Combined`, a new momentum or weight decay acts a step late.
-        accumType: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accumType: The `DataType` in which gradients are summed. By default, at least float32.
         accl1Type: That of `v`. By default, the weight's.
     """
 
@@ -165,10 +165,10 @@ class Adam(Optimizer):
     `defaultMaxWeightNorm`.
 
     Args:
-        accum_type: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accum_type: The `DataType` in which gradients are summed. By default, at least float32.
         accl1_type: That of the first moment.
         accl2_type: That of the second.
-        scaled_optimizer_state: Store the moments of the gradient times a constant `lossScaling`,
+        scaled_optimizer_state: Store the moments of the gradient times `lossScaling`,
             so that small ones survive in half precision.
     """
 
@@ -213,7 +213,7 @@ class Adaptive(Optimizer):
     Its own keys are `defaultAlpha`, the decay of its averages, `defaultMomentum` and `defaultEps`.
 
     Args:
-        accum_type: The `DataType` in which gradients are accumulated. By default, the weight's.
+        accum_type: The `DataType` in which gradients are summed. By default, at least float32.
         accl1_type: That of the mean square.
         accl2_type: That of the second average, which `CenteredRMSProp` and `AdaDelta` keep.
         accl3_type: That of the velocity.

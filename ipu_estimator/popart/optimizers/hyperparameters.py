@@ -47,9 +47,13 @@ class Hyperparameters:
             if not value.isConst()
         }
 
-    def on_host(self, weight_id: str | None) -> SimpleNamespace:
-        """One weight's current values. Only the constant ones are of type `float`."""
-        return self._of(weight_id, lambda key: np.asarray(self._numbers[key]))
+    def on_host(
+        self, weight_id: str | None, replacement: Optimizer | None = None
+    ) -> SimpleNamespace:
+        """One weight's values, now or under `replacement`. Only constants are of type `float`."""
+        if replacement is None:
+            return self._of(weight_id, lambda key: np.asarray(self._numbers[key]))
+        return self._of(weight_id, lambda key: np.asarray(self._wanted(replacement, key)))
 
     def on_device(self, weight_id: str | None, dtype: Any = None) -> SimpleNamespace:
         """The same in device code."""
@@ -73,7 +77,7 @@ class Hyperparameters:
                 _refuse(field, number, wanted, " To change a value, start it with isConst False.")
 
     def load(self, replacement: Optimizer) -> None:
-        self.check(replacement)
+        """Takes the values of a replacement that has been checked."""
         for key, variable in self._variables.items():
             self._numbers[key] = self._wanted(replacement, key)
             variable.assign(np.asarray(self._numbers[key], variable.dtype))

@@ -47,6 +47,15 @@ class SGDRule:
             {} if _is_zero(h.momentum) else {ACCL if is_combined else ACCL1: Slot(self.accl1_type)}
         )
 
+    @property
+    def algorithm(self) -> str:
+        """Rules of one algorithm give their state the same meaning."""
+        return "SGD"
+
+    def scales(self, h: Hyper) -> dict[str, float]:
+        """The factors that the slots are stored times, where those need not be 1."""
+        return dict.fromkeys(self.slots(h), float(h.velocityScaling))
+
     def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
         if state:
             v = self.velocity(h, w, g, state)
@@ -87,11 +96,20 @@ class AdamRule:
         step = Slot(np.dtype(np.float32), shape=())
         return {ACCL1: Slot(self.accl1_type), ACCL2: Slot(self.accl2_type), STEP: step}
 
+    @property
+    def algorithm(self) -> str:
+        return "AdaMax" if self.mode is AdamMode.AdaMax else "Adam"
+
+    def scales(self, h: Hyper) -> dict[str, float]:
+        if not self.scaled_optimizer_state:
+            return {}
+        scale = float(h.lossScaling)
+        return {ACCL1: scale, ACCL2: scale if self.mode is AdamMode.AdaMax else scale**2}
+
     def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
         g, decay = _regularized(self.weight_decay_mode, h, w, g)
         eps = h.eps
-        # A scale that could change would leave the moments so far in the wrong units.
-        if self.scaled_optimizer_state and isinstance(h.lossScaling, float):
+        if self.scaled_optimizer_state:
             g, eps = g * h.lossScaling, eps * h.lossScaling
         t, m = state[STEP] + 1, _average(state[ACCL1], g, h.beta1)
         if self.mode is AdamMode.AdaMax:
@@ -129,6 +147,13 @@ class AdaptiveRule:
         if not _is_zero(h.momentum):
             slots[ACCL3] = Slot(self.accl3_type)
         return slots
+
+    @property
+    def algorithm(self) -> str:
+        return self.mode.name + " of TensorFlow" * self.rmsprop_tf_variant
+
+    def scales(self, h: Hyper) -> dict[str, float]:
+        return {}
 
     def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
         g, decay = _regularized(self.weight_decay_mode, h, w, g)

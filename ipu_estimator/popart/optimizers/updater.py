@@ -13,8 +13,10 @@ from jax.core import ShapedArray
 from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import type_name
+from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
 from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters, kind_of
+from ipu_estimator.popart.optimizers.rounding import StochasticRounding, round_stochastically
 from ipu_estimator.popart.optimizers.rules import (
     AdamRule,
     AdaptiveRule,
@@ -43,19 +45,28 @@ class Updater(optimizers.Optimizer):
     Args:
         weights: The variables to train, each named by its tensor id.
         divisor: What to divide the gradients by, besides the loss scaling.
+        rounding: For results that are stored in half precision. By default, to the nearest.
 
     Attributes:
         kind: "SGD", "Adam" or "Adaptive".
+        algorithm: A name for what the state means.
         state: The variables that are saved with the weights, by tensor id.
     """
 
     def __init__(
-        self, optimizer: Optimizer, weights: Mapping[str, Variable], *, divisor: int
+        self,
+        optimizer: Optimizer,
+        weights: Mapping[str, Variable],
+        *,
+        divisor: int,
+        rounding: StochasticRounding | None = None,
     ) -> None:
         self.kind = kind_of(optimizer).__name__
         super().__init__(name=self.kind)
         self._rule = _RULES[kind_of(optimizer)](**optimizer._settings)
+        self.algorithm, self.rounding = self._rule.algorithm, rounding
         self._weights, self._divisor = dict(weights), divisor
+        self._loss_dtypes: set[np.dtype] = set()
         self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))
         self._check_weights("insertSpecific", self._hyper.specific)
         self._groups = self._clip_groups(optimizer)
@@ -71,21 +82,71 @@ class Updater(optimizers.Optimizer):
     def variables(self) -> list[Variable]:
         return list(self.state.values())
 
-    def loss_scaling(self) -> float | jax.Array:
-        """What to multiply the loss by, in device code."""
+    def loss_scaling(self, loss_dtype: np.dtype) -> float | jax.Array:
+        """What to multiply a loss by, in device code."""
+        self._loss_dtypes.add(loss_dtype)
+        self._check_loss_scaling()
         return self._hyper.on_device(None).lossScaling
 
     def accumulator_dtype(self, variable: Variable) -> np.dtype:
         """The dtype in which to sum a weight's gradients."""
-        return variable.dtype if self._rule.accum_type is None else self._rule.accum_type
+        return _wide(variable.dtype) if self._rule.accum_type is None else self._rule.accum_type
 
     def check(self, replacement: Optimizer) -> None:
         """Raises unless `replacement` differs only in values that are not constant."""
         self._hyper.check(replacement)
+        self._check_loss_scaling(replacement)
 
-    def load(self, replacement: Optimizer) -> None:
-        """Takes on the values of `replacement`, on the host. State is kept and nothing compiles."""
+    def load(
+        self, replacement: Optimizer, copies: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Takes on the values of `replacement`, on the host. Nothing compiles.
+
+        The state keeps its meaning, so it is rescaled if its scaling changes. So is any state
+        among `copies`, and the new arrays are returned.
+        """
+        self.check(replacement)
+        old, new = self.scales(), self.scales(replacement)
+        factors = {id: new[id] / old[id] for id in old if new[id] != old[id]}
+        state = {id: self.rescaled(id, self.state[id], factor) for id, factor in factors.items()}
+        given = (copies or {}).items()
+        rescaled = {id: self.rescaled(id, x, factors[id]) for id, x in given if id in factors}
         self._hyper.load(replacement)
+        for id, value in state.items():
+            self.state[id].assign(value)
+        return rescaled
+
+    def scales(self, replacement: Optimizer | None = None) -> dict[str, float]:
+        """The factor of each piece of state that is stored scaled, now or under `replacement`."""
+        return {
+            prefix + id: scale
+            for id in self._layout
+            for prefix, scale in self._rule.scales(self._hyper.on_host(id, replacement)).items()
+        }
+
+    def unrecorded_scales(self) -> dict[str, float]:
+        """Those of a file of ours that lists none, where Adam's state follows only a constant."""
+        is_constant = isinstance(self._hyper.on_host(None).lossScaling, float)
+        return self.scales() if is_constant or isinstance(self._rule, SGDRule) else {}
+
+    def rescaled(self, id: str, value: Any, factor: float) -> np.ndarray:
+        """A multiple of a value, in the dtype of the state `id`."""
+        value = np.asarray(value)
+        return narrowed(
+            value if factor == 1 else value.astype(np.float64) * factor,
+            self.state[id].dtype,
+            f"The optimizer's state {id!r}",
+            "Use a smaller scaling, or a wider type for that state.",
+        )
+
+    def other_velocity(self, id: str, velocity: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """SGD's state for a weight, from the same in the other of its two forms."""
+        assert isinstance(self._rule, SGDRule)
+        h, velocity = self._hyper.on_host(id), velocity.astype(np.float64)
+        decay = self._rule.stored_decay(h) * weight.astype(np.float64)
+        if names.ACCL in self._layout[id]:
+            return h.momentum * velocity + decay
+        return (velocity - decay) / h.momentum if h.momentum else np.zeros_like(velocity)
 
     def initial_state(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """All of `state` as it should be before the first update of these weights."""
@@ -133,12 +194,24 @@ class Updater(optimizers.Optimizer):
             if ids := [id for id in group if id in grads]:
                 clipped, _ = optimizers.clip_by_global_norm([grads[id] for id in ids], max_norm)
                 grads.update(zip(ids, clipped, strict=True))
+        results = []
         for id, grad in grads.items():
             h, w, state = self._read(id)
             w, state = self._rule.update(h, w, grad, state)
-            self._weights[id].assign(w)
-            for prefix, value in state.items():
-                self.state[prefix + id].assign(value)
+            results += [
+                (self._weights[id], w),
+                *((self.state[p + id], x) for p, x in state.items()),
+            ]
+        key = self.rounding.next_key() if self.rounding else None
+        for index, (variable, value) in enumerate(results):
+            if key is not None and variable.dtype.itemsize == 2:
+                value = round_stochastically(jax.random.fold_in(key, index), value, variable.dtype)
+            variable.assign(value.astype(variable.dtype))
+
+    def _check_loss_scaling(self, replacement: Optimizer | None = None) -> None:
+        scaling = self._hyper.on_host(None, replacement).lossScaling
+        for dtype in self._loss_dtypes:
+            narrowed(scaling, dtype, "`lossScaling`", "Lower it, or compute the loss in float32.")
 
     def _read(self, id: str) -> tuple[Any, jax.Array, State]:
         """A weight's hyperparameters, value and state, in the dtype to compute in."""

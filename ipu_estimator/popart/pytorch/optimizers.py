@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer, default_key
 from ipu_estimator.popart.optimizers.values import AdaptiveMode, WeightDecayMode
-from ipu_estimator.popart.pytorch.export import Module, import_torch
+from ipu_estimator.popart.pytorch.export import Module, as_numpy, import_torch
 
 _KINDS = "SGD", "AdamW", "Adam", "RMSprop", "Adagrad", "Adadelta"  # AdamW is also an Adam.
 _UNSUPPORTED = "amsgrad", "maximize", "lr_decay", "initial_accumulator_value"
@@ -17,6 +20,11 @@ _NAMES = {
     "weight_decay": "weightDecay",
     "rho": "alpha",
     **{key: key for key in ("momentum", "dampening", "alpha", "eps", "beta1", "beta2")},
+}
+_SLOTS = {
+    **dict.fromkeys(("exp_avg", "square_avg", "sum"), names.ACCL1),
+    **dict.fromkeys(("exp_avg_sq", "grad_avg", "acc_delta"), names.ACCL2),
+    "step": names.STEP,
 }
 
 
@@ -44,6 +52,18 @@ def describe(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimiz
         if group is not first:
             description.insertSpecific(name, _values(group))
     return description
+
+
+def state_of(optimizer: Any, module: Module) -> dict[str, np.ndarray]:
+    """A copy of what the optimizer has gathered so far, under PopART's ids."""
+    velocity = names.ACCL1 if _kind_of(optimizer) == "SGD" else names.ACCL3
+    slots = _SLOTS | {"momentum_buffer": velocity}
+    return {
+        slots[key] + name: as_numpy(value).copy()
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if key in slots and value is not None
+    }
 
 
 def _kind_of(optimizer: Any) -> str:

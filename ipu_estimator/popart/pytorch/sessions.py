@@ -26,6 +26,7 @@ from ipu_estimator.popart.pytorch.export import (
 )
 from ipu_estimator.popart.sessions import session
 from ipu_estimator.popart.sessions.losses import IdentityLoss, Loss, NllLoss
+from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import PyStepIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.devices import DeviceInfo
@@ -87,8 +88,8 @@ class InferenceSession(_TakesTensors, session.InferenceSession):
         inputs: One sample tensor or several, of `batch_size * batches_per_step` rows.
         targets: Samples of the same kind.
         losses: One or several, each for the output and the target in its position. `nn.NLLLoss`
-            means `popart.NllLoss`, which takes probabilities and sums. A tensor means that the
-            output is itself the loss. Any other loss is computed as in PyTorch.
+            means `popart.NllLoss`, which sums, if the output holds probabilities. A tensor means
+            that the output is itself the loss. Any other loss is computed as in PyTorch.
     """
 
     def __init__(
@@ -124,7 +125,7 @@ class TrainingSession(_TakesTensors, session.TrainingSession):
 
     Args:
         optimizer: PyTorch's SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta, or one of PopART's.
-            Only its settings are read, and not its state.
+            Training goes on from a copy of its state.
     """
 
     def __init__(
@@ -161,6 +162,10 @@ class TrainingSession(_TakesTensors, session.TrainingSession):
             userOptions,
             **old_keywords,
         )
+        if not isinstance(optimizer, Optimizer):
+            note = {"algorithm": self._updater.algorithm, "scales": {}}
+            state = SavedState(optimizers.state_of(optimizer, torchModel), note)
+            self._job.weights.reset({}, state, ignore_unknown=False)
 
     def updateOptimizer(self, optimizer: Any) -> None:
         """Also takes a PyTorch optimizer, such as one whose rate a scheduler has changed."""
@@ -195,7 +200,8 @@ def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[st
             raise popart_exception(f"{name} needs {needed}, but there are only {list(samples)}.")
     if torch.is_tensor(loss):
         return IdentityLoss(output, name)
-    if isinstance(loss, torch.nn.NLLLoss):
+    # PopART's takes probabilities. Negative values are their logarithms, which PyTorch's takes.
+    if isinstance(loss, torch.nn.NLLLoss) and not (samples[output] < 0).any():
         if loss.weight is not None:
             raise popart_exception("NllLoss has no class weights. Use `nn.CrossEntropyLoss`.")
         return NllLoss(output, target, name, loss.ignore_index)

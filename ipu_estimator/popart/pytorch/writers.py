@@ -85,7 +85,7 @@ class PytorchNetWriter(NetWriter):
             transformer = GraphTransformer(model)
             transformer.convertINT64ToINT32(clip=True)
             model, _ = files.read_model(transformer.getModelProto())
-        files.save_with_values(model, None, {}, fnModel)
+        files.save_model(model, None, fnModel)
 
     def train(self, inMap: Mapping[str, Any]) -> None:
         sgd = self._torch_sgd()

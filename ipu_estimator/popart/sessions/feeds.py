@@ -1,6 +1,6 @@
 """A session's ends of the runtime's feeds, which pass data from and to the step IO of each run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.popart.errors import poplar_runtime_error
+from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.sessions.stepio import IStepIO, Type
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
 from ipu_ops import runtime
@@ -76,7 +77,8 @@ class Anchor(Feed):
 
     def enqueue(self, value: Any) -> None:
         self.type = Type(value.shape, value.dtype)
-        runtime.enqueue(self, self, [jnp.asarray(value)], self.keep)
+        dtype = _total_dtype(value.dtype) if self.keep is runtime.Keep.SUM else value.dtype
+        runtime.enqueue(self, self, [jnp.asarray(value, dtype)], self.keep)
 
     def open(self, io: IStepIO) -> None:
         super().open(io)
@@ -88,14 +90,15 @@ class Anchor(Feed):
         if self.keep is runtime.Keep.ALL:
             self._write(entries[(-self._seen - 1) % self._period :: self._period])
         elif self.keep is runtime.Keep.SUM and self._seen:
-            self._result += entries
+            self._result = self._result + entries
         else:
             self._result = entries
         self._seen += len(entries)
 
     def close(self) -> None:
         if self._result is not None:
-            self._write(self._result)
+            what, remedy = f"The sum of {self._name!r}", "Anchor a cast of it to a wider type."
+            self._write(narrowed(self._result, self.type.dtype, what, remedy))
 
     def _write(self, entries: np.ndarray) -> None:
         steps, replicas, *shape = entries.shape
@@ -105,12 +108,19 @@ class Anchor(Feed):
 class Alarms(Feed):
     """An outfeed of conditions, of which the first that holds stops the run with its message."""
 
-    def __init__(self, conditions: Mapping[str, Any]) -> None:
-        self._messages = list(conditions)
-        flags = jnp.stack([jnp.any(condition) for condition in conditions.values()])
+    def __init__(self, conditions: Sequence[tuple[str, Any]]) -> None:
+        self._messages = [message for message, _ in conditions]
+        flags = jnp.stack([jnp.any(condition) for _, condition in conditions])
         runtime.enqueue(self, self, [flags], runtime.Keep.ALL)
 
     def receive(self, leaves: list[np.ndarray]) -> None:
         *_, raised = np.nonzero(leaves[0])
         if len(raised):
             raise poplar_runtime_error(self._messages[raised[0]])
+
+
+def _total_dtype(dtype: np.dtype) -> Any:
+    """A type in which a long sum neither wraps nor stops growing."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.float64
+    return {"i": np.int64, "u": np.uint64}.get(dtype.kind, dtype)

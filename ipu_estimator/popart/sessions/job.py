@@ -11,6 +11,7 @@ from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
+from ipu_estimator.popart.optimizers.rounding import StochasticRounding
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.sessions.losses import Loss, add_losses
@@ -73,7 +74,8 @@ class Job:
         divisor, loss_factor = _mean_factors(options, batching)
         if optimizer is not None:
             trained = {name: weights.variables[name] for name in model.trained}
-            weights.updater = Updater(optimizer, trained, divisor=divisor)
+            rounding = StochasticRounding() if options._rounds_stochastically else None
+            weights.updater = Updater(optimizer, trained, divisor=divisor, rounding=rounding)
             weights.reset({}, state, ignore_unknown=False)
         return cls(model, wanted, weights, flow, batching, options, loss_factor)
 

@@ -1,7 +1,6 @@
 """The part of a model that a session runs, and the role of each of its tensors."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
@@ -10,11 +9,11 @@ import onnx
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
+from ipu_estimator.popart.sessions.effects import Effects
 from ipu_ops.onnx.graph import Graph, opsets_of
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import fuse_log_sum_exp, fuse_softmax_losses
 
-_SIDE_EFFECTS = ("Abort", "CopyVarUpdate", "PrintTensor")
 _NO_GRADIENT = ("Detach", "Shape", "Size")
 
 
@@ -44,7 +43,7 @@ class Model:
         inputs: The type of each input that must be streamed.
         streamable: Those and the unused inputs.
         updates: The tensor that each micro-batch stores in an initializer.
-        aborts: The condition of each `abort`, or "" for one that always stops.
+        aborts: See `Effects`.
         floats: The float initializers that are read, but for those that decide a shape.
         differentiated: The ids that have a path to the loss.
         trained: The initializers that the optimizer updates.
@@ -60,72 +59,34 @@ class Model:
         fuse_log_sum_exp(graph, set(wanted.gradients))
         if self.training:
             fuse_softmax_losses(graph, opsets.get("", 0), set(wanted.gradients))
-        self.aborts = [next(iter(n.input), "") for n in graph.node if n.op_type == "Abort"]
-        roots = {*wanted.values, *wanted.gradients, *wanted.objective}
-        needed = _ancestors(graph.node, roots.union(*map(self._effects, graph.node)))
+        effects = Effects(proto, training=self.training)
+        self.updates, self.aborts = effects.updates, effects.aborts
+        roots = {*wanted.values, *wanted.gradients, *wanted.objective, *self.aborts}
+        roots.update(self.updates.values(), *(n.output for n in graph.node if _prints(n)))
+        needed = _ancestors(graph.node, roots)
         for position in reversed(range(len(graph.node))):
             if needed.isdisjoint(filter(None, graph.node[position].output)):
                 del graph.node[position]
-        for node in graph.node:
-            _check_subgraphs(node, training=self.training)
 
         self.graph = Graph(graph, opsets)
         initializers = self.graph.initializers
         streamable = [value for value in graph.input if value.name not in initializers]
         self.streamable = [value.name for value in streamable]
         self.inputs = {v.name: _input_type(v, shapes) for v in streamable if v.name in needed}
-        self.updates = dict(self._updates())
         static = self.graph.static_values()
         self.floats = [
             name
             for name, value in initializers.items()
             if name in needed and name not in static and jnp.issubdtype(value.dtype, jnp.floating)
         ]
-        fixed = {*self.updates, *(old for old, _ in self.graph.statistics())}
+        fixed = {*self.updates, *effects.statistics}
         self.trained = [n for n in self.floats if n in self.differentiated and n not in fixed]
-
-    def _effects(self, node: onnx.NodeProto) -> list[str]:
-        """The tensors that must be computed for a node's effect on more than its readers."""
-        if any(inner.op_type in _SIDE_EFFECTS for inner in _nodes_in(node)):
-            return [*node.input, *node.output]
-        return node.output[1:3] if self.training and _has_new_statistics(node) else []
-
-    def _updates(self) -> Iterator[tuple[str, str]]:
-        initializers = self.graph.initializers
-        if self.training:
-            yield from (
-                (old, new) for old, new in self.graph.statistics() if new and old in initializers
-            )
-        for node in (step.proto for step in self.graph.steps):
-            if node.op_type == "CopyVarUpdate":
-                if node.input[0] not in initializers:
-                    raise popart_exception(
-                        f"`copyvarupdate` needs an initializer, and {node.input[0]!r} is not one."
-                    )
-                yield node.input[0], node.output[0]
 
 
 def tensor_ids(graph: onnx.GraphProto) -> set[str]:
     """Every id of a graph, but not those of its subgraphs."""
     given = {value.name for value in (*graph.input, *graph.initializer)}
     return given | {name for node in graph.node for name in node.output if name}
-
-
-def _check_subgraphs(node: onnx.NodeProto, *, training: bool) -> None:
-    """A session updates initializers, and stops, only for nodes of the main graph."""
-    _, *inner = _nodes_in(node)
-    for op_type in (each.op_type for each in inner):
-        if op_type in ("Abort", "CopyVarUpdate"):
-            raise popart_exception(
-                f"The {node.op_type} node of {node.output[0]!r} has `{op_type.lower()}` in its "
-                "subgraph. Return its input from there, and call it in the main graph."
-            )
-    if training and any(map(_has_new_statistics, inner)):
-        warnings.warn(
-            f"The {node.op_type} node of {node.output[0]!r} has a BatchNormalization in its "
-            "subgraph, whose running statistics will not be updated.",
-            stacklevel=2,
-        )
 
 
 def _nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
@@ -143,8 +104,8 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
         yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
 
 
-def _has_new_statistics(node: onnx.NodeProto) -> bool:
-    return node.op_type == "BatchNormalization" and len(node.output) > 1
+def _prints(node: onnx.NodeProto) -> bool:
+    return any(inner.op_type == "PrintTensor" for inner in _nodes_in(node))
 
 
 def _passes_gradients(node: onnx.NodeProto) -> bool:

@@ -17,19 +17,28 @@ from ipu_estimator.popart.sessions.forward import Forward
 from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import Placement
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
+from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
 from ipu_ops import optimizers, runtime
 from ipu_ops.onnx.graph import Step, Values
+
+
+class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
+    _verify_usage = False  # A run has whole windows, but may be several calls of the program.
 
 
 class SessionProgram:
     """A loop of micro-batches with its feeds. It is traced at once, in the session's store.
 
+    Args:
+        stepwise: Trace the shortest loop that can be, and call it many times in a run.
+
     Attributes:
         types: That of every tensor that a micro-batch computes.
     """
 
-    def __init__(self, job: Job, placement: Placement) -> None:
-        self._job, self.placement = job, placement
+    def __init__(self, job: Job, placement: Placement, *, stepwise: bool = False) -> None:
+        self._job, self.placement, self._stepwise = job, placement, stepwise
+        self._calls = 1
         model, flow = job.model, job.flow
         self._inputs = Inputs(model.inputs)
         self._anchors = {name: Anchor(name, flow.art(name)) for name in flow.anchors()}
@@ -42,7 +51,7 @@ class SessionProgram:
         tracing = runtime.Tracing(replicas=job.batching.replicas)
         self.program = runtime.Program(
             self._trace,
-            [],
+            [Type((), np.int32)] * stepwise,
             owner=SessionProgram,
             tracing=tracing,
             name="training" if model.training else "inference",
@@ -53,20 +62,30 @@ class SessionProgram:
         anchors = {name: anchor.type for name, anchor in self._anchors.items()}
         self.streams = Streams(model.inputs, anchors, model.streamable, flow, job.batching)
 
+    @functools.cached_property
+    def stepwise(self) -> "SessionProgram":
+        """The same run, in which the host gets each step's outputs before it gives more inputs."""
+        return SessionProgram(self._job, self.placement, stepwise=True)
+
     def run(self, io: IStepIO) -> None:
         io._start(self.streams)
         for feed in self._feeds:
             feed.open(io)
         try:
-            jax.block_until_ready(self.program())  # The device reads the caller's own arrays.
+            for call in range(self._calls):
+                # It must finish, since the device reads the caller's own arrays.
+                jax.block_until_ready(self.program(*[np.int32(call)] * self._stepwise))
         except BaseException:
             self._drop_partial_window()
             raise
         for feed in self._feeds:
             feed.close()
 
-    def _trace(self) -> tuple[list[Any], None]:
+    def _trace(self, call: Any = 0) -> tuple[list[Any], None]:
         count, body = self._pipelined() if self.placement.stages else self._plain()
+        self._start = 0 if self.placement.stages else call  # In micro-batches.
+        if self._stepwise:
+            self._calls, count = count, 1
         done = ipu_ops.repeat(count, lambda done: (done + 1, body()), [np.int32(0)])
         self._send_state(self._after_run)
         return [done], None
@@ -74,9 +93,7 @@ class SessionProgram:
     def _plain(self) -> tuple[int, Callable[[], None]]:
         optimizer: Any = self._job.weights.updater
         if optimizer and (factor := self._job.batching.accumulation) > 1:
-            optimizer = self._accumulator = optimizers.GradientAccumulationOptimizerV2(
-                optimizer, factor, dtype=optimizer.accumulator_dtype
-            )
+            optimizer = self._accumulator = _Accumulator(optimizer, factor, dtype=self._sum_dtype)
 
         def micro_batch() -> None:
             self._begin()
@@ -93,14 +110,15 @@ class SessionProgram:
         ipus, steps = self.placement.stage_ipus(), collections.defaultdict(list)
         for step in job.model.graph.steps:
             steps[self.placement.stages.get(step, 0)].append(step)
-        depth = job.batching.accumulation if job.model.training else job.batching.batches
+        is_one_window = not (job.model.training or self._stepwise)
+        depth = job.batching.batches if is_one_window else job.batching.accumulation
         options = runtime.PipelineOptions(
             computational_stages=[
                 functools.partial(self._stage, steps[n]) for n in range(len(ipus))
             ],
             device_mapping=ipus,
             gradient_accumulation_count=depth,
-            gradient_accumulation_dtype=updater and updater.accumulator_dtype,
+            gradient_accumulation_dtype=updater and self._sum_dtype,
             optimizer_function=lambda: ipu_ops.OptimizerFunctionOutput(
                 updater, self._loss(), variables=self._trained
             ),
@@ -145,6 +163,14 @@ class SessionProgram:
     def _trained(self) -> list[ipu_ops.Variable]:
         return [self._job.weights.variables[name] for name in self._job.model.trained]
 
+    def _sum_dtype(self, weight: ipu_ops.Variable) -> np.dtype:
+        """A running mean is asked for so that nothing overflows, which a wide sum ensures too."""
+        strategy = self._job.options.meanAccumulationAndReplicationReductionStrategy
+        is_running = strategy is MeanReductionStrategy.Running
+        assert self._job.weights.updater is not None
+        dtype = self._job.weights.updater.accumulator_dtype(weight)
+        return jnp.promote_types(dtype, np.float32) if is_running else dtype
+
     def _loss(self) -> jax.Array:
         job, terms = self._job, []
         assert job.weights.updater is not None
@@ -155,7 +181,7 @@ class SessionProgram:
                     f"The loss {name!r} must be a float scalar, but is "
                     f"{value.dtype}{list(value.shape)}. Reduce it, for example with `identityloss`."
                 )
-            scale = job.weights.updater.loss_scaling() * weight * job.loss_factor
+            scale = job.weights.updater.loss_scaling(value.dtype) * weight * job.loss_factor
             terms.append(jnp.reshape(value * jnp.asarray(scale, value.dtype), ()))
         return sum(terms[1:], terms[0])
 
@@ -176,22 +202,26 @@ class SessionProgram:
                 gradient = jnp.zeros_like(self._values[name])  # Such as through a comparison.
             if gradient is not None:
                 self._values[names.GRADIENT + name] = gradient
-        return [self._values[names.GRADIENT + variable.name] for variable in variables]
+        # Widened, because in half precision the sum over replicas could overflow.
+        return [runtime.as_float(self._values[names.GRADIENT + v.name]) for v in variables]
 
     def _end(self) -> None:
         for name, anchor in self._anchors.items():
             if not (self._after_update(name) or self._after_run(name)):
                 anchor.enqueue(self._value(name))
-        conditions = {
-            f"The model's `abort` on {name!r} stopped the run.": self._value(name) if name else True
-            for name in self._job.model.aborts
-        }
-        if self._job.options.enableFloatingPointChecks:
-            conditions |= {
-                f"A floating-point check found a NaN or an infinity in {name!r}.": ~jnp.isfinite(x)
+        conditions = [
+            (f"The model's `abort` on {given!r} stopped the run.", self._value(id) if id else True)
+            for id, given in self._job.model.aborts.items()
+        ]
+        if self._job.options._checks_floats:
+            conditions += [
+                (
+                    f"A floating-point check found a NaN or an infinity in {name!r}.",
+                    ~jnp.isfinite(x),
+                )
                 for name, x in self._values.items()
                 if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-            }
+            ]
         if conditions:
             self._feeds.append(Alarms(conditions))
 
@@ -227,10 +257,12 @@ class SessionProgram:
     def _running_sum(self, weight: str) -> jax.Array:
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]
         if name not in self._values:
-            total = ipu_ops.get_variable(name, initializer=np.zeros(gradient.shape, gradient.dtype))
-            position = runtime.require_frame("A session").index % self._job.batching.accumulation
-            self._values[name] = jnp.where(position == 0, 0, jnp.asarray(total)) + gradient
-            total.assign(self._values[name])
+            wide = runtime.as_float(gradient)
+            total = ipu_ops.get_variable(name, initializer=np.zeros(wide.shape, wide.dtype))
+            index = self._start + runtime.require_frame("A session").index
+            wide += jnp.where(index % self._job.batching.accumulation, jnp.asarray(total), 0)
+            total.assign(wide)
+            self._values[name] = wide.astype(gradient.dtype)
         return self._values[name]
 
     def _drop_partial_window(self) -> None:

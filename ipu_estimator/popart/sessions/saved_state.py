@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
-import warnings
+import logging
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -12,8 +12,10 @@ import onnx
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.files import remove_named
 from ipu_estimator.popart.models.tensor_info import numpy_dtype
-from ipu_estimator.popart.names import is_state
+from ipu_estimator.popart.names import ACCL, ACCL1, ACCL3, is_state
 from ipu_estimator.popart.optimizers.updater import Updater
+
+_logger = logging.getLogger("ipu_estimator.popart")
 
 _KEY = "ipu_estimator.optimizer_state"
 _FORMAT_VERSION = 1
@@ -21,10 +23,15 @@ _FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class SavedState:
-    """The state in a model, and the class of the optimizer that saved it, if the model says."""
+    """The state in a model, and what the model says about it.
+
+    Attributes:
+        note: Empty in PopART's own files. Else it has the class of the "optimizer", and may have
+            its "algorithm" and the "scales" of its state.
+    """
 
     arrays: Mapping[str, np.ndarray]
-    optimizer: str | None
+    note: Mapping[str, Any]
 
     @classmethod
     def take_from(cls, model: onnx.ModelProto) -> Self:
@@ -32,21 +39,47 @@ class SavedState:
         tensors = (tensor for tensor in model.graph.initializer if is_state(tensor.name))
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
         remove_named(arrays, model.graph.initializer, model.graph.input)
-        return cls(arrays, _saved_by(model))
+        return cls(arrays, _note_of(model))
 
-    def usable_by(self, updater: Updater | None) -> dict[str, np.ndarray]:
-        """Optimizers give the same ids other meanings, so one never takes another's state."""
+    def usable_by(
+        self, updater: Updater | None, weights: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """The state in the updater's own form, scale and dtype, given the weights saved with it.
+
+        Algorithms give the same ids other meanings, so with another's state one starts afresh.
+        """
         if not (updater and updater.state and self.arrays):
             return {}
-        unknown = set(map(_slot, self.arrays)) - set(map(_slot, updater.state))
-        if unknown or self.optimizer not in (None, updater.kind):
-            warnings.warn(
-                f"The model holds the state of another optimizer than this {updater.kind}, which "
-                "therefore starts afresh.",
-                stacklevel=2,
-            )
-            return {}
-        return {name: array for name, array in self.arrays.items() if name in updater.state}
+        if not self._is_meant_for(updater):
+            _logger.info("The model has another algorithm's state. %s starts afresh.", updater.kind)
+            return updater.initial_state(weights)
+        wanted, saved, state = updater.scales(), self._scales(updater), {}
+        for name, array in self.arrays.items():
+            slot, weight = _split(name)
+            id = _own_slot(slot, updater) + weight
+            if id in updater.state:
+                factor = wanted.get(id, 1) / saved.get(name, saved.get(id, 1))
+                if id != name and array.shape == weights[weight].shape:
+                    array, factor = (
+                        updater.other_velocity(weight, array * factor, weights[weight]),
+                        1,
+                    )
+                state[id] = updater.rescaled(id, array, factor)
+        return state
+
+    def _is_meant_for(self, updater: Updater) -> bool:
+        if "algorithm" in self.note:
+            return self.note["algorithm"] == updater.algorithm
+        saved = {_own_slot(_split(name)[0], updater) for name in self.arrays}
+        differing = saved ^ {_split(name)[0] for name in updater.state}
+        # `Adaptive` has its third slot only with momentum.
+        return self.note.get("optimizer", updater.kind) == updater.kind and differing <= {ACCL3}
+
+    def _scales(self, updater: Updater) -> Mapping[str, float]:
+        """Where the model does not say, its state is taken to be from a like optimizer."""
+        if "scales" in self.note:
+            return self.note["scales"]
+        return updater.unrecorded_scales() if self.note else updater.scales()
 
 
 def ready_for(
@@ -65,22 +98,31 @@ def ready_for(
     remove_named(stale, copy.graph.initializer, copy.graph.input)
     properties = {entry.key: entry.value for entry in model.metadata_props if entry.key != _KEY}
     if any(map(is_state, values)):
+        note = {"optimizer": updater.kind, "algorithm": updater.algorithm}
         properties[_KEY] = json.dumps(
-            {"format_version": _FORMAT_VERSION, "optimizer": updater.kind}
+            {"format_version": _FORMAT_VERSION, **note, "scales": updater.scales()}
         )
     onnx.helper.set_model_props(copy, properties)
     return copy
 
 
-def _saved_by(model: onnx.ModelProto) -> str | None:
+def _note_of(model: onnx.ModelProto) -> dict[str, Any]:
     notes = [json.loads(entry.value) for entry in model.metadata_props if entry.key == _KEY]
     if notes and (version := notes[0]["format_version"]) > _FORMAT_VERSION:
         raise popart_exception(
             f"The model's optimizer state has format version {version}, but this release reads up "
             f"to version {_FORMAT_VERSION}. Upgrade ipu-estimator."
         )
-    return notes[0]["optimizer"] if notes else None
+    return notes[0] if notes else {}
 
 
-def _slot(name: str) -> str:
-    return name.partition("___")[0]
+def _split(name: str) -> tuple[str, str]:
+    """The prefix of a piece of state, and the id of its weight."""
+    slot, separator, weight = name.partition("___")
+    return slot + separator, weight
+
+
+def _own_slot(slot: str, updater: Updater) -> str:
+    """The updater's name for a saved slot. SGD keeps its velocity under one of two."""
+    is_velocity = updater.kind == "SGD" and slot in (ACCL, ACCL1)
+    return _split(next(iter(updater.state)))[0] if is_velocity else slot

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import functools
-import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +19,9 @@ from ipu_estimator.popart.errors import (
     popart_runtime_error,
 )
 from ipu_estimator.popart.keywords import old_keywords
-from ipu_estimator.popart.models.files import completed, read_model, save_with_values
+from ipu_estimator.popart.models.files import completed, read_model
+from ipu_estimator.popart.models.snapshots import save_snapshot
+from ipu_estimator.popart.models.statistics import unshare_statistics
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
 from ipu_estimator.popart.names import is_state
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
@@ -39,8 +41,6 @@ from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
 from ipu_ops.onnx.loading import ModelSource
 from ipu_ops.runtime import PathLike
-
-_logger = logging.getLogger("ipu_estimator.popart")
 
 _with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses="loss")
 
@@ -67,13 +67,18 @@ class Session(Reports):
         check_type("userOptions", userOptions, SessionOptions | None)
         check_type("loss", loss, str | list | tuple)
         self.dataFlow = dataFlow
-        self._options = copy.deepcopy(userOptions or SessionOptions())
+        options = userOptions or SessionOptions()
+        logger = options.compilationProgressLogger  # A copy of it would report to no one.
+        self._options = copy.deepcopy(options, {id(logger): logger})
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
         self._is_prepared = self._is_uploaded = False
         self._awaited: set[str] = set()  # The methods that would upload what the host has changed.
         with self._entered():
-            self._original, self._folder = read_model(fnModel)
+            self._original, folder = read_model(fnModel)
+            self._folder = folder or Path.cwd()
+            if optimizer is not None:
+                unshare_statistics(self._original)
             proto = completed(self._original, self._folder)
             self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
@@ -124,9 +129,11 @@ class Session(Reports):
         self._is_prepared = True
         if not (self._job.model.training and self._job.weights.host):
             self.weightsFromHost()
+        self._log_progress(0)
         if options.compileEngine:
             with self._entered():
                 self._program.program.compile()
+        self._log_progress(options.compilationProgressTotal)
 
     def run(self, stepio: IStepIO, debugName: str = "") -> None:
         """Runs all the micro-batches of one step, and fills the anchors' arrays."""
@@ -139,22 +146,19 @@ class Session(Reports):
             )
         if not self._is_uploaded:
             raise popart_runtime_error("Call `weightsFromHost` before `run`.")
-        while self._awaited:
-            _logger.warning(
-                "The session runs without the changes that were made on the host. Call `%s` to "
-                "apply them.",
-                self._awaited.pop(),
-            )
+        self._require_applied("run", self._awaited)
         if self._options.syntheticDataMode is not SyntheticDataMode.Off:
             stepio = self._synthetic
         with self._entered():
-            self._program.run(stepio)
+            self._program_for(stepio).run(stepio)
         self._has_run = True
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Restarts the stream from which dropout and other random operators draw."""
         with self._entered():
             ipu_ops.utils.reset_ipu_seed(seedValue)
+            if (updater := self._job.weights.updater) and updater.rounding:
+                updater.rounding.seed(int(seedValue))
 
     def weightsFromHost(self) -> None:
         """Copies the host's weights and optimizer state to the device."""
@@ -185,14 +189,15 @@ class Session(Reports):
 
     def modelToHost(self, fn: PathLike) -> None:
         """Saves the original graph, with the current weights and optimizer state."""
+        if self._is_uploaded:
+            self._require_applied("modelToHost", self._awaited & {"weightsFromHost"})
         self._download()
-        weights = self._job.weights
-        saves_state = not self._options.disableGradAccumulationTensorStreams
+        weights, saves_state = self._job.weights, self._options._saves_state
         values = {name: x for name, x in weights.host.items() if saves_state or not is_state(name)}
         model = self._original
         if weights.updater:
             model = ready_for(model, values, weights.updater)
-        save_with_values(model, self._folder, values, fn)
+        save_snapshot(model, self._folder, values, fn)
 
     def resetHostWeights(
         self,
@@ -232,11 +237,28 @@ class Session(Reports):
     def _synthetic(self) -> SyntheticIO:
         return SyntheticIO(self._options.syntheticDataMode, self._job.model.inputs)
 
+    def _program_for(self, stepio: IStepIO) -> SessionProgram:
+        if not stepio._may_read_outputs or self._job.batching.steps == 1:
+            return self._program
+        return self._program.stepwise
+
+    def _log_progress(self, done: int) -> None:
+        if callable(logger := self._options.compilationProgressLogger):
+            logger(done, self._options.compilationProgressTotal)
+
     def _download(self) -> None:
         if self._is_uploaded:  # Until then, the host's copy is the newer one.
             with self._entered():
                 self._job.weights.download()
             self._awaited.discard("weightsFromHost")
+
+    @staticmethod
+    def _require_applied(method: str, awaited: set[str]) -> None:
+        if awaited:
+            raise popart_runtime_error(
+                f"`{method}` would leave out changes that were made on the host. Call "
+                f"`{min(awaited)}` to apply them first."
+            )
 
     def _require_prepared(self, method: str) -> None:
         if not self._is_prepared:
@@ -315,8 +337,8 @@ class TrainingSession(Session):
 
     def optimizerFromHost(self) -> None:
         """Applies the optimizer from `updateOptimizer`, if there is one."""
-        if self._staged is not None:
-            with self._entered():
-                self._updater.load(self._staged)
-            self._staged = None
+        staged, self._staged = self._staged, None
         self._awaited.discard("optimizerFromHost")
+        if staged is not None:
+            with self._entered():
+                self._job.weights.replace_optimizer(staged)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
+from ipu_estimator.popart.narrowing import unmasked
 from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.settings.checked import converted
 from ipu_estimator.popart.settings.dataflow import DataFlow
@@ -42,6 +43,7 @@ class IStepIO(abc.ABC):
     """The base of what `session.run` takes."""
 
     _asserts = True
+    _may_read_outputs = False  # Whether an input can depend on an earlier output of the same run.
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
         """With `False`, an array of any size is a stream that wraps at its end."""
@@ -117,7 +119,8 @@ class PyStepIO(IStepIO):
 class PyStepIOCallback(IStepIO):
     """Calls a pair of functions for each tensor, micro-batch and replica.
 
-    Inputs are asked for ahead of the outputs of earlier micro-batches, by up to a whole run.
+    A micro-batch's inputs are asked for once the outputs of those before it have been given, so
+    they may depend on them. A pipeline that trains takes a whole batch's inputs at once.
 
     Args:
         input_callback: Takes an id and `False`, and returns one micro-batch.
@@ -125,6 +128,8 @@ class PyStepIOCallback(IStepIO):
         output_callback: Takes an id, and returns the array to fill.
         output_complete_callback: Takes the id, once that array is filled.
     """
+
+    _may_read_outputs = True
 
     def __init__(
         self,
@@ -168,7 +173,11 @@ class SyntheticIO(IStepIO):
             SyntheticDataMode.RandomNormal: rng.standard_normal,
             SyntheticDataMode.RandomUniform: lambda shape: rng.uniform(-1, 1, shape),
         }
-        self._rows = [make[mode](row.shape).astype(row.dtype) for row in inputs.values()]
+        # Integers are often ids or labels, of which only 0 is sure to be in range.
+        self._rows = [
+            (np.zeros if row.dtype.kind in "iu" else make[mode])(row.shape).astype(row.dtype)
+            for row in inputs.values()
+        ]
 
     def _read(self, count: int) -> list[np.ndarray]:
         return [np.broadcast_to(row, (count, *row.shape)) for row in self._rows]
@@ -179,7 +188,7 @@ class SyntheticIO(IStepIO):
 
 def as_input(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     """An array of exactly this type. Only int64 is converted, to int32."""
-    array = np.asarray(value)
+    array = unmasked(f"The array for {name!r}", value)
     if (array.dtype, dtype) == (np.int64, np.int32):
         try:
             return runtime.as_array(array, dtype)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import as_input, check_output
@@ -55,8 +56,12 @@ class Weights:
         return bool(changed)
 
     def download(self) -> None:
+        """What differs between replicas, as batch statistics do, is averaged."""
         self.host |= self.constants
-        self.host |= {name: np.asarray(variable) for name, variable in self.stateful.items()}
+        self.host |= {
+            name: np.asarray(runtime.copy_variable(variable).merged)
+            for name, variable in self.stateful.items()
+        }
 
     def read(self, io: PyWeightsIO) -> None:
         values = self._with_state(io._arrays)
@@ -77,9 +82,7 @@ class Weights:
     ) -> None:
         """Changes nothing unless all is well. State that the model lacks stays as it is."""
         known: dict[str, Any] = {**self.constants, **self.stateful}
-        new = state.usable_by(self.updater)
-        new = {name: array.astype(known[name].dtype) for name, array in new.items()}
-        initializers = {**initializers, **new}
+        new = {}
         for name, value in initializers.items():
             if name in known:
                 _check_like(name, value, known[name])
@@ -90,7 +93,15 @@ class Weights:
                     f"The model has the initializer {name!r}, which this session lacks. To skip "
                     "it, pass `ignoreWeightsInModelWithoutCorrespondingHostWeight=True`."
                 )
+        for name, value in state.usable_by(self.updater, self.host | new).items():
+            _check_like(name, value, known[name])
+            new[name] = value
         self.host |= new
+
+    def replace_optimizer(self, optimizer: Optimizer) -> None:
+        """Both copies of the state follow a change of its scaling."""
+        assert self.updater is not None
+        self.host |= self.updater.load(optimizer, self.host)
 
     def _with_state(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
         """The host's copy, over the optimizer's initial state if some of `names` need that."""

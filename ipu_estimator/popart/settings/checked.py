@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, dataclass_transform, get_origin
 
@@ -22,11 +21,14 @@ _PLAIN: dict[type, tuple[Any, Callable[[Any], Any]]] = {
 }
 
 
+def new(make: Callable[[], Any]) -> Any:
+    """The default of an option that is changed in place, so that each owner needs its own."""
+    return dataclasses.field(default_factory=make)
+
+
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 class Checked:
     """A subclass is a dataclass, whose annotations are the table of its options.
-
-    An unknown name is stored with a warning, since each release of PopART had other options.
 
     >>> class Hints(Checked):
     ...     factor: int = 1
@@ -43,11 +45,11 @@ class Checked:
         if field := owner.__dataclass_fields__.get(name):  # type: ignore[attr-defined]
             value = converted(f"{owner.__name__}.{name}", field.type, value)
             self._check(name, value)
-        elif not hasattr(owner, name):
-            close = difflib.get_close_matches(name, vars(self), n=1, cutoff=0.8)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            message = f"{owner.__name__} has no option {name!r}, so it has no effect.{hint}"
-            warnings.warn(message, stacklevel=2)
+        elif not isinstance(getattr(owner, name, None), property):
+            known = [key for key in (*vars(self), *dir(owner)) if not key.startswith("_")]
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Remove the assignment."
+            raise AttributeError(f"{owner.__name__} has no option {name!r}. {hint}")
         super().__setattr__(name, value)
 
     def _check(self, name: str, value: Any) -> None:

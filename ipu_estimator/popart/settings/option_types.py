@@ -118,3 +118,60 @@ class DotCheck(Enum):
     Bwd0 = 2
     PreAlias = 3
     Final = 4
+
+
+class TileSet(Enum):
+    """A hint: which of an IPU's tiles hold a tensor."""
+
+    Compute = 0
+    IO = 1
+
+
+class ExecutionPhaseIOSchedule(Enum):
+    """A hint: when a phase loads its tensors."""
+
+    Preload = 0
+    OnDemand = 1
+
+
+class ExecutionPhaseSchedule(Enum):
+    """A hint: the order of a phase's updates."""
+
+    Interleaving = 0
+    Batch = 1
+    BatchClusteredIO = 2
+
+
+class BatchSerializationTransformContext(Enum):
+    """A hint: whether a batch is cut before or after the backward pass is made."""
+
+    Fwd = 0
+    Bwd = 1
+    Forward = Fwd
+    Backward = Bwd
+
+
+class BatchSerializationMethod(Enum):
+    """A hint: whether the parts of a batch are unrolled or looped over."""
+
+    UnrollDynamic = 0
+    UnrollStatic = 1
+    Loop = 2
+
+
+class BatchSerializationBatchSchedule(Enum):
+    """A hint: the order of work among the parts of a batch."""
+
+    Scheduler = 0
+    Isomorphic = 1
+    OverlapOnIo = 2
+    OverlapOnCompute = 3
+
+
+class AutodiffStitchStrategy(Enum):
+    """A hint: whether a subgraph's activations are returned or computed again."""
+
+    RecomputeMinimal = 0
+    RecomputeAllNonInputs = 1
+    AddFwdOutputs = 2
+    SafeAddFwdOutputs = 3

@@ -1,38 +1,45 @@
 """A session's options."""
 
-from dataclasses import field
+from dataclasses import KW_ONLY, field
 from typing import Any
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.settings.checked import Checked, converted
+from ipu_estimator.popart.settings.checked import Checked, converted, new
+from ipu_estimator.popart.settings.devices import is_true
+from ipu_estimator.popart.settings.hints import (
+    AccumulateOuterFragmentSettings,
+    BatchSerializationSettings,
+    Hints,
+    TensorLocationSettings,
+)
 from ipu_estimator.popart.settings.option_types import (
-    AccumulateOuterFragmentSchedule,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
     Instrumentation,
     MeanReductionStrategy,
     MergeVarUpdateType,
     RecomputationType,
     ReductionType,
-    ReplicatedTensorSharding,
     SubgraphCopyingStrategy,
     SyntheticDataMode,
-    TensorStorage,
     VirtualGraphMode,
 )
 
+_ONE_PROCESS = "Run all replicas in one session, with `replicatedGraphCount`."
+_FIXED_SCALING = "Set the optimizer's `lossScaling`, which `updateOptimizerFromHost` can change."
 
-class TensorLocation(Checked):
-    """Where a tensor is kept on an IPU system."""
-
-    storage: TensorStorage = TensorStorage.OnChip
-    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
-
-
-class TensorLocationSettings(Checked):
-    """Where the tensors of one kind are kept, if they are large enough."""
-
-    location: TensorLocation = field(default_factory=TensorLocation)
-    minElementsForOffChip: int = 2
-    minElementsForReplicatedTensorSharding: int = 8192
+# The options that must keep their defaults, and what to do instead.
+_UNSUPPORTED = {
+    "enableDistributedReplicatedGraphs": _ONE_PROCESS,
+    "globalReplicaOffset": _ONE_PROCESS,
+    "hostAllReduce": _ONE_PROCESS,
+    "hostAllReduceRemoteBuffer": _ONE_PROCESS,
+    "hostWeightUpdate": _ONE_PROCESS,
+    "enableAutomaticLossScaling": _FIXED_SCALING,
+    "enableLoadAndOffloadRNGState": "Restart the random stream with `setRandomSeed`.",
+    "createImplicitPipeliningFwdOnlyProgram": "Make an InferenceSession of the same model.",
+    "updatableNamedBuffers": "Change initializers with `writeWeights` and `weightsFromHost`.",
+}
 
 
 class ExecutionPhaseSettings(Checked):
@@ -40,26 +47,29 @@ class ExecutionPhaseSettings(Checked):
 
     phases: int = 0
     stages: int = 2
+    weightIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.Preload
+    activationIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.Preload
+    optimizerStateIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.OnDemand
+    accumulatorIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.Preload
+    schedule: ExecutionPhaseSchedule = ExecutionPhaseSchedule.Interleaving
 
 
-class BatchSerializationSettings(Checked):
-    """A hint: the number of parts to compute a batch in."""
+class AutomaticLossScalingSettings(Checked):
+    """Automatic loss scaling, which cannot be enabled."""
 
-    factor: int = 0
+    enabled: bool = False
+    toTrackTensors: object = None
+    binEdgeLocation: float = 0.125
+    thresholdUpperCountProportion: float = 1e-7
+    updatePeriod: int = 1
+    gradientTensorTrackingMethod: object = None
 
-
-class AccumulateOuterFragmentSettings(Checked):
-    """A hint: how to schedule the updates that follow accumulation."""
-
-    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: list[int] = field(default_factory=list)
-
-
-def _new(kind: Any) -> Any:
-    return field(default_factory=kind)
+    def _check(self, name: str, value: Any) -> None:
+        if name == "enabled" and value:
+            raise popart_exception(f"Automatic loss scaling is not supported. {_FIXED_SCALING}")
 
 
-class SessionOptions(Checked):
+class SessionOptions(Hints):
     """The options of a session, which copies them when it is made.
 
     The spellings of older releases show through the current ones, in any order of assignment.
@@ -94,27 +104,28 @@ class SessionOptions(Checked):
     _synthetic_data_mode: SyntheticDataMode = SyntheticDataMode.Off
     ignoreData: bool = False
 
-    # On an IPU, these change rounding.
     enableStochasticRounding: bool = False
+
+    # These let an IPU round more than is done here.
     partialsTypeMatMuls: str = ""
-    convolutionOptions: dict[str, str] = _new(dict)
+    convolutionOptions: dict[str, str] = new(dict)
     enableStableNorm: bool = False
     enableNonStableSoftmax: bool = False
 
     # These change memory use, cycle counts or reports.
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
     instrumentWithHardwareCycleCounter: bool = False
-    hardwareInstrumentations: set[Instrumentation] = _new(lambda: {Instrumentation.Outer})
-    engineOptions: dict[str, str] = _new(dict)
-    executionPhaseSettings: ExecutionPhaseSettings = _new(ExecutionPhaseSettings)
+    hardwareInstrumentations: set[Instrumentation] = new(lambda: {Instrumentation.Outer})
+    engineOptions: dict[str, str] = new(dict)
+    executionPhaseSettings: ExecutionPhaseSettings = new(ExecutionPhaseSettings)
 
     # On an IPU these would too, but here they are hints.
     explicitRecomputation: bool = False
-    reportOptions: dict[str, str] = _new(dict)
-    weightTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    optimizerStateTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    activationTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    accumulatorTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
+    reportOptions: dict[str, str] = new(dict)
+    weightTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
+    optimizerStateTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
+    activationTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
+    accumulatorTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
 
     # These are hints to Poplar.
     enableOutlining: bool = True
@@ -123,8 +134,8 @@ class SessionOptions(Checked):
     subgraphCopyingStrategy: SubgraphCopyingStrategy = SubgraphCopyingStrategy.OnEnterAndExit
     enableGroupedMatmuls: bool = False
     aliasZeroCopy: bool = False
-    batchSerializationSettings: BatchSerializationSettings = _new(BatchSerializationSettings)
-    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = _new(
+    batchSerializationSettings: BatchSerializationSettings = new(BatchSerializationSettings)
+    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = new(
         AccumulateOuterFragmentSettings
     )
     mergeVarUpdate: MergeVarUpdateType = MergeVarUpdateType.Off
@@ -136,19 +147,41 @@ class SessionOptions(Checked):
     groupHostSync: bool = False
     numIOTiles: int = 0
     enableFullyConnectedPass: bool = True
-    lstmOptions: dict[str, str] = _new(dict)
-    matmulOptions: dict[str, str] = _new(dict)
-    gclOptions: dict[str, str] = _new(dict)
+    lstmOptions: dict[str, str] = new(dict)
+    matmulOptions: dict[str, str] = new(dict)
+    gclOptions: dict[str, str] = new(dict)
     opxAliasChecking: bool = False
     opxModifyChecking: bool = False
     strictOpVersions: bool = True
     enableEngineCaching: bool = False
     cachePath: str = "session_cache"
     logDir: str = ""
-    logging: dict[str, str] = _new(dict)
-    dotChecks: set[Any] = _new(set)
+    logging: dict[str, str] = new(dict)
+    dotChecks: set[Any] = new(set)
     dotOpNames: bool = False
     separateCallOpPdfs: bool = True
+
+    _: KW_ONLY
+    disableOptimizerStateTensorStreams: bool = False
+    compilationProgressLogger: object = None
+    compilationProgressTotal: int = 100
+
+    # These ask for what a session cannot do, unless they are left as they are.
+    enableDistributedReplicatedGraphs: bool = False
+    globalReplicationFactor: int = 1  # As in PopART, it counts only if the above is on.
+    globalReplicaOffset: int = 0
+    hostAllReduce: bool = False
+    hostAllReduceRemoteBuffer: bool = False
+    hostWeightUpdate: bool = False
+    automaticLossScalingSettings: AutomaticLossScalingSettings = new(AutomaticLossScalingSettings)
+    enableAutomaticLossScaling: bool = False
+    enableLoadAndOffloadRNGState: bool = False
+    createImplicitPipeliningFwdOnlyProgram: bool = False
+    updatableNamedBuffers: list[str] = new(list)
+
+    def enableExplicitIR(self, enable: bool) -> None:
+        """Sets three hints together."""
+        self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
     @property
     def virtualGraphMode(self) -> VirtualGraphMode:
@@ -179,7 +212,27 @@ class SessionOptions(Checked):
     def pingPongPhases(self, phases: int) -> None:
         self.executionPhaseSettings.phases = phases
 
+    @property
+    def _checks_floats(self) -> bool:
+        by_engine = is_true(self.engineOptions.get("debug.floatPointOpException"))
+        return self.enableFloatingPointChecks or by_engine
+
+    @property
+    def _rounds_stochastically(self) -> bool:
+        by_engine = is_true(self.engineOptions.get("prng.enableStochasticRounding"))
+        return self.enableStochasticRounding or by_engine
+
+    @property
+    def _saves_state(self) -> bool:
+        return not (
+            self.disableGradAccumulationTensorStreams or self.disableOptimizerStateTensorStreams
+        )
+
     def _check(self, name: str, value: Any) -> None:
+        if name == "compilationProgressLogger" and not (value is None or callable(value)):
+            raise TypeError(f"{name} must be a function of two integers, got {value!r:.80}.")
+        if name in _UNSUPPORTED and value:
+            raise popart_exception(f"The option `{name}` is not supported. {_UNSUPPORTED[name]}")
         if name in ("accumulationFactor", "replicatedGraphCount") and value < 1:
             raise popart_exception(f"{name} must be at least 1, got {value}.")
         if value is ReductionType.NoReduction:

@@ -63,8 +63,12 @@ class Patterns:
     def __setattr__(self, name: str, value: bool) -> None:
         if name[:1].isupper():
             self.enablePattern(name, value)
-        else:
+        elif name.startswith("_"):
             super().__setattr__(name, value)
+        else:
+            raise AttributeError(
+                f"Patterns has no {name!r}. A pattern's name starts with a capital."
+            )
 
     def __repr__(self) -> str:
         return f"<Patterns {self._enabled}, others {'on' if self._others else 'off'}>"

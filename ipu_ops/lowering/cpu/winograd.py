@@ -4,7 +4,7 @@ Along one axis, `m` results need `3 * m` products directly, but only `m + 2` onc
 filter have been transformed. Over two axes, tiles of 4x4 results take a quarter of the products.
 Transforming a filter costs more than that saves, so this is for filters known on the host.
 
-Rounding errors are a few times those of the direct sum, but in proportion to the whole tile's input.
+Rounding errors are a few times those of the direct sum, but in proportion to a whole tile's input.
 So a NaN or a huge value would spoil results that do not read it, which `is_accurate` foresees.
 """
 

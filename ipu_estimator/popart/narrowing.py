@@ -1,0 +1,38 @@
+"""Conversions of arrays, which may round but never wrap, overflow or drop a mask."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.popart.errors import popart_exception
+
+
+def narrowed(value: Any, dtype: np.dtype, what: str, remedy: str) -> np.ndarray:
+    """Casts a value, or raises with a message that starts with `what` and ends with `remedy`.
+
+    >>> narrowed([1.0, 7e4], np.dtype(np.float16), "The sum", "Use float32.")
+    Traceback (most recent call last):
+    ipu_estimator.popart.errors.popart_exception: The sum has the value 70000.0, which does not \
+fit in float16. Use float32.
+    """
+    wide = np.asarray(value)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype, copy=False)
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    is_lost = np.isfinite(wide) & ~np.isfinite(narrow) if is_float else wide != narrow
+    if is_lost.any():
+        raise popart_exception(
+            f"{what} has the value {wide[is_lost][0]}, which does not fit in {dtype}. {remedy}"
+        )
+    return narrow
+
+
+def unmasked(what: str, value: Any) -> np.ndarray:
+    """A value as a plain array, unless that would bare masked elements."""
+    if np.ma.is_masked(value):
+        raise popart_exception(
+            f"{what} has masked elements, which a tensor cannot hold. Give them a value with "
+            "`filled`, and pass the mask as a tensor of its own."
+        )
+    return np.asarray(value)

@@ -1,0 +1,171 @@
+"""Finds what a model does besides computing: it updates initializers, and it aborts.
+
+A session acts only on tensors of the main graph. So a subgraph's effects become extra outputs of
+its node, and a loop carries them from trip to trip.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
+from onnx.helper import make_node
+
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.namespace import Namespace
+from ipu_estimator.popart.models.tensors import make_tensor
+
+
+@dataclasses.dataclass
+class _Scope:
+    """One graph's view of the variables, which are initializers and the flags of aborts.
+
+    Attributes:
+        aliases: The variable that each id stands for.
+        first: Gives the id of a variable's value as the graph starts.
+        latest: The id of the newest value of each variable that the graph has changed.
+    """
+
+    aliases: dict[str, str]
+    first: Callable[[str], str]
+    latest: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def read(self, variable: str) -> str:
+        return self.latest.get(variable) or self.first(variable)
+
+
+class Effects:
+    """Rewrites a model so that all its effects show in its main graph.
+
+    Attributes:
+        updates: The tensor that each micro-batch stores in an initializer.
+        aborts: For each tensor that stops the run unless it is zero, the id that `abort` was
+            given. Both are "" for an `abort` that always stops.
+        statistics: The initializers that are running means and variances.
+    """
+
+    def __init__(self, model: onnx.ModelProto, *, training: bool) -> None:
+        graph, self._training = model.graph, training
+        self._new_id = functools.partial(Namespace(model, {}).ids.take, "Effect___")
+        self._flags: dict[str, str] = {}
+        self._constants: set[str] = set()
+        self.statistics: set[str] = set()
+        self.aborts = {_condition(n): _condition(n) for n in graph.node if n.op_type == "Abort"}
+        scope = _Scope({tensor.name: tensor.name for tensor in graph.initializer}, lambda id: id)
+        self._follow(graph, scope)
+        for flag, condition in self._flags.items():
+            graph.node.insert(0, _constant(flag, 0))
+            self.aborts[scope.latest.pop(flag)] = condition
+        self.updates = scope.latest
+
+    def _follow(self, graph: GraphProto, scope: _Scope) -> None:
+        for node in graph.node:
+            if node.op_type == "Identity" and node.input[0] in scope.aliases:
+                scope.aliases[node.output[0]] = scope.aliases[node.input[0]]
+            elif node.op_type == "BatchNormalization":
+                self._normalization(node, scope)
+            elif node.op_type == "CopyVarUpdate":
+                if node.input[0] not in scope.aliases:
+                    raise popart_exception(
+                        f"`copyvarupdate` needs an initializer of the main graph, and "
+                        f"{node.input[0]!r} is not one."
+                    )
+                scope.latest[scope.aliases[node.input[0]]] = node.output[0]
+            elif node.op_type in ("Call", "If"):
+                self._once(node, scope)
+            elif node.op_type in ("Loop", "Scan"):
+                self._repeated(node, scope)
+
+    def _normalization(self, node: NodeProto, scope: _Scope) -> None:
+        """Statistics that several nodes share are moved by each in turn."""
+        for position, id in list(enumerate(node.input))[3:]:
+            is_moved = self._training and len(node.output) > position - 2
+            if is_moved and id in self._constants and id not in scope.aliases:
+                raise popart_exception(
+                    f"The running statistic {id!r} is an initializer of a subgraph, and so a "
+                    "constant that training cannot update. Add it to the main graph instead."
+                )
+            if variable := scope.aliases.get(id):
+                self.statistics.add(variable)
+                if is_moved:
+                    new = node.output[position - 2] = node.output[position - 2] or self._new_id()
+                    node.input[position], scope.latest[variable] = scope.read(variable), new
+
+    def _once(self, node: NodeProto, scope: _Scope) -> None:
+        graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        scopes = [self._enter(g, _arguments(node, g), scope, scope.read) for g in graphs]
+        for variable in dict.fromkeys(id for inner in scopes for id in inner.latest):
+            for graph, inner in zip(graphs, scopes, strict=True):
+                graph.output.add(name=inner.read(variable))
+            scope.latest[variable] = self._new_id()
+            node.output.append(scope.latest[variable])
+
+    def _repeated(self, node: NodeProto, scope: _Scope) -> None:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        body, is_loop = attributes["body"].g, node.op_type == "Loop"
+        # The state follows a Loop's trip count and condition, and precedes a Scan's sequences.
+        inputs = (
+            max(len(node.input), 2)
+            if is_loop
+            else len(node.input) - attributes["num_scan_inputs"].i
+        )
+        carried = inputs - 2 * is_loop
+        first = functools.cache(lambda variable: self._new_id())
+        arguments = dict(list(_arguments(node, body).items())[inputs - carried : inputs])
+        inner = self._enter(body, arguments, scope, first)
+        for variable, last in inner.latest.items():
+            node.input.extend([""] * (inputs - len(node.input)))
+            node.input.insert(inputs, scope.read(variable))
+            body.input.insert(inputs, ValueInfoProto(name=first(variable)))
+            body.output.insert(carried + is_loop, ValueInfoProto(name=last))
+            scope.latest[variable] = self._new_id()
+            node.output.insert(carried, scope.latest[variable])
+
+    def _enter(
+        self,
+        graph: GraphProto,
+        arguments: Mapping[str, str],
+        outer: _Scope,
+        first: Callable[[str], str],
+    ) -> _Scope:
+        constants = {tensor.name for tensor in graph.initializer}
+        self._constants |= constants
+        hidden = constants | {value.name for value in graph.input}
+        aliases = {id: variable for id, variable in outer.aliases.items() if id not in hidden}
+        aliases |= {id: outer.aliases[x] for id, x in arguments.items() if x in outer.aliases}
+        scope = _Scope(aliases, first)
+        self._follow(graph, scope)
+        for node in [node for node in graph.node if node.op_type == "Abort"]:
+            graph.node.extend(self._raising_flag(_condition(node), scope))
+            graph.node.remove(node)
+        return scope
+
+    def _raising_flag(self, condition: str, scope: _Scope) -> list[NodeProto]:
+        """Nodes that add to a new flag how many elements of `condition` are not zero."""
+        flag, one, is_set, ones, count, total = (self._new_id() for _ in range(6))
+        self._flags[flag] = condition
+        before, scope.latest[flag] = scope.read(flag), total
+        return [
+            _constant(one, 1),
+            make_node("Cast", [condition or one], [is_set], to=TensorProto.BOOL),
+            make_node("Cast", [is_set], [ones], to=TensorProto.FLOAT),
+            make_node("ReduceSum", [ones], [count], keepdims=0),
+            make_node("Sum", [before, count], [total]),
+        ]
+
+
+def _condition(abort: NodeProto) -> str:
+    return next(iter(abort.input), "")
+
+
+def _constant(id: str, value: float) -> NodeProto:
+    return make_node("Constant", [], [id], value=make_tensor(np.float32(value)))
+
+
+def _arguments(node: NodeProto, graph: GraphProto) -> dict[str, str]:
+    """What a node passes for each of its subgraph's inputs."""
+    defaults = {tensor.name for tensor in graph.initializer}
+    parameters = (value.name for value in graph.input if value.name not in defaults)
+    return dict(zip(parameters, node.input, strict=False))

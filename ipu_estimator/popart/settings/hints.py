@@ -1,0 +1,132 @@
+"""The session options that tune or debug Poplar's compiler. They are checked and stored.
+
+None changes what is computed. Those that allow an IPU to round more are met by rounding less.
+"""
+
+from dataclasses import KW_ONLY, field
+from typing import Any
+
+from ipu_estimator.popart.settings.checked import Checked, new
+from ipu_estimator.popart.settings.option_types import (
+    AccumulateOuterFragmentSchedule,
+    AutodiffStitchStrategy,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationTransformContext,
+    ReplicatedTensorSharding,
+    TensorStorage,
+    TileSet,
+)
+
+
+class TensorLocation(Checked):
+    """Where a tensor is kept on an IPU system."""
+
+    storage: TensorStorage = TensorStorage.OnChip
+    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
+    _: KW_ONLY
+    loadTileSet: TileSet = TileSet.Compute
+    storageTileSet: TileSet = TileSet.Compute
+    shardingDomain: object = None
+
+
+class TensorLocationSettings(Checked):
+    """Where the tensors of one kind are kept, if they are large enough."""
+
+    location: TensorLocation = field(default_factory=TensorLocation)
+    minElementsForOffChip: int = 2
+    minElementsForReplicatedTensorSharding: int = 8192
+
+
+class BatchSerializationSettings(Checked):
+    """A hint: the number of parts to compute a batch in."""
+
+    factor: int = 0
+    concatOnVirtualGraphChange: bool = True
+    concatOnExecutionPhaseChange: bool = True
+    concatOnPipelineStageChange: bool = True
+    transformContext: BatchSerializationTransformContext = BatchSerializationTransformContext.Fwd
+    method: BatchSerializationMethod = BatchSerializationMethod.UnrollDynamic
+    batchSchedule: BatchSerializationBatchSchedule = BatchSerializationBatchSchedule.Isomorphic
+
+
+class AccumulateOuterFragmentSettings(Checked):
+    """A hint: how to schedule the updates that follow accumulation."""
+
+    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
+    excludedVirtualGraphs: list[int] = field(default_factory=list)
+
+
+class AutodiffSettings(Checked):
+    """A hint: how a subgraph's backward pass gets its activations."""
+
+    stitchStrategy: AutodiffStitchStrategy = AutodiffStitchStrategy.RecomputeAllNonInputs
+
+
+class ReplicatedCollectivesSettings(Checked):
+    """A hint: which exchanges between replicas to merge."""
+
+    prepareScheduleForMergingCollectives: bool = False
+    mergeAllReduceCollectives: bool = False
+    mergeReduceScatterCollectives: bool = False
+    mergeAllGatherCollectives: bool = False
+
+
+class DeveloperSettings(Checked):
+    """A hint: which parts of compilation are timed in the log."""
+
+    timePartitionLoggerThresholdPercentage: float = 1.0
+
+
+class Hints(Checked):
+    """The hints of `SessionOptions` that its constructor takes only by keyword."""
+
+    _: KW_ONLY
+
+    # Scheduling and outlining.
+    autodiffSettings: AutodiffSettings = new(AutodiffSettings)
+    delayVarUpdates: bool = True
+    enableConstantFoldingOfMultipleConsumers: bool = True
+    enableSerializedMatmuls: bool = True
+    kahnTieBreaker: str = "greedy"
+    looseThresholdAtPeak: int = 8000
+    mergeVarUpdateMemThreshold: int = 1_000_000
+    outlineSequenceBreakCost: float = 10_000.0
+    scheduleNonWeightUpdateGradientConsumersEarly: bool = False
+    stashAllTensorsInferencePipeline: bool = False
+    swapLimitScheduler: int = 10**9
+    timeLimitScheduler: float = 1e9
+    transitiveClosureOptimizationThreshold: int = 100_000
+    useLoopCandidateCreator: bool = False
+    virtualGraphSplitRatios: list[float] = new(list)
+
+    # Transfers and memory.
+    bufferingDepthMap: dict[str, int] = new(dict)
+    defaultBufferingDepth: int = 1
+    defaultPrefetchBufferingDepth: int = 1
+    enableEfficientOverlapIOTopoCons: bool = False
+    enableMergeExchange: bool = True
+    enableVariablesCaching: bool = True
+    prefetchBufferingDepthMap: dict[str, int] = new(dict)
+    rearrangeStreamsOnHost: bool = False
+    replicatedCollectivesSettings: ReplicatedCollectivesSettings = new(
+        ReplicatedCollectivesSettings
+    )
+    tensorLocationSettingsOverride: dict[str, Any] = new(dict)
+
+    # Limits of an IPU. Here 64-bit types are native, and a session refuses custom operators.
+    customCodeletCompileFlags: str = ""
+    customCodelets: list[str] = new(list)
+    enableSupportedDataTypeCasting: bool = True
+    ensureFp32LossScaleTensor: bool = False
+    throwIfLog2ScaleTensorNotInRange: bool = True
+
+    # Debugging the compiler.
+    developerSettings: DeveloperSettings = new(DeveloperSettings)
+    enableInplaceAmbiguityChecking: bool = False
+    exportPoplarComputationGraph: bool = False
+    exportPoplarVertexGraph: bool = False
+    finalDotOp: int = 10_000
+    firstDotOp: int = 0
+    serializedPoprithmsAnnealGraphsDir: str = ""
+    serializedPoprithmsShiftGraphsDir: str = ""
