@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
@@ -21,6 +19,7 @@ from ipu_estimator.engine.sending import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
+from ipu_estimator.tiling import may_tile
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
 from ipu_ops.runtime import Interface, PathLike, Portable, StoreState
 
@@ -34,6 +33,7 @@ def export_model(
     as_text: bool,
 ) -> str:
     """Writes an export in a new folder under `base`, and returns that folder."""
+    base = runtime.local_path("export_dir_base", base)
     copies = _checked_assets(assets or {})
     features = _feature_types(receiver_fn)
     portable, interface = _trace(code, weights, features)
@@ -71,6 +71,11 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
 
 def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable, Interface]:
     """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
+
+    def for_size(size: Any) -> Portable:
+        types = jax.tree.map(lambda x: x.update(shape=(size, *x.shape[1:])), features)
+        return runtime.make_portable(_program(code, types).closure())
+
     store = VariableStore(seed=code.config.tf_random_seed or 0)
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
         # A known size comes first, so that an error in the model is raised as `predict` would.
@@ -78,18 +83,16 @@ def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable
         check_complete(weights, fixed, store)
         runtime.load_state(store, weights)
         interface = _interface(features, fixed.extra)
-        (batch,) = jax.export.symbolic_shape("batch")
-        free = jax.tree.map(lambda x: x.update(shape=(batch, *x.shape[1:])), features)
         try:
-            return runtime.make_portable(_program(code, free).closure()), interface
+            return for_size(*jax.export.symbolic_shape("batch")), interface
         except Exception as error:  # Code that wants a number can fail in any way.
             reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
         try:
             portable = runtime.make_portable(fixed.closure())
         except (NotImplementedError, ValueError) as error:
             raise ValueError(f"The model cannot be exported. {error}") from error
+        tiles = may_tile(portable, interface, for_size)
 
-    tiles = _treats_examples_apart(portable, interface)
     outcome = (
         "Other sizes are cut and padded to that."
         if tiles
@@ -112,7 +115,7 @@ def _program(code: UserCode, features: Any) -> runtime.Program[Any]:
     def step(*arrays: Any) -> tuple[list[Any], Any]:
         get_global_step()
         with recording(DeviceRecorder(None)):
-            return jax.tree.flatten(checked_predictions(_predict(code, tree.unflatten(arrays))))
+            return jax.tree.flatten(_predict(code, tree.unflatten(arrays)))
 
     tracing = runtime.Tracing(frozen=True, lone=True, replicas=run_config.num_replicas)
     return runtime.Program(step, types, owner=UserCode, tracing=tracing)
@@ -122,14 +125,31 @@ def _predict(code: UserCode, element: Any) -> Any:
     spec = code.make_spec(element, ModeKeys.PREDICT)
     if isinstance(spec, IPUPipelineEstimatorSpec):
         _, outputs = code.run_stages(spec, element)
-        return only_output(outputs)
+        return checked_predictions(only_output(outputs))
     assert isinstance(spec, StepSpec)
     if isinstance(element, tuple) and len(element) == 2 and element[1] is not None:
         raise ValueError(
             "`serving_input_receiver_fn` returned (features, labels). Return the features "
             "alone, or (features, None) if they are a tuple themselves."
         )
-    return spec.predictions
+    if (outputs := getattr(spec, "export_outputs", None)) is not None:
+        return _exported(outputs)
+    return checked_predictions(spec.predictions)
+
+
+def _exported(outputs: Any) -> Any:
+    """`export_outputs` as an array or a flat dict. A lone signature does not need its name."""
+    if isinstance(outputs, dict) and len(outputs) == 1:
+        ((name, only),) = outputs.items()
+        outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
+    try:
+        flat = runtime.named_leaves(outputs) if isinstance(outputs, dict) else outputs
+        return checked_predictions(flat)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`export_outputs` must be an array, a dict of arrays, or a dict of such dicts, got "
+            f"{outputs!r:.200}."
+        ) from error
 
 
 def _interface(features: Any, outputs: Any) -> Interface:
@@ -142,33 +162,14 @@ def _interface(features: Any, outputs: Any) -> Interface:
     return Interface(inputs, ["predictions"], "array")
 
 
-def _treats_examples_apart(portable: Portable, interface: Interface) -> bool:
-    """Tries whether the first and last examples' predictions ignore the rest of the batch."""
-    size = portable.arguments[0].shape[0]
-    if any(aval.shape[:1] != (size,) for aval in portable.results):
-        return False
-    run = runtime.Runner(
-        portable, dataclasses.replace(interface, returns="list"), jax.enable_x64.value
-    )
-    random = np.random.default_rng(0)
-    arrays = [
-        random.random(x.shape)
-        if jnp.issubdtype(x.dtype, jnp.inexact)
-        else random.integers(2, size=x.shape)
-        for x in portable.arguments
-    ]
-    mixed = run(*arrays)
-    return all(
-        np.allclose(a[row].astype(complex), b[0].astype(complex), 1e-4, 1e-6, equal_nan=True)
-        for row in (0, size - 1)
-        for a, b in zip(mixed, run(*(x[[row] * size] for x in arrays)), strict=True)
-    )
-
-
 def _checked_assets(assets: Mapping[str, PathLike]) -> list[tuple[Path, Path]]:
     if not isinstance(assets, Mapping):
         raise TypeError(f"`assets_extra` must map names to files, got {type(assets).__name__}.")
-    copies = [(Path(name), Path(source)) for name, source in assets.items()]
+    copies = [
+        (Path(name), Path(runtime.local_path("assets_extra", x))) for name, x in assets.items()
+    ]
+    if len(dict(copies)) < len(copies):
+        raise ValueError(f"Two of the assets {list(assets)} would be one file. Rename one.")
     for name, source in copies:
         if name.anchor or not name.parts or ".." in name.parts:
             raise ValueError(f"An asset's name must be a path inside the export, got '{name}'.")

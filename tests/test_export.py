@@ -32,6 +32,7 @@ from ipu_estimator import (
     summary,
 )
 from ipu_ops import errors, layers, utils
+from ipu_ops.export import programs
 
 FIXTURE = Path(__file__).parent / "fixtures" / "export_format_1"
 # A future JAX will find the fixture too old for its own promise, and it must load all the same.
@@ -174,6 +175,88 @@ def test_a_model_that_needs_its_batch_size_is_padded_only_if_that_is_harmless(tm
         run(ROWS)
 
 
+@pytest.mark.parametrize(
+    ("forward", "size"),
+    [
+        (lambda x: x - sum(x) / len(x), 1),
+        (lambda x: x / len(x), 2),
+        (lambda x: x + np.arange(len(x))[:, None], 2),
+    ],
+    ids=["mean of one", "length", "position"],
+)
+def test_a_model_that_depends_on_its_batch_is_never_cut(forward, size, tmp_path):
+    model = estimator(model_of(lambda x: layers.Dense(2)(forward(x))), tmp_path)
+    model.train(batches(ROWS, size), steps=1)
+    with pytest.warns(UserWarning, match="no other size"):
+        run = load_exported(model.export_saved_model(tmp_path, lambda: ROWS[:size]))
+    with pytest.raises(ValueError, match="but has shape"):
+        run(ROWS)
+
+
+def looking_up(ids):
+    table = ipu_ops.get_variable("words", shape=[3, 2])
+    rows = jax.lax.map(lambda column: ipu_ops.nn.embedding_lookup(table, column), ids.T)
+    return ipu_ops.repeat(2, lambda x: x + ipu_ops.nn.embedding_lookup(table, ids[:, 0]), [rows[1]])
+
+
+@pytest.mark.parametrize("container", ["whole", "expired"])
+def test_an_export_names_an_id_that_is_out_of_range(container, tmp_path, monkeypatch):
+    if container == "expired":
+        monkeypatch.delattr(jax.export, "deserialize")
+    ids = RANDOM.integers(3, size=(5, 2))
+    model = estimator(model_of(looking_up), tmp_path)
+    run = exported(model, ids, tmp_path)
+    with pytest.raises(errors.InvalidArgumentError, match="id -1 is outside the table 'words'"):
+        run([[0, 1], [2, -1], [0, 7]])
+    assert_matches_predict(run, model, ids)
+    assert list(run.outputs) == ["predictions"]
+
+
+def test_each_call_draws_new_numbers_and_each_load_the_same_ones(tmp_path):
+    def forward(x):
+        return ipu_ops.nn.dropout(layers.Dense(50)(x)) + ipu_ops.nn.dropout(jnp.ones(50))
+
+    model = estimator(model_of(forward), tmp_path).train(batches(ROWS, 2), steps=1)
+    path = model.export_saved_model(tmp_path, lambda: ROWS)
+    calls, again = ([run(ROWS) for _ in range(4)] for run in map(load_exported, (path, path)))
+    assert len({result.tobytes() for result in calls}) == 4
+    np.testing.assert_array_equal(calls, again)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        (lambda y: y, [2]),
+        (lambda y: {"twice": y}, {"twice": [2]}),
+        (lambda y: {"serving_default": y}, [2]),
+        (lambda y: {"predict": {"a": y, "b": -y}}, {"a": [2], "b": [-2]}),
+        (lambda y: {"first": {"a": y}, "second": {"a": -y}}, {"first/a": [2], "second/a": [-2]}),
+    ],
+)
+def test_export_outputs_decide_what_an_export_returns(outputs, expected, tmp_path):
+    def model_fn(features, mode):
+        return summing(features, mode)._replace(export_outputs=outputs(2 * features))
+
+    model = estimator(model_fn, tmp_path).train(numbers(1))
+    run = load_exported(model.export_saved_model(tmp_path, lambda: [1.0]))
+    assert jax.tree.map(np.ndarray.tolist, run([1.0])) == expected
+
+
+def test_a_url_is_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = estimator(summing, tmp_path / "model").train(numbers(1))
+    with pytest.raises(ValueError, match="`export_dir_base` is the URL"):
+        model.export_saved_model("memory://exports", lambda: [1.0])
+    with pytest.raises(ValueError, match="`assets_extra` is the URL"):
+        model.export_saved_model("exports", lambda: [1.0], {"words": "memory://words"})
+    with pytest.raises(ValueError, match="`path` is the URL"):
+        load_exported("memory://exports")
+    with pytest.raises(ValueError, match="is the URL"):
+        saving_in("memory://programs")
+        ipu_ops.compile(jnp.sin, [1.0])
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
 def test_the_folder_its_options_and_its_mistakes(tmp_path):
     model, base = estimator(summing, tmp_path / "model"), tmp_path / "exports"
 
@@ -263,6 +346,13 @@ def test_a_truncated_or_changed_file_is_refused(tmp_path, name, place, truncate)
         load_exported(tmp_path)
 
 
+def test_format_2_loads_with_its_checks():
+    run = load_exported(FIXTURE.with_name("export_format_2"))
+    np.testing.assert_array_equal(run(x=[[2, 3]], ids=[1])["y"], stored_model([[2, 3]], [1]))
+    with pytest.raises(errors.InvalidArgumentError, match="id 3 is outside the table 'table'"):
+        run(x=[[2, 3]], ids=[3])
+
+
 def test_an_export_outlives_jaxs_own_container(monkeypatch):
     def expired(_):
         raise ValueError("Too old.")
@@ -314,6 +404,17 @@ def test_a_saved_program_runs_in_a_new_process(tmp_path):
     results = json.loads((tmp_path / "out.data").read_text())
     np.testing.assert_allclose(results["arr_0"], expected[0], 1e-5, 1e-5)
     assert results["arr_1"] == [7, 7]
+
+
+def test_a_saved_program_leaves_those_of_other_runs(tmp_path, monkeypatch):
+    saving_in(tmp_path)
+    w = ipu_ops.get_variable("w", initializer=0.0)
+    for values in [1.0], [1.0, 2.0, 3.0]:
+        monkeypatch.setattr(programs, "_written", {})  # As in a new process.
+        for value in values:
+            w.assign(value)
+            ipu_ops.compile(lambda x: w * x, [1.0])
+    assert sorted(load_exported(path)(1.0)[0] for path in tmp_path.glob("*.json")) == [1, 3]
 
 
 def test_programs_that_could_not_be_reproduced_run_with_a_warning(tmp_path):

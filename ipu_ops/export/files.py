@@ -44,6 +44,11 @@ def positional(count: int) -> list[str]:
     return [f"arr_{position}" for position in range(count)]
 
 
+def files_of(stem: Path) -> tuple[Path, Path]:
+    """An export's description and its arrays."""
+    return Path(f"{stem}.json"), Path(f"{stem}.ipu_bin")
+
+
 def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
     """Writes the two files. The description comes last, so it never lacks its arrays."""
     module, labels = portable.module, [label for label, _ in portable.weights]
@@ -70,16 +75,17 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
     }
     text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
-    replace_file(Path(f"{stem}.ipu_bin"), buffer.getbuffer())
-    replace_file(Path(f"{stem}.json"), f"{text}\n")
+    described, binary = files_of(stem)
+    replace_file(binary, buffer.getbuffer())
+    replace_file(described, f"{text}\n")
 
 
 def read_export(path: Path) -> tuple[Portable, Interface, bool]:
     """Reads a folder with one export, or either file of a pair. The flag is JAX's 64-bit mode."""
     file = _only_export(path) if path.is_dir() else path
     stem = file.with_suffix("") if file.suffix in (".json", ".ipu_bin") else file
-    description = _read_description(Path(f"{stem}.json"))
-    data = _read(binary := Path(f"{stem}.ipu_bin"))
+    described, binary = files_of(stem)
+    description, data = _read_description(described), _read(binary)
     if hashlib.sha256(data).hexdigest() != description["binary_sha256"]:
         raise _damaged(binary, "its checksum is wrong")
     with np.load(io.BytesIO(data), allow_pickle=False) as entries:

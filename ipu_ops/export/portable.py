@@ -29,6 +29,9 @@ from ipu_ops.lowering.variation import Variation
 
 _OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
 
+DRAWS = "the random stream"
+"""The label of the weight that counts the random keys drawn."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Closure:
@@ -56,6 +59,10 @@ class Portable:
     @property
     def results(self) -> Sequence[Any]:
         return self.module.out_avals[:-1] if self.checks else self.module.out_avals
+
+    @property
+    def is_random(self) -> bool:
+        return any(label == DRAWS for label, _ in self.weights)
 
 
 def make_portable(closure: Closure) -> Portable:

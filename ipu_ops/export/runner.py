@@ -1,5 +1,6 @@
 """Runs an export, whether an estimator's or a saved program."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,13 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.arrays import as_array
 from ipu_ops.export.files import Interface, read_export
-from ipu_ops.export.portable import Portable
-from ipu_ops.files import PathLike
+from ipu_ops.export.portable import DRAWS, Portable
+from ipu_ops.files import PathLike, local_path
 from ipu_ops.lowering.cpu.compiler import convolution_options
+
+# What each call adds to the count of random keys. The multiples of 2**32 over the golden ratio
+# stay far apart, so calls share no key, however many each draws.
+_STRIDE = 0x9E3779B9
 
 
 class ArrayType(NamedTuple):
@@ -34,13 +39,13 @@ def load_exported(path: PathLike) -> "Runner":
     Args:
         path: A folder that holds one export, or an export's `.ipu_bin` or `.json` file.
     """
-    return Runner(*read_export(Path(path)))
+    return Runner(*read_export(Path(local_path("path", path))))
 
 
 class Runner:
     """An export as a function from arrays to NumPy arrays, compiled once for each batch size.
 
-    It takes its inputs in order, by keyword, or as one dict.
+    It takes its inputs in order, by keyword, or as one dict. Each call draws new random numbers.
 
     Attributes:
         inputs, outputs: The `shape` and `dtype` of each, by name.
@@ -55,6 +60,8 @@ class Runner:
         self._device = jax.local_devices(backend=platform)[0]
         with jax.enable_x64(x64):
             self._weights = jax.device_put([array for _, array in portable.weights], self._device)
+        self._draws = {i: int(x) for i, (label, x) in enumerate(portable.weights) if label == DRAWS}
+        self._calls = itertools.count()
         convolves = platform == "cpu" and "stablehlo.convolution" in self._module.mlir_module()
         options = convolution_options() if convolves else {}
         self._compiled = jax.jit(self._module.call, compiler_options=options or None)
@@ -99,7 +106,10 @@ class Runner:
         return dict(zip(names, args, strict=False)) | named
 
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = list(map(np.array, self._compiled(*self._weights, *arrays)))
+        weights = list(self._weights)
+        for position, first in self._draws.items():
+            weights[position] = np.uint32((first + _STRIDE * next(self._calls)) % 2**32)
+        results = list(map(np.array, self._compiled(*weights, *arrays)))
         if self._checks and (error := self._checks.error_in(results.pop())):
             raise error
         return results

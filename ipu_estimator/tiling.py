@@ -1,0 +1,63 @@
+"""Whether an export for one batch size may serve others, by cutting and padding them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops import errors
+from ipu_ops.runtime import Interface, Portable, Runner
+
+
+def may_tile(portable: Portable, interface: Interface, for_size: Callable[[int], Portable]) -> bool:
+    """Tries on random inputs whether cutting and padding a batch leaves its predictions alone."""
+    size = portable.arguments[0].shape[0]
+    if any(aval.shape[:1] != (size,) for aval in portable.results):
+        return False
+
+    def run(module: Portable, arrays: Sequence[np.ndarray], *, tiles: bool = False) -> Any:
+        form = dataclasses.replace(interface, returns="list", tiles=tiles)
+        return Runner(module, form, jax.enable_x64.value)(*arrays)
+
+    def ignores_other_rows(row: int) -> bool:
+        arrays = _random_inputs(portable)
+        mixed, alone = run(portable, arrays), run(portable, [x[[row] * size] for x in arrays])
+        return _are_close([x[row] for x in mixed], [x[row] for x in alone])
+
+    def matches_a_larger_batch() -> bool:
+        try:
+            larger = for_size(2 * size + 1)
+        except Exception:  # The model has no other size for the tiles to differ from.
+            return True
+        arrays = _random_inputs(larger)
+        return _are_close(run(portable, arrays, tiles=True), run(larger, arrays))
+
+    try:
+        is_apart = ignores_other_rows(0) and ignores_other_rows(size - 1)
+        return is_apart and (portable.is_random or matches_a_larger_batch())
+    except errors.InvalidArgumentError:  # The model refuses the trial's inputs.
+        return False
+
+
+def _random_inputs(portable: Portable) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
+    return [
+        random.random(x.shape)
+        if jnp.issubdtype(x.dtype, jnp.inexact)
+        else random.integers(2, size=x.shape)
+        for x in portable.arguments
+    ]
+
+
+def _are_close(firsts: Sequence[np.ndarray], seconds: Sequence[np.ndarray]) -> bool:
+    def is_close(a: np.ndarray, b: np.ndarray) -> bool:
+        is_half = jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 4
+        tolerance = 2e-2 if is_half else 1e-4
+        a, b = a.astype(complex), b.astype(complex)
+        scale = np.abs(b).max(initial=0, where=np.isfinite(b))
+        return a.shape == b.shape and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
+
+    return all(map(is_close, firsts, seconds))
