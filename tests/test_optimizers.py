@@ -217,8 +217,3 @@ def test_optax_state_is_named_by_leaf_path():
 def test_errors(use, error, message):
     with pytest.raises(error, match=message):
         use(Variable(1.0))
-
-
-def test_setting_a_rate_as_in_keras_warns():
-    with pytest.warns(UserWarning, match="changes no rate"):
-        SGD(0.1).learning_rate = 0.0

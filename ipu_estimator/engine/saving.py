@@ -37,8 +37,8 @@ def to_weights(checkpoint: Checkpoint) -> StoreState:
 
 def check_complete(state: StoreState, program: Program[Any], store: VariableStore) -> None:
     """Raises unless `state` has every variable of the store that the program reads."""
-    absent = sorted(store.variables.keys() - state.variables.keys())
-    if missing := [name for name in absent if program.reads(store.variables[name])]:
+    absent = [v for name, v in sorted(store.variables.items()) if name not in state.variables]
+    if missing := [v.name for v in absent if program.reads(v) and not v._may_be_unsaved]:
         raise errors.NotFoundError(
             None,
             None,

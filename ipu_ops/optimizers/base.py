@@ -1,8 +1,8 @@
 """What all optimizers share."""
 
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,29 @@ from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.initializers import Start
-from ipu_ops.program.names import Name
+from ipu_ops.program.names import Name, current_namespace
 from ipu_ops.program.values import Op
 from ipu_ops.program.variables import Variable, declare, trainable_variables
 
 GradsAndVars: TypeAlias = list[tuple[Any, Variable]]
+P = ParamSpec("P")
+
+
+def _skipped_in_evaluation(update: Callable[P, Op]) -> Callable[P, Op]:
+    @functools.wraps(update)
+    def skipping(*args: P.args, **kwargs: P.kwargs) -> Op:
+        frame = current_frame()
+        return Op() if frame and frame.tracing.frozen else update(*args, **kwargs)
+
+    return skipping
 
 
 class Optimizer:
     """The base of all optimizers. A subclass overrides `apply_gradients`.
 
     An optimizer keeps its state in variables that are named after it. So the state survives when
-    the object is built again in the next trace, and it is saved with the weights.
+    the object is built again in the next trace, and it is saved with the weights. In evaluation
+    and prediction, `minimize` and `apply_gradients` do nothing, in a subclass too.
 
     Args:
         use_locking: Has no effect.
@@ -36,20 +47,16 @@ class Optimizer:
     _category = Category.OPTIMIZER_STATE
 
     def __init__(self, use_locking: bool = False, name: str | None = None) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"An optimizer's `name` must be a string, got {name!r}.")
         self._state_name = Name(name or type(self).__name__, reserve=False)
         self._state: dict[str, Variable] = {}
         self._slots: dict[str, dict[str, Variable]] = {}
 
-    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name in ("learning_rate", "lr") and type(self).__module__.startswith("ipu_ops."):
-                warnings.warn(
-                    f"Setting `optimizer.{name}` changes no rate. Give the optimizer a Variable "
-                    "with `trainable=False` as its rate, and `assign` to that.",
-                    stacklevel=2,
-                )
-            super().__setattr__(name, value)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "apply_gradients" in vars(cls):
+            cls.apply_gradients = _skipped_in_evaluation(cls.apply_gradients)  # type: ignore[method-assign]
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None
@@ -67,9 +74,11 @@ class Optimizer:
                 "There are no variables to optimize. Make the model's variables before calling "
                 "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
             )
+        _check_losses_were_read()
         grads = current_instructions().differentiate(loss, variables)
         return list(zip(grads, variables, strict=True))
 
+    @_skipped_in_evaluation
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Any, Variable]],
@@ -85,6 +94,7 @@ class Optimizer:
             name: Has no effect.
         """
         pairs = [pair for pair in checked(grads_and_vars) if pair[0] is not None]
+        _check_global_step(global_step, pairs)
         if current_instructions().sum_replicas:
             pairs = [(cross_replica_sum(as_float(grad)), var) for grad, var in pairs]
         if pairs:
@@ -94,16 +104,14 @@ class Optimizer:
             global_step.assign_add(1)
         return Op()
 
+    @_skipped_in_evaluation
     def minimize(
         self,
         loss: Any,
         global_step: Variable | None = None,
         var_list: Iterable[Variable] | None = None,
     ) -> Op:
-        """`compute_gradients`, then `apply_gradients`. In evaluation it does nothing."""
-        frame = current_frame()
-        if frame and frame.tracing.frozen:
-            return Op()
+        """`compute_gradients`, then `apply_gradients`."""
         pairs = self.compute_gradients(loss, var_list=var_list)
         return self.apply_gradients(pairs, **given(global_step=global_step))
 
@@ -129,6 +137,19 @@ class Optimizer:
         )
         self._slots.setdefault(name, {})[var.name] = slot
         return slot
+
+    def _add(self, var: Variable, update: Any) -> None:
+        """Adds to a weight. What half precision rounds away is kept for the next update."""
+        if not is_half(var.dtype):
+            var.assign_add(update)
+            return
+        remainder = self._slot(var, "remainder")
+        remainder._may_be_unsaved = True
+        old, update = as_float(var), remainder + update
+        # XLA would otherwise skip the rounding, and find that nothing remains.
+        new = jax.lax.optimization_barrier((old + update).astype(var.dtype))
+        var.assign(new)
+        remainder.assign(jnp.where(jnp.isfinite(new), update - (as_float(new) - old), 0))
 
     def _counter(self, name: str) -> Variable:
         return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
@@ -165,7 +186,7 @@ def merged(pairs: GradsAndVars) -> GradsAndVars:
         if grads.get(var) is None:
             grads[var] = grad
         elif grad is not None:
-            grads[var] += grad
+            grads[var] = as_float(grads[var]) + grad
     return [(grad, var) for var, grad in grads.items()]
 
 
@@ -185,9 +206,40 @@ def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any
         The arrays, and their norm before clipping.
     """
     arrays = [None if x is None else jnp.asarray(as_array(x)) for x in t_list]
-    norm = jnp.sqrt(sum(jnp.sum(x.astype(jnp.float32) ** 2) for x in arrays if x is not None))
+    sizes = [jnp.abs(as_float(x)) for x in arrays if x is not None]
+    largest = functools.reduce(jnp.maximum, (jnp.max(x, initial=0) for x in sizes), 0.0)
+    unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # It keeps the squares from overflowing.
+    norm = unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
     scale = jnp.where(norm <= clip_norm, 1, clip_norm / norm)
-    return [None if x is None else (x * scale).astype(x.dtype) for x in arrays], norm
+    return [None if x is None else _scaled(x, scale) for x in arrays], norm
+
+
+def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:
+    product = as_float(array) * scale
+    return product.astype(array.dtype) if jnp.issubdtype(array.dtype, jnp.inexact) else product
+
+
+def is_half(dtype: Any) -> bool:
+    """Whether it is a floating-point type narrower than float32."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def _check_global_step(global_step: Any, pairs: GradsAndVars) -> None:
+    is_weight = any(var is global_step for _, var in pairs)
+    if is_weight or isinstance(global_step, list | tuple):
+        raise TypeError(
+            f"`global_step` must be a counter, got {global_step!r:.80}. To choose the variables to "
+            "train, pass `var_list` by keyword."
+        )
+
+
+def _check_losses_were_read() -> None:
+    if (namespace := current_namespace()) and namespace.unread_losses:
+        raise ValueError(
+            f"A module sows {namespace.unread_losses[0][1]}, which is not part of "
+            "the loss. After each call of its layer, add `sum(layer.losses)` to the loss. To train "
+            "without it, read `layer.losses` and leave it unused."
+        )
 
 
 def _variables(var_list: Any) -> list[Variable]:

@@ -123,12 +123,7 @@ def _unscaled(grad: jax.Array, scale: Any) -> jax.Array:
 
 def _finite_on_all_replicas(grads: list[jax.Array]) -> jax.Array:
     overflows = jnp.asarray(sum(~jnp.isfinite(grad).all() for grad in grads))
-    if frame := current_frame():
-        # This vote shares no gradients, so it must not pass for the model's own reduction.
-        reduces = frame.tracing.reduces
-        overflows = cross_replica_sum(overflows)
-        frame.tracing.reduces = reduces
-    return overflows == 0
+    return cross_replica_sum(overflows) == 0
 
 
 def _scale(rule: str, value: Any) -> float:

@@ -1,6 +1,8 @@
 """TensorFlow's optimizers, with its formulas. Any rate may be a device value or a function."""
 
 import inspect
+import numbers
+import weakref
 from typing import Any
 
 import jax
@@ -8,6 +10,8 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
 from ipu_ops.optimizers.base import GradsAndVars, Optimizer
+from ipu_ops.program.frames import current_frame
+from ipu_ops.program.store import VariableStore
 from ipu_ops.program.variables import Variable
 
 
@@ -17,13 +21,38 @@ class _Elementwise(Optimizer):
     def __init__(self, learning_rate: Any, name: str) -> None:
         _check_rate(learning_rate)
         super().__init__(name=name)
+        self._made_in = _place()
+        if current_frame() is None and isinstance(learning_rate, numbers.Real):
+            with VariableStore():  # A store of its own keeps it out of checkpoints.
+                learning_rate = Variable(float(learning_rate), False, "learning_rate")
         self._learning_rate = learning_rate
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate. For an optimizer made on the host with a number, a variable that holds it."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        _check_rate(rate)
+        old = vars(self).get("_learning_rate")  # A subclass may set it before `__init__`.
+        if isinstance(old, Variable) and not (callable(rate) or isinstance(rate, Variable)):
+            old.assign(rate)
+        elif old is None or self._made_in == _place():
+            self._learning_rate = rate
+        else:
+            raise ValueError(
+                "This optimizer's rate is fixed in the code that made it. To change it from the "
+                "host or in a loop, pass a Variable with `trainable=False` as the rate."
+            )
+
+    lr = learning_rate
 
     def _apply(self, pairs: GradsAndVars) -> None:
         rate = self._rate()
         for grad, var in pairs:
             grad = grad.astype(jnp.promote_types(var.dtype, jnp.float32))
-            var.assign_sub(self._descent(grad, var, rate))
+            self._add(var, -self._descent(grad, var, rate))
 
     def _rate(self) -> Any:
         rate = self._learning_rate
@@ -53,10 +82,9 @@ class MomentumOptimizer(_Elementwise):
         self,
         learning_rate: Any,
         momentum: Any,
-        use_nesterov: bool = False,
-        *,
         use_locking: bool = False,
         name: str = "Momentum",
+        use_nesterov: bool = False,
     ) -> None:
         super().__init__(learning_rate, name)
         self._momentum, self._use_nesterov = momentum, use_nesterov
@@ -118,7 +146,7 @@ class AdamOptimizer(_Elementwise):
 
     def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         m = _average(self._slot(var, "m"), grad, self._beta1)
-        v = _average(self._slot(var, "v"), grad**2, self._beta2)
+        v = _average(self._slot(var, "v"), _squared(grad), self._beta2)
         return rate * m / (jnp.sqrt(v) + self._epsilon)
 
 
@@ -135,9 +163,8 @@ class RMSPropOptimizer(_Elementwise):
         decay: Any = 0.9,
         momentum: Any = 0.0,
         epsilon: Any = 1e-10,
-        centered: bool = False,
-        *,
         use_locking: bool = False,
+        centered: bool = False,
         name: str = "RMSProp",
     ) -> None:
         super().__init__(learning_rate, name)
@@ -145,12 +172,18 @@ class RMSPropOptimizer(_Elementwise):
         self._epsilon, self._centered = epsilon, centered
 
     def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
-        spread = _average(self._slot(var, "rms", fill=1), grad**2, self._decay)
+        spread = _average(self._slot(var, "rms", fill=1), _squared(grad), self._decay)
         if self._centered:
-            spread -= _average(self._slot(var, "mg"), grad, self._decay) ** 2
+            spread -= _squared(_average(self._slot(var, "mg"), grad, self._decay))
         slot = self._slot(var, "momentum")
         slot.assign(step := self._momentum * slot + rate * grad / jnp.sqrt(spread + self._epsilon))
         return step
+
+
+def _place() -> object:
+    """Stands for the body being traced, without keeping it alive. It is `None` on the host."""
+    frame = current_frame()
+    return frame and weakref.ref(frame)
 
 
 def _check_rate(rate: Any) -> None:
@@ -162,6 +195,10 @@ def _check_rate(rate: Any) -> None:
                 "A `learning_rate` that is a function must take no arguments. Call a schedule on "
                 "the step yourself, or give it to an optax optimizer, as in `optax.sgd(schedule)`."
             ) from error
+
+
+def _squared(x: jax.Array) -> jax.Array:
+    return (x * x.conj()).real if jnp.iscomplexobj(x) else x**2
 
 
 def _average(slot: Variable, sample: jax.Array, decay: Any) -> jax.Array:

@@ -28,7 +28,8 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
         xs: Variables, inputs or intermediate values. A lone one counts as a list of one.
 
     Returns:
-        A list with `None` wherever no differentiable path leads from that `x` to `loss`.
+        A list with `None` wherever no differentiable path leads from that `x` to `loss`. As in
+        TensorFlow, a complex gradient points uphill, so it is the conjugate of `jax.grad`'s.
     """
     frame = require_frame("`gradients`, like an optimizer's `minimize` and `compute_gradients`,")
     if callable(loss):
@@ -109,7 +110,10 @@ def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list
         )
     path = find_path(eqns, atoms, loss_atom)
     reached = {a: x for a, x in zip(atoms, values, strict=True) if a in path.variables}
-    results = dict(zip(reached, gradients_p.bind(loss, *reached.values()), strict=True))
+    grads = [
+        g.conj() if jnp.iscomplexobj(g) else g for g in gradients_p.bind(loss, *reached.values())
+    ]
+    results = dict(zip(reached, grads, strict=True))
     remaining = iter(atoms)
     parts = [[results[a] for a in (next(remaining) for _ in g) if a in results] for g in groups]
     return [sum(part[1:], part[0]) if part else None for part in parts]

@@ -5,11 +5,13 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-from collections import Counter
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Final
 
+from ipu_ops.program.sites import current_site, shared_calls
 from ipu_ops.program.store import current_store
+from ipu_ops.program.unnamed import Unnamed, match, with_shapes
 
 AUTO_REUSE: Final = "auto"
 """The `reuse` of a `variable_scope` that makes a variable if it is new, and else reuses it."""
@@ -22,11 +24,15 @@ class Namespace:
     Attributes:
         owner: Whose unnamed layers, variables and optimizers these are.
         declared: Each variable that the program has made or looked up, and what did so.
+        unnamed: What it has made without a name, by the name that it got.
+        unread_losses: For each call of a layer whose losses the program has yet to read, what it
+            sowed and a description of one loss.
     """
 
     owner: Hashable
     declared: dict[str, object] = dataclasses.field(default_factory=dict)
-    counts: Counter[str] = dataclasses.field(default_factory=Counter)
+    unnamed: dict[str, Unnamed] = dataclasses.field(default_factory=dict)
+    unread_losses: list[tuple[object, str]] = dataclasses.field(default_factory=list)
 
 
 _namespace = contextvars.ContextVar[Namespace | None]("namespace", default=None)
@@ -39,12 +45,30 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
     namespace = Namespace(owner)
     with _using(None if owner is None else namespace):
         yield namespace
+    if namespace.unnamed:
+        _record_unnamed(namespace)
+
+
+def _record_unnamed(namespace: Namespace) -> None:
+    """Checks that no unnamed layer has the weights of another from an earlier trace."""
+    store = current_store()
+    known = store._unnamed.setdefault(namespace.owner, {})
+    if not namespace.unnamed.items() <= known.items():
+        earlier = with_shapes(known.values(), store.variables.values())
+        later = with_shapes(namespace.unnamed.values(), store.variables.values())
+        for name, other in (*match(earlier, later).items(), *match(later, earlier).items()):
+            if name != other:
+                raise ValueError(
+                    f"An unnamed layer or variable is {name!r} in one trace of this code and "
+                    f"{other!r} in another, which makes others before it. Give each a `name`."
+                )
+        store._unnamed[namespace.owner] = known | namespace.unnamed
 
 
 def naming_as_now() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the code that runs next can run again, with the same variables."""
     now = current_namespace()
-    return _using(now and Namespace(now.owner, now.declared.copy(), now.counts.copy()))
+    return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))
 
 
 @contextlib.contextmanager
@@ -81,13 +105,28 @@ def name_of(code: Hashable) -> str:
 def automatic_name(kind: str) -> str:
     """Names a new, unnamed object, in the current scope: `dense`, `dense_1` and so on.
 
-    In a program, the n-th object of a kind gets the same name in every trace of the same code.
+    In a program, it gets the name that the same code got in an earlier trace. If that code did not
+    run there, it goes by its position among the objects of its kind.
     """
-    wanted, identity = scoped(kind), None
-    if namespace := current_namespace():
-        identity = namespace.owner, wanted, namespace.counts[wanted]
-        namespace.counts[wanted] += 1
-    return current_store()._unique_name(identity, wanted)
+    wanted, namespace = scoped(kind), current_namespace()
+    if namespace is None:
+        return current_store()._unique_name(None, wanted)
+    part = Unnamed("", wanted, current_site())
+    name = next(n for n in _names_for(part, namespace) if n not in namespace.unnamed)
+    namespace.unnamed[name] = dataclasses.replace(part, name=name)
+    return name
+
+
+def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
+    """Names that a new part may take, the best first."""
+    store = current_store()
+    known = store._unnamed.get(namespace.owner, {}).values()
+    alike = (old for old in known if (old.kind, old.site[:1]) == (part.kind, part.site[:1]))
+    for old in sorted(alike, key=lambda old: -shared_calls(old.site, part.site)):
+        yield old.name
+    position = sum(other.kind == part.kind for other in namespace.unnamed.values())
+    for index in itertools.count(position):
+        yield store._unique_name((namespace.owner, part.kind, index), part.kind)
 
 
 class Name:

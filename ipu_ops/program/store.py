@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 
 from ipu_ops.execution.run import Stored
 from ipu_ops.program.cells import Cell
+from ipu_ops.program.unnamed import Unnamed
 
 if TYPE_CHECKING:
     from ipu_ops.program.variables import Variable
@@ -37,6 +38,7 @@ class VariableStore:
         self.variables: dict[str, Variable] = {}
         self._seed, self._replicas_differ = seed, True
         self._names: dict[Hashable, str] = {}
+        self._unnamed: dict[Hashable, dict[str, Unnamed]] = {}
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
         self._waiting: dict[str, Stored] = {}

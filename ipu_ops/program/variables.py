@@ -15,6 +15,7 @@ from ipu_ops.execution.run import Stored
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import current_frame
+from ipu_ops.program.indexing import allow_variables_as_indices
 from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
 from ipu_ops.program.names import automatic_name, current_namespace, current_scope, scoped
 from ipu_ops.program.source_threads import warn_of_stray
@@ -37,11 +38,13 @@ class Variable:
 
     Args:
         initial_value: An array, or a function of no arguments that returns one.
-        trainable: Whether optimizers update it by default.
+        trainable: Whether optimizers update it by default. The attribute can be set later.
     """
 
     name: str
     _cell: Cell
+    _declared_trainable: bool
+    _may_be_unsaved = False  # If so, a checkpoint that lacks it is still whole.
 
     __array_priority__ = 100  # So that NumPy leaves `array * variable` to `__rmul__`.
 
@@ -59,6 +62,12 @@ class Variable:
     @property
     def trainable(self) -> bool:
         return self._cell.trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._cell.trainable = bool(value)
+        if current_namespace():  # The next trace declares it again, and may not set it.
+            self._declared_trainable = bool(value)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,9 +95,7 @@ class Variable:
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
                 "rounding. Cast the value, or make the variable from a float."
             )
-        frame = current_frame()
-        if not (frame and frame.tracing.frozen and self.trainable):
-            self._cell.write(as_array(value, self.dtype))
+        self._cell.write(as_array(value, self.dtype))
         return Op()
 
     def assign_add(self, delta: Any) -> Op:
@@ -187,13 +194,16 @@ def declare(
     name: str,
     start: Start,
     *,
-    trainable: bool,
+    trainable: bool | None,
     maker: object = None,
     category: Category | None = None,
 ) -> Variable:
     """Returns the store's variable of this full name, and makes it if there is none.
 
     Args:
+        trainable: It replaces an existing variable's flag only if an earlier declaration gave
+            another, so that a flag set by hand stays. `None` keeps it, and makes a new variable
+            trainable.
         maker: The layer or optimizer that owns the variable. It may declare it many times.
         category: For reports. By default, floats are weights and the rest are counters.
     """
@@ -205,6 +215,8 @@ def declare(
                 f"Variable {name!r} is made twice in one program. To share it, call one layer "
                 "object twice or use `variable_scope(..., reuse=True)`. Otherwise rename one."
             )
+        if name in namespace.declared and name in store.variables:
+            trainable = None
         namespace.declared.setdefault(name, maker)
     aval = ShapedArray(start[0].shape, start[0].dtype)
     if is_key(aval):
@@ -217,6 +229,9 @@ def declare(
             warn_of_stray(name)
         variable = store.variables[name] = object.__new__(Variable)
         variable.name = name
+        variable._declared_trainable = trainable = trainable is None or bool(trainable)
+        if not jnp.issubdtype(aval.dtype, jnp.inexact):
+            allow_variables_as_indices()
         is_weight = trainable or jnp.issubdtype(aval.dtype, jnp.inexact)
         category = category or (Category.WEIGHTS if is_weight else Category.TEMPORARIES)
         variable._cell = Cell(aval, start[1], f"variable {name!r}", trainable, category)
@@ -229,21 +244,54 @@ def declare(
             f"{aval.dtype}{list(aval.shape)} was asked for. Give the new one another name, or "
             "start afresh inside `with VariableStore():`."
         )
+    if trainable is not None and bool(trainable) != variable._declared_trainable:
+        variable._declared_trainable = variable._cell.trainable = bool(trainable)
     return variable
 
 
 def restore_variable(variable: Variable, stored: Stored) -> None:
-    """Gives a variable a saved value, which must have its shape."""
-    shape = stored.array.shape[stored.per_replica :]
-    if shape != variable.shape:
+    """Gives a variable a saved value."""
+    variable._cell.stored = as_value_of(variable, stored)
+
+
+def as_value_of(variable: Variable, stored: Stored) -> Stored:
+    """Converts a saved value to a variable's dtype.
+
+    Raises:
+        errors.InvalidArgumentError: If it has another shape, or the dtype would change a number.
+    """
+    saved = np.asarray(stored.array)
+    if (shape := saved.shape[stored.per_replica :]) != variable.shape:
         raise errors.InvalidArgumentError(
             None,
             None,
             f"Variable {variable.name!r} has shape {variable.shape}, but its saved value has shape "
             f"{shape}. Use the model that saved it, or train into another directory.",
         )
-    array = np.asarray(stored.array, variable.dtype)
-    variable._cell.stored = Stored(array, stored.per_replica, origin=stored.array)
+    array = _converted(saved, variable.dtype)
+    if array is not saved and (changed := _changed(saved, array)).any():
+        raise errors.InvalidArgumentError(
+            None,
+            None,
+            f"Variable {variable.name!r} is {variable.dtype}, but its saved value is "
+            f"{saved.dtype}, and {saved[changed][0]} would become {array[changed][0]}. Make the "
+            f"variable {saved.dtype}, or read the saved value, cast it and `assign` it.",
+        )
+    return Stored(array, stored.per_replica, origin=stored.array)
+
+
+def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        array = array.real
+    with np.errstate(invalid="ignore", over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def _changed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Where a conversion lost something. An integer that changed its sign still converts back."""
+    back = _converted(new, old.dtype)
+    is_nan = (old != old) & (new != new)
+    return np.asarray(((back != old) & ~is_nan) | ((new.real < 0) != (old.real < 0)))
 
 
 def get_variable(
@@ -251,7 +299,7 @@ def get_variable(
     shape: int | Sequence[int] | None = None,
     dtype: Any = None,
     initializer: Initializer | Any = None,
-    trainable: bool = True,
+    trainable: bool | None = None,
 ) -> Variable:
     """Returns the variable called `name` in the current scope, making it on first use.
 
@@ -260,6 +308,7 @@ def get_variable(
         dtype: By default that of a value given as `initializer`, else float32.
         initializer: A value, or a function such as `constant_initializer(0)` or one of
             `jax.nn.initializers`. The default is Glorot uniform, or zeros for integers.
+        trainable: By default a new variable is trainable, and an existing one stays as it is.
     """
     name = scoped(name)
     existing = current_store().variables.get(name)
