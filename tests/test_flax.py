@@ -97,18 +97,17 @@ def functional(model):
 
 
 def train_plainly(model, optimizer, batches, steps):
-    """Returns the parameters, and the statistics of each batch's replica."""
+    """Returns the parameters and the statistics, with one replica for each batch."""
     params, stats, loss = functional(model)
-    gradient = jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0))
+    gradient = jax.vmap(jax.grad(loss, has_aux=True), (None, None, 0))
 
     @jax.jit
     def step(params, stats, state):
-        grads, stats = gradient(params, stats, batches)
-        updates, state = optimizer.update(jax.tree.map(lambda g: g.mean(0), grads), state)
+        grads, stats = jax.tree.map(lambda x: x.mean(0), gradient(params, stats, batches))
+        updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), stats, state
 
-    carry = params, jax.tree.map(lambda x: np.stack([x] * len(batches)), stats)
-    carry += (optimizer.init(params),)
+    carry = params, stats, optimizer.init(params)
     for _ in range(steps):
         carry = step(*carry)
     return carry[:2]
@@ -125,7 +124,9 @@ def train_plainly(model, optimizer, batches, steps):
         ("factory", 4, 1),
     ],
 )
-def test_training_equals_a_plain_loop_with_statistics_per_replica(kind, replicas, devices):
+def test_training_equals_a_plain_loop_with_statistics_averaged_over_replicas(
+    kind, replicas, devices
+):
     configure(replicas, devices)
     layer, sgd = Flax(NETS[kind](), "net"), optax.sgd(0.05, momentum=0.9)
     ipu_ops.compile(lambda: layer(X[0], training=False))
@@ -140,7 +141,9 @@ def test_training_equals_a_plain_loop_with_statistics_per_replica(kind, replicas
         found = jax.tree.leaves(functional(layer.to_flax())[1])
         return [ipu_ops.all_gather(x, replicas) for x in found]
 
-    assert_close(ipu_ops.compile(program), jax.tree.leaves(stats))
+    assert_close(
+        ipu_ops.compile(program), [np.stack([x] * replicas) for x in jax.tree.leaves(stats)]
+    )
     assert_close(functional(layer.to_flax())[0], params)
 
 

@@ -65,13 +65,6 @@ def test_a_missing_attribute_points_to_the_variables(name):
             getattr(layer, name)
 
 
-def test_freezing_by_attribute_warns():
-    layer = layers.Dense(1)
-    layer.trainable = True
-    with pytest.warns(UserWarning, match="trainable=False"):
-        layer.trainable = False
-
-
 def test_variables_have_keras_names_and_order():
     def program():
         x = layers.Embedding(5, 4)([[1, 2, 3]])

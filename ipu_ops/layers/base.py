@@ -1,10 +1,11 @@
 """What every layer has."""
 
-import warnings
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from ipu_ops.program.initializers import Start
 from ipu_ops.program.names import Name
-from ipu_ops.program.variables import Variable
+from ipu_ops.program.store import current_store
+from ipu_ops.program.variables import Variable, declare
 
 
 class Layer:
@@ -13,10 +14,23 @@ class Layer:
     def __init__(self, kind: str, name: str | None) -> None:
         self._name = Name(kind, name)
         self._variables: dict[str, Variable] = {}
+        self._weight_variables: dict[str, Variable] = {}
+        self._trainable = True
 
     @property
     def name(self) -> str:
         return str(self._name)
+
+    @property
+    def trainable(self) -> bool:
+        """Set it to `False` to freeze the weights and the batch statistics."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._trainable = bool(value)
+        for variable in self._weight_variables.values():
+            variable.trainable = variable._declared_trainable = self._trainable
 
     @property
     def variables(self) -> list[Variable]:
@@ -27,7 +41,18 @@ class Layer:
     def trainable_variables(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.trainable]
 
-    if not TYPE_CHECKING:  # A type checker that saw these would accept any attribute.
+    def _variable(self, name: str, start: Start, *, is_weight: bool) -> Variable:
+        """Makes or finds one of its variables. One that it has met before keeps its flag."""
+        is_known = name in self._variables and (
+            self._variables[name] is current_store().variables.get(name)
+        )
+        trainable = None if is_known else is_weight and self._trainable
+        variable = self._variables[name] = declare(name, start, trainable=trainable, maker=self)
+        if is_weight:
+            self._weight_variables[name] = variable
+        return variable
+
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(
@@ -35,12 +60,3 @@ class Layer:
                 "not attributes. After its first call they are in `layer.variables` and "
                 "`layer.trainable_variables`, each with a `name`, `numpy()` and `assign(value)`."
             )
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name == "trainable" and value is False:
-                warnings.warn(
-                    "Setting `layer.trainable` freezes nothing. Make a Keras layer with "
-                    "`trainable=False`, or leave its variables out of the optimizer's `var_list`.",
-                    stacklevel=2,
-                )
-            super().__setattr__(name, value)

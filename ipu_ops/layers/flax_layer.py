@@ -1,23 +1,42 @@
 """Any Flax module as a layer whose state lives in variables."""
 
+import enum
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.arrays import as_array, is_array_data
+from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer
+from ipu_ops.program.collectives import cross_replica_mean
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.initializers import initial_key, starts_from
+from ipu_ops.program.names import current_namespace
 from ipu_ops.program.randomness import next_rng_key
 from ipu_ops.program.store import current_store
-from ipu_ops.program.variables import declare
+from ipu_ops.program.variables import Variable
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Role(enum.Enum):
+    """What one of a module's arrays is for."""
+
+    WEIGHT = enum.auto()
+    STATISTIC = enum.auto()
+    STATE = enum.auto()
+
+
+class Outcome(NamedTuple):
+    """A module's result, its arrays, changed or not, and what it has sown."""
+
+    result: Any
+    arrays: list[Any]
+    sown: dict[str, Any]
 
 
 class Weights(Protocol):
@@ -32,12 +51,17 @@ class Weights(Protocol):
 
 class Structure(Protocol):
     paths: Sequence[str]
-    trainable: Sequence[bool]
+    roles: Sequence[Role]
 
     def apply(
-        self, arrays: Sequence[Any], draw_key: Callable[[], jax.Array], arguments: Arguments
-    ) -> tuple[Any, list[Any]]:
-        """Calls the module, and returns its result and its arrays, changed or not."""
+        self,
+        arrays: Sequence[Any],
+        draw_key: Callable[[], jax.Array],
+        arguments: Arguments,
+        *,
+        is_frozen: bool,
+    ) -> Outcome:
+        """Calls the module. If it is frozen, its batch norms use their moving statistics."""
 
     def export(self, arrays: Sequence[Any]) -> Any:
         """The arrays in Flax's own form."""
@@ -54,7 +78,8 @@ class Flax(Layer):
     """Runs a Flax module, keeping its parameters and statistics in variables.
 
     The variables are named by the module's paths, and made on the first call. Each call stores new
-    batch statistics, and supplies random keys that differ by step and replica.
+    batch statistics, averaged over replicas, and supplies random keys that differ by step and
+    replica.
 
     >>> import flax.linen as nn
     >>> from ipu_ops import VariableStore
@@ -72,10 +97,27 @@ class Flax(Layer):
     """
 
     def __init__(self, module: Any, name: str | None = None) -> None:
-        self._trainable = True
         self._weights = _weights_of(module)
         super().__init__(self._kind(), name)
         self._structure: Structure | None = None
+        self._sown: dict[str, Any] = {}
+
+    @property
+    def sown(self) -> dict[str, Any]:
+        """What the module sowed in the last call, by `"<collection>/<path>"`, as Flax gives it."""
+        if namespace := current_namespace():
+            unread = namespace.unread_losses
+            unread[:] = [(sown, label) for sown, label in unread if sown is not self._sown]
+        return dict(self._sown)
+
+    @property
+    def losses(self) -> list[jax.Array]:
+        """The sum of each loss that the module sowed in the last call, to add to your own.
+
+        A sown value is a loss if its collection or its name ends in "loss" or "losses".
+        """
+        values = [value for name, value in self.sown.items() if is_loss(name)]
+        return [jnp.sum(as_float(leaf)) for leaf in jax.tree.leaves(values)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Passes the arguments to the module. For NNX, `training=` also sets its mode.
@@ -85,19 +127,21 @@ class Flax(Layer):
         arguments = _on_device(args, kwargs)
         starts, structure = self._initialize(arguments)
         variables = [
-            declare(name, start, trainable=trainable and self._trainable, maker=self)
-            for name, start, trainable in zip(
-                self._names(structure), starts, structure.trainable, strict=True
+            self._variable(name, start, is_weight=role is Role.WEIGHT)
+            for name, start, role in zip(
+                self._names(structure), starts, structure.roles, strict=True
             )
         ]
         self._structure = structure.including(self._structure) if self._structure else structure
-        self._variables |= {variable.name: variable for variable in variables}
         before = list(map(jnp.asarray, variables))
         with jax.named_scope(self.name):
-            result, after = structure.apply(before, self._draw_key, arguments)
-        for variable, old, new in zip(variables, before, after, strict=True):
+            result, after, sown = structure.apply(
+                before, self._draw_key, arguments, is_frozen=not self.trainable
+            )
+        for variable, old, new, role in zip(variables, before, after, structure.roles, strict=True):
             if new is not old:
-                variable.assign(new)
+                self._store(variable, new, role)
+        self._keep_sown(sown)
         return result
 
     def to_flax(self, *args: Any, source: VariableSource | None = None, **kwargs: Any) -> Any:
@@ -125,6 +169,17 @@ class Flax(Layer):
         read = source.get_variable_value if source else self._value_of
         return structure.export([jnp.asarray(read(name)) for name in self._names(structure)])
 
+    def _store(self, variable: Variable, value: Any, role: Role) -> None:
+        if role is Role.STATISTIC and jnp.issubdtype(variable.dtype, jnp.inexact):
+            value = cross_replica_mean(as_float(value))
+        if self.trainable or role is not Role.STATISTIC:
+            variable.assign(value)
+
+    def _keep_sown(self, sown: dict[str, Any]) -> None:
+        self._sown, loss = sown, next(filter(is_loss, sown), None)
+        if loss and (namespace := current_namespace()):
+            namespace.unread_losses.append((sown, f"{loss!r} in the layer {self.name!r}"))
+
     def _kind(self) -> str:
         return self._weights.kind
 
@@ -149,6 +204,16 @@ class Flax(Layer):
                 "trained it as `source`."
             )
         return jnp.asarray(variable) if current_frame() else variable.numpy()
+
+
+def is_loss(name: str) -> bool:
+    """Whether the value that is sown as `"<collection>/<path>"` belongs in the loss.
+
+    >>> is_loss("losses/router/balance"), is_loss("aux/z_loss"), is_loss("aux/loss_head/logits")
+    (True, True, False)
+    """
+    parts = name.lower().split("/")
+    return any(part.endswith(("loss", "losses")) for part in (parts[0], parts[-1]))
 
 
 def numbered(paths: Iterable[str]) -> list[str]:

@@ -59,7 +59,7 @@ class KerasLayer(Flax):
         super().__init__(Scope(self._forward, parent=None), name)
         self._dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
         self._weight_dtype = jnp.float32 if dtype is None else self._dtype
-        self._trainable = trainable
+        self.trainable = trainable
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         """Applies the layer. Only dropout and batch normalization look at `training`."""
@@ -73,6 +73,11 @@ class KerasLayer(Flax):
 
     def _cast(self, x: jax.Array) -> jax.Array:
         """Gives an input the type in which the layer computes."""
+        if jnp.iscomplexobj(x):
+            raise TypeError(
+                f"Layer {self.name!r} takes real numbers, got {x.dtype}. Pass the real and the "
+                "imaginary parts as features, or give a Flax module to `layers.Flax`."
+            )
         if self._dtype is not None:
             return x.astype(self._dtype)
         return x if x.dtype in _HALF_TYPES else x.astype(jnp.float32)

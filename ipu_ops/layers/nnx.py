@@ -1,6 +1,7 @@
 """An NNX module as a flat list of arrays."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.flax_layer import Arguments, numbered
+from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
+from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
+from ipu_ops.program.names import naming
+from ipu_ops.program.tracing import dry_run
 
 
 class NnxWeights:
@@ -27,13 +31,16 @@ class NnxWeights:
         graph, params, streams, others = _split(module)
         items, tree = jax.tree.flatten_with_path((params, others))
         stream_leaves, stream_tree = jax.tree.flatten(streams)
+        statistics = _names(jax.tree.leaves_with_path(nnx.filter_state(others, nnx.BatchStat)))
+        roles = dict.fromkeys(_names(jax.tree.leaves_with_path(params)), Role.WEIGHT)
+        roles |= dict.fromkeys(statistics, Role.STATISTIC)
         structure = _Structure(
             graph,
             tree,
             stream_tree,
             stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
             paths=_names(items),
-            trainable=[path[0].idx == 0 for path, _ in items],
+            roles=[roles.get(name, Role.STATE) for name in _names(items)],
         )
         arrays = [leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for _, leaf in items]
         return arrays, structure
@@ -48,20 +55,29 @@ class _Structure:
     stream_tree: Any
     stream_types: list[Any]
     paths: Sequence[str]
-    trainable: Sequence[bool]
+    roles: Sequence[Role]
 
     def apply(
-        self, arrays: Sequence[Any], draw_key: Callable[[], jax.Array], arguments: Arguments
-    ) -> tuple[Any, list[Any]]:
+        self,
+        arrays: Sequence[Any],
+        draw_key: Callable[[], jax.Array],
+        arguments: Arguments,
+        *,
+        is_frozen: bool,
+    ) -> Outcome:
         args, kwargs = arguments
         module = self._merge(arrays, draw_key)
         if kwargs.get("training") is not None:
             module.train() if kwargs["training"] else module.eval()
+        if is_frozen or group_size() > 1:
+            _adapt_batch_norms(module, is_frozen=is_frozen)
+        before = {path: variable.get_value() for path, variable in _other_variables(module)}
         result = _call(module, *args, **kwargs)
+        sown = _take_sown(module, before)
         _, params, _, others = _split(module)
         items = jax.tree.leaves_with_path((params, others))
         after = {name: leaf for name, (_, leaf) in zip(_names(items), items, strict=True)}
-        return result, list(map(after.get, self.paths, arrays))
+        return Outcome(result, list(map(after.get, self.paths, arrays)), sown)
 
     def export(self, arrays: Sequence[Any]) -> Any:
         seeds = iter(range(len(self.stream_types)))
@@ -84,12 +100,77 @@ def _split(module: nnx.Module) -> Any:
     return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
 
+def _other_variables(module: nnx.Module) -> list[tuple[Any, nnx.Variable[Any]]]:
+    return [
+        (path, node)
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param | nnx.RngState)
+    ]
+
+
+def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
+    """What a call has added to a module, and its losses. None of it lasts to the next call."""
+    sown = {}
+    for path, variable in _other_variables(module):
+        name, value = "/".join(map(str, (type(variable).__name__, *path))), variable.get_value()
+        if path not in before:
+            sown[name] = value
+            continue
+        old = before[path]
+        has_grown = type(value) is type(old) is tuple and len(value) > len(old)
+        # A moving average of the loss may be state, but not in a type that exists to be sown.
+        is_result = is_loss(name if isinstance(variable, nnx.Intermediate) else name.split("/")[0])
+        if has_grown or (is_result and value is not old):
+            sown[name] = value[len(old) :] if has_grown else value
+            variable.set_value(old)
+    return sown
+
+
 def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
-    """Runs a method given as in Linen, and passes `training` on only if the method names it."""
+    """Runs a method given as in Linen, and passes `training` on if the method can take it."""
     fn = method if callable(method) else getattr(type(module), method or "__call__")
-    if "training" not in inspect.signature(fn).parameters:
-        kwargs.pop("training", None)
+    if "training" in kwargs and not _accepts_training(fn, module, args, kwargs):
+        del kwargs["training"]
     return fn(module, *args, **kwargs)
+
+
+def _accepts_training(fn: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> bool:
+    """Whatever a method hands its `**kwargs` on to decides, so it is tried on a copy."""
+
+    def attempt() -> tuple[list[Any], None]:
+        fn(nnx.clone(module), *args, **kwargs)
+        return [], None
+
+    parameters = inspect.signature(fn).parameters
+    if "training" in parameters or all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+        return "training" in parameters
+    try:
+        with naming(None):
+            dry_run(attempt)
+    except TypeError as error:
+        return "unexpected keyword argument 'training'" not in str(error)
+    return True
+
+
+def _adapt_batch_norms(module: nnx.Module, *, is_frozen: bool) -> None:
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.BatchNorm) and type(node).__call__ is nnx.BatchNorm.__call__:
+            object.__setattr__(node, "__class__", _adapted(type(node), is_frozen))
+
+
+@functools.cache
+def _adapted(kind: Any, is_frozen: bool) -> type:
+    """A kind of batch norm that pools its statistics, or uses the moving ones."""
+
+    class Adapted(kind):
+        def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
+            flag = self.use_running_average if use_running_average is None else use_running_average
+            normalize = functools.partial(super().__call__, use_running_average=is_frozen or flag)
+            if is_frozen or flag:
+                return normalize(x, mask=mask)
+            return on_pooled_batch(normalize, x, mask, self.axis)
+
+    return Adapted
 
 
 def _names(items: Sequence[tuple[Any, Any]]) -> list[str]:

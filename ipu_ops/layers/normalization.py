@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
+from ipu_ops.layers.batch_statistics import group_size
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.program.collectives import cross_replica_mean, cross_replica_sum
 from ipu_ops.program.initializers import Initializer
 
 
@@ -39,7 +42,6 @@ class _Normalization(KerasLayer):
             "use_scale": scale,
             "bias_init": options.initializer("beta_initializer", beta_initializer),
             "scale_init": options.initializer("gamma_initializer", gamma_initializer),
-            "use_fast_variance": False,  # E[x²] - E[x]² is noise when the mean is large.
         }
         super().__init__(**common)
 
@@ -48,16 +50,17 @@ class _Normalization(KerasLayer):
         self._check_input(x, fits, f"that has `axis` {list(self._axis)}")
         return tuple(sorted({axis % x.ndim for axis in self._axis}))
 
-    def _options_for(self, x: jax.Array) -> dict[str, Any]:
-        return self._options | {"dtype": x.dtype, "param_dtype": self._weight_dtype}
-
 
 class BatchNormalization(_Normalization):
     """Normalizes each feature along `axis`, then multiplies by `gamma` and adds `beta`.
 
-    With `training=True` it uses the mean and the biased variance of this replica's batch, and moves
-    `moving_mean` and `moving_variance` towards them by `1 - momentum`. Otherwise, or if the layer
-    is not `trainable`, it uses the moving values. They are always float32.
+    With `training=True` it uses the mean and the biased variance of this replica's batch, or of its
+    group's if the configuration sets `distributed_batch_norm_replica_group_size`. `moving_mean` and
+    `moving_variance` then move by `1 - momentum` towards the means of those over all replicas.
+    Otherwise, or if the layer is not `trainable`, it uses the moving values, which are float32.
+
+    As in Keras 2.15, `moving_variance` follows the unbiased variance if the input is a batch of
+    images or volumes, with its channels first or last.
     """
 
     _default_name = "batch_normalization"
@@ -83,18 +86,47 @@ class BatchNormalization(_Normalization):
         super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, common)
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
-        return self._run(inputs, training=bool(training and self._trainable))
+        return self._run(inputs, training=bool(training and self.trainable))
 
     def _forward(self, scope: Scope, x: jax.Array, training: bool = False) -> jax.Array:
-        x = self._cast(x)
-        norm = nn.BatchNorm(not training, self._axes(x), self._momentum, **self._options_for(x))
-        y = scope.inline(norm)(x)
-        if scope.is_initializing():  # Flax has no initializers for the statistics.
-            for name, initializer in self._statistics.items():
-                shape = scope.variables["batch_stats"][name].shape
-                value = initializer(scope.make_rng(), shape, jnp.float32)
-                scope.put_variable("batch_stats", name, value)
-        return y
+        x, axes = self._cast(x), self._axes(x)
+        shape = tuple(x.shape[axis] for axis in axes)
+        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+        gamma, beta = (self._parameter(scope, name, shape) for name in ("scale", "bias"))
+        moving = [
+            scope.variable("batch_stats", name, lambda f=f: f(scope.make_rng(), shape, jnp.float32))
+            for name, f in self._statistics.items()
+        ]
+        mean, variance = (statistic.value for statistic in moving)
+        wide = as_float(x)
+        if training and not scope.is_initializing():
+            mean, variance = _moments(wide, others)
+            samples = mean, variance * _correction(x, axes)
+            for statistic, sample in zip(moving, samples, strict=True):
+                statistic.value = self._momentum * statistic.value + (1 - self._momentum) * sample
+        factor = jax.lax.rsqrt(variance + self._options["epsilon"]) * gamma
+        mean, factor, beta = (jnp.expand_dims(part, others) for part in (mean, factor, beta))
+        return ((wide - mean) * factor + beta).astype(x.dtype)
+
+    def _parameter(self, scope: Scope, name: str, shape: tuple[int, ...]) -> jax.Array:
+        if not self._options[f"use_{name}"]:
+            return jnp.full(shape, name == "scale", self._weight_dtype)
+        return scope.param(name, self._options[f"{name}_init"], shape, self._weight_dtype)
+
+
+def _moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The mean and the biased variance over the batches of this replica's group."""
+    mean = cross_replica_mean(x.mean(axes), group_size())
+    squares = jnp.square(x - jnp.expand_dims(mean, axes))
+    return mean, cross_replica_mean(squares.mean(axes), group_size())
+
+
+def _correction(x: jax.Array, axes: tuple[int, ...]) -> Any:
+    """Bessel's, where Keras would use TensorFlow's fused kernel, which applies it."""
+    if x.ndim not in (4, 5) or axes not in ((1,), (x.ndim - 1,)) or x.dtype == np.float64:
+        return 1
+    count = cross_replica_sum(float(x.size // x.shape[axes[0]]), group_size())
+    return count / jnp.maximum(count - 1, 1)
 
 
 class LayerNormalization(_Normalization):
@@ -122,5 +154,12 @@ class LayerNormalization(_Normalization):
 
     def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         x, axes = self._cast(x), self._axes(x)
-        norm = nn.LayerNorm(reduction_axes=axes, feature_axes=axes, **self._options_for(x))
+        norm = nn.LayerNorm(
+            reduction_axes=axes,
+            feature_axes=axes,
+            dtype=x.dtype,
+            param_dtype=self._weight_dtype,
+            use_fast_variance=False,  # E[x²] - E[x]² is noise when the mean is large.
+            **self._options,
+        )
         return scope.inline(norm)(x)

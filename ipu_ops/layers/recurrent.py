@@ -65,7 +65,7 @@ class _Recurrent(KerasLayer):
         Args:
             initial_state: A list like the states that `return_state` gives. The default is zeros.
             mask: Of shape `[batch, time]`. Where it is false, a step keeps the state and repeats
-                the last output.
+                the last output, which at first is zeros.
             training: Whether `dropout` applies.
 
         Returns:
@@ -90,20 +90,27 @@ class _Recurrent(KerasLayer):
         self, scope: Scope, x: jax.Array, state: Any = None, mask: Any = None, key: Any = None
     ) -> Any:
         self._check_input(x, x.ndim == 3, "of shape [batch, time, features]")
-        mask = jnp.ones(x.shape[:2], bool) if mask is None else mask
-        self._check_input(x, mask.shape == x.shape[:2], f"that starts with `mask`'s {mask.shape}")
+        if mask is not None:
+            fits = mask.shape == x.shape[:2]
+            self._check_input(x, fits, f"that starts with `mask`'s {mask.shape}")
+            x = jnp.where(mask[..., None], x, 0)  # A NaN in the padding would reach the gradients.
         x = nn.Dropout(self._dropout, [1], deterministic=key is None)(self._cast(x), rng=key)
         kernel, recurrent_kernel, bias = self._parameters(scope, x)
 
-        def step(old: State, item: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
-            new = self._step(old, item[0], recurrent_kernel, bias)
-            new = jax.tree.map(lambda a, b: jnp.where(item[1][:, None], a, b), new, old)
+        def step(old: State, item: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
+            """Carries the last output, followed by the state."""
+            (product, is_real), state = item, old[1:]
+            state = self._step(state, product, recurrent_kernel, bias)
+            new = [state[0], *state]
+            if is_real is not None:
+                new = [jnp.where(is_real[:, None], a, b) for a, b in zip(new, old, strict=True)]
             return new, new[0]
 
         order = slice(None, None, -1 if self._go_backwards else 1)
-        steps = x.swapaxes(0, 1)[order] @ kernel, mask.T[order]
-        state, outputs = jax.lax.scan(step, self._first_state(x, state), steps)
-        output = outputs.swapaxes(0, 1) if self._return_sequences else state[0]
+        steps = x.swapaxes(0, 1)[order] @ kernel, None if mask is None else mask.T[order]
+        first = self._first_state(x, state)
+        (last, *state), outputs = jax.lax.scan(step, [jnp.zeros_like(first[0]), *first], steps)
+        output = outputs.swapaxes(0, 1) if self._return_sequences else last
         return [output, *state] if self._return_state else output
 
     def _parameters(self, scope: Scope, x: jax.Array) -> list[jax.Array]:

@@ -1,0 +1,108 @@
+"""Runs a Linen module with every random stream and collection that it asks for.
+
+Linen serves a missing stream from "params", which `nn.scan` may not split, and drops what is sown
+into a collection that is not mutable. It tells neither, so the modules are watched as they run.
+"""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import flax.linen as nn
+import jax
+from flax.errors import InvalidRngError
+
+from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
+
+T = TypeVar("T")
+
+Place: TypeAlias = tuple[str, ...]
+"""Where a value is in a variables dict, starting with its collection."""
+
+
+@dataclasses.dataclass
+class Requests:
+    """What a module and its submodules have asked for.
+
+    Attributes:
+        streams: The names of the random streams.
+        sown: Each place that was sown into.
+        dropped: Those of them that Linen did not store, in the last run.
+    """
+
+    streams: set[str] = dataclasses.field(default_factory=lambda: {"params", "dropout"})
+    sown: set[Place] = dataclasses.field(default_factory=set)
+    dropped: set[Place] = dataclasses.field(default_factory=set)
+
+    @property
+    def collections(self) -> set[str]:
+        return {place[0] for place in self.sown}
+
+    def run(self, call: Callable[[dict[str, jax.Array]], T], key: jax.Array) -> T:
+        """Gives `call` a key for each stream, and repeats it until it asks for nothing new."""
+        while True:
+            given, self.dropped = (self.streams.copy(), self.collections), set()
+            try:
+                with nn.intercept_methods(self._watch):
+                    result = call({name: _stream(key, name) for name in sorted(self.streams)})
+            except InvalidRngError:
+                if given[0] == self.streams:
+                    raise
+            if given == (self.streams, self.collections):
+                return result
+
+    def _watch(self, call: Callable[..., T], args: Any, kwargs: Any, context: Any) -> T:
+        module = context.module
+        if module.scope is None or "make_rng" in vars(module):
+            return call(*args, **kwargs)
+        # Linen lets no interceptor see these methods, so they are shadowed for this one call.
+        shadows = {
+            "make_rng": functools.partial(self._make_rng, module.make_rng),
+            "sow": functools.partial(self._sow, module.sow, module.path),
+        }
+        vars(module).update(shadows)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            for name in shadows:
+                del vars(module)[name]
+
+    def _make_rng(self, make_rng: Callable[[str], jax.Array], name: str = "params") -> jax.Array:
+        self.streams.add(name)
+        return make_rng(name)
+
+    def _sow(
+        self, sow: Callable[..., bool], path: Place, col: str, name: str, *args: Any, **kwargs: Any
+    ) -> bool:
+        self.sown.add((col, *path, name))
+        if not (is_stored := sow(col, name, *args, **kwargs)):
+            self.dropped.add((col, *path, name))
+        return is_stored
+
+
+def adapt_batch_norm(
+    call: Callable[..., Any], args: Any, kwargs: Any, context: Any, *, is_frozen: bool
+) -> Any:
+    """An interceptor that makes `nn.BatchNorm` pool its statistics, or use the moving ones."""
+    norm = context.module
+    is_norm = type(norm).__call__ is nn.BatchNorm.__call__ if callable(norm) else False
+    if not (is_norm and context.method_name == "__call__" and (is_frozen or group_size() > 1)):
+        return call(*args, **kwargs)
+
+    def adapted(x: jax.Array, use_running_average: bool | None = None, mask: Any = None) -> Any:
+        normalize = functools.partial(call, use_running_average=use_running_average)
+        if use_running_average or norm.use_running_average:
+            return normalize(x, mask=mask)
+        if is_frozen:
+            return norm.clone(use_running_average=True, parent=None).apply(norm.variables, x)
+        return on_pooled_batch(normalize, x, mask, norm.axis)
+
+    return adapted(*args, **kwargs)
+
+
+def _stream(key: jax.Array, name: str) -> jax.Array:
+    if name == "params":
+        return key
+    return jax.random.fold_in(key, 1 if name == "dropout" else zlib.crc32(name.encode()) >> 1)
