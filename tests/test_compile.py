@@ -205,7 +205,7 @@ def test_a_failed_trace_changes_nothing():
         (lambda: compile(3), TypeError, "Expected a function"),
         (lambda: function(None), TypeError, "Expected a function"),
         (lambda: compile(lambda x: x, np.ones(2)), TypeError, r"inputs=\[x\]"),
-        (lambda: compile(lambda x: x, [2**40]), ValueError, "does not fit"),
+        (lambda: compile(lambda x: x, [2**70]), TypeError, "Expected numbers"),
         (lambda: compile(lambda: "text"), TypeError, "Expected numbers"),
         (lambda: compile(CompilesItself), ValueError, "by themselves"),
         (lambda: function(CompilesItself)(), ValueError, "by themselves"),

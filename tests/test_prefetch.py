@@ -237,8 +237,6 @@ def test_errors_wait_their_turn(error):
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        (Dataset.from_tensor_slices(([1, 2, 2**41], [1, -(2**40), 3])), ValueError, str(-(2**40))),
-        ([1, np.uint64(2**33)], ValueError, str(2**33)),
         ([1, "text"], TypeError, "strings"),
         ([1, np.zeros((2, 0))], errors.InvalidArgumentError, r"\[2, 0\]"),
     ],

@@ -103,8 +103,6 @@ def test_data_that_cannot_be_fed():
         IPUInfeedQueue(ragged)
     with pytest.raises(errors.InvalidArgumentError, match="zero-sized"):
         copy(IPUInfeedQueue(Dataset.from_tensors(np.zeros((2, 0)))), 1)
-    with pytest.raises(ValueError, match=str(2**40)):
-        copy(IPUInfeedQueue([np.int64(2**40)]), 1)
 
 
 def test_an_infeed_serves_one_replica_count():

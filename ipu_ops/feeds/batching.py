@@ -85,12 +85,22 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
     dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
     if value is None:
         value = "" if dtype.hasobject else 0
+    elif dtype.kind in "iu":
+        dtype = _with_room_for(value, dtype)
     padded = np.full((sum(map(len, arrays)), *sizes), value, dtype)
     start = 0
     for array in arrays:
         padded[start:][tuple(map(slice, array.shape))] = array
         start += len(array)
     return padded
+
+
+def _with_room_for(padding: Any, dtype: np.dtype) -> np.dtype:
+    """An integer dtype, or if that is int32 and too narrow, int64."""
+    for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
+        if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
+            return wanted
+    raise ValueError(f"`padding_values` has {padding} for {dtype} elements, which cannot hold it.")
 
 
 def padded_signature(signature: Signature, shapes: Nest) -> Signature:

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from ipu_ops.arrays import as_numpy, has_dtype
+from ipu_ops.precision import narrowest_dtype
+
 Nest = Any
 """Tuples, namedtuples and dicts, nested to any depth."""
 
@@ -104,9 +107,9 @@ def as_leaf(value: Any) -> np.ndarray:
     (dtype('float32'), dtype('float64'), dtype('int64'))
     """
     try:
-        array = np.asarray(value)
+        array = as_numpy(value)
     except ValueError as error:
-        if not isinstance(value, list):
+        if not isinstance(value, list) or "inhomogeneous" not in str(error):
             raise
         raise ValueError(
             "A list in a dataset is one array, so its items must have one shape. Put separate "
@@ -116,27 +119,42 @@ def as_leaf(value: Any) -> np.ndarray:
     if array.dtype.kind in "SU":
         # Fixed-width strings would differ in dtype by length, and lose trailing zero bytes.
         return np.asarray(value, dtype=object)
-    while isinstance(value, list | tuple | range) and value:
-        value = value[0]
-    if hasattr(value, "dtype"):
-        return array
-    if array.dtype == np.float64:
-        return array.astype(np.float32)
-    if array.dtype == np.int64 and misfits(array, np.dtype(np.int32)) is None:
-        return array.astype(np.int32)
-    return array
+    return array if has_dtype(value) else array.astype(narrowest_dtype(array), copy=False)
 
 
 def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
-    """Flattens tuples and mappings. A list is array data, so it stays whole."""
+    """Flattens tuples and mappings. A list is array data, so it stays whole unless it is records.
+
+    >>> flatten([(1, 2), (3, 4)])[0], flatten([(1, 0.5), (3, 2.5)])[0]
+    ([[(1, 2), (3, 4)]], [[1, 3], [0.5, 2.5]])
+    """
     if isinstance(nest, Mapping) and not isinstance(nest, dict):
         nest = dict(nest)
     leaves, tree = jax.tree.flatten(nest, is_leaf=lambda node: isinstance(node, list))
     for leaf in leaves:
-        if isinstance(leaf, Mapping):  # One that JAX does not know, such as a tokenizer's output.
-            dicts = (dict(x) if isinstance(x, Mapping) else x for x in leaves)
-            return flatten(jax.tree.unflatten(tree, dicts))
+        if _opened(leaf) is not leaf:
+            return flatten(jax.tree.unflatten(tree, map(_opened, leaves)))
     return leaves, tree
+
+
+def _opened(leaf: Any) -> Any:
+    """Gives the structure that JAX does not see in a leaf, or else the leaf itself."""
+    if type(leaf) is np.ndarray:
+        return leaf
+    if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
+        return dict(leaf)
+    return _fields(leaf) if isinstance(leaf, list) else leaf
+
+
+def _fields(rows: list[Any]) -> Any:
+    """Splits tuples into a list for each field, if stacking them would change a field's kind."""
+    if not rows or not all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows):
+        return rows
+    fields = list(map(list, zip(*rows, strict=True)))
+    kinds = {np.asarray(field).dtype.kind for field in fields}
+    if len(kinds) < 2 or not kinds <= set("biufc"):
+        return rows
+    return getattr(rows[0], "_make", tuple)(fields)
 
 
 def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:

@@ -3,23 +3,36 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
-from ipu_ops.feeds.blocks import Block, aligned_empty, gather
-from ipu_ops.feeds.elements import ArraySpec, Signature, misfits
+from ipu_ops.feeds.blocks import Block, Column, Rows, aligned_empty, gather
+from ipu_ops.feeds.elements import ArraySpec, Signature
+from ipu_ops.precision import (
+    NARROW,
+    WHOLE_LIMIT,
+    array_type,
+    as_columns,
+    extremes,
+    keeps_dtypes,
+    lost_value,
+    sample,
+)
 
 _Layout = tuple[tuple[int, ...], np.dtype]
+
+_WIDE = {narrow: wide for wide, narrow in NARROW.items()}
+_SAMPLE_SIZE = 2**18  # How many values of an array in memory decide its dtype.
 
 
 class ElementSpec(NamedTuple):
     """The structure of an element, and the shapes and dtypes of its leaves on the device.
 
-    >>> print(device_spec(jax.tree.structure({"x": 0}), [((2, 3), np.dtype("float64"))]))
+    >>> print(Stager().spec(jax.tree.structure({"x": 0}), [((2, 3), np.dtype("float64"))]))
     {'x': float32[2, 3]}
     """
 
@@ -30,15 +43,9 @@ class ElementSpec(NamedTuple):
         return str(Signature(self.tree, tuple(ArraySpec(x.shape, x.dtype) for x in self.leaves)))
 
 
-def device_spec(tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
-    """Describes an element as a device will see it, or raises if it cannot be fed."""
-    return _device_spec(tree, tuple(layouts), jax.enable_x64.value)
-
-
 @functools.lru_cache(maxsize=256)
-def _device_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...], x64: bool) -> ElementSpec:
+def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
     element = Signature(tree, tuple(ArraySpec(*layout) for layout in layouts))
-    leaves = []
     for shape, dtype in layouts:
         if dtype.kind in "OSUTMm" or dtype.names:
             raise TypeError(
@@ -48,9 +55,7 @@ def _device_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...], x64: bool) -> El
         if 0 in shape:
             message = f"An element with a zero-sized dimension cannot be fed, but got {element}."
             raise errors.InvalidArgumentError(None, None, message)
-        native = dtype if dtype.isnative else dtype.newbyteorder()
-        leaves.append(jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(native)))
-    return ElementSpec(tree, tuple(leaves))
+    return ElementSpec(tree, tuple(array_type(*layout) for layout in layouts))
 
 
 @dataclasses.dataclass(slots=True)
@@ -67,31 +72,138 @@ class Chunk:
         return Chunk(self.spec, arrays, self.start + start, min(stop, self.size) - start)
 
 
-def stage(block: Block, start: int) -> Iterator[Chunk]:
-    """Yields a block as one chunk. If an element is at fault, those before it still come first."""
-    spec = device_spec(block.tree, ((column.shape[1:], column.dtype) for column in block.columns))
-    pairs = [(gather(c), leaf.dtype) for c, leaf in zip(block.columns, spec.leaves, strict=True)]
-    size, error = block.size, None
-    for array, dtype in pairs:
-        if (outside := misfits(array[:size], dtype)) is not None:
-            where = np.unravel_index(outside.argmax(), outside.shape)
-            size = int(where[0])
-            error = ValueError(
-                f"Element {start + size} holds {array[where]}, which does not fit the device's "
-                f"{dtype}. Convert it to a float or a smaller integer, or set `jax_enable_x64`."
-            )
-    if size:
-        yield Chunk(spec, [_cast(array[:size], dtype) for array, dtype in pairs], start, size)
-    if error:
-        raise error
+class Stager:
+    """Stages the blocks of one infeed, and chooses a width for each leaf.
+
+    A 64-bit leaf becomes 32-bit until an element comes whose values that would destroy. From there
+    on it is 64-bit. For an array in memory, a sample of the whole decides at the first element.
+
+    Attributes:
+        advice: If a leaf has been widened after the first element, why, and how to avoid that.
+    """
+
+    def __init__(self) -> None:
+        self._keeps_dtypes = keeps_dtypes()
+        self._widths: dict[PyTreeDef, list[_Width]] = {}
+        self.advice = ""
+
+    def may_narrow(self, signature: Signature) -> bool:
+        """Whether the dtypes on the device depend on the values of such elements."""
+        return not self._keeps_dtypes and any(leaf.dtype in NARROW for leaf in signature.leaves)
+
+    def spec(self, tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
+        """Describes an element as a device would see it now, or raises if it cannot be fed."""
+        pairs = zip(self._widths_of(tree), layouts, strict=True)
+        return _element_spec(tree, tuple((shape, w.dtype(dtype)) for w, (shape, dtype) in pairs))
+
+    def stage(self, block: Block, start: int) -> Iterator[Chunk]:
+        """Yields a block as one chunk, or as several if a leaf is widened within it."""
+        widths = self._widths_of(block.tree)
+        for width, column in zip(widths, block.columns, strict=True):
+            if not width.has_started:
+                width.start(column)
+        spec = self.spec(block.tree, ((column.shape[1:], column.dtype) for column in block.columns))
+        given = [gather(column) for column in block.columns]
+        arrays = [_cast(array, leaf.dtype) for array, leaf in zip(given, spec.leaves, strict=True)]
+        losses = [
+            (*loss, i)
+            for i, (width, array, cast) in enumerate(zip(widths, given, arrays, strict=True))
+            if cast.itemsize < array.itemsize and (loss := width.first_loss(array, cast))
+        ]
+        if not losses:
+            yield Chunk(spec, arrays, start, block.size)
+            return
+        size, value, leaf = min(losses)
+        if size:
+            yield Chunk(spec, arrays, start, block.size).slice(0, size)
+        widths[leaf].is_wide = True
+        self.advice = (
+            f"Element {start + size} holds {value} in `element{_path(block.tree, leaf)}`, which "
+            f"{arrays[leaf].dtype} would change. To feed {given[leaf].dtype} from the start, "
+            "give it as a NumPy array and run inside `with ipu_ops.exact_dtypes():`."
+        )
+        yield from self.stage(block[size:], start + size)
+
+    def _widths_of(self, tree: PyTreeDef) -> "list[_Width]":
+        if tree not in self._widths:
+            self._widths[tree] = [_Width(self._keeps_dtypes) for _ in range(tree.num_leaves)]
+        return self._widths[tree]
+
+
+@dataclasses.dataclass(slots=True)
+class _Width:
+    """What is known about one leaf of an infeed.
+
+    Attributes:
+        is_wide: Whether it has held a value that needs 64 bits.
+        whole: Which of its columns started with whole numbers, and so may yet hold ids or times.
+            The others are measurements, which can only overflow.
+    """
+
+    keeps_dtype: bool
+    is_wide: bool = False
+    has_started: bool = False
+    whole: np.ndarray | None = None
+
+    def dtype(self, given: np.dtype) -> np.dtype:
+        given = given if given.isnative else given.newbyteorder()
+        if self.is_wide:  # Python's numbers arrive as 32-bit where they can.
+            return _WIDE.get(given, given)
+        return given if self.keeps_dtype else NARROW.get(given, given)
+
+    def start(self, column: Column) -> None:
+        self.has_started = True
+        if self.keeps_dtype or column.dtype.kind not in "iufc" or 0 in column.shape:
+            return
+        if isinstance(column, Rows):
+            first = sample(column.table, max(2, _SAMPLE_SIZE // column.table[0].size))
+        else:
+            first = column[0]
+        self.is_wide = first.dtype.newbyteorder("=") in NARROW and lost_value(first) is not None
+        if first.dtype.kind == "f":
+            columns = as_columns(first)
+            self.whole = ((columns == np.rint(columns)) | np.isnan(columns)).all(0)
+
+    def first_loss(self, given: np.ndarray, cast: np.ndarray) -> tuple[int, Any] | None:
+        """The position of the first element that the cast destroys, and a value that it loses."""
+        if given.dtype.kind in "fc":
+            peak = max(map(abs, extremes(cast.view(np.float32))))
+            if peak < WHOLE_LIMIT:
+                return None
+            if not (np.isinf(peak) and (np.isinf(cast) != np.isinf(given)).any()):
+                given = self._whole_columns(given)
+        if lost_value(given) is None:
+            return None
+        losses = ((i, lost_value(element)) for i, element in enumerate(given))
+        return next((loss for loss in losses if loss[1] is not None), None)
+
+    def _whole_columns(self, elements: np.ndarray) -> np.ndarray:
+        if self.whole is None or self.whole.all():
+            return elements.reshape(*elements.shape, 1) if elements.ndim < 3 else elements
+        has_same_columns = elements.ndim > 2 and elements.shape[-1] == len(self.whole)
+        return elements[..., self.whole] if has_same_columns else elements[:0]
+
+
+def _path(tree: PyTreeDef, leaf: int) -> str:
+    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+    return jax.tree_util.keystr(paths[leaf][0])
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype:
         return array
-    narrow = aligned_empty(array.shape, dtype)
-    np.copyto(narrow, array, casting="unsafe")
-    return narrow
+    cast = aligned_empty(array.shape, dtype)
+    with np.errstate(over="ignore"):  # `first_loss` finds what overflows.
+        np.copyto(cast, array, casting="unsafe")
+    return cast
+
+
+def device_spec(tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
+    return Stager().spec(tree, layouts)
+
+
+def stage(block: Block, start: int) -> Iterator[Chunk]:
+    return Stager().stage(block, start)
 
 
 def stack(chunks: list[Chunk], spec: ElementSpec) -> tuple[int, list[np.ndarray]]:

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ipu_ops.arrays import as_array, is_array_data
 from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, replica_index_p
+from ipu_ops.precision import NARROW
 from ipu_ops.program.frames import current_frame
 
 
@@ -31,7 +33,7 @@ def cross_replica_sum(
 def cross_replica_mean(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """The mean of `x` over this replica's group. Integers give float32."""
+    """The mean of `x` over this replica's group. Integers give float32, or float64 if 64-bit."""
     _note_reduction()
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
 
@@ -101,7 +103,7 @@ def all_to_all(
 
 def _all_reduce(array: jax.Array, group: int | None, *, mean: bool) -> jax.Array:
     if mean and not jnp.issubdtype(array.dtype, jnp.inexact):
-        array = array.astype(jnp.float32)
+        array = as_array(array, np.float64 if array.dtype in NARROW else np.float32)
     return array if group == 1 else all_reduce_p.bind(array, group=group, mean=mean)
 
 

@@ -1,5 +1,6 @@
 """`repeat`, `while_loop` and `cond`."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_arrays
+from ipu_ops.lowering.widths import with_cast_result
+from ipu_ops.precision import NARROW
 from ipu_ops.program import control
 from ipu_ops.program.arguments import (
     Infeed,
@@ -19,8 +22,9 @@ from ipu_ops.program.arguments import (
     check_infeed,
 )
 from ipu_ops.program.compiling import flatten_results, run_once
-from ipu_ops.program.frames import current_frame
+from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.names import code_of, naming_as_now
+from ipu_ops.program.tracing import Traced
 from ipu_ops.program.values import Op, is_op
 
 
@@ -53,7 +57,7 @@ def repeat(
     count = iterations("n", n)
     if not isinstance(count, int):
         return loop.run_while(lambda *_: True, limit=count)
-    traced = control.trace_loop(lambda *leaves: (loop.step(leaves), None), loop.leaves)
+    traced = loop.trace(lambda *leaves: (loop.step(leaves), None))
     for window in traced.windows:
         if count % window:
             raise errors.FailedPreconditionError(
@@ -113,6 +117,7 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
             f"The sides of `cond` must return the same structure, but `true_fn` returns "
             f"{on_true.extra} and `false_fn` returns {on_false.extra}."
         )
+    on_true, on_false = _widened(on_true, on_false), _widened(on_false, on_true)
     first, second = ([var.aval for var in traced.body.outvars] for traced in (on_true, on_false))
     _check_types(first, second, "`true_fn` returns", "`false_fn` returns")
     results = on_true.extra.unflatten(control.run_branch(predicate, on_true, on_false))
@@ -132,6 +137,18 @@ class _Loop:
         self._tree: PyTreeDef
         self.leaves, self._tree = jax.tree.flatten(values)
 
+    def trace(self, step: Callable[..., Any], *front: Any) -> Traced[None]:
+        """Traces `step(*front, *leaves)`, and again whenever that shows a leaf to need 64 bits."""
+        feeds, same_names = require_frame("A loop").tracing.feeds, naming_as_now()
+        known, leaves = len(feeds), self.leaves
+        traced = control.trace_loop(step, [*front, *leaves])
+        if all(map(operator.is_, leaves, self.leaves)):
+            return traced
+        while len(feeds) > known:
+            feeds.popitem()
+        with same_names:
+            return self.trace(step, *front)
+
     def step(self, leaves: Sequence[Any]) -> list[Any]:
         carried = self._tree.unflatten(leaves)
         returned = call_with_element(self._body, "The loop body", carried, self._infeed)
@@ -146,6 +163,11 @@ class _Loop:
         results, tree = jax.tree.flatten([as_arrays(value) for value in values])
         if tree != self._tree:
             raise TypeError(f"The loop carries {self._tree}, but its body returns {tree}.")
+        self.leaves = list(map(_as_wide_as, self.leaves, results))
+        results = [
+            as_array(new, old.dtype) if _wider(new, old) or _wider(old, new) else new
+            for new, old in zip(results, leaves, strict=True)
+        ]
         _check_types(leaves, results, "The loop carries", "its body returns")
         return results
 
@@ -161,14 +183,16 @@ class _Loop:
             return flag if is_static else flag & (done < limit)
 
         def step(_flag: Any, done: Any, *leaves: Any) -> tuple[list[Any], None]:
+            nonlocal same_names
             results = self.step(leaves)
             with same_names:
+                same_names = naming_as_now()
                 return [holds(done + 1, results), done + 1, *results], None
 
         same_names = naming_as_now()  # The condition is traced before the loop and again in it.
         none = control.INDEX.type(0)
-        carry = [holds(none, list(map(jnp.asarray, self.leaves))), none, *self.leaves]
-        traced = control.trace_loop(step, carry)
+        front = holds(none, list(map(jnp.asarray, self.leaves))), none
+        traced = self.trace(step, *front)
         if traced.windows:
             raise errors.FailedPreconditionError(
                 None,
@@ -178,6 +202,7 @@ class _Loop:
             )
         bound = limit if is_static else None
         count = control.INDEX.type(control.MAX_ITERATIONS if bound is None else bound)
+        carry = [*front, *self.leaves]
         return self.result(
             control.run_loop(traced, count, carry, bound=bound, conditional=True)[2:]
         )
@@ -187,6 +212,24 @@ class _Loop:
         if len(values) == 1:
             return values[0]
         return values or Op()
+
+
+def _wider(a: Any, b: Any) -> bool:
+    """Whether `a` has the 64-bit counterpart of `b`'s dtype."""
+    return a.dtype in NARROW and NARROW[a.dtype] == b.dtype
+
+
+def _as_wide_as(value: Any, other: Any) -> Any:
+    return as_array(value, other.dtype) if _wider(other, value) else value
+
+
+def _widened(side: Traced[PyTreeDef], other: Traced[PyTreeDef]) -> Traced[PyTreeDef]:
+    """Casts those results of one side of a `cond` that are 64-bit on the other."""
+    body = side.body
+    for i, like in enumerate(other.body.outvars):
+        if _wider(like.aval, body.outvars[i].aval):
+            body = with_cast_result(body, i, like.aval.dtype)
+    return dataclasses.replace(side, body=body)
 
 
 def _without_trailing_ops(returned: list[Any]) -> list[Any]:

@@ -17,6 +17,8 @@ from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.placement import Placement
 from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.lowering.widths import is_wide
+from ipu_ops.precision import x64_if
 from ipu_ops.profiling.estimate import Estimate, Subject
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import Report, make_report
@@ -83,7 +85,7 @@ class Program(Generic[T]):
         reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
         self._graph = Graph(body, reads, writes)
         self._read = frozenset(traced.reads)
-        self._has_effects = body.has_effects
+        self._has_effects, self._is_wide = body.has_effects, is_wide(body)
         self._cells = list(tracing.cells)
         self._is_fed = bool(tracing.feeds) and contains(body.eqns, [dequeue_p])
         for cell in traced.writes:
@@ -91,9 +93,9 @@ class Program(Generic[T]):
         self._store = current_store()
         known = self._store.variables
         self._made = [known[name]._cell for name in namespace.declared if name in known]
-        self._constants = [
-            hosts.put(c, self.layout.sharding(None)) for c in traced.captures.values()
-        ]
+        with x64_if(self._is_wide):
+            place = self.layout.sharding(None)
+            self._constants = [hosts.put(value, place) for value in traced.captures.values()]
         self._executables: dict[frozenset[int], Executable] = {}
         self._saved_in = ""
         self._connect()
@@ -142,9 +144,10 @@ class Program(Generic[T]):
         with on_host():
             cells = [self._cells[index].stored for index in self._graph.reads]
             executable = self._executable(cells)
-            if is_watched():
-                Watch(self, executable, current_ordinal()).compile()
-            return executable.compile()
+            with x64_if(self._is_wide):
+                if is_watched():
+                    Watch(self, executable, current_ordinal()).compile()
+                return executable.compile()
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
@@ -161,8 +164,9 @@ class Program(Generic[T]):
                     cell.initialize()  # It may start from a variable that this run changes.
                 cells = [self._cells[index].initialize() for index in self._graph.reads]
             executable = self._executable(cells)
-            watch = self._watch(executable, cells, args) if is_watched() else None
-            results = executable(run, cells, [*self._constants, *args])
+            with x64_if(self._is_wide):
+                watch = self._watch(executable, cells, args) if is_watched() else None
+                results = executable(run, cells, [*self._constants, *args])
             finished(executable, self)
         if self._has_effects:
             jax.effects_barrier()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.devices import jax_devices
@@ -14,7 +15,6 @@ from ipu_ops.execution.executable import Graph, executable_for
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables, inner_bodies, variables
 from ipu_ops.lowering.gradients import GradientResolver
-from ipu_ops.lowering.interpreter import abstract
 from ipu_ops.lowering.primitives import (
     borrowed_key_p,
     branch_p,
@@ -25,6 +25,8 @@ from ipu_ops.lowering.primitives import (
     replica_index_p,
 )
 from ipu_ops.lowering.tags import Tag
+from ipu_ops.lowering.widths import is_wide
+from ipu_ops.precision import explicit_dtypes, x64_if
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Deferred, Frame, Tracing, current_frame, on_host
 
@@ -34,12 +36,20 @@ _NO_PYTHON_CONTROL = (
     "Python's `if`, `while` and `range` cannot use a device value, which every numeric argument "
     "is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
 )
+_WIDE_OPERANDS = (
+    "Data that 32 bits would destroy, such as large ids and timestamps, is 64-bit on the device. "
+    "Give what it meets the same dtype, as in `jnp.asarray(0, x.dtype)`, or compute with it inside "
+    "`with jax.enable_x64():`."
+)
 _ADVICE = {  # By a word in JAX's or Flax's error. A class would need Flax's slow import.
     "TracerBoolConversionError": _NO_PYTHON_CONTROL,
     "TracerIntegerConversionError": _NO_PYTHON_CONTROL,
     "CallCompactUnboundModuleError": (
         "To keep a Linen module's weights in variables, call `ipu_ops.layers.Flax(module)`."
     ),
+    "int64": _WIDE_OPERANDS,
+    "float64": _WIDE_OPERANDS,
+    "OverflowError": _WIDE_OPERANDS,
     "__jax_array__": "Unlike `jnp`, `jax.lax` takes no variable. Pass `jnp.asarray(variable)`.",
 }
 
@@ -82,10 +92,10 @@ def trace_body(
             return [*written, *results, *(x for item in frame.deferred for x in item.tracers)]
 
     try:
-        body = Body.of(jax.make_jaxpr(record)(*types))
+        body = _body_of(record, types)
     except Exception as error:
-        for word, advice in _ADVICE.items():
-            if frame.parent is None and word in repr(error):
+        if frame.parent is None:
+            for advice in {text: 0 for word, text in _ADVICE.items() if word in repr(error)}:
                 error.add_note(advice)
         raise
     _settle_deferred(frame, body, body.outvars[seen["kept"] :])
@@ -102,6 +112,13 @@ def trace_body(
     writes = dict(zip(frame.written, body.outvars, strict=False))
     closed = Body(body.invars, eqns, body.outvars[len(writes) :])
     return Traced(closed, reads, writes, dict(body.consts), frame.windows, seen["extra"])
+
+
+def _body_of(fn: Callable[..., list[Any]], types: Sequence[Any]) -> Body:
+    # JAX 0.10 would narrow a 64-bit `ShapeDtypeStruct`, but it takes an abstract value as it is.
+    avals = [ShapedArray(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in types]
+    with explicit_dtypes():
+        return Body.of(jax.make_jaxpr(fn)(*avals))
 
 
 def _with_shard(eqn: JaxprEqn, shards: Mapping[Var, int]) -> JaxprEqn:
@@ -132,7 +149,7 @@ def _resolve_gradients(body: Body, frame: Frame) -> Body:
             resolver.rules[read_p] = lambda eqn: frame.entry_value(cells[eqn.params["cell"]])
             return resolver.resolve(args)
 
-    return Body.of(jax.make_jaxpr(resolve)(*map(abstract, body.invars)))
+    return _body_of(resolve, [var.aval for var in body.invars])
 
 
 def defer(values: Sequence[Any], frame: Frame | None = None) -> Callable[[], list[Any]]:
@@ -207,4 +224,5 @@ def _evaluate(graph: Graph, cells: list[Cell], constants: Callable[[], list[Any]
         executable = executable_for(
             graph, Layout.fit(1, jax_devices()), frozenset(), runs_once=True
         )
-        return [result.array for result in executable(Run({}, lambda *_: None), [], args)]
+        with x64_if(is_wide(graph.body)):
+            return [result.array for result in executable(Run({}, lambda *_: None), [], args)]

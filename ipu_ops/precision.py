@@ -1,0 +1,143 @@
+"""When data stays 64-bit, and the JAX settings under which it does.
+
+Device code is traced with JAX's usual defaults, float32 and int32, but a 64-bit dtype that is asked
+for by name is honoured. A program that then holds a 64-bit value is lowered and run in JAX's 64-bit
+mode. Every setting lasts for one call, on its own thread.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+NARROW = {
+    np.dtype(np.float64): np.dtype(np.float32),
+    np.dtype(np.int64): np.dtype(np.int32),
+    np.dtype(np.uint64): np.dtype(np.uint32),
+    np.dtype(np.complex128): np.dtype(np.complex64),
+}
+"""The 32-bit counterpart of each 64-bit dtype."""
+
+WHOLE_LIMIT = 2.0**24
+"""float32 holds every whole number up to this, and not all beyond."""
+
+_FLOAT32 = np.finfo(np.float32)
+_SMALLEST, _LARGEST = float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
+
+_NO_CHANGE = contextlib.nullcontext()
+_is_exact = contextvars.ContextVar("is_exact", default=False)
+
+
+def explicit_dtypes() -> contextlib.AbstractContextManager[None]:
+    """Makes JAX honour a 64-bit dtype that is named, or that an operand has."""
+    # JAX exports no context for this setting, and `config.update` would change every thread.
+    setting: Any = jax.config._value_holders["jax_explicit_x64_dtypes"]
+    return setting("allow")
+
+
+@contextlib.contextmanager
+def exact_dtypes() -> Iterator[None]:
+    """Keeps float64 and int64 arrays 64-bit on the device, whatever their values.
+
+    It applies to the arguments, infeeds, initial values and exports' inputs of all that runs inside
+    it. Python's numbers and JAX's default dtypes stay 32-bit.
+
+    >>> from ipu_ops import compile
+    >>> with exact_dtypes():
+    ...     compile(lambda x, y: (x / 3, y / 3), [np.float64(1), 1.0])
+    [array(0.33333333), array(0.33333334, dtype=float32)]
+    """
+    token = _is_exact.set(True)
+    try:
+        with explicit_dtypes():
+            yield
+    finally:
+        _is_exact.reset(token)
+
+
+def keeps_dtypes() -> bool:
+    """Whether 64-bit arrays stay so, whatever their values."""
+    return _is_exact.get() or jax.enable_x64.value
+
+
+def x64_if(is_wide: bool) -> contextlib.AbstractContextManager[None]:
+    """JAX's 64-bit mode if it is needed, and otherwise no change."""
+    return jax.enable_x64(True) if is_wide else _NO_CHANGE
+
+
+def array_type(shape: Sequence[Any], dtype: Any) -> jax.ShapeDtypeStruct:
+    """A `ShapeDtypeStruct` that may be 64-bit, which JAX 0.12 would otherwise narrow."""
+    with explicit_dtypes():
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def narrowest_dtype(array: np.ndarray) -> np.dtype:
+    """The 32-bit dtype for a 64-bit array, unless that would destroy one of its values."""
+    dtype = array.dtype.newbyteorder("=")
+    return NARROW[dtype] if dtype in NARROW and lost_value(array) is None else dtype
+
+
+def lost_value(array: np.ndarray) -> Any:
+    """A value of a 64-bit array that 32 bits would destroy and not merely round, if there is one.
+
+    That is an integer or a float that is out of range, an id or a date beyond 2**24, a time since
+    1970, or one of several values that are so close that they would become equal.
+
+    >>> lost_value(np.array([0.1, 3e7 + 0.25, 1e30])), lost_value(np.array([7.0, 20240103.0]))
+    (None, 20240103.0)
+    """
+    if not array.size:
+        return None
+    if array.dtype.kind == "c":
+        return lost_value(array.real) or lost_value(array.imag)
+    low, high = extremes(array)
+    if array.dtype.kind in "iu":
+        limits = np.iinfo(f"{array.dtype.kind}4")
+        return high if high > limits.max else low if low < limits.min else None
+    peak = max(low, high, key=abs)
+    if abs(peak) == np.inf:
+        return lost_value(np.where(np.isinf(array), np.nan, array))
+    if abs(peak) > _LARGEST or 0 < abs(peak) < _SMALLEST:
+        return peak
+    if abs(peak) > WHOLE_LIMIT and (lost := _lost_id_or_time(as_columns(array))):
+        return lost
+    # Values that differ only in float64's last bits are one value, computed in two ways.
+    are_close = abs(peak) * 2**-44 < high - low < abs(peak) * 2**-10
+    return peak if are_close and _would_merge(sample(array.reshape(-1), 1024)) else None
+
+
+def extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """The least and the greatest value, other than NaN, as Python numbers."""
+    return np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()
+
+
+def as_columns(array: np.ndarray) -> np.ndarray:
+    """A matrix with a column for each index of the last axis. A vector is one column."""
+    return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
+
+
+def sample(array: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` rows that are evenly spread, with the first and the last."""
+    if len(array) <= count:
+        return array
+    return array[np.linspace(0, len(array) - 1, count).astype(np.intp)]
+
+
+def _lost_id_or_time(columns: np.ndarray) -> float | None:
+    sizes = np.abs(columns)
+    is_large, highest = sizes > WHOLE_LIMIT, np.fmax.reduce(sizes, 0)
+    # Beyond 2**53 every float64 is whole, so that says nothing.
+    are_ids = (highest <= 2.0**53) & ~(is_large & (columns != np.rint(columns))).any(0)
+    # Times since 1970, in seconds to nanoseconds, lie close together. 0 and -1 stand for no time.
+    lowest = np.where(sizes > 1, sizes, np.inf).min(0)
+    are_times = (lowest > np.maximum(2.0**29, 0.75 * highest)) & (highest < 2.0**63)
+    lost = is_large & (columns.astype(np.float32) != columns) & (are_ids | are_times)
+    return columns[lost][0].item() if lost.any() else None
+
+
+def _would_merge(values: np.ndarray) -> bool:
+    distinct = np.unique(values)
+    return len(np.unique(distinct.astype(np.float32))) < 0.9 * len(distinct)
