@@ -31,7 +31,7 @@ def reference(model, given):
 
 
 def check(op_type, inputs, opset, outputs=1, gradient=False, tolerance=1e-4, **attributes):
-    """Compares a node, traced with JAX's default types, with onnxruntime.
+    """Compares a traced node with onnxruntime.
 
     With `gradient`, it also compares a derivative in float64 with a central difference.
     """
@@ -45,8 +45,10 @@ def check(op_type, inputs, opset, outputs=1, gradient=False, tolerance=1e-4, **a
         values = graph(given | traced)
         return [values[name] for name in graph.outputs]
 
-    for result, wanted in zip(jax.jit(run)(traced), reference(model, given), strict=True):
-        assert result.dtype == jax.dtypes.canonicalize_dtype(wanted.dtype)
+    with jax.enable_x64(True):
+        results = list(map(np.asarray, jax.jit(run)(traced)))
+    for result, wanted in zip(results, reference(model, given), strict=True):
+        assert result.dtype == wanted.dtype
         assert result.shape == wanted.shape
         np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
     if gradient:

@@ -4,6 +4,7 @@ import pytest
 from onnx.parser import parse_model
 from onnx_support import check_gradient, reference
 
+import ipu_ops
 from ipu_ops import errors
 from ipu_ops.onnx.graph import Graph, opsets_of
 
@@ -23,9 +24,12 @@ def run(model, traced, constants=None):
 
 
 def check(model, traced, constants=None, gradient=True):
-    results = jax.jit(lambda traced: run(model, traced, constants))(traced)
-    for result, wanted in zip(results, reference(model, traced | (constants or {})), strict=True):
-        assert result.dtype == jax.dtypes.canonicalize_dtype(wanted.dtype)
+    with jax.enable_x64(True):
+        results = jax.jit(lambda traced: run(model, traced, constants))(traced)
+    for result, wanted in zip(
+        map(np.asarray, results), reference(model, traced | (constants or {})), strict=True
+    ):
+        assert result.dtype == wanted.dtype
         assert result.shape == wanted.shape
         np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-6)
     if gradient:
@@ -34,7 +38,7 @@ def check(model, traced, constants=None, gradient=True):
 
 
 def refuse(model, message, traced, constants=None, error=errors.UnimplementedError):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message), jax.enable_x64(True):
         jax.eval_shape(lambda traced: run(model, traced, constants), traced)
 
 
@@ -53,12 +57,12 @@ def test_if(condition):
     check(branching("ReduceSum(x)"), {"x": X}, {"c": c})
 
 
-def test_a_limit_that_int32_lacks_saturates_in_a_branch():
+def test_a_branch_keeps_a_limit_that_int32_lacks():
     model = parse(f"""(bool c) => (y) {{ y = If(c) <
         then_branch = a () => (p) {{ p = Constant<value_int = {FOREVER}>() }},
         else_branch = b () => (q) {{ q = Constant<value_int = 1>() }}>
     }}""")
-    assert jax.jit(lambda c: run(model, {"c": c}))(TRUE) == [2**31 - 1]
+    assert ipu_ops.compile(lambda c: run(model, {"c": c}), [TRUE]) == [FOREVER]
 
 
 def test_traced_branches_must_agree():
@@ -89,7 +93,7 @@ def test_counted_loop(inputs):
 @pytest.mark.parametrize("constants", [trips(0), trips(-1), trips(4, FALSE)])
 def test_loop_of_no_trips(constants):
     y, total, ys = run(looping(scans=True), {"x": X}, constants)
-    assert (y.tolist(), total, ys.shape) == (X.tolist(), 0, (0, 2))
+    assert (y.tolist(), int(total), ys.shape) == (X.tolist(), 0, (0, 2))
 
 
 def test_loop_whose_body_always_stops_it():

@@ -43,7 +43,7 @@ def test_inputs_as_users_have_them(wrap, convert):
     results = wrap(lambda: layer(convert(IDS), x=convert(X)))()
     assert {k: (v.dtype.name, v.tolist()) for k, v in results.items()} == {
         "y": ("float32", [[5, 12], [3, 8]]),
-        "n": ("int32", [2]),
+        "n": ("int64", [2]),
     }
     assert roles(layer) == {"onnx/table": True}
 
@@ -58,7 +58,7 @@ def test_inputs_as_users_have_them(wrap, convert):
         ((IDS, IDS), {}, ValueError, r"'x' must have shape \[N, 2\], but has \[2\]"),
         ((IDS, [[1, 2, 3]]), {}, ValueError, r"but has \[1, 3\]"),
         ((["a"], X), {}, TypeError, "'ids' must be int64"),
-        (([2**40], X), {}, ValueError, "'ids'.*does not fit"),
+        (([0.5], X), {}, ValueError, "'ids'.*cannot hold the value 0.5"),
     ],
 )
 def test_bad_inputs(args, kwargs, error, message):

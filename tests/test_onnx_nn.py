@@ -223,7 +223,7 @@ def test_dropout_scales_what_a_fresh_mask_keeps(opset, extra, options):
     ("op_type", "inputs", "options", "dtype", "mean", "deviation"),
     [
         ("RandomNormal", [], {"shape": [4000], "mean": 2.0, "scale": 0.5}, "float32", 2, 0.5),
-        ("RandomNormalLike", [normal(4000)], {"dtype": TensorProto.DOUBLE}, "float32", 0, 1),
+        ("RandomNormalLike", [normal(4000)], {"dtype": TensorProto.DOUBLE}, "float64", 0, 1),
         ("RandomUniform", [], {"shape": [4000], "low": 1.0, "high": 4.0}, "float32", 2.5, 0.87),
         ("RandomUniformLike", [normal(4000)], {}, "float32", 0.5, 0.29),
         ("Bernoulli", [np.full(4000, 0.2, "f")], {"dtype": TensorProto.BOOL}, "bool", 0.2, 0.4),

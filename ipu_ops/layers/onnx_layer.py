@@ -14,12 +14,13 @@ import ipu_ops.onnx  # noqa: F401 (before `onnx`, to say how to install that if 
 import onnx
 
 from ipu_ops import errors
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_input
 from ipu_ops.layers.base import Layer
 from ipu_ops.onnx.graph import Graph, Step, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import fuse_log_sum_exp
+from ipu_ops.precision import NARROW
 from ipu_ops.program.variables import Variable, declare
 
 
@@ -64,19 +65,21 @@ class Onnx(Layer):
             training: Whether to store new batch statistics, and to apply dropout where the model
                 does not say.
         """
-        given = {
-            name: self._inputs[name].convert(value, is_static=name in self._static)
-            for name, value in self._bind(inputs, inputs_by_name).items()
-        }
-        self._variables = {name: self._declare(name) for name in self._is_trainable}
-        weights = {name: jnp.asarray(variable) for name, variable in self._variables.items()}
-        with jax.named_scope(self.name):
-            values = self._graph(given | weights, training=bool(training))
-        if training:
-            for old, new in self._graph.statistics():
-                if new and old in self._variables:
-                    self._variables[old].assign(values[new])
-        outputs = {name: jnp.asarray(as_array(values[name])) for name in self._graph.outputs}
+        with jax.enable_x64(True):
+            given = {
+                name: self._inputs[name].convert(value, is_static=name in self._static)
+                for name, value in self._bind(inputs, inputs_by_name).items()
+            }
+            self._variables = {name: self._declare(name) for name in self._is_trainable}
+            weights = {name: jnp.asarray(variable) for name, variable in self._variables.items()}
+            with jax.named_scope(self.name):
+                values = self._graph(given | weights, training=bool(training))
+            if training:
+                for old, new in self._graph.statistics():
+                    if new and old in self._variables:
+                        self._variables[old].assign(values[new])
+            outputs = {name: jnp.asarray(values[name]) for name in self._graph.outputs}
+        outputs = jax.tree.map(_usable, outputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _bind(self, inputs: Sequence[Any], by_name: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +99,7 @@ class Onnx(Layer):
 
     def _declare(self, name: str) -> Variable:
         value = self._graph.initializers[name]
-        aval = ShapedArray(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+        aval = ShapedArray(value.shape, value.dtype)
         start = aval, lambda: np.array(value, aval.dtype)
         return declare(f"{self.name}/{name}", start, trainable=self._is_trainable[name], maker=self)
 
@@ -110,9 +113,7 @@ class _Input:
             raise errors.UnimplementedError(
                 None, None, f"The input {value.name!r} is not a tensor with an element type."
             )
-        device_dtype(tensor.elem_type)  # It refuses strings.
-        self._name = value.name
-        self._dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        self._name, self._dtype = value.name, device_dtype(tensor.elem_type)
         # Some exporters write -1 for a size that is free.
         dims = [
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
@@ -123,16 +124,12 @@ class _Input:
     def convert(self, value: Any, *, is_static: bool) -> Any:
         """Gives a JAX array, or a constant if the value decides a shape and is known already."""
         try:
-            if is_static and not any(
-                isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
-            ):
-                array: Any = np.asarray(value).astype(self._dtype)
-            else:
-                array = jnp.asarray(as_array(value, self._dtype))
+            array = as_input(value, self._dtype)
         except (TypeError, ValueError) as error:
             raise type(error)(f"The input {self._name!r} must be {self._dtype}. {error}") from error
         self._check_shape(array.shape)
-        return array
+        is_constant = is_static and not isinstance(array, jax.core.Tracer)
+        return np.asarray(array) if is_constant else jnp.asarray(array)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if self._dims is None:
@@ -143,6 +140,12 @@ class _Input:
             raise ValueError(
                 f"The input {self._name!r} must have shape [{wanted}], but has {list(shape)}."
             )
+
+
+def _usable(output: jax.Array) -> Any:
+    """On the host a 64-bit output is a NumPy array, since JAX's operators would narrow it."""
+    is_narrowed = output.dtype in NARROW and not jax.enable_x64.value
+    return np.array(output) if is_narrowed and not isinstance(output, jax.core.Tracer) else output
 
 
 def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:

@@ -13,7 +13,7 @@ from onnx import defs
 
 from ipu_ops import errors
 from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
-from ipu_ops.onnx.node import Node, attribute_value, narrowed
+from ipu_ops.onnx.node import Node, attribute_value
 from ipu_ops.onnx.registry import Operator, find_operator
 from ipu_ops.program.frames import on_host
 
@@ -29,7 +29,7 @@ class Graph:
     """A graph, a subgraph or the body of a function, checked and put in order.
 
     A value that is a NumPy array is a constant. So the arithmetic on shapes that exporters emit is
-    done while tracing, in ONNX's own types.
+    done while tracing.
 
     Attributes:
         inputs, outputs: Their names, in order.
@@ -116,6 +116,8 @@ class Step:
         self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
 
     def __call__(self, values: Values, training: bool) -> None:
+        """Adds its outputs to `values`, computed in the types that the model declares."""
+
         def run(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
             captured = {name: values[name] for name in graph.captured}
             given = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), captured)
@@ -130,7 +132,7 @@ class Step:
             body = self._function_body(node, inputs)
             results = run(body, inputs + [None] * len(body.inputs))
         else:
-            with jax.named_scope(self._scope):
+            with jax.named_scope(self._scope), jax.enable_x64(True):
                 results = self._apply(self._operator, node, inputs)
         for position, name in enumerate(self.proto.output):
             if name:
@@ -159,12 +161,8 @@ class Step:
                     "shape, so it must follow from initializers and from the shapes of other values"
                 )
         if op.folds and all(map(_is_constant, inputs)):
-            with on_host(), jax.enable_x64(True):
+            with on_host():
                 return jax.tree.map(np.asarray, self._call(op, node, inputs))
-        if op.narrows:
-            inputs = [
-                x if i in op.static or x is None else narrowed(x) for i, x in enumerate(inputs)
-            ]
         return self._call(op, node, inputs)
 
     def _call(self, op: Operator, node: Node, inputs: Sequence[Any]) -> list[Any]:

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 
@@ -52,27 +50,19 @@ class Node:
 
 
 def device_dtype(element_type: int) -> np.dtype:
-    """The dtype for an ONNX type. Unless JAX has 64-bit types enabled, those become 32-bit."""
+    """The dtype for an ONNX type."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     if dtype == np.dtype(object):
         raise errors.UnimplementedError(None, None, "ONNX string tensors are not supported.")
-    return jax.dtypes.canonicalize_dtype(dtype)
+    return dtype
 
 
 def index_dtype() -> np.dtype:
-    """The dtype of results that ONNX makes int64, such as indices."""
-    return device_dtype(onnx.TensorProto.INT64)
+    return np.dtype(np.int64)
 
 
 def narrowed(value: Any) -> Any:
-    """A constant in a type that JAX has. Extreme values, which stand for "no limit", saturate."""
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-    if dtype == value.dtype:
-        return value
-    if jnp.issubdtype(dtype, jnp.integer):
-        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtype)
+    return value
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:

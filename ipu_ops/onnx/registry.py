@@ -18,7 +18,6 @@ class Operator:
     since: int
     static: Collection[int]
     folds: bool
-    narrows: bool
 
 
 _operators: dict[tuple[str, str], list[Operator]] = defaultdict(list)
@@ -35,20 +34,18 @@ def operator(
     """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.
 
     An input that is skipped is `None`, and trailing ones are not passed. An input is a NumPy array
-    if it is a constant, and else a JAX array.
+    if it is a constant, and else a JAX array. It runs in JAX's 64-bit mode.
 
     Args:
         since: The first opset that it serves. It serves those up to the next registration.
         static: The positions of inputs that decide shapes. They must be constants, and arrive as
-            NumPy arrays of their ONNX type, even where JAX has no 64-bit types.
+            NumPy arrays.
         folds: Whether to compute it on the host when all its inputs are constants.
-        narrows: Whether other constants arrive in a type that JAX has. One that passes constants on
-            must leave them as they are, to match those that they meet later.
     """
 
     def register(fn: F) -> F:
         for op_type in types:
-            _operators[domain, op_type].append(Operator(fn, since, static, folds, narrows))
+            _operators[domain, op_type].append(Operator(fn, since, static, folds))
         return fn
 
     return register

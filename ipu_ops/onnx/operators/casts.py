@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from onnx import helper
 
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.registry import operator
@@ -42,8 +41,6 @@ def cast_like(node: Node, x: Any, like: Any) -> jax.Array:
 @operator("BitCast")
 def bit_cast(node: Node, x: Any) -> jax.Array:
     dtype = device_dtype(node["to"])
-    if dtype != helper.tensor_dtype_to_np_dtype(node["to"]):
-        raise node.unsupported("64-bit types, unless jax_enable_x64 is set")
     if dtype.itemsize != x.dtype.itemsize:
         raise node.invalid(f"{x.dtype} and {dtype} must have the same width")
     return jnp.asarray(x).view(dtype)

@@ -29,11 +29,11 @@ def identity(node: Node, x: Any) -> Any:
     return x
 
 
-@operator("Shape", folds=False, narrows=False)
+@operator("Shape", folds=False)
 def shape(node: Node, x: Any) -> np.ndarray:
     return np.array(x.shape[node["start"] : node["end"]], np.int64)
 
 
-@operator("Size", folds=False, narrows=False)
+@operator("Size", folds=False)
 def size(node: Node, x: Any) -> np.ndarray:
     return np.array(x.size, np.int64)

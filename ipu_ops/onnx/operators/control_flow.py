@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.onnx.node import Node, index_dtype, narrowed
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.registry import operator
 
 # Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
@@ -31,12 +31,12 @@ def if_(node: Node, condition: Any) -> tuple[Any, ...]:
     return tuple(lax.cond(condition.reshape(()), *sides))
 
 
-@operator("Loop", static=[0], folds=False, narrows=False)
+@operator("Loop", static=[0], folds=False)
 def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) -> tuple[Any, ...]:
     """Only a loop that may stop early and has no modest trip count lacks a reverse derivative."""
     if count is None and condition is None:
         raise node.invalid("it has neither a trip count nor a condition, so it would never end")
-    limit = np.iinfo(index_dtype()).max
+    limit = np.iinfo(np.int64).max
     trips = limit if count is None else min(max(count.item(), 0), limit)
     body = _LoopBody(node, condition)
     going = np.array(True) if condition is None else condition.reshape(())
@@ -90,12 +90,12 @@ class _LoopBody:
         if self._is_counted:
             return True
         found = []
-        jax.eval_shape(lambda *args: found.append(self(*args)[0]), index_dtype().type(0), state)
+        jax.eval_shape(lambda *args: found.append(self(*args)[0]), np.int64(0), state)
         return bool(found[0]) if isinstance(found[0], np.ndarray) else None
 
 
 def _counted(body: _LoopBody, trips: int, state: list[Any]) -> tuple[Any, ...]:
-    indices = jnp.arange(trips, dtype=index_dtype())
+    indices = jnp.arange(trips, dtype=np.int64)
     state, outputs = lax.scan(lambda state, index: body.traced(index, state)[1:], state, indices)
     return *state, *outputs
 
@@ -110,7 +110,7 @@ def _conditional(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> t
     def masked_step(carry: Any, _: None) -> Any:
         return lax.cond(carry[1], step, lambda carry: carry, carry), None
 
-    start = jnp.zeros((), index_dtype()), going, state
+    start = jnp.zeros((), np.int64), going, state
     if trips > _MOST_MASKED_TRIPS:
         return tuple(lax.while_loop(is_running, step, start)[2])
     return tuple(lax.scan(masked_step, start, length=trips)[0][2])
@@ -167,7 +167,7 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
-    return [jnp.asarray(narrowed(value)) for value in values]
+    return list(map(jnp.asarray, values))
 
 
 def _next_state(node: Node, before: Sequence[Any], after: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipu_ops.arrays import as_float
-from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._precision import magnitude, root
 from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
 from ipu_ops.onnx.registry import operator
@@ -30,8 +30,8 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
     sizes = x.shape[2:]
     if node["storage_order"]:
         transposed = np.arange(math.prod(sizes)).reshape(sizes, order="F")
-        positions = jnp.asarray(transposed.ravel(), index_dtype())[positions]
-    images = jnp.arange(math.prod(x.shape[:2]), dtype=index_dtype())
+        positions = jnp.asarray(transposed.ravel(), np.int64)[positions]
+    images = jnp.arange(math.prod(x.shape[:2]), dtype=np.int64)
     return y, positions + images.reshape(x.shape[:2] + (1,) * len(sizes)) * math.prod(sizes)
 
 
@@ -119,10 +119,10 @@ def _reduce(x: Array, neutral: Any, combine: Callable, windows: Sequence[Window]
 
 def _positions(windows: Sequence[Window]) -> Array:
     """Where each tap is in a flattened image, `[*steps, taps]`. Padding is one past its end."""
-    rank, flat, inside = len(windows), jnp.zeros((), index_dtype()), jnp.array(True)
+    rank, flat, inside = len(windows), jnp.zeros((), np.int64), jnp.array(True)
     for axis, window in enumerate(windows):
         others = [i for i in range(2 * rank) if i not in (axis, rank + axis)]
-        taps = jnp.expand_dims(jnp.asarray(window.taps(), index_dtype()), others)
+        taps = jnp.expand_dims(jnp.asarray(window.taps(), np.int64), others)
         flat, inside = flat * window.size + taps, inside & (taps >= 0) & (taps < window.size)
     return lax.collapse(jnp.where(inside, flat, math.prod(w.size for w in windows)), rank)
 

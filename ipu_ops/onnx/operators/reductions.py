@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._precision import log_sum_exp, magnitude, root
 from ipu_ops.onnx.registry import operator
 
@@ -68,7 +68,7 @@ def arg_extreme(node: Node, x: Any) -> jax.Array:
     find = jnp.argmax if node.op_type == "ArgMax" else jnp.argmin
     is_last = node["select_last_index"]
     index = find(jnp.flip(x, axis) if is_last else x, axis, keepdims=bool(node["keepdims"]))
-    return (x.shape[axis] - 1 - index if is_last else index).astype(index_dtype())
+    return (x.shape[axis] - 1 - index if is_last else index).astype(np.int64)
 
 
 @operator(*_RUNNING, static=[1])

@@ -17,13 +17,13 @@ from ipu_ops.onnx.registry import operator
 from ipu_ops.program.randomness import draw_key
 
 
-@operator("Dropout", folds=False, narrows=False)
+@operator("Dropout", folds=False)
 def dropout_by_session(node: Node, x: Array) -> tuple[Array, Array]:
     y, mask = _dropout(node, x, node["ratio"], node.training and not node["is_test"])
     return y, mask if node.opset >= 10 else mask.astype(jnp.result_type(x))
 
 
-@operator("Dropout", since=12, static=[1], folds=False, narrows=False)
+@operator("Dropout", since=12, static=[1], folds=False)
 def dropout(node: Node, x: Array, ratio: Any = None, training: Any = False) -> tuple[Array, Array]:
     return _dropout(node, x, 0.5 if ratio is None else ratio.item(), training)
 

@@ -179,7 +179,7 @@ def range_(node: Node, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) 
     return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)
 
 
-@operator("EyeLike", folds=False, narrows=False)
+@operator("EyeLike", folds=False)
 def eye_like(node: Node, x: Any) -> np.ndarray:
     rows, columns = x.shape
     dtype = helper.tensor_dtype_to_np_dtype(node["dtype"]) if node["dtype"] else x.dtype
