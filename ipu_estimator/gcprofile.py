@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ipu_ops import runtime, utils
-from ipu_ops.runtime import PathLike
+from ipu_ops.profiling.watching import next_file_number
+from ipu_ops.runtime import PathLike, local_path
 
 __all__ = ["save_popart_report", "save_tf_report"]
 
@@ -18,9 +19,11 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
 
     Args:
         events: From `ipu_event_trace()` or `get_ipu_reports()`.
-        log_dir: By default, the current directory.
+        log_dir: By default, the current directory. The numbers go on from those that it holds.
     """
     events = utils.extract_all_events(events)
+    folder = local_path("log_dir", log_dir or ".")
+    first = next_file_number(folder)
     kinds = {
         "compile": utils.extract_compile_reports(events),
         "execute": utils.extract_execute_reports(events),
@@ -29,7 +32,7 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
         reports = {
             runtime.file_name(number, module, kind): json.loads(text)
             for kind, found in kinds.items()
-            for number, (module, text) in enumerate(found)
+            for number, (module, text) in enumerate(found, first)
         }
     except json.JSONDecodeError:
         raise ValueError(
@@ -42,7 +45,7 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
             "an earlier trace: equal programs are compiled and reported only once.",
             stacklevel=2,
         )
-    _save(log_dir or ".", reports)
+    _save(folder, reports)
 
 
 def save_popart_report(
@@ -61,6 +64,7 @@ def save_popart_report(
     if not log_dir:
         print("No report is saved: pass `log_dir`, or set GC_PROFILE_LOG_DIR.")
         return None
+    log_dir = local_path("log_dir", log_dir)
     source = session if exception is None else exception
     if not hasattr(source, "getGraphReport"):
         raise TypeError(f"Expected a PopART session or an OutOfMemoryException, got {source!r}.")

@@ -14,6 +14,7 @@ from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors, runtime
+from ipu_ops.program.variables import as_value_of
 from ipu_ops.runtime import PathLike, Stored, StoreState, hosts, local_path
 
 # The folders that this process has restored from, and the paths that it has saved to.
@@ -85,7 +86,8 @@ class Saver:
 
         Raises:
             errors.NotFoundError: There is no such checkpoint, or it lacks a variable.
-            errors.InvalidArgumentError: It is damaged, or a variable has another shape.
+            errors.InvalidArgumentError: It is damaged, or a variable has another shape, or a dtype
+                that cannot hold the saved value.
         """
         _check_on_host("restore")
         if prefix is None:
@@ -173,3 +175,4 @@ def _check_fits(variable: Variable, saved: Stored | None, label: str) -> None:
     if saved.first.shape != variable.shape:
         message = f"Variable {label} has shape {saved.first.shape}, not {variable.shape}."
         raise errors.InvalidArgumentError(None, None, message)
+    as_value_of(variable, saved)  # Refuses a cast that would change a number.

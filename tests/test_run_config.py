@@ -136,3 +136,8 @@ def test_bad_settings(make, settings, error, message):
 
 def test_distribution_keywords_may_be_none():
     assert repr(RunConfig(train_distribute=None, eval_distribute=None)) == repr(RunConfig())
+
+
+def test_a_remote_master_is_refused():
+    with pytest.raises(ValueError, match="runs in this process"):
+        RunConfig(master="grpc://127.0.0.1:1")

@@ -71,6 +71,15 @@ def test_another_replica_count_takes_the_first_replicas_value(tmp_path, replicas
         assert v.numpy() == expected
 
 
+def test_a_cast_that_changes_a_number_is_refused_and_changes_nothing(tmp_path):
+    saved = [get_variable("whole", initializer=2.0), get_variable("part", initializer=2.5)]
+    prefix = Saver(saved).save(None, tmp_path / "net")
+    a, b = get_variable("a", initializer=0), get_variable("b", initializer=0)
+    with pytest.raises(errors.InvalidArgumentError, match=r"2\.5"):
+        Saver({"whole": a, "part": b}).restore(None, prefix)
+    assert (a.numpy(), b.numpy()) == (0, 0)
+
+
 def test_fewer_replicas_take_the_mean_of_floats(tmp_path):
     configure(4)
     v = get_variable("v", initializer=1.0)

@@ -119,6 +119,15 @@ def test_statistics_and_frozen_weights_are_taken_and_a_new_counter_starts_afresh
     assert warm.get_variable_value("frozen") == 3
 
 
+def test_a_cast_that_changes_a_number_is_refused(trained, tmp_path):
+    def integral(features, mode):
+        return EstimatorSpec(mode, features * ipu_ops.get_variable("body/w", initializer=1))
+
+    model = IPUEstimator(integral, tmp_path, RunConfig(), warm_start_from=trained.model_dir)
+    with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=r"-1\.5"):
+        next(model.predict(ones))
+
+
 def test_the_source_does_not_move_with_the_working_directory(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(trained.model_dir)
     model = make(tmp_path, ".")
