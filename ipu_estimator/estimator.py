@@ -22,13 +22,13 @@ from ipu_estimator.checkpoints import (
     read_newest,
     training_alone,
 )
-from ipu_estimator.engine import inference
+from ipu_estimator.engine import evaluation, inference
 from ipu_estimator.engine.functions import UserCode, copy_containers
 from ipu_estimator.engine.inference import InferenceSession
 from ipu_estimator.engine.inputs import Input
-from ipu_estimator.engine.model import Models
+from ipu_estimator.engine.model import Model
 from ipu_estimator.engine.reporting import reporting, timing
-from ipu_estimator.engine.saving import CheckpointCache, check_complete, to_state, to_weights
+from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
 from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.training import TrainingSession
 from ipu_estimator.events import event_writer
@@ -40,16 +40,19 @@ from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.specs import ModeKeys
 from ipu_estimator.warm_start import WarmStart, WarmStartSettings
-from ipu_ops import errors
+from ipu_ops import VariableStore, errors
 from ipu_ops.runtime import (
     Part,
     PathLike,
     Stopwatch,
     Stored,
     StoreState,
+    System,
     checks,
     current_store,
+    current_system,
     hosts,
+    load_state,
     local_path,
     timed,
 )
@@ -65,7 +68,7 @@ class IPUEstimator:
     Args:
         model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by name. It
             returns an `EstimatorSpec`, `IPUEstimatorSpec` or `IPUPipelineEstimatorSpec` for one
-            step on one replica, and is traced once for each mode and shape of batch.
+            step on one replica, and is traced in each call, for each shape of batch.
         model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
         config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.
@@ -109,7 +112,7 @@ class IPUEstimator:
         self._model_dir = _choose_directory(model_dir, config.model_dir)
         config = config.replace(model_dir=self._model_dir)
         self._code = self._code_type(model_fn, config, params, batch_sizes)
-        self._models = Models(self._code)
+        self._idle_stores: dict[str, VariableStore] = {}
         self._checkpoints = CheckpointCache()
         self._input_store = current_store()  # A call from a hook is inside a model's store.
         self._unsaved_step = 0
@@ -144,7 +147,7 @@ class IPUEstimator:
         return sorted(self._newest().variables)
 
     def get_variable_value(self, name: str) -> Any:
-        """A variable's value in the newest checkpoint, on replica 0."""
+        """A variable's value in the newest checkpoint. Floats of several replicas are averaged."""
         variables = to_weights(self._newest()).variables
         if name not in variables:
             message = f"The checkpoint has no variable {name!r}. It has {sorted(variables)}."
@@ -225,7 +228,7 @@ class IPUEstimator:
                 History(directory).announce(step)
             data = self._input(input_fn, ModeKeys.EVAL, steps)
             with self._session(InferenceSession, data, hooks, watch, weights) as session:
-                results = inference.evaluate(session, steps)
+                results = evaluation.evaluate(session, steps)
         if step is not None:
             History(directory).record(step, results)
         for tag, value in scalars_of(results).items():
@@ -284,11 +287,15 @@ class IPUEstimator:
         """
         checkpoint_path = _checked_path(checkpoint_path)
         weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
-        if (options := self.config.ipu_run_config.ipu_options) is not None:
-            options.configure_ipu_system()
-        return export_model(
-            self._code, weights, export_dir_base, serving_input_receiver_fn, assets_extra, as_text
-        )
+        with self._system().applied():
+            return export_model(
+                self._code,
+                weights,
+                export_dir_base,
+                serving_input_receiver_fn,
+                assets_extra,
+                as_text,
+            )
 
     def _input(
         self, input_fn: Callable[..., Any], mode: str, steps: int | None = None, first_step: int = 0
@@ -308,24 +315,33 @@ class IPUEstimator:
         state: StoreState | None,
         place: dict[str, Any] | None = None,
     ) -> Iterator[S]:
-        config, run_config, mode = self.config, self.config.ipu_run_config, data.mode
-        if run_config.ipu_options is not None:
-            run_config._check_ipu_count()  # The options may have been edited since.
-            run_config.ipu_options.configure_ipu_system()
+        mode, system = data.mode, self._system()
         with contextlib.closing(data):
-            with timed(Part.INPUT), self._input_store:
-                data.open(place)
-            model = self._models.get(mode, data.element, hooks)
+            with system.applied():
+                with timed(Part.INPUT), self._input_store:
+                    data.open(place)
+                model = Model(self._code, mode, data.element, hooks)
             if state is not None:
-                check_complete(state, model.main.program, model.store)
+                model.require_saved(state)
             elif self._warm_start:
                 is_training = mode == ModeKeys.TRAIN
                 state = self._warm_start.state(model.store.variables, is_training=is_training)
-            if mode != ModeKeys.TRAIN and config.tf_random_seed is None:
+            if mode != ModeKeys.TRAIN and self.config.tf_random_seed is None:
                 state = _with_new_random_numbers(state or StoreState())
-            session = session_type(model, data, config, hooks, state)
+            load_state(model.store, state or StoreState(), self._idle_stores.pop(mode, None))
+            session = session_type(model, data, self.config, hooks, state)
             with contextlib.closing(session), reporting(session, watch, self.model_dir):
                 yield session
+            if mode != ModeKeys.TRAIN:  # The next call finds its weights on the device.
+                self._idle_stores[mode] = model.store
+
+    def _system(self) -> System:
+        """The IPUs of one call, which no other code sees or changes."""
+        run_config = self.config.ipu_run_config
+        if run_config.ipu_options is None:
+            return current_system()
+        run_config._check_ipu_count()  # The options may have been edited since.
+        return System(run_config.ipu_options)
 
     def _first_step(self) -> int:
         return self._warm_start.first_step() if self._warm_start else 0

@@ -2,8 +2,12 @@
 
 Each gives `sum(weights * losses)` divided by the number of losses whose weight is not zero, or 0
 if there are none. `weights` is a scalar, one number per example, or one per loss.
+
+That number is counted over all the batches of an update, or of an evaluation. So the mean over
+replicas, accumulated mini-batches or evaluation batches is the loss of one large batch.
 """
 
+import numbers
 from typing import Any
 
 import jax
@@ -14,6 +18,7 @@ from ipu_ops.nn.cross_entropy import (
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
+from ipu_ops.program.divisors import divisor
 
 __all__ = ["mean_squared_error", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
 
@@ -28,19 +33,19 @@ def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> jax
     5.0
     """
     labels, predictions = match_shapes(as_float(labels), as_float(predictions))
-    weights = broadcast_weights(weights, labels.shape)
-    # Masking before the square keeps a missing (NaN) label out of the gradient too.
-    return _reduce(jnp.square(jnp.where(weights == 0, 0, predictions - labels)), weights)
+    return _reduce(jnp.square(_masked(predictions - labels, weights, labels.shape)), weights)
 
 
 def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -> jax.Array:
     """Averages the cross-entropy of `[..., classes]` logits against `[...]` class ids.
 
-    A label that is not one of the classes makes the loss NaN, unless its weight is zero:
+    A label must be one of the classes, unless its weight is zero:
 
     >>> print(sparse_softmax_cross_entropy([1, -1], jnp.zeros((2, 2)), weights=[1, 0]))
     0.6931472
     """
+    labels, logits = jnp.asarray(labels), as_float(logits)
+    labels, logits = (_masked(x, weights, logits.shape[:-1]) for x in (labels, logits))
     return _reduce(sparse_softmax_cross_entropy_with_logits(labels, logits), weights)
 
 
@@ -59,12 +64,33 @@ def softmax_cross_entropy(
     labels = as_float(onehot_labels)
     if labels.ndim:  # A scalar is refused below.
         labels = labels * (1 - label_smoothing) + jnp.divide(label_smoothing, labels.shape[-1])
+    logits = as_float(logits)
+    labels, logits = (_masked(x, weights, logits.shape[:-1]) for x in (labels, logits))
     return _reduce(softmax_cross_entropy_with_logits(labels, logits), weights)
 
 
+def _counts_all(weights: Any) -> bool:
+    return weights is None or (isinstance(weights, numbers.Real) and weights != 0)
+
+
+def _masked(values: jax.Array, weights: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Zeroes what goes into a loss of weight 0. Masking the loss alone leaves NaN in its gradient.
+
+    Values that do not fit the losses' `shape` are left as they are, for the loss to refuse.
+    """
+    if _counts_all(weights) or values.shape[: len(shape)] != shape:
+        return values
+    is_left_out = broadcast_weights(weights, shape) == 0
+    extra_axes = range(len(shape), values.ndim)
+    return jnp.where(jnp.expand_dims(is_left_out, extra_axes), jnp.zeros_like(values), values)
+
+
 def _reduce(losses: jax.Array, weights: Any) -> jax.Array:
-    weights = broadcast_weights(weights, losses.shape)
-    return weighted_sum(losses, weights) / jnp.maximum(jnp.count_nonzero(weights), 1)
+    each = broadcast_weights(weights, losses.shape)
+    if _counts_all(weights):
+        return jnp.sum(each * losses) / jnp.maximum(losses.size, 1)
+    count = divisor(jnp.count_nonzero(each).astype(jnp.float32))
+    return weighted_sum(losses, each) / jnp.where(count > 0, count, 1)
 
 
 # The rules below are shared with the metrics, so that both read shapes and weights alike.

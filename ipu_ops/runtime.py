@@ -6,7 +6,7 @@ users' programs, and may change in any release.
 
 from ipu_ops.arrays import as_array, as_arrays, as_float, is_key
 from ipu_ops.devices import active_config, checks, hosts, ipu_counts, parse_device
-from ipu_ops.devices.system import trace_settings
+from ipu_ops.devices.system import System, current_system
 from ipu_ops.errors import check_format
 from ipu_ops.execution.run import Stored
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
@@ -34,24 +34,31 @@ from ipu_ops.profiling.measuring import summarize
 from ipu_ops.profiling.page import as_html
 from ipu_ops.profiling.report import as_text, read_report, write_report
 from ipu_ops.profiling.trace import EventTrace
-from ipu_ops.profiling.watching import execution_report, file_name, overflow_message
+from ipu_ops.profiling.watching import (
+    execution_report,
+    file_name,
+    next_file_number,
+    overflow_message,
+)
 from ipu_ops.program.arguments import check_takes
 from ipu_ops.program.compiling import CompilesItself, Static
-from ipu_ops.program.control import run_loop, trace_loop
+from ipu_ops.program.control import trace_loop
 from ipu_ops.program.device_scope import current_ordinal
+from ipu_ops.program.divisors import dividing_on_host, run_steps, with_terms
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.names import code_of, name_of, naming
 from ipu_ops.program.program import Program
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
-from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
 from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import dry_run
+from ipu_ops.program.uneven import Batch, ReplicaProgram, check_uneven, run_uneven
 from ipu_ops.program.values import Op, is_op
 from ipu_ops.program.variables import declare, restore_variable
 
 __all__ = [
+    "Batch",
     "Category",
     "CompilesItself",
     "ElementSpec",
@@ -69,12 +76,14 @@ __all__ = [
     "Portable",
     "Prefetcher",
     "Program",
+    "ReplicaProgram",
     "Runner",
     "StateError",
     "Static",
     "Stopwatch",
     "StoreState",
     "Stored",
+    "System",
     "Tracing",
     "active_config",
     "as_array",
@@ -86,6 +95,7 @@ __all__ = [
     "broadcast_weights",
     "check_format",
     "check_takes",
+    "check_uneven",
     "checks",
     "code_of",
     "copy_state",
@@ -93,8 +103,10 @@ __all__ = [
     "current_frame",
     "current_ordinal",
     "current_store",
+    "current_system",
     "declare",
     "dequeue",
+    "dividing_on_host",
     "dry_run",
     "enqueue",
     "execution_report",
@@ -105,7 +117,6 @@ __all__ = [
     "ipu_counts",
     "is_key",
     "is_op",
-    "is_prefetching",
     "iterating_with",
     "load_exported",
     "load_state",
@@ -116,6 +127,7 @@ __all__ = [
     "name_of",
     "named_leaves",
     "naming",
+    "next_file_number",
     "opened",
     "overflow_message",
     "parse_device",
@@ -126,14 +138,15 @@ __all__ = [
     "replacing",
     "require_frame",
     "restore_variable",
-    "run_loop",
+    "run_steps",
+    "run_uneven",
     "started_infeed",
     "summarize",
     "sync",
     "timed",
     "trace_loop",
-    "trace_settings",
     "weighted_sum",
+    "with_terms",
     "write_arrays",
     "write_export",
     "write_report",

@@ -83,7 +83,7 @@ ONE = np.ones(1)
         (lambda: {"x": ONE}, "must return a Dataset.*dict"),
         (lambda: [(ONE, ONE, ONE)], "tuple of 3"),
         (lambda: [(ONE, ONE)], "no `labels` argument"),
-        (lambda: [ONE, np.ones((1, 2))], r"static shapes.*float32\[1, 2\]"),
+        (lambda: [ONE, {"x": ONE}], r"one structure.*'x': float32\[1\]"),
         (lambda: numbers(2)().take(0), "nothing to evaluate"),
     ],
 )
@@ -107,11 +107,6 @@ def test_prefetch_depth_is_checked(tmp_path):
     model = IPUEstimator(summing, tmp_path, RunConfig(IPURunConfig(prefetch_depth=-1)))
     with pytest.raises(ValueError, match="`prefetch_depth`"):
         model.train(numbers(2))
-
-
-def test_replicas_cannot_train_on_a_larger_batch(tmp_path):
-    with pytest.raises(ValueError, match="larger"):
-        unsaved(summing, tmp_path, replicas=2).train(lambda: [ONE, np.ones(2)])
 
 
 def run(method, directory, input_fn, fields):
@@ -236,6 +231,7 @@ def test_variables_need_a_checkpoint_that_has_them(tmp_path):
 
 
 def test_a_url_is_no_model_dir():
-    for options in ({"model_dir": "gs://a/b"}, {"config": RunConfig(model_dir="s3://a")}):
-        with pytest.raises(ValueError, match="local or mounted"):
-            IPUEstimator(summing, **{"config": RunConfig()} | options)
+    with pytest.raises(ValueError, match="local or mounted"):
+        IPUEstimator(summing, "gs://a/b", RunConfig())
+    with pytest.raises(ValueError, match="local or mounted"):
+        RunConfig(model_dir="s3://a")

@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import jax
@@ -131,7 +132,7 @@ def test_evaluations_write_to_their_own_directories(tmp_path):
     assert model.eval_dir("early") == str(tmp_path / "eval_early")
 
 
-def test_inference_uses_the_variables_of_replica_zero(tmp_path, devices):
+def test_inference_uses_the_mean_of_the_replicas_statistics(tmp_path, devices):
     def model_fn(features, mode):
         own = ipu_ops.get_variable("own", initializer=0.0, trainable=False)
         before = own + 0 * features
@@ -139,7 +140,7 @@ def test_inference_uses_the_variables_of_replica_zero(tmp_path, devices):
         return EstimatorSpec(mode, before, loss, own.assign_add(features[0] + 1))
 
     model = estimator(model_fn, tmp_path, 1, 4, devices).train(numbers(8))
-    assert list(model.predict(numbers(9))) == [1 + 5] * 9
+    assert list(model.predict(numbers(9))) == [np.mean([1 + 5, 2 + 6, 3 + 7, 4 + 8])] * 9
 
 
 @pytest.mark.parametrize(
@@ -257,13 +258,12 @@ def test_the_lack_of_a_checkpoint_is_blamed_on_the_caller(tmp_path):
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
-def test_only_the_models_used_last_keep_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("ipu_estimator.engine.model._MODELS_WITH_WEIGHTS", 1)
-
+def test_only_the_last_call_and_open_ones_keep_weights(tmp_path):
     def model_fn(features, mode):
         return EstimatorSpec(mode, features + ipu_ops.get_variable("w", initializer=np.ones(77))[0])
 
     def copies():
+        gc.collect()
         return sum(array.shape == (77,) for array in jax.live_arrays())
 
     model = estimator(model_fn, tmp_path)
@@ -273,3 +273,30 @@ def test_only_the_models_used_last_keep_weights(tmp_path, monkeypatch):
         assert list(model.predict(numbers(size, size))) == list(range(1, size + 1))
         assert copies() == 2
     assert list(still_open) == [2, 3]
+
+
+@pytest.mark.parametrize("loop", [7, 1000])
+def test_metric_sums_neither_wrap_nor_round(tmp_path, loop):
+    def model_fn(features, mode):
+        states = {"int": np.int32(2**22), "float": np.float32(99999), "half": np.float16(1)}
+        ops = {name: metrics.Metric(state, lambda total: total) for name, state in states.items()}
+        return EstimatorSpec(mode, loss=features.sum(), eval_metric_ops=ops)
+
+    results = estimator(model_fn, tmp_path, loop, 2).evaluate(numbers(1001))
+    assert [results[name] / 1001 for name in ("int", "float", "half")] == [2**22, 99999, 1]
+
+
+def test_an_open_predict_answers_each_request_in_any_layout(tmp_path):
+    request = [None]
+
+    def requests():
+        while True:
+            yield request[0]
+
+    def model_fn(features, mode):
+        return EstimatorSpec(mode, 2 * features)
+
+    answers = estimator(model_fn, tmp_path, 5, 2).predict(requests)
+    for number in range(4):
+        request[0] = np.float32([number])
+        assert next(answers) == 2 * number

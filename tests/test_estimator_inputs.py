@@ -102,7 +102,8 @@ def test_a_users_exception_keeps_its_traceback(tmp_path, method, input_fn):
         list(getattr(model, method)(input_fn))
     assert traceback.extract_tb(caught.tb)[-1].name == input_fn.__name__
     assert reader_threads() <= before
-    assert list(model.predict(numbers(3))) == [0, 1, 2]
+    saved = 6 if (method, input_fn) == ("train", broken_generator) else 0
+    assert list(model.predict(numbers(3))) == [saved, saved + 1, saved + 2]
 
 
 def test_predictions_that_come_before_an_exception_are_yielded(tmp_path):

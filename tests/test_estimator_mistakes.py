@@ -8,7 +8,7 @@ from estimator_support import estimator, numbers, unsaved
 from flax.errors import CallCompactUnboundModuleError
 
 import ipu_ops
-from ipu_estimator import EstimatorSpec, IPUPipelineEstimatorSpec
+from ipu_estimator import EstimatorSpec, IPUPipelineEstimatorSpec, get_global_step
 from ipu_ops import errors, layers, losses, optimizers
 
 
@@ -18,14 +18,14 @@ def test_an_update_that_is_never_called_is_refused(forgotten):
         EstimatorSpec("train", loss=1.0, train_op=forgotten(ipu_ops.optimizers.SGD()))
 
 
-def test_a_weight_made_outside_the_model_gets_a_warning(tmp_path):
+def test_a_weight_made_outside_the_model_is_refused(tmp_path):
     outside = ipu_ops.Variable(1.0, name="outside")
 
     def model_fn(features, mode):
         loss = (outside * features).sum()
         return EstimatorSpec(mode, loss=loss, train_op=loss)
 
-    with pytest.warns(UserWarning, match="'outside'.*neither trained nor saved"):
+    with pytest.raises(ValueError, match=r"'outside'.*neither trained nor saved"):
         unsaved(model_fn, tmp_path).train(numbers(2))
 
 
@@ -59,11 +59,33 @@ def test_training_that_changes_no_weight_is_reported_once(update, tmp_path, capl
     assert message.startswith("No trainable variable changed from step 0 to step 2.")
 
 
-def test_replicas_that_drift_apart_are_reported_once(tmp_path, caplog):
+def test_replicas_that_drift_apart_are_refused_whatever_else_they_share(tmp_path):
     model_fn = regression(lambda loss: optimizers.SGD().minimize(loss))
-    estimator(model_fn, tmp_path, replicas=2, save_checkpoints_steps=1).train(numbers(6))
-    (message,) = caplog.messages
-    assert "different values of 'w' at step 1" in message and "CrossReplicaOptimizer" in message
+    model = estimator(model_fn, tmp_path, replicas=2, save_checkpoints_steps=1)
+    with pytest.raises(ValueError, match=r"different values of 'w' at step 1.*CrossReplicaOpt"):
+        model.train(numbers(6))
+    assert model.get_variable_value("global_step") == 0
+
+
+def sharded_update(w, gradient):
+    own = ipu_ops.reduce_scatter(gradient, 2, "COLLECTIVE_OP_MEAN")
+    return w.assign_sub(ipu_ops.all_gather(own, 2).ravel())
+
+
+def averaged_every_other_step(w, gradient):
+    local = w - gradient
+    is_due = get_global_step() % 2 == 1
+    return w.assign(ipu_ops.cond(is_due, lambda: ipu_ops.cross_replica_mean(local), lambda: local))
+
+
+@pytest.mark.parametrize("update", [sharded_update, averaged_every_other_step])
+def test_replicas_may_keep_in_step_in_any_way(tmp_path, update):
+    def model_fn(features, mode):
+        w = ipu_ops.Variable(np.zeros(2), name="w")
+        return EstimatorSpec(mode, loss=0.0, train_op=update(w, features))
+
+    model = estimator(model_fn, tmp_path, 2, 2).train(numbers(16, 2))
+    assert model.get_variable_value("w").tolist() == [-28, -32]
 
 
 def test_sound_training_is_not_reported(tmp_path, caplog):

@@ -142,21 +142,10 @@ def test_one_replica_trains_on_short_batches_to_the_end(tmp_path):
     assert variables(model) == {"global_step": 5, "total": 12}
 
 
-def test_replicas_drop_what_cannot_feed_them_all_with_one_warning(tmp_path, devices):
+def test_replicas_train_on_short_and_left_over_batches(tmp_path, devices):
     batches = [np.full(size, size) for size in (2, 2, 1, 2, 2, 2, 2, 2, 2, 2, 1)]
-    with pytest.warns(UserWarning, match="^4 examples") as caught:
-        model = estimator(summing, tmp_path, 3, 4, devices).train(lambda: batches)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert variables(model) == {"global_step": 2, "total": 32}
-
-
-def test_an_incomplete_window_is_dropped(tmp_path):
-    model = estimator(regression, tmp_path, loop=6, params={"window": 3})
-    with pytest.warns(UserWarning, match="^4 examples"):
-        model.train(lambda: regression_data().take(11))
-    expected = train_in_plain_loop(3, 1, 3)["w"]
-    np.testing.assert_allclose(model.get_variable_value("w"), expected, atol=2e-5)
-    assert model.get_variable_value("global_step") == 9
+    model = estimator(summing, tmp_path, 3, 4, devices).train(lambda: batches)
+    assert variables(model) == {"global_step": 3, "total": 38}
 
 
 def test_empty_data_warns(tmp_path):
@@ -194,11 +183,10 @@ def test_minimize_changes_nothing_outside_training(tmp_path, devices):
     np.testing.assert_allclose(predictions, (X[:21] @ weights["w"]).ravel(), atol=1e-5)
 
 
-def test_repeated_calls_trace_and_compile_nothing(tmp_path, devices):
-    modes, totals = [], []
+def test_repeated_calls_compile_nothing(tmp_path, devices):
+    totals = []
 
     def model_fn(features, mode):
-        modes.append(mode)
         spec = summing(features, mode)
         summary.scalar("mean", spec.loss)
         return IPUEstimatorSpec(
@@ -218,11 +206,10 @@ def test_repeated_calls_trace_and_compile_nothing(tmp_path, devices):
 
     model = estimator(model_fn, tmp_path, 3, 4, devices)
     use(steps=4)
-    modes.clear()
     with compilations() as compiled:
         use(steps=2)
         use(steps=7)
-    assert (modes, compiled) == ([], [])
+    assert compiled == []
     assert totals == np.cumsum([sum(range(8 * steps)) for steps in (4, 2, 7)]).tolist()
 
 

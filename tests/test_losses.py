@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ipu_ops import losses
+from ipu_ops import errors, losses
 
 
 @given(st.integers(0, 999), st.sampled_from([(), (3,), (3, 1), (1, 3), (3, 3), (3, 3, 1)]))
@@ -45,7 +45,8 @@ def test_zero_weight_hides_a_missing_label_from_loss_and_gradient():
     np.testing.assert_equal(jax.device_get(squared(jnp.zeros(2))), (1, [-2, 0]))
     entropy = jax.grad(lambda x, w: losses.sparse_softmax_cross_entropy([0, -100], x, w))
     np.testing.assert_allclose(entropy(jnp.zeros((2, 2)), [1, 0]), [[-0.5, 0.5], [0, 0]])
-    assert np.isnan(losses.sparse_softmax_cross_entropy([0, -100], jnp.zeros((2, 2))))
+    with pytest.raises(errors.InvalidArgumentError, match="label -100"):
+        losses.sparse_softmax_cross_entropy([0, -100], jnp.zeros((2, 2)))
 
 
 def test_bad_arguments():

@@ -6,6 +6,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
+import ipu_ops
 from ipu_ops import Dataset, IPUInfeedQueue, Variable, compile, layers, repeat, trainable_variables
 from ipu_ops.optimizers import SGD, GradientAccumulationOptimizerV2, LossScaleOptimizer
 
@@ -92,4 +93,27 @@ def test_float32_buffers_keep_what_float16_would_round_away():
         repeat(3, lambda x: optimizer.minimize(w * x), [], infeed)
         return -float(w)
 
-    assert (total(None), total(jnp.float32)) == (2048, 2050)
+    assert (total(jnp.float16), total(None)) == (2048, 2050)
+
+
+@pytest.mark.parametrize("method", ["mean", "running_mean", "sum"])
+@pytest.mark.parametrize("is_pipeline", [False, True])
+def test_half_precision_gradients_accumulate_in_float32(method, is_pipeline):
+    w, sums = ipu_ops.Variable(jnp.zeros((), jnp.bfloat16)), ipu_ops.IPUOutfeedQueue()
+    sgd = ipu_ops.optimizers.GradientDescentOptimizer(1 / 512 if method == "sum" else 1.0)
+    if is_pipeline:
+        ipu_ops.pipeline(
+            [lambda: w * 1, lambda x: (x + 1, jnp.int8(1))],
+            512,
+            outfeed_queue=sums,
+            optimizer_function=lambda loss, _: ipu_ops.OptimizerFunctionOutput(sgd, loss),
+            device_mapping=[0, 0],
+            accumulate_outfeed=True,
+            reduction_method=method,
+        )
+        assert [total.tolist() for total in sums.dequeue()] == [[512], [512]]
+    else:
+        kind = ipu_ops.optimizers.GradientAccumulationOptimizerV2
+        optimizer = kind(sgd, 512, reduction_method=method)
+        ipu_ops.repeat(512, lambda: optimizer.minimize(w * 1))
+    assert float(w) == -1

@@ -125,7 +125,7 @@ def test_weights_and_the_global_step_move_only_on_the_last_mini_batch():
 
 @pytest.mark.parametrize(
     ("dtype", "expected"),
-    [(None, np.float16), (jnp.float32, np.float32), (lambda _: "float32", np.float32)],
+    [(None, np.float32), (jnp.float16, np.float16), (lambda _: "float16", np.float16)],
 )
 def test_dtype_is_that_of_the_gradient_passed_inward(dtype, expected):
     inner = Reporting()

@@ -180,10 +180,16 @@ def test_a_repeat_count_in_the_place_of_the_dtype_is_named():
         ipu_ops.pipeline([abs, abs], 4, 2)
 
 
-@pytest.mark.parametrize("shifts", [False, True])
-def test_a_none_that_moves_a_later_output_up_gets_a_warning(shifts, caplog):
-    def first(x):
-        return (x, None, x) if shifts else (x, x, None)
+@pytest.mark.parametrize("place", [1, 2])
+def test_a_none_moves_no_later_output_up(place):
+    missing = []
 
-    run(computational_stages=[first, lambda x, y=None, z=None: x])
-    assert ("Stage 0 returns None before a value" in caplog.text) == shifts
+    def first(x):
+        return [None if i == place else x for i in range(3)]
+
+    def second(x, y=None, z=None):
+        missing.append([x is None, y is None, z is None].index(True))
+        return x
+
+    run(computational_stages=[first, second])
+    assert missing == [place]

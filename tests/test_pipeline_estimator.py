@@ -435,7 +435,10 @@ def test_autosharding_gives_equal_layers_a_shard_each(tmp_path):
         return EstimatorSpec(mode, loss=features.mean(), train_op=features)
 
     model = IPUEstimator(model_fn, tmp_path, config(shards=4, autosharding=True))
-    (traced,) = model.train(lambda: [np.ones((2, 16))])._models._models.values()
+    sessions, hook = [], hooks.SessionRunHook()
+    hook.end = sessions.append
+    model.train(lambda: [np.ones((2, 16))], [hook])
+    traced = sessions[0].model
     kernels = [traced.store.variables[f"{name}/kernel"] for name in "abcd"]
     assert list(traced.main.program.shards_of(kernels).values()) == [0, 1, 2, 3]
 

@@ -1,126 +1,68 @@
-"""`evaluate` and `predict`, which see every example once."""
+"""The session of `evaluate` and `predict`, which see every example once, and the predictions."""
 
-import contextlib
 import functools
-import logging
 import math
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
 from ipu_estimator.engine.outlets import without_lone_axis
 from ipu_estimator.engine.session import Session
-from ipu_estimator.metrics import Metric
-from ipu_estimator.pipeline_spec import split_loss
-from ipu_estimator.specs import LOSS_METRIC_KEY, check_metrics
-from ipu_ops import Dataset
-
-_logger = logging.getLogger("ipu_estimator")
 
 
 class InferenceSession(Session):
     """A session that never pads or drops a batch.
 
-    A scalar loss cannot be masked, so a batch that is short, or has too few others to feed every
-    replica, runs by itself on one replica.
+    A scalar loss cannot be masked, so a batch that has too few like it to feed every replica runs
+    by itself on one replica.
     """
 
-    def loops(self, steps: int | None = None) -> Iterator[list[Outputs]]:
-        """Runs one loop each time it is advanced, for `steps` steps or to the end of the data."""
+    def loops(self, steps: int | None = None, per_loop: int = 0) -> Iterator[list[Outputs]]:
+        """Runs one loop each time it is advanced, for `steps` steps or to the end of the data.
+
+        Args:
+            per_loop: The most batches in a loop, if not the configured number.
+        """
         run_config = self.config.ipu_run_config
-        per_loop = run_config.iterations_per_loop * run_config.num_replicas
+        per_loop = per_loop or run_config.iterations_per_loop * run_config.num_replicas
         self._remaining = math.inf if steps is None else steps * run_config.num_replicas
         self.begin()
         while self._remaining and not self.stop_requested and self.data.reader.spec_at(0):
             batches = int(min(per_loop, self._remaining))
-            if self.model.sessions > 1:
-                # The other call may be this one's input, and need the model's lock to give more.
-                with contextlib.suppress(Exception):  # The loop meets it again, in its place.
-                    self.data.reader.spec_at(batches - 1)
             yield self.run_loop(functools.partial(self._run_batches, batches)).outputs
 
     def _run_batches(self, batches: int) -> None:
         while batches and (loop := self._next_loop(batches)):
-            outputs = self.run_steps(
-                loop, batches // loop.replicas if loop is self.model.main else 1
-            )
+            outputs = loop.run(self.data.reader, min(batches // loop.replicas, loop.bound), (0, 0))
+            self.record(outputs)
             batches -= outputs.steps * outputs.replicas
             self._remaining -= outputs.steps * outputs.replicas
 
     def _next_loop(self, batches: int) -> DeviceLoop | None:
-        main, reader = self.model.main, self.data.reader
+        replicas, reader = self.model.main.replicas, self.data.reader
         try:
-            group = (reader.spec_at(offset) for offset in range(main.replicas))
-            if batches >= main.replicas and all(element == main.element for element in group):
-                return main
+            if (element := reader.spec_at(0)) is None:
+                return None
+            others = (reader.spec_at(offset) for offset in range(1, replicas))
+            is_full = batches >= replicas and all(other == element for other in others)
+            return self.model.loop(element, lone=not is_full)
         except Exception:
             if not self.loop.outputs:
                 raise
             return None  # Hand over what came before the fault. The next loop meets it again.
-        element = reader.spec_at(0)
-        return None if element is None else self.loop_for_one(element)
-
-
-def evaluate(session: InferenceSession, steps: int | None) -> dict[str, Any]:
-    """Sums each metric's state over steps and replicas, in float64, and then finalises it."""
-    source = session.data.reader.source
-    if steps is None and isinstance(source, Dataset) and source.cardinality() == -1:
-        # No error, since a hook may stop it, and a repeat ends at an epoch that is empty.
-        _logger.warning(
-            "`evaluate` runs to the end of the data, but this data repeats for ever. Pass `steps`, "
-            "or leave `repeat()` out of `input_fn`."
-        )
-    totals: dict[str, Metric] = {}
-    loss = examples = 0.0
-    for loop in session.loops(steps):
-        for outputs in loop:
-            mean_loss, metrics = _results(session, outputs)
-            loss += mean_loss * outputs.examples
-            examples += outputs.examples
-            for name, metric in metrics.items():
-                totals[name] = _add(totals[name], metric) if name in totals else metric
-    session.end()
-    if not examples:
-        raise ValueError("There is nothing to evaluate: the data that `input_fn` gave is empty.")
-    results = {name: np.asarray(total.finalize(total.state))[()] for name, total in totals.items()}
-    return results | {
-        LOSS_METRIC_KEY: np.float32(loss / examples),
-        "global_step": np.int64(session.step),
-    }
-
-
-def _results(session: Session, outputs: Outputs) -> tuple[float, Mapping[str, Metric]]:
-    """The mean loss of some steps, and their metrics."""
-    losses: Any = outputs.values.get("loss")
-    if (fn := outputs.host_fn) is None:
-        summed = outputs.values.get("eval_metric_ops", {})
-        metrics = jax.tree.map(lambda state: state.sum((0, 1), dtype=np.float64), summed)
-        return np.mean(losses, dtype=np.float64), metrics
-    arrays = without_lone_axis(outputs.values["host"], session.model.main.replicas)
-    with session.active():
-        metrics = fn(**arrays) if isinstance(arrays, dict) else fn(*arrays)
-    if losses is None:  # A pipeline leaves the loss to its host function too.
-        loss, metrics = split_loss(metrics)
-    else:
-        loss = losses.mean(dtype=float)
-        check_metrics("the result of the `eval_metrics` function", metrics)
-    return loss, jax.tree.map(lambda state: np.asarray(state, np.float64), dict(metrics))
-
-
-def _add(total: Metric, metric: Metric) -> Metric:
-    return Metric(jax.tree.map(operator.add, total.state, metric.state), total.finalize)
 
 
 def predictions(
     session: InferenceSession, keys: Sequence[str] | None, *, single_examples: bool
 ) -> Iterator[Any]:
     """Yields the predictions in the order of the data."""
-    replicas = session.model.main.replicas
-    for loop in session.loops():
+    main, per_loop = session.model.main, 0
+    replicas = main.replicas
+    if session.data.is_on_demand:  # Its next batch may depend on the answer to this one.
+        per_loop = 1 if single_examples and not main.program.has_collectives else replicas
+    for loop in session.loops(per_loop=per_loop):
         for outputs in loop:
             arrays = _selected(outputs.values["predictions"], keys)
             arrays = _by_example(arrays) if single_examples else without_lone_axis(arrays, replicas)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class DeviceRecorder:
             `period` is 0. `None` leaves them out of the program.
     """
 
-    def __init__(self, schedule: tuple[Any, Any] | None) -> None:
+    def __init__(self, schedule: Sequence[Any] | None) -> None:
         self._schedule = schedule
         self._summaries: list[tuple[str, str, Outlet]] = []
         self.logs: dict[object, Outlet] = {}
@@ -94,6 +94,20 @@ class DeviceRecorder:
                 value = _across_replicas(kind, values[present])
                 summaries.append(Summary(kind, tag, value, int(steps[present][0])))
         return sorted(summaries, key=lambda summary: summary.step)
+
+
+def merged_summaries(summaries: Iterable[Summary]) -> list[Summary]:
+    """Combines the summaries that replicas wrote apart, in one step."""
+    groups: dict[Summary, list[Any]] = {}
+    for summary in summaries:
+        groups.setdefault(summary._replace(value=None), []).append(summary.value)
+
+    def merged(kind: str, values: list[Any]) -> Any:
+        if kind not in ("scalar", "histogram"):
+            return values[0]
+        return _across_replicas(kind, np.concatenate(values, axis=None))
+
+    return [key._replace(value=merged(key.kind, values)) for key, values in groups.items()]
 
 
 def _across_replicas(kind: str, values: np.ndarray) -> Any:

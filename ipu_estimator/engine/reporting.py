@@ -25,13 +25,15 @@ def reporting(session: Session, watch: Stopwatch, model_dir: str) -> Iterator[No
     `ProfilerHook`. If nobody asks, it is cancelled here, before any step.
     """
     has_hook = any(isinstance(hook, ProfilerHook) for hook in session.hooks)
-    if not (runtime.hosts.is_chief() and (has_hook or runtime.active_config().reports.profiling)):
+    with session.model.entered():
+        is_wanted = has_hook or runtime.active_config().reports.profiling
+    if not (is_wanted and runtime.hosts.is_chief()):
         watch.cancel()
     yield
     if watch.is_cancelled:
         return
-    measured, mode = runtime.summarize(watch, steps=session.steps_run), session.model.mode
     with session.model.entered():
+        measured, mode = runtime.summarize(watch, steps=session.steps_run), session.model.mode
         report = session.model.main.program.report(mode) | {"measured": measured}
     path = Path(model_dir, "reports", f"{mode}.json")
     path.parent.mkdir(parents=True, exist_ok=True)

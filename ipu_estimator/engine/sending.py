@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.engine.outlets import Outlet
+from ipu_estimator.engine.outlets import Outlet, SumOutlet
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import runtime
-from ipu_ops.runtime import Keep, MicroBatch
+from ipu_ops.runtime import MicroBatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,25 +22,27 @@ class Sent:
     Attributes:
         outlets: Any of `loss`, `predictions`, `eval_metric_ops` and `host`.
         host_fn: The function that takes the arrays from `host`.
+        losses: In evaluation, the arrays from which the host works out the loss.
     """
 
     outlets: dict[str, Outlet]
     host_fn: Callable[..., Any] | None = None
+    losses: list[Any] = dataclasses.field(default_factory=list)
 
 
 def send_step(spec: StepSpec) -> Sent:
     """Sends the fields of the spec's mode."""
     if spec.mode == ModeKeys.PREDICT:
         return _send_predictions(spec.predictions)
-    outlets = {"loss": Outlet(runtime.as_array(spec.loss, np.float32).reshape(()))}
+    loss = runtime.as_array(spec.loss, np.float32).reshape(())
+    outlets, losses = {"loss": Outlet(loss)}, [loss] if spec.mode == ModeKeys.EVAL else []
     if spec.mode == ModeKeys.EVAL and spec.eval_metric_ops:
-        metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
-        outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
+        outlets["eval_metric_ops"] = SumOutlet(dict(spec.eval_metric_ops))
     field = "host_call" if spec.mode == ModeKeys.TRAIN else "eval_metrics"
     if call := getattr(spec, field):
         fn, arrays = call
-        return Sent(outlets | _send_arguments(fn, f"The `{field}` function", arrays), fn)
-    return Sent(outlets)
+        return Sent(outlets | _send_arguments(fn, f"The `{field}` function", arrays), fn, losses)
+    return Sent(outlets, losses=losses)
 
 
 def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: Any) -> Sent:
@@ -53,7 +55,7 @@ def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: An
         raise ValueError(f"In mode {spec.mode!r} the last stage must return its results.")
     elif spec.mode == ModeKeys.EVAL:
         fn, what = spec.eval_metrics_fn, "`eval_metrics_fn`, which follows the last stage,"
-        sent = Sent(_send_arguments(fn, what, outputs), fn)
+        sent = Sent(_send_arguments(fn, what, outputs), fn, jax.tree.leaves(outputs))
     else:
         sent = _send_predictions(only_output(outputs))
     if batch.options.outfeed_queue is not None:
@@ -99,9 +101,3 @@ def only_output(outputs: Any) -> Any:
             "outputs."
         )
     return outputs[0]
-
-
-def _summable(state: Any) -> Any:
-    array = jnp.asarray(state)
-    wide = jnp.float32 if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.int32
-    return array.astype(jnp.promote_types(array.dtype, wide))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.engine.device_step import Outputs
 from ipu_estimator.engine.inputs import Input
 from ipu_estimator.engine.model import Model
 from ipu_estimator.engine.outlets import without_lone_axis
@@ -28,7 +28,7 @@ from ipu_ops.runtime import StoreState
 
 @dataclasses.dataclass
 class Loop:
-    """One trip to the device. A short batch makes it several runs of a program."""
+    """One trip to the device. Batches of several shapes make it several runs of a program."""
 
     start: int
     outputs: list[Outputs] = dataclasses.field(default_factory=list)
@@ -50,8 +50,10 @@ class Loop:
 
     @property
     def loss(self) -> float:
+        """The mean over the examples."""
         with np.errstate(invalid="ignore"):
-            return float(self.losses.mean())
+            means = [part.values["loss"].mean(dtype=np.float64) for part in self.outputs]
+            return float(np.average(means, weights=[part.examples for part in self.outputs]))
 
 
 class Session:
@@ -75,10 +77,8 @@ class Session:
         state: StoreState | None,
     ) -> None:
         self.model, self.data, self.config = model, data, config
-        self._passed_hooks = hooks
         self.hooks = list({id(hook): hook for hook in (*hooks, *model.main.hooks)}.values())
-        self._state = state or StoreState()
-        step = self._state.variables.get(GLOBAL_STEP)
+        step = state.variables.get(GLOBAL_STEP) if state else None
         self.first_step = self.step = 0 if step is None else int(step.array)
         self.loop = Loop(self.step)
         self.logs: dict[object, list[Any]] = defaultdict(list)
@@ -87,8 +87,6 @@ class Session:
         self.cleanup = contextlib.ExitStack()
         self.stop_requested = False
         self._watched: Sequence[Any] = ()
-        with model.lock:
-            model.sessions += 1
 
     def run(self, fetches: Any) -> Any:
         """Maps a nest of variables, and of device values given to a hook, to NumPy values.
@@ -101,15 +99,8 @@ class Session:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Makes the model's variables hold this call's values."""
-        model = self.model
-        with model.entered(), running(self):
-            if model.user is not self:
-                if isinstance(model.user, Session):
-                    model.user._state = runtime.copy_state(model.store)
-                model.user = None
-                runtime.load_state(model.store, self._state)
-                model.user, self._state = self, StoreState()
+        """Makes this call's variables and configuration the current ones."""
+        with self.model.entered(), running(self):
             yield
 
     def begin(self) -> None:
@@ -132,20 +123,16 @@ class Session:
         self.stop_requested |= context.stop_requested
         return self.loop
 
-    def run_steps(self, loop: DeviceLoop, steps: int) -> Outputs:
-        outputs = loop.run(self.data.reader, steps, (self.first_step, self.summary_period))
+    def record(self, outputs: Outputs) -> None:
+        """Adds what some steps sent to the loop that is running."""
         self.loop.outputs.append(outputs)
         self.steps_run += outputs.steps
         self._watched = outputs.watched
         # Another shape of batch is another trace, whose logging hooks match by position.
         main = self.model.main
-        for hook, values in zip(main.recorder.logs, outputs.logs, strict=False):
-            if hook in self.hooks and values is not None:
-                self.logs[hook].append(without_lone_axis(values, main.replicas))
-        return outputs
-
-    def loop_for_one(self, element: runtime.ElementSpec) -> DeviceLoop:
-        return self.model.loop_for_one(element, self._passed_hooks)
+        for hook, blocks in zip(main.recorder.logs, outputs.logs, strict=False):
+            if hook in self.hooks:
+                self.logs[hook] += (without_lone_axis(block, main.replicas) for block in blocks)
 
     def end(self) -> None:
         with self.active():
@@ -153,10 +140,7 @@ class Session:
                 hook.end(self)
 
     def close(self) -> None:
-        with self.cleanup, self.model.lock:
-            self.model.sessions -= 1
-            if self.model.user is self:
-                self.model.user = None
+        self.cleanup.close()
 
     def _fetch(self, fetches: Any, step: int) -> Any:
         def fetch(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`train`: steps, what to do with batches that do not fit, and the hooks that are always there."""
+"""`train`: steps, signals, and the hooks that are always there."""
 
 import contextlib
 import logging
@@ -12,18 +12,20 @@ import numpy as np
 
 from ipu_estimator import hooks
 from ipu_estimator.checkpoints import Checkpoint
-from ipu_estimator.engine.batches import check_batch, examples_in
-from ipu_estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.engine.device_loop import DeviceLoop
+from ipu_estimator.engine.device_step import Outputs
 from ipu_estimator.engine.recording import HostRecorder, recording
 from ipu_estimator.engine.saving import to_checkpoint
 from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.signals import HeldSignals
-from ipu_estimator.engine.weights import WeightCheck
+from ipu_estimator.engine.uneven import UnevenUpdate
+from ipu_estimator.engine.weights import ReplicaCheck, WeightCheck
 from ipu_estimator.events import event_writer
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
 from ipu_ops import runtime
+from ipu_ops.runtime import ElementSpec
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -42,7 +44,6 @@ class TrainingSession(Session):
     restored: Checkpoint | None = None
     eval_name: str | None = None
     is_finished = False
-    _dropped = 0
 
     def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
         """Runs `steps` steps, or to the end of the data.
@@ -51,17 +52,18 @@ class TrainingSession(Session):
             may_restart: Start the data over if an earlier call has used it up.
         """
         window = self.model.main.window
-        if steps is not None and steps % window:
+        if steps is not None and steps % window and (self.step + steps) % window:
             raise ValueError(
                 f"There are {steps} steps to run, but gradients accumulate over {window}. Run a "
                 f"multiple of {window}."
             )
+        self._check_replicas = ReplicaCheck(self.model)
         self.last_step = None if steps is None else self.step + steps
         extras = self.restored.extras if self.restored else {}
         self.scheduled_step = extras.get("scheduled_step", self.step)
         self._signals = HeldSignals(self._stop_waiting)
         self._check_weights = WeightCheck(self.model.store)
-        if may_restart and self.data.reader.position and self._next_loop() is None:
+        if may_restart and self.data.reader.position and self.data.reader.spec_at(0) is None:
             self.data.open()
         with self._signals, ProgressHook(self.config) as progress, contextlib.ExitStack() as stack:
             self.hooks += [*self._default_hooks(listeners), progress]
@@ -73,11 +75,13 @@ class TrainingSession(Session):
                 self._write_compile_summary()
             self.begin()
             while self._has_work():
-                self.run_loop(self._run_steps)
+                self._run_loop()
             self.is_finished = True
             self.end()
         event_writer(self.model_dir).pause_at(self.step)
-        if steps is not None and self.steps_run < steps and not self.stop_requested:
+        if not self.steps_run and not self.stop_requested:
+            warnings.warn("The data is empty, so no step was run.", stacklevel=3)
+        elif steps is not None and self.steps_run < steps and not self.stop_requested:
             _logger.warning(
                 "The input ended after %d of the %d steps to run, at global step %d. To run them "
                 "all, repeat the data in `input_fn`, as in `dataset.repeat()`.",
@@ -85,7 +89,6 @@ class TrainingSession(Session):
                 steps,
                 self.step,
             )
-        self._warn_of_unused_data()
 
     @property
     def model_dir(self) -> str:
@@ -109,55 +112,87 @@ class TrainingSession(Session):
     def _has_work(self) -> bool:
         """Waits for the next loop's data, and in the meantime acts on any signal."""
         while not self.is_finished:
-            has_data = not self.stop_requested and self._next_loop() is not None
+            try:
+                has_data = not self.stop_requested and self._next_work() is not None
+            except Exception:  # The data or the model fails on a batch, but all so far is sound.
+                if runtime.hosts.count() == 1:  # The others may not have met the error.
+                    self._save_now()
+                raise
             number, stop = runtime.hosts.highest(self._signals.held, self.stop_requested)
             self.stop_requested = bool(stop)
             if stop or not number:
                 return has_data and not stop
-            with self.active():
-                for saver in self.savers:
-                    saver._write(self, wait=True)
+            self._save_now()
             self._signals.deliver(number)
             self.data.resume_waiting()
         return False
+
+    def _save_now(self) -> None:
+        with self.active():
+            for saver in self.savers:
+                saver._write(self, wait=True)
 
     def _stop_waiting(self) -> None:
         if runtime.hosts.count() == 1:  # Several must all see the data end in one place.
             self.data.stop_waiting()
 
+    def _run_loop(self) -> None:
+        try:
+            self.run_loop(self._run_steps)
+        except hooks.NanLossDuringTrainingError:
+            with self.active():
+                for hook in self.hooks:
+                    hook._after_failed_run(self)
+            raise
+
     def _run_steps(self) -> None:
         stop = self.step + self.config.ipu_run_config.iterations_per_loop
         stop = stop if self.last_step is None else min(stop, self.last_step)
-        while self.step < stop and (loop := self._next_loop()):
-            outputs = self.run_steps(loop, stop - self.step)
-            self._check_loss(outputs)
-            if outputs.host_fn:
-                self._call_host(outputs.host_fn, outputs)
-            self.step += outputs.steps
+        reader, schedule = self.data.reader, (self.first_step, self.summary_period)
+        while self.step < stop:
+            try:
+                work = self._next_work()
+            except Exception:
+                if not self.loop.outputs:
+                    raise
+                break  # End this loop in good order. The next one meets the fault again.
+            if work is None:
+                break
+            if isinstance(work, DeviceLoop):
+                self._finish_steps(work.run(reader, stop - self.step, schedule))
+            else:
+                for outputs in work.run(reader, schedule):
+                    self._finish_steps(outputs)
+        self._check_replicas(self.step)
         self.is_finished = self.step == self.last_step
 
-    def _next_loop(self) -> DeviceLoop | None:
-        """The program for the data that comes next. Batches that fit none are dropped."""
-        main, reader = self.model.main, self.data.reader
-        group, ready = main.window * main.replicas, 0
-        while ready < group:
-            element = reader.spec_at(ready)
-            if element is None and self._signals.held:
-                return None  # The data may only have stalled, so nothing is dropped.
-            if element is None:
-                if reader.is_patient:  # Otherwise the rest of the group may still come.
-                    reader.advance(ready)
-                    self._dropped += ready * examples_in(main.element)
-                return None
-            if element == main.element:
-                ready = reader.arrived(group, main.element)
-            elif group == 1:
-                return self.loop_for_one(element)
-            else:
-                _check_is_short(element, main.element)
-                reader.drop(ready)
-                self._dropped += examples_in(element)
-        return main
+    def _finish_steps(self, outputs: Outputs) -> None:
+        self.record(outputs)
+        self._check_loss(outputs)
+        if outputs.host_fn:
+            self._call_host(outputs.host_fn, outputs)
+        self.step += outputs.steps
+
+    def _next_work(self) -> DeviceLoop | UnevenUpdate | None:
+        """What runs the batches of the next update, or `None` at the end of the data."""
+        main = self.model.main
+        steps = main.window if self.last_step is None else self.last_step - self.step
+        elements = self._next_elements(min(steps, main.window) * main.replicas)
+        if not elements:
+            return None
+        if elements.count(elements[0]) == main.window * main.replicas:
+            return self.model.loop(elements[0])
+        with self.model.entered():
+            return UnevenUpdate(elements, self.model.replica_step, main.replicas)
+
+    def _next_elements(self, count: int) -> list[ElementSpec]:
+        """The form of the next `count` batches, or of all that are left."""
+        reader, elements = self.data.reader, list[ElementSpec]()
+        while len(elements) < count and (element := reader.spec_at(len(elements))):
+            # Nearly always they are all alike, and many have arrived.
+            elements += [element] * max(1, reader.arrived(count, element) - len(elements))
+        # After a signal the data may only have stalled, and the rest of the update may still come.
+        return elements if len(elements) == count or reader.is_patient else []
 
     def _check_loss(self, outputs: Outputs) -> None:
         losses = outputs.values["loss"]
@@ -166,8 +201,7 @@ class TrainingSession(Session):
             value = "NaN" if np.isnan(losses[step]).any() else "infinite"
             raise hooks.NanLossDuringTrainingError(
                 f"The loss is {value} at step {self.step + step}. Nothing from this loop was "
-                "saved. Try a lower learning rate, and check the data for NaNs, and for labels "
-                "or embedding ids that are out of range."
+                "saved. Try a lower learning rate, and check the data for NaNs."
             )
 
     def _call_host(self, fn: Any, outputs: Outputs) -> None:
@@ -202,28 +236,6 @@ class TrainingSession(Session):
         self.savers = {saver: listeners if saver is savers[0] else () for saver in savers}
         return added
 
-    def _warn_of_unused_data(self) -> None:
-        main = self.model.main
-        if self._dropped:
-            warnings.warn(
-                f"{self._dropped} examples were not trained on, since an update needs "
-                f"{main.replicas * main.window} full batches ({main.window} for each replica). To "
-                "use every example, repeat the data before batching it, as in "
-                "`dataset.repeat().batch(size)`.",
-                stacklevel=4,
-            )
-        elif self.step == self.first_step and not self.stop_requested:
-            warnings.warn("The data is empty, so no step was run.", stacklevel=4)
-
 
 def _is_op_or_array(value: Any) -> bool:
     return runtime.is_op(value) or hasattr(value, "shape") or isinstance(value, numbers.Number)
-
-
-def _check_is_short(element: runtime.ElementSpec, full: runtime.ElementSpec) -> None:
-    check_batch(element, full)
-    if examples_in(element) > examples_in(full):
-        raise ValueError(
-            f"With replicas or accumulation all batches must have one size, but {full} is followed "
-            f"by the larger {element}. Use `batch(size, drop_remainder=True)`."
-        )

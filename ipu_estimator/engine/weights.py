@@ -1,4 +1,4 @@
-"""Looks at the weights of each checkpoint for signs that training has gone wrong."""
+"""Looks at the weights for signs that training has gone wrong."""
 
 import logging
 
@@ -6,16 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.checkpoints.storage import array_checksum
+from ipu_estimator.engine.model import Model
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_ops import VariableStore
-from ipu_ops.runtime import Stored, StoreState
+from ipu_ops.runtime import Stored, StoreState, copy_variable
 
 _logger = logging.getLogger("ipu_estimator")
 
-_DRIFTED = (
-    "The replicas hold different values of %r at step %d, and evaluation and exports use only "
-    "replica 0's. Unless that is intended, wrap the optimizer in CrossReplicaOptimizer."
-)
+_SHARE_GRADIENTS = "Wrap the optimizer in CrossReplicaOptimizer."
 _STUCK = (
     "No trainable variable changed from step %d to step %d. Check that `model_fn` calls "
     "`optimizer.minimize(loss)`, that the learning rate and the gradients are not 0, and that a "
@@ -23,14 +21,41 @@ _STUCK = (
 )
 
 
+class ReplicaCheck:
+    """Makes sure that the replicas end each loop with the same weights.
+
+    Nearly always the program itself shows that they do, and then nothing is looked at.
+    """
+
+    def __init__(self, model: Model) -> None:
+        program = model.main.program
+        weights = (variable for variable in model.store.variables.values() if variable.trainable)
+        self._in_doubt = program.varying_among(weights)
+        if self._in_doubt and not program.has_collectives:
+            raise ValueError(
+                f"The model trains on {program.replicas} replicas with no cross-replica sum or "
+                f"mean, so each would learn its own {self._in_doubt[0].name!r}. {_SHARE_GRADIENTS}"
+            )
+
+    def __call__(self, step: int) -> None:
+        for variable in self._in_doubt:
+            if len(_checksums(copy_variable(variable))) > 1:
+                raise ValueError(
+                    f"The replicas hold different values of {variable.name!r} at step {step}, "
+                    "since no cross-replica sum or mean comes before its update. "
+                    f"{_SHARE_GRADIENTS} If the model averages its weights every n steps, make "
+                    "`iterations_per_loop` a multiple of n. Nothing from this loop was saved."
+                )
+
+
 class WeightCheck:
-    """Serves one call of `train`, whose first checkpoint is from before any step."""
+    """Looks at each checkpoint of one call of `train`. The first is from before any step."""
 
     def __init__(self, store: VariableStore) -> None:
         self._store = store
         self._non_finite_at_start: dict[str, int] | None = None
         self._previous: tuple[int, dict[str, set[int]]] | None = None
-        self._warned: set[str] = set()
+        self._has_warned = False
 
     def __call__(self, state: StoreState, step: int) -> None:
         weights = {
@@ -40,11 +65,11 @@ class WeightCheck:
         }
         self._check_finite(weights, step)
         checksums = {name: _checksums(stored) for name, stored in weights.items()}
-        if self._previous and self._previous[0] < step:
-            if checksums and checksums == self._previous[1]:
-                self._warn_once(_STUCK, self._previous[0], step)
-            if name := next((name for name in weights if len(checksums[name]) > 1), None):
-                self._warn_once(_DRIFTED, name, step)
+        last_step, last = self._previous or (step, {})
+        if last_step < step and checksums and checksums == last and not self._has_warned:
+            # Logged, since a warning that a filter turns into an error would cost the checkpoint.
+            _logger.warning(_STUCK, last_step, step)
+            self._has_warned = True
         self._previous = step, checksums
 
     def _check_finite(self, weights: dict[str, Stored], step: int) -> None:
@@ -58,12 +83,6 @@ class WeightCheck:
                     f"The variable {name!r} is not finite after step {step - 1}, so it was not "
                     "saved. Try a lower learning rate, or clip the gradients."
                 )
-
-    def _warn_once(self, message: str, *values: object) -> None:
-        # Logged, since a warning that a filter turns into an error would cost the checkpoint.
-        if message not in self._warned:
-            self._warned.add(message)
-            _logger.warning(message, *values)
 
 
 def _checksums(stored: Stored) -> set[int]:

@@ -20,7 +20,7 @@ from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.pipeline import Pipeline
 from ipu_ops.execution.run import Run
-from ipu_ops.execution.steps import Loop, Piece, Segment
+from ipu_ops.execution.steps import LookAhead, Loop, Piece, Segment
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
@@ -67,7 +67,7 @@ class Plan:
             spent = {c: holders[c] for c in written if c in holders}
             spent = {cell: old for cell, old in spent.items() if last_use.get(old, i) <= i}
             self.steps.append(step_type(Piece(eqns, live, written, spent, cells), place))
-            if owned and step_type in (Segment, Loop):
+            if owned and step_type in (Segment, Loop, LookAhead):
                 holders |= written
             else:  # After a host-driven step, two variables may hold one buffer.
                 holders = {}
@@ -162,6 +162,8 @@ def _pipeline(piece: Piece, target: Target) -> Step:
 def _step_type(eqn: JaxprEqn, target: Target) -> StepType:
     if eqn.primitive not in (loop_p, branch_p):
         return Segment
+    if eqn.primitive is loop_p and eqn.params["form"].looks_ahead:
+        return LookAhead if Traffic.of(eqn.params["body"].eqns).dequeues else Segment
     if target.placement is not None:
         if is_pipeline(eqn):
             return _pipeline

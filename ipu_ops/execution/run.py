@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
@@ -91,6 +91,27 @@ class _InStep:
 
 
 @dataclasses.dataclass
+class _Ahead:
+    """A source with a position of its own, which consumes nothing of the real one."""
+
+    source: Source
+    offset: int = 0
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        found, leaves = self.source.peek(self.offset + count, self.offset + at_least)
+        return found - self.offset, [leaf[self.offset :] for leaf in leaves]
+
+    def advance(self, count: int) -> None:
+        self.offset += count
+
+    def stalled(self, offset: int) -> bool:
+        return self.source.stalled(self.offset + offset)
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        self.source.require(self.offset + offset, needed=needed, consumed=0)
+
+
+@dataclasses.dataclass
 class Run:
     """One call of a program. As a context it spans the call, from before its cells are read.
 
@@ -114,6 +135,11 @@ class Run:
     def in_step(self) -> Self:
         """The same run, in which all processes cut their infeeds into the same chunks."""
         return dataclasses.replace(self, feeds={i: _InStep(f) for i, f in self.feeds.items()})
+
+    def looking_ahead(self, infeeds: Iterable[int]) -> Self:
+        """The same run, in which what is read from some infeeds stays in them."""
+        ahead = {index: _Ahead(self.feeds[index]) for index in infeeds}
+        return dataclasses.replace(self, feeds={**self.feeds, **ahead})
 
     def later(self, fn: Callable[..., Any], *args: Any) -> None:
         """Calls something that waits for the device, now or in `finish`."""

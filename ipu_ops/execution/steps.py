@@ -1,4 +1,4 @@
-"""The two steps that call a kernel: a straight run of equations, and a loop cut into chunks."""
+"""The steps that call a kernel: a straight run of equations, and a loop cut into chunks."""
 
 import dataclasses
 from collections import Counter
@@ -212,6 +212,13 @@ class Loop:
                 needed = (index + 1 if self._form.conditional else stop) * each
                 source.require(supply.elements, needed=needed, consumed=index * each)
         return supplies, count
+
+
+class LookAhead(Loop):
+    """Runs a loop over the next elements of its infeeds, and leaves them there."""
+
+    def __call__(self, run: Run, env: Env) -> None:
+        super().__call__(run.looking_ahead(self._dequeues), env)
 
 
 def _any(flags: Any) -> bool:

@@ -66,7 +66,7 @@ class Traffic:
             false, true = (cls.of(body.eqns) for body in eqn.params["branches"])
             same = false.exact and true.exact and false.dequeues == true.dequeues
             return cls(false.uses | true.uses, same, false.prints or true.prints)
-        if eqn.primitive is loop_p:
+        if eqn.primitive is loop_p and not eqn.params["form"].looks_ahead:
             form, once = eqn.params["form"], cls.of(eqn.params["body"].eqns)
             # The body of a loop of no iterations is still compiled, and needs its buffers.
             total = once.times(math.inf if form.bound is None else max(form.bound, 1))

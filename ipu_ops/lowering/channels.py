@@ -22,6 +22,10 @@ def channels_of(eqns: Iterable[JaxprEqn]) -> set[int]:
     return {eqn.params.get("feed", CONSOLE) for eqn in uses}
 
 
+def infeeds_of(eqn: JaxprEqn) -> set[int]:
+    return {inner.params["feed"] for inner in walk([eqn]) if inner.primitive is dequeue_p}
+
+
 class Channels:
     """What one run of a kernel has read and written so far.
 

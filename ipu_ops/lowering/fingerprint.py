@@ -46,12 +46,12 @@ def fingerprint(body: Body) -> Hashable:
 
     def atom(value: Atom) -> Hashable:
         if isinstance(value, Literal):
-            return value.aval, _contents(value.val)
+            return value.aval, contents(value.val)
         return numbers[value]
 
     return (
         tuple((atom(var), var.aval) for var in body.invars),
-        tuple((atom(var), _contents(value)) for var, value in body.consts.items()),
+        tuple((atom(var), contents(value)) for var, value in body.consts.items()),
         tuple(
             (
                 eqn.primitive,
@@ -74,7 +74,9 @@ def _tags(eqn: JaxprEqn) -> Hashable:
 def _params(eqn: JaxprEqn) -> Hashable:
     if eqn.primitive in _CUSTOM_DERIVATIVES:
         return _param(eqn.params["call_jaxpr"])
-    return tuple((name, _param(value)) for name, value in eqn.params.items())
+    # A `jax.checkpoint` policy is also a new function in each trace, and has been applied by now.
+    params = {**eqn.params, "policy": None} if eqn.primitive is primitives.remat_p else eqn.params
+    return tuple((name, _param(value)) for name, value in params.items())
 
 
 def _param(value: Any) -> Hashable:
@@ -83,11 +85,11 @@ def _param(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_param, value))
     if isinstance(value, np.ndarray | jax.Array):
-        return _contents(value)
+        return contents(value)
     return value if is_hashable(value) else Identity(value)
 
 
-def _contents(value: Any) -> Hashable:
+def contents(value: Any) -> Hashable:
     if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)

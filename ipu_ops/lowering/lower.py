@@ -12,7 +12,7 @@ from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import contraction, cpu
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, inner_bodies, map_jaxprs
-from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
+from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of, infeeds_of
 from ipu_ops.lowering.cpu import products
 from ipu_ops.lowering.failures import Checks, Failure, checks_first
 from ipu_ops.lowering.interpreter import Interpreter, Rule, forward, lookup
@@ -42,6 +42,7 @@ class PureLowering(Interpreter):
             **dict.fromkeys(CALLS, self.inline),
             **dict.fromkeys((markers.assign_p, markers.detach_p, markers.borrowed_key_p), forward),
             **{primitive: _with_params(rule) for primitive, rule in rewrites.items()},
+            markers.divisor_p: lambda _, _own, shared: shared,
             primitives.remat_p: self._recompute,
             markers.replica_index_p: _with_params(self.replicas.index),
             markers.all_reduce_p: _with_params(self.replicas.all_reduce),
@@ -126,7 +127,7 @@ class Lowering(PureLowering):
         self._variation = variation
         self._channels = channels
         self.rules |= {
-            markers.loop_p: lambda eqn, *args: self.loop(eqn, jnp.int32(0), *args)[1],
+            markers.loop_p: self._whole_loop,
             markers.branch_p: self._branch,
             markers.dequeue_p: lambda eqn: channels.dequeue(eqn.params["feed"]),
             markers.enqueue_p: lambda eqn, *xs: channels.enqueue(xs, self.active, **eqn.params),
@@ -192,6 +193,13 @@ class Lowering(PureLowering):
         if form.conditional and failure.checks:  # Or the host would ask for the next chunk.
             carry = [carry[0] & ~failure.happened(), *carry[1:]]
         return index, carry
+
+    def _whole_loop(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+        counts, looks_ahead = self._channels.counts, eqn.params["form"].looks_ahead
+        cursors = {feed: counts[feed] for feed in infeeds_of(eqn)} if looks_ahead else {}
+        _, carry = self.loop(eqn, jnp.int32(0), *operands)
+        counts.update(cursors)
+        return carry
 
     def _branch(self, eqn: JaxprEqn, predicate: Any, *operands: Any) -> list[Any]:
         on_false, on_true = (

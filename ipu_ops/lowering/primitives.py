@@ -10,6 +10,7 @@ the same code give equal equations.
 | `gradients` | loss, *xs | | `gradients.py` |
 | `detach` | value | | itself, when differentiated |
 | `assign` | value | `cell` | its operand |
+| `divisor` | own count, shared count | | the shared count, or `divisors.py` |
 | `loop` | stop, *constants, *carry | see `LoopForm` | `lower.py`, or the host |
 | `branch` | predicate, *operands | `branches` (false, true) | `lower.py`, or the host |
 | `dequeue`, `enqueue` | | `feed`, ... | buffer reads and writes |
@@ -61,6 +62,7 @@ class LoopForm:
         drain: If positive, the loop ends quietly where its infeed does, after a multiple of this
             many iterations. Otherwise a lack of data is an error.
         pipeline: If its iterations are micro-batches, how they may overlap on several devices.
+        looks_ahead: Whether it leaves what it dequeues in the infeeds, for the loop that follows.
     """
 
     constants: int
@@ -69,6 +71,7 @@ class LoopForm:
     conditional: bool = False
     drain: int = 0
     pipeline: PipelineForm | None = None
+    looks_ahead: bool = False
 
     def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """Splits the loop's operands, or its body's inputs, into (count, constants, carry)."""
@@ -127,6 +130,11 @@ check_p = _effectful("check", _check_type)
 replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
+COLLECTIVES = (all_reduce_p, all_gather_p)
+
+# Marks the count that a weighted loss divides by. Under `vmap` the loss is that of one element,
+# not of a batch, so it keeps its own count.
+divisor_p = _pure("divisor", lambda own, shared: shared)
 
 # Marks a key drawn inside one of JAX's own transformations, which might repeat it. `vmap` gives
 # each element its own, and a loop is refused.
@@ -176,6 +184,7 @@ ad.deflinear2(all_reduce_p, lambda cotangent, _, **params: [all_reduce_p.bind(co
 ad.deflinear2(all_gather_p, _all_gather_transpose)
 batching.defvectorized(all_reduce_p)
 batching.fancy_primitive_batchers[borrowed_key_p] = _borrowed_key_batched
+batching.primitive_batchers[divisor_p] = lambda args, axes: (args[0], axes[0])
 batching.primitive_batchers[print_p] = _print_batched
 batching.primitive_batchers[all_gather_p] = lambda args, axes, *, group: (
     all_gather_p.bind(*args, group=group),

@@ -11,16 +11,13 @@ from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from ipu_ops import errors
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, refs, walk
 from ipu_ops.lowering.primitives import (
-    all_gather_p,
-    all_reduce_p,
+    COLLECTIVES,
     branch_p,
     check_p,
     dequeue_p,
     loop_p,
     replica_index_p,
 )
-
-_COLLECTIVES = (all_reduce_p, all_gather_p)
 
 
 class Variation:
@@ -59,10 +56,10 @@ class Variation:
         if eqn.primitive in CALLS:
             # JAX shares one jaxpr between calls, so its variables are marked apart for each.
             return Variation(self._replicas).visit(callee(eqn), operands)
-        if eqn.primitive in _COLLECTIVES and not self._is_source(eqn):
+        if eqn.primitive in COLLECTIVES and not self._is_source(eqn):
             return [False]
         varies = any(operands) or any(map(self._is_source, walk([eqn])))
-        if varies and eqn.primitive is primitives.while_p and contains([eqn], _COLLECTIVES):
+        if varies and eqn.primitive is primitives.while_p and contains([eqn], COLLECTIVES):
             raise errors.UnimplementedError(
                 None,
                 None,
@@ -91,6 +88,6 @@ class Variation:
             carry = widened
 
     def _is_source(self, eqn: JaxprEqn) -> bool:
-        if eqn.primitive in _COLLECTIVES:
+        if eqn.primitive in COLLECTIVES:
             return eqn.params["group"] not in (None, self._replicas)
         return eqn.primitive in (dequeue_p, replica_index_p) or bool(refs(eqn.outvars))

@@ -8,13 +8,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.optimizers.base import GradsAndVars, merged
 from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
 from ipu_ops.profiling.categories import Category
-from ipu_ops.program.frames import Frame, current_frame
+from ipu_ops.program.collectives import cross_replica_mean
+from ipu_ops.program.frames import Frame, current_frame, require_frame
 from ipu_ops.program.loops import cond
 from ipu_ops.program.variables import Variable
 
@@ -45,13 +47,23 @@ class GradientAccumulationReductionMethod(enum.Enum):
 
 
 def accumulate(
-    total: Any, grad: Any, *, method: GradientAccumulationReductionMethod, index: Any, count: Any
+    total: Any,
+    grad: Any,
+    *,
+    method: GradientAccumulationReductionMethod,
+    index: Any,
+    count: Any,
 ) -> jax.Array:
     """Adds the gradient of mini-batch `index`, out of `count`, to a buffer."""
     dtype = total.dtype
     wide = jnp.promote_types(dtype, grad.dtype)
     total, grad = total.astype(wide), grad.astype(wide)
-    if method is GradientAccumulationReductionMethod.MEAN:
+    if uneven := require_frame("Accumulation").uneven:
+        # Only now is it known how many examples each replica has, so their mean cannot wait.
+        grad = cross_replica_mean(grad)
+        if method is not GradientAccumulationReductionMethod.SUM:
+            grad = grad * uneven.share(count)
+    elif method is GradientAccumulationReductionMethod.MEAN:
         grad = grad / count
     elif method is GradientAccumulationReductionMethod.RUNNING_MEAN:
         total, grad = total * (index / (index + 1)), grad / (index + 1)
@@ -59,10 +71,17 @@ def accumulate(
 
 
 def buffer_dtype(dtype: Any, like: Any) -> Any:
-    """Reads a `dtype` argument: a dtype, a function of `like`, or `None` for that of `like`."""
+    """Reads a `dtype` argument: a dtype, a function of `like`, or `None` for a safe one.
+
+    That is `like`'s own, but of at least 32 bits. A narrower sum soon stops growing, or wraps.
+    """
     if callable(dtype) and not isinstance(dtype, type):
         dtype = dtype(like)
-    return like.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    if dtype is not None:
+        return jax.dtypes.canonicalize_dtype(dtype)
+    if like.dtype.itemsize >= 4:
+        return like.dtype
+    return np.dtype(np.float32 if jnp.issubdtype(like.dtype, jnp.inexact) else np.int32)
 
 
 def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
@@ -83,7 +102,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         offload_weight_update_variables: Has no effect.
         replicated_optimizer_state_sharding: Has no effect.
         dtype: That of the buffers and of the gradients passed on, or a function from a variable to
-            it. By default, each variable's own.
+            it. By default, each variable's own, but at least float32.
         reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.
     """
 
@@ -124,7 +143,11 @@ class GradientAccumulationOptimizerV2(Wrapper):
         if frame.tracing.frozen:
             return
         pairs = merged(pairs)
-        index = self._mini_batch(frame, frozenset(var for grad, var in pairs if grad is not None))
+        # Without `verify_usage` a window is no concern of the loop's, and the data never ends it.
+        uneven = frame.uneven if self._verify_usage else None
+        is_cut_short = uneven.is_last if uneven else False
+        updated = frozenset(var for grad, var in pairs if grad is not None)
+        index = self._mini_batch(frame, updated, is_cut_short)
         buffers: list[Variable] = []
 
         def add(grad: Any, var: Variable) -> jax.Array:
@@ -133,11 +156,12 @@ class GradientAccumulationOptimizerV2(Wrapper):
             return accumulate(total, grad, method=self._method, index=index, count=self._count)
 
         totals = map_gradients(add, pairs)
-        is_last = index + 1 >= self._count
+        is_last = (index + 1 >= self._count) | is_cut_short
         for buffer, total in zip(buffers, (t for t, _ in totals if t is not None), strict=True):
             buffer.assign(jnp.where(is_last, 0, total))
 
         def update() -> None:
+            require_frame("An update").uneven = uneven and uneven.grouped(self._count)
             apply(totals)
 
         # A wrapper inside this one counts updates, so its window is a multiple of this one.
@@ -147,7 +171,9 @@ class GradientAccumulationOptimizerV2(Wrapper):
         own = {self._count * inner for inner in frame.windows or {1}}
         frame.windows = others | own if self._verify_usage else others
 
-    def _mini_batch(self, frame: Frame, variables: frozenset[Variable]) -> jax.Array:
+    def _mini_batch(
+        self, frame: Frame, variables: frozenset[Variable], is_cut_short: Any
+    ) -> jax.Array:
         """Counts a mini-batch, and returns its index in the window.
 
         A step may make several calls, each for other variables. They count once, or the window
@@ -160,7 +186,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
             applied[counter].add(variables)
             return (index - 1) % self._count
         applied[counter] = {variables}
-        counter.assign(jnp.where(index + 1 >= self._count, 0, index + 1))
+        counter.assign(jnp.where((index + 1 >= self._count) | is_cut_short, 0, index + 1))
         return index
 
 

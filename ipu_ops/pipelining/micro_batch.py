@@ -7,13 +7,12 @@ also carries a `PipelineForm`, by which the runtime can spread it over several.
 
 import contextlib
 import functools
-import itertools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
@@ -30,13 +29,12 @@ from ipu_ops.program import control
 from ipu_ops.program.arguments import as_list, check_arguments, spread
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.cells import Cell
+from ipu_ops.program.divisors import over_window
 from ipu_ops.program.frames import require_frame
 from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import Traced
 from ipu_ops.program.values import is_op
 from ipu_ops.program.variables import Variable
-
-_logger = logging.getLogger("ipu_ops")
 
 _WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as in `labels=None`."
 
@@ -50,6 +48,8 @@ class MicroBatch:
         highest = max(shard for shards in options.shards for shard in shards)
         frame.tracing.shards = max(frame.tracing.shards, highest + 1)
         self._last_part = sum(map(len, options.stages)) - 1
+        self._uneven = frame.uneven
+        self._index = self._uneven.step if self._uneven else frame.index
         self._scratch: list[Cell] = []
         self._update: Traced[Any] | None = None
         self._last_values: dict[Any, Cell] = {}
@@ -102,6 +102,9 @@ class MicroBatch:
 
         # It is traced here, where the optimizer's values exist, but it runs after the window.
         self._update = control.trace_branch(update)
+        if self._uneven:
+            self._end_window_if(self._uneven.is_last, self._update)
+            return task.loss
         for var, value in self._update.captures.items():
             if self._frame.owner_of(value) is self._frame:
                 self._last_values[var] = self._new_scratch(value)
@@ -137,6 +140,8 @@ class MicroBatch:
         for cell in self._scratch:
             frame.expose(cell, jnp.zeros(cell.aval.shape, cell.aval.dtype))
         form = self.options.form(training=self._update is not None)
+        if self._update:
+            traced = over_window(traced, count, [], bound=bound)
         control.run_loop(traced, count, [], bound=bound, drain=drain, pipeline=form)
         if self._update:
             last = {var: cell.read() for var, cell in self._last_values.items()}
@@ -160,6 +165,12 @@ class MicroBatch:
             return [], None
 
         control.run_loop(control.trace_loop(body, []), repeats, [], bound=bound, drain=drain)
+
+    def _end_window_if(self, is_last: Any, update: Traced[Any]) -> None:
+        """In an uneven window each micro-batch is a program of its own, and the last updates."""
+        control.run_branch(is_last, update, control.trace_branch(lambda: ([], None)))
+        for cell in self._scratch:
+            cell.write(jnp.where(is_last, jnp.zeros((), cell.aval.dtype), cell.read()))
 
     @contextlib.contextmanager
     def _part(self, part: int, stage: int) -> Iterator[None]:
@@ -188,35 +199,38 @@ class MicroBatch:
 
     def _held(self, value: Any) -> Any:
         """Keeps an input, such as the global step, as it was at the start of the window."""
-        if self._frame.index is None or self._frame.owner_of(value) is not self._frame:
+        if self._index is None or self._frame.owner_of(value) is not self._frame:
             return value  # It is the same throughout. An export's micro-batch has no loop at all.
         eqns, atoms = probe(self._frame, [value])
         if contains(Body([], eqns, atoms).prune(keep_effects=False).eqns, [dequeue_p]):
             return value  # It is this micro-batch's data.
         cell = self._new_scratch(value)
-        cell.write(jnp.where(self._frame.index == 0, lax.stop_gradient(value), cell.read()))
+        cell.write(jnp.where(self._index == 0, lax.stop_gradient(value), cell.read()))
         return cell.read()
 
     def _accumulated(self, grad: Any, var: Any) -> Cell | None:
         if grad is None:
             return None
         options = self.options
-        buffer = self._new_scratch(var, options.gradient_accumulation_dtype)
+        buffer = self._new_scratch(var, buffer_dtype(options.gradient_accumulation_dtype, var))
         buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
         add = functools.partial(accumulate, method=options.method, count=options.window)
-        buffer.write(add(buffer.read(), grad, index=self._frame.index))
+        buffer.write(add(buffer.read(), grad, index=self._index))
         return buffer
 
     def _summed(self, value: Any) -> Cell:
-        total = self._new_scratch(value, self.options.accumulate_outfeed_dtype)
+        total = self._new_scratch(value, buffer_dtype(self.options.accumulate_outfeed_dtype, value))
         total.write(total.read() + jnp.asarray(value, total.aval.dtype))
         return total
 
     def _new_scratch(self, like: Any, dtype: Any = None) -> Cell:
         """State that is zero at the start of each window, and does not outlast it."""
-        aval = ShapedArray(like.shape, buffer_dtype(dtype, like))
-        self._scratch.append(Cell(aval, tuple, "a pipeline's buffer"))
-        return self._scratch[-1]
+        aval = ShapedArray(like.shape, like.dtype if dtype is None else dtype)
+        cell = Cell(aval, lambda: np.zeros(aval.shape, aval.dtype), "a pipeline's buffer")
+        if self._uneven:
+            cell = self._uneven.buffers.setdefault((len(self._scratch), aval), cell)
+        self._scratch.append(cell)
+        return cell
 
     def _entry(self, outputs: Any, loss: Any) -> Any:
         options = self.options
@@ -248,7 +262,7 @@ def _call_stage(
     number: int, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     try:
-        return _outputs_of(fn(*args, **keywords), number)
+        return _outputs_of(fn(*args, **keywords))
     except Exception as error:  # The traceback shows neither the stage nor what reached it.
         given = [*map(_types, args), *(f"{key}={_types(x)}" for key, x in keywords.items())]
         error.add_note(f"Stage {number} of the pipeline was given ({', '.join(given):.400}).")
@@ -262,18 +276,17 @@ def _types(nest: Any) -> str:
     return str(jax.tree.map(describe, nest)).replace("'", "")
 
 
-def _outputs_of(returned: Any, stage: int) -> Any:
-    """A stage's values, less any ops. A variable becomes its value, read in this stage."""
+def _outputs_of(returned: Any) -> Any:
+    """A stage's values, less any ops. A variable becomes its value, read in this stage.
+
+    A `None` before a value stays, so that the value reaches the argument that it is meant for.
+    """
     if _is_dict(returned):
         return as_arrays(returned)
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if any(a is None and not is_op(b) for a, b in itertools.pairwise(items)):
-        _logger.warning(
-            "Stage %d returns None before a value. None is left out, so the value moves up to its "
-            "place. Return what may be None, such as labels, last.",
-            stage,
-        )
-    return [as_arrays(item) for item in items if not is_op(item)]
+    while items and is_op(items[-1]):
+        items.pop()
+    return [as_arrays(item) for item in items if item is None or not is_op(item)]
 
 
 def _joined(results: list[Any], stage: int) -> list[Any]:

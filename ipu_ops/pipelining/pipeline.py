@@ -82,7 +82,7 @@ def pipeline(
         gradient_accumulation_count: An integer, or a device scalar. Its older name is
             `pipeline_depth`.
         gradient_accumulation_dtype: That of the gradient buffers, or a function from a variable to
-            it. By default, each variable's own.
+            it. By default, each variable's own, but at least float32.
         repeat_count: How many windows to run.
         batch_serialization_iterations: Multiplies the length of a window. Above 1 it needs one
             shard, the `Sequential` schedule and the reduction method SUM.
@@ -93,7 +93,8 @@ def pipeline(
         device_mapping: Each stage's shard. By default stage i is on shard i. Stages that share a
             variable must share a shard.
         outfeed_loss: Enqueue only the loss.
-        accumulate_outfeed: Enqueue one sum for each window, in `accumulate_outfeed_dtype`.
+        accumulate_outfeed: Enqueue one sum for each window, in `accumulate_outfeed_dtype`. By
+            default that is the value's own, but of at least 32 bits.
         outfeed_mask: True for each output that is not to be enqueued.
         name: Stage i is called `<name>_stage_<i>` in profiles.
 

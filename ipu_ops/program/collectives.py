@@ -26,7 +26,6 @@ def cross_replica_sum(
 
     Its gradient is the group's sum of the incoming gradients.
     """
-    _note_reduction()
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=False)
 
 
@@ -34,7 +33,6 @@ def cross_replica_mean(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
     """The mean of `x` over this replica's group. Integers give float32, or float64 if 64-bit."""
-    _note_reduction()
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
 
 
@@ -110,11 +108,6 @@ def _all_reduce(array: jax.Array, group: int | None, *, mean: bool) -> jax.Array
 def _number(x: Any) -> jax.Array:
     array = jnp.asarray(as_array(x))
     return array.astype(jnp.int32) if array.dtype == bool else array
-
-
-def _note_reduction() -> None:
-    if frame := current_frame():
-        frame.tracing.reduces = True
 
 
 def _group(argument: str, size: int | None) -> int | None:

@@ -26,6 +26,7 @@ def trace_loop(step: Callable[..., tuple[Sequence[Any], T]], carry: Sequence[Any
     """Traces the body of a loop: `step(*carry)` returns (the new carry, anything)."""
     parent = require_frame("A loop")
     frame = Frame(parent.tracing, parent)
+    frame.uneven = None  # A loop inside a step has windows of its own.
 
     def indexed(index: Any, *values: Any) -> tuple[Sequence[Any], T]:
         frame.index = index
@@ -44,6 +45,7 @@ def run_loop(
     conditional: bool = False,
     drain: int = 0,
     pipeline: PipelineForm | None = None,
+    looks_ahead: bool = False,
 ) -> list[Any]:
     """Adds `count` iterations of a traced body to the program. `LoopForm` explains the options."""
     frame = require_frame("A loop")
@@ -58,7 +60,7 @@ def run_loop(
         [index, *constants, *carried, *state], [*traced.body.outvars, *traced.writes.values()]
     )
     cells = tuple(map(frame.tracing.cell_index, written))
-    form = LoopForm(len(constants), cells, bound, conditional, drain, pipeline)
+    form = LoopForm(len(constants), cells, bound, conditional, drain, pipeline, looks_ahead)
     operands = [
         count,
         *traced.captures.values(),
@@ -105,18 +107,28 @@ def run_branch(predicate: Any, on_true: Traced[Any], on_false: Traced[Any]) -> l
     return results[:values]
 
 
-def run_inline(traced: Traced[Any], captures: Mapping[Var, Any]) -> None:
+def run_inline(
+    traced: Traced[Any],
+    captures: Mapping[Var, Any],
+    args: Sequence[Any] = (),
+    interpreter: Interpreter | None = None,
+) -> list[Any]:
     """Adds a body that was traced elsewhere to the program, with the given closed-over values.
 
-    Its jitted helpers are opened, so that their work can be placed equation by equation.
+    By default its jitted helpers are opened, so that their work can be placed equation by equation.
     """
     frame = require_frame("An update")
-    body = traced.arranged([*captures, *traced.reads.values()], list(traced.writes.values()))
-    interpreter = Interpreter()
-    interpreter.rules[primitives.jit_p] = interpreter.inline
-    results = interpreter.run(body, [*captures.values(), *map(frame.read, traced.reads)])
-    for cell, value in zip(traced.writes, results, strict=True):
+    if interpreter is None:
+        interpreter = Interpreter()
+        interpreter.rules[primitives.jit_p] = interpreter.inline
+    body = traced.arranged(
+        [*captures, *traced.reads.values(), *traced.body.invars],
+        [*traced.writes.values(), *traced.body.outvars],
+    )
+    results = interpreter.run(body, [*captures.values(), *map(frame.read, traced.reads), *args])
+    for cell, value in zip(traced.writes, results, strict=False):
         frame.rebind(cell, value)
+    return results[len(traced.writes) :]
 
 
 def _like(var: Any) -> Var:

@@ -13,6 +13,7 @@ from jax.extend import core
 from ipu_ops.execution.run import Sink, Source
 from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
+from ipu_ops.program.windows import UnevenWindow
 
 if TYPE_CHECKING:
     from ipu_ops.program.cells import Cell
@@ -40,7 +41,6 @@ class Tracing:
         cells: The index of each cell that the program uses.
         feeds: The program's end of each queue that it uses. Their order gives their indices.
         groups: The sizes of the groups of replicas that its collectives name.
-        reduces: Whether it has a cross-replica sum or mean.
         shards: One more than its highest shard.
     """
 
@@ -50,7 +50,6 @@ class Tracing:
     cells: dict["Cell", int] = dataclasses.field(default_factory=dict)
     feeds: dict[object, "Feed"] = dataclasses.field(default_factory=dict)
     groups: set[int] = dataclasses.field(default_factory=set)
-    reduces: bool = False
     shards: int = 1
 
     def cell_index(self, cell: "Cell") -> int:
@@ -91,6 +90,7 @@ class Frame:
         touched: The cells that were read or assigned since this was last cleared.
         shards: The shard that automatic sharding chose for the equation of each variable.
         index: The iteration of the innermost loop, if there is one.
+        uneven: Set if the body is, or is a branch of, a step of an uneven window.
     """
 
     def __init__(self, tracing: Tracing, parent: "Frame | None") -> None:
@@ -104,6 +104,7 @@ class Frame:
         self.touched: set[Cell] = set()
         self.shards: dict[core.Var, int] = {}
         self.index: Any = parent.index if parent else None
+        self.uneven: UnevenWindow | None = parent.uneven if parent else None
         self._entry_values: dict[Cell, Any] = {}
         self._captured: set[Cell] = set()
         self._contexts = contextlib.ExitStack()

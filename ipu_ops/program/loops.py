@@ -22,6 +22,7 @@ from ipu_ops.program.arguments import (
     check_infeed,
 )
 from ipu_ops.program.compiling import flatten_results, run_once
+from ipu_ops.program.divisors import run_steps
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.names import code_of, naming_as_now
 from ipu_ops.program.tracing import Traced
@@ -67,9 +68,7 @@ def repeat(
                 f"mini-batches, so the last gradients would not be applied. Use a multiple of "
                 f"{window}.",
             )
-    return loop.result(
-        control.run_loop(traced, control.INDEX.type(count), loop.leaves, bound=count)
-    )
+    return loop.result(run_steps(traced, control.INDEX.type(count), loop.leaves, bound=count))
 
 
 def while_loop(

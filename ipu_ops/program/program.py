@@ -1,5 +1,7 @@
 """A traced function that can be run many times."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -15,8 +17,9 @@ from ipu_ops.execution.stopwatch import Part, finished, timed
 from ipu_ops.export.portable import Closure
 from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.bodies import contains, refs
+from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.placement import Placement
-from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
 from ipu_ops.profiling.estimate import Estimate, Subject
@@ -103,6 +106,21 @@ class Program(Generic[T]):
     def reads(self, variable: Variable) -> bool:
         """Whether the results depend on the value that the variable has before a run."""
         return variable._cell in self._read
+
+    def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
+        """Those to which a run may give another value on each replica."""
+        variation, _ = self._graph.settle(self.layout.replicas, frozenset())
+        flags = variation.flags(self._graph.body.outvars)
+        cells = {self._cells[index] for index in itertools.compress(self._graph.writes, flags)}
+        return [variable for variable in variables if variable._cell in cells]
+
+    @functools.cached_property
+    def has_collectives(self) -> bool:
+        return contains(self._graph.body.eqns, COLLECTIVES)
+
+    def fingerprint(self) -> Hashable:
+        """Is equal for two traces that compute the same, with the same constants."""
+        return self._graph, tuple(contents(hosts.own_part(value)) for value in self._constants)
 
     def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
         """The shard that keeps each of the variables that the program reads, by name."""

@@ -41,16 +41,22 @@ def copy_variable(variable: Variable) -> Stored:
     return copy_state(alone).variables[variable.name]
 
 
-def load_state(store: VariableStore, state: StoreState) -> None:
+def load_state(store: VariableStore, state: StoreState, idle: VariableStore | None = None) -> None:
     """Replaces a store's values with those in `state`, whose arrays are never changed.
 
     A variable that `state` lacks goes back to its initial value. A value for which there is no
-    variable yet waits for one to be made. One that a variable still holds stays on its device.
+    variable yet waits for one to be made.
+
+    Args:
+        idle: A store that will not be used again. Its copies of these values on a device are taken.
     """
     for name, variable in store.variables.items():
+        cell, old = variable._cell, (idle or store).variables.get(name, variable)._cell
         if (saved := state.variables.get(name)) is None:
-            variable._cell.stored = None
-        elif not variable._cell.holds(saved):
+            cell.stored = None
+        elif old.aval == cell.aval and old.holds(saved):
+            cell.stored = old.stored
+        else:
             restore_variable(variable, saved)
     store._waiting = {n: value for n, value in state.variables.items() if n not in store.variables}
     store._draws.stored = state.draws

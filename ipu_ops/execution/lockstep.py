@@ -1,0 +1,202 @@
+"""Runs replicas whose programs differ, as they do when their batches have different shapes.
+
+One XLA program cannot hold them all. So each replica runs its own, on one device, up to its next
+collective. When all have got there the host combines their values, and they go on.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from ipu_ops import errors
+from ipu_ops.devices.layout import Layout
+from ipu_ops.execution.executable import Graph, executable_for
+from ipu_ops.execution.run import Run
+from ipu_ops.lowering.bodies import (
+    CALLS,
+    Atom,
+    Body,
+    contains,
+    free_variables,
+    inner_bodies,
+    variables,
+    walk,
+)
+from ipu_ops.lowering.interpreter import Env, lookup
+from ipu_ops.lowering.primitives import (
+    COLLECTIVES,
+    all_gather_p,
+    branch_p,
+    divisor_p,
+    loop_p,
+    replica_index_p,
+)
+
+_ON_HOST = (*COLLECTIVES, divisor_p, replica_index_p)
+_ENTERED = (*CALLS, branch_p, loop_p, primitives.cond_p)
+_REMEDY = "Give every step a full batch of one shape for each replica, as `repeat().batch(n)` does."
+
+Progress: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
+"""One replica's run. It yields each collective with its operand, and is sent the result."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Replica:
+    """What one replica's run has of its own.
+
+    Attributes:
+        divide_by: Takes the count of each weighted loss in turn, and gives its divisor.
+    """
+
+    index: int
+    run: Run
+    divide_by: Callable[[Any], Any]
+
+
+class Routine:
+    """A body, cut into compiled segments and the equations between them that need the host."""
+
+    def __init__(self, body: Body, layout: Layout) -> None:
+        self._body = body
+        # The replica's index has no operands, so at the front it cuts no segment in two.
+        eqns = sorted(body.eqns, key=lambda eqn: eqn.primitive is not replica_index_p)
+        last_use = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
+        last_use |= dict.fromkeys(variables(body.outvars), len(eqns))
+        self._parts: list[_Segment | _HostEquation] = []
+        end = 0
+        for needs_host, run in itertools.groupby(eqns, lambda eqn: contains([eqn], _ON_HOST)):
+            end += len(group := list(run))
+            if needs_host:
+                self._parts += (_HostEquation(eqn, layout) for eqn in group)
+            else:
+                live = [var for eqn in group for var in eqn.outvars if last_use.get(var, 0) >= end]
+                self._parts.append(_Segment(Body(free_variables(group), group, live), layout))
+
+    def __call__(self, replica: Replica, args: Sequence[Any]) -> Progress:
+        body = self._body
+        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        for part in self._parts:
+            if isinstance(part, _Segment):
+                part(replica.run, env)
+            else:
+                results = yield from part(replica, _values(env, part.eqn.invars))
+                env.update(zip(part.eqn.outvars, results, strict=True))
+        return _values(env, body.outvars)
+
+
+class _Segment:
+    def __init__(self, body: Body, layout: Layout) -> None:
+        self._body, self._executable = body, executable_for(Graph(body), layout, frozenset())
+
+    def __call__(self, run: Run, env: Env) -> None:
+        results = self._executable(run, [], lookup(env, self._body.invars))
+        env.update(zip(self._body.outvars, (result.array for result in results), strict=True))
+
+
+class _HostEquation:
+    """A collective or another marker that the host answers, or control flow around one."""
+
+    def __init__(self, eqn: JaxprEqn, layout: Layout) -> None:
+        if eqn.primitive not in (*_ON_HOST, *_ENTERED):
+            raise errors.UnimplementedError(
+                None,
+                None,
+                f"The model has a collective or a weighted loss inside JAX's `{eqn.primitive}`, "
+                f"so it cannot train on batches of different shapes. {_REMEDY}",
+            )
+        self.eqn = eqn
+        self._bodies = [Routine(body, layout) for body in inner_bodies(eqn)]
+
+    def __call__(self, replica: Replica, operands: list[Any]) -> Progress:
+        primitive = self.eqn.primitive
+        if primitive in COLLECTIVES:
+            return [(yield self.eqn, operands[0])]
+        if primitive is replica_index_p:
+            return [np.asarray(replica.index, np.int32)]
+        if primitive is divisor_p:
+            return [np.asarray(replica.divide_by(float(operands[0])), np.float32)]
+        if primitive is loop_p:
+            return (yield from self._loop(replica, operands))
+        side = 0 if primitive in CALLS else int(operands.pop(0))
+        return (yield from self._bodies[side](replica, operands))
+
+    def _loop(self, replica: Replica, operands: list[Any]) -> Progress:
+        form, (body,) = self.eqn.params["form"], self._bodies
+        stop, constants, carry = form.split(operands)
+        for index in range(int(stop)):
+            if form.conditional and not carry[0]:
+                break
+            carry = yield from body(replica, [np.asarray(index, np.int32), *constants, *carry])
+        return list(carry)
+
+
+def check_can_meet(bodies: Sequence[Body]) -> None:
+    """Raises unless replicas that run these bodies, one each, can complete every collective."""
+    found = [[eqn for eqn in walk(body.eqns) if eqn.primitive in COLLECTIVES] for body in bodies]
+    if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
+        raise _mismatch()
+    for eqn in found[0]:
+        if eqn.primitive is all_gather_p and len(bodies) % eqn.params["group"]:
+            raise errors.InvalidArgumentError(
+                None,
+                None,
+                f"The model gathers from {eqn.params['group']} replicas, but the data ends with a "
+                f"step that has batches for only {len(bodies)}. {_REMEDY}",
+            )
+
+
+def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[int]) -> list[list[Any]]:
+    """Runs the replicas to their results. In a mean, each counts as often as it has examples."""
+    replies: list[Any] = [None] * len(replicas)
+    while True:
+        waiting, results = [], []
+        for replica, reply in zip(replicas, replies, strict=True):
+            try:
+                waiting.append(replica.send(reply))
+            except StopIteration as stop:
+                results.append(stop.value)
+        if not waiting:
+            return results
+        eqns, operands = zip(*waiting, strict=True)
+        if results or len(set(map(_signature, eqns))) > 1:
+            raise _mismatch()
+        size, replies = eqns[0].params["group"] or len(replicas), []
+        for start in range(0, len(replicas), size):
+            group = slice(start, start + size)
+            replies += [_combine(eqns[0], operands[group], examples[group])] * len(operands[group])
+
+
+def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[int]) -> np.ndarray:
+    stacked = np.stack(operands)
+    if eqn.primitive is all_gather_p:
+        return stacked
+    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
+        return np.asarray(stacked.sum(0, dtype=stacked.dtype))
+    wide = stacked.astype(np.complex128 if np.iscomplexobj(stacked) else np.float64)
+    with np.errstate(all="ignore"):  # An overflow gives infinity, as it does on a device.
+        total = np.average(wide, 0, examples) if eqn.params["mean"] else wide.sum(0)
+        return np.asarray(total).astype(stacked.dtype)
+
+
+def _values(env: Env, atoms: Sequence[Atom]) -> list[Any]:
+    """Like `lookup`, but a literal, which may be a Python number, becomes an array."""
+    return [np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else env[x] for x in atoms]
+
+
+def _signature(eqn: JaxprEqn) -> Hashable:
+    (operand,) = (atom.aval for atom in eqn.invars)
+    return eqn.primitive, *eqn.params.values(), operand.shape, operand.dtype
+
+
+def _mismatch() -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(
+        None,
+        None,
+        "The batches of one step differ in shape, and the model's collectives depend on the shape "
+        f"or on a condition that differs between replicas, so they do not match. {_REMEDY}",
+    )

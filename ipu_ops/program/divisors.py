@@ -1,0 +1,158 @@
+"""Makes a weighted loss over many batches equal that of one large batch.
+
+A weighted loss is a sum divided by a count. If each batch divided by its own count, their mean
+would be a mean of means. So each divides by the mean count of the batches that make one update:
+those of all replicas, and of all the steps over which gradients accumulate.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.lowering.divisors import Divisors, count_divisors, counting_part
+from ipu_ops.lowering.interpreter import Env, forward, lookup
+from ipu_ops.lowering.primitives import assign_p, divisor_p
+from ipu_ops.program import control
+from ipu_ops.program.autodiff import gradients
+from ipu_ops.program.collectives import cross_replica_mean
+from ipu_ops.program.frames import current_frame, require_frame
+from ipu_ops.program.tracing import Traced
+
+T = TypeVar("T")
+
+_on_host = contextvars.ContextVar[Callable[[float], float] | None]("divisor", default=None)
+
+
+def divisor(count: jax.Array) -> Any:
+    """What a loss divides by, given how many of this batch's weights are not zero."""
+    if frame := current_frame():
+        return divisor_p.bind(count, count if frame.tracing.frozen else cross_replica_mean(count))
+    replace = _on_host.get()
+    return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
+
+
+@contextlib.contextmanager
+def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
+    """Makes the weighted losses that host code computes divide by `replace(count)`."""
+    token = _on_host.set(replace)
+    try:
+        yield
+    finally:
+        _on_host.reset(token)
+
+
+def run_steps(
+    step: Traced[Any], count: Any, carry: Sequence[Any], *, bound: int, drain: bool = False
+) -> list[Any]:
+    """Adds a loop of `count` steps, which are whole windows of any accumulating optimizer.
+
+    Args:
+        drain: End quietly where the infeed does, between two windows.
+    """
+    size = math.lcm(*step.windows)
+    if size == 1 or not count_divisors(step.body):
+        return control.run_loop(step, count, carry, bound=bound, drain=size * drain)
+    if len(step.windows) > 1:
+        raise ValueError(
+            f"A step has a loss with `weights`, and optimizers that accumulate "
+            f"{sorted(step.windows)} mini-batches, so it is unclear over how many the weights "
+            "should be counted. Give the optimizers one `num_mini_batches`."
+        )
+
+    def window(*values: Any) -> tuple[list[Any], None]:
+        length = control.INDEX.type(size)
+        pooled = over_window(step, length, values, bound=size)
+        return control.run_loop(pooled, length, values, bound=size), None
+
+    windows = control.trace_loop(window, carry)
+    return control.run_loop(windows, count // size, carry, bound=bound // size, drain=int(drain))
+
+
+def over_window(
+    step: Traced[T], length: Any, carry: Sequence[Any], *, bound: int | None
+) -> Traced[T]:
+    """Counts the weights of the next `length` steps, and returns the step that divides by that."""
+    if bound == 1 or not count_divisors(step.body):
+        return step
+    means = iter(list(_count_ahead(step, length, carry, bound) / length))
+
+    def divided(*values: Any) -> tuple[list[Any], T]:
+        return _rerun(step, values, lambda *_: next(means)), step.extra
+
+    return control.trace_loop(divided, carry)
+
+
+def with_terms(step: Traced[T], send: Callable[[Any, Any], None]) -> Traced[T]:
+    """Makes a step that returns values tell how much of each is due to each weighted loss.
+
+    Evaluation needs this, because it knows the total counts only at the end of the data.
+
+    Args:
+        step: A loop's body that carries nothing.
+        send: If there are weighted losses, it gets their counts, `[losses]`, and the terms,
+            `[values, losses]`. A value that is not a single float has no terms.
+
+    Returns:
+        The same step, without its results.
+    """
+    if not count_divisors(step.body):
+        return dataclasses.replace(step, body=step.body.replace(outvars=[]))
+
+    def explained() -> tuple[list[Any], T]:
+        counts: list[Any] = []
+
+        def record(own: Any, _shared: Any) -> Any:
+            counts.append(divisor_p.bind(own, own))
+            return counts[-1]
+
+        values = _rerun(step, [], record)
+        send(jnp.stack(counts), jnp.stack([_terms(value, counts) for value in values]))
+        return [], step.extra
+
+    return control.trace_loop(explained, [])
+
+
+def _terms(value: Any, counts: Sequence[Any]) -> jax.Array:
+    """A term `c * sum / count` has the derivative `-term / count`, whatever `c` is."""
+    slopes = gradients(value, counts) if jnp.size(value) == 1 else [None] * len(counts)
+    return -jnp.stack(counts) * jnp.array([0 if s is None else s for s in slopes], np.float32)
+
+
+def _rerun(step: Traced[Any], carry: Sequence[Any], replace: Callable[..., Any]) -> list[Any]:
+    index = require_frame("A step").index
+    return control.run_inline(step, step.captures, [index, *carry], Divisors(replace))
+
+
+def _count_ahead(step: Traced[Any], length: Any, carry: Sequence[Any], bound: int | None) -> Any:
+    """Adds a loop that sums the counts of the next steps, and changes no variable or feed."""
+    frame, (index, *carried) = require_frame("A loop"), step.body.invars
+    entry = {var: frame.read(cell) for cell, var in step.reads.items()}
+    entry |= step.captures | dict(zip(carried, carry, strict=True))
+    state = {var: step.writes[cell] for cell, var in step.reads.items() if cell in step.writes}
+    state |= dict(zip(carried, step.body.outvars, strict=True))
+    eqns, needed = counting_part(step.body, state)
+
+    def count(totals: Any, *values: Any) -> tuple[list[Any], None]:
+        counts: list[Any] = []
+
+        def record(_own: Any, shared: Any) -> Any:
+            counts.append(shared)
+            return shared
+
+        interpreter = Divisors(record)
+        interpreter.rules[assign_p] = forward
+        env: Env = entry | dict(zip(needed, values, strict=True))
+        env[index] = require_frame("A loop").index
+        interpreter.execute(eqns, env)
+        return [totals + jnp.stack(counts), *lookup(env, (state[var] for var in needed))], None
+
+    start = [np.zeros(count_divisors(step.body), np.float32), *lookup(entry, needed)]
+    counting = control.trace_loop(count, start)
+    return control.run_loop(counting, length, start, bound=bound, looks_ahead=True)[0]
