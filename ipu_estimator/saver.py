@@ -101,7 +101,8 @@ class Saver:
             runtime.load_state(store, state)
         else:
             for name, variable in variables.items():
-                runtime.restore_variable(variable, state.variables[name])
+                saved = state.variables.get(name)
+                variable._cell.stored = None if saved is None else as_value_of(variable, saved)
         _resumed.add((source if is_directory(source) else source.parent).resolve())
 
     def _write(self, checkpoint: Checkpoint, prefix: Path) -> None:
@@ -169,6 +170,8 @@ def _check_on_host(method: str) -> None:
 
 
 def _check_fits(variable: Variable, saved: Stored | None, label: str) -> None:
+    if saved is None and variable._may_be_unsaved:
+        return
     if saved is None:
         message = f"There is no variable {label}. Choose those to restore with `var_list`."
         raise errors.NotFoundError(None, None, message)

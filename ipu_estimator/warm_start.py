@@ -84,12 +84,15 @@ class WarmStart:
         return StoreState({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
 
     def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
+        is_saved = variable.name in saved or variable.name in self._renamed
+        if variable._may_be_unsaved and not is_saved:
+            return False
         if variable.trainable or not self._model_only:
             return True
         if variable.name == GLOBAL_STEP or variable._cell.category in _TRAINING_STATE:
             return False
         # A new model may add a counter or a rate, which is no part of what was learnt.
-        return bool(variable.shape) or variable.name in saved or variable.name in self._renamed
+        return bool(variable.shape) or is_saved
 
     def _matches(self, name: str) -> bool:
         return any(pattern.match(name) for pattern in self._patterns)

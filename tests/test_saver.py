@@ -80,6 +80,18 @@ def test_a_cast_that_changes_a_number_is_refused_and_changes_nothing(tmp_path):
     assert (a.numpy(), b.numpy()) == (0, 0)
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_optional_optimizer_state_starts_afresh_if_it_was_not_saved(tmp_path, is_listed):
+    w = get_variable("w", initializer=1.0, dtype="float16")
+    prefix = Saver().save(None, tmp_path / "net")
+    ipu_ops.compile(lambda: ipu_ops.optimizers.SGD(1e-4).minimize(w * 1))
+    variables = ipu_ops.runtime.current_store().variables
+    (remainder,) = (v for name, v in variables.items() if name.endswith("remainder"))
+    assert remainder.numpy() != 0
+    Saver([w, remainder] if is_listed else None).restore(None, prefix)
+    assert (w.numpy(), remainder.numpy()) == (1, 0)
+
+
 def test_fewer_replicas_take_the_mean_of_floats(tmp_path):
     configure(4)
     v = get_variable("v", initializer=1.0)
