@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_array, as_dtype
 from ipu_ops.layers.flax_layer import Flax, Structure
 
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
@@ -57,7 +57,7 @@ class KerasLayer(Flax):
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
         super().__init__(Scope(self._forward, parent=None), name)
-        self._dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        self._dtype = None if dtype is None else as_dtype(dtype)
         self._weight_dtype = jnp.float32 if dtype is None else self._dtype
         self.trainable = trainable
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from ipu_ops.arrays import as_array, as_float
+from ipu_ops.arrays import as_array, as_dtype, as_float
 from ipu_ops.optimizers.instructions import current_instructions
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
@@ -252,5 +252,5 @@ def _variables(var_list: Any) -> list[Variable]:
 
 def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
     """The start of a variable whose elements are all `fill`."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    dtype = as_dtype(dtype)
     return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)

@@ -15,7 +15,3 @@ def source_context() -> contextvars.Context:
 def is_prefetching() -> bool:
     """Whether the caller is part of a source that is being read ahead, for someone who may wait."""
     return _is_source.get()
-
-
-def warn_of_stray(name: str) -> None:
-    """A source runs in the store that it feeds, so it makes no stray variable."""

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from jax.core import ShapedArray
 
+from ipu_ops import errors
 from ipu_ops.execution.run import Stored
 from ipu_ops.program.cells import Cell
+from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.unnamed import Unnamed
 
 if TYPE_CHECKING:
@@ -83,5 +85,14 @@ def current_store() -> VariableStore:
     return _stores.get()[-1]
 
 
-def is_in_default_store() -> bool:
-    return len(_stores.get()) == 1
+def check_new_variable(name: str) -> None:
+    """Refuses to let a generator copy a variable of the default store into the store it feeds."""
+    default, *entered = _stores.get()
+    if is_prefetching() and len(entered) == 1 and name in default.variables:
+        raise errors.FailedPreconditionError(
+            None,
+            None,
+            f"A generator uses {name!r}, which is in the default store, but it runs in the store "
+            "that it feeds and would get new weights there. Make the variable in a VariableStore, "
+            "and use it inside `with store:` in the generator.",
+        )

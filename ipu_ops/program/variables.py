@@ -10,16 +10,16 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import errors
-from ipu_ops.arrays import as_array, is_key
+from ipu_ops.arrays import as_array, as_dtype, is_key
 from ipu_ops.execution.run import Stored
+from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.indexing import allow_variables_as_indices
 from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
 from ipu_ops.program.names import automatic_name, current_namespace, current_scope, scoped
-from ipu_ops.program.source_threads import warn_of_stray
-from ipu_ops.program.store import current_store, is_in_default_store
+from ipu_ops.program.store import check_new_variable, current_store
 from ipu_ops.program.values import Op
 
 
@@ -95,6 +95,12 @@ class Variable:
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
                 "rounding. Cast the value, or make the variable from a float."
             )
+        is_wider = value.dtype in NARROW and self.dtype not in NARROW
+        if is_wider and isinstance(value, jax.core.Tracer) and not jax.enable_x64.value:
+            raise TypeError(
+                f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype}, in which "
+                f"it could wrap. Make the variable with `dtype=np.{value.dtype}`, or cast it."
+            )
         self._cell.write(as_array(value, self.dtype))
         return Op()
 
@@ -131,10 +137,12 @@ class Variable:
         return iter(self._cell.read())
 
     def __eq__(self, other: object) -> Any:
-        return self is other if isinstance(other, Variable) else self._cell.read() == other
+        return self is other if isinstance(other, Variable) else _apply(operator.eq, self, other)
 
     def __ne__(self, other: object) -> Any:
-        return self is not other if isinstance(other, Variable) else self._cell.read() != other
+        return (
+            self is not other if isinstance(other, Variable) else _apply(operator.ne, self, other)
+        )
 
     __hash__ = object.__hash__
 
@@ -145,13 +153,13 @@ class Variable:
         return self  # A variable is a name for state: a copy of what holds it shares that state.
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return self._cell.read()[_operand(index)]
+        return _apply(operator.getitem, self, index)
 
     def __add__(self, other: Any) -> jax.Array:
-        return self._cell.read() + _operand(other)
+        return _apply(operator.add, self, other)
 
     def __sub__(self, other: Any) -> jax.Array:
-        return self._cell.read() - _operand(other)
+        return _apply(operator.sub, self, other)
 
     def __format__(self, spec: str) -> str:
         return format(self.numpy(), spec) if spec else repr(self)
@@ -164,12 +172,18 @@ def _operand(value: Any) -> Any:
     return as_array(value) if isinstance(value, Variable | list) else value
 
 
+def _apply(op: Any, *operands: Any) -> Any:
+    """Applies an operator. Beside a 64-bit variable, the other operand keeps its precision."""
+    with x64_if(any(isinstance(x, Variable) and x.dtype in NARROW for x in operands)):
+        return op(*map(_operand, operands))
+
+
 def _add_operators() -> None:
     def direct(op: Any) -> Any:
-        return lambda self, *others: op(self._cell.read(), *map(_operand, others))
+        return lambda self, *others: _apply(op, self, *others)
 
     def reflected(op: Any) -> Any:
-        return lambda self, other: op(_operand(other), self._cell.read())
+        return lambda self, other: _apply(op, other, self)
 
     binary = ["mul", "truediv", "floordiv", "mod", "pow", "matmul"]
     binary += ["and", "or", "xor", "lshift", "rshift"]
@@ -225,8 +239,7 @@ def declare(
             "`jax.random.key_data(key)`."
         )
     if name not in store.variables:
-        if is_in_default_store():
-            warn_of_stray(name)
+        check_new_variable(name)
         variable = store.variables[name] = object.__new__(Variable)
         variable.name = name
         variable._declared_trainable = trainable = trainable is None or bool(trainable)
@@ -326,12 +339,12 @@ def get_variable(
                 f"{start[0].shape}. Leave `shape` out, or use `constant_initializer`."
             )
     elif existing is not None:
-        dtype = jax.dtypes.canonicalize_dtype(dtype or existing.dtype)
+        dtype = as_dtype(dtype or existing.dtype)
         start = ShapedArray(existing.shape if wanted is None else wanted, dtype), existing.numpy
     elif wanted is None:
         raise ValueError(f"Variable {name!r} needs a `shape`, or a value as its `initializer`.")
     else:
-        dtype = jax.dtypes.canonicalize_dtype(dtype or np.float32)
+        dtype = as_dtype(dtype or np.float32)
         start = start_with(initializer, name, wanted, dtype)
     return declare(name, start, trainable=trainable)
 
