@@ -419,3 +419,64 @@ def test_misuse_is_explained():
     layer(X)
     with pytest.raises(ValueError, match=r"'net/kernel' is float32\[3, 1\], but"):
         layer(X[..., :2])
+
+
+class LinenLookup(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        return nn.Embed(4, 2, embedding_init=start, name="words")(ids)
+
+
+class NnxLookup(nnx.Module):
+    def __init__(self, rngs):
+        self.words = nnx.Embed(4, 2, embedding_init=start, rngs=rngs)
+
+    def __call__(self, ids):
+        return self.words(ids)
+
+
+@pytest.mark.parametrize("module", [LinenLookup(), lambda rngs: NnxLookup(rngs)])
+def test_an_id_outside_flaxs_own_table_raises(module):
+    layer = Flax(module)
+    look_up = ipu_ops.function(layer)
+    assert_close(look_up([3, -1]), layer.variables[0].numpy()[[3, 3]])
+    with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=r"99 .* 'words' of 4 rows"):
+        look_up([0, 99])
+
+
+class Noise(nn.Module):
+    @nn.compact
+    def __call__(self, carry, _):
+        if self.is_initializing():  # So the second stream shows only when the module is applied.
+            return carry, jax.random.key_data(self.make_rng("noise"))
+        keys = self.make_rng("noise"), self.make_rng("fixed")
+        return carry, jnp.stack([jax.random.key_data(key)[0] for key in keys])
+
+
+@pytest.mark.parametrize("params", [{}, {"params": False}, {"params": True}])
+def test_each_linen_stream_is_split_or_shared_as_scan_is_told(params):
+    layer = Flax(nn.scan(Noise, split_rngs={"noise": True, "fixed": False} | params, length=3)())
+    draws = np.stack(ipu_ops.compile(lambda: [layer(0.0, None)[1] for _ in range(2)]))
+    assert [len(np.unique(draws[..., stream])) for stream in (0, 1)] == [6, 2]
+
+
+class AddsTraining(nnx.Module):
+    def __call__(self, x, training=False):
+        return x + training
+
+
+class Forwards(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x, **options):
+        return self.inner(x, **options)
+
+
+@pytest.mark.parametrize("wrap", [nnx.Sequential, Forwards, lambda x: Forwards(nnx.Sequential(x))])
+def test_training_goes_through_keywords_to_an_nnx_module_that_takes_it(wrap):
+    x = np.ones(64)
+    assert (Flax(wrap(AddsTraining()))(x, training=True) == 2).all()
+    dropout = Flax(wrap(nnx.Dropout(0.5, rngs=nnx.Rngs(0))))
+    assert np.unique(ipu_ops.compile(lambda: dropout(x, training=True))).tolist() == [0, 2]
+    assert (dropout(x, training=False) == 1).all()

@@ -171,11 +171,13 @@ def test_flatten_keeps_integers_and_puts_channels_last():
     assert layers.Flatten()([1, 2]).shape == (2, 1)
 
 
-def test_embedding_looks_up_rows_and_marks_bad_ids():
+def test_embedding_looks_up_rows_and_refuses_bad_ids():
     layer, table = layers.Embedding(4, 3, noise), noise((4, 3), float)
     assert_close(layer([[3, 0], [1, 1]]), table[[[3, 0], [1, 1]]])
     assert_close(layer([2.0]), table[[2]])
-    assert np.isnan(layer([-1, 4])).all()
+    for bad in (-1, 4, 2**32, np.nan):
+        with pytest.raises(ipu_ops.errors.InvalidArgumentError, match="'embedding' of 4 rows"):
+            ipu_ops.compile(layer, [[0, bad]])
 
 
 @pytest.mark.parametrize("axis", [-1, (1, 2)])
@@ -373,6 +375,7 @@ def test_to_flax_fits_the_linen_module():
         (lambda: layers.Dense(1, None, True, lambda shape, dtype: 0)([[1]]), "gave shape"),
         (lambda: layers.Dense(1, dtype="int32"), "floating-point"),
         (lambda: layers.Dense(1, kernel_regularizer="l2"), "kernel_regularizer"),
+        (lambda: layers.Dense(1)([[1j]]), "takes real numbers"),
         (lambda: layers.Dense(1)(1.0), "'dense' expects an input"),
         (lambda: layers.Conv2D(1, (1, 2, 3)), "one integer or two"),
         (lambda: layers.Conv2D(1, 1, padding="full"), "`padding` must be one of"),
@@ -392,3 +395,26 @@ def test_to_flax_fits_the_linen_module():
 def test_misuse_is_explained(misuse, message):
     with pytest.raises((ValueError, TypeError), match=message):
         misuse()
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_masked_steps_repeat_the_last_output_which_starts_as_zeros(kind):
+    x, start = (
+        normal(2, 4, 3),
+        [normal(2, 2, seed=i) for i in range(2 if kind is layers.LSTM else 1)],
+    )
+    mask = np.array([[0, 1, 0, 1], [0, 0, 0, 0]], bool)
+    layer = kind(2, return_sequences=True, return_state=True, name="rnn")
+    first, second = layer(x[:1, 1::2], initial_state=[part[:1] for part in start])[0][0]
+
+    def program(x):
+        outputs, *state = layer(x, initial_state=start, mask=mask)
+        with ipu_ops.variable_scope("", reuse=True):
+            last = kind(2, name="rnn")(x, initial_state=start, mask=mask)
+        return outputs, last, state[0], *ipu_ops.gradients(outputs, layer.variables)
+
+    outputs, last, state, *grads = ipu_ops.compile(program, [np.where(mask[..., None], x, np.nan)])
+    assert_close(outputs, [[[0, 0], first, first, second], np.zeros((4, 2))])
+    assert_close(last, [second, [0, 0]])
+    assert_close(state, [second, start[0][1]])
+    assert all(np.isfinite(grad).all() for grad in grads)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation
+from ipu_ops.nn.embedding import embedding_lookup
 from ipu_ops.program.initializers import Initializer
 from ipu_ops.program.randomness import next_rng_key
 
@@ -56,7 +57,7 @@ class Dense(KerasLayer):
 class Embedding(KerasLayer):
     """Looks up a row of `embeddings`, of shape `[input_dim, output_dim]`, for each id.
 
-    An id outside `[0, input_dim)` gives NaNs, since compiled code cannot raise.
+    An id outside `[0, input_dim)` raises `InvalidArgumentError`. Floats are truncated, as in Keras.
     """
 
     _default_name = "embedding"
@@ -76,7 +77,12 @@ class Embedding(KerasLayer):
     def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         # The parameter is `nn.Embed`'s, whose own look-up would count a negative id from the end.
         table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
-        return table.at[x.astype(jnp.int32)].get(mode="fill", wrap_negative_indices=False)
+        ids = x if jnp.issubdtype(x.dtype, jnp.integer) else _truncated(x)
+        return embedding_lookup(table, ids, name=self.name)
+
+
+def _truncated(ids: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(ids), -1, ids.astype(jnp.int32))  # A NaN must not pass for id 0.
 
 
 class Flatten(KerasLayer):

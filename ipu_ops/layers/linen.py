@@ -1,7 +1,6 @@
 """A Linen module as a flat list of arrays."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,8 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
-from ipu_ops.layers.linen_calls import Place, Requests, adapt_batch_norm
+from ipu_ops.layers.linen_adapters import adapting
+from ipu_ops.layers.linen_calls import Place, Requests
 
 _ROLES = {"params": Role.WEIGHT, "batch_stats": Role.STATISTIC}
 
@@ -80,7 +80,7 @@ class _Structure:
         *,
         is_frozen: bool,
     ) -> Outcome:
-        with nn.intercept_methods(functools.partial(adapt_batch_norm, is_frozen=is_frozen)):
+        with adapting(is_frozen=is_frozen):
             before = self._flat(arrays)
             result, flat = _apply(self.module, before, self.requests, draw_key(), arguments)
         if lost := sorted(filter(is_loss, map("/".join, self.requests.dropped))):

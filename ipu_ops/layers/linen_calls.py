@@ -14,8 +14,6 @@ import flax.linen as nn
 import jax
 from flax.errors import InvalidRngError
 
-from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
-
 T = TypeVar("T")
 
 Place: TypeAlias = tuple[str, ...]
@@ -80,26 +78,6 @@ class Requests:
         if not (is_stored := sow(col, name, *args, **kwargs)):
             self.dropped.add((col, *path, name))
         return is_stored
-
-
-def adapt_batch_norm(
-    call: Callable[..., Any], args: Any, kwargs: Any, context: Any, *, is_frozen: bool
-) -> Any:
-    """An interceptor that makes `nn.BatchNorm` pool its statistics, or use the moving ones."""
-    norm = context.module
-    is_norm = type(norm).__call__ is nn.BatchNorm.__call__ if callable(norm) else False
-    if not (is_norm and context.method_name == "__call__" and (is_frozen or group_size() > 1)):
-        return call(*args, **kwargs)
-
-    def adapted(x: jax.Array, use_running_average: bool | None = None, mask: Any = None) -> Any:
-        normalize = functools.partial(call, use_running_average=use_running_average)
-        if use_running_average or norm.use_running_average:
-            return normalize(x, mask=mask)
-        if is_frozen:
-            return norm.clone(use_running_average=True, parent=None).apply(norm.variables, x)
-        return on_pooled_batch(normalize, x, mask, norm.axis)
-
-    return adapted(*args, **kwargs)
 
 
 def _stream(key: jax.Array, name: str) -> jax.Array:

@@ -1,7 +1,6 @@
 """An NNX module as a flat list of arrays."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
 from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
+from ipu_ops.layers.nnx_adapters import adapt
 from ipu_ops.program.names import naming
 from ipu_ops.program.tracing import dry_run
 
@@ -69,8 +68,7 @@ class _Structure:
         module = self._merge(arrays, draw_key)
         if kwargs.get("training") is not None:
             module.train() if kwargs["training"] else module.eval()
-        if is_frozen or group_size() > 1:
-            _adapt_batch_norms(module, is_frozen=is_frozen)
+        adapt(module, is_frozen=is_frozen)
         before = {path: variable.get_value() for path, variable in _other_variables(module)}
         result = _call(module, *args, **kwargs)
         sown = _take_sown(module, before)
@@ -150,27 +148,6 @@ def _accepts_training(fn: Callable[..., Any], module: Any, args: Any, kwargs: An
     except TypeError as error:
         return "unexpected keyword argument 'training'" not in str(error)
     return True
-
-
-def _adapt_batch_norms(module: nnx.Module, *, is_frozen: bool) -> None:
-    for _, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.BatchNorm) and type(node).__call__ is nnx.BatchNorm.__call__:
-            object.__setattr__(node, "__class__", _adapted(type(node), is_frozen))
-
-
-@functools.cache
-def _adapted(kind: Any, is_frozen: bool) -> type:
-    """A kind of batch norm that pools its statistics, or uses the moving ones."""
-
-    class Adapted(kind):
-        def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
-            flag = self.use_running_average if use_running_average is None else use_running_average
-            normalize = functools.partial(super().__call__, use_running_average=is_frozen or flag)
-            if is_frozen or flag:
-                return normalize(x, mask=mask)
-            return on_pooled_batch(normalize, x, mask, self.axis)
-
-    return Adapted
 
 
 def _names(items: Sequence[tuple[Any, Any]]) -> list[str]:

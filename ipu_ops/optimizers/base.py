@@ -1,5 +1,6 @@
 """What all optimizers share."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias
@@ -11,6 +12,7 @@ from jax.core import ShapedArray
 
 from ipu_ops.arrays import as_array, as_dtype, as_float
 from ipu_ops.optimizers.instructions import current_instructions
+from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
@@ -98,7 +100,7 @@ class Optimizer:
         if current_instructions().sum_replicas:
             pairs = [(cross_replica_sum(as_float(grad)), var) for grad, var in pairs]
         if pairs:
-            with jax.named_scope("update"):
+            with jax.named_scope("update"), _precise(var for _, var in pairs):
                 self._apply(pairs)
         if global_step is not None:
             global_step.assign_add(1)
@@ -206,12 +208,22 @@ def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any
         The arrays, and their norm before clipping.
     """
     arrays = [None if x is None else jnp.asarray(as_array(x)) for x in t_list]
-    sizes = [jnp.abs(as_float(x)) for x in arrays if x is not None]
+    with _precise(present := [x for x in arrays if x is not None]):
+        norm = _joint_norm(present)
+        scale = jnp.where(norm <= clip_norm, 1, clip_norm / norm)
+        return [None if x is None else _scaled(x, scale) for x in arrays], norm
+
+
+def _joint_norm(arrays: list[jax.Array]) -> jax.Array:
+    sizes = [jnp.abs(as_float(array)) for array in arrays]
     largest = functools.reduce(jnp.maximum, (jnp.max(x, initial=0) for x in sizes), 0.0)
     unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # It keeps the squares from overflowing.
-    norm = unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
-    scale = jnp.where(norm <= clip_norm, 1, clip_norm / norm)
-    return [None if x is None else _scaled(x, scale) for x in arrays], norm
+    return unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
+
+
+def _precise(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Keeps JAX from narrowing 64-bit values, as it would on the host."""
+    return x64_if(current_frame() is None and any(value.dtype in NARROW for value in values))
 
 
 def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:

@@ -55,8 +55,9 @@ class _Elementwise(Optimizer):
             self._add(var, -self._descent(grad, var, rate))
 
     def _rate(self) -> Any:
-        rate = self._learning_rate
-        return as_array(rate() if callable(rate) else rate)
+        rate = self._learning_rate() if callable(self._learning_rate) else self._learning_rate
+        # A Python number takes on the precision of each weight.
+        return float(rate) if isinstance(rate, numbers.Real) else as_array(rate)
 
     def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         """Updates the state for `var`, and returns what to subtract from it."""

@@ -1,0 +1,42 @@
+"""Makes NNX's own `BatchNorm` and `Embed` follow the rules of our layers."""
+
+import functools
+from typing import Any
+
+from flax import nnx
+
+from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
+from ipu_ops.nn.embedding import checked_flax_ids
+
+
+def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
+    """Changes the classes in a private copy of a module, but no subclass with its own call."""
+    for path, node in nnx.iter_graph(module):
+        call = type(node).__call__
+        if call is nnx.Embed.__call__:
+            object.__setattr__(node, "__class__", _embed(type(node), "/".join(map(str, path))))
+        elif call is nnx.BatchNorm.__call__ and (is_frozen or group_size() > 1):
+            object.__setattr__(node, "__class__", _batch_norm(type(node), is_frozen))
+
+
+@functools.cache
+def _embed(kind: Any, name: str) -> type:
+    class Embed(kind):
+        def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            ids = checked_flax_ids(inputs, self.num_embeddings, name)
+            return super().__call__(ids, *args, **kwargs)
+
+    return Embed
+
+
+@functools.cache
+def _batch_norm(kind: Any, is_frozen: bool) -> type:
+    class BatchNorm(kind):
+        def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
+            flag = self.use_running_average if use_running_average is None else use_running_average
+            normalize = functools.partial(super().__call__, use_running_average=is_frozen or flag)
+            if is_frozen or flag:
+                return normalize(x, mask=mask)
+            return on_pooled_batch(normalize, x, mask, self.axis)
+
+    return BatchNorm
