@@ -331,3 +331,11 @@ def test_bad_input(make, error, message):
 def test_a_cache_in_a_file_is_refused(tmp_path):
     with pytest.raises(NotImplementedError, match=r"Use `cache\(\)`"):
         Dataset.range(3).cache(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("value", [1.5, np.nan, 1e10])
+def test_a_float_is_not_truncated_to_a_declared_integer(value):
+    elements = iter(Dataset.from_generator(lambda: [2.0, value], np.int32))
+    assert next(elements) == 2
+    with pytest.raises(ValueError, match="where int32 was declared"):
+        next(elements)

@@ -248,3 +248,8 @@ def test_tf_data_keeps_the_order_of_a_seeded_shuffle_and_is_left_unchanged(libra
 
     assert order(make, tf_random_seed=1) == [int(n) for n in make()]
     assert dataset.shuffle is shuffle
+
+
+def test_a_wider_dtype_is_no_change():
+    place = {"entropy": 0, "position": 2, "fingerprint": {"element": "int64[]"}}
+    assert resume(lambda: Dataset.range(9), place, 1) == [2]

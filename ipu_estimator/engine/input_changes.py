@@ -5,6 +5,7 @@ whether the examples still come in the same order.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,15 @@ def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | No
     """Says how two fingerprints differ, in what both of them know."""
     for name, message in _FINGERPRINT_CHANGES.items():
         old, new = saved.get(name), found[name]
-        if None not in (old, new) and old != new:
+        if None not in (old, new) and _without_widths(old) != _without_widths(new):
             old, new = ("infinite" if value == -1 else value for value in (old, new))
             return message.format(old=old, new=new)
     return None
+
+
+def _without_widths(value: Any) -> Any:
+    """Whether a 64-bit array is narrowed depends on its values and on settings, so is no change."""
+    return re.sub(r"(int|float)64\[", r"\g<1>32[", value) if isinstance(value, str) else value
 
 
 class BatchCheck:

@@ -191,15 +191,15 @@ class Elements:
         if found != self.spec:
             raise ValueError(
                 f"{self.label} needs elements of one static shape and dtype, {self.spec}, but met "
-                f"{found}. {_remedy(self.spec, found)}"
+                f"{found}. {_remedy(self.spec, found, self.prefetcher.stager.advice)}"
             )
 
 
-def _remedy(expected: ElementSpec, found: ElementSpec) -> str:
+def _remedy(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
     if found.tree != expected.tree:
         return "Give every element the same structure."
     if [x.dtype for x in found.leaves] != [x.dtype for x in expected.leaves]:
-        return "Cast each element, or give `from_generator` its `output_types`."
+        return widening or "Cast each element, or give `from_generator` its `output_types`."
     return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
 
 

@@ -4,17 +4,18 @@ What a reader has taken ahead exists nowhere else. So the reader is kept for as 
 holds the iterator, and whichever queue or call is given that iterator next goes on with it.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeGuard, TypeVar
 
 T = TypeVar("T")
 
 _readers: dict[int, tuple["Borrowed", Any]] = {}
 
 
-def is_one_shot(source: object) -> bool:
+def is_one_shot(source: object) -> TypeGuard[Iterator[Any]]:
     """Whether `iter(source)` goes on from where the source stands.
 
     Some loaders are their own iterators, and rewind themselves in `__iter__`. One that only returns
@@ -30,10 +31,9 @@ class Borrowed:
     """Stands for an iterator without keeping it alive, so a dropped generator is closed at once."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
-        key = id(iterator)
         self._get: Callable[[], Any]
         try:
-            self._get = weakref.ref(iterator, lambda _, pop=_readers.pop: pop(key, None))
+            self._get = weakref.ref(iterator, functools.partial(_readers.pop, id(iterator)))
         except TypeError:  # Such as a `map` or a list's iterator.
             self._get = _Counted(iterator)
 

@@ -21,7 +21,7 @@ from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.fingerprints import known_length
 from ipu_ops.feeds.seeking import Wanted
 from ipu_ops.feeds.shuffling import Key
-from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stack
+from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
 from ipu_ops.feeds.trails import Preview, Trail
 from ipu_ops.program.source_threads import source_context
@@ -73,7 +73,7 @@ class Prefetcher:
         self.source = source
         self._log = None if isinstance(source, Dataset) else StateLog(source)
         self._declared = source._plan.declared if isinstance(source, Dataset) else None
-        self._x64 = jax.enable_x64.value
+        self._x64, self.stager = jax.enable_x64.value, Stager()
         self.key = _first_key(source, entropy)
         self._open(position)
 
@@ -99,7 +99,9 @@ class Prefetcher:
         # The thread does any replaying itself, so that closing can interrupt it.
         blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
-        self._fill = functools.partial(readahead.fill, buffer, plan, blocks, skip, x64=self._x64)
+        self._fill = functools.partial(
+            readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64
+        )
         self._context = source_context()
         self._thread = threading.Thread(
             target=self._context.run, args=[self._fill], name="ipu-prefetch", daemon=True
@@ -113,18 +115,24 @@ class Prefetcher:
     @property
     def spec(self) -> ElementSpec:
         """The spec of a full element: as the dataset declares it, or else the first element's."""
-        if self._declared and not self._declared.has_unknown_dimension:
-            with jax.enable_x64(self._x64):
-                return device_spec(self._declared.tree, self._declared.nominal())
+        declared = self._declared
+        if not declared or declared.has_unknown_dimension:
+            first = self._first()
+            if isinstance(first, readahead.HeldError):
+                self._buffer.is_end_known = True
+                first.throw()
+            return first
+        if self.stager.may_narrow(declared):
+            self._first()  # Its values decide whether 64 bits are needed.
+        return self.stager.spec(declared.tree, declared.nominal())
+
+    def _first(self) -> ElementSpec | readahead.HeldError:
         buffer, began = self._buffer, time.monotonic()
         with buffer.changed:
             if buffer.first is None:
                 self._request(1)
             while buffer.first is None:
                 self._wait(began)
-            if isinstance(buffer.first, readahead.HeldError):
-                buffer.is_end_known = True
-                buffer.first.throw()
             return buffer.first
 
     @property
@@ -339,7 +347,7 @@ class Prefetcher:
         self._open(position, first)
 
     def _go_back(self, position: int) -> None:
-        chunks = self.trail and self.trail.take_back(position)
+        chunks = self.trail.take_back(position) if self.trail else None
         if chunks is None:
             raise errors.FailedPreconditionError(
                 None,

@@ -17,7 +17,7 @@ from ipu_ops import errors
 from ipu_ops.feeds import streams
 from ipu_ops.feeds.blocks import Block, Reader, join
 from ipu_ops.feeds.plans import Plan
-from ipu_ops.feeds.staging import Chunk, ElementSpec, device_spec, stage
+from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager
 from ipu_ops.feeds.streams import Stream
 
 
@@ -148,20 +148,22 @@ class Buffer:
         return removed
 
 
-def fill(buffer: Buffer, plan: Plan, blocks: Stream, skip: int, *, x64: bool) -> None:
+def fill(
+    buffer: Buffer, plan: Plan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
+) -> None:
     """The whole life of the thread. `x64` is passed since JAX's settings can be per thread."""
     with jax.enable_x64(x64):
         try:
             with contextlib.closing(blocks):
-                _pump(buffer, blocks, skip, in_memory=plan.in_memory)
+                _pump(buffer, blocks, skip, stager, in_memory=plan.in_memory)
         except BaseException as error:
             failure = HeldError(error, error.__traceback__)
             buffer.finish(failure, failure)
         else:
-            buffer.finish(None, buffer.first or _spec_without_elements(plan))
+            buffer.finish(None, buffer.first or _spec_without_elements(plan, stager))
 
 
-def _pump(buffer: Buffer, blocks: Stream, skip: int, *, in_memory: bool) -> None:
+def _pump(buffer: Buffer, blocks: Stream, skip: int, stager: Stager, *, in_memory: bool) -> None:
     while_open = itertools.takewhile(lambda _: not buffer.ended, blocks)
     reader = Reader(streams.skip(while_open, skip))
     while (room := buffer.wait_for_room()) and reader.peek():
@@ -171,7 +173,7 @@ def _pump(buffer: Buffer, blocks: Stream, skip: int, *, in_memory: bool) -> None
             if in_memory:
                 _extend(run, reader, room)
         finally:
-            for chunk in stage(join(run), buffer.end):
+            for chunk in stager.stage(join(run), buffer.end):
                 buffer.put(chunk)
 
 
@@ -183,9 +185,9 @@ def _extend(run: list[Block], reader: Reader, size: int) -> None:
         room -= run[-1].size
 
 
-def _spec_without_elements(plan: Plan) -> ElementSpec | HeldError:
+def _spec_without_elements(plan: Plan, stager: Stager) -> ElementSpec | HeldError:
     try:
         signature = plan.infer()
-        return device_spec(signature.tree, signature.nominal())
+        return stager.spec(signature.tree, signature.nominal())
     except BaseException as error:
         return HeldError(error, error.__traceback__)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from ipu_ops.arrays import as_numpy
 from ipu_ops.feeds import seeking, streams
 from ipu_ops.feeds.blocks import Block
 from ipu_ops.feeds.elements import (
@@ -146,7 +147,7 @@ def _conform(
 
 
 def _conform_leaf(value: Any, dtype: np.dtype, shape: _Shape) -> np.ndarray:
-    array = np.asarray(value, dtype=object if dtype.hasobject else None)
+    array = np.asarray(value, dtype=object) if dtype.hasobject else as_numpy(value)
     if shape is not None and (
         array.ndim != len(shape)
         or any(size not in (None, actual) for size, actual in zip(shape, array.shape, strict=True))
@@ -159,4 +160,8 @@ def _conform_leaf(value: Any, dtype: np.dtype, shape: _Shape) -> np.ndarray:
         raise TypeError(f"The generator yielded {value!r} where {dtype} was declared.")
     if (outside := misfits(array, dtype)) is not None:
         raise ValueError(f"The generator yielded {array[outside][0]}, which does not fit {dtype}.")
-    return array[None].astype(dtype, order="C")
+    with np.errstate(invalid="ignore"):
+        cast = array[None].astype(dtype, order="C")
+    if array.dtype.kind == "f" and dtype.kind in "iu" and (changed := cast[0] != array).any():
+        raise ValueError(f"The generator yielded {array[changed][0]} where {dtype} was declared.")
+    return cast

@@ -13,6 +13,7 @@ from ipu_ops.devices import hosts
 from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.execution.stopwatch import Part, timed
+from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.events import EventType
 from ipu_ops.profiling.watching import record_transfer
@@ -72,7 +73,7 @@ class Cell:
         """The current value: traced in device code, and a copy of replica 0's on the host."""
         if frame := current_frame():
             return frame.read(self)
-        with on_host():
+        with on_host(), x64_if(self.aval.dtype in NARROW):
             return jnp.asarray(self.to_numpy())
 
     def to_numpy(self) -> np.ndarray:
