@@ -28,7 +28,7 @@ from ipu_estimator.engine.inference import InferenceSession
 from ipu_estimator.engine.inputs import Input
 from ipu_estimator.engine.model import Model
 from ipu_estimator.engine.reporting import reporting, timing
-from ipu_estimator.engine.saving import CheckpointCache, to_state, to_weights
+from ipu_estimator.engine.saving import CheckpointCache, SavedState, to_state, to_weights
 from ipu_estimator.engine.session import Session
 from ipu_estimator.engine.training import TrainingSession
 from ipu_estimator.events import event_writer
@@ -312,7 +312,7 @@ class IPUEstimator:
         data: Input,
         hooks: Sequence[SessionRunHook],
         watch: Stopwatch,
-        state: StoreState | None,
+        saved: SavedState | None,
         place: dict[str, Any] | None = None,
     ) -> Iterator[S]:
         mode, system = data.mode, self._system()
@@ -321,14 +321,15 @@ class IPUEstimator:
                 with timed(Part.INPUT), self._input_store:
                     data.open(place)
                 model = Model(self._code, mode, data.element, hooks)
-            if state is not None:
-                model.require_saved(state)
+            state = StoreState()
+            if saved is not None:
+                state = model.state_from(saved)
             elif self._warm_start:
                 is_training = mode == ModeKeys.TRAIN
                 state = self._warm_start.state(model.store.variables, is_training=is_training)
             if mode != ModeKeys.TRAIN and self.config.tf_random_seed is None:
-                state = _with_new_random_numbers(state or StoreState())
-            load_state(model.store, state or StoreState(), self._idle_stores.pop(mode, None))
+                state = _with_new_random_numbers(state)
+            load_state(model.store, state, self._idle_stores.pop(mode, None))
             session = session_type(model, data, self.config, hooks, state)
             with contextlib.closing(session), reporting(session, watch, self.model_dir):
                 yield session
@@ -365,7 +366,7 @@ class IPUEstimator:
             return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
-    def _weights(self, path: PathLike | None, *, stacklevel: int) -> StoreState | None:
+    def _weights(self, path: PathLike | None, *, stacklevel: int) -> SavedState | None:
         checkpoint = self._checkpoint(path)
         if path is None and self._unsaved_step > (checkpoint.step if checkpoint else 0):
             raise ValueError(

@@ -14,7 +14,7 @@ import jax
 
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
-from ipu_estimator.engine.saving import check_complete
+from ipu_estimator.engine.saving import state_for
 from ipu_estimator.engine.sending import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
@@ -80,8 +80,7 @@ def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
         # A known size comes first, so that an error in the model is raised as `predict` would.
         fixed = _program(code, features)
-        check_complete(weights, fixed, store)
-        runtime.load_state(store, weights)
+        runtime.load_state(store, state_for(weights, fixed, store))
         interface = _interface(features, fixed.extra)
         try:
             return for_size(*jax.export.symbolic_shape("batch")), interface

@@ -48,6 +48,7 @@ from ipu_ops.program.divisors import dividing_on_host, run_steps, with_terms
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.names import code_of, name_of, naming
 from ipu_ops.program.program import Program
+from ipu_ops.program.renaming import describe_unnamed, renamed_for
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
@@ -106,6 +107,7 @@ __all__ = [
     "current_system",
     "declare",
     "dequeue",
+    "describe_unnamed",
     "dividing_on_host",
     "dry_run",
     "enqueue",
@@ -134,6 +136,7 @@ __all__ = [
     "positional",
     "read_arrays",
     "read_report",
+    "renamed_for",
     "replace_file",
     "replacing",
     "require_frame",

@@ -11,7 +11,7 @@ from ipu_estimator.engine.batches import check_batch
 from ipu_estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.engine.device_step import DeviceStep
 from ipu_estimator.engine.functions import UserCode
-from ipu_estimator.engine.saving import check_complete
+from ipu_estimator.engine.saving import SavedState, state_for
 from ipu_estimator.engine.uneven import ReplicaStep
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.specs import ModeKeys
@@ -35,7 +35,7 @@ class Model:
             `id`. Another shape of batch is another trace, whose values match by position.
     """
 
-    _saved: StoreState | None = None
+    _saved: SavedState | None = None
 
     def __init__(
         self, code: UserCode, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
@@ -56,10 +56,10 @@ class Model:
         with self._system.applied(), self.store, ipu_scope(device):
             yield
 
-    def require_saved(self, saved: StoreState) -> None:
-        """Raises unless a checkpoint has all that the model reads, now or for a later batch."""
+    def state_from(self, saved: SavedState) -> StoreState:
+        """A checkpoint's values, which must have all that this or a later trace reads."""
         self._saved = saved
-        check_complete(saved, self.main.program, self.store)
+        return state_for(saved, self.main.program, self.store)
 
     def loop(self, element: ElementSpec, *, lone: bool = False) -> DeviceLoop:
         """The loop over batches of one shape, on all replicas or on one."""
@@ -90,7 +90,7 @@ class Model:
                     error.add_note(_OTHER_SHAPE.format(self.main.element, element))
                     raise
             if self._saved is not None:
-                check_complete(self._saved, step.program, self.store)
+                state_for(self._saved, step.program, self.store)
             self._steps[element, kind] = step
         return self._steps[element, kind]  # type: ignore[no-any-return]
 

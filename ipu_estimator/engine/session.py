@@ -74,11 +74,11 @@ class Session:
         data: Input,
         config: RunConfig,
         hooks: Sequence[SessionRunHook],
-        state: StoreState | None,
+        state: StoreState,
     ) -> None:
         self.model, self.data, self.config = model, data, config
         self.hooks = list({id(hook): hook for hook in (*hooks, *model.main.hooks)}.values())
-        step = state.variables.get(GLOBAL_STEP) if state else None
+        step = state.variables.get(GLOBAL_STEP)
         self.first_step = self.step = 0 if step is None else int(step.array)
         self.loop = Loop(self.step)
         self.logs: dict[object, list[Any]] = defaultdict(list)

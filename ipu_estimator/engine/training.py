@@ -101,6 +101,7 @@ class TrainingSession(Session):
         self._check_weights(state, self.step)
         loss = self.loop.loss if self.loop.outputs else None
         extras = {"input": place, "scheduled_step": self.scheduled_step, "loss": loss}
+        extras["unnamed"] = runtime.describe_unnamed(self.model.store)
         return to_checkpoint(state, step=self.step, extras=extras)
 
     def _write_compile_summary(self) -> None:
