@@ -12,6 +12,7 @@ from ipu_ops.pipelining.options import (
     RecomputationMode,
 )
 from ipu_ops.pipelining.pipeline import pipeline, recomputation_checkpoint
+from ipu_ops.precision import exact_dtypes
 from ipu_ops.program.autodiff import gradients
 from ipu_ops.program.collectives import (
     all_gather,
@@ -55,6 +56,7 @@ __all__ = [
     "cross_replica_mean",
     "cross_replica_sum",
     "errors",
+    "exact_dtypes",
     "function",
     "get_variable",
     "gradients",

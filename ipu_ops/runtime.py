@@ -57,8 +57,10 @@ from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.uneven import Batch, ReplicaProgram, check_uneven, run_uneven
 from ipu_ops.program.values import Op, is_op
 from ipu_ops.program.variables import declare, restore_variable
+from ipu_ops.precision import array_type
 
 __all__ = [
+    "array_type",
     "Batch",
     "Category",
     "CompilesItself",

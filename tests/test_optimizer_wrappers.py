@@ -209,3 +209,10 @@ def test_accumulation_needs_a_loop_of_whole_windows(run, message):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_rate_that_is_set_on_a_wrapper_reaches_the_optimizer():
+    w, optimizer = Variable(1.0), optimizers.CrossReplicaOptimizer(optimizers.SGD(1.0))
+    optimizer.lr = 0.25
+    optimizer.apply_gradients([(1.0, w)])
+    assert float(w) == 0.75

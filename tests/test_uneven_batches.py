@@ -190,3 +190,15 @@ def test_labels_settle_the_batch_size_and_without_them_a_doubt_is_refused(tmp_pa
         return mean_of_x(features, mode)
 
     assert evaluated(model_fn, tmp_path / "labelled", labelled) == 0.25
+
+
+def test_ids_may_outgrow_32_bits_in_the_middle_of_the_data(tmp_path):
+    def model_fn(features, mode):
+        total = ipu_ops.get_variable("total", (), np.int64, trainable=False)
+        op = total.assign_add(ipu_ops.cross_replica_sum(features.astype(np.int64).sum()))
+        return EstimatorSpec(mode, features + 1, 0.0, op)
+
+    batches = [np.array(ids) for ids in ([1, 2], [3, 4], [5, 6], [2**60 + 1, 7], [2**40])]
+    model = estimator(model_fn, tmp_path, 2, 2).train(lambda: batches)
+    assert model.get_variable_value("total") == np.concatenate(batches).sum()
+    assert list(model.predict(lambda: batches)) == (np.concatenate(batches) + 1).tolist()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.arrays import as_dtype
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.optimizers.base import GradsAndVars, merged
 from ipu_ops.optimizers.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
@@ -78,7 +79,7 @@ def buffer_dtype(dtype: Any, like: Any) -> Any:
     if callable(dtype) and not isinstance(dtype, type):
         dtype = dtype(like)
     if dtype is not None:
-        return jax.dtypes.canonicalize_dtype(dtype)
+        return as_dtype(dtype)
     if like.dtype.itemsize >= 4:
         return like.dtype
     return np.dtype(np.float32 if jnp.issubdtype(like.dtype, jnp.inexact) else np.int32)
@@ -140,8 +141,6 @@ class GradientAccumulationOptimizerV2(Wrapper):
                 f"An optimizer that accumulates {self._count} mini-batches was applied 1 time, on "
                 "the host. Put the training step in `ipu_ops.repeat` or an estimator.",
             )
-        if frame.tracing.frozen:
-            return
         pairs = merged(pairs)
         # Without `verify_usage` a window is no concern of the loop's, and the data never ends it.
         uneven = frame.uneven if self._verify_usage else None

@@ -18,6 +18,18 @@ class Wrapper(Optimizer):
         self._opt = as_optimizer(opt)
         super().__init__(name=name)
 
+    @property
+    def learning_rate(self) -> Any:
+        """That of the inner optimizer."""
+        return self._opt.learning_rate  # type: ignore[attr-defined]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        _ = self.learning_rate  # It raises if the inner optimizer has no rate.
+        self._opt.learning_rate = rate  # type: ignore[attr-defined]
+
+    lr = learning_rate
+
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
     ) -> GradsAndVars:

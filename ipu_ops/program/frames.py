@@ -35,7 +35,7 @@ class Tracing:
     """What is learned about a program while it is traced.
 
     Attributes:
-        frozen: Updates of trainable variables are ignored, as in evaluation.
+        frozen: Optimizers do nothing, as in evaluation.
         lone: The program runs on one replica, whatever the device has.
         replicas: How many replicas it has, if the front end says so and its shards do not decide.
         cells: The index of each cell that the program uses.

@@ -17,6 +17,7 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.lowering.divisors import count_divisors, counting_part
 from ipu_ops.lowering.variation import Variation
+from ipu_ops.precision import x64_if
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.frames import Tracing, on_host, require_frame
@@ -151,7 +152,8 @@ def _run_step(
             step.start(index, divide_by, before, [*args, *batch.arrays])
             for index, (batch, step, divide_by) in enumerate(parts)
         ]
-        results = run_in_lockstep(running, [batch.examples for batch in batches])
+        with x64_if(any(batch.program._is_wide for batch in batches)):
+            results = run_in_lockstep(running, [batch.examples for batch in batches])
     varying = set().union(*(step.varying_writes(before) for step in set(steps)))
     written: _State = {}
     for index, (step, values) in enumerate(zip(steps, results, strict=True)):
