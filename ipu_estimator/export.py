@@ -14,19 +14,19 @@ import jax
 
 from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
-from ipu_estimator.engine.saving import state_for
+from ipu_estimator.engine.saving import SavedState, state_for
 from ipu_estimator.engine.sending import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_estimator.tiling import may_tile
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
-from ipu_ops.runtime import Interface, PathLike, Portable, StoreState
+from ipu_ops.runtime import Interface, PathLike, Portable
 
 
 def export_model(
     code: UserCode,
-    weights: StoreState,
+    weights: SavedState,
     base: PathLike,
     receiver_fn: Callable[[], Any],
     assets: Mapping[str, PathLike] | None,
@@ -69,7 +69,7 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     return types
 
 
-def _trace(code: UserCode, weights: StoreState, features: Any) -> tuple[Portable, Interface]:
+def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable, Interface]:
     """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
 
     def for_size(size: Any) -> Portable:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ipu_ops import runtime, utils
-from ipu_ops.profiling.watching import next_file_number
-from ipu_ops.runtime import PathLike, local_path
+from ipu_ops.runtime import PathLike, local_path, next_file_number
 
 __all__ = ["save_popart_report", "save_tf_report"]
 

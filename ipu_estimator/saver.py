@@ -14,8 +14,7 @@ from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.engine.saving import to_state
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors, runtime
-from ipu_ops.program.variables import as_value_of
-from ipu_ops.runtime import PathLike, Stored, StoreState, hosts, local_path
+from ipu_ops.runtime import PathLike, Stored, StoreState, as_value_of, hosts, local_path
 
 # The folders that this process has restored from, and the paths that it has saved to.
 _resumed: set[Path] = set()

@@ -28,6 +28,7 @@ from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
+from ipu_ops.precision import array_type
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.measuring import summarize
@@ -56,11 +57,9 @@ from ipu_ops.program.store import current_store
 from ipu_ops.program.tracing import dry_run
 from ipu_ops.program.uneven import Batch, ReplicaProgram, check_uneven, run_uneven
 from ipu_ops.program.values import Op, is_op
-from ipu_ops.program.variables import declare, restore_variable
-from ipu_ops.precision import array_type
+from ipu_ops.program.variables import as_value_of, declare
 
 __all__ = [
-    "array_type",
     "Batch",
     "Category",
     "CompilesItself",
@@ -89,11 +88,13 @@ __all__ = [
     "System",
     "Tracing",
     "active_config",
+    "array_type",
     "as_array",
     "as_arrays",
     "as_float",
     "as_html",
     "as_text",
+    "as_value_of",
     "balanced_cuts",
     "broadcast_weights",
     "check_format",
@@ -142,7 +143,6 @@ __all__ = [
     "replace_file",
     "replacing",
     "require_frame",
-    "restore_variable",
     "run_steps",
     "run_uneven",
     "started_infeed",

@@ -44,7 +44,13 @@ def heights():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     cells = re.findall(r"^\| `ipu_ops/(\w+/`[^|]*)\|", page, re.M)
     table = [re.findall(r"(\w+)(?:/|\.py)`", cell) for cell in cells]
-    rows = [["__init__", "runtime"], ["utils"], *table, ["arrays", "errors", "files"]]
+    rows = [
+        ["__init__", "runtime"],
+        ["utils"],
+        *table,
+        ["arrays", "errors", "files"],
+        ["precision"],
+    ]
     return {part: -index for index, row in enumerate(rows) for part in row}
 
 

@@ -212,7 +212,7 @@ def test_bad_arguments(make, error, message):
 
 
 def test_a_rate_that_is_set_on_a_wrapper_reaches_the_optimizer():
-    w, optimizer = Variable(1.0), optimizers.CrossReplicaOptimizer(optimizers.SGD(1.0))
+    w, optimizer = Variable(1.0), CrossReplicaOptimizer(SGD(1.0))
     optimizer.lr = 0.25
     optimizer.apply_gradients([(1.0, w)])
     assert float(w) == 0.75

@@ -27,7 +27,7 @@ from ipu_ops.lowering.bodies import (
     variables,
     walk,
 )
-from ipu_ops.lowering.interpreter import Env, lookup
+from ipu_ops.lowering.interpreter import Env, abstract, lookup
 from ipu_ops.lowering.primitives import (
     COLLECTIVES,
     all_gather_p,
@@ -185,11 +185,13 @@ def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[int]) ->
 
 def _values(env: Env, atoms: Sequence[Atom]) -> list[Any]:
     """Like `lookup`, but a literal, which may be a Python number, becomes an array."""
-    return [np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else env[x] for x in atoms]
+    return [
+        np.asarray(x.val, abstract(x).dtype) if isinstance(x, Literal) else env[x] for x in atoms
+    ]
 
 
 def _signature(eqn: JaxprEqn) -> Hashable:
-    (operand,) = (atom.aval for atom in eqn.invars)
+    (operand,) = map(abstract, eqn.invars)
     return eqn.primitive, *eqn.params.values(), operand.shape, operand.dtype
 
 
