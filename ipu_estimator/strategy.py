@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import ipu_ops
 from ipu_ops import runtime
+from ipu_ops.program.replica_results import over_replicas
 
 
 class ReduceOp(enum.Enum):
@@ -74,8 +74,8 @@ class IPUStrategy:
     ) -> Any:
         """Runs `fn(*args, **kwargs)` on all replicas, each with the same arguments.
 
-        As under `ipu_ops.function`, `fn` is traced once for each set of argument shapes. Optimizers
-        in it sum their gradients over replicas, unless a `CrossReplica` wrapper is around them.
+        `fn` is traced as by `ipu_ops.function`. Optimizers in it sum their gradients over replicas,
+        unless a `CrossReplica` wrapper is around them.
 
         Returns:
             Replica 0's results in `fn`'s own structure, as NumPy arrays that also have `.numpy()`.
@@ -100,15 +100,13 @@ class IPUStrategy:
     experimental_run_v2 = run
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
-        """Returns a result of `run` as it is, or its sum or mean along `axis`.
+        """The sum or mean of a nest of `run`'s results, over all replicas and along any `axis`.
 
-        The host has only replica 0's result. To combine replicas, call `all_reduce` inside `run`.
+        A value that a collective has combined already counts once, as does one from the host.
         """
-        reduction = jnp.sum if _parse(reduce_op) is ReduceOp.SUM else jnp.mean
-        if axis is None:
-            return value
-        with ipu_ops.ipu_scope(self._device):
-            return _reduce_along(reduction, runtime.Static(axis), value)
+        is_mean = _parse(reduce_op) is ReduceOp.MEAN
+        combine = functools.partial(over_replicas, mean=is_mean, axis=axis)
+        return jax.tree.map(combine, value, is_leaf=_is_one_value)
 
     def _replicated(self, static: runtime.Static) -> Callable[..., Any]:
         fn: Any = static.value
@@ -141,9 +139,9 @@ def get_replica_context() -> ReplicaContext:
     return ReplicaContext()
 
 
-@ipu_ops.function
-def _reduce_along(reduction: Callable[..., Any], axis: runtime.Static, value: Any) -> Any:
-    return jax.tree.map(lambda array: reduction(array, axis.value), value)
+def _is_one_value(node: Any) -> bool:
+    is_numbers = isinstance(node, list) and all(isinstance(x, int | float | list) for x in node)
+    return is_numbers or isinstance(node, ipu_ops.Variable)
 
 
 def _parse(reduce_op: Any) -> ReduceOp:

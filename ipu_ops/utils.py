@@ -44,7 +44,7 @@ from ipu_ops.devices.functions import (
 from ipu_ops.export.arrays import write_npz
 from ipu_ops.export.files import positional
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark
-from ipu_ops.files import PathLike
+from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.events import (
     extract_all_events,
     extract_all_strings_from_event_trace,
@@ -153,4 +153,4 @@ def export_inputs_to_file(inputs: Sequence[Any], output_filename: PathLike) -> N
         )
     _, arrays = Call.of(inputs, {})
     named = dict(zip(positional(len(arrays)), arrays, strict=True))
-    write_npz(Path(output_filename), named)
+    write_npz(Path(local_path("output_filename", output_filename)), named)

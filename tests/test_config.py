@@ -292,3 +292,18 @@ def test_configuring_starts_no_backend():
 @pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL), ids=len)
 def test_the_manual_runs(example):
     exec(example, {})  # Each example ends in its own assertions.
+
+
+def test_a_process_count_is_refused_since_it_would_join_no_processes():
+    config = config_with({"experimental.multi_replica_distribution.process_count": 2})
+    with pytest.raises(ValueError, match="launch -n 2"):
+        config.configure_ipu_system()
+
+
+@pytest.mark.parametrize("name", ["serialization_output_folder", "reports.report_directory"])
+def test_folders_are_fixed_when_applied(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config_with({name: "out"}).configure_ipu_system()
+    assert devices.active_config() == config_with({name: tmp_path / "out"})
+    with pytest.raises(ValueError, match="URL"):
+        config_with({name: "gs://bucket/out"}).configure_ipu_system()

@@ -67,6 +67,41 @@ def test_reduce_on_the_host():
     assert strategy.reduce("MEAN", x, axis=1).tolist() == [1.5, 4.5]
 
 
+@pytest.mark.parametrize("where", ["host", "device", "host, of a function"])
+@pytest.mark.parametrize(("op", "reference"), [("sum", np.sum), ("mean", np.mean)])
+def test_reduce_combines_all_replicas(devices, where, op, reference):
+    configure(4, devices)
+    strategy, data = IPUStrategy(), np.arange(12, dtype="f4").reshape(4, 3) ** 2
+    infeed = IPUInfeedQueue(data[i] for i in range(4))
+
+    def step():
+        x = infeed._dequeue()
+        total = get_replica_context().all_reduce("sum", x)
+        return x, {"large": x[0] > 9, "size": len(x), "total": total, "share": x / total}
+
+    def reduced(x, others):
+        return strategy.reduce(op, x, axis=-1), strategy.reduce(op, {"x": x, **others})
+
+    run = {
+        "host": lambda: reduced(*strategy.run(step)),
+        "device": ipu_ops.function(lambda: reduced(*strategy.run(step))),
+        "host, of a function": lambda: reduced(*ipu_ops.function(lambda: strategy.run(step))()),
+    }
+    everything, results = run[where]()
+    assert everything == pytest.approx(reference(data))
+    each = {"x": data, "large": data[:, 0] > 9, "size": [3] * 4, "share": data / data.sum(0)}
+    expected = {name: reference(rows, 0) for name, rows in each.items()} | {"total": data.sum(0)}
+    for name, value in expected.items():
+        np.testing.assert_allclose(results[name], value, rtol=1e-6, err_msg=name)
+
+
+def test_reduce_refuses_what_the_host_computed_from_one_replica():
+    configure(2)
+    strategy = IPUStrategy()
+    with pytest.raises(ValueError, match="replica 0's result alone"):
+        strategy.reduce("sum", strategy.run(index) + 1)
+
+
 def test_gradients_from_an_infeed_are_summed(devices):
     configure(2, devices)
     strategy = IPUStrategy()

@@ -102,14 +102,22 @@ def set_floating_point_behaviour_options(
     esr: bool = True,
     nanoo: bool = True,
 ) -> IPUConfig:
-    """Sets the `floating_point_behaviour` hints. The host's IEEE arithmetic is used regardless."""
+    """Sets `floating_point_behaviour`.
+
+    Args:
+        inv: A NaN that reaches a variable, an outfeed or a result raises `FloatingPointError`.
+        div0: So does an infinity.
+        oflo: The same as `div0`.
+        esr: Has no effect. Optimizers always keep the updates that half precision would round away.
+        nanoo: Has no effect. An overflow always gives an infinity, and never a finite number.
+    """
     return _set(
         opts, "floating_point_behaviour.", inv=inv, div0=div0, oflo=oflo, esr=esr, nanoo=nanoo
     )
 
 
 def set_norm_options(opts: IPUConfig, use_stable_statistics: bool = False) -> IPUConfig:
-    """Sets the `norms` hints."""
+    """Sets a hint. The statistics of normalization are always computed in the stable way."""
     return _set(opts, "norms.", use_stable_statistics=use_stable_statistics)
 
 

@@ -11,12 +11,21 @@ import jax
 from jax.extend.backend import get_backend
 
 from ipu_ops.devices import hosts
-from ipu_ops.devices.config import IPUConfig, check_reports, ipu_counts, require_config
+from ipu_ops.devices.config import (
+    IPUConfig,
+    check_reports,
+    ipu_counts,
+    lookup,
+    require_config,
+    update,
+)
+from ipu_ops.files import local_path
 
 _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
     re.IGNORECASE,
 )
+_FOLDERS = ("serialization_output_folder", "reports.report_directory")
 _JAX_SETTINGS = (
     jax.enable_x64,
     jax.default_matmul_precision,
@@ -32,6 +41,7 @@ class System:
 
     Attributes:
         is_watched: Whether programs record events or must fit in memory. Every run asks.
+        traps_nan, traps_infinity: What `floating_point_behaviour` makes an error.
     """
 
     def __init__(self, config: IPUConfig | None) -> None:
@@ -41,6 +51,9 @@ class System:
         self.is_watched = any(
             (reports.profiling, reports.enable_ipu_events, self.config.ipu_model.enforce_memory)
         )
+        floats = self.config.floating_point_behaviour
+        self.traps_nan = floats.set_all or floats.inv
+        self.traps_infinity = floats.set_all or floats.div0 or floats.oflo
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -121,7 +134,8 @@ def trace_settings(ordinal: int) -> Hashable:
 def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashable:
     config = system.config
     norm_group = config.norms.experimental.distributed_batch_norm_replica_group_size
-    return ipu_count(ordinal), jax_devices(), config.allow_recompute, norm_group
+    traps = system.traps_nan, system.traps_infinity
+    return ipu_count(ordinal), jax_devices(), config.allow_recompute, norm_group, traps
 
 
 def parse_device(name: str) -> int | None:
@@ -140,10 +154,16 @@ def parse_device(name: str) -> int | None:
 
 
 def _applicable_copy(config: IPUConfig) -> IPUConfig:
-    """Checks what no single assignment can: options against each other and against the machine."""
+    """Checks options against each other and against the machine, and makes folders absolute."""
     config = copy.copy(require_config(config))
     ipu_counts(config)
     check_reports(config)
+    if (processes := config.experimental.multi_replica_distribution.process_count) > 1:
+        raise ValueError(
+            f"`multi_replica_distribution.process_count` is {processes}, but that option joins no "
+            "processes here. Leave it 0, select the IPUs of all processes together, and start the "
+            f"script with `ipu-estimator launch -n {processes}`."
+        )
     wanted = config.jax_devices
     if isinstance(wanted, int) and wanted > jax.local_device_count():
         raise ValueError(
@@ -151,4 +171,5 @@ def _applicable_copy(config: IPUConfig) -> IPUConfig:
             "Lower it or leave it None: any number of IPUs can share one device. On a CPU, "
             "the environment variable JAX_NUM_CPU_DEVICES makes more."
         )
-    return config
+    folders = {name: lookup(config, name) for name in _FOLDERS}
+    return update(config, {name: local_path(name, path) for name, path in folders.items() if path})

@@ -21,8 +21,10 @@ from ipu_ops.program.guards import Guards
 from ipu_ops.program.names import code_of, current_scope
 from ipu_ops.program.program import Program, check_captures
 from ipu_ops.program.reach import Reach, is_host_iterator
+from ipu_ops.program.replica_results import copies_of_results, to_host_with_replicas
 from ipu_ops.program.retracing import by_parameter, log_change, log_retrace
 from ipu_ops.program.store import current_store
+from ipu_ops.program.traps import trap
 from ipu_ops.program.values import Op, is_op, to_host
 from ipu_ops.program.variables import Variable
 
@@ -89,7 +91,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
         if current_frame():
             return fn(*args, **kwargs)
         call, arrays = Call.of(args, kwargs)
-        return run(traces.program_for(call), arrays)
+        return traces.current(call).run(arrays)
 
     return compiled
 
@@ -150,52 +152,58 @@ class Call(NamedTuple):
             inputs = iter(arrays)
             leaves = (x.value if isinstance(x, Static) else next(inputs) for x in self.leaves)
             args, kwargs = self.tree.unflatten(leaves)
-            return flatten_results(_checked(fn(*args, **kwargs)))
+            results, tree = flatten_results(_checked(fn(*args, **kwargs)))
+            trap(results, "a result")
+            return results, tree
 
         types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, Static)]
         return Program(flat, types, owner=owner or code_of(fn), **options)
 
 
+class _Trace:
+    """A function's program for one kind of call, with the guards that tell if it is still right."""
+
+    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
+        _refuse_host_iterators(call)
+        arguments = call.arguments()
+        before = Reach(fn, *arguments)
+        self._program: Program[PyTreeDef] = call.trace(fn)
+        self.guards = Guards(self._program, before, Reach(fn, *arguments))
+        self._copies = copies_of_results(self._program)
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        results = map(to_host_with_replicas, self._program(*arrays), self._copies)
+        return self._program.extra.unflatten(results)
+
+
+@dataclasses.dataclass
+class _Slot:
+    trace: _Trace | None = None
+    changes_in_a_row: int = 0
+
+
 class _Traces:
-    """The programs that a function has been traced to, each kept while its guards hold."""
+    """The traces of one function, each kept while its guards hold."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
         self._last: Call | None = None
         self._slot_for = functools.lru_cache(maxsize=128)(lambda *_: _Slot())
 
-    def program_for(self, call: Call) -> Program[PyTreeDef]:
-        slot = self._slot_for(call, trace_context())
-        if slot.trace is None:
-            self._announce(call)
-        else:
-            program, guards = slot.trace
-            if (change := guards.change()) is None:
+    def current(self, call: Call) -> _Trace:
+        fn, slot = self._fn, self._slot_for(call, trace_context())
+        if (trace := slot.trace) is not None:
+            if (change := trace.guards.change()) is None:
                 slot.changes_in_a_row = 0
-                return program
+                return trace
             slot.changes_in_a_row += 1
-            log_change(_logger, self._fn, change, slot.changes_in_a_row)
-        slot.trace = trace = self._trace(call)
-        return trace[0]
-
-    def _announce(self, call: Call) -> None:
-        if self._last is not None:
-            fn = self._fn
+            log_change(_logger, fn, change, slot.changes_in_a_row)
+        elif self._last is not None:
             reason = "the arguments' structure, the variable store, a scope or a setting changed"
             log_retrace(_logger, fn, self._last.inputs(fn), call.inputs(fn), otherwise=reason)
-
-    def _trace(self, call: Call) -> tuple[Program[PyTreeDef], Guards]:
-        _refuse_host_iterators(call)
-        arguments = call.arguments()
-        before = Reach(self._fn, *arguments)
-        program, self._last = call.trace(self._fn), call
-        return program, Guards(program, before, Reach(self._fn, *arguments))
-
-
-@dataclasses.dataclass
-class _Slot:
-    trace: tuple[Program[PyTreeDef], Guards] | None = None
-    changes_in_a_row: int = 0
+        slot.trace = trace = _Trace(fn, call)
+        self._last = call
+        return trace
 
 
 def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:

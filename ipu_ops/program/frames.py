@@ -13,6 +13,7 @@ from jax.extend import core
 from ipu_ops.execution.run import Sink, Source
 from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
+from ipu_ops.program.traps import trap
 from ipu_ops.program.windows import UnevenWindow
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ class Frame:
         return self.history[cell][-1]
 
     def write(self, cell: "Cell", value: Any) -> None:
+        trap([value], cell.label)
         self.rebind(cell, assign_p.bind(value, cell=self.tracing.cell_index(cell)))
 
     def rebind(self, cell: "Cell", value: Any) -> None:

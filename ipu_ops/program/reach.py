@@ -1,7 +1,6 @@
 """Finds the places on the host that a function can read, without running any of its code."""
 
 import collections
-import enum
 import functools
 import inspect
 import operator
@@ -19,7 +18,7 @@ from ipu_ops.program.ownership import home_of, is_bookkeeping, is_open, is_users
 ABSENT: Final = object()
 """The value of a place that holds nothing."""
 
-PLAIN: Final = (int, float, complex, str, bytes, range, np.generic, enum.Enum, PurePath)
+PLAIN: Final = (int, float, complex, str, bytes, range, np.generic, PurePath)
 """The types whose values cannot change, and are compared by value."""
 
 _MOST_ENTRIES = 1024
@@ -91,6 +90,8 @@ class Reach:
             self._attribute(value, argument, rest, path)
         elif kind == "key" and type(value) is dict:
             self._entry(value, argument, rest, f"{path}[{argument!r}]")
+        elif kind == "key" and type(value) in (list, tuple) and _is_index(argument, value):
+            self._item(value, argument, rest, path)
         elif (kind, argument) == ("builtin", "len") and type(value) in (list, dict, np.ndarray):
             self._size(value, path)
         elif (kind, argument) == ("builtin", "next") and is_host_iterator(value):
@@ -102,8 +103,15 @@ class Reach:
         get = dict.get if isinstance(table, dict) else type(table).get
         self._visit(self._read(table, key, path, get, table, key, ABSENT), steps, path)
 
+    def _item(self, items: Sequence[Any], index: int, steps: Steps, path: str) -> None:
+        full = f"{path}[{index}]"
+        if not isinstance(items, tuple):
+            self._read(items, index, full, operator.getitem, items, index)
+        self._visit(items[index], steps, full)
+
     def _size(self, container: Any, path: str) -> None:
-        self._read(container, len, f"len({path})", operator.length_hint, container)
+        if not isinstance(container, tuple):
+            self._read(container, len, f"len({path})", operator.length_hint, container)
 
     def _attribute(self, owner: Any, name: str, steps: Steps, path: str) -> None:
         full, own = f"{path}.{name}", _vars(owner)
@@ -203,16 +211,10 @@ class Reach:
             self._size(value, path)
             for key in _spaced(list(value)):
                 self._entry(value, key, (), f"{path}[{key!r}]")
-        elif isinstance(value, list | collections.deque):
+        elif isinstance(value, list | tuple | collections.deque):
             self._size(value, path)
             for index in _spaced(range(len(value))):
-                full = f"{path}[{index}]"
-                self._visit(
-                    self._read(value, index, full, operator.getitem, value, index), (), full
-                )
-        elif isinstance(value, tuple):
-            for index in _spaced(range(len(value))):
-                self._visit(value[index], (), f"{path}[{index}]")
+                self._item(value, index, (), path)
         elif isinstance(value, set):
             self._read(value, set, path, frozenset, value)
 
@@ -249,6 +251,10 @@ def is_host_iterator(value: Any) -> bool:
 def sample(size: int, *, whole_up_to: int) -> slice:
     """All of `size` positions, or if they are too many, a few that are evenly spaced."""
     return slice(None, None, 1 if size <= whole_up_to else size // _SAMPLE)
+
+
+def _is_index(key: Any, items: Sequence[Any]) -> bool:
+    return type(key) is int and -len(items) <= key < len(items)
 
 
 def _spaced(keys: Sequence[Any]) -> Sequence[Any]:
