@@ -1,20 +1,23 @@
 """Metrics that are exact over any split of the data into batches and replicas.
 
-A metric turns one batch into sums. The estimator adds those up and divides only at the end.
+A metric turns one batch into float64 sums. The estimator adds those up and divides only at the end.
 `weights` is a scalar, one number per example, or one per element; a weight of zero leaves the
-element out. A ratio of 0/0 is 0.
+element out. A ratio of 0/0 is 0. Data that a metric is not defined for is counted, and makes
+`finalize` raise a `ValueError`.
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.runtime import as_float, broadcast_weights, match_shapes, weighted_sum
+from ipu_estimator import curves
+from ipu_ops.runtime import as_array, broadcast_weights, match_shapes, weighted_sum
 
 __all__ = [
     "Metric",
@@ -29,7 +32,20 @@ __all__ = [
     "root_mean_squared_error",
 ]
 
-_Sums = dict[str, np.ndarray]
+P = ParamSpec("P")
+_Sums = dict[str, Any]
+
+_FAULTS = {
+    "nan": "{} labels or predictions were NaN. Look for the cause in the model or the data, and "
+    "give a missing label a weight of zero.",
+    "not_binary_labels": "{} labels were negative, fractional or NaN, where 0 means false and 1 "
+    "true. Convert them first, as in `labels > 0`.",
+    "not_binary_predictions": "{} predictions were negative, fractional or NaN, where 0 means "
+    "false and 1 true. Apply a threshold first, as in `probabilities > 0.5`.",
+    "not_ids": "{} labels were fractional or NaN, but `recall_at_k` takes class ids.",
+    "out_of_range": "auc needs probabilities, but {} predictions were NaN or outside [0, 1]. Apply "
+    "a sigmoid or softmax to logits first.",
+}
 
 
 @jax.tree_util.register_dataclass
@@ -62,6 +78,18 @@ class Metric:
             )
 
 
+def _in_64_bits(metric: Callable[P, Metric]) -> Callable[P, Metric]:
+    """In 32 bits, large labels would change, and so would a count beyond 2**24."""
+
+    @functools.wraps(metric)
+    def wide(*args: P.args, **kwargs: P.kwargs) -> Metric:
+        with jax.enable_x64(True):
+            return metric(*args, **kwargs)
+
+    return wide
+
+
+@_in_64_bits
 def mean(values: Any, weights: Any = None) -> Metric:
     """The weighted mean of all elements.
 
@@ -69,34 +97,45 @@ def mean(values: Any, weights: Any = None) -> Metric:
     >>> print(metric.finalize(metric.state))
     3.75
     """
-    values = as_float(values)
-    weights = broadcast_weights(weights, values.shape)
-    return Metric({"total": weighted_sum(values, weights), "count": weights.sum()}, _ratio)
+    values = _float64(values)
+    return Metric(_sums(values, _weights(weights, values.shape)), _ratio)
 
 
+@_in_64_bits
 def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The share of predictions that equal their label. It takes classes, not scores."""
     labels, predictions = match_shapes(_comparable(labels), _comparable(predictions))
-    return mean(labels == predictions, weights)
+    weights = _weights(weights, labels.shape)
+    counts = _counts(
+        weights,
+        nan=jnp.isnan(labels) | jnp.isnan(predictions),
+        fractional_labels=~_is_whole(labels),
+        fractional_predictions=~_is_whole(predictions),
+    )
+    return Metric(_sums(labels == predictions, weights) | counts, _accuracy)
 
 
+@_in_64_bits
 def precision(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The share of true predictions whose label is true. Anything but zero counts as true."""
-    labels, predictions = match_shapes(jnp.asarray(labels), jnp.asarray(predictions))
-    return mean(labels != 0, broadcast_weights(weights, labels.shape) * (predictions != 0))
+    """The share of true predictions whose label is true. Any positive integer counts as true."""
+    labels, predictions, weights, faults = _binary(labels, predictions, weights)
+    return Metric(_sums(labels, weights * predictions) | faults, _ratio)
 
 
+@_in_64_bits
 def recall(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The share of true labels whose prediction is true. Anything but zero counts as true."""
-    labels, predictions = match_shapes(jnp.asarray(labels), jnp.asarray(predictions))
-    return mean(predictions != 0, broadcast_weights(weights, labels.shape) * (labels != 0))
+    """The share of true labels whose prediction is true. Any positive integer counts as true."""
+    labels, predictions, weights, faults = _binary(labels, predictions, weights)
+    return Metric(_sums(predictions, weights * labels) | faults, _ratio)
 
 
+@_in_64_bits
 def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The mean of `abs(predictions - labels)`."""
     return mean(jnp.abs(_errors(labels, predictions)), weights)
 
 
+@_in_64_bits
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The mean of `(predictions - labels) ** 2`."""
     return mean(jnp.square(_errors(labels, predictions)), weights)
@@ -107,6 +146,7 @@ def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) 
     return Metric(mean_squared_error(labels, predictions, weights).state, _root_of_ratio)
 
 
+@_in_64_bits
 def recall_at_k(
     labels: Any, predictions: Any, k: int, class_id: int | None = None, weights: Any = None
 ) -> Metric:
@@ -119,71 +159,121 @@ def recall_at_k(
     Args:
         labels: One class id per example, `[...]`, or a set of them, `[..., ids]`. A repeated id
             counts once, and one that is not a class is never found.
-        predictions: Scores, `[..., classes]`. Ties go to the lower class id.
+        predictions: Scores, `[..., classes]`. Ties go to the lower class id, and with a NaN among
+            them nothing is found.
         k: How many classes to pick.
         class_id: If given, only labels of this class count.
         weights: A scalar, or one number per example.
     """
-    scores = _comparable(predictions)
-    ids = _label_sets(jnp.asarray(labels), scores.shape)
+    scores = jnp.asarray(as_array(predictions))
+    ids = _label_sets(_comparable(labels), scores.shape)
     _check_between("k", k, 1, scores.shape[-1])
     counted = ~jnp.tril(ids[..., :, None] == ids[..., None, :], -1).any(-1)
     if class_id is not None:
         _check_between("class_id", class_id, 0, scores.shape[-1] - 1)
         counted &= ids == class_id
-    weights = broadcast_weights(weights, scores.shape[:-1])
-    return mean(_in_top_k(ids, scores, k), weights[..., None] * counted)
+    weights = _weights(weights, scores.shape[:-1])[..., None]
+    faults = _counts(weights, not_ids=~_is_whole(ids))
+    return Metric(_sums(_in_top_k(ids, scores, k), weights * counted) | faults, _ratio)
 
 
+@_in_64_bits
 def auc(
     labels: Any,
     predictions: Any,
     weights: Any = None,
-    num_thresholds: int = 200,
+    num_thresholds: int | None = None,
     curve: str = "ROC",
 ) -> Metric:
-    """The area under a curve, by trapezoids between evenly spaced thresholds.
+    """The area under the ROC curve, or under the curve of precision against recall.
 
     >>> metric = auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     >>> print(metric.finalize(metric.state))
     0.75
 
     Args:
-        labels: Anything but zero is a positive.
+        labels: 0 for a negative, and 1 or any greater integer for a positive.
         predictions: Probabilities. Any outside [0, 1] make `finalize` raise a `ValueError`.
         weights: A scalar, one number per example, or one per element.
-        num_thresholds: How many points the curve has, both ends included.
-        curve: `"ROC"`, or `"PR"` for precision against recall.
+        num_thresholds: A number of evenly spaced thresholds, both ends included, as in TensorFlow.
+            The default is far finer, above all near 0 and 1.
+        curve: `"ROC"` or `"PR"`.
     """
     areas = {"ROC": _area_under_roc, "PR": _area_under_pr}
     if curve not in areas:
         raise ValueError(f"curve must be 'ROC' or 'PR', but got {curve!r}.")
-    if operator.index(num_thresholds) < 2:
-        raise ValueError(f"num_thresholds must be at least 2, but got {num_thresholds}.")
-    labels, predictions = match_shapes(jnp.asarray(labels), as_float(predictions))
-    weights = broadcast_weights(weights, labels.shape)
+    labels, predictions = match_shapes(_comparable(labels), _float64(predictions))
+    weights = _weights(weights, labels.shape)
     # A histogram per label holds the counts at every threshold, without a comparison for each.
-    inner_thresholds = np.linspace(0, 1, num_thresholds)[1:-1].astype(predictions.dtype)
-    buckets = jnp.searchsorted(inner_thresholds, predictions, method="scan_unrolled")
-    empty = jnp.zeros(num_thresholds - 1, weights.dtype)
-    in_range = (predictions >= 0) & (predictions <= 1)
-    state = {
+    thresholds = _inner_thresholds(num_thresholds)
+    buckets = jnp.searchsorted(thresholds, predictions, method="scan_unrolled")
+    empty = jnp.zeros(len(thresholds) + 1, weights.dtype)
+    histograms = {
         "positives": empty.at[buckets].add(weights * (labels != 0)),
         "negatives": empty.at[buckets].add(weights * (labels == 0)),
-        "out_of_range": jnp.sum(~in_range & (weights != 0), dtype=jnp.float32),
     }
-    return Metric(state, areas[curve])
+    is_probability = (predictions >= 0) & (predictions <= 1)
+    faults = _counts(weights, not_binary_labels=~_is_binary(labels), out_of_range=~is_probability)
+    return Metric(histograms | faults, areas[curve])
+
+
+def _float64(values: Any) -> jax.Array:
+    array = jnp.asarray(as_array(values))
+    return array.astype(jnp.promote_types(array.dtype, jnp.float64))
 
 
 def _comparable(values: Any) -> jax.Array:
-    """Widens narrow floats, which would otherwise round the integers that they are compared to."""
-    array = jnp.asarray(values)
-    return as_float(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
+    """Widens floats, which would otherwise round the integers that they are compared to."""
+    array = jnp.asarray(as_array(values))
+    return _float64(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
+    return broadcast_weights(_float64(1.0 if weights is None else weights), shape)
+
+
+def _sums(values: jax.Array, weights: jax.Array) -> _Sums:
+    return {"total": weighted_sum(_float64(values), weights), "count": weights.sum()}
+
+
+def _counts(weights: jax.Array, **masks: jax.Array) -> _Sums:
+    """For each mask, the number of true elements that have a weight."""
+    return {name: jnp.sum(x & (weights != 0), dtype=jnp.float64) for name, x in masks.items()}
+
+
+def _is_whole(values: jax.Array) -> jax.Array:
+    return values == jnp.floor(values)
+
+
+def _is_binary(values: jax.Array) -> jax.Array:
+    return _is_whole(values) & (values >= 0)
+
+
+def _binary(
+    labels: Any, predictions: Any, weights: Any
+) -> tuple[jax.Array, jax.Array, jax.Array, _Sums]:
+    """Labels and predictions as bools, their weights, and the counts of those that are none."""
+    labels, predictions = match_shapes(_comparable(labels), _comparable(predictions))
+    weights = _weights(weights, labels.shape)
+    faults = _counts(
+        weights,
+        not_binary_labels=~_is_binary(labels),
+        not_binary_predictions=~_is_binary(predictions),
+    )
+    return labels != 0, predictions != 0, weights, faults
 
 
 def _errors(labels: Any, predictions: Any) -> jax.Array:
-    labels, predictions = match_shapes(as_float(labels), as_float(predictions))
+    labels, predictions = match_shapes(_float64(labels), _float64(predictions))
     return predictions - labels
+
+
+def _inner_thresholds(count: int | None) -> np.ndarray:
+    if count is None:
+        return curves.fine_thresholds()
+    if operator.index(count) < 2:
+        raise ValueError(f"num_thresholds must be at least 2, but got {count}.")
+    return np.linspace(0, 1, count, dtype=np.float32)[1:-1].astype(np.float64)
 
 
 def _check_between(name: str, value: int, low: int, high: int) -> None:
@@ -201,48 +291,52 @@ def _label_sets(labels: jax.Array, scores_shape: tuple[int, ...]) -> jax.Array:
             "recall_at_k needs predictions of shape [..., classes] and labels of shape [...] or "
             f"[..., ids], but got predictions {scores_shape} and labels {labels.shape}."
         )
-    return sets.astype(jnp.int32)
+    return sets
 
 
 def _in_top_k(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
     """Counts the classes that beat each label, which is cheaper than sorting them."""
     classes = jnp.arange(scores.shape[-1])
-    own = jnp.take_along_axis(scores, ids, axis=-1, mode="clip")
+    own = jnp.take_along_axis(scores, ids.astype(jnp.int32), axis=-1, mode="clip")
     rivals = scores[..., None, :]
     beaten = jnp.where(classes < ids[..., None], rivals >= own[..., None], rivals > own[..., None])
-    return (beaten.sum(-1) < k) & (ids >= 0) & (ids < len(classes)) & ~jnp.isnan(own)
+    is_class = (ids >= 0) & (ids <= classes[-1])
+    return (beaten.sum(-1) < k) & is_class & ~jnp.isnan(scores).any(-1, keepdims=True)
 
 
-def _divide(numerator: Any, denominator: Any, *, undefined: float = 0.0) -> Any:
-    result = np.full(np.shape(numerator), undefined)
-    return np.divide(numerator, denominator, out=result, where=np.asarray(denominator) != 0)[()]
+def _checked(state: _Sums) -> _Sums:
+    """The state as NumPy arrays, unless it has counted a fault in the data."""
+    for name, message in _FAULTS.items():
+        if count := int(state.get(name, 0)):
+            raise ValueError(message.format(count))
+    return jax.tree.map(np.asarray, state)
 
 
 def _ratio(state: _Sums) -> np.float64:
-    return _divide(state["total"], state["count"])
+    state = _checked(state)
+    return state["total"] / state["count"] if state["count"] else np.float64(0)
+
+
+def _accuracy(state: _Sums) -> np.float64:
+    state = _checked(state)
+    if state["fractional_predictions"] and not state["fractional_labels"]:
+        raise ValueError(
+            f"accuracy takes classes, but {int(state['fractional_predictions'])} predictions were "
+            "fractions, which no label is. Take `argmax(-1)` of scores, or apply a threshold, as "
+            "in `probabilities > 0.5`."
+        )
+    return _ratio(state)
 
 
 def _root_of_ratio(state: _Sums) -> np.float64:
     return np.sqrt(_ratio(state))
 
 
-def _positives_by_threshold(state: _Sums) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the true and the false positives as the threshold falls from above 1 to below 0."""
-    if state["out_of_range"]:
-        raise ValueError(
-            f"auc needs probabilities, but {int(state['out_of_range'])} predictions were NaN or "
-            "outside [0, 1]. Apply a sigmoid or softmax to logits first."
-        )
-    true, false = (np.append(0, state[key][::-1]).cumsum() for key in ("positives", "negatives"))
-    return true, false
+def _area_under_roc(state: _Sums) -> np.float64:
+    state = _checked(state)
+    return curves.area_under_roc(state["positives"], state["negatives"])
 
 
-def _area_under_roc(state: _Sums) -> Any:
-    true, false = _positives_by_threshold(state)
-    return np.trapezoid(_divide(true, true[-1]), _divide(false, false[-1]))
-
-
-def _area_under_pr(state: _Sums) -> Any:
-    true, false = _positives_by_threshold(state)
-    # The curve starts at precision 1, or a perfect classifier could score one half.
-    return np.trapezoid(_divide(true, true + false, undefined=1.0), _divide(true, true[-1]))
+def _area_under_pr(state: _Sums) -> np.float64:
+    state = _checked(state)
+    return curves.area_under_pr(state["positives"], state["negatives"])

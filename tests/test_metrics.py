@@ -18,10 +18,11 @@ def value(*shares):
 
 
 def area_under_pr(labels, scores, sample_weight):
-    precision, recall, _ = reference.precision_recall_curve(
-        labels, scores, sample_weight=sample_weight
-    )
-    return reference.auc(recall, precision)
+    """Takes each group of equal scores in many thin slices, and sums precision over recall."""
+    groups = [scores == score for score in np.unique(scores)[::-1]]
+    slices = [(sample_weight @ (g * labels), sample_weight @ g) for g in groups]
+    true, size = np.repeat(slices, 2000, axis=0).T
+    return true @ ((true.cumsum() - true / 2) / (size.cumsum() - size / 2)) / true.sum()
 
 
 def classes(rng):
@@ -29,7 +30,7 @@ def classes(rng):
 
 
 def probabilities(rng):
-    return rng.integers(11, size=12) / 10  # Coarse, so that 200 thresholds tell all apart.
+    return rng.integers(11, size=12) / 10  # Coarse, so that some are equal.
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,93 @@ def test_recall_at_k_matches_python_sets(seed, k, class_id):
     assert value(share) == pytest.approx(found / total if total else 0, abs=1e-6)
 
 
+def sigmoid(logits):
+    return 1 / (1 + np.exp(-logits))
+
+
+@pytest.mark.parametrize(
+    ("centre", "spread", "dtype"),
+    [
+        (-7, 1, "f4"),
+        (-16, 0.1, "f4"),
+        (-60, 1, "f4"),
+        (0, 1e-3, "f4"),
+        (9, 0.1, "f4"),
+        (25, 1, "f8"),
+    ],
+)
+@pytest.mark.parametrize("share", [0.002, 0.5])
+def test_auc_is_near_exact_wherever_scores_crowd(centre, spread, dtype, share):
+    rng = np.random.default_rng(0)
+    labels = rng.random(100_000) < share
+    scores = sigmoid(centre + spread * (rng.normal(size=labels.size) + labels)).astype(dtype)
+    roc, pr = (value(metrics.auc(labels, scores, curve=curve)) for curve in ("ROC", "PR"))
+    assert roc == pytest.approx(reference.roc_auc_score(labels, scores), abs=2e-3)
+    assert pr == pytest.approx(reference.average_precision_score(labels, scores), abs=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("curve", "of_keras"),
+    [("ROC", [0.7226001, 0.8048089, 0.8112686]), ("PR", [0.6717597, 0.8262186, 0.8314700])],
+)
+def test_even_thresholds_give_the_values_of_keras(curve, of_keras):
+    rng = np.random.default_rng(0)
+    scores = rng.random(60).astype("f4")
+    labels, weights = rng.random(60) < scores, rng.uniform(0.1, 2, 60).astype("f4")
+    areas = [value(metrics.auc(labels, scores, weights, n, curve)) for n in (3, 10, 200)]
+    assert areas == pytest.approx(of_keras, abs=1e-6)
+
+
+def test_the_pr_area_of_a_constant_and_of_a_perfect_score():
+    labels = np.arange(1000) < 10
+    assert value(metrics.auc(labels, np.full(1000, 0.3), curve="PR")) == pytest.approx(0.01)
+    assert value(metrics.auc(labels, labels, curve="PR")) == 1
+
+
+def test_sums_within_a_batch_do_not_round():
+    weights = np.float32([2**24, 1, 1, 1])
+    for metric in (metrics.auc, metrics.recall, metrics.accuracy):
+        state = jax.jit(metric)(np.ones(4, "f4"), np.ones(4, "f4"), weights).state
+        assert np.sum(np.asarray(state.get("count", state.get("positives")))) == 2**24 + 3
+
+
+def test_wide_data_on_the_host_keeps_its_value():
+    ids = np.array([2**32, 2**53 + 1])
+    assert value(metrics.accuracy(ids, np.array([0, 2**53]))) == 0
+    assert value(metrics.accuracy(np.int32([2**24 + 1]), np.float32([2**24]))) == 0
+    assert value(metrics.recall_at_k(ids[:1], [[1.0, 0.0]], k=1)) == 0
+    assert value(metrics.precision(ids[:1], [1])) == 1
+    assert value(metrics.mean_absolute_error([1.7e9 + 0.25], [1.7e9])) == 0.25
+    assert value(metrics.mean(ids[:1] + 1)) == 2**32 + 1
+
+
+@pytest.mark.parametrize(
+    ("metric", "labels", "predictions", "message"),
+    [
+        (metrics.accuracy, [1, 0], [1, np.nan], "1 labels or predictions were NaN"),
+        (metrics.accuracy, [1, np.nan], [1, 0], "1 labels or predictions were NaN"),
+        (metrics.accuracy, [1, 0], [1, 0.2], "1 predictions were fractions"),
+        (metrics.precision, [1, 0], [1, np.nan], "1 predictions were negative, fractional or NaN"),
+        (metrics.recall, [1, 0], [1, 0.2], "probabilities > 0.5"),
+        (metrics.recall, [1, -1], [1, 0], "labels > 0"),
+        (metrics.auc, [1, -1], [0.9, 0.1], "labels > 0"),
+        (metrics.auc, [1, 0.1], [0.9, 0.1], "labels > 0"),
+        (functools.partial(metrics.recall_at_k, k=1), [0, 1.5], np.eye(2), "takes class ids"),
+    ],
+)
+def test_data_with_no_value_is_refused_unless_its_weight_is_zero(
+    metric, labels, predictions, message
+):
+    with pytest.raises(ValueError, match=message):
+        value(metric(labels, predictions))
+    without = value(metric(labels[:1], predictions[:1]))
+    assert value(metric(labels, predictions, weights=[1, 0])) == without
+
+
+def test_classes_may_be_fractions():
+    assert value(metrics.accuracy([1.0], [1.5]), metrics.accuracy([1.5], [1.5])) == 0.5
+
+
 def test_integer_arrays_with_loop_and_replica_axes():
     predictions = np.reshape([0, 0, 0, 1, 0, 0, 0, 1], (1, 4, 2))
     labels = np.reshape([0, 1] * 4, (1, 4, 2))
@@ -100,6 +188,7 @@ def test_narrow_floats_are_widened():
 
 def test_nan_scores_find_nothing():
     assert value(metrics.recall_at_k([0], [[np.nan, np.nan]], k=1)) == 0
+    assert value(metrics.recall_at_k([0], [[0.0, np.nan]], k=1)) == 0
 
 
 @pytest.mark.parametrize(
