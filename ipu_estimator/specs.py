@@ -96,8 +96,7 @@ class EstimatorSpec(StepSpec):
 
     Attributes:
         export_outputs: What an export returns in place of `predictions`: an array, a dict of
-            arrays, or as in TensorFlow a dict of signatures, each a dict of arrays, of which the
-            export has the only one or `serving_default`.
+            arrays, or TensorFlow's dict of signatures.
         training_chief_hooks: They run before `training_hooks`, and in a job of several processes
             only on the chief.
         scaffold: Must be `None`.

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 import ipu_ops
 from ipu_ops import runtime
@@ -79,9 +78,6 @@ class IPUStrategy:
 
         Returns:
             Replica 0's results in `fn`'s own structure, as NumPy arrays that also have `.numpy()`.
-
-        Raises:
-            TypeError: If an argument or a result is a float64 array.
         """
         if not callable(fn):
             raise TypeError(f"`fn` must be a function to run, got {type(fn).__name__}.")
@@ -90,7 +86,6 @@ class IPUStrategy:
                 f"`args` must be a list or tuple of `fn`'s arguments, got {type(args).__name__}. "
                 "Write `args=[x]` for a single one."
             )
-        _refuse_float64("input", [*args, kwargs] if kwargs else args)
         compiled = self._compiled(runtime.Static(fn))
         if runtime.current_ordinal() == self._ordinal:  # Entering a scope costs half a dispatch.
             return compiled(*args, **(kwargs or {}))
@@ -114,9 +109,7 @@ class IPUStrategy:
         @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code.
         def on_replica(*args: Any, **kwargs: Any) -> Any:
             with self.scope(), runtime.instructing(sum_replicas=True):
-                results = fn(*args, **kwargs)
-            _refuse_float64("output", [results])
-            return results
+                return fn(*args, **kwargs)
 
         return ipu_ops.function(on_replica)
 
@@ -149,17 +142,3 @@ def _parse(reduce_op: Any) -> ReduceOp:
         return ReduceOp(reduce_op.upper() if isinstance(reduce_op, str) else reduce_op)
     except ValueError:
         raise ValueError(f"`reduce_op` must be ReduceOp.SUM or MEAN, got {reduce_op!r}.") from None
-
-
-def _refuse_float64(side: str, nests: Sequence[Any]) -> None:
-    for nest in nests:
-        for leaf in (nest,) if type(nest) is np.ndarray else jax.tree.leaves(nest, _is_whole):
-            if getattr(getattr(leaf, "dtype", None), "type", None) is np.float64:
-                raise TypeError(
-                    f"An {side} of `strategy.run` is float64, which an IPU does not have. Cast it "
-                    "with `.astype('float32')`."
-                )
-
-
-def _is_whole(node: Any) -> bool:
-    return isinstance(node, ipu_ops.Variable | Iterator)

@@ -95,6 +95,14 @@ def test_reduce_combines_all_replicas(devices, where, op, reference):
         np.testing.assert_allclose(results[name], value, rtol=1e-6, err_msg=name)
 
 
+def test_float64_is_narrowed_only_where_that_merely_rounds():
+    configure(2)
+    strategy, times = IPUStrategy(), np.array([1.7e9 + 0.25, 1.7e9 + 1])
+    assert strategy.run(jnp.negative, [np.array([0.1])]).dtype == np.float32
+    later = strategy.run(lambda x: x + ipu_ops.replication_index(), [times])
+    assert strategy.reduce("mean", later).tolist() == (times + 0.5).tolist()
+
+
 def test_reduce_refuses_what_the_host_computed_from_one_replica():
     configure(2)
     strategy = IPUStrategy()
@@ -237,9 +245,6 @@ def test_iteration_is_an_infeed_only_where_it_is_asked_for():
 
 
 MISTAKES = [
-    (lambda s: s.run(jnp.sin, [np.zeros(2)]), TypeError, "input .* float64"),
-    (lambda s: s.run(lambda x: x, kwargs={"x": (np.float64(1),)}), TypeError, "input .* float64"),
-    (lambda s: s.run(lambda: np.zeros(2)), TypeError, "output .* float64"),
     (lambda s: s.run(3), TypeError, "must be a function"),
     (lambda s: s.run(jnp.sin, np.float32([1])), TypeError, r"args=\[x\]"),
     (lambda s: s.run(lambda: sum(Dataset.range(3))), RuntimeError, "as an argument"),

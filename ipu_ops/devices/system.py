@@ -20,6 +20,7 @@ from ipu_ops.devices.config import (
     update,
 )
 from ipu_ops.files import local_path
+from ipu_ops.precision import keeps_dtypes
 
 _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
@@ -127,7 +128,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
     of_jax = [setting.value for setting in _JAX_SETTINGS]
-    return _trace_settings(ordinal, current_system(), get_backend()), *of_jax
+    return _trace_settings(ordinal, current_system(), get_backend()), keeps_dtypes(), *of_jax
 
 
 @functools.lru_cache(maxsize=16)

@@ -15,6 +15,7 @@ from jax.tree_util import PyTreeDef
 from ipu_ops.arrays import as_array, as_arrays, is_array_data
 from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
+from ipu_ops.precision import array_type
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import current_frame, require_plain_host
 from ipu_ops.program.guards import Guards
@@ -139,12 +140,12 @@ class Call(NamedTuple):
     def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional and keyword arguments, with a type in place of each array."""
         return self.tree.unflatten(
-            x.value if isinstance(x, Static) else jax.ShapeDtypeStruct(*x) for x in self.leaves
+            x.value if isinstance(x, Static) else array_type(*x) for x in self.leaves
         )
 
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
         """The arguments by `fn`'s names for them, with a type in place of each array."""
-        leaves = (x if isinstance(x, Static) else jax.ShapeDtypeStruct(*x) for x in self.leaves)
+        leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
         return by_parameter(fn, *self.tree.unflatten(leaves))
 
     def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
@@ -156,7 +157,7 @@ class Call(NamedTuple):
             trap(results, "a result")
             return results, tree
 
-        types = [jax.ShapeDtypeStruct(*x) for x in self.leaves if not isinstance(x, Static)]
+        types = [array_type(*x) for x in self.leaves if not isinstance(x, Static)]
         return Program(flat, types, owner=owner or code_of(fn), **options)
 
 

@@ -137,21 +137,19 @@ class Reach:
 
     def _bind(self, member: Any, owner: Any, steps: Steps, path: str, full: str) -> None:
         """Follows something that `owner` gets from its class."""
+        is_class = isinstance(owner, type)
         method = member.fget if isinstance(member, property) else member
-        if isinstance(member, types.MemberDescriptorType) and not isinstance(owner, type):
+        if isinstance(member, types.MemberDescriptorType) and not is_class:
             if is_open(type(owner)):
                 name = member.__name__
-                self._visit(
-                    self._read(owner, name, full, getattr, owner, name, ABSENT), steps, full
-                )
+                value = self._read(owner, name, full, getattr, owner, name, ABSENT)
+                self._visit(value, steps, full)
         elif isinstance(member, staticmethod):
             self._visit(member.__func__, steps, full)
         elif isinstance(member, classmethod):
-            self._call(
-                member.__func__, [owner if isinstance(owner, type) else type(owner)], {}, full
-            )
+            self._call(member.__func__, [owner if is_class else type(owner)], {}, full)
         elif isinstance(method, types.FunctionType) and self._is_users(method):
-            self._call(method, [] if isinstance(owner, type) else [owner], {}, full)
+            self._call(method, [] if is_class else [owner], {}, full)
         elif hasattr(type(member), "__get__"):
             self._visit(member, (), full)
             self._visit(owner, (), path)
