@@ -110,3 +110,24 @@ def test_progress_is_reported_to_the_callers_own_logger():
     bar = Bar()
     inference(classifier(), popart.DataFlow(1, ["x"]), compilationProgressLogger=bar)
     assert bar == [(0, 100), (100, 100)]
+
+
+@pytest.mark.parametrize("options", [{}, PIPELINED | {"ipus": 2}], ids=["plain", "pipelined"])
+@pytest.mark.parametrize(
+    ("id", "value", "error", "message"),
+    [
+        ("label", 3, popart.popart_exception, "label 3"),
+        ("x", np.nan, popart.poplar_runtime_error, "NaN or an infinity in 'x'"),
+    ],
+)
+def test_a_bad_input_stops_the_run_before_its_update(id, value, error, message, options, devices):
+    configure(1, devices)
+    flow, inputs, bad = popart.DataFlow(3, {}), data(3, 3, 1), data(3, 3, 1)
+    checks = {"enableFloatingPointChecks": id == "x"}
+    session = training(classifier(), flow, accumulation=3, **checks, **options)
+    bad[id][1, 1, 0, 0] = value
+    with pytest.raises(error, match=message):
+        run(session, bad)
+    run(session, inputs)
+    applied = {name: np.concatenate([x[:1], x]) for name, x in inputs.items()}
+    assert_trees_close(weights_of(session), train_in_plain_loop(applied)[0])

@@ -1,13 +1,12 @@
 """A session's ends of the runtime's feeds, which pass data from and to the step IO of each run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.popart.errors import poplar_runtime_error
 from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.sessions.stepio import IStepIO, Type
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
@@ -103,20 +102,6 @@ class Anchor(Feed):
     def _write(self, entries: np.ndarray) -> None:
         steps, replicas, *shape = entries.shape
         self._io._write(self._name, entries.reshape(steps * replicas, *shape))
-
-
-class Alarms(Feed):
-    """An outfeed of conditions, of which the first that holds stops the run with its message."""
-
-    def __init__(self, conditions: Sequence[tuple[str, Any]]) -> None:
-        self._messages = [message for message, _ in conditions]
-        flags = jnp.stack([jnp.any(condition) for _, condition in conditions])
-        runtime.enqueue(self, self, [flags], runtime.Keep.ALL)
-
-    def receive(self, leaves: list[np.ndarray]) -> None:
-        *_, raised = np.nonzero(leaves[0])
-        if len(raised):
-            raise poplar_runtime_error(self._messages[raised[0]])
 
 
 def _total_dtype(dtype: np.dtype) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 
 import ipu_ops
 from ipu_estimator.popart import names
-from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.sessions.feeds import Alarms, Anchor, Feed, Inputs
+from ipu_estimator.popart.errors import popart_exception, poplar_runtime_error
+from ipu_estimator.popart.sessions.feeds import Anchor, Feed, Inputs
 from ipu_estimator.popart.sessions.forward import Forward
 from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import Placement
@@ -24,6 +24,10 @@ from ipu_ops.onnx.graph import Step, Values
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
     _verify_usage = False  # A run has whole windows, but may be several calls of the program.
+
+
+def _stop_unless(ok: Any, message: str) -> None:
+    runtime.check(ok, message, error=poplar_runtime_error)
 
 
 class SessionProgram:
@@ -209,21 +213,13 @@ class SessionProgram:
         for name, anchor in self._anchors.items():
             if not (self._after_update(name) or self._after_run(name)):
                 anchor.enqueue(self._value(name))
-        conditions = [
-            (f"The model's `abort` on {given!r} stopped the run.", self._value(id) if id else True)
-            for id, given in self._job.model.aborts.items()
-        ]
-        if self._job.options._checks_floats:
-            conditions += [
-                (
-                    f"A floating-point check found a NaN or an infinity in {name!r}.",
-                    ~jnp.isfinite(x),
-                )
-                for name, x in self._values.items()
-                if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-            ]
-        if conditions:
-            self._feeds.append(Alarms(conditions))
+        for id, given in self._job.model.aborts.items():
+            is_set = jnp.any(self._value(id)) if id else np.True_
+            _stop_unless(~is_set, f"The model's `abort` on {given!r} stopped the run.")
+        for id, x in self._values.items() if self._job.options._checks_floats else ():
+            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
+                message = f"A floating-point check found a NaN or an infinity in {id!r}."
+                _stop_unless(jnp.isfinite(x).all(), message)
 
     def _after_run(self, name: str) -> bool:
         return name in self._job.weights.stateful and self._anchors[name].keep is runtime.Keep.LAST
