@@ -42,7 +42,6 @@ from ipu_ops.profiling.watching import (
     overflow_message,
 )
 from ipu_ops.program.arguments import check_takes
-from ipu_ops.program.checking import check
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import trace_loop
 from ipu_ops.program.device_scope import current_ordinal
@@ -98,7 +97,6 @@ __all__ = [
     "as_value_of",
     "balanced_cuts",
     "broadcast_weights",
-    "check",
     "check_format",
     "check_takes",
     "check_uneven",

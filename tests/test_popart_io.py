@@ -61,9 +61,9 @@ def test_64_bit_values_pass_whole(x, constant):
 
 def test_masked_elements_are_refused():
     masked = np.ma.masked_equal(np.float32([1, -9999]), -9999)
-    with pytest.raises(popart.popart_exception, match="'x' has masked elements"):
+    with pytest.raises(popart.popart_exception, match=r"'x' cannot be a tensor.*mask"):
         run(summing(np.float32, 2), {"x": masked})
-    with pytest.raises(popart.popart_exception, match="masked elements"):
+    with pytest.raises(popart.popart_exception, match="mask"):
         popart.Builder().addInitializedInputTensor(masked)
 
 

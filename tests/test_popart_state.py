@@ -263,6 +263,10 @@ def test_statistics_that_an_exporter_shared_move_apart(tmp_path):
     saved = saved_arrays(tmp_path / "m.onnx")
     assert_trees_close(np.concatenate([saved["m"], saved["v"]]), moved(xs[:3]))
     assert_trees_close(saved["bias"], np.full(1, -0.3))
+    validation = inference(model, popart.DataFlow(1, ["m"]), constantWeights=False)
+    validation.resetHostWeights(tmp_path / "m.onnx")
+    validation.weightsFromHost()
+    assert run(validation, {})["m"] == saved["m"]
 
 
 def test_statistics_that_are_a_subgraphs_constants_are_refused():

@@ -277,6 +277,13 @@ def test_a_session_saves_over_neither_a_url_nor_its_data(external):
     assert not list(Path("s3:/bucket").iterdir()) and values(external.getModelProto()) == STORED
 
 
+def test_saving_over_a_link_spares_the_file_that_it_leads_to(external):
+    external.saveModelProto("pretrained.onnx")
+    Path("m.onnx").symlink_to("pretrained.onnx")
+    holding(w=np.float32(1)).saveModelProto("m.onnx")
+    assert values("m.onnx") == {"w": 1} and values("pretrained.onnx") == STORED
+
+
 def test_a_float_that_would_become_infinite_is_refused_or_clipped():
     transformer = popart.GraphTransformer(holding(mask=np.float32([-1e9, np.inf])).getModelProto())
     with pytest.raises(popart.popart_exception, match=r"'mask'.*float16.*clip=True"):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_ops.arrays import as_numpy
 
 
 def narrowed(value: Any, dtype: np.dtype, what: str, remedy: str) -> np.ndarray:
@@ -30,9 +31,7 @@ fit in float16. Use float32.
 
 def unmasked(what: str, value: Any) -> np.ndarray:
     """A value as a plain array, unless that would bare masked elements."""
-    if np.ma.is_masked(value):
-        raise popart_exception(
-            f"{what} has masked elements, which a tensor cannot hold. Give them a value with "
-            "`filled`, and pass the mask as a tensor of its own."
-        )
-    return np.asarray(value)
+    try:
+        return as_numpy(value)
+    except ValueError as error:
+        raise popart_exception(f"{what} cannot be a tensor. {error}") from error

@@ -73,7 +73,7 @@ def serialize(proto: ModelProto, folder: Path | None) -> bytes:
 def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
     """Writes a model whose external data stays where it is."""
     target = model_destination(proto, folder, path)
-    model = _relocated(proto, folder, Path(path).parent.resolve())
+    model = _relocated(proto, folder, target.parent)
     with writing(target) as temporary:
         temporary.write_bytes(model.SerializeToString())
 
@@ -81,7 +81,7 @@ def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
 def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) -> Path:
     """The file to save a model in, unless the model keeps data there."""
     target = _destination(path)
-    if any(file_of(tensor, folder) == target for tensor in external_tensors(proto)):
+    if any(file_of(tensor, folder) == target.resolve() for tensor in external_tensors(proto)):
         raise popart_exception(f"{str(path)!r} holds the model's external data. Use another path.")
     return target
 
@@ -95,7 +95,7 @@ def save_externally(
         if is_external(tensor):
             raise popart_exception(f"The initializer {tensor.name!r} is already external.")
     for tensor in external_tensors(proto):
-        if file_of(tensor, folder) == target:
+        if file_of(tensor, folder) == target.resolve():
             raise popart_exception(
                 f"Overwriting {str(filename)!r} would lose the initializer {tensor.name!r}. "
                 "Use another file, or save them all in one call."
@@ -171,10 +171,12 @@ def _raw(array: np.ndarray) -> bytes:
 
 
 def _destination(path: PathLike) -> Path:
+    """If that is a link, the link is replaced, since the file that it leads to is another's."""
     try:
-        target = Path(local_path("path", path)).resolve()
+        given = Path(local_path("path", path))
     except ValueError as error:
         raise popart_exception(str(error)) from error
+    target = given.parent.resolve() / given.name
     if not target.parent.is_dir():
         raise popart_exception(
             f"Cannot write {str(path)!r}: the directory {str(target.parent)!r} does not exist."

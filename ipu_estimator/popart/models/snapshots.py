@@ -40,10 +40,9 @@ def save_snapshot(
     for tensor in list(files.external_tensors(model)):
         tensor.CopyFrom(make_tensor(files.read_tensor(tensor, folder), tensor.name, raw=True))
 
-    beside = Path(path).parent.resolve() / Path(path).name
-    replaced = _own_data(beside)
+    replaced = _own_data(target)
     if sum(value.nbytes for value in values.values()) > _MOST_INLINE_BYTES:
-        data = beside.with_name(f"{beside.name}.{uuid.uuid4().hex[:8]}.data")
+        data = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.data")
         files.write_data([known[name] for name in values], values.values(), data, data.name)
     with files.writing(target) as temporary:
         temporary.write_bytes(model.SerializeToString())

@@ -20,6 +20,7 @@ from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
 from ipu_ops import optimizers, runtime
 from ipu_ops.onnx.graph import Step, Values
+from ipu_ops.program.checking import check
 
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
@@ -27,7 +28,7 @@ class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
 
 
 def _stop_unless(ok: Any, message: str) -> None:
-    runtime.check(ok, message, error=poplar_runtime_error)
+    check(ok, message, error=poplar_runtime_error)
 
 
 class SessionProgram:

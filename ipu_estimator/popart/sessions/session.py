@@ -77,8 +77,7 @@ class Session(Reports):
         with self._entered():
             self._original, folder = read_model(fnModel)
             self._folder = folder or Path.cwd()
-            if optimizer is not None:
-                unshare_statistics(self._original)
+            unshare_statistics(self._original)
             proto = completed(self._original, self._folder)
             self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
@@ -213,6 +212,7 @@ class Session(Reports):
             )
         with self._entered():
             model = completed(*read_model(modelProtoOrFilename))
+            unshare_statistics(model)
             state = SavedState.take_from(model)
             self._job.weights.reset(
                 {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer},
