@@ -10,6 +10,7 @@ import pytest
 from estimator_support import estimator
 from onnx import numpy_helper
 from onnx_support import reference
+from support import configure
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, ModeKeys
@@ -172,14 +173,15 @@ def plain_loss(weights, statistics, x, targets, batch_statistics):
 
 
 def plain_loop(steps, batch_statistics):
-    """Two replicas take alternate batches of two. The statistics are those of the first."""
+    """Two replicas take alternate batches of two. The statistics are the mean of theirs."""
     weights, statistics = WEIGHTS, STATISTICS
     gradient = jax.jit(jax.grad(plain_loss, has_aux=True), static_argnums=4)
     for step in range(steps):
         rows = (slice(start % 8, start % 8 + 2) for start in (4 * step, 4 * step + 2))
-        (first, statistics), (second, _) = [
+        (first, ours), (second, theirs) = [
             gradient(weights, statistics, IMAGES[i], TARGETS[i], batch_statistics) for i in rows
         ]
+        statistics = jax.tree.map(lambda a, b: (a + b) / 2, ours, theirs)
         weights = jax.tree.map(lambda w, a, b: w - 0.05 * (a + b) / 2, weights, first, second)
     return weights | statistics
 
@@ -192,6 +194,70 @@ def test_statistics_are_stored_only_in_training():
     layer(IMAGES, training=True)
     wanted = plain_loss(WEIGHTS, STATISTICS, IMAGES, TARGETS, True)[1]
     np.testing.assert_allclose(layer.variables[-1], wanted["var"], rtol=1e-5)
+
+
+def test_replicas_keep_equal_statistics():
+    configure(2)
+    layer = Onnx(network(WEIGHTS | STATISTICS, True))
+
+    def step(images):
+        layer(images[ipu_ops.replication_index()], training=True)
+        return ipu_ops.all_gather(layer.variables[-2], 2)
+
+    (means,) = ipu_ops.compile(step, [IMAGES.reshape(2, 4, 1, 4, 4)])
+    wanted = plain_loss(WEIGHTS, STATISTICS, IMAGES, TARGETS, True)[1]["mean"]
+    np.testing.assert_allclose(means, [wanted, wanted], rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_frozen_layer_runs_as_for_inference(is_built):
+    layer = Onnx(network(WEIGHTS | STATISTICS, True))
+    if is_built:
+        layer(IMAGES)
+    layer.trainable = False
+    (wanted,) = reference(network(WEIGHTS | STATISTICS, False), {"x": IMAGES})
+    np.testing.assert_allclose(layer(IMAGES, training=True), wanted, atol=1e-5)
+    np.testing.assert_array_equal(layer.variables[-1], STATISTICS["var"])
+    assert not layer.trainable_variables
+    layer.trainable = True
+    assert len(layer.trainable_variables) == len(WEIGHTS)
+
+
+def test_training_refuses_statistics_that_it_cannot_store():
+    text = """(float[N, 1] x) => (y) <float[1] one = {1}, float[1] m = {0}, float[1] v = {1}> {
+        copy = Identity(m) y, a, b = BatchNormalization<training_mode = 1>(x, one, one, copy, v)
+    }"""
+    with pytest.raises(errors.UnimplementedError, match="statistic 'm'"):
+        Onnx(parse(text))([[1], [2]], training=True)
+
+
+HASH = parse(
+    """(int64[N] ids, double[N] time) => (int64[N] hash, double[N] y)
+    <int64 factor = {2654435761}, int64 prime = {1000000007}, double w = {0.1}> {
+        product = Mul(ids, factor) hash = Mod(product, prime) y = Mul(time, w)
+    }"""
+)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, ipu_ops.function], ids=["host", "device"])
+def test_it_computes_in_the_declared_types(wrap):
+    given = {"ids": np.array([3, 2**30 + 7]), "time": np.array([1.7e9 + 0.25, 1.7e9 + 1])}
+    results = wrap(Onnx(HASH))(**given)
+    for name, wanted in zip(("hash", "y"), reference(HASH, given), strict=True):
+        np.testing.assert_array_equal(np.asarray(results[name]), wanted, strict=True)
+    assert not jax.config.jax_enable_x64
+
+
+def test_double_weights_get_double_gradients():
+    layer, time = Onnx(HASH), np.array([1.7e9 + 0.25, 1.7e9 + 1])
+    step = ipu_ops.function(lambda t: ipu_ops.gradients(layer([1, 2], t)["y"], layer.variables))
+    assert step(time) == [time.sum()]
+
+
+def test_an_input_does_not_wrap():
+    layer = ipu_ops.function(Onnx(parse("(int32[N] x) => (y) { y = Neg(x) }")))
+    with pytest.raises(errors.InvalidArgumentError, match=f"'x'.*cannot hold {2**32 + 1}"):
+        layer(np.array([1, 2**32 + 1]))
 
 
 @pytest.mark.parametrize("batch_statistics", [False, True])

@@ -1,5 +1,7 @@
 """An ONNX model as a layer whose weights live in variables."""
 
+import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +18,14 @@ import onnx
 from ipu_ops import errors
 from ipu_ops.arrays import as_input
 from ipu_ops.layers.base import Layer
-from ipu_ops.onnx.graph import Graph, Step, opsets_of
+from ipu_ops.onnx.graph import Graph, Step, Values, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
-from ipu_ops.onnx.rewrites import fuse_log_sum_exp
+from ipu_ops.onnx.rewrites import freeze_statistics, fuse_log_sum_exp
 from ipu_ops.precision import NARROW
-from ipu_ops.program.variables import Variable, declare
+from ipu_ops.program.checking import checked
+from ipu_ops.program.collectives import cross_replica_mean
+from ipu_ops.program.variables import Variable
 
 
 class Onnx(Layer):
@@ -48,6 +52,10 @@ class Onnx(Layer):
         proto = load_model(model)
         fuse_log_sum_exp(proto.graph)
         graph = self._graph = Graph(proto.graph, opsets_of(proto.opset_import))
+        self._frozen_graph = graph
+        if any(statistic.moved for statistic in graph.statistics()):
+            freeze_statistics(frozen := copy.deepcopy(proto.graph))
+            self._frozen_graph = Graph(frozen, opsets_of(proto.opset_import))
         self._inputs = {
             value.name: _Input(value)
             for value in proto.graph.input
@@ -70,14 +78,13 @@ class Onnx(Layer):
                 name: self._inputs[name].convert(value, is_static=name in self._static)
                 for name, value in self._bind(inputs, inputs_by_name).items()
             }
-            self._variables = {name: self._declare(name) for name in self._is_trainable}
-            weights = {name: jnp.asarray(variable) for name, variable in self._variables.items()}
+            variables = {name: self._declare(name) for name in self._is_trainable}
+            weights = {name: jnp.asarray(variable) for name, variable in variables.items()}
+            graph = self._graph if self.trainable else self._frozen_graph
             with jax.named_scope(self.name):
-                values = self._graph(given | weights, training=bool(training))
+                values = graph(given | weights, training=bool(training))
             if training:
-                for old, new in self._graph.statistics():
-                    if new and old in self._variables:
-                        self._variables[old].assign(values[new])
+                _store_statistics(graph, values, variables)
             outputs = {name: jnp.asarray(values[name]) for name in self._graph.outputs}
         outputs = jax.tree.map(_usable, outputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
@@ -101,7 +108,7 @@ class Onnx(Layer):
         value = self._graph.initializers[name]
         aval = ShapedArray(value.shape, value.dtype)
         start = aval, lambda: np.array(value, aval.dtype)
-        return declare(f"{self.name}/{name}", start, trainable=self._is_trainable[name], maker=self)
+        return self._variable(f"{self.name}/{name}", start, is_weight=self._is_trainable[name])
 
 
 class _Input:
@@ -124,12 +131,22 @@ class _Input:
     def convert(self, value: Any, *, is_static: bool) -> Any:
         """Gives a JAX array, or a constant if the value decides a shape and is known already."""
         try:
-            array = as_input(value, self._dtype)
+            array = as_input(self._fitting(value), self._dtype)
         except (TypeError, ValueError) as error:
             raise type(error)(f"The input {self._name!r} must be {self._dtype}. {error}") from error
         self._check_shape(array.shape)
         is_constant = is_static and not isinstance(array, jax.core.Tracer)
         return np.asarray(array) if is_constant else jnp.asarray(array)
+
+    def _fitting(self, value: Any) -> Any:
+        """Checks integers on the device, which a cast to a narrower type would wrap."""
+        is_integer = isinstance(value, jax.Array) and value.dtype.kind in "iu"
+        if not (is_integer and self._dtype.kind in "iu") or np.can_cast(value.dtype, self._dtype):
+            return value
+        problem = f"The input {self._name!r} must be {self._dtype}, which cannot hold {{value}}."
+        cast = value.astype(self._dtype)
+        fits = (cast.astype(value.dtype) == value) & ((cast < 0) == (value < 0))
+        return checked(cast, fits, problem, value=value)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if self._dims is None:
@@ -142,6 +159,22 @@ class _Input:
             )
 
 
+def _store_statistics(graph: Graph, values: Values, variables: dict[str, Variable]) -> None:
+    """Every replica stores the mean of all their values, and so they stay equal."""
+    moving = [s for s in graph.statistics() if s.moved and s.name in variables]
+    uses = Counter(statistic.name for statistic in moving)
+    for name, moved, is_direct in moving:
+        if not is_direct or uses[name] > 1:
+            raise errors.UnimplementedError(
+                None,
+                None,
+                f"Training cannot update the running statistic {name!r}, since it is shared, "
+                "copied or used in a subgraph. Give each BatchNormalization of the main graph its "
+                "own initializers, export the model for inference, or use a PopART session.",
+            )
+        variables[name].assign(cross_replica_mean(values[moved]))
+
+
 def _usable(output: jax.Array) -> Any:
     """On the host a 64-bit output is a NumPy array, since JAX's operators would narrow it."""
     is_narrowed = output.dtype in NARROW and not jax.enable_x64.value
@@ -150,7 +183,7 @@ def _usable(output: jax.Array) -> Any:
 
 def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
     """The initializers that become variables, and whether each is trainable."""
-    statistics = {old for old, _ in graph.statistics()}
+    statistics = {statistic.name for statistic in graph.statistics()}
     differentiable = _differentiable(graph)
     return {
         name: name not in statistics and name in differentiable

@@ -4,7 +4,7 @@ import functools
 import graphlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +23,19 @@ Opsets = Mapping[str, int]
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
+
+
+class Statistic(NamedTuple):
+    """A running mean or variance.
+
+    Attributes:
+        moved: The name of its new value, or "" if the node gives none.
+        is_direct: Whether a node of the graph itself reads it, and not a copy of it.
+    """
+
+    name: str
+    moved: str
+    is_direct: bool
 
 
 class Graph:
@@ -63,8 +76,8 @@ class Graph:
             found |= step.static_inputs(must_fold=not found.isdisjoint(step.proto.output))
         return found
 
-    def statistics(self) -> Iterator[tuple[str, str]]:
-        """Each running mean and variance, with the name of its new value if there is one."""
+    def statistics(self) -> Iterator[Statistic]:
+        """The running mean and variance of each batch normalization, at any depth."""
         copies: dict[str, str] = {}  # Exporters store equal initializers once, and copy them.
         for step in self.steps:
             node = step.proto
@@ -72,9 +85,12 @@ class Graph:
                 copies[node.output[0]] = copies.get(node.input[0], node.input[0])
             elif node.op_type == "BatchNormalization":
                 for old, new in zip(node.input[3:], [*node.output[1:], "", ""], strict=False):
-                    yield (copies[old], "") if old in copies else (old, new)
+                    yield Statistic(copies.get(old, old), new, is_direct=old not in copies)
             for inner in step.graphs.values():
-                yield from ((copies.get(old, old), "") for old, _ in inner.statistics())
+                passed = dict(zip(inner.parameters, node.input, strict=False))
+                for statistic in inner.statistics():
+                    name = passed.get(statistic.name, statistic.name)
+                    yield Statistic(copies.get(name, name), statistic.moved, is_direct=False)
 
 
 _SHAPE_READERS = ("Shape", "Size")

@@ -1,4 +1,4 @@
-"""Edits to a graph that keep its meaning and improve its accuracy."""
+"""Edits to a graph that improve its accuracy, or freeze its statistics."""
 
 from collections.abc import Set
 
@@ -59,6 +59,20 @@ def fuse_log_sum_exp(graph: onnx.GraphProto, keep: Set[str] = frozenset()) -> No
             log.attribute.extend(a for a in total.attribute if a.name in _REDUCTION_ATTRIBUTES)
     for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
         fuse_log_sum_exp(attribute.g, keep)
+
+
+def freeze_statistics(graph: onnx.GraphProto) -> None:
+    """Makes each `BatchNormalization` use its running statistics and leave them be, in place."""
+    for node in list(graph.node):
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                freeze_statistics(attribute.g)
+            elif (node.op_type, attribute.name) == ("BatchNormalization", "training_mode"):
+                attribute.i = 0
+        if node.op_type == "BatchNormalization":
+            pairs = zip(node.input[3:] * 2, node.output[1:], strict=False)
+            graph.node.extend(helper.make_node("Identity", [x], [y]) for x, y in pairs if y)
+            del node.output[1:]
 
 
 _REDUCTION_ATTRIBUTES = ("axes", "keepdims", "noop_with_empty_axes")

@@ -206,7 +206,9 @@ class Program(Generic[T]):
         varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
         if varying not in self._executables:
             with timed(Part.COMPILE):
-                executable = executable_for(self._graph, self.layout, varying, self._pool)
+                executable = executable_for(
+                    self._graph, self.layout, varying, self._pool, name=self.name
+                )
             self._executables[varying] = executable
         return self._executables[varying]
 

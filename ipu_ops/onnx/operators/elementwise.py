@@ -26,6 +26,8 @@ def _power(x: Any, y: Any) -> jax.Array:
         return jnp.where(is_fraction, 0, jnp.power(x, jnp.abs(y))).astype(x.dtype)
     if isinstance(y, np.ndarray) and y.ndim == 0 and y.item() in (2, 3):
         return lax.integer_pow(x, int(y))  # Exported norms and GELUs, for which `pow` is slow.
+    if jnp.issubdtype(x.dtype, jnp.integer):  # A float32 would round the result.
+        return jnp.power(x.astype(np.float64), y.astype(np.float64)).astype(x.dtype)
     # JAX's derivative of 0 ** 0 is NaN.
     return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y).astype(x.dtype)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._precision import magnitude, root
+from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
 from ipu_ops.onnx.registry import operator
 
@@ -81,6 +82,8 @@ def max_unpool(node: Node, x: Array, indices: Array, output_shape: Any = None) -
     inferred = [*x.shape[:2], *(w.spread - w.before - w.after for w in windows)]
     shape = inferred if output_shape is None else output_shape.tolist()
     zeros = jnp.zeros(math.prod(shape), x.dtype)
+    problem = f"the index {{value}} is outside an output of {zeros.size} elements"
+    indices = in_range(node, indices, 0, zeros.size, problem)
     return zeros.at[jnp.ravel(indices)].set(jnp.ravel(x)).reshape(shape)
 
 

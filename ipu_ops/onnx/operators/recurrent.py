@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.registry import operator
 
 Activation = Callable[[Array], Array]
@@ -111,6 +112,9 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
     w, r = checked("W", w, width, features), checked("R", r, width, size)
     bias = checked("B", bias, 2 * width).reshape(-1, 2, 1, width)
     starts = [checked("a state", laid_out(s), batch, size) for s in (h, c)[: kind.states]]
+    if lengths is not None:
+        problem = f"the sequence length {{value}} is not from 0 to {len(x)}"
+        lengths = in_range(node, lengths, 0, len(x) + 1, problem)
     runs = []
     for i, activations in enumerate(_activations(node, kind.activations, len(backwards))):
         seen = None if peepholes is None else checked("P", peepholes, 3 * size)[i].reshape(3, size)

@@ -56,6 +56,8 @@ def reduce(node: Node, x: Any, given_axes: np.ndarray | None = None) -> jax.Arra
     listed = node["axes"] if given_axes is None else given_axes.ravel().tolist()
     default = () if node["noop_with_empty_axes"] else range(x.ndim)
     axes = tuple({normalize_axis_index(axis, x.ndim) for axis in listed or default})
+    if node.op_type == "ReduceL2" and jnp.issubdtype(x.dtype, jnp.integer):
+        return reduce(node, x.astype(np.float64), given_axes).astype(x.dtype)  # Squares would wrap.
     # Squares and partial sums overflow a half long before the result does.
     wide = jnp.asarray(x, jnp.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else None)
     result = _REDUCTIONS[node.op_type](wide, axes).astype(x.dtype)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.registry import operator
 
 # The pixels that are read along one axis, and the weight of each.
@@ -88,7 +89,7 @@ def roi_align(node: Node, x: Array, rois: Array, batch_indices: Array) -> Array:
         rows = _aligned_bins(node, as_float(x)[index], top, bottom, node["output_height"])
         return _aligned_bins(node, rows, left, right, node["output_width"])
 
-    regions = as_float(rois) * node["spatial_scale"], jnp.asarray(batch_indices)
+    regions = as_float(rois) * node["spatial_scale"], _images(node, x, batch_indices)
     return lax.map(align, regions).astype(x.dtype)
 
 
@@ -136,16 +137,22 @@ def _bin_samples(
 def max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
     height, width = node["pooled_shape"]
 
-    def pool(roi: Array) -> Array:
+    def pool(region: tuple[Array, Array]) -> Array:
+        roi, index = region
         left, top, right, bottom = lax.round(roi[1:] * node["spatial_scale"]).astype(jnp.int32)
         rows = _whole_bins(top, bottom, height, x.shape[2])
         columns = _whole_bins(left, right, width, x.shape[3])
-        y = jnp.asarray(x)[roi[0].astype(jnp.int32)]
+        y = jnp.asarray(x)[index]
         for members in (rows, columns):
             y = jnp.where(members[None, None], y.swapaxes(1, 2)[:, :, None], -jnp.inf).max(axis=3)
         return jnp.where(jnp.outer(rows.any(axis=1), columns.any(axis=1))[None], y, 0)
 
-    return lax.map(pool, as_float(rois))
+    return lax.map(pool, (as_float(rois), _images(node, x, rois[:, 0].astype(np.int32))))
+
+
+def _images(node: Node, x: Array, indices: Array) -> Array:
+    problem = f"the batch index {{value}} is not that of one of the {len(x)} images"
+    return jnp.asarray(in_range(node, indices, 0, len(x), problem))
 
 
 def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:

@@ -15,6 +15,8 @@ from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
+_BEFORE_OPSET_11 = "simple"  # onnxruntime's name for rounding up to shrink, and down to enlarge.
+
 
 @dataclasses.dataclass(frozen=True)
 class _Axis:
@@ -62,7 +64,7 @@ def upsample(node: Node, x: Any, scales: np.ndarray | None = None) -> jax.Array:
     attributes = {
         "mode": "linear" if node["mode"] == "bilinear" else node["mode"],
         "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "floor",
+        "nearest_mode": _BEFORE_OPSET_11,
     }
     return resize(dataclasses.replace(node, attributes=attributes), x, None, scales)
 
@@ -120,9 +122,11 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _nearest(node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: float) -> jax.Array:
-    if node["nearest_mode"] not in _ROUNDINGS:
-        raise node.unsupported(f"the rounding {node['nearest_mode']!r}")
-    rounded = _ROUNDINGS[node["nearest_mode"]](positions)
+    if (mode := node["nearest_mode"]) == _BEFORE_OPSET_11:
+        mode = "ceil" if scale < 1 else "floor"
+    if mode not in _ROUNDINGS:
+        raise node.unsupported(f"the rounding {mode!r}")
+    rounded = _ROUNDINGS[mode](positions)
     indices, repeats = rounded.astype(np.int32).clip(0, x.shape[axis] - 1), int(scale)
     if np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)  # Its gradient is a sum, where a gather's is a scatter.

@@ -77,6 +77,9 @@ def split(node: Node, x: Any, lengths: np.ndarray | None = None) -> tuple[Any, .
     return tuple(namespace(x).split(x, np.cumsum(sizes[:-1]).tolist(), axis))
 
 
+_NO_END = (2**31 - 1, 2**63 - 1)  # As in onnxruntime, also where the step is negative.
+
+
 @operator("Slice", static=[1, 2, 3, 4])
 def slice_(node: Node, x: Any, *bounds: np.ndarray | None) -> Any:
     names = ("starts", "ends", "axes", "steps")
@@ -85,6 +88,7 @@ def slice_(node: Node, x: Any, *bounds: np.ndarray | None) -> Any:
     axes = normalize_axis_tuple(axes or range(len(starts)), x.ndim)
     window = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        end = None if end in _NO_END else end
         # Going backwards from before the first element, Python takes nothing but ONNX takes it.
         window[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(window)]
