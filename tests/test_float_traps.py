@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from estimator_support import numbers, summing
 
 import ipu_ops
+from ipu_estimator import IPUEstimator, IPURunConfig, RunConfig
 from ipu_ops import optimizers
 
 
@@ -53,3 +55,11 @@ def test_values_that_are_discarded_pass():
         return jax.nn.softmax(jnp.where(x > 0, jnp.log(x), -jnp.inf))
 
     np.testing.assert_allclose(ipu_ops.compile(masked, [[-1.0, 1.0, 3.0]]), [[0, 0.25, 0.75]], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:There is no checkpoint")
+def test_an_estimators_predictions_are_trapped(tmp_path):
+    config = RunConfig(IPURunConfig(ipu_options=trapping("set_all")))
+    model = IPUEstimator(lambda features, mode: summing(1 / features, mode), tmp_path, config)
+    with pytest.raises(FloatingPointError, match="An infinity reached"):
+        list(model.predict(numbers(2)))

@@ -16,6 +16,7 @@ from ipu_ops.arrays import as_arrays, is_key
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.lowering.primitives import Keep, enqueue_p
 from ipu_ops.program.frames import Feed, current_frame, require_frame
+from ipu_ops.program.traps import trap
 from ipu_ops.program.values import HostArray, Op
 
 
@@ -178,6 +179,7 @@ def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
     """Adds the writing of one entry to the program."""
     frame = require_frame("`enqueue`")
     frame.require_innermost("write to an outfeed or a summary")
+    trap(leaves, "an outfeed, such as an estimator's loss or predictions")
     enqueue_p.bind(*leaves, feed=frame.tracing.feed_index(queue, feed), keep=keep)
     return Op()
 

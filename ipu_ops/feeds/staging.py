@@ -198,14 +198,6 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def device_spec(tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
-    return Stager().spec(tree, layouts)
-
-
-def stage(block: Block, start: int) -> Iterator[Chunk]:
-    return Stager().stage(block, start)
-
-
 def stack(chunks: list[Chunk], spec: ElementSpec) -> tuple[int, list[np.ndarray]]:
     """Counts and concatenates the elements of some chunks. A single chunk is not copied."""
     if len(chunks) == 1:
