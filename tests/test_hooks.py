@@ -225,6 +225,24 @@ def test_a_loop_that_a_nan_stops_is_logged_once(tmp_path, lines):
     assert lines() == ["every 1 = 0.0", "every 9 = 0.0", "every 1 = 1.0", "every 9 = 1.0"]
 
 
+@pytest.mark.parametrize("interval", [{"every_n_iter": 1}, {"every_n_iter": 9}, {"at_end": True}])
+def test_logging_hooks_show_the_loop_whose_loss_is_nan(tmp_path, lines, interval):
+    each_step = hooks.IPULoggingTensorHook(**interval, logging_mode=ALL)
+
+    def model_fn(features, mode):
+        each_step.log({"x": features[0]})
+        last = hooks.LoggingTensorHook({"last": features[0]}, **interval)
+        spec = summing(features, mode)
+        return spec._replace(loss=jnp.log(2 - features), training_hooks=[each_step, last])
+
+    with pytest.raises(NanLossDuringTrainingError):
+        unsaved(model_fn, tmp_path, loop=2).train(numbers(9))
+    if "at_end" in interval:
+        assert lines() == ["x = [0.0 1.0 2.0 3.0]", "last = 3.0"]
+    else:
+        assert lines() == ["x = [0.0 1.0]", "last = 1.0", "x = [2.0 3.0]", "last = 3.0"]
+
+
 def test_chief_hooks_run_before_the_others_and_only_in_training(tmp_path):
     calls = []
 
