@@ -325,8 +325,11 @@ class IPUEstimator:
             if saved is not None:
                 state = model.state_from(saved)
             elif self._warm_start:
-                is_training = mode == ModeKeys.TRAIN
-                state = self._warm_start.state(model.store.variables, is_training=is_training)
+                state = self._warm_start.state(
+                    model.store.variables,
+                    is_training=mode == ModeKeys.TRAIN,
+                    controls=model.training_controls(),
+                )
             if mode != ModeKeys.TRAIN and self.config.tf_random_seed is None:
                 state = _with_new_random_numbers(state)
             load_state(model.store, state, self._idle_stores.pop(mode, None))

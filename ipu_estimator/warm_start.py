@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
@@ -72,10 +72,23 @@ class WarmStart:
             return 0
         return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).array)
 
-    def state(self, variables: Mapping[str, Variable], *, is_training: bool) -> StoreState:
-        """One saved value, for all replicas, of each of a model's variables that is chosen."""
+    def state(
+        self,
+        variables: Mapping[str, Variable],
+        *,
+        is_training: bool,
+        controls: Collection[Variable],
+    ) -> StoreState:
+        """One saved value, for all replicas, of each of a model's variables that is chosen.
+
+        Args:
+            controls: Those that steer training. They start afresh, as optimizer state does.
+        """
         saved = to_weights(self._read()).variables
-        eligible = {n: v for n, v in variables.items() if self._is_eligible(v, saved)}
+        fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()
+        eligible = {
+            n: v for n, v in variables.items() if n not in fresh and self._is_eligible(v, saved)
+        }
         chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
         if is_training:
             self._check_renamed(chosen)

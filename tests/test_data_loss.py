@@ -260,6 +260,9 @@ def test_the_run_command_does_not_replace_what_it_reads(tmp_path, monkeypatch, c
     assert files_of(tmp_path) == before
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread after the main one ends"
+)
 def test_training_may_outlive_the_main_thread(tmp_path):
     script = """
 import sys, threading

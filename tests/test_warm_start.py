@@ -211,3 +211,25 @@ def test_a_checkpoint_without_a_weight_is_carried_on(tmp_path):
 def test_the_likeliest_names_are_offered_first(trained, tmp_path):
     with pytest.raises(ValueError, match=r"map it to one of \['body/w', "):
         make(tmp_path, trained.model_dir, body="trunk/body/w").train(ones)
+
+
+def test_a_rate_starts_afresh_and_a_scalar_of_the_model_does_not(tmp_path):
+    def model_fn(features, mode, params):
+        rate, scale = (
+            ipu_ops.get_variable(name, initializer=params["start"], trainable=False)
+            for name in ("rate", "scale")
+        )
+        loss = scale * ipu_ops.get_variable("w", initializer=0.0)
+        return EstimatorSpec(mode, None, loss, ipu_ops.optimizers.SGD(0.5 * rate).minimize(loss))
+
+    def trained(name, start, source=None):
+        model = IPUEstimator(model_fn, tmp_path / name, RunConfig(), {"start": start}, source)
+        return variables(model.train(ones, steps=1))
+
+    assert trained("old", 4.0)["w"] == -8
+    assert trained("new", 1.0, tmp_path / "old") == {
+        "global_step": 1,
+        "rate": 1,
+        "scale": 4,
+        "w": -10,
+    }

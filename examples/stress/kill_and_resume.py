@@ -44,7 +44,7 @@ STAGES = {"plain": 1, "pipeline": 2}
 # Workers fork from a server that has done the slow imports, but has started no JAX backend.
 workers = multiprocessing.get_context("forkserver")
 workers.set_forkserver_preload(
-    ["ipu_estimator", "optax", "orbax.checkpoint", "tensorboardX", EventAccumulator.__module__]
+    ["ipu_estimator", "optax", "tensorboardX", EventAccumulator.__module__]
 )
 
 

@@ -55,6 +55,7 @@ class DeviceStep:
     Attributes:
         hooks: The spec's hooks.
         watched: The traced values that `Outputs.watched` stand for.
+        behind_loss: In training, the variables on which the loss depends.
     """
 
     program: runtime.Program[Any]
@@ -89,7 +90,7 @@ class DeviceStep:
         )
 
     def _step(self, element: Any, summary_schedule: Sequence[Any]) -> list[Any]:
-        """Traces the step, and returns the arrays from which the host will work out the loss."""
+        """Traces the step. In evaluation it returns the arrays that the loss is worked out from."""
         self.recorder = DeviceRecorder(summary_schedule if self._mode == ModeKeys.TRAIN else None)
         with recording(self.recorder):
             spec = self._code.make_spec(element, self._mode)
@@ -107,7 +108,10 @@ class DeviceStep:
         if self.watched:
             self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
         self._settle_variables()
-        return sent.losses
+        if self._mode == ModeKeys.EVAL:
+            return sent.losses
+        self.behind_loss = runtime.variables_behind(sent.losses) if sent.losses else set()
+        return []
 
     def _shard(self, spec: StepSpec, element: Any) -> None:
         result = spec.predictions if self._mode == ModeKeys.PREDICT else spec.loss

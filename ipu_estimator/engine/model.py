@@ -61,6 +61,13 @@ class Model:
         self._saved = saved
         return state_for(saved, self.main.program, self.store)
 
+    def training_controls(self) -> list[Variable]:
+        """The single numbers, such as a rate or a counter, that training reads but its loss not."""
+        if self.mode != ModeKeys.TRAIN:
+            return []
+        scalars = (v for v in self.store.variables.values() if not (v.trainable or v.shape))
+        return [v for v in scalars if self.main.program.reads(v) and v not in self.main.behind_loss]
+
     def loop(self, element: ElementSpec, *, lone: bool = False) -> DeviceLoop:
         """The loop over batches of one shape, on all replicas or on one."""
         make = functools.partial(DeviceLoop, self._code, self.mode, element, self._hooks, lone=lone)

@@ -22,7 +22,7 @@ class Sent:
     Attributes:
         outlets: Any of `loss`, `predictions`, `eval_metric_ops` and `host`.
         host_fn: The function that takes the arrays from `host`.
-        losses: In evaluation, the arrays from which the host works out the loss.
+        losses: The arrays from which the host works out the loss.
     """
 
     outlets: dict[str, Outlet]
@@ -35,7 +35,7 @@ def send_step(spec: StepSpec) -> Sent:
     if spec.mode == ModeKeys.PREDICT:
         return _send_predictions(spec.predictions)
     loss = runtime.as_array(spec.loss, np.float32).reshape(())
-    outlets, losses = {"loss": Outlet(loss)}, [loss] if spec.mode == ModeKeys.EVAL else []
+    outlets, losses = {"loss": Outlet(loss)}, [loss]
     if spec.mode == ModeKeys.EVAL and spec.eval_metric_ops:
         outlets["eval_metric_ops"] = SumOutlet(dict(spec.eval_metric_ops))
     field = "host_call" if spec.mode == ModeKeys.TRAIN else "eval_metrics"
@@ -50,7 +50,8 @@ def send_pipeline(spec: IPUPipelineEstimatorSpec, batch: MicroBatch, outputs: An
     loss = None
     if spec.mode == ModeKeys.TRAIN:
         loss = batch.optimize(outputs)
-        sent = Sent({"loss": Outlet(jnp.mean(runtime.as_array(loss, np.float32)))})
+        mean = jnp.mean(runtime.as_array(loss, np.float32))
+        sent = Sent({"loss": Outlet(mean)}, losses=[mean])
     elif not outputs:
         raise ValueError(f"In mode {spec.mode!r} the last stage must return its results.")
     elif spec.mode == ModeKeys.EVAL:
