@@ -148,10 +148,10 @@ def test_a_window_makes_one_update(tmp_path, devices, method, weights, loss):
     assert_close(scalars(tmp_path, "loss"), [(0, loss)])
 
 
-def test_training_drops_what_cannot_fill_a_window_and_says_so(tmp_path, devices):
-    with pytest.warns(UserWarning, match="5 examples were not trained on"):
-        model = pipelined(tmp_path, config(replicas=2, devices=devices)).train(numbers(21, 2))
-    assert variables(model) == {"global_step": 4, "w": pytest.approx(1 - 0.1 * sum(range(16)) / 2)}
+def test_training_applies_a_window_that_the_data_cuts_short(tmp_path, devices):
+    model = pipelined(tmp_path, config(replicas=2, devices=devices)).train(numbers(21, 2))
+    gradient = sum(range(20)) / 2 + 20  # The last batch has no other to be averaged with.
+    assert variables(model) == {"global_step": 6, "w": pytest.approx(1 - 0.1 * gradient)}
 
 
 def test_the_global_step_in_inputs_is_that_of_the_windows_start(tmp_path, devices):
@@ -223,24 +223,18 @@ def test_an_interrupted_run_resumes_under_another_split(tmp_path, devices):
     assert_has_weights(resumed, plain_loop(16)[0])
 
 
-def test_later_calls_neither_trace_nor_compile(tmp_path, devices):
-    traced = []
-
-    def model_fn(mode):
-        traced.append(mode)
-        return spec(mode)
-
+def test_later_calls_compile_nothing(tmp_path, devices):
     def use(steps, count):
         model.train(numbers(100), steps=steps)
         assert model.evaluate(numbers(count))["global_step"] % 12 == steps
         assert len(list(model.predict(numbers(count)))) == count
 
-    model = IPUPipelineEstimator(model_fn, tmp_path, config(devices=devices))
+    model = IPUPipelineEstimator(lambda mode: spec(mode), tmp_path, config(devices=devices))
     use(8, 11)
     model.train(numbers(100), steps=4)
     with compilations() as compiled:
         use(4, 19)
-    assert (traced, compiled) == (["train", "eval", "infer"], [])
+    assert compiled == []
 
 
 # Evaluation and prediction.

@@ -54,7 +54,7 @@ def trained(tmp_path_factory):
 def test_weights_are_taken_while_step_and_slots_start_afresh(trained, tmp_path):
     model = make(tmp_path, trained.model_dir).train(ones, max_steps=1)
     found = variables(model)
-    assert (found["body/w"], found["head/w"], found["body/seen"]) == (-2.5, -6, 3)
+    assert (found["body/w"], found["head/w"], found["body/seen"]) == (-2.5, -6, 1)
     assert found["global_step"] == 1
 
 

@@ -59,6 +59,7 @@ class DeviceStep:
     """
 
     program: runtime.Program[Any]
+    _watched_entry = -1
 
     def __init__(
         self, code: UserCode, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
@@ -74,7 +75,7 @@ class DeviceStep:
         """Removes and returns all that has arrived."""
         values = {field: outlet.take() for field, outlet in self._outlets.items()}
         logs = [outlet.take() for outlet in self.recorder.logs.values()]
-        last = [value[0, 0] for value in values.pop("watched", None) or ()]
+        last = [value[self._watched_entry, 0] for value in values.pop("watched", None) or ()]
         sent = jax.tree.leaves([values.get(field) for field in ("loss", "predictions", "host")])
         steps, replicas = sent[0].shape[:2] if sent else (0, 0)
         return Outputs(

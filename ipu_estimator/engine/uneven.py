@@ -27,6 +27,7 @@ class ReplicaStep(DeviceStep):
     """
 
     program: runtime.ReplicaProgram
+    _watched_entry = 0  # Its entries are those of the replicas, not of consecutive steps.
 
     def __init__(
         self,
