@@ -10,7 +10,7 @@ import jax
 
 import ipu_ops
 from ipu_ops import runtime
-from ipu_ops.program.replica_results import over_replicas
+from ipu_ops.runtime import over_replicas
 
 
 class ReduceOp(enum.Enum):

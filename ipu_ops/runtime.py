@@ -4,7 +4,7 @@ This is the whole interface between `ipu_estimator` and the inside of `ipu_ops`.
 users' programs, and may change in any release.
 """
 
-from ipu_ops.arrays import as_array, as_arrays, as_float, is_key
+from ipu_ops.arrays import as_array, as_arrays, as_float, as_numpy, is_key
 from ipu_ops.devices import active_config, checks, hosts, ipu_counts, parse_device
 from ipu_ops.devices.system import System, current_system
 from ipu_ops.errors import check_format
@@ -28,7 +28,6 @@ from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
-from ipu_ops.precision import array_type
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.measuring import summarize
@@ -42,6 +41,7 @@ from ipu_ops.profiling.watching import (
     overflow_message,
 )
 from ipu_ops.program.arguments import check_takes
+from ipu_ops.program.checking import check
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import trace_loop
 from ipu_ops.program.dependence import variables_behind
@@ -51,6 +51,7 @@ from ipu_ops.program.frames import Tracing, current_frame, require_frame
 from ipu_ops.program.names import code_of, name_of, naming
 from ipu_ops.program.program import Program
 from ipu_ops.program.renaming import describe_unnamed, renamed_for
+from ipu_ops.program.replica_results import over_replicas
 from ipu_ops.program.retracing import log_retrace
 from ipu_ops.program.sharding import balanced_cuts
 from ipu_ops.program.state import StoreState, copy_state, copy_variable, load_state
@@ -89,15 +90,16 @@ __all__ = [
     "System",
     "Tracing",
     "active_config",
-    "array_type",
     "as_array",
     "as_arrays",
     "as_float",
     "as_html",
+    "as_numpy",
     "as_text",
     "as_value_of",
     "balanced_cuts",
     "broadcast_weights",
+    "check",
     "check_format",
     "check_takes",
     "check_uneven",
@@ -135,6 +137,7 @@ __all__ = [
     "naming",
     "next_file_number",
     "opened",
+    "over_replicas",
     "overflow_message",
     "parse_device",
     "positional",

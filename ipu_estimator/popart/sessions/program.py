@@ -20,7 +20,7 @@ from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
 from ipu_ops import optimizers, runtime
 from ipu_ops.onnx.graph import Step, Values
-from ipu_ops.program.checking import check
+from ipu_ops.runtime import check
 
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
