@@ -273,12 +273,6 @@ MISTAKES = {
     r"'w0' has shape \[4, 6\], but": lambda: unprepared().writeWeights(
         popart.PyWeightsIO({"w0": initial_weights()["w0"].T})
     ),
-    "a RandomUniformLike in its body": lambda: unprepared(
-        parsed("""(float[1] x) => (float[1] y) <int64 n = {2}> { y = Loop(n, , x) <body = g
-            (int64 i, bool c, float[1] a) => (bool c, float[1] b) {
-                b = RandomUniformLike(a) }> }"""),
-        popart.DataFlow(1, ["y"]),
-    ),
     "`constantWeights`": lambda: unprepared().resetHostWeights(classifier()),
     "initializer 'other'": lambda: reset_with("float[1] other = {1}"),
     r"'w0' is float32\[4, 6\]": lambda: reset_with("float[1] w0 = {1}"),

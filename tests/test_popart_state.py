@@ -304,3 +304,25 @@ def test_a_mean_with_ignored_labels_covers_its_own_micro_batch():
     given = np.int32([[0, 1, 1], [9, 9, 0], [9, 9, 9], [1, 9, 0]])
     gradients = [(row[:, None] == [0, 1]) / max((row != 9).sum(), 1) for row in given]
     assert_trees_close(run(session, {labels: given})[w][0], np.mean(gradients, 0))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Scan<num_scan_inputs = 1, body = f (float[64] p) => (float[64] q)"
+        "{ q = Dropout(p) }>(w)",
+        "y = Loop<body = f (int64 i, bool c) => (bool d, float[64] q)"
+        "{ d = Identity(c) p = Gather(w, i) q = Dropout(p) }>(trips, true)",
+    ],
+    ids=["scan", "loop"],
+)
+def test_dropout_draws_anew_on_each_trip_and_its_gradient_follows(nodes):
+    model = parsed(
+        "(float[3, 64] w) => (float loss) <int64 trips = {3}, bool true = {1}>"
+        f"{{ {nodes} loss = ReduceSum<keepdims=0>(y) }}"
+    )
+    session = training(model, popart.DataFlow(2, ["y", "Gradient___w"]), loss="loss")
+    anchors = run(session, {"w": np.ones((2, 3, 64), "f")})
+    assert len({mask.tobytes() for mask in anchors["y"].reshape(6, 64)}) == 6
+    assert set(anchors["y"].flat) == {0, 2}
+    np.testing.assert_array_equal(anchors["Gradient___w"], anchors["y"])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._keys import LoopKeys
 from ipu_ops.onnx.registry import operator
 
 # Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
@@ -42,7 +43,6 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
     going = np.array(True) if condition is None else condition.reshape(())
     if node["body"].static_values().intersection(node["body"].inputs):
         return _unrolled(body, trips, going, list(initial))
-    _refuse_random_operators(node, node["body"])
     state = _arrays(initial)
     again = body.constant_condition(state)
     if isinstance(going, np.ndarray) and (not going or again is not None):
@@ -55,24 +55,12 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
     return _conditional(body, trips, jnp.asarray(going), state)
 
 
-def _refuse_random_operators(node: Node, body: Any) -> None:
-    """A body that is traced once would draw the same numbers on each trip."""
-    for step in body.steps:
-        kind = step.proto.op_type
-        follows_mode = kind == "ShapedDropout" or (kind == "Dropout" and node.opset < 12)
-        if kind.startswith(("Random", "Bernoulli", "Multinomial")) or (
-            follows_mode and node.training
-        ):
-            raise node.unsupported(f"a {kind} in its body")
-        for inner in step.graphs.values():
-            _refuse_random_operators(node, inner)
-
-
 class _LoopBody:
     """Maps (iteration, state) to (whether to go on, state, scan outputs)."""
 
     def __init__(self, node: Node, condition: Any) -> None:
         self.node, self._is_counted = node, condition is None
+        self._keys = LoopKeys(node)
         # The body runs only while its condition holds, so that input is a constant.
         self._true = np.ones(np.shape(condition), bool)
 
@@ -82,7 +70,8 @@ class _LoopBody:
         return going, results[: len(state)], results[len(state) :]
 
     def traced(self, index: Any, state: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-        going, after, outputs = self(index, state)
+        with self._keys.on_trip(index):
+            going, after, outputs = self(index, state)
         return jnp.asarray(going), _next_state(self.node, state, after), _arrays(outputs)
 
     def constant_condition(self, state: list[Any]) -> bool | None:
@@ -138,13 +127,21 @@ def _unrolled(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tupl
 def batched_scan(node: Node, lengths: Any, *inputs: Any) -> tuple[Any, ...]:
     if lengths is not None:
         raise node.unsupported("`sequence_lens`")
-    return jax.vmap(lambda *example: scan(node, *example))(*inputs)
+    keys = LoopKeys(node)
+
+    def of_example(index: Any, *example: Any) -> tuple[Any, ...]:
+        with keys.on_trip(index):
+            return scan(node, *example)
+
+    return jax.vmap(of_example)(np.arange(len(inputs[0]), dtype=np.int32), *inputs)
 
 
 @operator("Scan", since=9, folds=False)
 def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
-    def step(state: list[Any], elements: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = node.run(node["body"], [*state, *elements])
+    def step(state: list[Any], trip: list[Any]) -> tuple[list[Any], list[Any]]:
+        index, *elements = trip
+        with keys.on_trip(index):
+            results = node.run(node["body"], [*state, *elements])
         return _next_state(node, state, results[:carried]), _arrays(results[carried:])
 
     def layouts(arrays: Sequence[Any], side: str) -> Any:
@@ -153,13 +150,13 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
         directions = node[f"scan_{side}_directions"] or legacy or zeros
         return zip(arrays, node[f"scan_{side}_axes"] or zeros, directions, strict=True)
 
-    _refuse_random_operators(node, node["body"])
-    carried = len(inputs) - node["num_scan_inputs"]
+    keys, carried = LoopKeys(node), len(inputs) - node["num_scan_inputs"]
     sequences = [
         jnp.moveaxis(x, axis, 0)[:: -1 if backward else 1]
         for x, axis, backward in layouts(inputs[carried:], "input")
     ]
-    state, stacked = lax.scan(step, _arrays(inputs[:carried]), sequences)
+    indices = jnp.arange(len(sequences[0]), dtype=np.int32)
+    state, stacked = lax.scan(step, _arrays(inputs[:carried]), [indices, *sequences])
     return *state, *(
         jnp.moveaxis(y[:: -1 if backward else 1], 0, axis)
         for y, axis, backward in layouts(stacked, "output")
