@@ -97,6 +97,21 @@ def programs():
     }
 
 
+def failed_check():
+    """Only the last replica, on the second process, meets a bad id, in the third step."""
+    options(REPLICAS).configure_ipu_system()
+    table = ipu_ops.get_variable("table", initializer=np.zeros(3, "f4"))
+    ids = Dataset.from_tensor_slices(np.int32([0, 1, 2, 2] * 2 + [0, 0, 0, 7] + [1] * 4))
+
+    def step(id):
+        return descent().minimize(ipu_ops.nn.embedding_lookup(table, id))
+
+    try:
+        ipu_ops.repeat(4, step, infeed_queue=ipu_ops.IPUInfeedQueue(ids))
+    except ipu_ops.errors.InvalidArgumentError as error:
+        return {"id is named": float("id 7 " in error.message), "table": table.numpy()}
+
+
 class Fault(ie.hooks.SessionRunHook):
     """Kills the last process at step 8."""
 
@@ -120,6 +135,7 @@ def results(directory):
         "predictions": list(model.predict(batches)),
         **weights(piped.train(shuffled, steps=8), "pipeline/"),
         **programs(),
+        **failed_check(),
     }
 
 

@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from estimator_support import estimator, variables
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from support import configure
 
 import ipu_ops
-from ipu_ops import errors, nn, optimizers
+from ipu_estimator import EstimatorSpec
+from ipu_ops import errors, losses, nn, optimizers
 from ipu_ops.execution import traffic
 from ipu_ops.program.checking import check, checked
 
@@ -276,3 +278,28 @@ def test_a_pipeline_stops_at_a_bad_id(training, devices):
     sums = np.ravel(outfeed.dequeue())
     assert 4 <= len(sums) <= 6
     np.testing.assert_array_equal(sums[:4], TABLE.sum(1))
+
+
+def classifier(features, mode):
+    logits = nn.embedding_lookup(ipu_ops.get_variable("table", initializer=TABLE), features["id"])
+    loss = losses.sparse_softmax_cross_entropy(features["label"], logits)
+    optimizer = optimizers.CrossReplicaOptimizer(optimizers.SGD(1.0))
+    return EstimatorSpec(mode, logits.argmax(-1), loss, optimizer.minimize(loss))
+
+
+def examples(ids, label=0):
+    columns = {"id": np.int32(ids), "label": np.full(len(ids), label)}
+    return lambda: ipu_ops.Dataset.from_tensor_slices(columns).batch(1)
+
+
+def test_an_estimator_saves_scores_and_predicts_nothing_from_a_failed_step(tmp_path):
+    model = estimator(classifier, tmp_path, loop=2, replicas=2).train(examples([0, 1, 2, 3]))
+    before, bad = variables(model), examples([0, 1, 2, 99])
+    for call in model.train, model.evaluate, lambda data: next(model.predict(data)):
+        with refused(99):
+            call(bad)
+    np.testing.assert_equal(variables(model), before)
+    with pytest.raises(errors.InvalidArgumentError, match="label -1 is not one of the 2 classes"):
+        model.evaluate(examples([0, 1], label=-1))
+    unlabelled = model.predict(examples([0, 1], label=-1))
+    assert list(unlabelled) == before["table"][:2].argmax(-1).tolist()

@@ -128,7 +128,7 @@ def scatter_reduce(node: Node, x: Array, indices: Array) -> Array:
 @operator("ReduceMedian", domain=GRAPHCORE)
 def reduce_median(node: Node, x: Array) -> tuple[Array, Array]:
     """The lower median, and its position among the reduced elements in row-major order."""
-    axes = sorted(normalize_axis_tuple(node["axes"] or range(x.ndim), x.ndim))
+    axes = sorted(normalize_axis_tuple(node.get("axes", range(x.ndim)), x.ndim))
     count, kept = math.prod(x.shape[axis] for axis in axes), x.ndim - len(axes)
     rows = jnp.moveaxis(x, axes, range(kept, x.ndim))
     rows = rows.reshape(*rows.shape[:kept], count)
