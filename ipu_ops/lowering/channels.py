@@ -88,7 +88,10 @@ class Channels:
         return results
 
     def dequeue(self, feed: int) -> list[Any]:
-        cursor = self._count(feed)
+        return self.element(feed, self._count(feed))
+
+    def element(self, feed: int, cursor: Any) -> list[Any]:
+        """What an infeed holds at a position."""
         return [self._replicas.unstack_fold(_row(buffer, cursor)) for buffer in self._infeeds[feed]]
 
     def enqueue(self, values: Sequence[Any], active: Any, *, feed: int, keep: Keep) -> list[Any]:

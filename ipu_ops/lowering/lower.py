@@ -150,14 +150,20 @@ class Lowering(PureLowering):
         checking, rest = checks_first(body)
 
         def finish() -> list[Any]:
+            for eqn, cursor in dequeued:  # XLA would copy an element to pass it into the branch.
+                leaves = self._channels.element(eqn.params["feed"], cursor)
+                env.update(zip(eqn.outvars, leaves, strict=True))
             self.execute(rest, env)
             return lookup(env, body.outvars)
 
         def undo() -> list[Any]:
             return [before[i] if i in before else _zeros(x) for i, x in enumerate(body.outvars)]
 
-        channel_state = self._channels.save(used)
-        self.execute(checking, env)
+        channel_state, dequeued = self._channels.save(used), list[tuple[JaxprEqn, Any]]()
+        for eqn in checking:
+            if eqn.primitive is markers.dequeue_p:
+                dequeued.append((eqn, self._channels.counts[eqn.params["feed"]]))
+            self.execute([eqn], env)
         failed = self._failure.happened()
         results = self._either(rest, ~failed, finish, undo) if before else finish()
         self._channels.take_back(failed, channel_state)
