@@ -52,7 +52,7 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
         shape = [1 if size is None and not axis else size for axis, size in enumerate(array.shape)]
         if None in shape:
             raise ValueError(f"Only the batch axis of an export is free, but got {array.shape}.")
-        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype))
+        return runtime.array_type(shape, array.dtype)
 
     if not callable(receiver_fn):
         raise TypeError(
@@ -73,7 +73,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
     """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
 
     def for_size(size: Any) -> Portable:
-        types = jax.tree.map(lambda x: x.update(shape=(size, *x.shape[1:])), features)
+        types = jax.tree.map(lambda x: runtime.array_type((size, *x.shape[1:]), x.dtype), features)
         return runtime.make_portable(_program(code, types).closure())
 
     store = VariableStore(seed=code.config.tf_random_seed or 0)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,7 +19,7 @@ def may_tile(portable: Portable, interface: Interface, for_size: Callable[[int],
 
     def run(module: Portable, arrays: Sequence[np.ndarray], *, tiles: bool = False) -> Any:
         form = dataclasses.replace(interface, returns="list", tiles=tiles)
-        return Runner(module, form, jax.enable_x64.value)(*arrays)
+        return Runner(module, form, module.is_wide)(*arrays)
 
     def ignores_other_rows(row: int) -> bool:
         arrays = _random_inputs(portable)

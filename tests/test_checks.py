@@ -138,8 +138,12 @@ def test_a_check_with_no_value_is_kept_and_chooses_its_error():
     ("dtype", "value"), [("uint32", 2**32 - 1), ("int8", -128), ("int64", 2**40 + 1)]
 )
 def test_an_id_is_named_exactly(dtype, value):
-    with jax.enable_x64(dtype == "int64"), refused(value):
-        ipu_ops.compile(row_sum, [np.array([0, value], dtype)])
+    ids = np.array([0, value], dtype)
+    for run in row_sum, ipu_ops.function(row_sum):
+        with refused(value):
+            run(ids)
+    with pytest.raises(errors.InvalidArgumentError, match=f"label {value} "):
+        nn.sparse_softmax_cross_entropy_with_logits(ids, TABLE[:2])
 
 
 def test_the_earlier_of_two_checks_is_raised():

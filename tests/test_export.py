@@ -242,6 +242,15 @@ def test_export_outputs_decide_what_an_export_returns(outputs, expected, tmp_pat
     assert jax.tree.map(np.ndarray.tolist, run([1.0])) == expected
 
 
+def test_an_export_takes_timestamps_whole_or_refuses_them(tmp_path):
+    times = 1_700_000_000 + np.arange(4.0)
+    model = estimator(model_of(lambda t: layers.Dense(1)((t % 10)[:, None])), tmp_path)
+    assert_matches_predict(exported(model, times, tmp_path), model, times)
+    narrow = load_exported(model.export_saved_model(tmp_path, lambda: ROWS[:, 0]))
+    with pytest.raises(ValueError, match="float32 cannot hold the value 17"):
+        narrow(times)
+
+
 def test_a_url_is_no_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = estimator(summing, tmp_path / "model").train(numbers(1))

@@ -232,7 +232,7 @@ ONES = np.ones((2, 3))
         (lambda: nn.layer_norm(ONES, reuse=True), ValueError, "`scope`"),
         (lambda: nn.layer_norm(ONES, param_initializers={"bias": 0}), ValueError, "bias"),
         (lambda: nn.embedding_lookup(ONES, [0.5]), TypeError, "integers"),
-        (lambda: nn.embedding_lookup(ONES, [2**32]), ValueError, "does not fit"),
+        (lambda: nn.embedding_lookup(ONES, [2**32]), errors.InvalidArgumentError, "4294967296"),
         (lambda: nn.embedding_lookup(1.0, [0]), ValueError, "one row"),
         (lambda: nn.dropout(ONES, 1), ValueError, "below 1"),
         (lambda: nn.dropout(ONES, -0.1), ValueError, "rate"),

@@ -38,6 +38,12 @@ def test_what_onnxruntime_refuses_is_refused(op_type, inputs, message):
         compiled(model)(*inputs)
 
 
+def test_a_64_bit_index_does_not_wrap_into_range():
+    indices = np.array([2**32 + 1])
+    with pytest.raises(errors.InvalidArgumentError, match="index 4294967297 "):
+        compiled(one_node("Gather", [X, indices], 13))(X, indices)
+
+
 @pytest.mark.parametrize("op_type", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
 def test_a_label_is_a_class_or_the_ignored_one(op_type):
     labels, weights = np.array([3, -100, 0]), np.float32([1, 2, 3, 4])

@@ -62,7 +62,7 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
     description = {
         "format": _FORMAT_VERSION,
         "jax": jax.__version__,
-        "x64": jax.enable_x64.value,
+        "x64": portable.is_wide,
         "platforms": module.platforms,
         "calling_convention": module.calling_convention_version,
         "kept_arguments": module.module_kept_var_idx,

@@ -26,6 +26,8 @@ from ipu_ops.lowering.lower import Lowering, PureLowering
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.lowering.replicas import Replicas
 from ipu_ops.lowering.variation import Variation
+from ipu_ops.lowering.widths import is_wide
+from ipu_ops.precision import NARROW, x64_if
 
 _OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
 
@@ -64,6 +66,11 @@ class Portable:
     def is_random(self) -> bool:
         return any(label == DRAWS for label, _ in self.weights)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether it must be called in JAX's 64-bit mode."""
+        return any(x.dtype in NARROW for x in (*self.module.in_avals, *self.module.out_avals))
+
 
 def make_portable(closure: Closure) -> Portable:
     """Lowers what the results need, for the CPU and, if JAX can do that here, for CUDA."""
@@ -89,10 +96,11 @@ def make_portable(closure: Closure) -> Portable:
         return [*results, failure.record] if checks else results
 
     types = list(map(abstract, body.invars))
-    try:
-        module = jax.export.export(program, platforms=("cpu", "cuda"))(*types)
-    except Exception:  # Some of linear algebra needs CUDA's libraries. Any other error recurs.
-        module = jax.export.export(program, platforms=("cpu",))(*types)
+    with x64_if(is_wide(body)):
+        try:
+            module = jax.export.export(program, platforms=("cpu", "cuda"))(*types)
+        except Exception:  # Some of linear algebra needs CUDA's libraries. Any other error recurs.
+            module = jax.export.export(program, platforms=("cpu",))(*types)
     arrays = [(label, np.array(value)) for label, value in weights.values()]
     return Portable(_without_locations(module), arrays, checks)
 

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_input
 from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import DRAWS, Portable
 from ipu_ops.files import PathLike, local_path
@@ -152,15 +151,9 @@ def _choose_platform(platforms: Sequence[str]) -> str:
 def _converted(name: str, value: Any, kind: ArrayType) -> np.ndarray:
     problem = f"The input {name!r} must be {kind}"
     try:
-        given = np.asarray(value)
-        if given.dtype.kind == "c" and kind.dtype.kind != "c":
-            raise TypeError("It is complex.")
-        with np.errstate(invalid="ignore"):
-            array = as_array(given, kind.dtype)
+        array = as_input(value, kind.dtype)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{problem}. {error}") from error
-    if not jnp.issubdtype(kind.dtype, jnp.inexact) and not np.array_equal(array, given):
-        raise ValueError(f"{problem}, which cannot hold its {given.dtype} values.")
     pairs = zip(kind.shape, array.shape, strict=False)
     if array.ndim != len(kind.shape) or any(wanted not in (None, n) for wanted, n in pairs):
         raise ValueError(f"{problem}, but has shape {list(array.shape)}.")

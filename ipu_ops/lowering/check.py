@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ipu_ops import errors
 from ipu_ops.lowering.primitives import check_p
+from ipu_ops.precision import NARROW, x64_if
 
 T = TypeVar("T")
 
@@ -72,7 +73,8 @@ def _under_plain_jit(context: Any, *operands: Any, check: Check) -> Sequence[Any
     is_alone = getattr(module.axis_context, "num_devices", None) == 1
     if module.lowering_parameters.for_export or not is_alone:
         return check.split(operands)[2]
-    return mlir.lower_fun(_with_callback)(context, *operands, check=check)
+    with x64_if(any(aval.dtype in NARROW for aval in context.avals_in)):
+        return mlir.lower_fun(_with_callback)(context, *operands, check=check)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, check: Check) -> tuple[Any, Any]:

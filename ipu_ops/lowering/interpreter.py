@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
@@ -20,10 +21,10 @@ def lookup(env: Env, atoms: Iterable[Atom]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
 
-def abstract(atom: Atom) -> jax.ShapeDtypeStruct:
-    """A stand-in with the atom's type, for tracing."""
+def abstract(atom: Atom) -> ShapedArray:
+    """A stand-in with the atom's type, for tracing. JAX would narrow a `ShapeDtypeStruct`."""
     aval = atom.aval
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
 
 def forward(_: JaxprEqn, value: Any) -> Any:

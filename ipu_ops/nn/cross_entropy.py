@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.arrays import as_float
+from ipu_ops.arrays import as_array, as_float
+from ipu_ops.precision import explicit_dtypes
 from ipu_ops.program.checking import checked
 
 _LABEL_ADVICE = "Number the classes from 0, add logits, or give the example a weight of 0."
@@ -26,7 +27,7 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Ar
     Returns:
         The losses, shaped `[...]`, in float32 or wider.
     """
-    labels, log_probabilities = jnp.asarray(labels), _log_softmax(logits)
+    labels, log_probabilities = as_array(labels), _log_softmax(logits)
     *batch, classes = log_probabilities.shape
     if labels.shape not in ((*batch,), (*batch, 1)):
         raise ValueError(
@@ -34,11 +35,12 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Ar
             f"of shape {(*batch,)}, but got {labels.shape}. Pass the labels first, and use "
             "softmax cross-entropy without `sparse_` if they are one-hot."
         )
-    labels = labels.reshape(*batch, 1)
-    ids = jnp.clip(labels.astype(jnp.int32), 0, classes - 1)
-    is_class = ids == labels
     message = f"The label {{label}} is not one of the {classes} classes. {_LABEL_ADVICE}"
-    ids = checked(ids, is_class, message, label=labels)
+    with explicit_dtypes():
+        labels = jnp.asarray(labels).reshape(*batch, 1)
+        ids = jnp.clip(labels.astype(jnp.int32), 0, classes - 1)
+        is_class = ids == labels
+        ids = checked(ids, is_class, message, label=labels)
     chosen = jnp.take_along_axis(log_probabilities, ids, axis=-1, mode="promise_in_bounds")
     return jnp.where(is_class, -chosen, jnp.nan).squeeze(-1)  # Plain JAX may drop the check.
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from ipu_ops.lowering.check import Check, invalid_argument
 from ipu_ops.lowering.primitives import check_p
+from ipu_ops.precision import explicit_dtypes
 
 
 def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
@@ -36,10 +37,16 @@ def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array
 
     The first that is outside takes the place of `{value}` in the message.
     """
-    # A narrow type could not hold the limits. A huge unsigned value turns negative here.
-    signed = values.astype(jnp.int64 if values.dtype.itemsize == 8 else jnp.int32)
-    lowest = 0 if jnp.issubdtype(values.dtype, jnp.unsignedinteger) else start
-    return checked(signed, (signed >= lowest) & (signed < stop), message, value=values)
+    if jnp.issubdtype(values.dtype, jnp.unsignedinteger):
+        start = max(start, 0)  # A huge value turns negative below.
+    with explicit_dtypes():
+        integers = signed(values)
+        return checked(integers, (integers >= start) & (integers < stop), message, value=values)
+
+
+def signed(integers: Any) -> Any:
+    """Converts to int32, or int64 if need be. A narrower type could not hold a length."""
+    return integers.astype(jnp.int64 if integers.dtype.itemsize == 8 else jnp.int32)
 
 
 def check(

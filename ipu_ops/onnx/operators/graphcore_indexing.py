@@ -15,7 +15,7 @@ from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.operators.indexing import scatter_elements
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.program.checking import checked
+from ipu_ops.program.checking import checked, signed
 
 operator("Reshape", domain=GRAPHCORE)(shapes.reshape)
 operator("DepthToSpace", domain=GRAPHCORE)(shapes.depth_to_space)
@@ -80,7 +80,7 @@ def _window(node: Node, x: Array, offsets: Array) -> tuple[list[Any], list[int]]
 def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Array:
     """Copies runs of rows, given as their lengths, their starts in `source` and in `target`."""
     check_same_type(node, source, target)
-    lengths, origins, starts = (jnp.asarray(x).astype(jnp.int32)[None] for x in runs)
+    lengths, origins, starts = (signed(jnp.asarray(x))[None] for x in runs)
     if source.shape[1:] != target.shape[1:]:
         raise node.invalid(f"the rows of {list(source.shape)} and {list(target.shape)} differ")
     origins, starts = (

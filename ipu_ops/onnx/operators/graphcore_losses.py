@@ -17,6 +17,7 @@ from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude
 from ipu_ops.onnx.operators._ranges import class_labels, in_range
 from ipu_ops.onnx.registry import GRAPHCORE, operator
+from ipu_ops.program.checking import signed
 
 
 @operator("IdentityLoss", domain=GRAPHCORE)
@@ -89,7 +90,7 @@ def _ctc(log_p: Array, targets: Array, lengths: Array, target_lengths: Array, bl
     """Each item's negative log-likelihood, which is infinite if its target cannot fit."""
     never = np.asarray(-1e30, log_p.dtype)  # Finite, so that gradients are never NaN.
     # An alignment walks along the target with a blank before and after each label.
-    states = lax.pad(targets, np.int32(blank), [(0, 0, 0), (1, 1, 1)])
+    states = lax.pad(targets.astype(np.int32), np.int32(blank), [(0, 0, 0), (1, 1, 1)])
     emissions = jnp.maximum(jnp.take_along_axis(log_p, states[None], 2), never)
 
     def earlier(x: Array, by: int, fill: Any) -> Array:
@@ -127,7 +128,7 @@ def _reduced(node: Node, losses: Array, count: Any = None) -> Array:
 def _integers(node: Node, what: str, values: Array) -> Array:
     if not jnp.issubdtype(values.dtype, jnp.integer):
         raise node.invalid(f"its {what} must be integers, not {values.dtype}")
-    return jnp.asarray(values).astype(jnp.int32)
+    return signed(jnp.asarray(values))
 
 
 def _lengths(node: Node, lengths: Array, most: int) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from ipu_ops.lowering.primitives import print_p
 from ipu_ops.lowering.printing import show
-from ipu_ops.onnx.node import Node, narrowed
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 from ipu_ops.program.collectives import cross_replica_sum, replication_index
 from ipu_ops.program.frames import current_frame
@@ -17,7 +17,7 @@ from ipu_ops.program.frames import current_frame
 _ALL, _CONSECUTIVE, _ORTHOGONAL, _UNGROUPED = range(4)
 
 
-@operator("Call", domain=GRAPHCORE, folds=False, narrows=False)
+@operator("Call", domain=GRAPHCORE, folds=False)
 def call(node: Node, *inputs: Any) -> tuple[Any, ...]:
     callee = node["callee"]
     parameters = callee.parameters
@@ -62,10 +62,10 @@ def _strided_sum(node: Node, x: Array, size: int) -> Array:
     return cross_replica_sum(jnp.zeros((groups, *x.shape), x.dtype).at[mine].set(x))[mine]
 
 
-@operator("PrintTensor", domain=GRAPHCORE, folds=False, narrows=False)
+@operator("PrintTensor", domain=GRAPHCORE, folds=False)
 def print_tensor(node: Node, x: Array) -> Array:
     title = node["title"] or node.name
-    _print(narrowed(x), title)
+    _print(x, title)
     if node.get("print_gradient", 1) and jnp.issubdtype(x.dtype, jnp.floating):
         return _printing_gradient(jnp.asarray(x), f"{title}_gradient")
     return x

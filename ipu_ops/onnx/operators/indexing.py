@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ipu_ops.onnx.node import Node, index_dtype
+from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators.shapes import namespace
 from ipu_ops.onnx.registry import operator
@@ -66,7 +66,7 @@ def top_k(node: Node, x: Any, k: np.ndarray | None = None) -> tuple[jax.Array, j
         keys = ~rows if jnp.issubdtype(x.dtype, jnp.integer) else -rows
     _, indices = jax.lax.top_k(keys, node["k"] if k is None else k.item())
     values = jnp.moveaxis(jnp.take_along_axis(rows, indices, -1), -1, node["axis"])
-    return values, jnp.moveaxis(indices, -1, node["axis"]).astype(index_dtype())
+    return values, jnp.moveaxis(indices, -1, node["axis"]).astype(np.int64)
 
 
 @operator("ReverseSequence")
