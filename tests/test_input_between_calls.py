@@ -255,3 +255,12 @@ def test_a_generator_does_not_run_in_the_store_of_the_model_that_calls_it(tmp_pa
     losses, model = [], estimator(summing, tmp_path)
     model.train(numbers(1), [Evaluate()])
     assert (losses, model.get_variable_names()) == ([2], ["global_step", "total"])
+
+
+def test_consumed_batches_are_kept_only_for_an_iterator_that_the_user_holds():
+    held = itertools.count()
+    for make, kept in (lambda: held, 3), (itertools.count, 0):
+        with contextlib.closing(Input(make, RunConfig())) as data:
+            data.open()
+            consume(data.reader, 3)
+            assert len(data.reader.trail.kept) == kept

@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import sys
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +55,7 @@ class Input:
         self._cleanup = contextlib.ExitStack()
         self._fingerprint: dict[str, Any] | None = None
         self._noted_seeds: dict[str, Any] = {}
-        self._has_warned = False
+        self._may_come_again = self._has_warned = False
         if (depth := config.ipu_run_config.prefetch_depth) is not None:
             IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
 
@@ -103,7 +105,8 @@ class Input:
         self.close()
         key = _saved_key(place) if place else self._new_key()
         if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
-            self._start(self._make_source(), key, is_resuming=False)
+            self._source = self._make_source()
+            self._start(key, is_resuming=False)
             return
         seeds = InputSeeds(
             f"{self.mode}/{key.entropy[0]}",
@@ -111,12 +114,23 @@ class Input:
             saved=(place and place.get("seeds")) or {},
         )
         self._cleanup.callback(seeds.close)
-        self._start(seeds.make(self._make_source), key, is_resuming=bool(place))
+        self._source = seeds.make(self._make_source)
+        self._may_come_again = self._is_source_shared()
+        self._start(key, is_resuming=bool(place))
         if not self.reader.is_in_memory:
             self.reader.preview(1)  # A loader draws its order when it is first read.
         self._noted_seeds = seeds.noted()
         if self.mode == ModeKeys.TRAIN and not self.reader.position:
-            self.reader.track(self._noted_seeds)
+            self._track()
+
+    def _is_source_shared(self) -> bool:
+        """Whether anything else holds the source, so that `input_fn` may return it again."""
+        unshared = types.SimpleNamespace(value=object())
+        is_held = sys.getrefcount(self._source) > sys.getrefcount(unshared.value)
+        return is_held or isinstance(self._source, IPUInfeedQueue)
+
+    def _track(self) -> None:
+        self.reader.track(self._noted_seeds, may_go_back=self._may_come_again)
 
     def _new_key(self) -> PassKey:
         seed, step = self._config.tf_random_seed, self._first_step
@@ -124,8 +138,8 @@ class Input:
             return PassKey((hosts.from_chief(secrets.randbits(63)),), (0,), step)
         return PassKey(((seed + step * _SEED_STRIDE) % 2**63,), (0,), step)
 
-    def _start(self, source: Any, key: PassKey, *, is_resuming: bool) -> None:
-        self._source = source
+    def _start(self, key: PassKey, *, is_resuming: bool) -> None:
+        source = self._source
         if isinstance(source, IPUInfeedQueue):
             reader = self._running_reader(source, key, is_resuming=is_resuming)
         else:
@@ -198,7 +212,7 @@ class Input:
         if self.reader is before:
             if not before.restart():
                 return None
-            before.track(self._noted_seeds)
+            self._track()
         return self.reader
 
     def _start_over(self, place: dict[str, Any], *, is_fresh: bool) -> None:
@@ -206,7 +220,7 @@ class Input:
             return  # Earlier calls have used its first batches.
         if self.reader.position and not self._read_again(place):
             self.reader.seek(0)
-        self.reader.track(self._noted_seeds)
+        self._track()
 
     def _warn_of_replay(self, problem: str) -> None:
         if not self._has_warned:

@@ -178,9 +178,10 @@ class Prefetcher:
             self._buffer.stride = 0  # Until the next `peek`.
             self._buffer.horizon = sys.maxsize if count is None else self.position + count
 
-    def track(self, origin: dict[str, Any]) -> None:
+    def track(self, origin: dict[str, Any], *, may_go_back: bool) -> None:
         """Starts a trail, at the first element. A fingerprint is enough for data in memory."""
-        self.trail = Trail(origin, is_whole=not self.is_in_memory, keeps_chunks=self.is_one_shot)
+        keeps_chunks = may_go_back and self.is_one_shot
+        self.trail = Trail(origin, is_whole=not self.is_in_memory, keeps_chunks=keeps_chunks)
 
     def preview(self, count: int) -> Preview:
         """The next `count` elements, or all that are left, without consuming them."""

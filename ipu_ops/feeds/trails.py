@@ -14,7 +14,7 @@ import numpy as np
 from ipu_ops.feeds.staging import Chunk
 
 _HEAD_LENGTH = 8
-_SAMPLE_SIZE = 1024
+_SAMPLE_SIZE = 256
 _KEPT_BYTES, _KEPT_CHUNKS = 64 << 20, 4096
 
 Sums = Sequence[int]
