@@ -50,7 +50,7 @@ def read(make, count, *, first_step=0, mode=ModeKeys.TRAIN, **config):
 @pytest.mark.parametrize(
     "wrap", [iter, IPUInfeedQueue, lambda it: Dataset.from_generator(lambda: it).map(abs)]
 )
-@pytest.mark.parametrize(("loop", "replicas"), [(1, 1)])
+@pytest.mark.parametrize(("loop", "replicas"), [(1, 1), (4, 2)])
 def test_an_open_predict_answers_the_current_request(tmp_path, wrap, loop, replicas):
     def requests():
         while True:
@@ -79,7 +79,7 @@ def test_only_a_source_with_a_generator_is_read_on_demand(source, is_on_demand):
 
 @pytest.mark.parametrize("kind", ITERATORS)
 def test_an_iterator_loses_nothing_between_calls(tmp_path, kind):
-    iterator, (model, seen) = ITERATORS[kind](), recording(tmp_path)
+    iterator, (model, seen) = ITERATORS[kind](), recording(tmp_path, 2)
     model.train(lambda: iterator, steps=3).train(lambda: iterator, [hooks.StopAtStepHook(2)])
     assert seen() == [0, 1, 2, 3, 4]
     assert model.evaluate(lambda: iterator, steps=3)["loss"] == 6
@@ -97,6 +97,15 @@ def test_after_an_error_an_iterator_gives_again_what_was_not_saved(tmp_path, kin
     assert seen() == list(range(10))
     model.train(lambda: iterator, max_steps=12)
     assert seen() == [8, 9, 10, 11]
+
+
+def test_an_iterator_that_was_first_evaluated_can_also_go_back(tmp_path):
+    iterator, (model, seen) = itertools.count(), recording(tmp_path)
+    model.evaluate(lambda: iterator, steps=2)
+    with pytest.raises(Crash):
+        model.train(lambda: iterator, [CrashAt(2)])
+    model.train(lambda: iterator, steps=3)
+    assert seen() == [2, 3, 2, 3, 4]
 
 
 def test_a_new_iterator_resumes_after_the_batches_of_all_earlier_calls(tmp_path):

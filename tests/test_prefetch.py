@@ -48,7 +48,7 @@ class Endless:
             self.closed = True
 
 
-actions = st.tuples(st.sampled_from(["peek", "drop", "restart"]), *[st.integers(0, 6)] * 2)
+actions = st.tuples(st.sampled_from(["peek", "look", "restart"]), *[st.integers(0, 6)] * 2)
 
 
 @settings(max_examples=100)
@@ -71,8 +71,7 @@ def test_matches_a_list(size, kind, script):
             left = everything[prefetcher.position :]
             prefetcher = Prefetcher(source, position=prefetcher.position)
         elif a < len(left):
-            assert prefetcher.spec_at(a) == vector(len(left.pop(a)[1]))
-            prefetcher.drop(a)
+            assert prefetcher.spec_at(a) == vector(len(left[a][1]))
         else:
             assert prefetcher.spec_at(a) is None
             assert not prefetcher.stalled(a)
@@ -286,9 +285,8 @@ def test_spec():
 def test_only_elements_that_were_read_can_be_consumed():
     prefetcher = Prefetcher([1, 2])
     head(prefetcher, 5)
-    for consume in [lambda: prefetcher.advance(3), lambda: prefetcher.drop(2)]:
-        with pytest.raises(ValueError, match="only 2"):
-            consume()
+    with pytest.raises(ValueError, match="only 2"):
+        prefetcher.advance(3)
 
 
 def test_check_source():

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import contextvars
 
 import jax
 import jax.numpy as jnp
@@ -228,6 +229,15 @@ def test_a_generator_runs_in_the_store_that_it_feeds(enters, request):
         policy(np.zeros((1, 3)))
         policy.variables[1].assign([100.0])
         assert copy(IPUInfeedQueue(rollouts()), 1).item() == 100
+
+
+def test_a_generator_cannot_get_new_weights_for_a_variable_of_the_default_store():
+    def rollouts():
+        yield ipu_ops.get_variable("target_network", initializer=1.0).numpy()
+
+    contextvars.Context().run(list, rollouts())
+    with pytest.raises(errors.FailedPreconditionError, match=r"'target_network'.*default store"):
+        copy(IPUInfeedQueue(rollouts()), 1)
 
 
 @pytest.mark.parametrize(

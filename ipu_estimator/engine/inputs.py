@@ -120,7 +120,7 @@ class Input:
         if not self.reader.is_in_memory:
             self.reader.preview(1)  # A loader draws its order when it is first read.
         self._noted_seeds = seeds.noted()
-        if self.mode == ModeKeys.TRAIN and not self.reader.position:
+        if self.mode == ModeKeys.TRAIN and not (self.reader.position and self.reader.trail):
             self._track()
 
     def _is_source_shared(self) -> bool:

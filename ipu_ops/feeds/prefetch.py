@@ -179,9 +179,10 @@ class Prefetcher:
             self._buffer.horizon = sys.maxsize if count is None else self.position + count
 
     def track(self, origin: dict[str, Any], *, may_go_back: bool) -> None:
-        """Starts a trail, at the first element. A fingerprint is enough for data in memory."""
+        """Starts a trail. Data in memory needs no checksums, since it has a fingerprint."""
+        is_whole = not self.position and not self.is_in_memory
         keeps_chunks = may_go_back and self.is_one_shot
-        self.trail = Trail(origin, is_whole=not self.is_in_memory, keeps_chunks=keeps_chunks)
+        self.trail = Trail(origin, is_whole=is_whole, keeps_chunks=keeps_chunks)
 
     def preview(self, count: int) -> Preview:
         """The next `count` elements, or all that are left, without consuming them."""
@@ -299,14 +300,11 @@ class Prefetcher:
 
     def advance(self, count: int) -> None:
         """Consumes `count` elements that have been peeked."""
-        chunks = self._remove(0, count)
+        with self._buffer.changed:
+            chunks = self._buffer.pop(count)
         if self.trail:
             for chunk in chunks:
                 self.trail.add(chunk)
-
-    def drop(self, offset: int) -> None:
-        """Removes the element seen `offset` places ahead, and keeps those before it."""
-        self._remove(offset, 1)
 
     def release(self) -> None:
         """Closes it, unless its iterator may be read again. Then it rests, and loses nothing."""
@@ -422,15 +420,6 @@ class Prefetcher:
 
     def _run(self, count: int, spec: ElementSpec) -> list[Chunk]:
         return list(itertools.takewhile(lambda c: c.spec == spec, self._buffer.leading(count)))
-
-    def _remove(self, offset: int, count: int) -> list[Chunk]:
-        with self._buffer.changed:
-            if min(offset, count) < 0 or offset + count > self._buffer.size:
-                raise ValueError(
-                    f"Cannot consume {count} elements at offset {offset}: "
-                    f"only {self._buffer.size} have been read. Peek at them first."
-                )
-            return self._buffer.remove(offset, count)
 
 
 def _first_key(source: object, entropy: int | None) -> Key:

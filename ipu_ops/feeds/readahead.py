@@ -125,27 +125,25 @@ class Buffer:
 
     def pop(self, count: int) -> list[Chunk]:
         """Removes and returns the first `count` elements."""
+        if not 0 <= count <= self.size:
+            raise ValueError(
+                f"Cannot consume {count} elements: only {self.size} have been read. "
+                "Peek at them first."
+            )
         popped = list(self.leading(count))
         for part in popped:
             chunk = self.chunks.popleft()
             if part.size < chunk.size:
                 self.chunks.appendleft(chunk.slice(part.size, chunk.size))
         self.size -= count
+        self.needed -= count
+        self.changed.notify_all()
         return popped
 
     def put_back(self, chunks: Sequence[Chunk]) -> None:
         """Undoes the `pop` of these chunks."""
         self.chunks.extendleft(reversed(chunks))
         self.size += sum(chunk.size for chunk in chunks)
-
-    def remove(self, offset: int, count: int) -> list[Chunk]:
-        """Removes `count` elements, and keeps the `offset` that come before them."""
-        kept = self.pop(offset)
-        removed = self.pop(count)
-        self.put_back(kept)
-        self.needed -= count
-        self.changed.notify_all()
-        return removed
 
 
 def fill(

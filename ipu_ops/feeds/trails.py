@@ -22,7 +22,7 @@ Sums = Sequence[int]
 
 
 class Trail:
-    """Follows a source from its first element.
+    """Follows the elements of a source as they are consumed.
 
     Attributes:
         head: The checksums of each of the first few elements.
