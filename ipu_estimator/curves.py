@@ -15,8 +15,8 @@ def fine_thresholds() -> np.ndarray:
 
     Their logits are evenly spaced around 0, and further out each is 0.09% beyond the last.
     """
-    ends = np.arcsinh(np.divide(_LOGITS, _EVEN_UP_TO))
-    logits = _EVEN_UP_TO * np.sinh(np.linspace(*ends, _BUCKETS - 1))
+    low, high = np.arcsinh(np.divide(_LOGITS, _EVEN_UP_TO))
+    logits = _EVEN_UP_TO * np.sinh(np.linspace(low, high, _BUCKETS - 1))
     return 1 / (1 + np.exp(-logits))
 
 

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from estimator_support import estimator
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from ipu_estimator import metrics
+from ipu_estimator import EstimatorSpec, metrics
 
 
 def value(*shares):
@@ -107,6 +108,21 @@ def test_even_thresholds_give_the_values_of_keras(curve, of_keras):
     labels, weights = rng.random(60) < scores, rng.uniform(0.1, 2, 60).astype("f4")
     areas = [value(metrics.auc(labels, scores, weights, n, curve)) for n in (3, 10, 200)]
     assert areas == pytest.approx(of_keras, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:There is no checkpoint")
+def test_auc_of_an_evaluation_over_replicas_and_a_short_batch(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = rng.random(10_500) < 0.01
+    scores = sigmoid(rng.normal(size=labels.size) + labels - 7).astype("f4")
+
+    def model_fn(features, labels, mode):
+        areas = {"auc": metrics.auc(labels, features)}
+        return EstimatorSpec(mode, loss=features.mean(), eval_metric_ops=areas)
+
+    batches = [(scores[i : i + 1000], labels[i : i + 1000]) for i in range(0, labels.size, 1000)]
+    results = estimator(model_fn, tmp_path, loop=3, replicas=2).evaluate(lambda: batches)
+    assert results["auc"] == pytest.approx(reference.roc_auc_score(labels, scores), abs=1e-4)
 
 
 def test_the_pr_area_of_a_constant_and_of_a_perfect_score():

@@ -76,9 +76,9 @@ class Reach:
         self._seen.setdefault(key, owner)
         return is_new
 
-    def _read(self, holder: Any, key: Hashable, path: str, *call: Any) -> Any:
-        """Records a place, which `call[0](*call[1:])` reads, and returns its value."""
-        read = functools.partial(*call)
+    def _read(self, holder: Any, key: Hashable, path: str, get: Any, *args: Any) -> Any:
+        """Records a place, which `get(*args)` reads, and returns its value."""
+        read = functools.partial(get, *args)
         return self.places.setdefault((id(holder), key), Place(path, read, read())).value
 
     def _follow(self, value: Any, steps: Steps, path: str) -> None:
