@@ -21,6 +21,7 @@ from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_estimator.tiling import may_tile
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
+from ipu_ops.precision import array_type
 from ipu_ops.runtime import Interface, PathLike, Portable
 
 
@@ -52,7 +53,7 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
         shape = [1 if size is None and not axis else size for axis, size in enumerate(array.shape)]
         if None in shape:
             raise ValueError(f"Only the batch axis of an export is free, but got {array.shape}.")
-        return runtime.array_type(shape, array.dtype)
+        return array_type(shape, array.dtype)
 
     if not callable(receiver_fn):
         raise TypeError(
@@ -73,7 +74,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
     """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
 
     def for_size(size: Any) -> Portable:
-        types = jax.tree.map(lambda x: runtime.array_type((size, *x.shape[1:]), x.dtype), features)
+        types = jax.tree.map(lambda x: array_type((size, *x.shape[1:]), x.dtype), features)
         return runtime.make_portable(_program(code, types).closure())
 
     store = VariableStore(seed=code.config.tf_random_seed or 0)
