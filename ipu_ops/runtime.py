@@ -28,6 +28,7 @@ from ipu_ops.lowering.primitives import Keep
 from ipu_ops.optimizers.instructions import instructing
 from ipu_ops.pipelining.micro_batch import MicroBatch
 from ipu_ops.pipelining.options import PipelineOptions
+from ipu_ops.precision import array_type
 from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.measuring import summarize
@@ -90,6 +91,7 @@ __all__ = [
     "System",
     "Tracing",
     "active_config",
+    "array_type",
     "as_array",
     "as_arrays",
     "as_float",
