@@ -1,6 +1,7 @@
 """Users' data, in whatever form it comes, as arrays that JAX supports."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from ipu_ops.precision import (
     narrowest_dtype,
 )
 
+_ALIGNMENT = 64
 _PYTHON_NUMBERS = (int, float, complex)
 _NUMBERS = (*_PYTHON_NUMBERS, np.generic)
 _WIDE = tuple(map(np.dtype, ("float64", "complex64", "complex128")))
@@ -117,6 +119,16 @@ def as_float(values: Any) -> jax.Array:
 def as_arrays(nest: Any) -> Any:
     """Applies `as_array` to each leaf. Variables become their values."""
     return jax.tree.map(as_array, nest, is_leaf=is_array_data)
+
+
+def aligned_array(
+    shape: tuple[int, ...], dtype: np.dtype, allocate: Callable[..., np.ndarray] = np.empty
+) -> np.ndarray:
+    """A new host array whose memory a CPU device shares, where it would copy any other."""
+    if dtype.hasobject:
+        return allocate(shape, dtype)
+    memory = allocate(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, offset=-memory.ctypes.data % _ALIGNMENT)
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -52,7 +52,8 @@ def _step_results(outputs: Outputs, mean: MeanLoss, replicas: int) -> Mapping[st
     losses = as_wide(outputs.values["loss"])
     mean.add(outputs, float(losses.mean()), lambda arrays: float(np.mean(arrays)), [losses])
     if outputs.host_fn is None:
-        return jax.tree.map(lambda state: state[0, 0], outputs.values.get("eval_metric_ops", {}))
+        sums = outputs.values.get("eval_metric_ops", {})
+        return jax.tree.map(lambda state: state.sum((0, 1)), sums)
     metrics = _call(outputs.host_fn, outputs.values["host"], replicas)
     check_metrics("the result of the `eval_metrics` function", metrics)
     return jax.tree.map(as_wide, dict(metrics))

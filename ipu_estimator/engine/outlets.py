@@ -31,14 +31,6 @@ class Outlet:
         return self._tree.unflatten(map(np.concatenate, zip(*blocks, strict=True)))
 
 
-class SumOutlet(Outlet):
-    """Adds up all steps and replicas on the host, in 64 bits, so that no sum wraps or rounds."""
-
-    def receive(self, leaves: list[np.ndarray]) -> None:
-        sums = [as_wide(leaf).sum((0, 1), keepdims=True) for leaf in leaves]
-        self._blocks = [list(map(np.add, sums, self._blocks[0])) if self._blocks else sums]
-
-
 def as_wide(array: Any) -> np.ndarray:
     return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.engine.outlets import Outlet, SumOutlet
+from ipu_estimator.engine.outlets import Outlet
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
 from ipu_ops import runtime
-from ipu_ops.runtime import MicroBatch
+from ipu_ops.runtime import Keep, MicroBatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,8 @@ def send_step(spec: StepSpec) -> Sent:
     loss = runtime.as_array(spec.loss, np.float32).reshape(())
     outlets, losses = {"loss": Outlet(loss)}, [loss]
     if spec.mode == ModeKeys.EVAL and spec.eval_metric_ops:
-        outlets["eval_metric_ops"] = SumOutlet(dict(spec.eval_metric_ops))
+        metrics = jax.tree.map(_summable, dict(spec.eval_metric_ops))
+        outlets["eval_metric_ops"] = Outlet(metrics, Keep.SUM)
     field = "host_call" if spec.mode == ModeKeys.TRAIN else "eval_metrics"
     if call := getattr(spec, field):
         fn, arrays = call
@@ -102,3 +103,9 @@ def only_output(outputs: Any) -> Any:
             "outputs."
         )
     return outputs[0]
+
+
+def _summable(state: Any) -> Any:
+    """Widens a metric's state to 64 bits, so that its sum over a loop neither wraps nor rounds."""
+    array = jnp.asarray(runtime.as_array(state))
+    return array.astype(np.complex128 if jnp.iscomplexobj(array) else np.float64)

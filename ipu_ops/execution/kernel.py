@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.arrays import aligned_array
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, dispatched, timed
@@ -130,7 +131,7 @@ class Kernel:
         for leaf in supply.leaves:
             rows = leaf[: steps * replicas].reshape(steps, replicas, *leaf.shape[1:])
             if steps < capacity:
-                rows, used = np.zeros((capacity, *rows.shape[1:]), rows.dtype), rows
+                rows, used = aligned_array((capacity, *rows.shape[1:]), rows.dtype, np.zeros), rows
                 rows[:steps] = used
             buffers.append(self._target.split(rows, 1))
         return buffers

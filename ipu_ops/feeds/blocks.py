@@ -1,23 +1,14 @@
 """Blocks: runs of elements with a leading element axis, in which datasets move their data."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from ipu_ops.arrays import aligned_array
 from ipu_ops.feeds.elements import ArraySpec, Nest, Signature, as_leaf, flatten
-
-_ALIGNMENT = 64  # `jax.device_put` on the CPU shares, rather than copies, memory aligned to this.
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, offset=-memory.ctypes.data % _ALIGNMENT)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -54,7 +45,7 @@ def gather(column: Column) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return column
     # The indices are in range. With the default mode, `take` would fill a temporary and copy it.
-    out = aligned_empty(column.shape, column.dtype)
+    out = aligned_array(column.shape, column.dtype)
     return np.take(column.table, column.index, axis=0, out=out, mode="clip")
 
 
@@ -135,7 +126,7 @@ def _join_columns(parts: Sequence[Column]) -> Column:
     arrays = [gather(part) for part in parts]
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     dtype = np.result_type(*{array.dtype for array in arrays})
-    return np.concatenate(arrays, out=aligned_empty(shape, dtype))
+    return np.concatenate(arrays, out=aligned_array(shape, dtype))
 
 
 class Reader:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
-from ipu_ops.feeds.blocks import Block, Column, Rows, aligned_empty, gather
+from ipu_ops.arrays import aligned_array
+from ipu_ops.feeds.blocks import Block, Column, Rows, gather
 from ipu_ops.feeds.elements import ArraySpec, Signature
 from ipu_ops.precision import (
     NARROW,
@@ -192,7 +193,7 @@ def _path(tree: PyTreeDef, leaf: int) -> str:
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype:
         return array
-    cast = aligned_empty(array.shape, dtype)
+    cast = aligned_array(array.shape, dtype)
     with np.errstate(over="ignore"):  # `first_loss` finds what overflows.
         np.copyto(cast, array, casting="unsafe")
     return cast
@@ -203,7 +204,7 @@ def stack(chunks: list[Chunk], spec: ElementSpec) -> tuple[int, list[np.ndarray]
     if len(chunks) == 1:
         return chunks[0].size, list(chunks[0].arrays)
     size = sum(chunk.size for chunk in chunks)
-    arrays = [aligned_empty((size, *leaf.shape), leaf.dtype) for leaf in spec.leaves]
+    arrays = [aligned_array((size, *leaf.shape), leaf.dtype) for leaf in spec.leaves]
     for i, array in enumerate(arrays if chunks else []):
         np.concatenate([chunk.arrays[i] for chunk in chunks], out=array)
     return size, arrays
