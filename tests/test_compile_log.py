@@ -29,7 +29,7 @@ def test_a_program_is_announced_but_not_its_initializers_or_an_equal_one(announc
     configure(2)
     for _ in range(2):
         ipu_ops.compile(scale, [1.0])
-    assert announced() == ["Compiling a program for 2 replicas."]
+    assert announced() == ["Compiling scale for 2 replicas."]
     ipu_ops.compile(scale, [np.ones(2)])
     assert len(announced()) == 2
 

@@ -147,15 +147,15 @@ def executable_for(
     varying: frozenset[int],
     pool: Sequence[jax.Device] = (),
     *,
-    name: str = "a program",
+    name: str = "",
     runs_once: bool = False,
 ) -> Executable:
     """Returns the executable of an equal graph if there is one, so that nothing is compiled.
 
-    A new one is announced in the log, unless it only computes initial values.
+    A new one that has a `name`, as a user's program does, is announced in the log.
     """
     executable = _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool, runs_once)
-    if not (runs_once or executable.is_announced):
+    if name and not executable.is_announced:
         replicas = f" for {layout.replicas} replicas" if layout.replicas > 1 else ""
         _logger.info("Compiling %s%s.", name, replicas)
         executable.is_announced = True

@@ -1,7 +1,7 @@
 """Loops and branches as JAX's own control flow, which JAX can differentiate and batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -93,7 +93,7 @@ class Native(Interpreter):
             return self.inline(eqn, *args)
         if not self._must_excuse(eqn):
             return self.default(eqn, *args)
-        call = functools.partial(self.inline, eqn)
+        call: Callable[..., Any] = functools.partial(self.inline, eqn)
         if eqn.primitive is primitives.remat_p:
             call = jax.checkpoint(call, policy=eqn.params["policy"])
         return call(*args)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ipu_ops import nn
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
+from ipu_ops.onnx.operators._keys import next_key
 from ipu_ops.onnx.operators.convolution import conv
 from ipu_ops.onnx.operators.elementwise import aligned, check_same_type
 from ipu_ops.onnx.registry import GRAPHCORE, operator
@@ -68,7 +68,12 @@ def shaped_dropout(node: Node, x: Array) -> Array:
     pairs = zip(reversed(shape), reversed(x.shape), strict=False)
     if len(shape) > x.ndim or any(size not in (1, full) for size, full in pairs):
         raise node.invalid(f"a mask of shape {list(shape)} does not broadcast to {list(x.shape)}")
-    return nn.dropout(x, ratio, shape) if node.training else x
+    if not (node.training and ratio):
+        return x
+    mask = jax.random.bernoulli(
+        next_key(), np.float32(1 - ratio), (1,) * (x.ndim - len(shape)) + shape
+    )
+    return jnp.where(mask, jnp.asarray(x) / (1 - ratio), 0)
 
 
 @operator("GroupNormalization", domain=GRAPHCORE)
