@@ -56,7 +56,7 @@ def test_resuming_on_another_replica_count_equals_an_unbroken_run(tmp_path):
     assert_same_variables(train("moved", 2, 1, steps=2), train("unbroken", 2, 1, 5), atol=1e-5)
 
 
-def test_another_replica_count_starts_from_the_copies_of_replica_zero(tmp_path):
+def test_another_replica_count_starts_from_the_mean_of_the_copies(tmp_path):
     def model_fn(features, mode):
         own = ipu_ops.get_variable("own", initializer=0.0, trainable=False)
         total = ipu_ops.get_variable("total", initializer=0.0, trainable=False)
@@ -69,7 +69,7 @@ def test_another_replica_count_starts_from_the_copies_of_replica_zero(tmp_path):
 
     assert total_after_a_step(4, devices=4) == 1 + 2 + 3 + 4
     assert total_after_a_step(4, devices=1) == 2 + 4 + 6 + 8
-    assert total_after_a_step(2, devices=2) == 3 + 4
+    assert total_after_a_step(2, devices=2) == (5 + 1) + (5 + 2)
 
 
 SOURCES = {"dataset": numbers(6), "iterator": lambda: iter(np.arange(6.0)[:, None])}
@@ -108,9 +108,8 @@ def test_resuming_at_a_short_batch(tmp_path):
     batches = [np.ones(size) for size in (2, 2, 1, 2, 2)]
     model = estimator(summing, tmp_path, replicas=2, resume_input=True)
     model.train(lambda: batches, steps=1)
-    with pytest.warns(UserWarning, match="^1 examples"):
-        model.train(lambda: batches)
-    assert variables(model) == {"global_step": 2, "total": 8}
+    model.train(lambda: batches)
+    assert variables(model) == {"global_step": 3, "total": 9}
 
 
 def test_a_call_that_ends_on_an_interval_is_not_taken_for_interrupted(tmp_path):
