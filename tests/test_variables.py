@@ -1,17 +1,22 @@
+import cmath
 import contextvars
 import copy
 import operator
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support import configure
 
 import ipu_ops
 from ipu_ops import Variable, VariableStore, compile, get_variable, repeat, variable_scope
-from ipu_ops.program.state import copy_state, load_state
+from ipu_ops.execution.run import Stored
+from ipu_ops.program.state import StoreState, copy_state, load_state
 
 DATA = np.array([[1.0, 2.0], [3.0, 4.0]], np.float32)
 BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul", "lt", "eq")
@@ -264,3 +269,47 @@ def test_closing_a_generator_that_entered_a_store_elsewhere_leaves_the_current_o
     contextvars.Context().run(next, generator)
     generator.close()
     assert ipu_ops.trainable_variables() == [variable]
+
+
+def test_a_variable_is_an_index():
+    row, order = Variable(1, trainable=False), Variable([1, 0], trainable=False)
+    on_host = jnp.asarray(DATA)
+
+    def look_up(x):
+        return x[row], on_host[row, 0], x[order], x.at[row, row].set(0), Variable(DATA)[0, row]
+
+    def advanced(x):
+        row.assign(0)
+        return x[row]
+
+    expected = DATA[1], 3, DATA[::-1], [[1, 2], [3, 0]], 2
+    for results in (look_up(on_host), compile(look_up, [DATA])):
+        for result, value in zip(results, expected, strict=True):
+            assert_array_equal(result, value)
+    assert_array_equal(compile(advanced, [DATA])[0], DATA[0])
+
+
+DTYPES = ["bool", "int8", "uint8", "int32", "uint32", "int64", "float16", "float32", "float64"]
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([*DTYPES, "complex64", jnp.bfloat16]).map(np.dtype),
+    st.sampled_from([*DTYPES, "complex64", jnp.bfloat16]).map(np.dtype),
+    st.sampled_from(
+        [0, 1, -1, 200, 257, 70_000, 2**24 + 1, 2**31, 2**53 + 1, 0.1, np.inf, np.nan, 1j]
+    ),
+)
+def test_a_restore_keeps_the_number_or_raises(saved_as, dtype, number):
+    with warnings.catch_warnings(action="ignore"):
+        saved = np.array(number).astype(saved_as)
+        kept = saved.astype(dtype).item()
+    with VariableStore() as store:
+        variable = get_variable("v", (), dtype, ipu_ops.constant_initializer(0))
+    state = StoreState({"v": Stored(saved)})
+    if kept == saved.item() or (cmath.isnan(kept) and cmath.isnan(saved.item())):
+        load_state(store, state)
+        assert_array_equal(variable.numpy().item(), saved.item())
+    else:
+        with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=rf"'v' is {dtype}.*become"):
+            load_state(store, state)
