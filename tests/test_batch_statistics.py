@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 from support import ipu_options
 
 import ipu_ops
+from ipu_estimator import EstimatorSpec, IPUEstimator, IPURunConfig, RunConfig
 from ipu_ops.layers import BatchNormalization, Flax
-from ipu_ops.optimizers import SGD
+from ipu_ops.optimizers import SGD, CrossReplicaOptimizer
 
 X = np.random.default_rng(0).normal(size=(4, 3, 2)).astype("f") + np.arange(4)[:, None, None]
 OPTIONS = {"momentum": 0.5, "epsilon": 0.1}
@@ -30,10 +31,14 @@ NORMS = {
 every_norm = pytest.mark.parametrize("make", NORMS.values(), ids=NORMS)
 
 
-def configure(group, devices=1):
+def options(group, devices=1):
     config = ipu_options(4, devices)
     config.norms.experimental.distributed_batch_norm_replica_group_size = group
-    config.configure_ipu_system()
+    return config
+
+
+def configure(group, devices=1):
+    options(group, devices).configure_ipu_system()
 
 
 def statistics(layer):
@@ -63,6 +68,18 @@ def test_a_group_normalizes_as_one_batch_and_all_replicas_keep_the_mean(make, gr
     assert_allclose(gradient, (down / np.sqrt(variance + 0.1)).reshape(X.shape), atol=1e-4)
     assert_allclose(means, np.tile(mean.mean(0) / 2, (4, 1)), atol=1e-4)
     assert_allclose(variances, np.tile((1 + variance.mean(0)) / 2, (4, 1)), atol=1e-4)
+
+
+@every_norm
+def test_a_group_pools_batches_of_different_sizes(tmp_path, make):
+    def model_fn(features, mode):
+        loss = jnp.sin(make()(features, training=True)).mean()
+        return EstimatorSpec(mode, loss=loss, train_op=CrossReplicaOptimizer(SGD()).minimize(loss))
+
+    config, batches = RunConfig(IPURunConfig(1, options(4), num_replicas=4)), [*X[:2], X[2, :1]]
+    model = IPUEstimator(model_fn, tmp_path, config).train(lambda: batches)
+    (name,) = [name for name in model.get_variable_names() if "var" in name]
+    assert_allclose(model.get_variable_value(name), (1 + np.concatenate(batches).var(0)) / 2, 1e-5)
 
 
 def test_a_group_pools_flaxs_masks():
@@ -123,3 +140,9 @@ def test_a_frozen_layer_uses_its_moving_statistics_until_it_is_unfrozen(make):
     step(X[1])
     assert len(layer.trainable_variables) == 2
     assert all((v.numpy() != old).all() for v, old in zip(layer.variables, before, strict=True))
+
+
+def test_an_empty_batch_leaves_the_statistics_alone():
+    layer = BatchNormalization()
+    assert ipu_ops.compile(lambda: layer(np.ones((0, 1)), training=True))[0].shape == (0, 1)
+    assert [variable.numpy().item() for variable in statistics(layer)] == [0, 1]

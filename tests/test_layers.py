@@ -418,3 +418,8 @@ def test_masked_steps_repeat_the_last_output_which_starts_as_zeros(kind):
     assert_close(last, [second, [0, 0]])
     assert_close(state, [second, start[0][1]])
     assert all(np.isfinite(grad).all() for grad in grads)
+
+
+def test_a_float64_layer_keeps_its_precision_on_the_host():
+    layer = layers.Dense(1, kernel_initializer="ones", dtype="float64")
+    assert np.asarray(layer(np.float64([[2**40, 1]]))).item() == 2**40 + 1

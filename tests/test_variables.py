@@ -313,3 +313,20 @@ def test_a_restore_keeps_the_number_or_raises(saved_as, dtype, number):
     else:
         with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=rf"'v' is {dtype}.*become"):
             load_state(store, state)
+
+
+@pytest.mark.parametrize(("dtype", "fits", "wraps"), [("int8", -128, 128), ("uint32", 7, -1)])
+def test_an_assignment_never_wraps_an_integer(dtype, fits, wraps):
+    v = Variable(0, dtype=dtype, name="v")
+    assign = ipu_ops.function(v.assign)
+    assign(fits)
+    with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=f"{wraps} does not fit.*'v'"):
+        assign(wraps)
+    with pytest.raises(ValueError, match="does not fit"):
+        v.assign(jnp.int32(wraps))
+    assert int(v) == fits
+
+
+def test_an_assignment_never_drops_an_imaginary_part():
+    with pytest.raises(TypeError, match="complex64"):
+        Variable(0.0).assign(1j)

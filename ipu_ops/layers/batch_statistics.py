@@ -1,32 +1,48 @@
-"""Batch normalization over groups of replicas."""
+"""The statistics of batch normalization, over groups of replicas."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.arrays import as_float
 from ipu_ops.devices import active_config
-from ipu_ops.program.collectives import all_gather, replication_index
+from ipu_ops.program.collectives import cross_replica_sum
+
+
+class Moments(NamedTuple):
+    """For each feature, the mean and the biased variance of `count` values."""
+
+    mean: jax.Array
+    variance: jax.Array
+    count: jax.Array
 
 
 def group_size() -> int:
-    """How many replicas pool the statistics of their batches."""
+    """How many replicas normalize as one batch."""
     return active_config().norms.experimental.distributed_batch_norm_replica_group_size
 
 
-def on_pooled_batch(
-    normalize: Callable[..., jax.Array], x: jax.Array, mask: Any, feature_axes: Any
-) -> jax.Array:
-    """Calls one of Flax's batch norms on the whole group's batch, and keeps this replica's part."""
-    others = np.setdiff1d(range(x.ndim), np.mod(feature_axes, x.ndim)).tolist()
-    if group_size() == 1 or not others:
-        return normalize(x, mask=mask)
-    axis = others[0]
-    parts = all_gather(x, group_size())
-    if mask is not None:
-        mask = jnp.concatenate(all_gather(jnp.broadcast_to(mask, x.shape), group_size()), axis)
-    whole = normalize(jnp.concatenate(parts, axis), mask=mask)
-    start = replication_index() % len(parts) * x.shape[axis]
-    return jax.lax.dynamic_slice_in_dim(whole, start, x.shape[axis], axis)
+def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> Moments:
+    """Over the batches of this replica's group, which may differ in size, where `mask` is true."""
+    x = as_float(x)
+    axes = tuple(np.setdiff1d(range(x.ndim), np.mod(feature_axes, x.ndim)).tolist())
+    if mask is None:
+        count = jnp.asarray(math.prod(x.shape[axis] for axis in axes), jnp.float32)
+    else:
+        mask = jnp.broadcast_to(jnp.asarray(mask, bool), x.shape)
+        count = mask.sum(axes, dtype=jnp.float32)
+    count = cross_replica_sum(count, group_size())
+
+    def mean_of(values: jax.Array) -> jax.Array:
+        return cross_replica_sum(values.sum(axes, where=mask), group_size()) / count
+
+    mean = mean_of(x)
+    deviation = x - jnp.expand_dims(mean, axes)
+    return Moments(mean, mean_of((deviation * deviation.conj()).real), count)
+
+
+def moved(average: jax.Array, sample: jax.Array, momentum: float) -> jax.Array:
+    return (momentum * average + (1 - momentum) * sample).astype(average.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer
+from ipu_ops.precision import explicit_dtypes
 from ipu_ops.program.collectives import cross_replica_mean
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.initializers import initial_key, starts_from
@@ -134,7 +135,7 @@ class Flax(Layer):
         ]
         self._structure = structure.including(self._structure) if self._structure else structure
         before = list(map(jnp.asarray, variables))
-        with jax.named_scope(self.name):
+        with jax.named_scope(self.name), explicit_dtypes():
             result, after, sown = structure.apply(
                 before, self._draw_key, arguments, is_frozen=not self.trainable
             )

@@ -1,13 +1,12 @@
 """Makes Linen's own `BatchNorm` and `Embed` follow the rules of our layers."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 
-from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
+from ipu_ops.layers.batch_statistics import group_size, moved, pooled_moments
 from ipu_ops.nn.embedding import checked_flax_ids
 
 
@@ -39,9 +38,13 @@ def _batch_norm(
     mask: Any = None,
     is_frozen: bool,
 ) -> Any:
-    normalize = functools.partial(call, use_running_average=use_running_average)
     if use_running_average or norm.use_running_average:
-        return normalize(x, mask=mask)
-    if is_frozen:
-        return norm.clone(use_running_average=True, parent=None).apply(norm.variables, x)
-    return on_pooled_batch(normalize, x, mask, norm.axis)
+        return call(x, use_running_average, mask=mask)
+    statistics = dict(norm.variables["batch_stats"])
+    if not is_frozen:
+        mean, variance, _ = pooled_moments(x, norm.axis, mask)
+        for name, sample in (("mean", mean), ("var", variance)):
+            norm.put_variable("batch_stats", name, moved(statistics[name], sample, norm.momentum))
+            statistics[name] = sample
+    with_given_statistics = norm.clone(use_running_average=True, parent=None)
+    return with_given_statistics.apply({**norm.variables, "batch_stats": statistics}, x)

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from ipu_ops.layers.batch_statistics import group_size, on_pooled_batch
+from ipu_ops.layers.batch_statistics import group_size, moved, pooled_moments
 from ipu_ops.nn.embedding import checked_flax_ids
 
 
@@ -34,9 +34,15 @@ def _batch_norm(kind: Any, is_frozen: bool) -> type:
     class BatchNorm(kind):
         def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
             flag = self.use_running_average if use_running_average is None else use_running_average
-            normalize = functools.partial(super().__call__, use_running_average=is_frozen or flag)
             if is_frozen or flag:
-                return normalize(x, mask=mask)
-            return on_pooled_batch(normalize, x, mask, self.axis)
+                return super().__call__(x, use_running_average=True)
+            statistics, samples = (self.mean, self.var), pooled_moments(x, self.axis, mask)[:2]
+            averages = [statistic.get_value() for statistic in statistics]
+            for statistic, sample in zip(statistics, samples, strict=True):
+                statistic.set_value(sample)
+            y = super().__call__(x, use_running_average=True)
+            for statistic, average, sample in zip(statistics, averages, samples, strict=True):
+                statistic.set_value(moved(average, sample, self.momentum))
+            return y
 
     return BatchNorm

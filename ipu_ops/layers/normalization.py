@@ -11,9 +11,8 @@ import numpy as np
 
 from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
-from ipu_ops.layers.batch_statistics import group_size
+from ipu_ops.layers.batch_statistics import moved, pooled_moments
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
-from ipu_ops.program.collectives import cross_replica_mean, cross_replica_sum
 from ipu_ops.program.initializers import Initializer
 
 
@@ -57,7 +56,7 @@ class BatchNormalization(_Normalization):
     With `training=True` it uses the mean and the biased variance of this replica's batch, or of its
     group's if the configuration sets `distributed_batch_norm_replica_group_size`. `moving_mean` and
     `moving_variance` then move by `1 - momentum` towards the means of those over all replicas.
-    Otherwise, or if the layer is not `trainable`, it uses the moving values, which are float32.
+    Otherwise, or if the layer is not `trainable`, it uses the moving values.
 
     As in Keras 2.15, `moving_variance` follows the unbiased variance if the input is a batch of
     images or volumes, with its channels first or last.
@@ -93,20 +92,20 @@ class BatchNormalization(_Normalization):
         shape = tuple(x.shape[axis] for axis in axes)
         others = tuple(axis for axis in range(x.ndim) if axis not in axes)
         gamma, beta = (self._parameter(scope, name, shape) for name in ("scale", "bias"))
+        dtype = jnp.promote_types(self._weight_dtype, jnp.float32)
         moving = [
-            scope.variable("batch_stats", name, lambda f=f: f(scope.make_rng(), shape, jnp.float32))
+            scope.variable("batch_stats", name, lambda f=f: f(scope.make_rng(), shape, dtype))
             for name, f in self._statistics.items()
         ]
         mean, variance = (statistic.value for statistic in moving)
-        wide = as_float(x)
-        if training and not scope.is_initializing():
-            mean, variance = _moments(wide, others)
-            samples = mean, variance * _correction(x, axes)
-            for statistic, sample in zip(moving, samples, strict=True):
-                statistic.value = self._momentum * statistic.value + (1 - self._momentum) * sample
+        if training and 0 not in x.shape and not scope.is_initializing():  # No data, no statistics.
+            mean, variance, count = pooled_moments(x, axes)
+            correction = count / jnp.maximum(count - 1, 1) if _is_fused(x, axes) else 1
+            for statistic, sample in zip(moving, (mean, variance * correction), strict=True):
+                statistic.value = moved(statistic.value, sample, self._momentum)
         factor = jax.lax.rsqrt(variance + self._options["epsilon"]) * gamma
         mean, factor, beta = (jnp.expand_dims(part, others) for part in (mean, factor, beta))
-        return ((wide - mean) * factor + beta).astype(x.dtype)
+        return ((as_float(x) - mean) * factor + beta).astype(x.dtype)
 
     def _parameter(self, scope: Scope, name: str, shape: tuple[int, ...]) -> jax.Array:
         if not self._options[f"use_{name}"]:
@@ -114,19 +113,9 @@ class BatchNormalization(_Normalization):
         return scope.param(name, self._options[f"{name}_init"], shape, self._weight_dtype)
 
 
-def _moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """The mean and the biased variance over the batches of this replica's group."""
-    mean = cross_replica_mean(x.mean(axes), group_size())
-    squares = jnp.square(x - jnp.expand_dims(mean, axes))
-    return mean, cross_replica_mean(squares.mean(axes), group_size())
-
-
-def _correction(x: jax.Array, axes: tuple[int, ...]) -> Any:
-    """Bessel's, where Keras would use TensorFlow's fused kernel, which applies it."""
-    if x.ndim not in (4, 5) or axes not in ((1,), (x.ndim - 1,)) or x.dtype == np.float64:
-        return 1
-    count = cross_replica_sum(float(x.size // x.shape[axes[0]]), group_size())
-    return count / jnp.maximum(count - 1, 1)
+def _is_fused(x: jax.Array, axes: tuple[int, ...]) -> bool:
+    """Whether Keras would use TensorFlow's fused kernel, which applies Bessel's correction."""
+    return x.ndim in (4, 5) and axes in ((1,), (x.ndim - 1,)) and x.dtype != np.float64
 
 
 class LayerNormalization(_Normalization):

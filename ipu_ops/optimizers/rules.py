@@ -188,6 +188,8 @@ def _place() -> object:
 
 
 def _check_rate(rate: Any) -> None:
+    if rate is None or isinstance(rate, str):
+        raise TypeError(f"`learning_rate` must be a number, an array or a function, got {rate!r}.")
     if callable(rate):
         try:
             inspect.signature(rate).bind()

@@ -15,6 +15,7 @@ from ipu_ops.execution.run import Stored
 from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
+from ipu_ops.program.checking import checked
 from ipu_ops.program.frames import current_frame
 from ipu_ops.program.indexing import allow_variables_as_indices
 from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
@@ -84,25 +85,36 @@ class Variable:
     def assign(self, value: Any) -> Op:
         """Replaces the value with one of the same shape."""
         is_float = jnp.issubdtype(self.dtype, jnp.inexact)
-        value = as_array(value, self.dtype if is_float else None)
+        given, value = value, as_array(value)  # A float is rounded once, from what was given.
         if value.shape != self.shape:
             raise ValueError(
                 f"Cannot assign shape {value.shape} to variable {self.name!r} of shape "
                 f"{self.shape}. Reshape or broadcast the value first."
             )
-        if jnp.issubdtype(value.dtype, jnp.inexact) and not is_float:
+        kinds = jnp.inexact, jnp.complexfloating
+        if any(jnp.issubdtype(value.dtype, k) and not jnp.issubdtype(self.dtype, k) for k in kinds):
             raise TypeError(
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
-                "rounding. Cast the value, or make the variable from a float."
+                "rounding. Cast the value, or make the variable from a value of that kind."
             )
-        is_wider = value.dtype in NARROW and self.dtype not in NARROW
-        if is_wider and isinstance(value, jax.core.Tracer) and not jax.enable_x64.value:
+        self._cell.write(as_array(given if is_float else self._unwrapped(value), self.dtype))
+        return Op()
+
+    def _unwrapped(self, value: Any) -> Any:
+        """Refuses integers that would wrap. For those in NumPy arrays, `as_array` does."""
+        if not isinstance(value, jax.core.Tracer):
+            return np.asarray(value)
+        if self.dtype == bool or np.can_cast(value.dtype, self.dtype):
+            return value
+        if value.dtype in NARROW and self.dtype not in NARROW and not jax.enable_x64.value:
             raise TypeError(
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype}, in which "
                 f"it could wrap. Make the variable with `dtype=np.{value.dtype}`, or cast it."
             )
-        self._cell.write(as_array(value, self.dtype))
-        return Op()
+        cast = value.astype(self.dtype)
+        fits = (cast.astype(value.dtype) == value) & ((cast < 0) == (value < 0))
+        message = f"The value {{value}} does not fit in variable {self.name!r} of {self.dtype}."
+        return checked(cast, fits, message, value=value)
 
     def assign_add(self, delta: Any) -> Op:
         return self.assign(self + delta)
