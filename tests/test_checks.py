@@ -196,6 +196,19 @@ def test_a_loop_that_waits_for_a_failed_step_ends():
         ipu_ops.compile(run, [infeed([1, 5] + [1] * 200)])
 
 
+def test_jaxs_own_loop_ends_too_and_keeps_its_results_uniform(devices):
+    configure(4, devices)
+
+    def run(id):
+        own = row_sum(ipu_ops.replication_index())
+        return own, lax.while_loop(lambda x: x != 10, lambda x: x + row_sum(id), 0.0)
+
+    run = ipu_ops.function(run)
+    assert run(1) == (1, 10)
+    with refused(5):
+        run(5)
+
+
 def training_step(table, outfeed=None):
     def step(id):
         logged = [outfeed.enqueue(id)] if outfeed else []

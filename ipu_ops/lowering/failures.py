@@ -68,7 +68,11 @@ class Failure:
         bits = [lax.bitcast_convert_type(_item(x, first), _WORD).ravel() for x in details]
         words = jnp.concatenate([number, *bits])
         words = jnp.pad(words, (0, len(self.record) - len(words)))
-        self.record = jnp.where(_item(flags, first) | (self.record[0] != 0), self.record, words)
+        self.adopt(words, unless=_item(flags, first))
+
+    def adopt(self, record: Any, *, unless: Any) -> None:
+        """Takes a record that may be this replica's alone, if no failure came earlier."""
+        self.record = jnp.where(unless | (self.record[0] != 0), self.record, record)
         self._is_shared = False
 
     def shared(self) -> Any:
@@ -82,10 +86,6 @@ class Failure:
     def restore(self, shared: Any) -> None:
         """Goes on from a record that all replicas have."""
         self.record, self._is_shared = shared, True
-
-    def resume(self, own: Any) -> None:
-        """Goes on from a record that may be this replica's alone."""
-        self.record, self._is_shared = own, False
 
     def happened(self) -> Any:
         """Whether a check has failed on any replica."""

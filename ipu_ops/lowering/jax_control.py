@@ -1,4 +1,4 @@
-"""Evaluates JAX's own `scan`, `while` and `cond` anew, with some state threaded through them."""
+"""Evaluates JAX's own `scan`, `while` and `cond` anew, with a record of failure in their state."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +10,13 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from ipu_ops.lowering.bodies import Body, inner_bodies
 
 Evaluate: TypeAlias = Callable[[Body, Sequence[Any], Any], tuple[list[Any], Any]]
-"""Takes a body, its arguments and the state, and returns its results and the new state."""
+"""Takes a body, its arguments and the record, and returns its results and the new record.
+
+The record is `None` where the checks stay as they are.
+"""
 
 
-def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], state: Any) -> Any:
+def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
     params = eqn.params
     if "ft_in" in params:  # As in JAX 0.12.
         constants, initial, xs = map(list, params["ft_in"].update(args).unpack())
@@ -21,37 +24,42 @@ def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], state: Any) ->
         constants, initial, xs = _cut(args, params["num_consts"], params["num_carry"])
 
     def step(before: Any, x: list[Any]) -> Any:
-        carry, state = before
-        results, state = evaluate(Body.of(params["jaxpr"]), [*constants, *carry, *x], state)
-        return (results[: len(carry)], state), results[len(carry) :]
+        carry, record = before
+        results, record = evaluate(Body.of(params["jaxpr"]), [*constants, *carry, *x], record)
+        return (results[: len(carry)], record), results[len(carry) :]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    (carry, state), ys = lax.scan(step, (initial, state), xs, **options)
-    return [*carry, *ys], state
+    (carry, record), ys = lax.scan(step, (initial, record), xs, **options)
+    return [*carry, *ys], record
 
 
-def _while(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], state: Any) -> Any:
+def _while(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
     condition, body = Body.of(eqn.params["cond_jaxpr"]), Body.of(eqn.params["body_jaxpr"])
     tested, constants, initial = _cut(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
-    def test(carry: list[Any], state: Any) -> Any:
-        (flag,), state = evaluate(condition, [*tested, *carry], state)
-        return flag, carry, state
+    def test(carry: list[Any], record: Any) -> Any:
+        (flag,), record = evaluate(condition, [*tested, *carry], record)
+        return flag, carry, record
 
     def step(before: Any) -> Any:
-        flag, carry, state = before
-        results, state = evaluate(body, [*constants, *carry], state)
+        flag, carry, record = before
+        results, record = evaluate(body, [*constants, *carry], record)
         if flag.ndim:  # After `vmap`, each element has a flag, and keeps its values once done.
             results = list(map(functools.partial(_where_running, flag), results, carry))
-        return test(results, state)
+        return test(results, record)
 
-    return lax.while_loop(lambda now: now[0].any(), step, test(initial, state))[1:]
+    def is_running(now: Any) -> Any:
+        flag, _, record = now
+        # The NaN that a failed check leaves could keep the loop going for ever.
+        return flag.any() if record is None else flag.any() & (record[0] == 0)
+
+    return lax.while_loop(is_running, step, test(initial, record))[1:]
 
 
-def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], state: Any) -> Any:
+def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
     index, *operands = args
     sides = [functools.partial(evaluate, body, operands) for body in inner_bodies(eqn)]
-    return lax.switch(index, sides, state)
+    return lax.switch(index, sides, record)
 
 
 def _cut(args: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
@@ -67,4 +75,4 @@ THREADED: Mapping[Primitive, Callable[[Evaluate, JaxprEqn, Sequence[Any], Any], 
     primitives.while_p: _while,
     primitives.cond_p: _cond,
 }
-"""Each returns the equation's results and the last state."""
+"""Each returns the equation's results and the last record."""

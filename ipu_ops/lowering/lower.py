@@ -84,17 +84,15 @@ class PureLowering(Interpreter):
         return guarded
 
     def _carrying_failure(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        """Runs JAX's own control flow with this replica's record among its state."""
-        failure = self._failure
-        inner = self._inner(failure)
-        inner.active = self.active
+        """Runs JAX's own control flow with a record of its own, which varies as its inputs do."""
+        checks = self._failure.checks
 
         def evaluate(body: Body, inputs: Sequence[Any], record: Any) -> tuple[list[Any], Any]:
-            failure.resume(record)
-            return inner.run(body, inputs), failure.record
+            failure = Failure(checks, self.replicas, record)
+            return self._inner(failure).run(body, inputs), failure.record
 
-        results, record = THREADED[eqn.primitive](evaluate, eqn, args, failure.record)
-        failure.resume(record)
+        results, record = THREADED[eqn.primitive](evaluate, eqn, args, checks.blank())
+        self._failure.adopt(record, unless=self.excused(False))
         return results
 
     def _joint_product(self, eqn: JaxprEqn, *operands: Any) -> Any:
