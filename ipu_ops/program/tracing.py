@@ -38,8 +38,7 @@ _NO_PYTHON_CONTROL = (
 )
 _WIDE_OPERANDS = (
     "Data that 32 bits would destroy, such as large ids and timestamps, is 64-bit on the device. "
-    "Give what it meets the same dtype, as in `jnp.asarray(0, x.dtype)`, or compute with it inside "
-    "`with jax.enable_x64():`."
+    "Compute with it inside `with jax.enable_x64():`, or cast it or what it meets with `astype`."
 )
 _ADVICE = {  # By a word in JAX's or Flax's error. A class would need Flax's slow import.
     "TracerBoolConversionError": _NO_PYTHON_CONTROL,
