@@ -15,6 +15,7 @@ from ipu_ops.precision import (
     keeps_dtypes,
     lost_value,
     narrowest_dtype,
+    native,
 )
 
 _ALIGNMENT = 64
@@ -82,7 +83,7 @@ def as_array(value: Any, dtype: Any = None) -> Any:
     if dtype is not None:
         array = _cast(array, as_dtype(dtype))
     elif keeps_dtypes() and (has_dtype(value) or jax.enable_x64.value):
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        array = array.astype(native(array.dtype), copy=False)
     else:
         array = array.astype(narrowest_dtype(array), copy=False)
     if array.dtype not in NARROW or jax.enable_x64.value:

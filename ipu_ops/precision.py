@@ -74,9 +74,14 @@ def array_type(shape: Sequence[Any], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def native(dtype: np.dtype) -> np.dtype:
+    """The same dtype in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
 def narrowest_dtype(array: np.ndarray) -> np.dtype:
     """The 32-bit dtype for a 64-bit array, unless that would destroy one of its values."""
-    dtype = array.dtype.newbyteorder("=")
+    dtype = native(array.dtype)
     return NARROW[dtype] if dtype in NARROW and lost_value(array) is None else dtype
 
 
@@ -95,8 +100,8 @@ def lost_value(array: np.ndarray) -> Any:
         return lost_value(array.real) or lost_value(array.imag)
     low, high = extremes(array)
     if array.dtype.kind in "iu":
-        limits = np.iinfo(f"{array.dtype.kind}4")
-        return high if high > limits.max else low if low < limits.min else None
+        stop = 2**31 if array.dtype.kind == "i" else 2**32
+        return high if high >= stop else low if low < -stop else None
     peak = max(low, high, key=abs)
     if abs(peak) == np.inf:
         return lost_value(np.where(np.isinf(array), np.nan, array))
@@ -111,6 +116,8 @@ def lost_value(array: np.ndarray) -> Any:
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
     """The least and the greatest value, other than NaN, as Python numbers."""
+    if array.size == 1:
+        return array.item(), array.item()
     return np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()
 
 

@@ -8,7 +8,12 @@ from support import configure
 
 import ipu_ops
 from ipu_estimator import (
+    EstimatorSpec,
+    IPUEstimator,
     IPUStrategy,
+    RunConfig,
+    load_exported,
+    metrics,
 )
 from ipu_ops import (
     Dataset,
@@ -196,3 +201,45 @@ def test_a_pipeline(devices):
     gradient = (np.cos(product) * product / THIRDS[:3]).sum(0)
     np.testing.assert_allclose(a.numpy(), THIRDS[:3] - 0.125 * gradient, rtol=1e-12)
     assert_same(outfeed.dequeue()[1], IDS + 1)
+
+
+def model_fn(features, mode):
+    w = ipu_ops.get_variable("w", initializer=1.0)
+    seen = ipu_ops.get_variable("seen", [], np.int64, trainable=False)
+    gap = features["end"] - features["start"]
+    loss = jnp.mean(ipu_ops.layers.Dense(1)(gap[:, None] * w) ** 2)
+    if mode == "train":
+        seen.assign_add(features["id"].sum())
+    predictions = {"id": features["id"], "gap": gap, "seen": seen + features["id"] * 0}
+    train_op = ipu_ops.optimizers.AdamOptimizer(0.1).minimize(loss) if mode == "train" else None
+    return EstimatorSpec(mode, predictions, loss, train_op, {"gap": metrics.mean(gap)})
+
+
+def test_an_estimator_with_its_checkpoints_and_export(tmp_path):
+    columns = {"id": IDS, "start": TIMES, "end": TIMES + 59}
+
+    def input_fn():
+        return Dataset.from_tensor_slices(columns).batch(2)
+
+    for _ in range(2):
+        estimator = IPUEstimator(model_fn, tmp_path / "model", RunConfig())
+        estimator.train(input_fn)
+    assert estimator.evaluate(input_fn)["gap"] == 59
+    assert [row["id"] for row in estimator.predict(input_fn)] == IDS.tolist()
+    served = load_exported(estimator.export_saved_model(tmp_path / "export", lambda: columns))
+    results = served({name: column[:3] for name, column in columns.items()})
+    assert_same(results["id"], IDS[:3])
+    assert_same(results["gap"], np.full(3, 59.0))
+    assert_same(results["seen"], np.full(3, 2 * IDS.sum()))
+
+
+def test_a_float32_export_refuses_what_it_would_destroy(tmp_path):
+    def small():
+        return {"id": np.arange(2), "start": THIRDS[:2], "end": THIRDS[:2]}
+
+    estimator = IPUEstimator(model_fn, tmp_path / "model", RunConfig())
+    estimator.train(lambda: [small()])
+    served = load_exported(estimator.export_saved_model(tmp_path / "export", small))
+    assert served(small())["gap"].dtype == np.float32
+    with pytest.raises(ValueError, match=r"'start'.*1700000000\.37"):
+        served(small() | {"start": TIMES[:2]})

@@ -21,10 +21,12 @@ from ipu_ops.precision import (
     extremes,
     keeps_dtypes,
     lost_value,
+    native,
     sample,
 )
 
 _Layout = tuple[tuple[int, ...], np.dtype]
+_Loss = tuple[int, Any]  # An element's position, and a value of it that 32 bits would destroy.
 
 _WIDE = {narrow: wide for wide, narrow in NARROW.items()}
 _SAMPLE_SIZE = 2**18  # How many values of an array in memory decide its dtype.
@@ -104,24 +106,23 @@ class Stager:
             if not width.has_started:
                 width.start(column)
         spec = self.spec(block.tree, ((column.shape[1:], column.dtype) for column in block.columns))
-        given = [gather(column) for column in block.columns]
-        arrays = [_cast(array, leaf.dtype) for array, leaf in zip(given, spec.leaves, strict=True)]
-        losses = [
-            (*loss, i)
-            for i, (width, array, cast) in enumerate(zip(widths, given, arrays, strict=True))
-            if cast.itemsize < array.itemsize and (loss := width.first_loss(array, cast))
-        ]
+        arrays, losses = [], []
+        for leaf, (width, column) in enumerate(zip(widths, block.columns, strict=True)):
+            array, loss = width.cast(gather(column), spec.leaves[leaf].dtype)
+            arrays.append(array)
+            losses += [(*loss, leaf)] if loss else []
+        chunk = Chunk(spec, arrays, start, block.size)
         if not losses:
-            yield Chunk(spec, arrays, start, block.size)
+            yield chunk
             return
         size, value, leaf = min(losses)
         if size:
-            yield Chunk(spec, arrays, start, block.size).slice(0, size)
+            yield chunk.slice(0, size)
         widths[leaf].is_wide = True
         self.advice = (
             f"Element {start + size} holds {value} in `element{_path(block.tree, leaf)}`, which "
-            f"{arrays[leaf].dtype} would change. To feed {given[leaf].dtype} from the start, "
-            "give it as a NumPy array and run inside `with ipu_ops.exact_dtypes():`."
+            f"{arrays[leaf].dtype} would change. To feed 64 bits from the start, give it as a "
+            "NumPy array and run inside `with ipu_ops.exact_dtypes():`."
         )
         yield from self.stage(block[size:], start + size)
 
@@ -147,7 +148,7 @@ class _Width:
     whole: np.ndarray | None = None
 
     def dtype(self, given: np.dtype) -> np.dtype:
-        given = given if given.isnative else given.newbyteorder()
+        given = native(given)
         if self.is_wide:  # Python's numbers arrive as 32-bit where they can.
             return _WIDE.get(given, given)
         return given if self.keeps_dtype else NARROW.get(given, given)
@@ -156,47 +157,49 @@ class _Width:
         self.has_started = True
         if self.keeps_dtype or column.dtype.kind not in "iufc" or 0 in column.shape:
             return
-        if isinstance(column, Rows):
-            first = sample(column.table, max(2, _SAMPLE_SIZE // column.table[0].size))
-        else:
+        is_64_bit = native(column.dtype) in NARROW
+        if not isinstance(column, Rows):
             first = column[0]
-        self.is_wide = first.dtype.newbyteorder("=") in NARROW and lost_value(first) is not None
+        else:
+            count = _SAMPLE_SIZE // column.table[0].size if is_64_bit else 0
+            first = sample(column.table, max(2, count))
+        self.is_wide = is_64_bit and lost_value(first) is not None
         if first.dtype.kind == "f":
             columns = as_columns(first)
             self.whole = ((columns == np.rint(columns)) | np.isnan(columns)).all(0)
 
-    def first_loss(self, given: np.ndarray, cast: np.ndarray) -> tuple[int, Any] | None:
-        """The position of the first element that the cast destroys, and a value that it loses."""
-        if given.dtype.kind in "fc":
-            peak = max(map(abs, extremes(cast.view(np.float32))))
-            if peak < WHOLE_LIMIT:
-                return None
-            if not (np.isinf(peak) and (np.isinf(cast) != np.isinf(given)).any()):
-                given = self._whole_columns(given)
-        if lost_value(given) is None:
-            return None
-        losses = ((i, lost_value(element)) for i, element in enumerate(given))
-        return next((loss for loss in losses if loss[1] is not None), None)
+    def cast(self, given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, _Loss | None]:
+        """Converts elements, and finds the first that this destroys."""
+        if given.dtype == dtype:
+            return given, None
+        cast = aligned_array(given.shape, dtype)
+        try:
+            with np.errstate(over="raise"):  # NumPy raises once it has converted them all.
+                np.copyto(cast, given, casting="unsafe")
+        except FloatingPointError:
+            return cast, _first_loss(given)
+        if cast.itemsize >= given.itemsize or dtype.kind == "c":
+            return cast, None
+        return cast, _first_loss(self._suspects(given, cast) if dtype.kind == "f" else given)
 
-    def _whole_columns(self, elements: np.ndarray) -> np.ndarray:
-        if self.whole is None or self.whole.all():
-            return elements.reshape(*elements.shape, 1) if elements.ndim < 3 else elements
-        has_same_columns = elements.ndim > 2 and elements.shape[-1] == len(self.whole)
-        return elements[..., self.whole] if has_same_columns else elements[:0]
+    def _suspects(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
+        """Those columns of float elements that may hold ids or times. Most often there are none."""
+        whole = np.ones(1, bool) if self.whole is None else self.whole
+        if not whole.any() or max(map(abs, extremes(cast))) < WHOLE_LIMIT:
+            return given[:0]
+        if whole.all():
+            return given[..., None] if given.ndim < 3 else given
+        return given[..., whole] if given.shape[2:][-1:] == whole.shape else given[:0]
+
+
+def _first_loss(elements: np.ndarray) -> _Loss | None:
+    losses = enumerate(map(lost_value, elements if lost_value(elements) is not None else ()))
+    return next((loss for loss in losses if loss[1] is not None), None)
 
 
 def _path(tree: PyTreeDef, leaf: int) -> str:
     paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
     return jax.tree_util.keystr(paths[leaf][0])
-
-
-def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if array.dtype == dtype:
-        return array
-    cast = aligned_array(array.shape, dtype)
-    with np.errstate(over="ignore"):  # `first_loss` finds what overflows.
-        np.copyto(cast, array, casting="unsafe")
-    return cast
 
 
 def stack(chunks: list[Chunk], spec: ElementSpec) -> tuple[int, list[np.ndarray]]:

@@ -89,7 +89,7 @@ class Graph:
             for inner in step.graphs.values():
                 passed = dict(zip(inner.parameters, node.input, strict=False))
                 for statistic in inner.statistics():
-                    name = passed.get(statistic.name, statistic.name)
+                    name: str = passed.get(statistic.name, statistic.name)
                     yield Statistic(copies.get(name, name), statistic.moved, is_direct=False)
 
 

@@ -57,14 +57,6 @@ def device_dtype(element_type: int) -> np.dtype:
     return dtype
 
 
-def index_dtype() -> np.dtype:
-    return np.dtype(np.int64)
-
-
-def narrowed(value: Any) -> Any:
-    return value
-
-
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
     return _decoded(onnx.helper.get_attribute_value(attribute))
 

@@ -28,7 +28,6 @@ def operator(
     since: int = 1,
     static: Collection[int] = (),
     folds: bool = True,
-    narrows: bool = True,
     domain: str = "",
 ) -> Callable[[F], F]:
     """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.

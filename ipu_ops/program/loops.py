@@ -173,6 +173,7 @@ class _Loop:
     def run_while(self, condition: Callable[..., Any], *, limit: Any) -> Any:
         """Runs with a flag at the front of the carry, which each iteration works out anew."""
         is_static = isinstance(limit, int | None)
+        same_names = naming_as_now()  # The condition is traced before the loop and again in it.
 
         def holds(done: Any, leaves: Sequence[Any]) -> Any:
             result = call_with_element(
@@ -188,7 +189,6 @@ class _Loop:
                 same_names = naming_as_now()
                 return [holds(done + 1, results), done + 1, *results], None
 
-        same_names = naming_as_now()  # The condition is traced before the loop and again in it.
         none = control.INDEX.type(0)
         front = holds(none, list(map(jnp.asarray, self.leaves))), none
         traced = self.trace(step, *front)
