@@ -1,6 +1,8 @@
 import collections
 import contextlib
 import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -286,3 +288,24 @@ class Frame(list):
 def test_a_table_is_not_fed_by_its_keys(table):
     with pytest.raises(TypeError, match="from_tensor_slices"):
         IPUInfeedQueue(table)
+
+
+def test_a_dequeue_can_wait_for_the_running_program():
+    outfeed, is_halfway, may_go_on = IPUOutfeedQueue(), threading.Event(), threading.Event()
+
+    def generate():
+        yield from map(np.float32, (0, 1))
+        while not outfeed.enqueued or not outfeed.dequeue().size:
+            may_go_on.wait(0.01)
+        with pytest.raises(RuntimeError, match="generator cannot wait"):
+            outfeed.dequeue(wait_for_completion=True)
+        is_halfway.set()
+        may_go_on.wait()
+        yield from map(np.float32, (2, 3))
+
+    infeed = IPUInfeedQueue(generate())
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(compile, lambda: repeat(4, outfeed.enqueue, infeed_queue=infeed))
+        assert is_halfway.wait(60), run.exception(0)
+        threading.Timer(0.1, may_go_on.set).start()
+        assert outfeed.dequeue(wait_for_completion=True).tolist()[-2:] == [2, 3]

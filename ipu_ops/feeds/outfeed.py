@@ -16,6 +16,7 @@ from ipu_ops.arrays import as_arrays, is_key
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.lowering.primitives import Keep, enqueue_p
 from ipu_ops.program.frames import Feed, current_frame, require_frame
+from ipu_ops.program.running import wait_for_runs
 from ipu_ops.program.traps import trap
 from ipu_ops.program.values import HostArray, Op
 
@@ -119,7 +120,8 @@ class IPUOutfeedQueue:
         as after a short batch, each call returns the oldest run of like ones.
 
         Args:
-            wait_for_completion: Has no effect, since a call returns only when its run is complete.
+            wait_for_completion: Whether to wait first for a program that another thread is running
+                with this queue.
         """
         if current_frame():
             raise RuntimeError("Call an outfeed's `dequeue` on the host, after the program.")
@@ -127,6 +129,8 @@ class IPUOutfeedQueue:
             raise ValueError(
                 f"{self._label} cannot be dequeued before a program has an `enqueue` for it."
             )
+        if wait_for_completion:
+            wait_for_runs(self)
         with self._lock:
             run = [self._waiting.popleft()] if self._waiting else []
             while self._waiting and self._waiting[0].form == run[0].form:

@@ -1,5 +1,6 @@
 """A traced function that can be run many times."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -30,6 +31,7 @@ from ipu_ops.program.cells import Cell
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.frames import Frame, Tracing, on_host
 from ipu_ops.program.names import name_of, naming
+from ipu_ops.program.running import using
 from ipu_ops.program.source_threads import is_prefetching
 from ipu_ops.program.store import VariableStore, current_store
 from ipu_ops.program.tracing import trace_body
@@ -173,7 +175,8 @@ class Program(Generic[T]):
         if is_prefetching() and not self._is_fed:
             for index in self._graph.writes:
                 self._cells[index].check_for_race()
-        with on_host(), timed(Part.COMPUTE), run:
+        queues = using(self.tracing.feeds) if run.feeds else contextlib.nullcontext()
+        with on_host(), timed(Part.COMPUTE), run, queues:
             if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
                 save_program(folder, self.closure(), self.layout.replicas)
                 self._saved_in = folder
