@@ -13,11 +13,11 @@ from ipu_ops.program.collectives import cross_replica_sum
 
 
 class Moments(NamedTuple):
-    """For each feature, the mean and the biased variance of `count` values."""
+    """For each feature, the mean and the biased variance of `size` values."""
 
     mean: jax.Array
     variance: jax.Array
-    count: jax.Array
+    size: jax.Array
 
 
 def group_size() -> int:

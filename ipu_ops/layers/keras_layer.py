@@ -58,7 +58,7 @@ class KerasLayer(Flax):
             raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
         super().__init__(Scope(self._forward, parent=None), name)
         self._dtype = None if dtype is None else as_dtype(dtype)
-        self._weight_dtype = jnp.float32 if dtype is None else self._dtype
+        self._weight_dtype: Any = jnp.float32 if dtype is None else self._dtype
         self.trainable = trainable
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:

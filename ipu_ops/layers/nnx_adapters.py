@@ -12,11 +12,11 @@ from ipu_ops.nn.embedding import checked_flax_ids
 def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
     """Changes the classes in a private copy of a module, but no subclass with its own call."""
     for path, node in nnx.iter_graph(module):
-        call = type(node).__call__
-        if call is nnx.Embed.__call__:
-            object.__setattr__(node, "__class__", _embed(type(node), "/".join(map(str, path))))
-        elif call is nnx.BatchNorm.__call__ and (is_frozen or group_size() > 1):
-            object.__setattr__(node, "__class__", _batch_norm(type(node), is_frozen))
+        kind: Any = type(node)
+        if kind.__call__ is nnx.Embed.__call__:
+            object.__setattr__(node, "__class__", _embed(kind, "/".join(map(str, path))))
+        elif kind.__call__ is nnx.BatchNorm.__call__ and (is_frozen or group_size() > 1):
+            object.__setattr__(node, "__class__", _batch_norm(kind, is_frozen))
 
 
 @functools.cache

@@ -216,7 +216,7 @@ def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any
 
 def _joint_norm(arrays: list[jax.Array]) -> jax.Array:
     sizes = [jnp.abs(as_float(array)) for array in arrays]
-    largest = functools.reduce(jnp.maximum, (jnp.max(x, initial=0) for x in sizes), 0.0)
+    largest = jnp.array([jnp.max(x, initial=0) for x in sizes]).max(initial=0)
     unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # It keeps the squares from overflowing.
     return unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
 

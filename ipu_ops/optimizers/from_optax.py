@@ -175,7 +175,7 @@ def _follow_program(layout: _Layout, fresh_leaves: list[Any]) -> None:
     """Takes on each injected value that the program has changed, and keeps those set by hand."""
     for position, given in layout.injected.items():
         slot, value = layout.slots[position], fresh_leaves[position]
-        slot.assign(jnp.where(given == value, slot, value))
+        slot.assign(jnp.where(given == value, jnp.asarray(slot), value))
         given.assign(value)
 
 
