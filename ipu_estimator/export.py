@@ -16,13 +16,12 @@ from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
 from ipu_estimator.engine.saving import SavedState, state_for
 from ipu_estimator.engine.sending import checked_predictions, only_output
+from ipu_estimator.export_trials import check_free, may_tile
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
-from ipu_estimator.tiling import may_tile
 from ipu_ops import VariableStore, errors, ipu_scope, runtime
-from ipu_ops.precision import array_type
-from ipu_ops.runtime import Interface, PathLike, Portable
+from ipu_ops.runtime import Interface, PathLike, Portable, array_type
 
 
 def export_model(
@@ -84,13 +83,15 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
         runtime.load_state(store, state_for(weights, fixed, store))
         interface = _interface(features, fixed.extra)
         try:
-            return for_size(*jax.export.symbolic_shape("batch")), interface
-        except Exception as error:  # Code that wants a number can fail in any way.
-            reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
-        try:
             portable = runtime.make_portable(fixed.closure())
         except (NotImplementedError, ValueError) as error:
             raise ValueError(f"The model cannot be exported. {error}") from error
+        try:
+            free = for_size(*jax.export.symbolic_shape("batch"))
+            check_free(free, interface, portable)
+            return free, interface
+        except Exception as error:  # Code that wants a number can fail in any way.
+            reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
         tiles = may_tile(portable, interface, for_size)
 
     outcome = (

@@ -457,3 +457,13 @@ def test_the_receiver_may_leave_the_batch_open_but_not_add_labels(tmp_path):
     batch = None if jax.__version_info__ < (0, 11) else 1  # Later, JAX itself refuses `None`.
     model.export_saved_model(tmp_path / "out", lambda: jax.ShapeDtypeStruct((batch, 4), "f4"))
     assert_matches_predict(load_exported(tmp_path / "out"), model, ROWS)
+
+
+def test_a_model_that_branches_on_its_batch_size_keeps_that_size(tmp_path):
+    def model_fn(features, mode):
+        return summing(features * (2 if features.shape[0] == 4 else 3), mode)
+
+    model = estimator(model_fn, tmp_path).train(lambda: [np.zeros(4)])
+    with pytest.warns(UserWarning, match="for 4 examples depend on that number"):
+        folder = model.export_saved_model(tmp_path / "export", lambda: np.ones(4))
+    assert load_exported(folder)(np.ones(4)).tolist() == [2] * 4

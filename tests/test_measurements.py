@@ -237,6 +237,5 @@ def test_an_estimator_names_the_batch_that_changed(tmp_path, caplog):
     caplog.set_level(logging.INFO, "ipu_estimator")
     unsaved(summing, tmp_path).train(numbers(3, batch=2)).train(numbers(3, batch=3))
     assert retraces(caplog) == [
-        f"Tracing `summing` again: `features` was float32[2] and is now float32[{size}]."
-        for size in (1, 3)
+        "Tracing `summing` again: `features` was float32[2] and is now float32[1]."
     ]

@@ -59,9 +59,13 @@ class Replica:
 
 
 class Routine:
-    """A body, cut into compiled segments and the equations between them that need the host."""
+    """A body, cut into compiled segments and the equations between them that need the host.
 
-    def __init__(self, body: Body, layout: Layout) -> None:
+    Args:
+        name: What the log calls it, if its first segment is new.
+    """
+
+    def __init__(self, body: Body, layout: Layout, name: str = "") -> None:
         self._body = body
         # The replica's index has no operands, so at the front it cuts no segment in two.
         eqns = sorted(body.eqns, key=lambda eqn: eqn.primitive is not replica_index_p)
@@ -75,7 +79,8 @@ class Routine:
                 self._parts += (_HostEquation(eqn, layout) for eqn in group)
             else:
                 live = [var for eqn in group for var in eqn.outvars if last_use.get(var, 0) >= end]
-                self._parts.append(_Segment(Body(free_variables(group), group, live), layout))
+                self._parts.append(_Segment(Body(free_variables(group), group, live), layout, name))
+                name = ""
 
     def __call__(self, replica: Replica, args: Sequence[Any]) -> Progress:
         body = self._body
@@ -90,8 +95,9 @@ class Routine:
 
 
 class _Segment:
-    def __init__(self, body: Body, layout: Layout) -> None:
-        self._body, self._executable = body, executable_for(Graph(body), layout, frozenset())
+    def __init__(self, body: Body, layout: Layout, name: str) -> None:
+        self._body = body
+        self._executable = executable_for(Graph(body), layout, frozenset(), name=name)
 
     def __call__(self, run: Run, env: Env) -> None:
         results = self._executable(run, [], lookup(env, self._body.invars))

@@ -187,7 +187,7 @@ class _Step:
         self.writes = [program._cells[index] for index in graph.writes]
         self.cells = [*program._made, *self._reads, *self.writes]
         with timed(Part.COMPILE):
-            self._routine = Routine(graph.body, Layout.fit(1, program._pool))
+            self._routine = Routine(graph.body, Layout.fit(1, program._pool), program.name)
         self._varying: dict[tuple[bool, ...], set[Cell]] = {}
 
     def start(

@@ -1,6 +1,8 @@
-"""Whether an export for one batch size may serve others, by cutting and padding them."""
+"""Trials on random inputs, which show for what batch sizes an export is right."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +13,27 @@ from ipu_ops import errors
 from ipu_ops.runtime import Interface, Portable, Runner
 
 
+def check_free(free: Portable, interface: Interface, fixed: Portable) -> None:
+    """Raises if the export for any batch size differs from that for one size.
+
+    A symbol equals no number, so a model that asks `x.shape[0] == 8` takes the other branch.
+    """
+    arrays = _random_inputs(fixed)
+    with contextlib.suppress(errors.InvalidArgumentError):  # The model refuses the trial's inputs.
+        if not (
+            free.is_random
+            or _are_close(_run(interface, free, arrays), _run(interface, fixed, arrays))
+        ):
+            raise ValueError(f"its results for {len(arrays[0])} examples depend on that number")
+
+
 def may_tile(portable: Portable, interface: Interface, for_size: Callable[[int], Portable]) -> bool:
     """Tries on random inputs whether cutting and padding a batch leaves its predictions alone."""
     size = portable.arguments[0].shape[0]
     if any(aval.shape[:1] != (size,) for aval in portable.results):
         return False
 
-    def run(module: Portable, arrays: Sequence[np.ndarray], *, tiles: bool = False) -> Any:
-        form = dataclasses.replace(interface, returns="list", tiles=tiles)
-        return Runner(module, form, module.is_wide)(*arrays)
+    run = functools.partial(_run, interface)
 
     def ignores_other_rows(row: int) -> bool:
         arrays = _random_inputs(portable)
@@ -39,6 +53,13 @@ def may_tile(portable: Portable, interface: Interface, for_size: Callable[[int],
         return is_apart and (portable.is_random or matches_a_larger_batch())
     except errors.InvalidArgumentError:  # The model refuses the trial's inputs.
         return False
+
+
+def _run(
+    interface: Interface, module: Portable, arrays: Sequence[np.ndarray], *, tiles: bool = False
+) -> Any:
+    form = dataclasses.replace(interface, returns="list", tiles=tiles)
+    return Runner(module, form, module.is_wide)(*arrays)
 
 
 def _random_inputs(portable: Portable) -> list[np.ndarray]:
