@@ -13,11 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.nn.cross_entropy import (
     as_float,
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
+from ipu_ops.precision import explicit_dtypes
 from ipu_ops.program.divisors import divisor
 
 __all__ = ["mean_squared_error", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
@@ -32,8 +34,9 @@ def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> jax
     >>> print(mean_squared_error(jnp.zeros((2, 2)), errors, weights=[[2], [0]]))
     5.0
     """
-    labels, predictions = match_shapes(as_float(labels), as_float(predictions))
-    return _reduce(jnp.square(_masked(predictions - labels, weights, labels.shape)), weights)
+    with explicit_dtypes():  # Or the host would round timestamps before it subtracts them.
+        labels, predictions = match_shapes(*(as_float(as_array(x)) for x in (labels, predictions)))
+        return _reduce(jnp.square(_masked(predictions - labels, weights, labels.shape)), weights)
 
 
 def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -> jax.Array:

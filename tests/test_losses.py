@@ -56,3 +56,8 @@ def test_bad_arguments():
         losses.mean_squared_error(np.zeros((2, 3)), np.zeros((2, 3)), np.ones(3))
     with pytest.raises(ValueError, match="label_smoothing"):
         losses.softmax_cross_entropy([[1, 0]], [[0, 0]], label_smoothing=2)
+
+
+def test_timestamps_are_subtracted_before_they_are_rounded():
+    times = np.array([1.7e9 + 1, 1.7e9 + 130])
+    assert losses.mean_squared_error(times, times + 3) == 9
