@@ -72,7 +72,7 @@ class Session(Reports):
         self._options = copy.deepcopy(options, {id(logger): logger})
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
-        self._is_prepared = self._is_uploaded = False
+        self._is_prepared = self._is_uploaded = self._is_seeded = False
         self._awaited: set[str] = set()  # The methods that would upload what the host has changed.
         with self._entered():
             self._original, folder = read_model(fnModel)
@@ -158,6 +158,7 @@ class Session(Reports):
             ipu_ops.utils.reset_ipu_seed(seedValue)
             if (updater := self._job.weights.updater) and updater.rounding:
                 updater.rounding.seed(int(seedValue))
+        self._is_seeded = True
 
     def weightsFromHost(self) -> None:
         """Copies the host's weights and optimizer state to the device."""
@@ -165,6 +166,9 @@ class Session(Reports):
         with self._entered():
             if self._job.weights.upload():
                 self._program = SessionProgram(self._job, self._program.placement)
+        if self._job.model.training and not self._is_seeded:
+            # Training that resumes from a file must not draw the earlier session's numbers again.
+            self.setRandomSeed(self._job.weights.checksum())
         self._is_uploaded = True
         self._awaited.discard("weightsFromHost")
 

@@ -1,5 +1,6 @@
 """A session's two copies of its weights: one on the host, and one on the device."""
 
+import zlib
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -62,6 +63,10 @@ class Weights:
             name: np.asarray(runtime.copy_variable(variable).merged)
             for name, variable in self.stateful.items()
         }
+
+    def checksum(self) -> int:
+        """Of the host's copy of the variables, in any order."""
+        return sum(zlib.crc32(self.host[name].tobytes()) for name in self.variables)
 
     def read(self, io: PyWeightsIO) -> None:
         values = self._with_state(io._arrays)

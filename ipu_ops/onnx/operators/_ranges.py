@@ -1,4 +1,4 @@
-"""Checks of indices, labels and lengths, which may be known only at run time."""
+"""Checks of indices, labels, lengths and divisors, which may be known only at run time."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.onnx.node import Node
-from ipu_ops.program.checking import checked_range
+from ipu_ops.program.checking import checked, checked_range
 
 
 def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> Any:
@@ -20,6 +20,18 @@ def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> An
         return checked_range(values, start, stop, node.invalid(problem).message)
     if (outside := values[(values < start) | (values >= stop)]).size:
         raise node.invalid(problem.replace("{value}", str(outside[0])))
+    return values
+
+
+def divisor(node: Node, values: Any) -> Any:
+    """Raises at an integer zero, since integers have no infinity or NaN to give."""
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        return values
+    error = node.invalid("an integer is divided by zero")
+    if not isinstance(values, np.ndarray):
+        return checked(values, values != 0, error.message)
+    if not values.all():
+        raise error
     return values
 
 

@@ -11,6 +11,7 @@ from jax import lax
 
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._precision import magnitude
+from ipu_ops.onnx.operators._ranges import divisor
 from ipu_ops.onnx.registry import operator
 
 
@@ -118,6 +119,8 @@ def unary(node: Node, x: Any) -> jax.Array:
 def binary(node: Node, x: Any, y: Any) -> jax.Array:
     if node.op_type != "Pow":
         check_same_type(node, x, y)
+    if node.op_type == "Div":
+        y = divisor(node, y)
     if node["broadcast"] and node["axis"] is not None:  # Before opset 7.
         y = aligned(y, node["axis"], x.ndim)
     return _BINARY[node.op_type](*_same_rank(x, y))
@@ -138,7 +141,7 @@ def mean(node: Node, *inputs: Any) -> jax.Array:
 @operator("Mod")
 def mod(node: Node, x: Any, y: Any) -> jax.Array:
     check_same_type(node, x, y)
-    return (jnp.fmod if node["fmod"] else jnp.remainder)(*_same_rank(x, y))
+    return (jnp.fmod if node["fmod"] else jnp.remainder)(*_same_rank(x, divisor(node, y)))
 
 
 @operator("BitShift")

@@ -13,8 +13,10 @@ from jax import Array, lax
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._keys import next_key
+from ipu_ops.onnx.operators._ranges import divisor
 from ipu_ops.onnx.operators.convolution import conv
 from ipu_ops.onnx.operators.elementwise import aligned, check_same_type
+from ipu_ops.onnx.operators.recurrent import zero_padded
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
@@ -40,6 +42,8 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
 @operator(*_ELEMENTWISE, domain=GRAPHCORE)
 def elementwise(node: Node, *inputs: Array) -> Array:
     check_same_type(node, *inputs)
+    if node.op_type in ("Fmod", "Remainder"):
+        inputs = inputs[0], divisor(node, inputs[1])
     return _ELEMENTWISE[node.op_type](*jnp.broadcast_arrays(*inputs)).astype(inputs[0].dtype)
 
 
@@ -115,6 +119,7 @@ def lstm(
     _check_shape(node, "bias", bias, (4, size))
     _check_shape(node, "state", state, (2, batch, size))
     _check_shape(node, "lengths", lengths, (batch,))
+    x, lengths = zero_padded(node, x, lengths)
     # The inputs' share of the gates is one large product, outside the loop.
     driven = jnp.einsum("tni,gih->tgnh", x, w[:, :width]) + bias[None, :, None]
     is_live = jnp.arange(steps, dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]

@@ -113,8 +113,7 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
     bias = checked("B", bias, 2 * width).reshape(-1, 2, 1, width)
     starts = [checked("a state", laid_out(s), batch, size) for s in (h, c)[: kind.states]]
     if lengths is not None:
-        problem = f"the sequence length {{value}} is not from 0 to {len(x)}"
-        lengths = in_range(node, lengths, 0, len(x) + 1, problem)
+        x, lengths = zero_padded(node, x, lengths)
     runs = []
     for i, activations in enumerate(_activations(node, kind.activations, len(backwards))):
         seen = None if peepholes is None else checked("P", peepholes, 3 * size)[i].reshape(3, size)
@@ -123,6 +122,14 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
         runs.append(_scan(cell, projected, tuple(s[i] for s in starts), lengths, backwards[i]))
     y, *finals = (jnp.stack(parts, axis=-3) for parts in zip(*runs, strict=True))
     return jnp.moveaxis(y, 2, 0) if node["layout"] else y, *map(laid_out, finals)
+
+
+def zero_padded(node: Node, x: Array, lengths: Array) -> tuple[Array, Array]:
+    """Checks the lengths, and clears the padding of `x[T, N, I]`, which gradients would read."""
+    problem = f"the sequence length {{value}} is not from 0 to {len(x)}"
+    lengths = in_range(node, lengths, 0, len(x) + 1, problem)
+    is_live = jnp.arange(len(x), dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
+    return jnp.where(is_live, x, 0), lengths
 
 
 def _scan(

@@ -42,7 +42,7 @@ def grid_sample(node: Node, x: Array, grid: Array) -> Array:
         taps = list(map(functools.partial(_grid_taps, node), point[::-1], image.shape[1:]))
         patch = image[:, *jnp.ix_(*(pixels for pixels, _ in taps))]
         weights = functools.reduce(jnp.multiply.outer, (weights for _, weights in taps))
-        return jnp.sum(patch * weights[None], range(1, rank + 1))
+        return jnp.sum(_weighted(patch, weights[None]), range(1, rank + 1))
 
     points = lax.collapse(as_float(grid), 1, -1)
     y = jax.vmap(jax.vmap(sample, (None, 0), 1))(jnp.asarray(x), points)
@@ -104,12 +104,18 @@ def _aligned_bins(node: Node, image: Array, start: Array, end: Array, bins: int)
     weights = jnp.stack([1 - (positions - low), positions - low]) * (is_inside & is_sample)[None]
     image = image.swapaxes(1, 2)
     if node["mode"] == "max":  # ONNX takes the greatest term of the interpolation, not its sum.
-        terms = image[:, :, pixels] * weights[None, None]
+        terms = _weighted(image[:, :, pixels], weights[None, None])
         best = jnp.max(terms, (2, 4), initial=-jnp.inf, where=is_sample[None, None, None])
         return jnp.where(count > 0, best, 0)
     columns = jnp.arange(bins)[None, :, None]
     matrix = jnp.zeros((size, bins), weights.dtype).at[pixels, columns].add(weights)
-    return image @ (matrix / jnp.maximum(count, 1)).astype(image.dtype)
+    return lax.cond(
+        jnp.isfinite(image).all(),
+        jnp.matmul,
+        lambda image, matrix: _weighted(image[..., None], matrix[None, None]).sum(2),
+        image,
+        (matrix / jnp.maximum(count, 1)).astype(image.dtype),
+    )
 
 
 def _bin_samples(
@@ -148,6 +154,11 @@ def max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
         return jnp.where(jnp.outer(rows.any(axis=1), columns.any(axis=1))[None], y, 0)
 
     return lax.map(pool, (as_float(rois), _images(node, x, rois[:, 0].astype(np.int32))))
+
+
+def _weighted(pixels: Array, weights: Array) -> Array:
+    """Their product, in which a weight of zero also hides a NaN or an infinity."""
+    return jnp.where(jnp.isfinite(pixels) | (weights != 0), pixels, 0) * weights
 
 
 def _images(node: Node, x: Array, indices: Array) -> Array:
