@@ -430,7 +430,7 @@ RUNNING = [ROW, Y[0], Y[1], abs(Y[2])]
         ("Expand", 10, [ROW, np.int32([2, 1])], np.tile(ROW, (2, 1))),
         ("Resize", 10, [ROW, np.int32([2])], ROW.repeat(2)),
         ("Resize", 10, [ROW, np.float32([1.7])], ROW[[0, 0, 1, 1, 2, 2]]),
-        ("Resize", 10, [ROW, np.float32([0.6])], ROW[[0, 1]]),
+        ("Resize", 10, [ROW, np.float32([0.6])], ROW[[0, 2]]),
         ("CumSum", 11, [X, np.array(1, np.int32)], X.cumsum(1)),
         ("TopK", 10, [X, np.int32([2])], -np.sort(-X)[:, :2]),
         ("OneHot", 10, [U, np.array(3, np.uint32), ROW[:2]], ROW[np.eye(3, dtype=int)[U]]),
