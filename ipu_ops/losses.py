@@ -47,7 +47,7 @@ def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -
     >>> print(sparse_softmax_cross_entropy([1, -1], jnp.zeros((2, 2)), weights=[1, 0]))
     0.6931472
     """
-    labels, logits = jnp.asarray(labels), as_float(logits)
+    labels, logits = as_array(labels), as_float(logits)
     labels, logits = (_masked(x, weights, logits.shape[:-1]) for x in (labels, logits))
     return _reduce(sparse_softmax_cross_entropy_with_logits(labels, logits), weights)
 
@@ -85,7 +85,8 @@ def _masked(values: jax.Array, weights: Any, shape: tuple[int, ...]) -> jax.Arra
         return values
     is_left_out = broadcast_weights(weights, shape) == 0
     extra_axes = range(len(shape), values.ndim)
-    return jnp.where(jnp.expand_dims(is_left_out, extra_axes), jnp.zeros_like(values), values)
+    with explicit_dtypes():
+        return jnp.where(jnp.expand_dims(is_left_out, extra_axes), jnp.zeros_like(values), values)
 
 
 def _reduce(losses: jax.Array, weights: Any) -> jax.Array:

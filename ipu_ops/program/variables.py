@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from ipu_ops.profiling.categories import Category
 from ipu_ops.program.cells import Cell
 from ipu_ops.program.checking import checked
 from ipu_ops.program.frames import current_frame
-from ipu_ops.program.indexing import allow_variables_as_indices
+from ipu_ops.program.indexing import allow_variables_as_indices, checked_index
 from ipu_ops.program.initializers import Initializer, Start, start_from, start_with
 from ipu_ops.program.names import automatic_name, current_namespace, current_scope, scoped
 from ipu_ops.program.store import check_new_variable, current_store
@@ -165,6 +165,7 @@ class Variable:
         return self  # A variable is a name for state: a copy of what holds it shares that state.
 
     def __getitem__(self, index: Any) -> jax.Array:
+        index = checked_index(index, self.shape, f"variable {self.name!r}")
         return _apply(operator.getitem, self, index)
 
     def __add__(self, other: Any) -> jax.Array:
@@ -190,6 +191,13 @@ def _apply(op: Any, *operands: Any) -> Any:
         return op(*map(_operand, operands))
 
 
+def _refuse_in_place(variable: Variable, _: Any) -> NoReturn:
+    raise TypeError(
+        f"An operator such as `+=` cannot change variable {variable.name!r}. Use `assign`, "
+        "`assign_add` or `assign_sub`. For a new array, write `x = x + y`."
+    )
+
+
 def _add_operators() -> None:
     def direct(op: Any) -> Any:
         return lambda self, *others: _apply(op, self, *others)
@@ -201,6 +209,7 @@ def _add_operators() -> None:
     binary += ["and", "or", "xor", "lshift", "rshift"]
     for name in ("add", "sub", *binary):
         setattr(Variable, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+        setattr(Variable, f"__i{name}__", _refuse_in_place)
     for name in (*binary, "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "index"):
         setattr(Variable, f"__{name}__", direct(getattr(operator, f"__{name}__")))
     for kind in (bool, int, float):
