@@ -114,6 +114,7 @@ class Dropout(KerasLayer):
     """
 
     _default_name = "dropout"
+    rate: float
 
     def __init__(
         self,
@@ -122,16 +123,17 @@ class Dropout(KerasLayer):
         seed: int | None = None,
         **common: Unpack[Common],
     ) -> None:
-        self._rate = options.fraction("rate", rate)
+        self.rate = options.fraction("rate", rate)
         self._noise_shape = None if noise_shape is None else tuple(noise_shape)
         self._seed = None if seed is None else operator.index(seed) % 2**32
         super().__init__(**common)
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
-        return self._run(inputs, key=next_rng_key() if training and self._rate else None)
+        return self._run(inputs, key=next_rng_key() if training and self.rate else None)
 
     def _forward(self, scope: Scope, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        dropout = nn.Dropout(self._rate, self._shared_axes(x), deterministic=key is None)
+        rate = options.fraction("rate", self.rate)
+        dropout = nn.Dropout(rate, self._shared_axes(x), deterministic=key is None)
         if key is not None and self._seed is not None:
             key = jax.random.fold_in(key, jnp.uint32(self._seed))
         return dropout(self._cast(x), rng=key)

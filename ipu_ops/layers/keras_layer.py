@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array, as_dtype
 from ipu_ops.layers.flax_layer import Flax, Structure
+from ipu_ops.program.settings import FixedSettings
 
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 
@@ -37,7 +38,7 @@ class Scope(nn.Module):
         return module
 
 
-class KerasLayer(Flax):
+class KerasLayer(FixedSettings, Flax):
     """A layer that a subclass defines in Linen, by `_forward`.
 
     Args:

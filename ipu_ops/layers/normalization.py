@@ -63,6 +63,7 @@ class BatchNormalization(_Normalization):
     """
 
     _default_name = "batch_normalization"
+    momentum: float
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class BatchNormalization(_Normalization):
         moving_variance_initializer: str | Initializer = "ones",
         **common: Unpack[Common],
     ) -> None:
-        self._momentum = options.fraction("momentum", momentum)
+        self.momentum = options.fraction("momentum", momentum)
         self._statistics = {
             "mean": options.initializer("moving_mean_initializer", moving_mean_initializer),
             "var": options.initializer("moving_variance_initializer", moving_variance_initializer),
@@ -101,8 +102,9 @@ class BatchNormalization(_Normalization):
         if training and 0 not in x.shape and not scope.is_initializing():  # No data, no statistics.
             mean, variance, count = pooled_moments(x, axes)
             correction = count / jnp.maximum(count - 1, 1) if _is_fused(x, axes) else 1
+            momentum = options.fraction("momentum", self.momentum)
             for statistic, sample in zip(moving, (mean, variance * correction), strict=True):
-                statistic.value = moved(statistic.value, sample, self._momentum)
+                statistic.value = moved(statistic.value, sample, momentum)
         factor = jax.lax.rsqrt(variance + self._options["epsilon"]) * gamma
         mean, factor, beta = (jnp.expand_dims(part, others) for part in (mean, factor, beta))
         return ((as_float(x) - mean) * factor + beta).astype(x.dtype)

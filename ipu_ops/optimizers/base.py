@@ -18,6 +18,7 @@ from ipu_ops.program.collectives import cross_replica_sum
 from ipu_ops.program.frames import current_frame, require_frame
 from ipu_ops.program.initializers import Start
 from ipu_ops.program.names import Name, current_namespace
+from ipu_ops.program.settings import FixedSettings
 from ipu_ops.program.values import Op
 from ipu_ops.program.variables import Variable, declare, trainable_variables
 
@@ -34,7 +35,7 @@ def _skipped_in_evaluation(update: Callable[P, Op]) -> Callable[P, Op]:
     return skipping
 
 
-class Optimizer:
+class Optimizer(FixedSettings):
     """The base of all optimizers. A subclass overrides `apply_gradients`.
 
     An optimizer keeps its state in variables that are named after it. So the state survives when

@@ -99,6 +99,8 @@ class MomentumOptimizer(_Elementwise):
 class SGD(_Elementwise):
     """Keras' form of momentum: `a = momentum * a - rate * g`, then `w += a`."""
 
+    momentum: Any
+
     def __init__(
         self,
         learning_rate: Any = 0.01,
@@ -107,14 +109,14 @@ class SGD(_Elementwise):
         name: str = "SGD",
     ) -> None:
         super().__init__(learning_rate, name)
-        self._momentum, self._nesterov = momentum, nesterov
+        self.momentum, self._nesterov = momentum, nesterov
 
     def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
-        if isinstance(self._momentum, int | float) and not self._momentum:
+        if isinstance(self.momentum, int | float) and not self.momentum:
             return rate * grad
         slot = self._slot(var, "momentum")
-        slot.assign(velocity := self._momentum * slot - rate * grad)
-        return rate * grad - self._momentum * velocity if self._nesterov else -velocity
+        slot.assign(velocity := self.momentum * slot - rate * grad)
+        return rate * grad - self.momentum * velocity if self._nesterov else -velocity
 
 
 class AdamOptimizer(_Elementwise):

@@ -1,0 +1,33 @@
+"""Refuses a change to a setting that an object reads only when it is made."""
+
+import functools
+import inspect
+from typing import TYPE_CHECKING, Any
+
+
+class FixedSettings:
+    """Raises at `layer.units = 3`, which would otherwise be stored and ignored.
+
+    An argument of the constructor can be set only if the class declares an attribute of that name.
+    A user's subclass may keep anything under any name.
+    """
+
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in _fixed_names(type(self)):
+                kind = type(self).__name__
+                raise AttributeError(
+                    f"`{name}` is fixed when a {kind} is made, so setting it would have no effect. "
+                    f"Pass it as `{kind}({name}=...)`."
+                )
+            super().__setattr__(name, value)
+
+
+@functools.cache
+def _fixed_names(kind: type) -> frozenset[str]:
+    if not kind.__module__.startswith("ipu_ops."):
+        return frozenset()
+    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
+    arguments = {name for init in constructors for name in inspect.signature(init).parameters}
+    return frozenset(arguments.difference(dir(kind), inspect.get_annotations(kind)))
