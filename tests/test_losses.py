@@ -60,4 +60,4 @@ def test_bad_arguments():
 
 def test_timestamps_are_subtracted_before_they_are_rounded():
     times = np.array([1.7e9 + 1, 1.7e9 + 130])
-    assert losses.mean_squared_error(times, times + 3) == 9
+    assert losses.mean_squared_error(times, times + 3).item() == 9
