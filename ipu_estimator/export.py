@@ -16,7 +16,7 @@ from ipu_estimator.engine.functions import UserCode
 from ipu_estimator.engine.recording import DeviceRecorder, recording
 from ipu_estimator.engine.saving import SavedState, state_for
 from ipu_estimator.engine.sending import checked_predictions, only_output
-from ipu_estimator.export_trials import check_free, may_tile
+from ipu_estimator.export_trials import Trials
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.specs import ModeKeys, StepSpec
@@ -86,13 +86,14 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
             portable = runtime.make_portable(fixed.closure())
         except (NotImplementedError, ValueError) as error:
             raise ValueError(f"The model cannot be exported. {error}") from error
+        trials = Trials(portable, interface, for_size)
         try:
             free = for_size(*jax.export.symbolic_shape("batch"))
-            check_free(free, interface, portable)
+            trials.check_free(free)
             return free, interface
         except Exception as error:  # Code that wants a number can fail in any way.
             reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
-        tiles = may_tile(portable, interface, for_size)
+        tiles = trials.may_tile()
 
     outcome = (
         "Other sizes are cut and padded to that."

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,67 +11,104 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.runtime import Interface, Portable, Runner
 
+Arrays: TypeAlias = Sequence[np.ndarray]
 
-def check_free(free: Portable, interface: Interface, fixed: Portable) -> None:
-    """Raises if the export for any batch size differs from that for one size.
 
-    A symbol equals no number, so a model that asks `x.shape[0] == 8` takes the other branch.
+class Trials:
+    """Compares exports with the model as it is traced for known sizes.
+
+    Args:
+        fixed: The model for the receiver's size.
+        for_size: Traces it for another.
     """
-    arrays = _random_inputs(fixed)
-    with contextlib.suppress(errors.InvalidArgumentError):  # The model refuses the trial's inputs.
-        if not (
-            free.is_random
-            or _are_close(_run(interface, free, arrays), _run(interface, fixed, arrays))
-        ):
-            raise ValueError(f"its results for {len(arrays[0])} examples depend on that number")
 
+    def __init__(
+        self, fixed: Portable, interface: Interface, for_size: Callable[[int], Portable]
+    ) -> None:
+        self._fixed, self._interface, self._for_size = fixed, interface, for_size
+        self._size = fixed.arguments[0].shape[0]
 
-def may_tile(portable: Portable, interface: Interface, for_size: Callable[[int], Portable]) -> bool:
-    """Tries on random inputs whether cutting and padding a batch leaves its predictions alone."""
-    size = portable.arguments[0].shape[0]
-    if any(aval.shape[:1] != (size,) for aval in portable.results):
-        return False
+    def check_free(self, free: Portable) -> None:
+        """Raises if the export for any batch size differs from that for the receiver's, or for 1.
 
-    run = functools.partial(_run, interface)
+        A symbol equals no number, so a model that asks `x.shape[0] == 1` takes the other branch.
+        """
+        if free.is_random:
+            return
+        for known in filter(None, (self._fixed, self._other(1))):
+            with contextlib.suppress(errors.InvalidArgumentError):  # It refuses the inputs.
+                arrays, wanted = self._sample(known)
+                if not _are_close(_flat(self._run(free, arrays)), _flat(wanted)):
+                    raise ValueError(
+                        f"its results for {len(arrays[0])} examples depend on that number"
+                    )
 
-    def ignores_other_rows(row: int) -> bool:
-        arrays = _random_inputs(portable)
-        mixed, alone = run(portable, arrays), run(portable, [x[[row] * size] for x in arrays])
-        return _are_close([x[row] for x in mixed], [x[row] for x in alone])
-
-    def matches_a_larger_batch() -> bool:
+    def may_tile(self) -> bool:
+        """Whether cutting and padding a batch leaves its predictions alone."""
+        if any(aval.shape[:1] != (self._size,) for aval in self._fixed.results):
+            return False
         try:
-            larger = for_size(2 * size + 1)
-        except Exception:  # The model has no other size for the tiles to differ from.
+            arrays, results = self._sample(self._fixed)
+            if not all(self._ignores_other_rows(row, arrays, results) for row in (0, -1)):
+                return False
+            return self._fixed.is_random or (
+                self._matches_a_larger_batch() and self._matches_one_example(arrays, results)
+            )
+        except errors.InvalidArgumentError:  # The model refuses the trial's inputs.
+            return False
+
+    def _ignores_other_rows(self, row: int, arrays: Arrays, results: Arrays) -> bool:
+        alone = self._run(self._fixed, [x[[row] * self._size] for x in arrays])
+        return _are_close([x[row] for x in results], [x[row] for x in alone])
+
+    def _matches_a_larger_batch(self) -> bool:
+        if not (larger := self._other(2 * self._size + 1)):
             return True
-        arrays = _random_inputs(larger)
-        return _are_close(run(portable, arrays, tiles=True), run(larger, arrays))
+        arrays, wanted = self._sample(larger)
+        return _are_close(self._run(self._fixed, arrays, tiles=True), wanted)
 
-    try:
-        is_apart = ignores_other_rows(0) and ignores_other_rows(size - 1)
-        return is_apart and (portable.is_random or matches_a_larger_batch())
-    except errors.InvalidArgumentError:  # The model refuses the trial's inputs.
-        return False
+    def _matches_one_example(self, arrays: Arrays, results: Arrays) -> bool:
+        if not (single := self._other(1)):
+            return True
+        firsts = self._run(single, [x[:1] for x in arrays])
+        # The other rows give the tolerance its scale.
+        joined = [np.append(first, x[1:]) for first, x in zip(firsts, results, strict=True)]
+        return _are_close(joined, _flat(results))
+
+    def _other(self, size: int) -> Portable | None:
+        """The model for another size than the receiver's, if it has one."""
+        with contextlib.suppress(Exception):  # Code for one size can fail in any way.
+            return None if size == self._size else self._for_size(size)
+        return None
+
+    def _sample(self, module: Portable) -> tuple[Arrays, Arrays]:
+        """Random inputs that the module takes, and its results."""
+        with contextlib.suppress(errors.InvalidArgumentError):
+            return (arrays := _random_inputs(module, first_id=0)), self._run(module, arrays)
+        return (arrays := _random_inputs(module, first_id=1)), self._run(module, arrays)
+
+    def _run(self, module: Portable, arrays: Arrays, *, tiles: bool = False) -> Any:
+        form = dataclasses.replace(self._interface, returns="list", tiles=tiles)
+        return Runner(module, form, module.is_wide)(*arrays)
 
 
-def _run(
-    interface: Interface, module: Portable, arrays: Sequence[np.ndarray], *, tiles: bool = False
-) -> Any:
-    form = dataclasses.replace(interface, returns="list", tiles=tiles)
-    return Runner(module, form, module.is_wide)(*arrays)
-
-
-def _random_inputs(portable: Portable) -> list[np.ndarray]:
+def _random_inputs(portable: Portable, first_id: int) -> Arrays:
     random = np.random.default_rng(0)
-    return [
-        random.random(x.shape)
-        if jnp.issubdtype(x.dtype, jnp.inexact)
-        else random.integers(2, size=x.shape)
-        for x in portable.arguments
-    ]
+
+    def draw(x: Any) -> np.ndarray:
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return random.random(x.shape)
+        return random.integers(2, size=x.shape) + (0 if x.dtype == bool else first_id)
+
+    return list(map(draw, portable.arguments))
 
 
-def _are_close(firsts: Sequence[np.ndarray], seconds: Sequence[np.ndarray]) -> bool:
+def _flat(arrays: Arrays) -> Arrays:
+    """Without shapes, since a model may squeeze away a batch axis of 1."""
+    return [x.ravel() for x in arrays]
+
+
+def _are_close(firsts: Arrays, seconds: Arrays) -> bool:
     def is_close(a: np.ndarray, b: np.ndarray) -> bool:
         is_half = jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 4
         tolerance = 2e-2 if is_half else 1e-4

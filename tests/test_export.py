@@ -467,3 +467,28 @@ def test_a_model_that_branches_on_its_batch_size_keeps_that_size(tmp_path):
     with pytest.warns(UserWarning, match="for 4 examples depend on that number"):
         folder = model.export_saved_model(tmp_path / "export", lambda: np.ones(4))
     assert load_exported(folder)(np.ones(4)).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("size_of", [len, lambda x: x.shape[0]])
+def test_a_model_with_a_branch_for_one_example_keeps_its_size(tmp_path, size_of):
+    def model_fn(features, mode):
+        return summing(features * (2 if size_of(features) == 1 else 3), mode)
+
+    model = estimator(model_fn, tmp_path).train(lambda: [np.zeros(4)])
+    with pytest.warns(UserWarning, match="takes no other size"):
+        exported = load_exported(model.export_saved_model(tmp_path / "export", lambda: np.ones(4)))
+    assert exported(np.ones(4)).tolist() == [3] * 4
+    with pytest.raises(ValueError, match=r"must be float32\[4\]"):
+        exported(np.ones(1))
+
+
+def test_a_model_whose_ids_start_at_one_takes_any_batch_size(tmp_path):
+    def model_fn(features, mode):
+        found = ipu_ops.nn.embedding_lookup(jnp.array([[5.0], [6.0], [7.0]]), features - 1)
+        return summing(found.reshape(len(features)), mode)
+
+    ids = np.array([3, 1, 2, 2, 3])
+    model = estimator(model_fn, tmp_path).train(lambda: [ids[:1]])
+    with pytest.warns(UserWarning, match="cut and padded"):
+        exported = load_exported(model.export_saved_model(tmp_path / "export", lambda: ids[:2]))
+    assert exported(ids).tolist() == [7 + found for found in (7, 5, 6, 6, 7)]
