@@ -4,7 +4,9 @@ import contextlib
 import gc
 import itertools
 import logging
+import sys
 import weakref
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -273,3 +275,33 @@ def test_consumed_batches_are_kept_only_for_an_iterator_that_the_user_holds():
             data.open()
             consume(data.reader, 3)
             assert len(data.reader.trail.kept) == kept
+
+
+def test_an_open_predict_turns_off_the_read_ahead_that_tf_data_adds(tmp_path, monkeypatch):
+    def options():
+        on = {"inject_prefetch": True, "map_and_batch_fusion": True, "map_parallelization": True}
+        return SimpleNamespace(experimental_optimization=SimpleNamespace(**on))
+
+    class Requests:
+        """Like a `tf.data` dataset, it is one element ahead unless its options forbid that."""
+
+        def __init__(self, options):
+            self.is_ahead = any(vars(options.experimental_optimization).values())
+
+        def cardinality(self):
+            return -2
+
+        def with_options(self, options):
+            return Requests(options)
+
+        def __iter__(self):
+            ahead = [request] * self.is_ahead
+            while True:
+                ahead.append(request)
+                yield np.float32([ahead.pop(0)])
+
+    data = SimpleNamespace(Dataset=Requests, Options=options)
+    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(data=data))
+    answers = estimator(summing, tmp_path).predict(lambda: Requests(options()))
+    for request in range(3):
+        assert next(answers) == request

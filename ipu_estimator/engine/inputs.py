@@ -105,7 +105,7 @@ class Input:
         self.close()
         key = _saved_key(place) if place else self._new_key()
         if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
-            self._source = self._make_source()
+            self._source = _without_own_read_ahead(self._make_source())
             self._start(key, is_resuming=False)
             return
         seeds = InputSeeds(
@@ -230,6 +230,17 @@ class Input:
                 "read it again from the start. Make `get_state` return bytes or JSON values.",
                 stacklevel=2,
             )
+
+
+def _without_own_read_ahead(source: Any) -> Any:
+    """`tf.data` reads ahead unasked, so that an open `predict` would answer an earlier request."""
+    tf = sys.modules.get("tensorflow")
+    if not tf or not isinstance(source, tf.data.Dataset) or source.cardinality() >= 0:
+        return source
+    options = tf.data.Options()
+    for name in ("inject_prefetch", "map_and_batch_fusion", "map_parallelization"):
+        setattr(options.experimental_optimization, name, False)
+    return source.with_options(options)
 
 
 def _saved_key(place: dict[str, Any]) -> PassKey:
