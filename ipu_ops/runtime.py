@@ -45,7 +45,7 @@ from ipu_ops.program.arguments import check_takes
 from ipu_ops.program.checking import check
 from ipu_ops.program.compiling import CompilesItself, Static
 from ipu_ops.program.control import trace_loop
-from ipu_ops.program.dependence import variables_behind
+from ipu_ops.program.dependence import Sources
 from ipu_ops.program.device_scope import current_ordinal
 from ipu_ops.program.divisors import dividing_on_host, run_steps, with_terms
 from ipu_ops.program.frames import Tracing, current_frame, require_frame
@@ -83,6 +83,7 @@ __all__ = [
     "Program",
     "ReplicaProgram",
     "Runner",
+    "Sources",
     "StateError",
     "Static",
     "Stopwatch",
@@ -156,7 +157,6 @@ __all__ = [
     "sync",
     "timed",
     "trace_loop",
-    "variables_behind",
     "weighted_sum",
     "with_terms",
     "write_arrays",

@@ -135,6 +135,7 @@ DIFFERENTIABLE = [
     each("DepthToSpace SpaceToDepth", [normal(1, 4, 2, 2)], blocksize=2),
     each("OneHot", [[2, 0], 3, [0.5, 2.0]]),
     each("Compress", [X, [True, False, True]], axis=1),
+    each("NegativeLogLikelihoodLoss", [X, [2, 0]]),
     each("Gather GatherElements", [X, [[2, 2], [0, -1]]], axis=1),
     each("GatherND", [X, [[1, 2], [1, 2], [0, 0]]]),
     each("Scatter", [X, [[1, 0, 1]], ROW[None]], opset=10),

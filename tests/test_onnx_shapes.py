@@ -124,9 +124,9 @@ def test_an_inexact_scale_does_not_decide_the_nearest_element():
     check("Resize", [normal(5), None, floats(0.6)], 13, nearest_mode="floor")
 
 
-def test_resize_10_rounds_down_even_when_shrinking():
+def test_resize_10_rounds_up_when_shrinking():
     (y,) = fold("Resize", 10, [np.arange(10), floats(0.7)], {})
-    np.testing.assert_array_equal(y, [0, 1, 2, 4, 5, 7, 8])
+    np.testing.assert_array_equal(y, [0, 2, 3, 5, 6, 8, 9])
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [(np.int8, -111), (np.float32, -331 / 3)])

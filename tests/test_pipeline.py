@@ -95,7 +95,7 @@ def test_a_last_outfeed_holds_the_last_micro_batch(system):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "expected"), [(None, np.inf), (np.float32, 120_000), (lambda _: "int32", 120_000)]
+    ("dtype", "expected"), [(np.float16, np.inf), (None, 120_000), (lambda _: "int32", 120_000)]
 )
 def test_the_accumulated_outfeed_has_its_own_dtype(dtype, expected):
     configure(2)
@@ -124,9 +124,9 @@ def test_reduction_methods_with_counts_known_only_at_run_time(system, method, ex
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, np.inf),
-        ({"reduction_method": "running_mean"}, 40_000),
-        ({"gradient_accumulation_dtype": np.float32}, 80_000),
+        ({"gradient_accumulation_dtype": np.float16}, np.inf),
+        ({"gradient_accumulation_dtype": np.float16, "reduction_method": "running_mean"}, 40_000),
+        ({}, 80_000),
         ({"gradient_accumulation_dtype": lambda _: np.float32}, 80_000),
     ],
 )

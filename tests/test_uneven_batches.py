@@ -202,3 +202,13 @@ def test_ids_may_outgrow_32_bits_in_the_middle_of_the_data(tmp_path):
     model = estimator(model_fn, tmp_path, 2, 2).train(lambda: batches)
     assert model.get_variable_value("total") == np.concatenate(batches).sum()
     assert list(model.predict(lambda: batches)) == (np.concatenate(batches) + 1).tolist()
+
+
+def test_a_loss_that_counts_the_examples_of_all_replicas_is_not_weighted_twice(tmp_path):
+    def by_hand(predictions, labels, b):
+        total = jnp.sum(jnp.mean((predictions - labels) ** 2, axis=1))
+        return total / ipu_ops.cross_replica_mean(len(labels)) + 0.1 * jnp.sum(b**2)
+
+    batches = batches_of([(4, 3), (1, 3), (4, 3), (4, 3), (2, 3)])
+    model = Layout(2, 2).estimator(tmp_path, by_hand).train(lambda: batches)
+    assert_weights(model, train_plainly(mean_over_examples, in_groups(batches, 4)))

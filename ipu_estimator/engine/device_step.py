@@ -56,6 +56,7 @@ class DeviceStep:
         hooks: The spec's hooks.
         watched: The traced values that `Outputs.watched` stand for.
         behind_loss: In training, the variables on which the loss depends.
+        counts_all_replicas: Whether the loss is itself divided by a count over all replicas.
     """
 
     program: runtime.Program[Any]
@@ -111,7 +112,9 @@ class DeviceStep:
         self._settle_variables()
         if self._mode == ModeKeys.EVAL:
             return sent.losses
-        self.behind_loss = runtime.variables_behind(sent.losses) if sent.losses else set()
+        sources = runtime.Sources(sent.losses)
+        self.behind_loss = sources.variables()
+        self.counts_all_replicas = sources.has_count_of_all_replicas()
         return []
 
     def _shard(self, spec: StepSpec, element: Any) -> None:

@@ -76,35 +76,40 @@ class UnevenUpdate:
 
     def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
         """Yields the outputs of each step."""
-        batches = [[self._take(reader, part) for part in parts] for parts in self._steps]
+        batches = [self._take(reader, parts) for parts in self._steps]
         schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
         for parts, _ in zip(self._steps, runtime.run_uneven(batches, schedule), strict=True):
             # A step that several replicas ran holds an entry for each of them.
             by_shape = [
                 part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
             ]
-            yield _as_one_step(by_shape)
+            yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
 
-    def _take(self, reader: Prefetcher, part: ReplicaStep) -> runtime.Batch:
-        _, leaves = reader.peek(1, part.element)
-        reader.advance(1)
-        arrays = [leaf[0, ...] for leaf in leaves]
-        return runtime.Batch(part.program, arrays, self._sizes[part.element])
+    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[runtime.Batch]:
+        sizes: Sequence[float] = [self._sizes[part.element] for part in parts]
+        if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
+            sizes = [sum(sizes) / len(sizes)] * len(sizes)
+        batches = []
+        for part, size in zip(parts, sizes, strict=True):
+            _, leaves = reader.peek(1, part.element)
+            reader.advance(1)
+            batches.append(runtime.Batch(part.program, [leaf[0, ...] for leaf in leaves], size))
+        return batches
 
 
-def _as_one_step(by_shape: Sequence[Outputs]) -> Outputs:
+def _as_one_step(by_shape: Sequence[Outputs], *, by_examples: bool) -> Outputs:
     """Joins the replicas' outputs, which start with replica 0's."""
-    examples = [outputs.examples for outputs in by_shape]
+    weights = [outputs.examples if by_examples else outputs.steps for outputs in by_shape]
     with np.errstate(invalid="ignore"):
         losses = [outputs.values["loss"].mean(dtype=np.float64) for outputs in by_shape]
-        loss = np.average(losses, weights=examples).reshape(1, 1)
+        loss = np.average(losses, weights=weights).reshape(1, 1)
     first = by_shape[0]
     logs = zip(*(outputs.logs for outputs in by_shape), strict=False)
     return dataclasses.replace(
         first,
         steps=1,
         replicas=1,
-        examples=sum(examples),
+        examples=sum(outputs.examples for outputs in by_shape),
         values={**first.values, "loss": loss},
         logs=[list(itertools.chain(*blocks)) for blocks in logs],
         summaries=merged_summaries(s for outputs in by_shape for s in outputs.summaries),

@@ -156,7 +156,7 @@ def check_can_meet(bodies: Sequence[Body]) -> None:
             )
 
 
-def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[int]) -> list[list[Any]]:
+def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[float]) -> list[list[Any]]:
     """Runs the replicas to their results. In a mean, each counts as often as it has examples."""
     replies: list[Any] = [None] * len(replicas)
     while True:
@@ -177,7 +177,7 @@ def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[int]) -> li
             replies += [_combine(eqns[0], operands[group], examples[group])] * len(operands[group])
 
 
-def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[int]) -> np.ndarray:
+def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> np.ndarray:
     stacked = np.stack(operands)
     if eqn.primitive is all_gather_p:
         return stacked

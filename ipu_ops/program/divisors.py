@@ -33,7 +33,8 @@ _on_host = contextvars.ContextVar[Callable[[float], float] | None]("divisor", de
 def divisor(count: jax.Array) -> Any:
     """What a loss divides by, given how many of this batch's weights are not zero."""
     if frame := current_frame():
-        return divisor_p.bind(count, count if frame.tracing.frozen else cross_replica_mean(count))
+        is_alone = frame.tracing.frozen or frame.uneven  # The host then adds the counts up.
+        return divisor_p.bind(count, count if is_alone else cross_replica_mean(count))
     replace = _on_host.get()
     return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
 

@@ -86,7 +86,7 @@ class Batch(NamedTuple):
 
     program: ReplicaProgram
     arrays: Sequence[np.ndarray]
-    examples: int
+    examples: float
 
 
 def check_uneven(programs: Sequence[ReplicaProgram]) -> None:
