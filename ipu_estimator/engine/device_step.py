@@ -110,7 +110,7 @@ class DeviceStep:
         if self.watched:
             self._outlets["watched"] = Outlet(self.watched, Keep.LAST)
         self._settle_variables()
-        if self._mode == ModeKeys.EVAL:
+        if self._mode != ModeKeys.TRAIN:
             return sent.losses
         sources = runtime.Sources(sent.losses)
         self.behind_loss = sources.variables()
