@@ -158,7 +158,8 @@ def _is_kept_host_data(value: Any) -> bool:
 def _as_numbers(value: Any) -> np.ndarray:
     array = as_numpy(value)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        raise TypeError(f"Expected numbers or an array of them, got {value!r:.80}.")
+        error = ValueError if value is None else TypeError  # As in TensorFlow and JAX.
+        raise error(f"Expected numbers or an array of them, got {value!r:.80}.")
     return array
 
 
