@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ipu_ops import runtime, utils
-from ipu_ops.runtime import PathLike, local_path, next_file_number
+from ipu_ops import utils
+from ipu_ops.files import PathLike, local_path
+from ipu_ops.profiling.report import write_report
+from ipu_ops.profiling.watching import file_name, next_file_number
 
 __all__ = ["save_popart_report", "save_tf_report"]
 
@@ -29,7 +31,7 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
     }
     try:
         reports = {
-            runtime.file_name(number, module, kind): json.loads(text)
+            file_name(number, module, kind): json.loads(text)
             for kind, found in kinds.items()
             for number, (module, text) in enumerate(found, first)
         }
@@ -82,4 +84,4 @@ def save_popart_report(
 
 def _save(directory: PathLike, files: dict[str, Any]) -> None:
     for name, contents in files.items():
-        runtime.write_report(Path(directory, name), contents)
+        write_report(Path(directory, name), contents)

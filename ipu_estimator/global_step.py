@@ -4,7 +4,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import Variable
-from ipu_ops.runtime import current_store, declare
+from ipu_ops.extend import current_store, declare
 
 GLOBAL_STEP = "global_step"
 

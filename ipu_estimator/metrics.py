@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator import curves
-from ipu_ops.runtime import as_array, broadcast_weights, match_shapes, weighted_sum
+from ipu_ops.arrays import as_array
+from ipu_ops.weighting import broadcast_weights, match_shapes, weighted_sum
 
 __all__ = [
     "Metric",

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 import ipu_ops
-from ipu_ops import runtime
-from ipu_ops.runtime import over_replicas
+from ipu_ops import extend
+from ipu_ops.arrays import as_arrays
+from ipu_ops.extend import over_replicas
 
 
 class ReduceOp(enum.Enum):
@@ -47,11 +48,11 @@ class IPUStrategy:
         enable_dataset_iterators: bool = True,
         enable_keras_extensions: bool = True,
     ) -> None:
-        self._ordinal = runtime.parse_device(ipu_device)
+        self._ordinal = extend.parse_device(ipu_device)
         if self._ordinal is None:
             raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
         self._device = ipu_device
-        self._make_iterator = runtime.started_infeed if enable_dataset_iterators else None
+        self._make_iterator = extend.started_infeed if enable_dataset_iterators else None
         self._compiled = functools.lru_cache(maxsize=128)(self._replicated)
 
     @property
@@ -62,7 +63,7 @@ class IPUStrategy:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Makes this strategy's device the default, and `iter(dataset)` an infeed."""
-        with ipu_ops.ipu_scope(self._device), runtime.iterating_with(self._make_iterator):
+        with ipu_ops.ipu_scope(self._device), extend.iterating_with(self._make_iterator):
             yield
 
     def run(
@@ -86,8 +87,8 @@ class IPUStrategy:
                 f"`args` must be a list or tuple of `fn`'s arguments, got {type(args).__name__}. "
                 "Write `args=[x]` for a single one."
             )
-        compiled = self._compiled(runtime.Static(fn))
-        if runtime.current_ordinal() == self._ordinal:  # Entering a scope costs half a dispatch.
+        compiled = self._compiled(extend.Static(fn))
+        if extend.current_ordinal() == self._ordinal:  # Entering a scope costs half a dispatch.
             return compiled(*args, **(kwargs or {}))
         with self.scope():
             return compiled(*args, **(kwargs or {}))
@@ -103,12 +104,12 @@ class IPUStrategy:
         combine = functools.partial(over_replicas, mean=is_mean, axis=axis)
         return jax.tree.map(combine, value, is_leaf=_is_one_value)
 
-    def _replicated(self, static: runtime.Static) -> Callable[..., Any]:
+    def _replicated(self, static: extend.Static) -> Callable[..., Any]:
         fn: Any = static.value
 
         @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code.
         def on_replica(*args: Any, **kwargs: Any) -> Any:
-            with self.scope(), runtime.instructing(sum_replicas=True):
+            with self.scope(), extend.instructing(sum_replicas=True):
                 return fn(*args, **kwargs)
 
         return ipu_ops.function(on_replica)
@@ -124,7 +125,7 @@ class ReplicaContext:
         """Gives every replica the sum or mean, over all replicas, of each array in a nest."""
         is_sum = _parse(reduce_op) is ReduceOp.SUM
         collective = ipu_ops.cross_replica_sum if is_sum else ipu_ops.cross_replica_mean
-        return jax.tree.map(collective, runtime.as_arrays(value))
+        return jax.tree.map(collective, as_arrays(value))
 
 
 def get_replica_context() -> ReplicaContext:

@@ -7,8 +7,9 @@ ignore them. In a `host_call`, each call writes.
 
 from typing import Any
 
-from ipu_estimator.engine.recording import current_recorder
-from ipu_ops.runtime import Op, as_array
+from ipu_estimator.summaries.recording import current_recorder
+from ipu_ops.arrays import as_array
+from ipu_ops.extend import Op
 
 __all__ = ["histogram", "image", "scalar"]
 

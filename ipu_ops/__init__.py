@@ -1,20 +1,22 @@
 """The emulated IPU machine: variables, loops, feeds, replicas and optimizers, on JAX."""
 
 from ipu_ops import errors, layers, losses, nn, optimizers, profiling, utils
+from ipu_ops.data.dataset import Dataset
 from ipu_ops.devices import IPUConfig, SelectionOrder
-from ipu_ops.feeds.dataset import Dataset
 from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
 from ipu_ops.lowering.schedule import PipelineSchedule
-from ipu_ops.pipelining.options import (
-    OptimizerFunctionOutput,
-    PipelineStageOptions,
-    RecomputationMode,
-)
-from ipu_ops.pipelining.pipeline import pipeline, recomputation_checkpoint
 from ipu_ops.precision import exact_dtypes
 from ipu_ops.program.autodiff import gradients
-from ipu_ops.program.collectives import (
+from ipu_ops.program.compiling import compile, function
+from ipu_ops.program.loops import cond, repeat, while_loop
+from ipu_ops.program.sharding import automatic_sharding, ipu_autoshard, ipu_shard
+from ipu_ops.state.initializers import constant_initializer
+from ipu_ops.state.names import AUTO_REUSE, variable_scope
+from ipu_ops.state.randomness import next_rng_key
+from ipu_ops.state.store import VariableStore
+from ipu_ops.state.variables import Variable, get_variable, trainable_variables
+from ipu_ops.tracing.collectives import (
     all_gather,
     all_to_all,
     cross_replica_mean,
@@ -22,16 +24,14 @@ from ipu_ops.program.collectives import (
     reduce_scatter,
     replication_index,
 )
-from ipu_ops.program.compiling import compile, function
-from ipu_ops.program.debugging import print_tensor
-from ipu_ops.program.device_scope import ipu_scope
-from ipu_ops.program.initializers import constant_initializer
-from ipu_ops.program.loops import cond, repeat, while_loop
-from ipu_ops.program.names import AUTO_REUSE, variable_scope
-from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.sharding import automatic_sharding, ipu_autoshard, ipu_shard
-from ipu_ops.program.store import VariableStore
-from ipu_ops.program.variables import Variable, get_variable, trainable_variables
+from ipu_ops.tracing.device_scope import ipu_scope
+from ipu_ops.tracing.printing import print_tensor
+from ipu_ops.training.pipeline import pipeline, recomputation_checkpoint
+from ipu_ops.training.pipeline_options import (
+    OptimizerFunctionOutput,
+    PipelineStageOptions,
+    RecomputationMode,
+)
 
 __all__ = [
     "AUTO_REUSE",

@@ -17,17 +17,19 @@ __all__ = [
 class OpError(Exception):
     """The base of all runtime errors.
 
+    It takes a message alone or, as in TensorFlow, `(node_def, op, message)`.
+
     Attributes:
-        node_def: The graph node at fault. There is no graph here, so the library passes `None`.
+        node_def: The graph node at fault. There is no graph here, so the library gives `None`.
         op: The operation at fault, likewise `None`.
         message: What went wrong and what to do about it.
     """
 
-    def __init__(self, node_def: object, op: object, message: str) -> None:
+    def __init__(self, node_def: object, op: object = None, message: str | None = None) -> None:
+        if message is None:
+            node_def, message = None, str(node_def)
         super().__init__(node_def, op, message)
-        self.node_def = node_def
-        self.op = op
-        self.message = message
+        self.node_def, self.op, self.message = node_def, op, message
 
     def __str__(self) -> str:
         return self.message
@@ -74,4 +76,4 @@ def check_format(what: object, version: int, newest: int) -> None:
             f"{what} has format {version}, but this release reads up to format {newest}. "
             "Upgrade ipu-estimator."
         )
-        raise InvalidArgumentError(None, None, message)
+        raise InvalidArgumentError(message)

@@ -21,6 +21,7 @@ from ipu_ops.nn.cross_entropy import (
 )
 from ipu_ops.precision import explicit_dtypes
 from ipu_ops.program.divisors import divisor
+from ipu_ops.weighting import broadcast_weights, match_shapes, weighted_sum
 
 __all__ = ["mean_squared_error", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
 
@@ -95,39 +96,3 @@ def _reduce(losses: jax.Array, weights: Any) -> jax.Array:
         return jnp.sum(each * losses) / jnp.maximum(losses.size, 1)
     count = divisor(jnp.count_nonzero(each).astype(jnp.float32))
     return weighted_sum(losses, each) / jnp.where(count > 0, count, 1)
-
-
-# The rules below are shared with the metrics, so that both read shapes and weights alike.
-
-
-def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Pairs labels with predictions, where NumPy would broadcast `[B, 1]` and `[B]` to `[B, B]`."""
-    if labels.shape == (*predictions.shape, 1):
-        return labels, predictions[..., None]
-    if predictions.shape == (*labels.shape, 1):
-        return labels[..., None], predictions
-    if labels.shape != predictions.shape:
-        raise ValueError(
-            "Labels and predictions must have the same shape, apart from a last axis of size 1, "
-            f"but got {labels.shape} and {predictions.shape}. Reshape one of them, or take "
-            "`argmax(-1)` of predictions that are class scores."
-        )
-    return labels, predictions
-
-
-def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Gives each element a weight. Axes line up from the left, so `[B]` is always per example."""
-    weights = as_float(1.0 if weights is None else weights)
-    rank = max(weights.ndim, len(shape))
-    given, wanted = ((*axes, *[1] * (rank - len(axes))) for axes in (weights.shape, shape))
-    if any(size not in (1, full) for size, full in zip(given, wanted, strict=True)):
-        raise ValueError(
-            f"Weights of shape {weights.shape} do not fit values of shape {shape}. Counting from "
-            "the first axis, each of their sizes must be 1 or that of the values."
-        )
-    return jnp.broadcast_to(weights.reshape(given), wanted).reshape(shape)
-
-
-def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums `weights * values`. A weight of zero leaves out its value, even one that is NaN."""
-    return jnp.sum(weights * jnp.where(weights == 0, 0, values))

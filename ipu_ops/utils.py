@@ -53,7 +53,7 @@ from ipu_ops.profiling.events import (
     extract_execute_reports,
 )
 from ipu_ops.program.compiling import Call
-from ipu_ops.program.randomness import reset_ipu_seed
+from ipu_ops.state.randomness import reset_ipu_seed
 
 __all__ = [
     "DeviceConnectionType",

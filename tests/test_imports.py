@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ipu_ops
-from ipu_ops import runtime
+from ipu_ops import extend
 
 ROOT = Path(__file__).parents[1]
 PUBLIC_MODULES = ("errors", "layers", "losses", "nn", "optimizers", "profiling", "utils")
@@ -61,7 +61,7 @@ def is_for_front_ends(name):
         case [member]:
             return member in ipu_ops.__all__
         case ["runtime", member]:
-            return member in runtime.__all__
+            return member in extend.__all__
         case [module, member] if module in PUBLIC_MODULES:
             return member in getattr(ipu_ops, module).__all__
     return False
@@ -91,11 +91,11 @@ def test_front_ends_use_only_public_names_the_runtime_and_onnx():
 
 
 def test_the_runtime_offers_only_what_a_front_end_uses():
-    imported = reaching("ipu_ops.runtime", package="ipu_estimator")
+    imported = reaching("ipu_ops.extend", package="ipu_estimator")
     used = {name.rpartition(".")[2] for _, name in imported}
     for path in (ROOT / "ipu_estimator").rglob("*.py"):
         used.update(re.findall(r"runtime\.(\w+)", path.read_text(encoding="utf-8")))
-    assert set(runtime.__all__) - used == set()
+    assert set(extend.__all__) - used == set()
 
 
 def test_the_table_places_every_part():

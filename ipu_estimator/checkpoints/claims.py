@@ -12,7 +12,8 @@ from ipu_estimator.checkpoints.directory import check_listing, latest_checkpoint
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import names_in
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, hosts
+from ipu_ops.extend import hosts
+from ipu_ops.files import PathLike
 
 _OWNER = ".owner"
 
@@ -30,7 +31,7 @@ def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
     with locks.writing_alone(folder):
         if problem := _conflict(folder, home):
             message = f"{directory} {problem}. Give each run a folder of its own."
-            raise errors.FailedPreconditionError(None, None, message)
+            raise errors.FailedPreconditionError(message)
         if _owner(folder) is None:
             locks.replace_locked(folder / _OWNER, os.fsencode(os.path.relpath(home, folder)))
 

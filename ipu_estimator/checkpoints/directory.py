@@ -25,7 +25,8 @@ from ipu_estimator.checkpoints.storage import (
     read_checkpoint,
 )
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, hosts, local_path
+from ipu_ops.extend import hosts
+from ipu_ops.files import PathLike, local_path
 
 
 def write_checkpoint(
@@ -121,8 +122,6 @@ def read_newest(
         return prefix, checkpoint
     if faults:
         raise DamagedCheckpointError(
-            None,
-            None,
             f"Every checkpoint in {directory} is damaged: {'; '.join(faults)}. Restore one from a "
             "copy, or to start afresh, use an empty directory.",
         )

@@ -10,7 +10,7 @@ from concurrent import futures
 from pathlib import Path
 
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, opened, replace_file
+from ipu_ops.files import PathLike, opened, replace_file
 
 _TEMPORARY = ".locked.tmp"
 _trained: dict[Path, object] = {}
@@ -61,10 +61,8 @@ def training_alone(model_dir: PathLike) -> Iterator[None]:
     """Refuses a second trainer, in this process or another."""
     directory, claim = Path(model_dir).resolve(), object()
     refusal = errors.FailedPreconditionError(
-        None,
-        None,
         f"Another `train` is using {model_dir}, and the two would overwrite each other's "
-        "checkpoints. Stop it, or train into another `model_dir`.",
+        "checkpoints. Stop it, or train into another `model_dir`."
     )
     if _trained.setdefault(directory, claim) is not claim:
         raise refusal

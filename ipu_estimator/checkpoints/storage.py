@@ -19,7 +19,8 @@ import numpy as np
 from ipu_estimator.checkpoints.blocks import read_blocks, write_blocks
 from ipu_estimator.checkpoints.locks import await_write, replace_locked, temporary_locked
 from ipu_ops import errors
-from ipu_ops.runtime import PathLike, check_format, local_path, sync
+from ipu_ops.errors import check_format
+from ipu_ops.files import PathLike, local_path, sync
 
 FORMAT_VERSION = 1
 _DATA_ID = re.compile(r"[0-9a-f]{32}")
@@ -93,7 +94,7 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
             f"The checkpoint {prefix} is damaged, or was not written by ipu-estimator "
             f"({type(error).__name__}: {error}). Use an earlier one, or restore it from a copy."
         )
-        raise DamagedCheckpointError(None, None, message) from error
+        raise DamagedCheckpointError(message) from error
 
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
@@ -106,7 +107,7 @@ def checkpoint_stamp(prefix: PathLike) -> Hashable:
             f"There is no checkpoint {prefix}: {index_path(prefix)} does not exist. Pass a prefix "
             "such as 'model_dir/model.ckpt-100', or the result of latest_checkpoint(model_dir)."
         )
-        raise errors.NotFoundError(None, None, message) from None
+        raise errors.NotFoundError(message) from None
 
 
 def index_path(prefix: PathLike) -> Path:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ipu_estimator.checkpoints.listing import LISTING
+from ipu_estimator.cli.reading import Run, as_json, read_run
 from ipu_estimator.cli.report import is_report
-from ipu_estimator.inspection.reading import Run, as_json, read_run
-from ipu_estimator.inspection.tables import as_tables, printable
+from ipu_estimator.cli.tables import as_tables, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def _plotter(path: Path, model_dir: Path) -> Callable[[Run, Path], None]:
     if not path.parent.is_dir():
         raise ValueError(f"--plot needs a folder that exists, got {path.parent}. Create it first.")
     try:
-        from ipu_estimator.inspection.plot import save_plot
+        from ipu_estimator.cli.plot import save_plot
     except ImportError as error:
         raise ValueError(str(error)) from error
     return save_plot

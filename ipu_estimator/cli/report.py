@@ -4,7 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
-from ipu_ops import errors, runtime
+from ipu_ops import errors
+from ipu_ops.files import local_path, replace_file
+from ipu_ops.profiling.page import as_html
+from ipu_ops.profiling.report import read_report
 
 _KEYS = ("format_version", "target", "memory")
 _TITLE = b"<title>IPU report</title>"
@@ -32,16 +35,16 @@ def main(arguments: argparse.Namespace) -> None:
     output = arguments.output or folder / "report.html"
     if output.is_dir() or output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--output must name a file that ends in .html, got {output}.")
-    runtime.local_path("--output", output)
+    local_path("--output", output)
     if not arguments.output and output.exists() and _TITLE not in output.read_bytes():
         raise ValueError(f"{output} is not a page of reports. Name another file with --output.")
     try:
         files = {path.relative_to(folder).as_posix(): path for path in _report_files(source)}
-        page = runtime.as_html({name: runtime.read_report(path) for name, path in files.items()})
+        page = as_html({name: read_report(path) for name, path in files.items()})
     except (errors.OpError, ValueError) as error:
         raise ValueError(f"{error} {_HOW}") from error
     # JSON and file names can both hold lone surrogates, which UTF-8 cannot.
-    runtime.replace_file(output, page.encode(errors="replace"))
+    replace_file(output, page.encode(errors="replace"))
     print(f"Wrote {output}, which shows {', '.join(files)}.")
 
 

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ipu_ops import runtime
+from ipu_ops.export.arrays import read_arrays, write_arrays
+from ipu_ops.export.files import positional
+from ipu_ops.export.runner import load_exported
+from ipu_ops.files import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +27,12 @@ def main(arguments: argparse.Namespace) -> None:
     if output and output.suffix not in (".npz", ".data", ".json"):
         raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
     if output:
-        runtime.local_path("--output", output)
+        local_path("--output", output)
         _check_is_not_read(output, arguments)
-    model = runtime.load_exported(arguments.export)
-    arrays = runtime.read_arrays(arguments.inputs) if arguments.inputs else {}
-    is_ordered = list(arrays) == runtime.positional(len(arrays))
-    is_lone = len(arrays) == 1 and list(model.inputs) == runtime.positional(1)
+    model = load_exported(arguments.export)
+    arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
+    is_ordered = list(arrays) == positional(len(arrays))
+    is_lone = len(arrays) == 1 and list(model.inputs) == positional(1)
     results = model(*arrays.values()) if is_ordered or is_lone else model(arrays)
 
     if isinstance(results, Mapping):
@@ -37,7 +40,7 @@ def main(arguments: argparse.Namespace) -> None:
     flat = results if isinstance(results, list) else [results]
     named = dict(zip(map(str, model.outputs), flat, strict=True))
     if output:
-        runtime.write_arrays(output, named)
+        write_arrays(output, named)
     for name, array in named.items():
         values = np.array2string(array.ravel(), threshold=8, max_line_width=200)
         print(f"{name}: {array.dtype}{list(array.shape)} {values}")

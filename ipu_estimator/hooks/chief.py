@@ -8,7 +8,7 @@ from ipu_estimator.hooks.base import (
     SessionRunHook,
     SessionRunValues,
 )
-from ipu_ops.runtime import current_store, hosts
+from ipu_ops.extend import current_store, hosts
 
 
 def on_chief(hook: SessionRunHook) -> SessionRunHook:

@@ -17,7 +17,6 @@ from ipu_estimator.checkpoints import checkpoint_name, claim_folder
 from ipu_estimator.checkpoints.locks import await_write
 from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
-from ipu_estimator.history import History, Scores, eval_directory
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
@@ -25,7 +24,9 @@ from ipu_estimator.hooks.base import (
     require_training,
     running_session,
 )
-from ipu_ops.runtime import PathLike, hosts, local_path
+from ipu_estimator.summaries.history import History, Scores, eval_directory
+from ipu_ops.extend import hosts
+from ipu_ops.files import PathLike, local_path
 
 _logger = logging.getLogger("ipu_estimator")
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_ops.runtime import PathLike, hosts, local_path
+from ipu_ops.extend import hosts
+from ipu_ops.files import PathLike, local_path
 
 
 class ProfilerHook(SessionRunHook):

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import Any, Self
 
+from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_estimator.run_config import RunConfig
-from ipu_ops.runtime import hosts
+from ipu_ops.extend import hosts
 
 _logger = logging.getLogger("ipu_estimator")
 # Every process has the same news, so one of them reports it.

@@ -13,7 +13,6 @@ from ipu_estimator.checkpoints import (
     latest_checkpoint,
     write_in_background,
 )
-from ipu_estimator.events import event_writer
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
@@ -24,7 +23,9 @@ from ipu_estimator.hooks.base import (
     running_session,
 )
 from ipu_estimator.hooks.monitoring import BestCheckpointHook
-from ipu_ops.runtime import Part, PathLike, hosts, local_path, timed
+from ipu_estimator.summaries.events import event_writer
+from ipu_ops.extend import Part, hosts, timed
+from ipu_ops.files import PathLike, local_path
 
 _logger = logging.getLogger("ipu_estimator")
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_estimator.engine.recording import DeviceRecorder, current_recorder
 from ipu_estimator.hooks.base import (
     SessionRunArgs,
     SessionRunContext,
@@ -15,7 +14,9 @@ from ipu_estimator.hooks.base import (
     SessionRunValues,
     is_training,
 )
-from ipu_ops.runtime import Keep, as_arrays
+from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
+from ipu_ops.arrays import as_arrays
+from ipu_ops.extend import Keep
 
 
 class NanLossDuringTrainingError(RuntimeError):

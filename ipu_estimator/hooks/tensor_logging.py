@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.engine.recording import DeviceRecorder, current_recorder
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
@@ -18,8 +17,9 @@ from ipu_estimator.hooks.base import (
     Timer,
     running_session,
 )
+from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops import IPUOutfeedMode, Variable
-from ipu_ops.runtime import Keep, Op
+from ipu_ops.extend import Keep, Op
 
 Formatter = Callable[[dict[Any, Any]], str]
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from ipu_ops import errors, runtime
+from ipu_ops import errors
+from ipu_ops.profiling.report import as_text
 
 
 class popart_exception(Exception):
@@ -36,7 +37,7 @@ class OutOfMemoryException(popart_exception):
 
     def getSummaryReport(self) -> str:
         """The report as readable text."""
-        return runtime.as_text(self._report) if self._report else ""
+        return as_text(self._report) if self._report else ""
 
     def getProfilePath(self) -> str:
         """A file that holds the report. The first call writes it, in a new temporary directory."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_ops.runtime import as_numpy
+from ipu_ops.arrays import as_numpy
 
 
 def narrowed(value: Any, dtype: np.dtype, what: str, remedy: str) -> np.ndarray:

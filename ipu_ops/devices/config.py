@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ipu_ops.devices import checks
+from ipu_ops import arguments
 from ipu_ops.devices.options import DEFAULTS, OPTIONS, ExecutionProfileType, checked
 
 _GROUPS = {name[:i] for name in OPTIONS for i, character in enumerate(name) if character == "."}
@@ -117,14 +117,14 @@ def ipu_counts(config: IPUConfig) -> tuple[int, ...]:
     >>> ipu_counts(config)
     (1, 2, 8)
     """
-    counts = checks.as_list(checks.ipu_counts("auto_select_ipus", config.auto_select_ipus))
-    ids = checks.as_list(checks.ipu_ids("select_ipus", config.select_ipus))
+    counts = arguments.as_list(arguments.ipu_counts("auto_select_ipus", config.auto_select_ipus))
+    ids = arguments.as_list(arguments.ipu_ids("select_ipus", config.select_ipus))
     if counts and ids:
         raise ValueError(
             f"IPUs are selected in both ways: auto_select_ipus={config.auto_select_ipus} and "
             f"select_ipus={config.select_ipus}. Set only one of them."
         )
-    return tuple(counts or [checks.IPUS_BY_ID[ipu_id] for ipu_id in ids] or [1])
+    return tuple(counts or [arguments.IPUS_BY_ID[ipu_id] for ipu_id in ids] or [1])
 
 
 def update(config: IPUConfig, changes: Mapping[str, Any]) -> IPUConfig:

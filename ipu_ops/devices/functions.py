@@ -7,7 +7,7 @@ added to those already set.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ipu_ops.devices import checks
+from ipu_ops import arguments
 from ipu_ops.devices.config import IPUConfig, check_reports, lookup, update
 from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
 from ipu_ops.files import PathLike
@@ -44,8 +44,10 @@ def create_ipu_config(
     >>> auto_select_ipus(create_ipu_config(prefetch_data_streams=False), 2)
     IPUConfig(auto_select_ipus=2, optimizations.prefetch_data_streams=False)
     """
-    no_caching = checks.flag("disable_graph_convolution_caching", disable_graph_convolution_caching)
-    no_outlining = checks.flag("disable_graph_outlining", disable_graph_outlining)
+    no_caching = arguments.flag(
+        "disable_graph_convolution_caching", disable_graph_convolution_caching
+    )
+    no_outlining = arguments.flag("disable_graph_outlining", disable_graph_outlining)
     values = {
         "reports.profiling": profiling,
         "reports.enable_ipu_events": enable_ipu_events,
@@ -248,10 +250,10 @@ def _select(opts: IPUConfig, name: str, selection: object) -> IPUConfig:
     return update(opts, {name: selection})
 
 
-def _set(opts: IPUConfig, prefix: str, **arguments: Any) -> IPUConfig:
+def _set(opts: IPUConfig, prefix: str, **given: Any) -> IPUConfig:
     """Sets the options under `prefix`. `None` leaves one as it is, and dictionaries accumulate."""
-    changes = {prefix + name: value for name, value in arguments.items() if value is not None}
+    changes = {prefix + name: value for name, value in given.items() if value is not None}
     for name, value in changes.items():
         if isinstance(earlier := lookup(opts, name), dict):
-            changes[name] = earlier | checks.string_dict(name, value)
+            changes[name] = earlier | arguments.string_dict(name, value)
     return update(opts, changes)

@@ -26,11 +26,9 @@ def count_replicas(*, ipus: int, shards: int) -> int:
     footprint = 1 << (shards - 1).bit_length()
     if ipus % footprint:
         raise errors.InternalError(
-            None,
-            None,
             f"The program uses {shards} shards, so each replica takes {footprint} IPUs, but the "
             f"device has {ipus}. Configure a multiple of {footprint} IPUs, for example with "
-            f"`IPUConfig.auto_select_ipus = {footprint}`.",
+            f"`IPUConfig.auto_select_ipus = {footprint}`."
         )
     return ipus // footprint
 

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ipu_ops.devices import checks
+from ipu_ops import arguments
 
 
 class SelectionOrder(enum.Enum):
@@ -36,55 +36,55 @@ class DeviceConnectionType(enum.Enum):
 
 class Option(NamedTuple):
     default: Any
-    check: checks.Check
+    check: arguments.Check
 
 
 def _choice(default: enum.Enum) -> Option:
-    return Option(default, checks.member_of(type(default)))
+    return Option(default, arguments.member_of(type(default)))
 
 
 def _execution_profile(name: str, value: object) -> ExecutionProfileType:
     if isinstance(value, ExecutionProfileType):
         return value
     if value is not None and not isinstance(value, bool):
-        raise checks.wrong_type(name, "True, False or an ExecutionProfileType", value)
+        raise arguments.wrong_type(name, "True, False or an ExecutionProfileType", value)
     return ExecutionProfileType.DEVICE_PROFILE if value else ExecutionProfileType.NO_PROFILE
 
 
-_OFF = Option(False, checks.flag)
-_ON = Option(True, checks.flag)
-_ZERO = Option(0, checks.size)
-_STRINGS = Option({}, checks.string_dict)
+_OFF = Option(False, arguments.flag)
+_ON = Option(True, arguments.flag)
+_ZERO = Option(0, arguments.size)
+_STRINGS = Option({}, arguments.string_dict)
 
 OPTIONS: Mapping[str, Option] = {
-    "auto_select_ipus": Option([], checks.ipu_counts),
-    "select_ipus": Option([], checks.ipu_ids),
-    "jax_devices": Option(None, checks.optional(checks.jax_devices)),
+    "auto_select_ipus": Option([], arguments.ipu_counts),
+    "select_ipus": Option([], arguments.ipu_ids),
+    "jax_devices": Option(None, arguments.optional(arguments.jax_devices)),
     "allow_recompute": _OFF,
-    "serialization_output_folder": Option("", checks.path),
+    "serialization_output_folder": Option("", arguments.path),
     "ipu_model.enforce_memory": _OFF,
     "reports.profiling": _OFF,
     "reports.enable_ipu_events": _OFF,
     "reports.profile_execution": Option(ExecutionProfileType.NO_PROFILE, _execution_profile),
     "selection_order": _choice(SelectionOrder.AUTO),
     "ipu_model.tiles_per_ipu": _ZERO,
-    "ipu_model.version": Option("ipu2", checks.ipu_version),
-    "reports.max_report_size": Option(0x10000000, checks.size),
-    "reports.report_directory": Option("", checks.path),
+    "ipu_model.version": Option("ipu2", arguments.ipu_version),
+    "reports.max_report_size": Option(0x10000000, arguments.size),
+    "reports.report_directory": Option("", arguments.path),
     "reports.report_every_nth_execution": _ZERO,
     "reports.use_poplar_text_report": _OFF,
     "floating_point_behaviour.inv": _OFF,
     "floating_point_behaviour.div0": _OFF,
     "floating_point_behaviour.oflo": _OFF,
     "floating_point_behaviour.set_all": _OFF,
-    "norms.experimental.distributed_batch_norm_replica_group_size": Option(1, checks.count),
+    "norms.experimental.distributed_batch_norm_replica_group_size": Option(1, arguments.count),
     "experimental.multi_replica_distribution.process_count": _ZERO,
     # The rest are hints: checked, stored and readable, with no effect on any program.
     "compilation_poplar_options": _STRINGS,
     "gcl_poplar_options": _STRINGS,
     "convolutions.poplar_options": _STRINGS,
     "device_connection.type": _choice(DeviceConnectionType.ALWAYS),
-    "device_connection.version": Option("", checks.text),
+    "device_connection.version": Option("", arguments.text),
     "device_connection.enable_remote_buffers": _OFF,
     "experimental.always_rearrange_copies_on_the_host": _OFF,
     "experimental.enable_prng_stability": _OFF,
@@ -94,7 +94,7 @@ OPTIONS: Mapping[str, Option] = {
     "floating_point_behaviour.nanoo": _OFF,
     "io_tiles.num_io_tiles": _ZERO,
     "io_tiles.place_ops_on_io_tiles": _OFF,
-    "io_tiles.available_memory_proportion": Option(0.9, checks.proportion),
+    "io_tiles.available_memory_proportion": Option(0.9, arguments.proportion),
     "ipu_model.compile_ipu_code": _ON,
     "matmuls.clear_pass_type": _OFF,
     "matmuls.poplar_options": _STRINGS,
@@ -117,7 +117,7 @@ OPTIONS: Mapping[str, Option] = {
     "optimizations.maximum_send_recv_cluster_size": _ZERO,
     "optimizations.merge_infeed_io_copies": _OFF,
     "optimizations.merge_remote_buffers": _OFF,
-    "optimizations.minimum_remote_tensor_size": Option(128, checks.size),
+    "optimizations.minimum_remote_tensor_size": Option(128, arguments.size),
     "optimizations.prefetch_data_streams": _ON,
     "optimizations.triangular_solve_expander_block_size": _ZERO,
     "pooling.poplar_options": _STRINGS,
@@ -125,9 +125,9 @@ OPTIONS: Mapping[str, Option] = {
     "reports.execution_poplar_options": _STRINGS,
     "reports.graph_poplar_options": _STRINGS,
     "reports.use_poplar_cbor_report": _OFF,
-    "scheduling.algorithm": Option("", checks.text),
-    "scheduling.maximum_scheduler_lookahead_depth": Option(5, checks.size),
-    "scheduling.maximum_scheduler_search_space_size": Option(64, checks.size),
+    "scheduling.algorithm": Option("", arguments.text),
+    "scheduling.maximum_scheduler_lookahead_depth": Option(5, arguments.size),
+    "scheduling.maximum_scheduler_search_space_size": Option(64, arguments.size),
     "slices.poplar_options": _STRINGS,
 }
 

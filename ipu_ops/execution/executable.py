@@ -16,14 +16,14 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.target import Target
 from ipu_ops.lowering.bodies import Atom, Body
 from ipu_ops.lowering.fingerprint import fingerprint
-from ipu_ops.lowering.placement import Placement, pipeline_shards
+from ipu_ops.lowering.placement import ShardPlacement, pipeline_shards
 from ipu_ops.lowering.variation import Variation
 
 _logger = logging.getLogger("ipu_ops")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Graph:
+class ProgramGraph:
     """A body from (*cells read, *arguments) to (*cells written, *results).
 
     It names cells and feeds only by index, and equals any other trace of the same computation.
@@ -41,7 +41,7 @@ class Graph:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self._key == other._key
+        return isinstance(other, ProgramGraph) and self._key == other._key
 
     def settle(self, replicas: int, varying: frozenset[int]) -> tuple[Variation, frozenset[int]]:
         """Widens the cells that differ between replicas to those that will after any run.
@@ -72,7 +72,7 @@ class Executable:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: ProgramGraph,
         layout: Layout,
         varying: frozenset[int],
         pool: Sequence[jax.Device],
@@ -84,7 +84,7 @@ class Executable:
         self._homes = [self._target] * len(graph.reads)
         holders = dict(zip(graph.reads, graph.body.invars, strict=False))
         if shards := Layout.spread(layout.replicas, pipeline_shards(graph.body), pool):
-            placement = Placement(graph.body)
+            placement = ShardPlacement(graph.body)
             self._target = Target(shards[min(shards)], variation, shards, placement)
             self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
         self._written = frozenset(graph.writes)
@@ -142,7 +142,7 @@ def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target, is_writt
 
 
 def executable_for(
-    graph: Graph,
+    graph: ProgramGraph,
     layout: Layout,
     varying: frozenset[int],
     pool: Sequence[jax.Device] = (),

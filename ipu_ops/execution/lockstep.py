@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 
 from ipu_ops import errors
 from ipu_ops.devices.layout import Layout
-from ipu_ops.execution.executable import Graph, executable_for
+from ipu_ops.execution.executable import ProgramGraph, executable_for
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering.bodies import (
     CALLS,
@@ -97,7 +97,7 @@ class Routine:
 class _Segment:
     def __init__(self, body: Body, layout: Layout, name: str) -> None:
         self._body = body
-        self._executable = executable_for(Graph(body), layout, frozenset(), name=name)
+        self._executable = executable_for(ProgramGraph(body), layout, frozenset(), name=name)
 
     def __call__(self, run: Run, env: Env) -> None:
         results = self._executable(run, [], lookup(env, self._body.invars))
@@ -110,10 +110,8 @@ class _HostEquation:
     def __init__(self, eqn: JaxprEqn, layout: Layout) -> None:
         if eqn.primitive not in (*_ON_HOST, *_ENTERED):
             raise errors.UnimplementedError(
-                None,
-                None,
                 f"The model has a collective or a weighted loss inside JAX's `{eqn.primitive}`, "
-                f"so it cannot train on batches of different shapes. {_REMEDY}",
+                f"so it cannot train on batches of different shapes. {_REMEDY}"
             )
         self.eqn = eqn
         self._bodies = [Routine(body, layout) for body in inner_bodies(eqn)]
@@ -149,10 +147,8 @@ def check_can_meet(bodies: Sequence[Body]) -> None:
     for eqn in found[0]:
         if eqn.primitive is all_gather_p and len(bodies) % eqn.params["group"]:
             raise errors.InvalidArgumentError(
-                None,
-                None,
                 f"The model gathers from {eqn.params['group']} replicas, but the data ends with a "
-                f"step that has batches for only {len(bodies)}. {_REMEDY}",
+                f"step that has batches for only {len(bodies)}. {_REMEDY}"
             )
 
 
@@ -203,8 +199,6 @@ def _signature(eqn: JaxprEqn) -> Hashable:
 
 def _mismatch() -> errors.InvalidArgumentError:
     return errors.InvalidArgumentError(
-        None,
-        None,
         "The batches of one step differ in shape, and the model's collectives depend on the shape "
-        f"or on a condition that differs between replicas, so they do not match. {_REMEDY}",
+        f"or on a condition that differs between replicas, so they do not match. {_REMEDY}"
     )

@@ -28,7 +28,7 @@ from ipu_ops.lowering.stages import Task, split_stages
 _LOOKAHEAD = 2
 
 
-class Pipeline:
+class SpreadPipeline:
     """The step for a pipeline's loop.
 
     Args:
@@ -92,7 +92,7 @@ class _Flight:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: SpreadPipeline,
         run: Run,
         constants: Sequence[Any],
         carry: Sequence[Any],
@@ -164,8 +164,6 @@ def _check_feeds_have_one_task(tasks: Sequence[Task]) -> None:
     feeds = [port.feed for task in tasks for port in Traffic.of(task.body.eqns).uses]
     if len(feeds) != len(set(feeds)):
         raise errors.UnimplementedError(
-            None,
-            None,
             "Two stages of a pipeline read one infeed, so which element each gets would depend on "
-            "the schedule. Read it in the first of them and pass the values on, or use two queues.",
+            "the schedule. Read it in the first of them and pass the values on, or use two queues."
         )

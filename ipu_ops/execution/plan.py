@@ -1,11 +1,11 @@
 """Cuts a body into the steps that the host drives.
 
-Most of a program is one `Segment`. A loop with feeds is a `Loop`, whose buffers stay within the
-budget however long it is. Only when an inner loop's feeds are too much for one kernel does the
+Most of a program is one `Segment`. A loop with feeds is a `ChunkedLoop`, whose buffers stay within
+the budget however long it is. Only when an inner loop's feeds are too much for one kernel does the
 host enter the loop or the branch around it.
 
 If a pipeline's shards have devices of their own, the host also enters whatever encloses the
-`Pipeline`, and the equations around it make a `Segment` for each shard.
+`SpreadPipeline`, and the equations around it make a `Segment` for each shard.
 """
 
 import itertools
@@ -18,9 +18,9 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from ipu_ops import errors
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
-from ipu_ops.execution.pipeline import Pipeline
+from ipu_ops.execution.pipeline import SpreadPipeline
 from ipu_ops.execution.run import Run
-from ipu_ops.execution.steps import LookAhead, Loop, Piece, Segment
+from ipu_ops.execution.steps import ChunkedLoop, LookAhead, Piece, Segment
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
@@ -28,7 +28,7 @@ from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
 
-class Step(Protocol):
+class HostStep(Protocol):
     """Runs a piece of a body, and adds its results to the environment."""
 
     def __call__(self, run: Run, env: Env) -> None: ...
@@ -37,7 +37,7 @@ class Step(Protocol):
         """All that it may call."""
 
 
-StepType: TypeAlias = Callable[[Piece, Target], Step]
+HostStepType: TypeAlias = Callable[[Piece, Target], HostStep]
 
 
 class Plan:
@@ -52,7 +52,7 @@ class Plan:
         self, body: Body, target: Target, cells: Collection[int], owned: Mapping[int, Var]
     ) -> None:
         self._body, self._target = body, target
-        self.steps: list[Step] = []
+        self.steps: list[HostStep] = []
         computed = {var for eqn in body.eqns for var in eqn.outvars}
         self._returns_inputs = any(
             isinstance(atom, Literal) or atom not in computed for atom in body.outvars
@@ -67,7 +67,7 @@ class Plan:
             spent = {c: holders[c] for c in written if c in holders}
             spent = {cell: old for cell, old in spent.items() if last_use.get(old, i) <= i}
             self.steps.append(step_type(Piece(eqns, live, written, spent, cells), place))
-            if owned and step_type in (Segment, Loop, LookAhead):
+            if owned and step_type in (Segment, ChunkedLoop, LookAhead):
                 holders |= written
             else:  # After a host-driven step, two variables may hold one buffer.
                 holders = {}
@@ -145,7 +145,7 @@ class HostBranch:
 
 def _cut(
     eqns: Sequence[JaxprEqn], target: Target
-) -> Iterator[tuple[StepType, Target, list[JaxprEqn]]]:
+) -> Iterator[tuple[HostStepType, Target, list[JaxprEqn]]]:
     placement = target.placement
     for step_type, run in itertools.groupby(eqns, lambda eqn: _step_type(eqn, target)):
         for group in [list(run)] if step_type is Segment else ([eqn] for eqn in run):
@@ -155,11 +155,13 @@ def _cut(
                 yield from ((step_type, target.on(s), part) for s, part in placement.split(group))
 
 
-def _pipeline(piece: Piece, target: Target) -> Step:
-    return Pipeline(piece, target, make_plan=lambda body, place: Plan(body, place, (), owned={}))
+def _pipeline(piece: Piece, target: Target) -> HostStep:
+    return SpreadPipeline(
+        piece, target, make_plan=lambda body, place: Plan(body, place, (), owned={})
+    )
 
 
-def _step_type(eqn: JaxprEqn, target: Target) -> StepType:
+def _step_type(eqn: JaxprEqn, target: Target) -> HostStepType:
     if eqn.primitive not in (loop_p, branch_p):
         return Segment
     if eqn.primitive is loop_p and eqn.params["form"].looks_ahead:
@@ -178,7 +180,9 @@ def _step_type(eqn: JaxprEqn, target: Target) -> StepType:
     )
     if is_divisible and Traffic.of(inside).nbytes(replicas) > traffic.BUDGET:
         return HostLoop if eqn.primitive is loop_p else HostBranch
-    return Loop if eqn.primitive is loop_p and Traffic.of([eqn]).nbytes(replicas) else Segment
+    return (
+        ChunkedLoop if eqn.primitive is loop_p and Traffic.of([eqn]).nbytes(replicas) else Segment
+    )
 
 
 def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
@@ -192,10 +196,8 @@ def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
 def _require_uniform(predicate: Atom, target: Target) -> None:
     if predicate in target.variation:
         raise errors.UnimplementedError(
-            None,
-            None,
             "A condition that differs between replicas encloses a pipeline, or a loop whose feeds "
             f"have no bound or exceed {traffic.BUDGET >> 20} MiB. Make the condition the same on "
             "all replicas, for example with `cross_replica_sum`, or give the inner loop fewer "
-            "iterations (`maximum_iterations` for a `while_loop`).",
+            "iterations (`maximum_iterations` for a `while_loop`)."
         )

@@ -104,7 +104,7 @@ class Segment:
         yield self.kernel
 
 
-class Loop:
+class ChunkedLoop:
     """Runs a loop with feeds, as many iterations in each kernel call as the budget allows.
 
     The kernel takes its range of iterations as arguments, so one compilation serves every chunk.
@@ -214,7 +214,7 @@ class Loop:
         return supplies, count
 
 
-class LookAhead(Loop):
+class LookAhead(ChunkedLoop):
     """Runs a loop over the next elements of its infeeds, and leaves them there."""
 
     def __call__(self, run: Run, env: Env) -> None:

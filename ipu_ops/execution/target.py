@@ -11,7 +11,7 @@ import numpy as np
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering.bodies import Atom
-from ipu_ops.lowering.placement import Placement
+from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.variation import Variation
 
 
@@ -29,7 +29,7 @@ class Target:
     layout: Layout
     variation: Variation
     shards: Mapping[int, Layout] = dataclasses.field(default_factory=dict)
-    placement: Placement | None = None
+    placement: ShardPlacement | None = None
     runs_once: bool = False
 
     def on(self, shard: int, *, whole: bool = False) -> Self:

@@ -136,13 +136,13 @@ def _only_export(folder: Path) -> Path:
         return found[0]
     if found:
         raise ValueError(f"{folder} is not one export. Name one of {', '.join(map(str, found))}.")
-    raise errors.NotFoundError(None, None, f"{folder} is not an export: it has no .ipu_bin file.")
+    raise errors.NotFoundError(f"{folder} is not an export: it has no .ipu_bin file.")
 
 
 def _read(path: Path) -> bytes:
     if not path.is_file():
         message = f"There is no {path}. An export is a .json and an .ipu_bin file, or their folder."
-        raise errors.NotFoundError(None, None, message)
+        raise errors.NotFoundError(message)
     return path.read_bytes()
 
 
@@ -169,7 +169,7 @@ def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> ja
         module.mlir_module()
     except Exception as error:
         message = f"{versions} cannot read it. Install the first, or export again."
-        raise errors.InvalidArgumentError(None, None, message) from error
+        raise errors.InvalidArgumentError(message) from error
     warnings.warn(
         f"{versions} does not promise to run it. It is loaded from its bare StableHLO. Check its "
         "results, or export again.",
@@ -206,4 +206,4 @@ def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exp
 
 def _damaged(path: Path, reason: str) -> errors.OpError:
     message = f"{path} is damaged: {reason}. Copy it or export it again."
-    return errors.InvalidArgumentError(None, None, message)
+    return errors.InvalidArgumentError(message)

@@ -145,7 +145,7 @@ def _choose_platform(platforms: Sequence[str]) -> str:
     if "cpu" in platforms:
         return "cpu"
     message = f"The export is for {', '.join(platforms)}, but JAX runs on {default}."
-    raise errors.FailedPreconditionError(None, None, message)
+    raise errors.FailedPreconditionError(message)
 
 
 def _converted(name: str, value: Any, kind: ArrayType) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.feeds.dataset import Dataset
+from ipu_ops.data.dataset import Dataset
 
 _LIMITS = {
     "device_ordinal": (0, None),
@@ -62,10 +62,8 @@ def check_source(source: object) -> None:
 def check_replication_factor(given: int | None, replicas: int, queue: str) -> None:
     if given not in (None, replicas):
         raise errors.FailedPreconditionError(
-            None,
-            None,
             f"{queue} has replication_factor={given}, but the program has {replicas} replicas. "
-            "Leave the argument out, and it is inferred.",
+            "Leave the argument out, and it is inferred."
         )
 
 

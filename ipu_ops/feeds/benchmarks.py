@@ -11,10 +11,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ipu_ops import errors
-from ipu_ops.devices import checks
+from ipu_ops import arguments, errors
+from ipu_ops.data.dataset import iterating_with
 from ipu_ops.execution import traffic
-from ipu_ops.feeds.dataset import iterating_with
 from ipu_ops.feeds.infeed import Elements, IPUInfeedQueue
 from ipu_ops.feeds.prefetch import Prefetcher
 
@@ -96,18 +95,16 @@ def _read_chunk(prefetcher: Prefetcher, limit: int) -> tuple[int, int]:
 
 
 def _benchmark(read: _Read, epochs: int, length: int, print_stats: bool) -> str:
-    epochs = checks.count("number_of_epochs", epochs)
-    length = checks.count("elements_per_epochs", length)
+    epochs = arguments.count("number_of_epochs", epochs)
+    length = arguments.count("elements_per_epochs", length)
     results = []
     for epoch in range(epochs):
         stats = _time_epoch(read, length)
         if stats["elements_processed"] < length:
             available = epoch * length + stats["elements_processed"]
             raise errors.OutOfRangeError(
-                None,
-                None,
                 f"The data ran out: the benchmark needs {epochs * length} elements, and "
-                f"{available} were available. Repeat the dataset, or ask for fewer.",
+                f"{available} were available. Repeat the dataset, or ask for fewer."
             )
         if print_stats:
             rate, bandwidth = stats["elements_per_second"], stats["bandwidth"]

@@ -12,9 +12,9 @@ from ipu_ops.feeds.arguments import check_replication_factor, check_source, queu
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.lowering.primitives import dequeue_p
-from ipu_ops.program.arguments import spread
-from ipu_ops.program.frames import Feed, current_frame
-from ipu_ops.program.values import Op
+from ipu_ops.tracing.calls import spread
+from ipu_ops.tracing.frames import Feed, current_frame
+from ipu_ops.tracing.values import Op
 
 
 class IPUInfeedQueue:
@@ -75,7 +75,7 @@ class IPUInfeedQueue:
         """Reading this stops the queue, and frees what it has read ahead and can read again."""
         if self._prefetcher is None:
             raise errors.NotFoundError(
-                None, None, f"{self._label} is not running, so there is nothing to delete."
+                f"{self._label} is not running, so there is nothing to delete."
             )
         self._prefetcher.release()
         self._prefetcher, self._is_deleted = None, True
@@ -124,15 +124,13 @@ class IPUInfeedQueue:
             check_replication_factor(self._replication_factor, replicas, self._label)
             if self._replicas not in (None, replicas):
                 raise errors.FailedPreconditionError(
-                    None,
-                    None,
                     f"{self._label} feeds a program with {self._replicas} replicas, so it cannot "
-                    f"also feed one with {replicas}. Make a queue for each.",
+                    f"also feed one with {replicas}. Make a queue for each."
                 )
             self._replicas = replicas
         if self._is_deleted:
             raise errors.FailedPreconditionError(
-                None, None, f"{self._label} was deleted. Read its `initializer` to start it again."
+                f"{self._label} was deleted. Read its `initializer` to start it again."
             )
         if self._prefetcher is None:
             self._prefetcher = Prefetcher.of(self._dataset, entropy=entropy)
@@ -182,11 +180,9 @@ class Elements:
         found = self.prefetcher.spec_at(offset)
         if found is None:
             raise errors.OutOfRangeError(
-                None,
-                None,
                 f"{self.label} ran out: the program needs {needed} elements, and "
                 f"{consumed + offset} were available. Repeat the dataset, run fewer iterations, or "
-                "read the queue's `initializer` to start it again.",
+                "read the queue's `initializer` to start it again."
             )
         if found != self.spec:
             raise ValueError(

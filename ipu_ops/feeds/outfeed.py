@@ -15,10 +15,10 @@ from ipu_ops import errors
 from ipu_ops.arrays import as_arrays, is_key
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.lowering.primitives import Keep, enqueue_p
-from ipu_ops.program.frames import Feed, current_frame, require_frame
-from ipu_ops.program.running import wait_for_runs
-from ipu_ops.program.traps import trap
-from ipu_ops.program.values import HostArray, Op
+from ipu_ops.tracing.frames import Feed, current_frame, require_frame
+from ipu_ops.tracing.running import wait_for_runs
+from ipu_ops.tracing.traps import trap
+from ipu_ops.tracing.values import HostArray, Op
 
 
 class IPUOutfeedMode(enum.Enum):
@@ -105,7 +105,7 @@ class IPUOutfeedQueue:
         if not all(leaf.size for leaf in leaves):
             shapes = [leaf.shape for leaf in leaves]
             raise errors.InvalidArgumentError(
-                None, None, f"{self._label} cannot carry an empty array, but got shapes {shapes}."
+                f"{self._label} cannot carry an empty array, but got shapes {shapes}."
             )
         self._port = _Port(self, tree, tuple(map(jax.typeof, leaves)))
         if self._mode is IPUOutfeedMode.LAST:
@@ -138,7 +138,7 @@ class IPUOutfeedQueue:
         if self._mode is IPUOutfeedMode.LAST:
             if not run:
                 raise errors.FailedPreconditionError(
-                    None, None, f"{self._label} is empty. Run the program before each `dequeue`."
+                    f"{self._label} is empty. Run the program before each `dequeue`."
                 )
             return self._present(run[0], 0)
         run = run or [self._port.nothing(self._replicas)]

@@ -15,17 +15,18 @@ import jax
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.data import plans, sources
+from ipu_ops.data.dataset import Dataset
+from ipu_ops.data.fingerprints import known_length
+from ipu_ops.data.seeking import Wanted
+from ipu_ops.data.shuffling import Key
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
-from ipu_ops.feeds import iterators, plans, readahead, sources
-from ipu_ops.feeds.dataset import Dataset
-from ipu_ops.feeds.fingerprints import known_length
-from ipu_ops.feeds.seeking import Wanted
-from ipu_ops.feeds.shuffling import Key
+from ipu_ops.feeds import iterators, readahead
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
 from ipu_ops.feeds.states import State, StateError, StateLog
 from ipu_ops.feeds.trails import Preview, Trail
-from ipu_ops.program.source_threads import source_context
-from ipu_ops.program.store import current_store
+from ipu_ops.state.store import current_store
+from ipu_ops.tracing.source_threads import source_context
 
 _logger = logging.getLogger("ipu_ops")
 
@@ -58,11 +59,11 @@ class Prefetcher:
 
     Attributes:
         key: Decides the order of a dataset's shuffles in this pass.
-        is_patient: While false, a source that has been quiet for a second counts as ended.
+        waits_for_source: While false, a source that has been quiet for a second counts as ended.
         trail: The record of what has been consumed, if `track` has started one.
     """
 
-    is_patient = True
+    waits_for_source = True
     trail: Trail | None = None
     _has_warned = False
     _fill: Callable[[], None] | None  # Reads the source, and is given up once it has been started.
@@ -349,11 +350,9 @@ class Prefetcher:
         chunks = self.trail.take_back(position) if self.trail else None
         if chunks is None:
             raise errors.FailedPreconditionError(
-                None,
-                None,
                 f"The input must go back to batch {position}, but it is an iterator that has "
                 f"reached batch {self.position}. Return a new iterator from `input_fn`, or set "
-                "`resume_input=False` to go on without the batches in between.",
+                "`resume_input=False` to go on without the batches in between."
             )
         with self._buffer.changed:
             self._buffer.put_back(chunks)
@@ -400,7 +399,7 @@ class Prefetcher:
 
     def _has_ended(self) -> bool:
         since = self._buffer.reading_since
-        if self._buffer.ended or self.is_patient or since is None:
+        if self._buffer.ended or self.waits_for_source or since is None:
             return self._buffer.ended
         return time.monotonic() - since >= _GIVE_UP_SECONDS
 
@@ -428,7 +427,7 @@ def _first_key(source: object, entropy: int | None) -> Key:
     return Key((entropy or 0,), (0,))
 
 
-def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.Plan:
+def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.DatasetPlan:
     def refuse() -> NoReturn:  # Looking again would iterate the source twice.
         raise plans.no_signature()
 

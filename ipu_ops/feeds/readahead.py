@@ -14,11 +14,11 @@ from typing import NoReturn
 import jax
 
 from ipu_ops import errors
-from ipu_ops.feeds import streams
-from ipu_ops.feeds.blocks import Block, Reader, join
-from ipu_ops.feeds.plans import Plan
+from ipu_ops.data import streams
+from ipu_ops.data.blocks import Block, Reader, join
+from ipu_ops.data.plans import DatasetPlan
+from ipu_ops.data.streams import Stream
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager
-from ipu_ops.feeds.streams import Stream
 
 
 @dataclasses.dataclass
@@ -99,7 +99,7 @@ class Buffer:
                 self.changed.notify_all()
 
     def close(self) -> None:
-        error = errors.FailedPreconditionError(None, None, "The infeed has been closed.")
+        error = errors.FailedPreconditionError("The infeed has been closed.")
         with self.changed:
             self.end = self.position
             self.chunks, self.size = collections.deque(), 0
@@ -147,7 +147,7 @@ class Buffer:
 
 
 def fill(
-    buffer: Buffer, plan: Plan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
+    buffer: Buffer, plan: DatasetPlan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
 ) -> None:
     """The whole life of the thread. `x64` is passed since JAX's settings can be per thread."""
     with jax.enable_x64(x64):
@@ -183,7 +183,7 @@ def _extend(run: list[Block], reader: Reader, size: int) -> None:
         room -= run[-1].size
 
 
-def _spec_without_elements(plan: Plan, stager: Stager) -> ElementSpec | HeldError:
+def _spec_without_elements(plan: DatasetPlan, stager: Stager) -> ElementSpec | HeldError:
     try:
         signature = plan.infer()
         return stager.spec(signature.tree, signature.nominal())

@@ -11,8 +11,8 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.arrays import aligned_array
-from ipu_ops.feeds.blocks import Block, Column, Rows, gather
-from ipu_ops.feeds.elements import ArraySpec, Signature
+from ipu_ops.data.blocks import Block, Column, Rows, gather
+from ipu_ops.data.elements import ArraySpec, Signature
 from ipu_ops.precision import (
     NARROW,
     WHOLE_LIMIT,
@@ -57,7 +57,7 @@ def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
             )
         if 0 in shape:
             message = f"An element with a zero-sized dimension cannot be fed, but got {element}."
-            raise errors.InvalidArgumentError(None, None, message)
+            raise errors.InvalidArgumentError(message)
     return ElementSpec(tree, tuple(array_type(*layout) for layout in layouts))
 
 

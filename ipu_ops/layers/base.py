@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
-from ipu_ops.program.initializers import Start
-from ipu_ops.program.names import Name
-from ipu_ops.program.store import current_store
-from ipu_ops.program.variables import Variable, declare
+from ipu_ops.state.initializers import Start
+from ipu_ops.state.names import Name
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import Variable, declare
 
 
 class Layer:

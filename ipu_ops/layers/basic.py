@@ -13,8 +13,8 @@ from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation
 from ipu_ops.nn.embedding import embedding_lookup
-from ipu_ops.program.initializers import Initializer
-from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.state.initializers import Initializer
+from ipu_ops.state.randomness import next_rng_key
 
 
 class Dense(KerasLayer):

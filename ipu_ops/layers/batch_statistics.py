@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_float
 from ipu_ops.devices import active_config
-from ipu_ops.program.collectives import cross_replica_sum
+from ipu_ops.tracing.collectives import cross_replica_sum
 
 
 class Moments(NamedTuple):

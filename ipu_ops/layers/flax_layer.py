@@ -13,13 +13,13 @@ import numpy as np
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer
 from ipu_ops.precision import explicit_dtypes
-from ipu_ops.program.collectives import cross_replica_mean
-from ipu_ops.program.frames import current_frame
-from ipu_ops.program.initializers import initial_key, starts_from
-from ipu_ops.program.names import current_namespace
-from ipu_ops.program.randomness import next_rng_key
-from ipu_ops.program.store import current_store
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.initializers import initial_key, starts_from
+from ipu_ops.state.names import current_namespace
+from ipu_ops.state.randomness import next_rng_key
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.collectives import cross_replica_mean
+from ipu_ops.tracing.frames import current_frame
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 

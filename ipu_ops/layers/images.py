@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation, Pair
-from ipu_ops.program.initializers import Initializer
+from ipu_ops.state.initializers import Initializer
 
 
 class _Sliding(KerasLayer):

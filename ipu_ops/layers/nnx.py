@@ -12,8 +12,8 @@ from flax import nnx
 from ipu_ops.arrays import is_key
 from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
 from ipu_ops.layers.nnx_adapters import adapt
-from ipu_ops.program.names import naming
-from ipu_ops.program.tracing import dry_run
+from ipu_ops.state.names import naming
+from ipu_ops.tracing.bodies import dry_run
 
 
 class NnxWeights:

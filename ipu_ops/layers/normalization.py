@@ -13,7 +13,7 @@ from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
 from ipu_ops.layers.batch_statistics import moved, pooled_moments
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
-from ipu_ops.program.initializers import Initializer
+from ipu_ops.state.initializers import Initializer
 
 
 class _Normalization(KerasLayer):

@@ -18,14 +18,14 @@ import onnx
 from ipu_ops import errors
 from ipu_ops.arrays import as_input
 from ipu_ops.layers.base import Layer
-from ipu_ops.onnx.graph import Graph, Step, Values, opsets_of
+from ipu_ops.onnx.graph import Graph, GraphNode, Values, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import freeze_statistics, fuse_log_sum_exp
 from ipu_ops.precision import NARROW
-from ipu_ops.program.checking import checked
-from ipu_ops.program.collectives import cross_replica_mean
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.checks import checked
+from ipu_ops.tracing.collectives import cross_replica_mean
 
 
 class Onnx(Layer):
@@ -118,7 +118,7 @@ class _Input:
         tensor = value.type.tensor_type
         if not tensor.elem_type:
             raise errors.UnimplementedError(
-                None, None, f"The input {value.name!r} is not a tensor with an element type."
+                f"The input {value.name!r} is not a tensor with an element type."
             )
         self._name, self._dtype = value.name, device_dtype(tensor.elem_type)
         # Some exporters write -1 for a size that is free.
@@ -166,11 +166,9 @@ def _store_statistics(graph: Graph, values: Values, variables: dict[str, Variabl
     for name, moved, is_direct in moving:
         if not is_direct or uses[name] > 1:
             raise errors.UnimplementedError(
-                None,
-                None,
                 f"Training cannot update the running statistic {name!r}, since it is shared, "
                 "copied or used in a subgraph. Give each BatchNormalization of the main graph its "
-                "own initializers, export the model for inference, or use a PopART session.",
+                "own initializers, export the model for inference, or use a PopART session."
             )
         variables[name].assign(cross_replica_mean(values[moved]))
 
@@ -206,7 +204,7 @@ def _differentiable(graph: Graph) -> set[str]:
     return found
 
 
-def _fixed_positions(step: Step) -> set[int]:
+def _fixed_positions(step: GraphNode) -> set[int]:
     """Schemas before opset 13 have no marks, so those of the newest apply too, by input name."""
     if step.schema is None:
         return set()

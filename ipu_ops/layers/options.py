@@ -11,7 +11,7 @@ import numpy as np
 from jax.nn import initializers
 
 from ipu_ops.arrays import as_array
-from ipu_ops.program.initializers import Initializer, with_key
+from ipu_ops.state.initializers import Initializer, with_key
 
 T = TypeVar("T")
 Activation: TypeAlias = Callable[[jax.Array], jax.Array]

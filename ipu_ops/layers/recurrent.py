@@ -14,8 +14,8 @@ from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
 from ipu_ops.layers.options import Activation
-from ipu_ops.program.initializers import Initializer
-from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.state.initializers import Initializer
+from ipu_ops.state.randomness import next_rng_key
 
 State: TypeAlias = list[jax.Array]
 """The output, then for an LSTM the cell. Each has shape `[batch, units]`."""

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def invalid_argument(message: str) -> Exception:
-    return errors.InvalidArgumentError(None, None, message)
+    return errors.InvalidArgumentError(message)
 
 
 @dataclasses.dataclass(frozen=True)

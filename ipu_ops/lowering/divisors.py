@@ -28,11 +28,9 @@ class Divisors(Interpreter):
         if eqn.primitive in CALLS:
             return self.inline(eqn, *args)
         raise errors.UnimplementedError(
-            None,
-            None,
             "A loss with `weights` is computed inside a loop or a branch of the step, where its "
             "weights cannot be counted over several batches. Return the logits or predictions "
-            "from there, and call the loss outside.",
+            "from there, and call the loss outside."
         )
 
 
@@ -63,8 +61,6 @@ def counting_part(body: Body, state: Mapping[Var, Atom]) -> tuple[list[JaxprEqn]
 def _check_no_inner_feeds(eqns: Sequence[JaxprEqn]) -> None:
     if contains((eqn for eqn in eqns if eqn.primitive is not dequeue_p), [dequeue_p, enqueue_p]):
         raise errors.UnimplementedError(
-            None,
-            None,
             "The `weights` of a loss come from a loop or a branch that uses a feed, so they cannot "
-            "be counted ahead of the update. Use the feed outside that loop or branch.",
+            "be counted ahead of the update. Use the feed outside that loop or branch."
         )

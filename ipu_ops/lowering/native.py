@@ -107,9 +107,7 @@ class Native(Interpreter):
 
     def _refuse_feed(self, *_: Any) -> NoReturn:
         raise errors.UnimplementedError(
-            None,
-            None,
             "A loop or `cond` that uses an infeed or outfeed cannot be differentiated from "
             "outside, or run under one of JAX's transformations. Take the gradient inside its "
-            "body, or dequeue before it and enqueue after it.",
+            "body, or dequeue before it and enqueue after it."
         )

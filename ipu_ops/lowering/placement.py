@@ -11,7 +11,7 @@ from ipu_ops.lowering.stages import split_stages
 from ipu_ops.lowering.tags import Tag
 
 
-class Placement:
+class ShardPlacement:
     """Where a body's work is done and its values are kept.
 
     An equation goes where its `ipu_shard` or its pipeline stage says, and else follows its largest

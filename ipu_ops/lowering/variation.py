@@ -61,11 +61,9 @@ class Variation:
         varies = any(operands) or any(map(self._is_source, walk([eqn])))
         if varies and eqn.primitive is primitives.while_p and contains([eqn], COLLECTIVES):
             raise errors.UnimplementedError(
-                None,
-                None,
                 "A collective inside `jax.lax.while_loop` would wait for ever if the replicas ran "
                 "different numbers of iterations. Use `ipu_ops.while_loop` or `ipu_ops.repeat`, "
-                "which keep them in step.",
+                "which keep them in step."
             )
         return [varies] * len(eqn.outvars)
 
@@ -74,10 +72,8 @@ class Variation:
         count, constants, carry = form.split(operands)
         if count:
             raise errors.UnimplementedError(
-                None,
-                None,
                 "A pipeline's `gradient_accumulation_count` and `repeat_count` must be the same on "
-                "all replicas. Compute them from the program's inputs, not from an infeed.",
+                "all replicas. Compute them from the program's inputs, not from an infeed."
             )
         while True:
             results = self.visit(body, [False, *constants, *carry])

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops import arguments
 from ipu_ops.arrays import as_array
-from ipu_ops.devices import checks
-from ipu_ops.program.randomness import next_rng_key
+from ipu_ops.state.randomness import next_rng_key
 
 
 def gelu(x: Any, approximate: bool = True, name: str | None = None) -> jax.Array:
@@ -44,7 +44,7 @@ def dropout(
         seed: An integer or an array of them. It is mixed into the key from `next_rng_key`, to
             choose another sequence of masks.
     """
-    x, keep = _inexact(x), 1 - checks.proportion("rate", rate)
+    x, keep = _inexact(x), 1 - arguments.proportion("rate", rate)
     if keep == 0:
         raise ValueError("`rate` is the share of values to drop, so it must be below 1, but is 1.")
     shape, words = _mask_shape(noise_shape, x.shape), _seed_words(seed)

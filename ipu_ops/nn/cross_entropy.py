@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array, as_float
 from ipu_ops.precision import explicit_dtypes
-from ipu_ops.program.checking import checked
+from ipu_ops.tracing.checks import checked
 
 _LABEL_ADVICE = "Number the classes from 0, add logits, or give the example a weight of 0."
 

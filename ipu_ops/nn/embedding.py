@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops import arguments
 from ipu_ops.arrays import as_array
-from ipu_ops.devices import checks
-from ipu_ops.program.checking import checked_range
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.checks import checked_range
 
 
 def embedding_lookup(
@@ -33,7 +33,7 @@ def embedding_lookup(
         name: What that error calls the table. By default, the name of its variable.
     """
     table, ids = jnp.asarray(as_array(params)), as_array(ids)
-    checks.count("serialization_factor", serialization_factor)
+    arguments.count("serialization_factor", serialization_factor)
     if table.ndim == 0 or len(table) == 0:
         raise ValueError(f"`params` must have at least one row, but has shape {table.shape}.")
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):

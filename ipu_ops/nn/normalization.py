@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipu_ops import arguments
 from ipu_ops.arrays import as_array, as_float
-from ipu_ops.devices import checks
-from ipu_ops.program.initializers import constant_initializer
-from ipu_ops.program.names import Scope, automatic_name, variable_scope
-from ipu_ops.program.variables import get_variable
+from ipu_ops.state.initializers import constant_initializer
+from ipu_ops.state.names import Scope, automatic_name, variable_scope
+from ipu_ops.state.variables import get_variable
 
 _EPSILON = 1.53e-5
 _INITIAL_VALUES = {"beta": 0, "gamma": 1}
@@ -58,7 +58,7 @@ def group_norm(
     """
     x = _checked(inputs, channels_axis)
     channels = x.shape[channels_axis]
-    if channels % checks.count("groups", groups):
+    if channels % arguments.count("groups", groups):
         raise ValueError(
             f"The {channels} channels on axis {channels_axis} of shape {x.shape} do not divide "
             f"into {groups} groups. Choose a `groups` that divides {channels}."

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from ipu_ops.program.frames import current_frame
+from ipu_ops.tracing.frames import current_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from ipu_ops import errors
 from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
 from ipu_ops.onnx.node import Node, attribute_value
 from ipu_ops.onnx.registry import Operator, find_operator
-from ipu_ops.program.frames import on_host
+from ipu_ops.tracing.frames import on_host
 
 Values = MutableMapping[str, Any]
 Opsets = Mapping[str, int]
@@ -53,12 +53,12 @@ class Graph:
 
     def __init__(self, proto: onnx.GraphProto, opsets: Opsets) -> None:
         if proto.sparse_initializer:
-            raise errors.UnimplementedError(None, None, "Sparse initializers are not supported.")
+            raise errors.UnimplementedError("Sparse initializers are not supported.")
         self.inputs = [value.name for value in proto.input]
         self.outputs = [value.name for value in proto.output]
         self.initializers = {t.name: onnx.numpy_helper.to_array(t) for t in proto.initializer}
         self.parameters = [name for name in self.inputs if name not in self.initializers]
-        self.steps = _in_order([Step(node, opsets) for node in proto.node])
+        self.steps = _in_order([GraphNode(node, opsets) for node in proto.node])
         made = {*self.inputs, *self.initializers, *(n for s in self.steps for n in s.proto.output)}
         self.captured = {*self.outputs, *(name for s in self.steps for name in s.needs)} - made
 
@@ -96,7 +96,7 @@ class Graph:
 _SHAPE_READERS = ("Shape", "Size")
 
 
-class Step:
+class GraphNode:
     """One node, with its implementation or else the function by which ONNX defines it."""
 
     needs: set[str]
@@ -109,10 +109,8 @@ class Step:
         self._operator = find_operator(domain, proto.op_type, opset)
         if self._operator is None and functions.function_version(self.schema, opset) is None:
             raise errors.UnimplementedError(
-                None,
-                None,
                 f"The operator {domain or 'ai.onnx'}.{proto.op_type}, version {opset}, is not "
-                f"supported (node {proto.name!r}).",
+                f"supported (node {proto.name!r})."
             )
         declared = self.schema.attributes.values() if self.schema else ()
         defaults = (a.default_value for a in declared if a.default_value.type)
@@ -229,7 +227,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _in_order(steps: list[Step]) -> list[Step]:
+def _in_order(steps: list[GraphNode]) -> list[GraphNode]:
     """Keeps an order that works, as ONNX requires of a file, and otherwise finds one."""
     makers = {name: i for i, step in enumerate(steps) for name in step.proto.output if name}
     sources = {i: {makers[n] for n in step.needs if n in makers} for i, step in enumerate(steps)}
@@ -239,4 +237,4 @@ def _in_order(steps: list[Step]) -> list[Step]:
         return [steps[i] for i in graphlib.TopologicalSorter(sources).static_order()]
     except graphlib.CycleError as error:
         cycle = " -> ".join(repr(steps[i].proto.output[0]) for i in error.args[1])
-        raise errors.InvalidArgumentError(None, None, f"The graph has a cycle: {cycle}.") from None
+        raise errors.InvalidArgumentError(f"The graph has a cycle: {cycle}.") from None

@@ -38,7 +38,7 @@ def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProt
 
 
 def _invalid(message: str) -> errors.InvalidArgumentError:
-    return errors.InvalidArgumentError(None, None, message)
+    return errors.InvalidArgumentError(message)
 
 
 def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
@@ -47,7 +47,7 @@ def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         if not path.is_file():
-            raise errors.NotFoundError(None, None, f"There is no ONNX file at {str(path)!r:.300}.")
+            raise errors.NotFoundError(f"There is no ONNX file at {str(path)!r:.300}.")
         model, folder, origin = path.read_bytes(), path.parent.resolve(), f"The file {str(path)!r}"
     if isinstance(model, onnx.ModelProto):
         proto.CopyFrom(model)
@@ -168,7 +168,5 @@ def data_file(name: str, location: str, folder: Path | None) -> Path:
                 "itself, and not a link to it, in that folder."
             )
     if not path.is_file():
-        raise errors.NotFoundError(
-            None, None, f"{where}, but there is no regular file at {str(path)!r}."
-        )
+        raise errors.NotFoundError(f"{where}, but there is no regular file at {str(path)!r}.")
     return path

@@ -42,18 +42,18 @@ class Node:
 
     def invalid(self, problem: str) -> errors.InvalidArgumentError:
         """The error for a node that breaks ONNX's rules."""
-        return errors.InvalidArgumentError(None, None, f"{self}: {problem}.")
+        return errors.InvalidArgumentError(f"{self}: {problem}.")
 
     def unsupported(self, feature: str) -> errors.UnimplementedError:
         """The error for a valid node that cannot be run."""
-        return errors.UnimplementedError(None, None, f"{self} is not supported with {feature}.")
+        return errors.UnimplementedError(f"{self} is not supported with {feature}.")
 
 
 def device_dtype(element_type: int) -> np.dtype:
     """The dtype for an ONNX type."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     if dtype == np.dtype(object):
-        raise errors.UnimplementedError(None, None, "ONNX string tensors are not supported.")
+        raise errors.UnimplementedError("ONNX string tensors are not supported.")
     return dtype
 
 

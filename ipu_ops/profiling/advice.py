@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ipu_ops.lowering.schedule import PipelineSchedule, Recompute
-from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.timeline import Timeline
 from ipu_ops.profiling.units import format_bytes
+from ipu_ops.tracing.categories import Category
 
 _UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
 _WORTHWHILE = 0.05

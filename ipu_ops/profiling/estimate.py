@@ -8,10 +8,10 @@ from typing import Any, Self
 from ipu_ops.lowering.bodies import Body, map_jaxprs
 from ipu_ops.lowering.primitives import branch_p, is_pipeline, loop_p
 from ipu_ops.profiling import memory
-from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import Unfolding
 from ipu_ops.profiling.timeline import Timeline
+from ipu_ops.tracing.categories import Category
 
 
 @dataclasses.dataclass(frozen=True)

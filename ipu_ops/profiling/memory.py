@@ -5,9 +5,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.operations import Operation, Tensor, Unfolding
 from ipu_ops.profiling.timeline import stashed_copies
+from ipu_ops.tracing.categories import Category
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, inner_bodies, nbytes
-from ipu_ops.lowering.placement import Placement
+from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 from ipu_ops.lowering.schedule import PipelineForm
 from ipu_ops.lowering.stages import Task, split_stages
 from ipu_ops.lowering.tags import Tag
-from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.costs import Work, work_of
+from ipu_ops.tracing.categories import Category
 
 _VIEWS = frozenset(
     """broadcast_in_dim copy ipu_assign ipu_borrowed_key ipu_detach name optimization_barrier
@@ -116,7 +116,7 @@ class Unfolding:
         constants: int,
         replicas: int,
     ) -> None:
-        self._cells, self._replicas, self._placement = cells, replicas, Placement(body)
+        self._cells, self._replicas, self._placement = cells, replicas, ShardPlacement(body)
         self._state: dict[int, Tensor] = {}
         self._copies: dict[tuple[Tensor, int], Tensor] = {}
         self.operations: list[Operation] = []

@@ -11,11 +11,11 @@ from ipu_ops import errors
 from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
-from ipu_ops.profiling.categories import Category
 from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.profiling.units import format_bytes
+from ipu_ops.tracing.categories import Category
 
 Report: TypeAlias = dict[str, Any]
 
@@ -213,5 +213,5 @@ def read_report(path: PathLike) -> Report:
         errors.check_format(path, report["format_version"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         message = f"{path} is not a report, or is damaged ({error!r}). Profile the run again."
-        raise errors.InvalidArgumentError(None, None, message) from error
+        raise errors.InvalidArgumentError(message) from error
     return report

@@ -67,7 +67,7 @@ class Watch:
             self._announce()
             self._engine.is_announced = True
         if self._must_fit and not self._report["memory"]["fits"]:
-            error = errors.ResourceExhaustedError(None, None, overflow_message(self._report))
+            error = errors.ResourceExhaustedError(overflow_message(self._report))
             error.report = self._program.report(self._program.name)
             raise error
 

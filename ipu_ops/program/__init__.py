@@ -1,1 +1,1 @@
-"""Device code: variables, loops, collectives and gradients, and the tracing that records them."""
+"""`Program`, and what users call to make one: `compile`, `function`, loops and gradients."""

@@ -11,9 +11,9 @@ from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
 from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
 from ipu_ops.lowering.primitives import gradients_p
-from ipu_ops.program.arguments import as_list
-from ipu_ops.program.frames import Frame, require_frame
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.calls import as_list
+from ipu_ops.tracing.frames import Frame, require_frame
 
 
 def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:

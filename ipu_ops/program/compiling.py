@@ -13,28 +13,29 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops.arrays import as_array, as_arrays, is_array_data
+from ipu_ops.callables import code_of
 from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
 from ipu_ops.precision import array_type
-from ipu_ops.program.device_scope import current_ordinal
-from ipu_ops.program.frames import current_frame, require_plain_host
 from ipu_ops.program.guards import Guards
-from ipu_ops.program.names import code_of, current_scope
 from ipu_ops.program.program import Program, check_captures
 from ipu_ops.program.reach import Reach, is_host_iterator
 from ipu_ops.program.replica_results import copies_of_results, to_host_with_replicas
 from ipu_ops.program.retracing import by_parameter, log_change, log_retrace
-from ipu_ops.program.store import current_store
-from ipu_ops.program.traps import trap
-from ipu_ops.program.values import Op, is_op, to_host
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.names import current_scope
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.device_scope import current_ordinal
+from ipu_ops.tracing.frames import current_frame, require_plain_host
+from ipu_ops.tracing.traps import trap
+from ipu_ops.tracing.values import Op, is_op, to_host
 
 _logger = logging.getLogger("ipu_ops")
 
 _COMMON_NODES = frozenset((tuple, dict, np.ndarray))
 
 
-class CompilesItself:
+class EstimatorSpecBase:
     """The base of the estimators' specs, which must not be returned through `compile`."""
 
 
@@ -258,7 +259,7 @@ def _check_callable(fn: Any) -> None:
 
 
 def _checked(results: Any) -> Any:
-    if isinstance(results, CompilesItself):
+    if isinstance(results, EstimatorSpecBase):
         raise ValueError(
             f"The computation returned an {type(results).__name__}. Estimators compile their "
             "`model_fn` by themselves, so pass it to `IPUEstimator` without `compile`."

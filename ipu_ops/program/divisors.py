@@ -19,11 +19,11 @@ import numpy as np
 from ipu_ops.lowering.divisors import Divisors, count_divisors, counting_part
 from ipu_ops.lowering.interpreter import Env, forward, lookup
 from ipu_ops.lowering.primitives import assign_p, divisor_p
-from ipu_ops.program import control
 from ipu_ops.program.autodiff import gradients
-from ipu_ops.program.collectives import cross_replica_mean
-from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.tracing import Traced
+from ipu_ops.tracing import control
+from ipu_ops.tracing.bodies import Traced
+from ipu_ops.tracing.collectives import cross_replica_mean
+from ipu_ops.tracing.frames import current_frame, require_frame
 
 T = TypeVar("T")
 

@@ -11,22 +11,23 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_arrays
+from ipu_ops.callables import code_of
 from ipu_ops.lowering.widths import with_cast_result
 from ipu_ops.precision import NARROW
-from ipu_ops.program import control
-from ipu_ops.program.arguments import (
+from ipu_ops.program.compiling import flatten_results, run_once
+from ipu_ops.program.divisors import run_steps
+from ipu_ops.state.names import naming_as_now
+from ipu_ops.tracing import control
+from ipu_ops.tracing.bodies import Traced
+from ipu_ops.tracing.calls import (
     Infeed,
     as_list,
     call_with_element,
     check_arguments,
     check_infeed,
 )
-from ipu_ops.program.compiling import flatten_results, run_once
-from ipu_ops.program.divisors import run_steps
-from ipu_ops.program.frames import current_frame, require_frame
-from ipu_ops.program.names import code_of, naming_as_now
-from ipu_ops.program.tracing import Traced
-from ipu_ops.program.values import Op, is_op
+from ipu_ops.tracing.frames import current_frame, require_frame
+from ipu_ops.tracing.values import Op, is_op
 
 
 def repeat(
@@ -62,11 +63,9 @@ def repeat(
     for window in traced.windows:
         if count % window:
             raise errors.FailedPreconditionError(
-                None,
-                None,
                 f"The loop runs {count} times, but an optimizer in it accumulates {window} "
                 f"mini-batches, so the last gradients would not be applied. Use a multiple of "
-                f"{window}.",
+                f"{window}."
             )
     return loop.result(run_steps(traced, control.INDEX.type(count), loop.leaves, bound=count))
 
@@ -194,10 +193,8 @@ class _Loop:
         traced = self.trace(step, *front)
         if traced.windows:
             raise errors.FailedPreconditionError(
-                None,
-                None,
                 f"An optimizer accumulates {max(traced.windows)} mini-batches in a loop of unknown "
-                "length. Use `repeat` with a Python integer that is a multiple of that.",
+                "length. Use `repeat` with a Python integer that is a multiple of that."
             )
         bound = limit if is_static else None
         count = control.INDEX.type(control.MAX_ITERATIONS if bound is None else bound)

@@ -16,7 +16,7 @@ _CLOSED_PACKAGES = {
     *sys.stdlib_module_names,
     *("ipu_estimator", "ipu_ops", "jax", "jaxlib", "numpy", "pandas", "tensorflow", "torch"),
 }
-_MODEL_PACKAGES = ("ipu_ops.layers.", "ipu_ops.optimizers.")
+_MODEL_PACKAGES = ("ipu_ops.layers.", "ipu_ops.training.")
 _OPEN_TYPES = (
     argparse.Namespace,
     collections.ChainMap,

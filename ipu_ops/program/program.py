@@ -9,17 +9,18 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from ipu_ops import errors
+from ipu_ops.callables import name_of
 from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.devices.system import is_watched
-from ipu_ops.execution.executable import Executable, Graph, executable_for
+from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, finished, timed
 from ipu_ops.export.portable import Closure
 from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
-from ipu_ops.lowering.placement import Placement
+from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
@@ -27,15 +28,15 @@ from ipu_ops.profiling.estimate import Estimate, Subject
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import Report, make_report
 from ipu_ops.profiling.watching import Watch
-from ipu_ops.program.cells import Cell
-from ipu_ops.program.device_scope import current_ordinal
-from ipu_ops.program.frames import Frame, Tracing, on_host
-from ipu_ops.program.names import name_of, naming
-from ipu_ops.program.running import using
-from ipu_ops.program.source_threads import is_prefetching
-from ipu_ops.program.store import VariableStore, current_store
-from ipu_ops.program.tracing import trace_body
-from ipu_ops.program.variables import Variable
+from ipu_ops.state.names import naming
+from ipu_ops.state.store import VariableStore, current_store
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.bodies import trace_body
+from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.device_scope import current_ordinal
+from ipu_ops.tracing.frames import Frame, Tracing, on_host
+from ipu_ops.tracing.running import using
+from ipu_ops.tracing.source_threads import is_prefetching
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ class Program(Generic[T]):
         self.extra = traced.extra
         self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
         self._pool = jax_devices()
-        self.layout = Layout.fit(1 if tracing.lone else self.replicas, self._pool)
+        self.layout = Layout.fit(1 if tracing.single_replica else self.replicas, self._pool)
         _check_windows(traced.windows)
         _check_groups(tracing.groups, self.layout.replicas)
         check_captures(list(traced.captures.values()))
@@ -88,7 +89,7 @@ class Program(Generic[T]):
             [*traced.writes.values(), *traced.body.outvars],
         )
         reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
-        self._graph = Graph(body, reads, writes)
+        self._graph = ProgramGraph(body, reads, writes)
         self._read = frozenset(traced.reads)
         self._has_effects, self._is_wide = body.has_effects, is_wide(body)
         self._cells = list(tracing.cells)
@@ -126,7 +127,7 @@ class Program(Generic[T]):
 
     def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
         """The shard that keeps each of the variables that the program reads, by name."""
-        placement = Placement(self._graph.body)
+        placement = ShardPlacement(self._graph.body)
         inputs = dict(zip(self._graph.reads, self._graph.body.invars, strict=False))
         used = ((v.name, inputs.get(self.tracing.cells.get(v._cell, -1))) for v in variables)
         return {name: placement.home(var) for name, var in used if var is not None}
@@ -225,10 +226,8 @@ class Program(Generic[T]):
 def _check_windows(windows: set[int]) -> None:
     if windows:
         raise errors.FailedPreconditionError(
-            None,
-            None,
             f"An optimizer accumulates {max(windows)} mini-batches, but the program runs it 1 "
-            "time, outside any loop. Put the training step in `ipu_ops.repeat` or an estimator.",
+            "time, outside any loop. Put the training step in `ipu_ops.repeat` or an estimator."
         )
 
 
@@ -236,10 +235,8 @@ def _check_groups(groups: set[int], replicas: int) -> None:
     for group in groups:
         if replicas % group:
             raise errors.InvalidArgumentError(
-                None,
-                None,
                 f"A collective asks for groups of {group} replicas, but the program has "
-                f"{replicas}. The group size must divide the number of replicas.",
+                f"{replicas}. The group size must divide the number of replicas."
             )
 
 

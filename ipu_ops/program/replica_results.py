@@ -19,10 +19,10 @@ from ipu_ops.execution.run import Stored
 from ipu_ops.lowering.bodies import Atom, Body, contains
 from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, dequeue_p, replica_index_p
 from ipu_ops.program.autodiff import probe
-from ipu_ops.program.collectives import cross_replica_mean, cross_replica_sum
-from ipu_ops.program.frames import Frame, current_frame
 from ipu_ops.program.program import Program
-from ipu_ops.program.values import HostArray, to_host
+from ipu_ops.tracing.collectives import cross_replica_mean, cross_replica_sum
+from ipu_ops.tracing.frames import Frame, current_frame
+from ipu_ops.tracing.values import HostArray, to_host
 
 _COLLECTIVES = (all_reduce_p, all_gather_p)
 

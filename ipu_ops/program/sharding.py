@@ -1,8 +1,6 @@
 """Splitting a model over the IPUs of one replica, by hand or automatically."""
 
-import bisect
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +14,9 @@ from jax.extend.core import JaxprEqn, Var
 from ipu_ops.lowering.bodies import Atom, Body, nbytes, variables
 from ipu_ops.lowering.primitives import read_p
 from ipu_ops.lowering.tags import Tag
+from ipu_ops.partitions import balanced_cuts
 from ipu_ops.program.autodiff import probe
-from ipu_ops.program.frames import current_frame, require_frame
+from ipu_ops.tracing.frames import current_frame, require_frame
 
 EdgeFilter = Callable[[tuple[str, str]], bool]
 
@@ -136,25 +135,6 @@ def _weights_behind(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> d
         if found and id(eqn) not in on_chain:
             weights |= dict.fromkeys(eqn.outvars, found)
     return weights
-
-
-def balanced_cuts(costs: Sequence[int], points: Sequence[int], shards: int) -> list[int]:
-    """Fills each shard in turn, up to the least size at which what remains still fits."""
-    places = [0, *points, len(costs)]
-    before = np.cumsum([0, *costs])[places].tolist()
-
-    def reach(start: int, pieces: int, size: int) -> int:
-        for _ in range(pieces):
-            start = bisect.bisect_right(before, before[start] + size) - 1
-        return start
-
-    start, cuts = 0, []
-    for remaining in range(shards, 1, -1):
-        reach_with = functools.partial(reach, start, remaining)
-        size = bisect.bisect_left(range(before[-1] + 1), len(places) - 1, key=reach_with)
-        start = reach(start, 1, size)
-        cuts.append(places[start])
-    return cuts
 
 
 def _is_inexact(atom: Atom) -> bool:

@@ -20,8 +20,8 @@ from ipu_estimator.popart.models.namespace import Namespace, defaultAiOnnxOpset
 from ipu_estimator.popart.models.opsets import Opset
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
 from ipu_estimator.popart.models.tensors import is_float, make_tensor
+from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource
-from ipu_ops.runtime import PathLike
 
 _DOMAINS = {"Onnx": "", "OnnxMl": "ai.onnx.ml"}
 _INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape")

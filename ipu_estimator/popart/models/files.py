@@ -17,8 +17,8 @@ from onnx import ModelProto, TensorProto
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception
 from ipu_estimator.popart.models.tensors import is_external
 from ipu_ops import errors
+from ipu_ops.files import PathLike, local_path, replacing
 from ipu_ops.onnx import loading
-from ipu_ops.runtime import PathLike, local_path, replacing
 
 
 def read_model(source: loading.ModelSource) -> tuple[ModelProto, Path | None]:

@@ -14,8 +14,8 @@ import onnx
 
 from ipu_estimator.popart.models.files import read_tensor
 from ipu_ops import VariableStore
-from ipu_ops.onnx.graph import Opsets, Step
-from ipu_ops.runtime import dry_run
+from ipu_ops.extend import dry_run
+from ipu_ops.onnx.graph import GraphNode, Opsets
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,7 +75,7 @@ def infer(node: onnx.NodeProto, opsets: Opsets, tensors: Tensors) -> dict[str, T
     """A node's outputs. A failure is only recorded, since it is for a session to refuse a model."""
     outputs = [name for name in node.output if name]
     try:
-        step = Step(node, opsets)
+        step = GraphNode(node, opsets)
         inputs = {name: tensors[name] for name in step.needs}
         problem = next((tensor.problem for tensor in inputs.values() if tensor.problem), "")
         if not problem:
@@ -87,7 +87,7 @@ def infer(node: onnx.NodeProto, opsets: Opsets, tensors: Tensors) -> dict[str, T
     return {name: Tensor(problem=problem) for name in outputs}
 
 
-def _trace(step: Step, inputs: dict[str, Tensor], outputs: list[str]) -> dict[str, Tensor]:
+def _trace(step: GraphNode, inputs: dict[str, Tensor], outputs: list[str]) -> dict[str, Tensor]:
     # A constant condition can decide shapes too, as it does in `If` and `Loop`.
     wanted = step.static_inputs() | {
         name for name, t in inputs.items() if t.dtype == bool and t.shape in ((), (1,))
@@ -113,7 +113,7 @@ def _trace(step: Step, inputs: dict[str, Tensor], outputs: list[str]) -> dict[st
     return found
 
 
-def _run(step: Step, output: str, values: dict[str, Any]) -> Any:
+def _run(step: GraphNode, output: str, values: dict[str, Any]) -> Any:
     step(values, False)
     return values[output]
 

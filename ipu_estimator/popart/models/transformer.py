@@ -9,8 +9,8 @@ from ipu_estimator.popart.models import files
 from ipu_estimator.popart.models.namespace import Namespace
 from ipu_estimator.popart.models.retyping import retyped
 from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
+from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource, find_messages
-from ipu_ops.runtime import PathLike
 
 
 def _conversion(old: int, new: int) -> Callable[["GraphTransformer"], None]:

@@ -26,7 +26,7 @@ from ipu_estimator.popart.optimizers.rules import (
     State,
 )
 from ipu_ops import Variable, optimizers
-from ipu_ops.runtime import Category, declare
+from ipu_ops.extend import Category, declare
 
 _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
 

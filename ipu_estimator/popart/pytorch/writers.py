@@ -21,7 +21,7 @@ from ipu_estimator.popart.pytorch.export import (
     import_torch,
 )
 from ipu_estimator.popart.settings.dataflow import DataFlow
-from ipu_ops.runtime import PathLike
+from ipu_ops.files import PathLike
 
 
 class NetWriter:

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 import ipu_ops
 from ipu_estimator.popart.models.annotations import RECOMPUTE, RecomputeType
-from ipu_estimator.popart.sessions.placement import Placement, tag
+from ipu_estimator.popart.sessions.placement import NodePlacement, tag
 from ipu_estimator.popart.settings.option_types import RecomputationType
-from ipu_ops.onnx.graph import Step, Values
+from ipu_ops.onnx.graph import GraphNode, Values
 
 _NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
 
@@ -29,7 +29,7 @@ class Forward:
 
     def __init__(
         self,
-        placement: Placement,
+        placement: NodePlacement,
         recomputation: RecomputationType,
         watched: Collection[str],
         *,
@@ -38,7 +38,7 @@ class Forward:
         self._placement, self._recomputation = placement, recomputation
         self._watched, self._training = frozenset(watched), training
 
-    def __call__(self, steps: Sequence[Step], values: Values) -> None:
+    def __call__(self, steps: Sequence[GraphNode], values: Values) -> None:
         for ipu, on_ipu in itertools.groupby(steps, self._placement.ipus.get):
             with contextlib.nullcontext() if ipu is None else ipu_ops.ipu_shard(ipu):
                 marked = self._marked(list(on_ipu))
@@ -52,12 +52,12 @@ class Forward:
             if name in self._watched:
                 values[name] = jnp.copy(values[name])
 
-    def _keep(self, steps: Sequence[Step], values: Values) -> None:
+    def _keep(self, steps: Sequence[GraphNode], values: Values) -> None:
         for step in steps:
             step(values, self._training)
             self.watch(step.proto.output, values)
 
-    def _recompute(self, steps: Sequence[Step], values: Values) -> None:
+    def _recompute(self, steps: Sequence[GraphNode], values: Values) -> None:
         made: dict[str, Any] = {}
 
         def run() -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Forward:
         results = jax.checkpoint(run)()
         values.update(made | results)  # Constants stay on the host.
 
-    def _marked(self, steps: Sequence[Step]) -> Iterator[tuple[Step, bool]]:
+    def _marked(self, steps: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, bool]]:
         """Whether each step is recomputed. `Standard` keeps about the square root of them."""
         mode, stride = self._recomputation, math.isqrt(len(steps)) + 1
         for position, step in enumerate(steps, 1):

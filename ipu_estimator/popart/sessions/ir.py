@@ -6,13 +6,13 @@ from typing import Any
 
 from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
 from ipu_estimator.popart.models.tensor_info import type_name
-from ipu_estimator.popart.sessions.placement import Placement
+from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.stepio import Type
-from ipu_ops.onnx.graph import Graph, Step
+from ipu_ops.onnx.graph import Graph, GraphNode
 from ipu_ops.onnx.node import attribute_value
 
 
-def serialize(graph: Graph, placement: Placement, types: Mapping[str, Type]) -> str:
+def serialize(graph: Graph, placement: NodePlacement, types: Mapping[str, Type]) -> str:
     """Lists the nodes of each graph in execution order. Every leaf is a string."""
     graphs = {
         name: [_operation(step, placement, types) for step in inner.steps]
@@ -28,7 +28,9 @@ def _graphs(name: str, graph: Graph) -> Iterator[tuple[str, Graph]]:
             yield from _graphs(f"{step.proto.output[0]}/{attribute}", inner)
 
 
-def _operation(step: Step, placement: Placement, types: Mapping[str, Type]) -> dict[str, Any]:
+def _operation(
+    step: GraphNode, placement: NodePlacement, types: Mapping[str, Type]
+) -> dict[str, Any]:
     node = step.proto
     tags = {
         VIRTUAL_GRAPH: placement.ipus,

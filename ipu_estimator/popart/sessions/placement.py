@@ -10,17 +10,17 @@ from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.model import Model
 from ipu_estimator.popart.sessions.stepio import Type
 from ipu_estimator.popart.settings.option_types import VirtualGraphMode
-from ipu_ops import runtime
-from ipu_ops.onnx.graph import Step
+from ipu_ops.onnx.graph import GraphNode
+from ipu_ops.partitions import balanced_cuts
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class NodePlacement:
     """A number for each node, under each feature that is on. Nodes on constants need none."""
 
-    ipus: Mapping[Step, int] = dataclasses.field(default_factory=dict)
-    stages: Mapping[Step, int] = dataclasses.field(default_factory=dict)
-    phases: Mapping[Step, int] = dataclasses.field(default_factory=dict)
+    ipus: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
+    stages: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
+    phases: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
 
     def stage_ipus(self) -> list[int]:
         ipus = {stage: self.ipus[step] for step, stage in self.stages.items()}
@@ -35,7 +35,7 @@ class Placement:
                 )
 
 
-def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -> Placement:
+def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -> NodePlacement:
     """Reads the nodes' tags, or in automatic modes chooses them.
 
     Args:
@@ -51,13 +51,13 @@ def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -
         )
     mode, steps = options.virtualGraphMode, _computing_steps(model)
     if mode is VirtualGraphMode.Off:
-        placement = Placement()
+        placement = NodePlacement()
     elif mode is VirtualGraphMode.Manual:
-        placement = Placement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
+        placement = NodePlacement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
     elif mode is VirtualGraphMode.Auto:
         parts = _stage_tags(steps) if options.enablePipelining else {}
         parts = parts or _cut(model, steps, trace(), ipus)
-        placement = Placement({step: part % ipus for step, part in parts.items()})
+        placement = NodePlacement({step: part % ipus for step, part in parts.items()})
     else:
         settings = options.executionPhaseSettings
         if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
@@ -65,22 +65,22 @@ def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -
         else:
             phases = _cut(model, steps, trace(), max(settings.phases, 1))
         turns = max(1, min(settings.stages, ipus))
-        placement = Placement({step: n % turns for step, n in phases.items()}, phases=phases)
+        placement = NodePlacement({step: n % turns for step, n in phases.items()}, phases=phases)
     if options.enablePipelining:
         placement = dataclasses.replace(placement, stages=_stages(placement.ipus))
         _check_depth(job, len(placement.stage_ipus()))
     return placement
 
 
-def tag(step: Step, name: str) -> int | None:
+def tag(step: GraphNode, name: str) -> int | None:
     return next((a.i for a in step.proto.attribute if a.name == name), None)
 
 
-def _describe(step: Step) -> str:
+def _describe(step: GraphNode) -> str:
     return f"The {step.proto.op_type} node of {step.proto.output[0]!r}"
 
 
-def _computing_steps(model: Model) -> list[Step]:
+def _computing_steps(model: Model) -> list[GraphNode]:
     """All but those that only work on constants, such as shapes."""
     constants = model.graph.initializers.keys() - {*model.floats, *model.updates}
     steps = []
@@ -92,7 +92,7 @@ def _computing_steps(model: Model) -> list[Step]:
     return steps
 
 
-def _tags(steps: Sequence[Step], name: str, method: str, feature: str) -> dict[Step, int]:
+def _tags(steps: Sequence[GraphNode], name: str, method: str, feature: str) -> dict[GraphNode, int]:
     tags = {step: number for step in steps if (number := tag(step, name)) is not None}
     if untagged := [step.proto.output[0] for step in steps if step not in tags]:
         raise popart_exception(
@@ -104,27 +104,27 @@ def _tags(steps: Sequence[Step], name: str, method: str, feature: str) -> dict[S
     return tags
 
 
-def _stage_tags(steps: Sequence[Step]) -> dict[Step, int]:
+def _stage_tags(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:
     if all(tag(step, PIPELINE_STAGE) is None for step in steps):
         return {}
     return _tags(steps, PIPELINE_STAGE, "pipelineStage", "A partly tagged pipeline")
 
 
 def _cut(
-    model: Model, steps: Sequence[Step], types: Mapping[str, Type], parts: int
-) -> dict[Step, int]:
+    model: Model, steps: Sequence[GraphNode], types: Mapping[str, Type], parts: int
+) -> dict[GraphNode, int]:
     """Makes consecutive parts with about equal bytes of weights and activations."""
     weights, sizes = set(model.floats), {n: x.size * x.dtype.itemsize for n, x in types.items()}
     costs = [
         1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))
         for step in steps
     ]
-    cuts = runtime.balanced_cuts(costs, range(1, len(steps)), min(parts, len(steps)))
+    cuts = balanced_cuts(costs, range(1, len(steps)), min(parts, len(steps)))
     spans = itertools.pairwise(sorted({0, *cuts, len(steps)}))
     return {step: part for part, (start, stop) in enumerate(spans) for step in steps[start:stop]}
 
 
-def _stages(ipus: Mapping[Step, int]) -> dict[Step, int]:
+def _stages(ipus: Mapping[GraphNode, int]) -> dict[GraphNode, int]:
     used = sorted(set(ipus.values()))
     if len(used) < 2:
         raise popart_exception(

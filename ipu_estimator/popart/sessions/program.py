@@ -15,12 +15,13 @@ from ipu_estimator.popart.errors import popart_exception, poplar_runtime_error
 from ipu_estimator.popart.sessions.feeds import Anchor, Feed, Inputs
 from ipu_estimator.popart.sessions.forward import Forward
 from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
-from ipu_estimator.popart.sessions.placement import Placement
+from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
-from ipu_ops import optimizers, runtime
-from ipu_ops.onnx.graph import Step, Values
-from ipu_ops.runtime import check
+from ipu_ops import extend, optimizers
+from ipu_ops.arrays import as_float
+from ipu_ops.extend import check
+from ipu_ops.onnx.graph import GraphNode, Values
 
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
@@ -41,7 +42,7 @@ class SessionProgram:
         types: That of every tensor that a micro-batch computes.
     """
 
-    def __init__(self, job: Job, placement: Placement, *, stepwise: bool = False) -> None:
+    def __init__(self, job: Job, placement: NodePlacement, *, stepwise: bool = False) -> None:
         self._job, self.placement, self._stepwise = job, placement, stepwise
         self._calls = 1
         model, flow = job.model, job.flow
@@ -53,8 +54,8 @@ class SessionProgram:
         )
         self._accumulator: optimizers.Optimizer | None = None
         self._values: Values = {}
-        tracing = runtime.Tracing(replicas=job.batching.replicas)
-        self.program = runtime.Program(
+        tracing = extend.Tracing(replicas=job.batching.replicas)
+        self.program = extend.Program(
             self._trace,
             [Type((), np.int32)] * stepwise,
             owner=SessionProgram,
@@ -117,7 +118,7 @@ class SessionProgram:
             steps[self.placement.stages.get(step, 0)].append(step)
         is_one_window = not (job.model.training or self._stepwise)
         depth = job.batching.batches if is_one_window else job.batching.accumulation
-        options = runtime.PipelineOptions(
+        options = extend.PipelineOptions(
             computational_stages=[
                 functools.partial(self._stage, steps[n]) for n in range(len(ipus))
             ],
@@ -129,8 +130,8 @@ class SessionProgram:
             ),
         )
 
-        def micro_batch() -> tuple[list[Any], runtime.MicroBatch]:
-            batch = runtime.MicroBatch(options)
+        def micro_batch() -> tuple[list[Any], extend.MicroBatch]:
+            batch = extend.MicroBatch(options)
             self._begin()
             outputs = batch.run_stages(())
             if job.model.training:
@@ -139,7 +140,7 @@ class SessionProgram:
             return [], batch
 
         def window() -> None:
-            traced = runtime.trace_loop(micro_batch, [])
+            traced = extend.trace_loop(micro_batch, [])
             traced.extra.run_window(traced, np.int32(depth), bound=depth, drain=0)
             self._send_state(self._after_update)
 
@@ -157,7 +158,7 @@ class SessionProgram:
                 self._values[name] = read()
         self._forward.watch(list(self._values), self._values)
 
-    def _stage(self, steps: Sequence[Step]) -> None:
+    def _stage(self, steps: Sequence[GraphNode]) -> None:
         self._forward(steps, self._values)
         made = {name for step in steps for name in step.proto.output}
         for name, new in self._job.model.updates.items():
@@ -195,7 +196,7 @@ class SessionProgram:
             self._differentiate(self._loss(), [])
             return
         is_replicated = self._job.batching.replicas > 1
-        with runtime.instructing(differentiate=self._differentiate, sum_replicas=is_replicated):
+        with extend.instructing(differentiate=self._differentiate, sum_replicas=is_replicated):
             minimize()
 
     def _differentiate(self, loss: jax.Array, variables: Sequence[ipu_ops.Variable]) -> list[Any]:
@@ -208,7 +209,7 @@ class SessionProgram:
             if gradient is not None:
                 self._values[names.GRADIENT + name] = gradient
         # Widened, because in half precision the sum over replicas could overflow.
-        return [runtime.as_float(self._values[names.GRADIENT + v.name]) for v in variables]
+        return [as_float(self._values[names.GRADIENT + v.name]) for v in variables]
 
     def _end(self) -> None:
         for name, anchor in self._anchors.items():
@@ -223,7 +224,7 @@ class SessionProgram:
                 _stop_unless(jnp.isfinite(x).all(), message)
 
     def _after_run(self, name: str) -> bool:
-        return name in self._job.weights.stateful and self._anchors[name].keep is runtime.Keep.LAST
+        return name in self._job.weights.stateful and self._anchors[name].keep is extend.Keep.LAST
 
     def _after_update(self, name: str) -> bool:
         is_each_batch = (
@@ -254,9 +255,9 @@ class SessionProgram:
     def _running_sum(self, weight: str) -> jax.Array:
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]
         if name not in self._values:
-            wide = runtime.as_float(gradient)
+            wide = as_float(gradient)
             total = ipu_ops.get_variable(name, initializer=np.zeros(wide.shape, wide.dtype))
-            index = self._start + runtime.require_frame("A session").index
+            index = self._start + extend.require_frame("A session").index
             wide += jnp.where(index % self._job.batching.accumulation, jnp.asarray(total), 0)
             total.assign(wide)
             self._values[name] = wide.astype(gradient.dtype)

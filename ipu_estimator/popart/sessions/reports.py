@@ -11,8 +11,11 @@ from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.program import SessionProgram
 from ipu_estimator.popart.settings.devices import DeviceInfo, is_true
 from ipu_estimator.popart.settings.option_types import Instrumentation
-from ipu_ops import SelectionOrder, runtime
+from ipu_ops import SelectionOrder
 from ipu_ops.onnx.operators._windows import without_cpu_forms
+from ipu_ops.profiling.machine import Machine
+from ipu_ops.profiling.report import as_text
+from ipu_ops.profiling.watching import execution_report, overflow_message
 
 
 class Reports(abc.ABC):
@@ -31,11 +34,11 @@ class Reports(abc.ABC):
     def getExecutionReport(self, useCbor: bool = False, resetProfile: bool = True) -> bytes:
         """The cycles of one run as JSON, under `simulation`. `resetProfile` has no effect."""
         report = self._prepared_report("getExecutionReport")
-        return _encoded(runtime.execution_report(report), useCbor)
+        return _encoded(execution_report(report), useCbor)
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
         """The report as readable text. `resetProfile` has no effect."""
-        return runtime.as_text(self._prepared_report("getSummaryReport"))
+        return as_text(self._prepared_report("getSummaryReport"))
 
     def getSerializedGraph(self) -> bytes:
         """The forward nodes and their placement, as JSON."""
@@ -82,7 +85,7 @@ class Reports(abc.ABC):
     def _enforce_memory(self, device: DeviceInfo) -> None:
         is_waived = is_true(self._job.options.engineOptions.get("debug.allowOutOfMemory"))
         if device.enforceMemory and not is_waived and not self._estimate()["memory"]["fits"]:
-            raise OutOfMemoryException(runtime.overflow_message(self._estimate()), self._estimate())
+            raise OutOfMemoryException(overflow_message(self._estimate()), self._estimate())
 
     def _prepared_report(self, method: str) -> dict[str, Any]:
         self._require_prepared(method)
@@ -107,10 +110,10 @@ class Reports(abc.ABC):
     def _serializeIr(self) -> str: ...
 
 
-def _machine(device: DeviceInfo) -> runtime.Machine:
+def _machine(device: DeviceInfo) -> Machine:
     """In this order of IPUs, virtual graph n is IPU n."""
     version = "ipu1" if device.version == "ipu1" else "ipu2"
-    return runtime.Machine(
+    return Machine(
         version, device.tilesPerIPU, SelectionOrder.ZIGZAG, device.numIpus, can_interleave=False
     )
 

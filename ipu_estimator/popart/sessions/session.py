@@ -28,7 +28,7 @@ from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.sessions import ir
 from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.losses import Loss
-from ipu_estimator.popart.sessions.placement import Placement, place
+from ipu_estimator.popart.sessions.placement import NodePlacement, place
 from ipu_estimator.popart.sessions.program import SessionProgram
 from ipu_estimator.popart.sessions.reports import Reports
 from ipu_estimator.popart.sessions.saved_state import SavedState, ready_for
@@ -39,8 +39,8 @@ from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceIn
 from ipu_estimator.popart.settings.option_types import IrSerializationFormat, SyntheticDataMode
 from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
+from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource
-from ipu_ops.runtime import PathLike
 
 _with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses="loss")
 
@@ -81,7 +81,7 @@ class Session(Reports):
             proto = completed(self._original, self._folder)
             self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
-                self._program = SessionProgram(self._job, Placement())
+                self._program = SessionProgram(self._job, NodePlacement())
             else:
                 self.setDevice(deviceInfo)
 
@@ -90,7 +90,7 @@ class Session(Reports):
         check_type("deviceInfo", deviceInfo, DeviceInfo)
         job, ipus = self._job, deviceInfo.numIpus
         with self._entered():
-            placement = place(job, ipus, lambda: SessionProgram(job, Placement()).types)
+            placement = place(job, ipus, lambda: SessionProgram(job, NodePlacement()).types)
             self._program = SessionProgram(job, placement)
         self._device, self._is_prepared = deviceInfo, False
         self._report, self._has_run = None, False

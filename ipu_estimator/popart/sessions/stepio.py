@@ -15,7 +15,7 @@ from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.settings.checked import converted
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.option_types import SyntheticDataMode
-from ipu_ops import runtime
+from ipu_ops.arrays import as_array
 
 Type = jax.ShapeDtypeStruct
 
@@ -191,7 +191,7 @@ def as_input(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     array = unmasked(f"The array for {name!r}", value)
     if (array.dtype, dtype) == (np.int64, np.int32):
         try:
-            return runtime.as_array(array, dtype)
+            return as_array(array, dtype)
         except ValueError as error:
             raise popart_runtime_error(f"The tensor {name!r} is int32. {error}") from error
     _check_dtype(name, array, dtype)

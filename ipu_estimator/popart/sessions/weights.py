@@ -13,7 +13,7 @@ from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import as_input, check_output
-from ipu_ops import Variable, runtime
+from ipu_ops import Variable, extend
 
 
 class PyWeightsIO:
@@ -60,7 +60,7 @@ class Weights:
         """What differs between replicas, as batch statistics do, is averaged."""
         self.host |= self.constants
         self.host |= {
-            name: np.asarray(runtime.copy_variable(variable).merged)
+            name: np.asarray(extend.copy_variable(variable).merged)
             for name, variable in self.stateful.items()
         }
 
@@ -130,7 +130,7 @@ class Weights:
 
 
 def _declare(name: str, value: np.ndarray) -> Variable:
-    return runtime.declare(name, (jax.typeof(value), lambda: value), trainable=True)
+    return extend.declare(name, (jax.typeof(value), lambda: value), trainable=True)
 
 
 def _check_like(name: str, value: np.ndarray, like: Any) -> None:

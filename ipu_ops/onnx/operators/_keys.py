@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from ipu_ops.onnx.node import Node
-from ipu_ops.program.randomness import draw_key
+from ipu_ops.state.randomness import draw_key
 
 Seed = int | float | None
 

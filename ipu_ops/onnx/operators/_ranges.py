@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.onnx.node import Node
-from ipu_ops.program.checking import checked, checked_range
+from ipu_ops.tracing.checks import checked, checked_range
 
 
 def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> Any:

@@ -15,7 +15,7 @@ from ipu_ops.onnx.operators._ranges import in_range
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.operators.indexing import scatter_elements
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.program.checking import checked, signed
+from ipu_ops.tracing.checks import checked, signed
 
 operator("Reshape", domain=GRAPHCORE)(shapes.reshape)
 operator("DepthToSpace", domain=GRAPHCORE)(shapes.depth_to_space)

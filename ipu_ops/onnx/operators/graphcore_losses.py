@@ -17,7 +17,7 @@ from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude
 from ipu_ops.onnx.operators._ranges import class_labels, in_range
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.program.checking import signed
+from ipu_ops.tracing.checks import signed
 
 
 @operator("IdentityLoss", domain=GRAPHCORE)

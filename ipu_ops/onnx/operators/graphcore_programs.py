@@ -11,8 +11,8 @@ from ipu_ops.lowering.primitives import print_p
 from ipu_ops.lowering.printing import show
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.program.collectives import cross_replica_sum, replication_index
-from ipu_ops.program.frames import current_frame
+from ipu_ops.tracing.collectives import cross_replica_sum, replication_index
+from ipu_ops.tracing.frames import current_frame
 
 _ALL, _CONSECUTIVE, _ORTHOGONAL, _UNGROUPED = range(4)
 
@@ -51,7 +51,7 @@ def replicated_all_reduce(node: Node, x: Array) -> Array:
 def _strided_sum(node: Node, x: Array, size: int) -> Array:
     """The sum over a group of `size` replicas that are spread evenly among all."""
     frame = current_frame()
-    if frame is None or frame.tracing.lone:
+    if frame is None or frame.tracing.single_replica:
         return jnp.asarray(x)
     if frame.tracing.replicas is None:
         raise node.unsupported("orthogonal groups outside a PopART session")

@@ -1,0 +1,181 @@
+"""Checkpoints for programs that use no estimator."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
+from ipu_estimator.checkpoints.directory import is_directory
+from ipu_estimator.checkpoints.listing import LISTING
+from ipu_estimator.checkpoints.names import family_of
+from ipu_estimator.checkpoints.state import to_state
+from ipu_estimator.checkpoints.storage import is_foreign_folder
+from ipu_estimator.global_step import GLOBAL_STEP
+from ipu_ops import Variable, errors, extend
+from ipu_ops.extend import Stored, StoreState, as_value_of, hosts
+from ipu_ops.files import PathLike, local_path
+
+# The folders that this process has restored from, and the paths that it has saved to.
+_resumed: set[Path] = set()
+_started: set[Path] = set()
+
+
+class Saver:
+    """Saves and restores variables, in the format of an estimator's checkpoints.
+
+    >>> import tempfile
+    >>> from ipu_ops import VariableStore, get_variable
+    >>> with tempfile.TemporaryDirectory() as folder, VariableStore():
+    ...     w = get_variable("w", initializer=1.0)
+    ...     prefix = Saver().save(None, f"{folder}/net", global_step=3)
+    ...     _ = w.assign(2.0)
+    ...     Saver().restore(None, prefix)
+    >>> print(Path(prefix).name, w.numpy())
+    net-3 1.0
+
+    Args:
+        var_list: Variables, or a dict of them by their names in the checkpoint. By default, all of
+            the `VariableStore` that is current at each call, with its random stream.
+        max_to_keep: How many of a path's newest checkpoints stay; 0 or `None` for all. Those of an
+            earlier process all stay, unless this one has restored from their folder.
+    """
+
+    def __init__(
+        self,
+        var_list: Iterable[Variable] | Mapping[str, Variable] | None = None,
+        max_to_keep: int | None = 5,
+    ) -> None:
+        if operator.index(max_to_keep or 0) < 0:
+            raise ValueError(f"`max_to_keep` cannot be negative, got {max_to_keep}.")
+        self._variables = None if var_list is None else _by_name(var_list)
+        self._max_to_keep = max_to_keep
+
+    def save(self, session: Any, path: PathLike, global_step: Any = None) -> str:
+        """Writes the checkpoint `"<path>-<step>"`, or `"<path>"` with no step, and gives that.
+
+        Args:
+            session: Not used. Pass `None`.
+            global_step: An integer, or a variable that holds one.
+        """
+        _check_on_host("save")
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`.")
+        local_path("path", path := os.fspath(path))
+        if os.path.basename(path) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
+            raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")
+        step = None if global_step is None else _step(global_step)
+        prefix = path if step is None else f"{path}-{step}"
+        if Path(prefix).name == LISTING:
+            raise ValueError(
+                f"{prefix!r} is the file that lists a folder's checkpoints. Choose another name, "
+                "or give a `global_step`."
+            )
+        if is_foreign_folder(Path(prefix)):
+            raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
+        checkpoint = self._checkpoint(step)
+        if hosts.is_chief():
+            self._write(checkpoint, Path(prefix))
+        return hosts.from_chief(prefix)  # The others wait here until it can be read.
+
+    def restore(self, session: Any, prefix: PathLike) -> None:
+        """Gives every variable its saved value, or else raises and changes none.
+
+        With no `var_list`, a saved value whose variable is yet to be made waits for it.
+
+        Raises:
+            errors.NotFoundError: There is no such checkpoint, or it lacks a variable.
+            errors.InvalidArgumentError: It is damaged, or a variable has another shape, or a dtype
+                that cannot hold the saved value.
+        """
+        _check_on_host("restore")
+        if prefix is None:
+            raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
+        source = Path(local_path("prefix", prefix))
+        state, store = to_state(read_at(source)), extend.current_store()
+        variables = store.variables if self._variables is None else self._variables
+        for name, variable in variables.items():
+            _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")
+        if self._variables is None:
+            extend.load_state(store, state)
+        else:
+            for name, variable in variables.items():
+                saved = state.variables.get(name)
+                variable._cell.stored = None if saved is None else as_value_of(variable, saved)
+        _resumed.add((source if is_directory(source) else source.parent).resolve())
+
+    def _write(self, checkpoint: Checkpoint, prefix: Path) -> None:
+        folder = prefix.parent.resolve()
+        family = folder / family_of(prefix.name)
+        write_checkpoint(
+            folder,
+            checkpoint,
+            name=prefix.name,
+            keep_max=self._max_to_keep,
+            keep_every_n_hours=None,
+            is_new_run=folder not in _resumed and family not in _started,
+        )
+        _started.add(family)
+
+    def _checkpoint(self, step: int | None) -> Checkpoint:
+        if self._variables is None:
+            state = extend.copy_state(extend.current_store())
+        else:
+            state = StoreState({n: extend.copy_variable(v) for n, v in self._variables.items()})
+        values = state.variables
+        if not values:
+            raise ValueError(
+                "There are no variables to save. A layer makes its own when it is first called."
+            )
+        if step is None:
+            step = int(values[GLOBAL_STEP].first) if GLOBAL_STEP in values else 0
+        return Checkpoint(
+            step,
+            {name: stored.array for name, stored in values.items()},
+            frozenset(name for name, stored in values.items() if stored.per_replica),
+            {} if state.draws is None else {"random_draws": state.draws.array.tolist()},
+        )
+
+
+def _by_name(var_list: Any) -> dict[str, Variable]:
+    is_named = isinstance(var_list, Mapping)
+    is_lone = isinstance(var_list, Variable)
+    items = [] if is_lone else list(var_list.values() if is_named else var_list)
+    if is_lone or not all(isinstance(item, Variable) for item in items):
+        raise TypeError(f"`var_list` must be a list or dict of variables, got {var_list!r:.80}.")
+    if is_named:
+        if not all(isinstance(name, str) for name in var_list):
+            raise TypeError(f"The keys of `var_list` must be names, got {list(var_list)!r:.80}.")
+        return dict(var_list)
+    variables = {variable.name: variable for variable in items}
+    if len(variables) < len(set(items)):
+        raise ValueError("`var_list` has two variables of one name. Pass a dict to name them.")
+    return variables
+
+
+def _step(value: Any) -> int:
+    try:
+        step = operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"`global_step` must be an integer, got {value!r:.80}.") from error
+    if step < 0:
+        raise ValueError(f"`global_step` cannot be negative, got {step}.")
+    return step
+
+
+def _check_on_host(method: str) -> None:
+    if extend.current_frame():
+        raise RuntimeError(f"`Saver.{method}` cannot run in device code. Call it between runs.")
+
+
+def _check_fits(variable: Variable, saved: Stored | None, label: str) -> None:
+    if saved is None and variable._may_be_unsaved:
+        return
+    if saved is None:
+        message = f"There is no variable {label}. Choose those to restore with `var_list`."
+        raise errors.NotFoundError(message)
+    if saved.first.shape != variable.shape:
+        message = f"Variable {label} has shape {saved.first.shape}, not {variable.shape}."
+        raise errors.InvalidArgumentError(message)
+    as_value_of(variable, saved)  # Refuses a cast that would change a number.

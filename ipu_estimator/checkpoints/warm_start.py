@@ -1,0 +1,173 @@
+"""Starting a new model from some of another's variables."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
+from ipu_estimator.checkpoints.directory import is_directory
+from ipu_estimator.checkpoints.state import to_weights
+from ipu_estimator.global_step import GLOBAL_STEP
+from ipu_ops import Variable
+from ipu_ops.extend import Category, Stored, StoreState
+from ipu_ops.files import PathLike, local_path
+
+_TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartSettings:
+    """Which variables take their first values from a checkpoint, and under what names.
+
+    >>> settings = WarmStartSettings("pretrained", vars_to_warm_start="encoder/")
+
+    Attributes:
+        ckpt_to_initialize_from: A checkpoint's prefix, or a directory, for its newest.
+        vars_to_warm_start: A regular expression for the start of the names of the model's
+            variables, batch statistics and frozen weights among them. In a list, the expressions
+            may match optimizer state and `global_step` too.
+        var_name_to_vocab_info: Not supported.
+        var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
+    """
+
+    ckpt_to_initialize_from: PathLike
+    vars_to_warm_start: str | Sequence[str] = ".*"
+    var_name_to_vocab_info: Mapping[str, Any] | None = None
+    var_name_to_prev_var_name: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        source, renamed = self.ckpt_to_initialize_from, self.var_name_to_prev_var_name
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"A warm start needs a checkpoint's prefix or a directory, got {source!r:.80}."
+            )
+        if not source:
+            raise ValueError("The path to warm-start from is empty.")
+        object.__setattr__(self, "ckpt_to_initialize_from", local_path("warm_start_from", source))
+        if self.var_name_to_vocab_info:
+            raise NotImplementedError(
+                "`var_name_to_vocab_info` is not supported. Leave the embedding out of "
+                "`vars_to_warm_start`, and give it an initializer with the rows in their new order."
+            )
+        if not isinstance(renamed, Mapping | None):
+            raise TypeError(f"`var_name_to_prev_var_name` must be a dict, got {renamed!r:.80}.")
+        _patterns(self.vars_to_warm_start)
+
+
+class WarmStart:
+    """Applies `warm_start_from`. It reads nothing until asked, as a resumed run needs no source."""
+
+    def __init__(self, source: WarmStartSettings | PathLike) -> None:
+        settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
+        self._source = os.fspath(settings.ckpt_to_initialize_from)
+        self._patterns = _patterns(settings.vars_to_warm_start)
+        self._model_only = isinstance(settings.vars_to_warm_start, str)
+        self._renamed = dict(settings.var_name_to_prev_var_name or {})
+
+    def first_step(self) -> int:
+        """The global step that training starts at, which is known without tracing the model."""
+        if self._model_only or not self._matches(GLOBAL_STEP):
+            return 0
+        return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).array)
+
+    def state(
+        self,
+        variables: Mapping[str, Variable],
+        *,
+        is_training: bool,
+        controls: Collection[Variable],
+    ) -> StoreState:
+        """One saved value, for all replicas, of each of a model's variables that is chosen.
+
+        Args:
+            controls: Those that steer training. They start afresh, as optimizer state does.
+        """
+        saved = to_weights(self._read()).variables
+        fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()
+        eligible = {
+            n: v for n, v in variables.items() if n not in fresh and self._is_eligible(v, saved)
+        }
+        chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
+        if is_training:
+            self._check_renamed(chosen)
+        # The other modes may make only some of the variables that a pattern is meant for.
+        self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
+        return StoreState({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
+
+    def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
+        is_saved = variable.name in saved or variable.name in self._renamed
+        if variable._may_be_unsaved and not is_saved:
+            return False
+        if variable.trainable or not self._model_only:
+            return True
+        if variable.name == GLOBAL_STEP or variable._cell.category in _TRAINING_STATE:
+            return False
+        # A new model may add a counter or a rate, which is no part of what was learnt.
+        return bool(variable.shape) or is_saved
+
+    def _matches(self, name: str) -> bool:
+        return any(pattern.match(name) for pattern in self._patterns)
+
+    def _read(self) -> Checkpoint:
+        if is_directory(self._source) and latest_checkpoint(self._source) is None:
+            raise ValueError(f"There is no checkpoint in {self._source} to warm-start from.")
+        return read_at(self._source)
+
+    def _value(self, saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
+        previous = self._renamed.get(name, name)
+        problem = f"Cannot warm-start {name!r} from {self._source}"
+        if previous not in saved:
+            likely = _likeliest_first(saved, previous, shape)
+            raise ValueError(
+                f"{problem}, which has no {previous!r}. Leave it out of `vars_to_warm_start`, or "
+                f"use `var_name_to_prev_var_name` to map it to one of {likely!s:.600}."
+            )
+        if saved[previous].array.shape != shape:
+            raise ValueError(
+                f"{problem}: it has shape {shape}, but the saved {previous!r} has shape "
+                f"{saved[previous].array.shape}. Leave it out of `vars_to_warm_start`."
+            )
+        return saved[previous]
+
+    def _check_renamed(self, chosen: Mapping[str, Variable]) -> None:
+        if unused := sorted(self._renamed.keys() - chosen.keys()):
+            raise ValueError(
+                f"`var_name_to_prev_var_name` has {unused}, but its keys must be among the "
+                f"variables that are warm-started: {sorted(chosen)!s:.600}."
+            )
+
+    def _check_patterns(self, names: Sequence[str]) -> None:
+        for pattern in self._patterns:
+            if not any(map(pattern.match, names)):
+                raise ValueError(
+                    f"In `vars_to_warm_start`, {pattern.pattern!r} matches the start of no "
+                    f"variable's name. Choose among {sorted(set(names))!s:.600}. Optimizer state "
+                    "and `global_step` are matched only by expressions in a list."
+                )
+
+
+def _likeliest_first(saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> list[str]:
+    def distance(other: str) -> tuple[bool, float]:
+        likeness = difflib.SequenceMatcher(a=name, b=other).ratio()
+        return saved[other].array.shape != shape, -likeness
+
+    return sorted(sorted(saved), key=distance)
+
+
+def _patterns(choice: Any) -> list[re.Pattern[str]]:
+    texts = choice if isinstance(choice, list | tuple) else [choice]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError(
+            "`vars_to_warm_start` must be a regular expression or a list of them, got "
+            f"{choice!r:.80}."
+        )
+    if not texts:
+        raise ValueError("`vars_to_warm_start` is empty. To take nothing, omit `warm_start_from`.")
+    try:
+        return [re.compile(text) for text in texts]
+    except re.error as error:
+        message = f"In `vars_to_warm_start`, {error.pattern!r} is no regular expression: {error}."
+        raise ValueError(message) from error

@@ -1,0 +1,101 @@
+"""Gathers what a model directory says of its run. It takes no lock and writes nothing."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ipu_estimator.checkpoints.survey import survey_checkpoints
+from ipu_estimator.cli.scalars import Point, read_scalars
+from ipu_estimator.summaries.history import History, Scores
+from ipu_ops import errors
+from ipu_ops.profiling.report import read_report
+
+_FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The contents of a model directory.
+
+    Attributes:
+        checkpoints: As `survey_checkpoints` gives them.
+        scalars: By tag.
+        evaluations: By name, which is `""` for those that were given none.
+        verdicts: Of the reports with measurements, by the file's stem.
+        problems: A sentence for each file that could not be read to its end.
+    """
+
+    checkpoints: list[dict[str, Any]]
+    scalars: dict[str, list[Point]]
+    evaluations: dict[str, Scores]
+    verdicts: dict[str, str]
+    problems: list[str]
+
+
+def read_run(model_dir: Path) -> Run:
+    if not model_dir.is_dir():
+        raise NotADirectoryError(f"{model_dir} is not a directory. Give an estimator's model_dir.")
+    problems: list[str] = []
+    folders = [path for path in sorted(model_dir.iterdir()) if _is_evaluation(path)]
+    scores = {path.name.partition("_")[2]: _read_scores(path, problems) for path in folders}
+    return Run(
+        checkpoints=survey_checkpoints(model_dir),
+        scalars=read_scalars(model_dir, problems),
+        evaluations={name: each for name, each in scores.items() if each},
+        verdicts=_read_verdicts(model_dir / "reports", problems),
+        problems=problems,
+    )
+
+
+def as_json(run: Run) -> str:
+    """Every point. JSON has no NaN or infinity, so those are strings, as in `history.json`."""
+    scalars = {
+        tag: [{"step": x.step, "value": _number(x.value), "time": _number(x.time)} for x in points]
+        for tag, points in run.scalars.items()
+    }
+    evaluations = {
+        name: [
+            {"step": step, "metrics": {key: _number(x) for key, x in metrics.items()}}
+            for step, metrics in scores.items()
+        ]
+        for name, scores in run.evaluations.items()
+    }
+    fields = vars(run) | {"scalars": scalars, "evaluations": evaluations}
+    return json.dumps({"format_version": _FORMAT_VERSION, **fields}, allow_nan=False)
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+def _is_evaluation(path: Path) -> bool:
+    return path.name.partition("_")[0] == "eval" and path.is_dir()
+
+
+def _read_scores(folder: Path, problems: list[str]) -> Scores:
+    """Prefers the history, which is exact and has forgotten the steps that were trained again."""
+    try:
+        if (history := History(folder)).stamp() is not None:
+            return history.read()
+    except (errors.OpError, OSError) as error:
+        problems.append(str(error))
+    scores: Scores = {}
+    for tag, points in read_scalars(folder, problems).items():
+        for point in points:
+            scores.setdefault(point.step, {})[tag] = point.value
+    return dict(sorted(scores.items()))
+
+
+def _read_verdicts(folder: Path, problems: list[str]) -> dict[str, str]:
+    verdicts = {}
+    for path in sorted(folder.glob("*.json")):
+        try:
+            if measured := read_report(path).get("measured"):
+                verdicts[path.stem] = str(measured["verdict"])
+        except (errors.OpError, OSError, ValueError) as error:
+            problems.append(str(error))
+        except (LookupError, TypeError):
+            problems.append(f"{path} has measurements without a verdict.")
+    return verdicts

@@ -1,0 +1,1 @@
+"""The estimators, their specs and configuration, and the engine that runs them."""

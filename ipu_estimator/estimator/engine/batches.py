@@ -1,0 +1,54 @@
+"""The size and form of a batch."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from ipu_ops.extend import ElementSpec
+
+
+def check_batch(found: ElementSpec, first: ElementSpec) -> None:
+    """Raises unless two elements hold the same entries. Their shapes and dtypes may differ."""
+    if found.tree != first.tree:
+        raise ValueError(
+            f"The data's elements must all have one structure, but {first} is followed by {found}. "
+            "Give each the same keys, and labels either always or never."
+        )
+
+
+def examples_in(element: ElementSpec) -> int:
+    """The likeliest size of a batch: the commonest first axis, of its labels if it has any."""
+    votes = Counter(size for (size,) in _first_axes([element]))
+    return max(votes, key=lambda size: (votes[size], size), default=1)
+
+
+def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
+    """The sizes by which batches count in a mean. Only their ratios are sure to be right.
+
+    An array whose first axis is the same in all of them, such as a table that comes with every
+    batch, says nothing about those ratios.
+    """
+    distinct = list(dict.fromkeys(elements))
+    changing = sorted({axis for axis in _first_axes(distinct) if len(set(axis)) > 1})
+    if len({tuple(size / axis[0] for size in axis) for axis in changing}) > 1:
+        raise ValueError(
+            f"It is unclear how many examples the batches {', '.join(map(str, distinct[:3]))} "
+            "hold, since their arrays' first axes disagree. Make each element (features, labels), "
+            "with labels that have one row for each example."
+        )
+    sizes = changing[0] if changing else [examples_in(distinct[0])] * len(distinct)
+    return dict(zip(distinct, sizes, strict=True))
+
+
+def _first_axes(elements: Sequence[ElementSpec]) -> list[tuple[int, ...]]:
+    """For each array that may have a row for each example, its length in each element."""
+    nests: list[Any] = [element.tree.unflatten(element.leaves) for element in elements]
+    is_pair = isinstance(nests[0], tuple) and len(nests[0]) == 2
+    return (_lengths([nest[1] for nest in nests]) if is_pair else []) or _lengths(nests)
+
+
+def _lengths(nests: Sequence[Any]) -> list[tuple[int, ...]]:
+    arrays = zip(*map(jax.tree.leaves, nests), strict=True)
+    return [tuple(x.shape[0] for x in each) for each in arrays if all(x.shape for x in each)]

@@ -1,0 +1,173 @@
+"""A user's `model_fn` and `input_fn`, whose arguments are matched by name."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
+from ipu_estimator.estimator.run_config import RunConfig
+from ipu_estimator.estimator.specs import ModeKeys, Spec
+from ipu_ops import IPUInfeedQueue
+from ipu_ops.extend import MicroBatch
+
+CONTEXT = ("mode", "params", "config")
+_BATCH_SIZE_ARGUMENTS = {
+    ModeKeys.TRAIN: "train_batch_size",
+    ModeKeys.EVAL: "eval_batch_size",
+    ModeKeys.PREDICT: "predict_batch_size",
+}
+_NO_LABELS = (
+    "`labels` is None here. It is given only in training and evaluation, and only if each element "
+    "of the data is a tuple (features, labels)."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class UserCode:
+    """A `model_fn`, with all that it and an `input_fn` may ask for.
+
+    Attributes:
+        batch_sizes: The global batch size of each mode, or `None`.
+    """
+
+    model_fn: Callable[..., Any]
+    config: RunConfig
+    params: dict[str, Any]
+    batch_sizes: Mapping[str, int | None]
+
+    def __post_init__(self) -> None:
+        if "input_fn" in self.params:
+            raise ValueError("`params` must not hold the reserved key 'input_fn'. Rename it.")
+        wanted = self._model_arguments()
+        if self.params and "params" not in wanted:
+            raise ValueError("`params` were given, but `model_fn` has no `params` argument.")
+        for mode, size in self.batch_sizes.items():
+            if size is not None:
+                self._check_batch_size(_BATCH_SIZE_ARGUMENTS[mode], size)
+
+    def make_input(self, input_fn: Callable[..., Any], mode: str) -> Any:
+        wanted = arguments_of(input_fn, "input_fn", CONTEXT, others_may_default=True)
+        if self.batch_sizes.get(mode) is not None and "params" not in wanted:
+            raise ValueError(
+                f"`{_BATCH_SIZE_ARGUMENTS[mode]}` is set, so `input_fn` must take `params` and "
+                "batch by `params['batch_size']`."
+            )
+        source = input_fn(**self._context(mode, wanted))
+        is_iterable = isinstance(source, Iterable | IPUInfeedQueue) or hasattr(
+            source, "__getitem__"
+        )
+        if not is_iterable or isinstance(source, str | bytes | Mapping) or _is_one_batch(source):
+            raise ValueError(
+                "`input_fn` must return a Dataset, an IPUInfeedQueue or another iterable of "
+                f"batches, but returned a {type(source).__name__}. For arrays, use "
+                "`Dataset.from_tensor_slices(arrays).batch(size)`."
+            )
+        return source
+
+    def make_spec(self, element: Any, mode: str) -> Spec:
+        """Calls `model_fn` on one element of the data."""
+        spec = self._call_model(element, mode)
+        if spec.mode != mode:
+            raise ValueError(f"`model_fn` was called for {mode!r} but returned {spec.mode!r}.")
+        return spec
+
+    def run_stages(self, spec: IPUPipelineEstimatorSpec, element: Any) -> tuple[MicroBatch, Any]:
+        """Traces one element through a pipeline, which also gives the last stage's outputs."""
+        batch = MicroBatch(spec._options(self.config.ipu_run_config.num_shards))
+        return batch, batch.run_stages((element,) if self._feeds_first_stage(batch) else ())
+
+    def _feeds_first_stage(self, batch: MicroBatch) -> bool:
+        """A `model_fn` that is given the data may have passed it to the stages itself."""
+        return needs_element(batch.options)
+
+    def _call_model(self, element: Any, mode: str) -> Spec:
+        wanted = self._model_arguments()
+        if isinstance(element, tuple) and len(element) == 1:  # As PyTorch gives features alone.
+            element = (*element, None)
+        if isinstance(element, tuple) and len(element) != 2:
+            raise ValueError(
+                f"An element of the data must be (features, labels), or features alone, but it is "
+                f"a tuple of {len(element)}. Put several inputs in a dict."
+            )
+        features, labels = element if isinstance(element, tuple) else (element, None)
+        labels = None if mode == ModeKeys.PREDICT else labels
+        if labels is not None and "labels" not in wanted:
+            raise ValueError("The data has labels, but `model_fn` has no `labels` argument.")
+        data = {"features": features} | ({"labels": labels} if "labels" in wanted else {})
+        try:
+            spec = self.model_fn(**data, **self._context(mode, wanted))
+        except Exception as error:
+            if labels is None and "labels" in wanted and "None" in str(error):
+                error.add_note(_NO_LABELS)
+            raise
+        if not isinstance(spec, Spec):
+            raise ValueError(
+                "`model_fn` must return an EstimatorSpec or an IPUEstimatorSpec, or for a pipeline "
+                f"an IPUPipelineEstimatorSpec, but returned {type(spec).__name__}."
+            )
+        return spec
+
+    def _model_arguments(self) -> Collection[str]:
+        wanted = arguments_of(self.model_fn, "model_fn", ("features", "labels", *CONTEXT))
+        if "features" not in wanted:
+            raise ValueError(f"`model_fn` must have a `features` argument, but has {wanted}.")
+        return wanted
+
+    def _context(self, mode: str, wanted: Collection[str]) -> dict[str, Any]:
+        params = copy_containers(self.params)
+        if (size := self.batch_sizes.get(mode)) is not None:
+            params["batch_size"] = size // self.config.ipu_run_config.num_replicas
+        context = {"mode": mode, "params": params, "config": self.config}
+        return {name: value for name, value in context.items() if name in wanted}
+
+    def _check_batch_size(self, argument: str, size: int) -> None:
+        replicas = self.config.ipu_run_config.num_replicas
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"`{argument}` must be an integer, got {size!r}.")
+        if size < 1 or size % replicas:
+            raise ValueError(
+                f"`{argument}` is {size}, but it must be a positive multiple of "
+                f"num_replicas={replicas}."
+            )
+        if "batch_size" in self.params:
+            raise ValueError(
+                f"`{argument}`={size} sets `params['batch_size']` for num_replicas={replicas}, but "
+                "`params` already has that key. Give one or the other."
+            )
+
+
+def arguments_of(
+    fn: Callable[..., Any], name: str, known: Collection[str], *, others_may_default: bool = False
+) -> list[str]:
+    """Which of the `known` arguments a function takes. It must not take any other."""
+    if not callable(fn):
+        raise ValueError(f"`{name}` must be a function, got {type(fn).__name__}.")
+    bound = getattr(fn, "keywords", {})  # Those that `functools.partial` has filled in.
+    parameters = [
+        parameter
+        for parameter in inspect.signature(fn).parameters.values()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and parameter.name not in bound
+    ]
+    for parameter in parameters:
+        is_optional = others_may_default and parameter.default is not parameter.empty
+        if parameter.name not in known and not is_optional:
+            raise ValueError(
+                f"`{name}` has the unknown argument `{parameter.name}`. It may have "
+                f"{', '.join(known)}. Pass other values in `params`."
+            )
+    return [parameter.name for parameter in parameters if parameter.name in known]
+
+
+def copy_containers(nest: Any) -> Any:
+    """Copies dicts and lists, but not what they hold, which may be a queue or a large array."""
+    if type(nest) is dict:
+        return {key: copy_containers(value) for key, value in nest.items()}
+    return list(map(copy_containers, nest)) if type(nest) is list else nest
+
+
+def _is_one_batch(source: Any) -> bool:
+    """TensorFlow lets an `input_fn` return tensors, which must not be taken for a sequence."""
+    parts = source if isinstance(source, tuple) else (source,)
+    return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in parts)

@@ -1,0 +1,96 @@
+"""The session of `evaluate` and `predict`, which see every example once, and the predictions."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from ipu_estimator.estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.estimator.engine.session import EstimatorSession
+from ipu_estimator.outlets import squeeze_replica_axis
+
+
+class InferenceSession(EstimatorSession):
+    """A session that never pads or drops a batch.
+
+    A scalar loss cannot be masked, so a batch that has too few like it to feed every replica runs
+    by itself on one replica.
+    """
+
+    def loops(self, steps: int | None = None, per_loop: int = 0) -> Iterator[list[Outputs]]:
+        """Runs one loop each time it is advanced, for `steps` steps or to the end of the data.
+
+        Args:
+            per_loop: The most batches in a loop, if not the configured number.
+        """
+        run_config = self.config.ipu_run_config
+        per_loop = per_loop or run_config.iterations_per_loop * run_config.num_replicas
+        self._remaining = math.inf if steps is None else steps * run_config.num_replicas
+        self.begin()
+        while self._remaining and not self.stop_requested and self.data.reader.spec_at(0):
+            batches = int(min(per_loop, self._remaining))
+            yield self.run_loop(functools.partial(self._run_batches, batches)).outputs
+
+    def _run_batches(self, batches: int) -> None:
+        while batches and (loop := self._next_loop(batches)):
+            outputs = loop.run(self.data.reader, min(batches // loop.replicas, loop.bound), (0, 0))
+            self.record(outputs)
+            batches -= outputs.steps * outputs.replicas
+            self._remaining -= outputs.steps * outputs.replicas
+
+    def _next_loop(self, batches: int) -> DeviceLoop | None:
+        replicas, reader = self.model.main.replicas, self.data.reader
+        try:
+            if (element := reader.spec_at(0)) is None:
+                return None
+            others = (reader.spec_at(offset) for offset in range(1, replicas))
+            is_full = batches >= replicas and all(other == element for other in others)
+            return self.model.loop(element, single_replica=not is_full)
+        except Exception:
+            if not self.loop.outputs:
+                raise
+            return None  # Hand over what came before the fault. The next loop meets it again.
+
+
+def predictions(
+    session: InferenceSession, keys: Sequence[str] | None, *, single_examples: bool
+) -> Iterator[Any]:
+    """Yields the predictions in the order of the data."""
+    main, per_loop = session.model.main, 0
+    replicas = main.replicas
+    if session.data.is_on_demand:  # Its next batch may depend on the answer to this one.
+        per_loop = 1 if single_examples and not main.program.has_collectives else replicas
+    for loop in session.loops(per_loop=per_loop):
+        for outputs in loop:
+            arrays = _selected(outputs.values["predictions"], keys)
+            arrays = (
+                _by_example(arrays) if single_examples else squeeze_replica_axis(arrays, replicas)
+            )
+            tree: Any
+            leaves, tree = jax.tree.flatten(arrays)
+            yield from map(tree.unflatten, zip(*leaves, strict=True))
+
+
+def _selected(arrays: Any, keys: Sequence[str] | None) -> Any:
+    if keys is None:
+        return arrays
+    if not isinstance(arrays, dict):
+        raise ValueError("`predict_keys` needs `predictions` to be a dict, but it is one array.")
+    if selected := {key: value for key, value in arrays.items() if key in keys}:
+        return selected
+    raise ValueError(
+        f"None of `predict_keys` {list(keys)} is among the predictions {list(arrays)}."
+    )
+
+
+def _by_example(arrays: Any) -> Any:
+    """Merges the axes of steps, replicas and, if there is one, the batch."""
+    if len({leaf.shape[2:3] for leaf in jax.tree.leaves(arrays)}) > 1:
+        shapes = {key: value.shape[2:] for key, value in arrays.items()}
+        raise ValueError(
+            f"To be split into examples, all predictions need the same batch size, got {shapes}. "
+            "Choose some with `predict_keys`, or pass `yield_single_examples=False`."
+        )
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:3]), *x.shape[3:]), arrays)

@@ -1,0 +1,112 @@
+"""Tells whether an input is the one that a checkpoint was trained on.
+
+A leaf that differs between two readings is random, and is no sign of a change. What matters then is
+whether the examples still come in the same order.
+"""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ipu_ops.extend import Prefetcher
+
+_logger = logging.getLogger("ipu_estimator")
+
+_PREVIEW_LENGTH = 32
+_FINGERPRINT_CHANGES = {
+    "element": "its elements were {old} and are now {new}",
+    "length": "its length was {old} and is now {new}",
+    "content": "its arrays, or the arguments of a stage such as `shuffle`, are different",
+}
+_SEED_IT = "give its shuffle a seed, or make its `tf.data` dataset inside `input_fn`"
+
+
+def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
+    """Says how two fingerprints differ, in what both of them know."""
+    for name, message in _FINGERPRINT_CHANGES.items():
+        old, new = saved.get(name), found[name]
+        if None not in (old, new) and _without_widths(old) != _without_widths(new):
+            old, new = ("infinite" if value == -1 else value for value in (old, new))
+            return message.format(old=old, new=new)
+    return None
+
+
+def _without_widths(value: Any) -> Any:
+    """Whether a 64-bit array is narrowed depends on its values and on settings, so is no change."""
+    return re.sub(r"(int|float)64\[", r"\g<1>32[", value) if isinstance(value, str) else value
+
+
+class BatchCheck:
+    """Compares a source's batches with the checksums of those that were trained on.
+
+    Args:
+        reader: At the start of the source. It is left anywhere up to the place.
+        read_again: Gives a reader of a new pass, or `None` if the source has only one.
+    """
+
+    def __init__(
+        self,
+        place: dict[str, Any],
+        reader: Prefetcher,
+        read_again: Callable[[], Prefetcher | None],
+    ) -> None:
+        self._position, self._saved = place["position"], place["checksums"]
+        self._reader, self._read_again = reader, read_again
+        self._has_state = bool(place["state"])
+        self._random: set[int] = set()
+        self._varying: set[int] = set()
+
+    def change(self) -> str | None:
+        change = self._change_in_head()
+        if change or self._reader.can_jump or self._has_state:
+            return change
+        return self._change_in_replay()
+
+    def _change_in_head(self) -> str | None:
+        head = self._saved["head"]
+        preview = self._reader.preview(len(head))
+        self._varying = preview.varying()
+        if not (differing := preview.differing(head)):
+            return None
+        first = self._reader.preview(_PREVIEW_LENGTH)
+        second = self._reader.preview(_PREVIEW_LENGTH) if self._reopen() else None
+        self._random = first.differing(second.sums) if second else differing
+        self._varying = first.varying()
+        if differing - self._random:
+            return "its first batches are different"
+        if self._varying - self._random or self._has_state:
+            return None
+        if second is None:
+            return "its first batches are different"
+        if any(first.is_shuffle_of(second, leaf) for leaf in self._random):
+            return f"it comes in a new order each time (to resume exactly, {_SEED_IT})"
+        _logger.warning(
+            "The input's batches are different each time it is read, so their order cannot be "
+            "checked. Training goes on after the first %d. That is right for random augmentation. "
+            "If the order is random, %s. For a live stream, set `resume_input=False`.",
+            self._position,
+            _SEED_IT,
+        )
+        return None
+
+    def _change_in_replay(self) -> str | None:
+        trail = self._replay()
+        if self._reader.position < self._position:
+            return f"it ends after {self._reader.position} of the {self._position} batches"
+        if not (differing := trail.differing(self._saved["totals"]) - self._random):
+            return None
+        totals = list(trail.totals)
+        shows_order = bool(self._varying - self._random - differing)
+        if shows_order and (not self._reopen() or differing <= self._replay().differing(totals)):
+            return None  # An augmentation that is rare enough to have spared the first batches.
+        return f"some of its first {self._position} batches are different, or in another order"
+
+    def _replay(self) -> Any:
+        self._reader.read_on(self._position)
+        return self._reader.trail
+
+    def _reopen(self) -> bool:
+        reader = self._read_again()
+        self._reader = reader or self._reader
+        return reader is not None

@@ -1,0 +1,256 @@
+"""The data of one call of `train`, `evaluate` or `predict`."""
+
+import contextlib
+import secrets
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ipu_estimator.estimator.engine.input_changes import BatchCheck, fingerprint_change
+from ipu_estimator.estimator.engine.input_seeds import InputSeeds
+from ipu_estimator.estimator.run_config import RunConfig
+from ipu_estimator.estimator.specs import ModeKeys
+from ipu_ops import IPUInfeedQueue, errors
+from ipu_ops.extend import ElementSpec, PassKey, Prefetcher, StateError, fingerprint, hosts
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never meet.
+
+
+class Input:
+    """Reads what an `input_fn` returns, and knows how to come back to a place in it.
+
+    Unless it is given a place, a queue or an iterator that the user holds goes on from its first
+    unconsumed batch. A queue that has been used up starts again.
+
+    Args:
+        steps: The most that the call will run. No batch for a later step is read ahead.
+        first_step: The global step at which training begins. Each has its own order of shuffles.
+
+    Attributes:
+        element: The form of a full batch.
+        is_on_demand: Whether a batch may depend on the answers to those before it, as when a
+            generator feeds `predict`. The reader then reads only what it is asked for.
+    """
+
+    reader: Prefetcher
+    element: ElementSpec
+    is_on_demand = False
+
+    def __init__(
+        self,
+        make_source: Callable[[], Any],
+        config: RunConfig,
+        mode: str = ModeKeys.TRAIN,
+        steps: int | None = None,
+        first_step: int = 0,
+    ) -> None:
+        self._make_source, self._config, self.mode = make_source, config, mode
+        self._first_step = first_step
+        self._batches = steps and steps * config.ipu_run_config.num_replicas
+        self._source: Any = None  # Its reader does not keep an iterator alive.
+        self._cleanup = contextlib.ExitStack()
+        self._fingerprint: dict[str, Any] | None = None
+        self._noted_seeds: dict[str, Any] = {}
+        self._may_come_again = self._has_warned = False
+        if (depth := config.ipu_run_config.prefetch_depth) is not None:
+            IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
+
+    def open(self, place: dict[str, Any] | None = None) -> None:
+        """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
+        self._connect(place)
+        self.element, self._fingerprint = self.reader.spec, None
+        if place:
+            self._resume(place)
+        self.is_on_demand = self.mode == ModeKeys.PREDICT and self.reader.is_live
+        self.reader.limit_read_ahead(0 if self.is_on_demand else self._batches)
+
+    def place(self) -> dict[str, Any]:
+        """Where training stands in the data, as JSON values that `open` can return to."""
+        reader, trail = self.reader, self.reader.trail
+        ((entropy,), (number,), step), state = reader.key, reader.state
+        if state and "problem" in state:
+            self._warn_of_replay(state["problem"])
+            state = None
+        return {
+            "entropy": entropy,
+            "pass": number,
+            "step": step,
+            "position": reader.position,
+            "state": state,
+            "fingerprint": self._identify(),
+            "checksums": trail and trail.checksums(),
+            "seeds": trail and trail.origin,
+        }
+
+    def stop_waiting(self) -> None:
+        """Lets a source that is quiet for a second count as ended. Safe in a signal handler."""
+        if hasattr(self, "reader"):
+            self.reader.waits_for_source = False
+
+    def resume_waiting(self) -> None:
+        if hasattr(self, "reader"):
+            self.reader.waits_for_source = True
+
+    def close(self) -> None:
+        self.resume_waiting()
+        self._source = None
+        self._cleanup.close()
+
+    def _connect(self, place: dict[str, Any] | None) -> None:
+        """Calls `input_fn`, and starts its source in the order that `place` was noted in."""
+        self.close()
+        key = _saved_key(place) if place else self._new_key()
+        if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
+            self._source = _without_own_read_ahead(self._make_source())
+            self._start(key, is_resuming=False)
+            return
+        seeds = InputSeeds(
+            f"{self.mode}/{key.entropy[0]}",
+            seeds_torch=self._config.tf_random_seed is not None or hosts.count() > 1,
+            saved=(place and place.get("seeds")) or {},
+        )
+        self._cleanup.callback(seeds.close)
+        self._source = seeds.make(self._make_source)
+        self._may_come_again = self._is_source_shared()
+        self._start(key, is_resuming=bool(place))
+        if not self.reader.is_in_memory:
+            self.reader.preview(1)  # A loader draws its order when it is first read.
+        self._noted_seeds = seeds.noted()
+        if self.mode == ModeKeys.TRAIN and not (self.reader.position and self.reader.trail):
+            self._track()
+
+    def _is_source_shared(self) -> bool:
+        """Whether anything else holds the source, so that `input_fn` may return it again."""
+        unshared = types.SimpleNamespace(value=object())
+        is_held = sys.getrefcount(self._source) > sys.getrefcount(unshared.value)
+        return is_held or isinstance(self._source, IPUInfeedQueue)
+
+    def _track(self) -> None:
+        self.reader.track(self._noted_seeds, may_go_back=self._may_come_again)
+
+    def _new_key(self) -> PassKey:
+        seed, step = self._config.tf_random_seed, self._first_step
+        if seed is None:
+            return PassKey((hosts.from_chief(secrets.randbits(63)),), (0,), step)
+        return PassKey(((seed + step * _SEED_STRIDE) % 2**63,), (0,), step)
+
+    def _start(self, key: PassKey, *, is_resuming: bool) -> None:
+        source = self._source
+        if isinstance(source, IPUInfeedQueue):
+            reader = self._running_reader(source, key, is_resuming=is_resuming)
+        else:
+            reader = Prefetcher.of(source, entropy=key.entropy[0])
+            self._cleanup.callback(reader.release)
+            reader.reorder(key)
+        self._cleanup.callback(reader.limit_read_ahead, None)
+        self.reader = reader
+        reader.limit_read_ahead(0)
+        if not is_resuming and reader.is_one_shot and _is_used_up(reader):
+            raise errors.OutOfRangeError(
+                "`input_fn` returned an iterator that has been used up. Make a new one in each "
+                "call of `input_fn`."
+            )
+
+    def _running_reader(
+        self, queue: IPUInfeedQueue, key: PassKey, *, is_resuming: bool
+    ) -> Prefetcher:
+        replicas = self._config.ipu_run_config.num_replicas
+        reader = queue._reader(replicas, entropy=key.entropy[0])
+        if is_resuming:
+            reader.reorder(key)
+            return reader
+        if _is_used_up(reader):
+            _ = queue.initializer
+            reader = queue._reader(replicas)
+        # Its `initializer` chose an order that neither the seed nor the other processes know of.
+        if not reader.position and (hosts.count() > 1 or not reader.has_started):
+            reader.reorder(key._replace(epochs=reader.key.epochs))
+        return reader
+
+    def _identify(self) -> dict[str, Any]:
+        if self._fingerprint is None:
+            self._fingerprint = {
+                "element": _describe(self.element),
+                **fingerprint(self.reader.source),
+            }
+        return self._fingerprint
+
+    def _resume(self, place: dict[str, Any]) -> None:
+        is_fresh = not self.reader.position
+        change = fingerprint_change(place.get("fingerprint", {}), self._identify())
+        if not change and is_fresh and place.get("checksums") and not self.reader.is_in_memory:
+            self.reader.limit_read_ahead(place["position"])
+            change = BatchCheck(place, self.reader, lambda: self._read_again(place)).change()
+        if change := hosts.from_chief(change) or self._seek(place):
+            self._start_over(place, is_fresh=is_fresh)
+            warnings.warn(
+                f"The input has changed since the checkpoint: {change}. So it starts over, and "
+                "training goes on from the saved weights and step.",
+                stacklevel=6,
+            )
+
+    def _seek(self, place: dict[str, Any]) -> str | None:
+        """Goes to the place, or says why it cannot."""
+        try:
+            self.reader.seek(place["position"], place.get("state"))
+        except StateError as error:
+            return f"its iterator refuses the saved state with {error}"
+        if self.reader.trail:
+            self.reader.trail.restore(place.get("checksums"))
+        return None
+
+    def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
+        """A reader at the start of a new pass in the same order, if the source has another."""
+        before = self.reader
+        self._connect(place)
+        if self.reader is before:
+            if not before.restart():
+                return None
+            self._track()
+        return self.reader
+
+    def _start_over(self, place: dict[str, Any], *, is_fresh: bool) -> None:
+        if not is_fresh and self.reader.is_one_shot:
+            return  # Earlier calls have used its first batches.
+        if self.reader.position and not self._read_again(place):
+            self.reader.seek(0)
+        self._track()
+
+    def _warn_of_replay(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The state of the input's iterator cannot be saved ({problem}), so resuming will "
+                "read it again from the start. Make `get_state` return bytes or JSON values.",
+                stacklevel=2,
+            )
+
+
+def _without_own_read_ahead(source: Any) -> Any:
+    """`tf.data` reads ahead unasked, so that an open `predict` would answer an earlier request."""
+    tf = sys.modules.get("tensorflow")
+    if not tf or not isinstance(source, tf.data.Dataset) or source.cardinality() >= 0:
+        return source
+    options = tf.data.Options()
+    for name in ("inject_prefetch", "map_and_batch_fusion", "map_parallelization"):
+        setattr(options.experimental_optimization, name, False)
+    return source.with_options(options)
+
+
+def _saved_key(place: dict[str, Any]) -> PassKey:
+    return PassKey((place["entropy"],), (place.get("pass", 0),), place.get("step", 0))
+
+
+def _is_used_up(reader: Prefetcher) -> bool:
+    return bool(reader.position) and reader.spec_at(0) is None
+
+
+def _describe(element: ElementSpec) -> str:
+    """Like `str`, but never the `repr` of a user's class, which may hold an address."""
+    leaves = jax.tree.leaves_with_path(element.tree.unflatten(element.leaves))
+    parts = (f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves)
+    return ", ".join(part.strip() for part in parts)

@@ -1,0 +1,41 @@
+"""Between a store's state and a checkpoint."""
+
+import functools
+import os
+from collections.abc import Hashable
+from typing import Any
+
+from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
+from ipu_estimator.checkpoints.state import SavedState
+from ipu_ops import VariableStore, errors, extend
+from ipu_ops.extend import Part, Program, StoreState, timed
+from ipu_ops.files import PathLike
+
+
+def state_for(saved: SavedState, program: Program[Any], store: VariableStore) -> StoreState:
+    """The saved values by the store's names. Raises if one that the program reads is missing."""
+    state = extend.renamed_for(store, saved, saved.unnamed)
+    absent = [v for name, v in sorted(store.variables.items()) if name not in state.variables]
+    if missing := [v.name for v in absent if program.reads(v) and not v._may_be_unsaved]:
+        raise errors.NotFoundError(
+            f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
+            "another model or optimizer. Use that one, or train into another `model_dir`, where "
+            "`warm_start_from` can take the variables that it does have. A layer that is made "
+            "outside `model_fn` needs a `name`, or each new one gets a number."
+        )
+    return state
+
+
+class CheckpointCache:
+    """Reads checkpoints, and keeps the last for as long as its files do not change."""
+
+    def __init__(self) -> None:
+        self._read = functools.lru_cache(maxsize=1)(self._read_stamped)
+
+    def read(self, prefix: PathLike) -> Checkpoint:
+        return self._read(os.fspath(prefix), checkpoint_stamp(prefix))
+
+    @staticmethod
+    def _read_stamped(prefix: str, _stamp: Hashable) -> Checkpoint:
+        with timed(Part.CHECKPOINTS):
+            return read_checkpoint(prefix)

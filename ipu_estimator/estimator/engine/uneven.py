@@ -1,0 +1,116 @@
+"""Training on the batches of one update when they differ in shape, or are too few."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_estimator.estimator.engine.batches import batch_sizes
+from ipu_estimator.estimator.engine.device_step import MOST_STEPS, DeviceStep, Outputs
+from ipu_estimator.estimator.engine.functions import UserCode
+from ipu_estimator.estimator.specs import ModeKeys
+from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.summaries.recording import merged_summaries
+from ipu_ops import extend
+from ipu_ops.extend import ElementSpec, Prefetcher
+
+
+class ReplicaStep(DeviceStep):
+    """One replica's step of training, outside any loop.
+
+    Args:
+        window: The steps over which gradients accumulate.
+        buffers: Where the steps for all shapes of batch find a pipeline's gradient buffers.
+    """
+
+    program: extend.ReplicaProgram
+    _watched_entry = 0  # Its entries are those of the replicas, not of consecutive steps.
+
+    def __init__(
+        self,
+        code: UserCode,
+        element: ElementSpec,
+        hooks: Sequence[SessionRunHook],
+        *,
+        window: int,
+        buffers: dict[Hashable, Any],
+    ) -> None:
+        super().__init__(code, ModeKeys.TRAIN, element, hooks)
+
+        def step(first: Any, period: Any, *arrays: Any) -> None:
+            self._step(element.tree.unflatten(arrays), (first, period))
+
+        schedule = [jax.ShapeDtypeStruct((), np.int32)] * 2
+        self.program = extend.ReplicaProgram(
+            step,
+            schedule,
+            element.leaves,
+            window=window,
+            buffers=buffers,
+            replicas=self._run_config.num_replicas,
+            owner=UserCode,
+            name=self._name,
+        )
+
+
+class UnevenUpdate:
+    """The next batches of the data, each with the step for its shape. Making it consumes nothing.
+
+    As in any other window, step t of replica r gets batch `t * replicas + r`.
+    """
+
+    def __init__(
+        self,
+        elements: Sequence[ElementSpec],
+        step_for: Callable[[ElementSpec], ReplicaStep],
+        replicas: int,
+    ) -> None:
+        self._sizes = batch_sizes(elements)
+        each = list(map(step_for, elements))
+        self._steps = [each[start : start + replicas] for start in range(0, len(each), replicas)]
+        for parts in self._steps:
+            extend.check_uneven([part.program for part in parts])
+
+    def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
+        """Yields the outputs of each step."""
+        batches = [self._take(reader, parts) for parts in self._steps]
+        schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
+        for parts, _ in zip(self._steps, extend.run_uneven(batches, schedule), strict=True):
+            # A step that several replicas ran holds an entry for each of them.
+            by_shape = [
+                part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
+            ]
+            yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
+
+    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[extend.Batch]:
+        sizes: Sequence[float] = [self._sizes[part.element] for part in parts]
+        if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
+            sizes = [sum(sizes) / len(sizes)] * len(sizes)
+        batches = []
+        for part, size in zip(parts, sizes, strict=True):
+            _, leaves = reader.peek(1, part.element)
+            reader.advance(1)
+            batches.append(extend.Batch(part.program, [leaf[0, ...] for leaf in leaves], size))
+        return batches
+
+
+def _as_one_step(by_shape: Sequence[Outputs], *, by_examples: bool) -> Outputs:
+    """Joins the replicas' outputs, which start with replica 0's."""
+    weights = [outputs.examples if by_examples else outputs.steps for outputs in by_shape]
+    with np.errstate(invalid="ignore"):
+        losses = [outputs.values["loss"].mean(dtype=np.float64) for outputs in by_shape]
+        loss = np.average(losses, weights=weights).reshape(1, 1)
+    first = by_shape[0]
+    logs = zip(*(outputs.logs for outputs in by_shape), strict=False)
+    return dataclasses.replace(
+        first,
+        steps=1,
+        replicas=1,
+        examples=sum(outputs.examples for outputs in by_shape),
+        values={**first.values, "loss": loss},
+        logs=[list(itertools.chain(*blocks)) for blocks in logs],
+        summaries=merged_summaries(s for outputs in by_shape for s in outputs.summaries),
+    )

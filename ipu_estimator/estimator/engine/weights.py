@@ -1,0 +1,90 @@
+"""Looks at the weights for signs that training has gone wrong."""
+
+import logging
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.checkpoints.storage import array_checksum
+from ipu_estimator.estimator.engine.model import TracedModel
+from ipu_estimator.hooks import NanLossDuringTrainingError
+from ipu_ops import VariableStore
+from ipu_ops.extend import Stored, StoreState, copy_variable
+
+_logger = logging.getLogger("ipu_estimator")
+
+_SHARE_GRADIENTS = "Wrap the optimizer in CrossReplicaOptimizer."
+_STUCK = (
+    "No trainable variable changed from step %d to step %d. Check that `model_fn` calls "
+    "`optimizer.minimize(loss)`, that the learning rate and the gradients are not 0, and that a "
+    "LossScaleOptimizer is not skipping every update, as it does if a fixed scale is too large."
+)
+
+
+class ReplicaCheck:
+    """Makes sure that the replicas end each loop with the same weights.
+
+    Nearly always the program itself shows that they do, and then nothing is looked at.
+    """
+
+    def __init__(self, model: TracedModel) -> None:
+        program = model.main.program
+        weights = (variable for variable in model.store.variables.values() if variable.trainable)
+        self._in_doubt = program.varying_among(weights)
+        if self._in_doubt and not program.has_collectives:
+            raise ValueError(
+                f"The model trains on {program.replicas} replicas with no cross-replica sum or "
+                f"mean, so each would learn its own {self._in_doubt[0].name!r}. {_SHARE_GRADIENTS}"
+            )
+
+    def __call__(self, step: int) -> None:
+        for variable in self._in_doubt:
+            if len(_checksums(copy_variable(variable))) > 1:
+                raise ValueError(
+                    f"The replicas hold different values of {variable.name!r} at step {step}, "
+                    "since no cross-replica sum or mean comes before its update. "
+                    f"{_SHARE_GRADIENTS} If the model averages its weights every n steps, make "
+                    "`iterations_per_loop` a multiple of n. Nothing from this loop was saved."
+                )
+
+
+class WeightCheck:
+    """Looks at each checkpoint of one call of `train`. The first is from before any step."""
+
+    def __init__(self, store: VariableStore) -> None:
+        self._store = store
+        self._non_finite_at_start: dict[str, int] | None = None
+        self._previous: tuple[int, dict[str, set[int]]] | None = None
+        self._has_warned = False
+
+    def __call__(self, state: StoreState, step: int) -> None:
+        weights = {
+            name: state.variables[name]
+            for name, variable in self._store.variables.items()
+            if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
+        }
+        self._check_finite(weights, step)
+        checksums = {name: _checksums(stored) for name, stored in weights.items()}
+        last_step, last = self._previous or (step, {})
+        if last_step < step and checksums and checksums == last and not self._has_warned:
+            # Logged, since a warning that a filter turns into an error would cost the checkpoint.
+            _logger.warning(_STUCK, last_step, step)
+            self._has_warned = True
+        self._previous = step, checksums
+
+    def _check_finite(self, weights: dict[str, Stored], step: int) -> None:
+        """A loss comes before its update, so nothing else checks a loop's last update."""
+        counts = {name: int(np.count_nonzero(~np.isfinite(w.first))) for name, w in weights.items()}
+        if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
+            self._non_finite_at_start = counts
+        for name, count in counts.items():
+            if count > self._non_finite_at_start.get(name, 0):
+                raise NanLossDuringTrainingError(
+                    f"The variable {name!r} is not finite after step {step - 1}, so it was not "
+                    "saved. Try a lower learning rate, or clip the gradients."
+                )
+
+
+def _checksums(stored: Stored) -> set[int]:
+    """One for each different value that the replicas hold."""
+    return set(map(array_checksum, stored.array if stored.per_replica else [stored.array]))

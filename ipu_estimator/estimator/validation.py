@@ -1,0 +1,262 @@
+"""`train_and_evaluate`."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ipu_estimator.checkpoints import checkpoint_name
+from ipu_estimator.estimator.estimators import IPUEstimator, checked_steps
+from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, ModeKeys
+from ipu_estimator.hooks import (
+    CheckpointSaverHook,
+    CheckpointSaverListener,
+    SessionRunContext,
+    SessionRunHook,
+)
+from ipu_estimator.hooks.base import Timer, checked_hooks, running_session
+from ipu_estimator.hooks.monitoring import MonitorHook
+from ipu_estimator.summaries.history import History, eval_directory
+from ipu_ops import IPUInfeedQueue
+from ipu_ops.extend import fingerprint, hosts
+
+_STEPS_IF_ENDLESS = 100
+_MOST_STEPS_IF_UNKNOWN = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSpec:
+    """The arguments of the one call of `train` that `train_and_evaluate` makes."""
+
+    input_fn: Callable[..., Any]
+    max_steps: int | None = None
+    hooks: Iterable[SessionRunHook] | None = None
+    saving_listeners: Iterable[CheckpointSaverListener] | None = None
+
+    def __post_init__(self) -> None:
+        _check_input_fn(self.input_fn)
+        checked_steps("max_steps", self.max_steps)
+        listeners = checked_hooks(
+            "saving_listeners", self.saving_listeners, CheckpointSaverListener
+        )
+        _set(self, hooks=checked_hooks("hooks", self.hooks), saving_listeners=listeners)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalSpec:
+    """How, and how often, `train_and_evaluate` evaluates.
+
+    Attributes:
+        input_fn, name, hooks: For `evaluate`.
+        steps: The most steps, or `None` for all the data. `"auto"` scores all of a finite set, and
+            100 steps of data that is known to repeat for ever. It raises if data of unknown length
+            has not ended after 10,000 steps.
+        exporters: Objects with a `name`, and a method `export(estimator, export_path,
+            checkpoint_path, eval_result, is_the_final_export)` to call after each evaluation.
+        start_delay_secs: How long training runs before any evaluation but the last.
+        throttle_secs: The least time between the starts of two evaluations, but for the last.
+    """
+
+    input_fn: Callable[..., Any]
+    steps: int | Literal["auto"] | None = "auto"
+    name: str | None = None
+    hooks: Iterable[SessionRunHook] | None = None
+    exporters: Any = None
+    start_delay_secs: float = 0
+    throttle_secs: float = 600
+
+    def __post_init__(self) -> None:
+        _check_input_fn(self.input_fn)
+        if self.steps != "auto":
+            checked_steps("steps", self.steps)
+        if not isinstance(self.name, str | None):
+            raise TypeError(f"`name` must be a string, got {self.name!r}.")
+        eval_directory("", self.name)
+        for field in ("start_delay_secs", "throttle_secs"):
+            if not getattr(self, field) >= 0:
+                raise ValueError(f"`{field}` must be at least 0, got {getattr(self, field)}.")
+        _set(self, hooks=checked_hooks("hooks", self.hooks), exporters=_exporters(self.exporters))
+
+
+def train_and_evaluate(
+    estimator: IPUEstimator, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[dict[str, Any], list[Any]]:
+    """Trains, and evaluates the checkpoints as they are written.
+
+    Called again after a crash it goes on where it was, and evaluates no step twice.
+
+    Returns:
+        The last checkpoint's metrics, and what each exporter returned for it.
+    """
+    for value, kind in ((estimator, IPUEstimator), (train_spec, TrainSpec), (eval_spec, EvalSpec)):
+        if not isinstance(value, kind):
+            raise TypeError(
+                "`train_and_evaluate` takes an IPUEstimator, a TrainSpec and an EvalSpec, got "
+                f"{type(value).__name__} in the place of the {kind.__name__}."
+            )
+    config, hooks = estimator.config, list(train_spec.hooks or ())
+    has_saver = any(isinstance(hook, CheckpointSaverHook) for hook in hooks)
+    if not (has_saver or config.save_checkpoints_steps or config.save_checkpoints_secs):
+        raise ValueError(
+            "`train_and_evaluate` evaluates checkpoints, but RunConfig disables them. Set "
+            "`save_checkpoints_steps`."
+        )
+    evaluator = _Evaluator(estimator, eval_spec)
+    estimator.train(
+        train_spec.input_fn,
+        hooks=[evaluator, *hooks],
+        max_steps=train_spec.max_steps,
+        saving_listeners=[evaluator, *(train_spec.saving_listeners or ())],
+    )
+    if evaluator.step is None:
+        evaluator.finish_earlier_run([hook for hook in hooks if isinstance(hook, MonitorHook)])
+    return evaluator.results, evaluator.export(is_final=True)
+
+
+class _Evaluator(SessionRunHook, CheckpointSaverListener):
+    """Evaluates as a listener. It exports as a hook, once it is known that training goes on.
+
+    Attributes:
+        step, results: Of the last evaluation.
+    """
+
+    def __init__(self, estimator: IPUEstimator, spec: EvalSpec) -> None:
+        self._estimator, self._spec = estimator, spec
+        self._history = History(estimator.eval_dir(spec.name))
+        self._timer = Timer(steps=None, throttle_secs=spec.throttle_secs)
+        self._is_exported = True
+        self.step: int | None = None
+        self.results: dict[str, Any] = {}
+
+    def begin(self) -> None:
+        session = running_session()
+        session.eval_name = self._spec.name
+        self._not_before = time.monotonic() + self._spec.start_delay_secs
+        directory = next(iter(session.savers))._directory  # The first has the call's listeners.
+        if Path(directory).resolve() != Path(session.model_dir).resolve():
+            raise ValueError(
+                f"`train_and_evaluate` evaluates the checkpoints in {session.model_dir}, but the "
+                f"first CheckpointSaverHook writes to {directory}. Give it the `model_dir`."
+            )
+
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        step, restored = global_step_value, session.restored
+        is_first = step == session.first_step
+        if is_first and not (restored and step and step == session.scheduled_step):
+            return  # An unbroken run skips the initial checkpoint, and has none from a signal.
+        was_completed = is_first and not restored.extras.get("input", {}).get("interrupted")
+        if was_completed and self._recorded(step):
+            return  # An earlier call ended here, and left nothing to do.
+        if hosts.from_chief(time.monotonic() >= self._not_before and self._timer.fires(step)):
+            self._evaluate(step)
+
+    def before_run(self, run_context: SessionRunContext) -> None:
+        if not self._is_exported:
+            self.export(is_final=False)
+
+    def end(self, session: Any, global_step_value: int | None = None) -> None:
+        """Called as a hook, and then as a listener, when the last checkpoint has been written."""
+        if global_step_value is not None and global_step_value != self.step:
+            self._evaluate(global_step_value)
+
+    def finish_earlier_run(self, monitors: list[MonitorHook]) -> None:
+        """Does what may be left of a run that has reached `max_steps`, as `train` does nothing."""
+        if (newest := self._estimator._checkpoint(None)) is None:
+            raise ValueError("The warm start's `global_step` has already reached `max_steps`.")
+        for monitor in monitors:
+            monitor._open(self._estimator.model_dir, self._spec.name, newest.step)
+        self._evaluate(newest.step)
+        for monitor in monitors:
+            monitor._poll(newest.step)
+
+    def export(self, *, is_final: bool) -> list[Any]:
+        self._is_exported = True
+        return [
+            exporter.export(
+                self._estimator,
+                str(Path(self._estimator.model_dir, "export", exporter.name)),
+                self._prefix,
+                dict(self.results),
+                is_final,
+            )
+            for exporter in self._spec.exporters
+        ]
+
+    def _evaluate(self, step: int) -> None:
+        self._prefix = str(Path(self._estimator.model_dir, checkpoint_name(step)))
+        self.results = self._recorded(step) or self._score()
+        self.step, self._is_exported = step, False
+
+    def _score(self) -> dict[str, Any]:
+        spec, hooks = self._spec, list(self._spec.hooks or ())
+        if spec.steps != "auto":
+            return self._estimator.evaluate(
+                spec.input_fn, spec.steps, hooks, self._prefix, spec.name
+            )
+        source = self._estimator._code.make_input(spec.input_fn, ModeKeys.EVAL)
+        steps = None
+        if (length := _length(source)) == -1:
+            steps = _STEPS_IF_ENDLESS
+        elif length is None:
+            steps, hooks = _MOST_STEPS_IF_UNKNOWN + 1, [_MustEnd(), *hooks]
+        return self._estimator.evaluate(
+            lambda params: source, steps, hooks, self._prefix, spec.name
+        )
+
+    def _recorded(self, step: int) -> dict[str, Any] | None:
+        scalars = hosts.from_chief(self._history.read().get(step) if hosts.is_chief() else None)
+        if scalars is None:
+            return None
+        return {name: np.float64(value) for name, value in scalars.items()} | {
+            LOSS_METRIC_KEY: np.float32(scalars[LOSS_METRIC_KEY]),
+            "global_step": np.int64(step),
+        }
+
+
+class _MustEnd(SessionRunHook):
+    """Keeps a score of only part of the data from being recorded."""
+
+    def end(self, session: Any) -> None:
+        if session.steps_run > _MOST_STEPS_IF_UNKNOWN:
+            raise ValueError(
+                f"The evaluation's data has not ended after {_MOST_STEPS_IF_UNKNOWN:,} steps, and "
+                "its length is unknown. If it is endless, give the EvalSpec a number of `steps`. "
+                "If it is finite, pass `steps=None`."
+            )
+
+
+def _length(source: Any) -> int | None:
+    """The number of batches: -1 if they are endless, and `None` if only reading them would tell."""
+    if hasattr(source, "cardinality"):  # Our datasets and TensorFlow's.
+        length = int(source.cardinality())
+        return None if length == -2 else length
+    if isinstance(source, IPUInfeedQueue):
+        return _length(source._dataset)
+    if isinstance(source, itertools.cycle):
+        return -1
+    return fingerprint(source)["length"]
+
+
+def _set(spec: TrainSpec | EvalSpec, **fields: Iterable[Any]) -> None:
+    for name, items in fields.items():
+        object.__setattr__(spec, name, tuple(items))
+
+
+def _check_input_fn(input_fn: Any) -> None:
+    if not callable(input_fn):
+        raise TypeError(f"`input_fn` must be a function, got a {type(input_fn).__name__}.")
+
+
+def _exporters(given: Any) -> list[Any]:
+    exporters = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    names = [getattr(exporter, "name", None) for exporter in exporters]
+    for exporter, name in zip(exporters, names, strict=True):
+        if not (isinstance(name, str) and callable(getattr(exporter, "export", None))):
+            raise TypeError(f"An exporter needs a `name` and a method `export`, got {exporter!r}.")
+        if name in ("", "..") or Path(name).name != name or names.count(name) > 1:
+            raise ValueError(f"Each exporter needs a folder's name of its own, got {names}.")
+    return exporters

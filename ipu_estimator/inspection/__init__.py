@@ -1,1 +1,0 @@
-"""Reads a model directory, and shows it. Its run may be alive, or may have crashed."""

@@ -1,0 +1,41 @@
+"""The estimator's own outfeeds."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ipu_ops.arrays import as_arrays
+from ipu_ops.extend import Keep, enqueue
+
+
+class Outlet:
+    """Carries one nest of arrays out of each step. Leaves arrive as `[steps, replicas, ...]`."""
+
+    def __init__(self, nest: Any, keep: Keep = Keep.ALL) -> None:
+        self._tree: Any
+        leaves, self._tree = jax.tree.flatten(as_arrays(nest))
+        self._blocks: list[list[np.ndarray]] = []
+        enqueue(self, self, leaves, keep)
+
+    def connect(self, replicas: int) -> Self:
+        return self
+
+    def receive(self, leaves: list[np.ndarray]) -> None:
+        self._blocks.append(leaves)
+
+    def take(self) -> Any:
+        """Removes and returns all that has arrived, or `None` if nothing has."""
+        blocks, self._blocks = self._blocks, []
+        if not blocks:
+            return None
+        return self._tree.unflatten(map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def as_wide(array: Any) -> np.ndarray:
+    return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def squeeze_replica_axis(nest: Any, replicas: int) -> Any:
+    """Drops the replica axis if the estimator has one replica, as an outfeed does."""
+    return nest if replicas > 1 else jax.tree.map(lambda leaf: leaf[:, 0], nest)

@@ -1,0 +1,1 @@
+"""What a run records for TensorBoard and for early stopping."""

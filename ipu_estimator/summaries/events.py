@@ -1,0 +1,226 @@
+"""Writes and reads the event files that TensorBoard shows.
+
+A file is a run of records: a length, its checksum, an `Event` protocol buffer, and its checksum.
+tensorboardX supplies the contents. Its own writer is not used, because that keeps a thread and an
+open file, and rewrites tags. It is imported on first use, to keep start-up short.
+"""
+
+import contextlib
+import functools
+import os
+import secrets
+import struct
+import textwrap
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipu_ops.extend import hosts
+from ipu_ops.files import PathLike, local_path
+
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+_HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
+_SMALL_RECORD_BYTES = 256
+_HISTOGRAM_BUCKETS = 30
+
+
+class EventWriter:
+    """Appends summaries to one event file. Each can be read as soon as its method returns."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._file: Path | None = None
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._resumed_at: int | None = None
+        self._paused_at: int | None = None
+
+    def resume_at(self, step: int) -> None:
+        """Makes TensorBoard forget what a killed run wrote from `step` on, once more is written."""
+        self._resumed_at = None if step == self._paused_at else step
+        self._paused_at = None
+
+    def pause_at(self, step: int) -> None:
+        """Notes a normal end, after which there is nothing to forget."""
+        self._paused_at = step if self._resumed_at is None else None
+        self._resumed_at = None
+
+    def scalar(self, tag: str, value: Any, step: int) -> None:
+        """Writes one number as a `simple_value`."""
+        array = np.asarray(value, np.float64)
+        if array.size != 1:
+            raise ValueError(
+                f"The scalar summary {tag!r} needs one number, but got shape {array.shape}. "
+                "Reduce it, or write a histogram."
+            )
+        self._write(step, tag=tag, simple_value=array.item())
+
+    def histogram(self, tag: str, values: Any, step: int) -> None:
+        """Writes the distribution of the finite elements of `values`."""
+        from tensorboardX.summary import make_histogram
+
+        array = np.asarray(values, np.float64)
+        limit = float(np.finfo(np.float32).max)  # Keeps the sum of squares finite.
+        finite = array[np.isfinite(array)].clip(-limit, limit)
+        if not finite.size:
+            self._write(step, tag=tag, histo={"bucket_limit": [0], "bucket": [0]})
+            return
+        # Given a mere count, NumPy refuses values too close together to split that many ways.
+        edges = np.sort(np.linspace(finite.min(), finite.max(), _HISTOGRAM_BUCKETS + 1))
+        self._write(step, tag=tag, histo=make_histogram(finite, edges))
+
+    def image(self, tag: str, images: Any, step: int) -> None:
+        """Writes an `[H, W]` or `[H, W, C]` image, or an `[N, H, W, C]` batch as one grid.
+
+        Floats are clipped to [0, 1] and integers to [0, 255].
+        """
+        from tensorboardX.summary import image
+
+        pixels = _as_bytes(_as_image_batch(tag, np.asarray(images)))
+        self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """Writes text as a Markdown code block, which TensorBoard shows as it is."""
+        block = textwrap.indent(text, "    ").encode(errors="replace")
+        tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [block]}
+        self._write(step, tag=tag, tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}})
+
+    def _write(self, step: int, **value: Any) -> None:
+        if not hosts.is_chief():
+            return
+        record = _record(step=int(step), summary={"value": [value]})
+        with self._lock:
+            if self._resumed_at is not None:
+                record = _record(step=self._resumed_at, session_log={"status": "START"}) + record
+            # If the write fails, the file may end in half a record, so the next starts another.
+            path, self._file = self._current_file(), None
+            with path.open("ab") as file:
+                file.write(record)
+            self._file, self._resumed_at = path, None
+
+    def _current_file(self) -> Path:
+        """Starts a file on first use, after a deletion, and in a forked process."""
+        if self._file is None or self._process != os.getpid() or not self._file.exists():
+            self._directory.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names, so the time comes first.
+            file = self._directory / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
+            file.write_bytes(_record(file_version="brain.Event:2"))
+            self._file, self._process = file, os.getpid()
+        return self._file
+
+
+_writers: dict[Path, EventWriter] = {}
+
+
+def event_writer(directory: PathLike) -> EventWriter:
+    """Creates `directory` and gives this process's one writer for it, however it is spelt."""
+    path = Path(local_path("directory", directory)).resolve()
+    path.mkdir(parents=True, exist_ok=True)
+    return _writers.setdefault(path, EventWriter(path))
+
+
+def summary_iterator(path: PathLike) -> Iterator[Any]:
+    """Yields the `Event` protocol buffers in an event file.
+
+    Each has a `step` and a list `summary.value`, whose items have a `tag` and a `simple_value`,
+    `histo` or `image`. The list is empty in events that state the file's version or a restart.
+    An incomplete last record, as a running or killed job leaves, ends the iteration.
+
+    Raises:
+        ValueError: A checksum is wrong.
+    """
+    file = Path(local_path("path", path))
+    try:
+        with contextlib.suppress(EOFError):
+            yield from read_events(file, verify_bulk=True)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged, or is not an event file: {error}.") from None
+
+
+def read_events(path: Path, *, verify_bulk: bool) -> Iterator[Any]:
+    """Yields events until the first fault: an `EOFError` if a record is cut, else a `ValueError`.
+
+    Args:
+        verify_bulk: Whether to verify large images and histograms too. The CRC is pure Python,
+            and takes minutes over a gigabyte of them.
+    """
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from tensorboardX.proto.event_pb2 import Event
+
+    for start, data, checksum in _records(path):
+        try:
+            event = Event.FromString(data)
+        except DecodeError:
+            raise _corrupt(start) from None
+        is_verified = verify_bulk or len(data) <= _SMALL_RECORD_BYTES or not _is_bulk(event)
+        if is_verified and checksum != _checksum(data):
+            raise _corrupt(start)
+        yield event
+
+
+def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yields each record's position, its data, and the checksum that is stored for that."""
+    length_checksum = functools.cache(_checksum)  # The same few lengths recur.
+    with path.open("rb") as file:
+        start = size = 0
+        while header := file.read(_HEADER_BYTES):
+            if len(header) < _HEADER_BYTES:
+                raise _cut_short(start)
+            if header[_LENGTH.size :] != length_checksum(header[: _LENGTH.size]):
+                raise _corrupt(start)
+            (length,) = _LENGTH.unpack_from(header)
+            end = start + _HEADER_BYTES + length + _CHECKSUM.size
+            if end > size:  # The file may have grown.
+                size = os.fstat(file.fileno()).st_size
+            if end > size:
+                raise _cut_short(start)
+            yield start, file.read(length), file.read(_CHECKSUM.size)
+            start = end
+
+
+def _is_bulk(event: Any) -> bool:
+    return {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
+
+
+def _cut_short(start: int) -> EOFError:
+    return EOFError(f"the record at byte {start} was cut short, or is still being written")
+
+
+def _corrupt(start: int) -> ValueError:
+    return ValueError(f"the record at byte {start} is corrupt")
+
+
+def _record(**fields: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = _LENGTH.pack(len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    from tensorboardX.record_writer import masked_crc32c
+
+    return _CHECKSUM.pack(masked_crc32c(data))
+
+
+def _as_image_batch(tag: str, images: np.ndarray) -> np.ndarray:
+    batch = np.atleast_3d(images)[None] if images.ndim in (2, 3) else images
+    if batch.ndim != 4 or batch.shape[-1] not in (1, 3, 4) or not batch.size:
+        raise ValueError(
+            f"The image summary {tag!r} needs a non-empty array of shape [H, W], [H, W, C] or "
+            f"[N, H, W, C], with C = 1, 3 or 4, but got {images.shape}. Give a batch of grey "
+            "images a last axis of size 1."
+        )
+    return batch
+
+
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+    scale = 1 if np.issubdtype(pixels.dtype, np.integer) else 255
+    levels = np.nan_to_num(pixels.astype(np.float64)).clip(0, 255 / scale) * scale
+    return levels.round().astype(np.uint8)

@@ -1,0 +1,113 @@
+"""What each checkpoint scored: the only state behind early stopping and best checkpoints."""
+
+import contextlib
+import json
+import math
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipu_estimator.checkpoints import locks
+from ipu_estimator.checkpoints.listing import LISTING
+from ipu_ops import errors
+from ipu_ops.errors import check_format
+from ipu_ops.files import PathLike
+
+_FORMAT_VERSION = 1
+_FILE = "history.json"
+_ANNOUNCED = ".scoring"
+
+Scores = dict[int, dict[str, float]]
+"""The scalar results of evaluations, in order of step."""
+
+
+def eval_directory(model_dir: str, name: str | None) -> Path:
+    folder = f"eval_{name}" if name else "eval"
+    if Path(folder).name != folder or "\\" in folder:
+        raise ValueError(f"An evaluation's `name` cannot hold a path separator, got {name!r}.")
+    return Path(model_dir, folder)
+
+
+def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:
+    """The results of an evaluation that are real numbers, less its step."""
+    return {
+        str(name): float(value)
+        for name, value in results.items()
+        if name != "global_step" and isinstance(value, np.integer | np.floating | np.bool_)
+    }
+
+
+class History:
+    """The file of scores in one evaluation's directory."""
+
+    def __init__(self, directory: PathLike) -> None:
+        self._path = Path(directory, _FILE)
+
+    def read(self) -> Scores:
+        try:
+            document = json.loads(self._path.read_text("utf-8"))
+            check_format(self._path, document["format_version"], _FORMAT_VERSION)
+            return {
+                int(step): {name: float(value) for name, value in metrics.items()}
+                for step, metrics in document["steps"].items()
+            }
+        except FileNotFoundError:
+            return {}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"is damaged ({error!r}). Restore it, or delete it to forget those results"
+            raise errors.InvalidArgumentError(f"{self._path} {problem}.") from error
+
+    def stamp(self) -> Hashable:
+        """A value that changes with the file, and is cheap enough to ask for after every loop."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def announce(self, step: int) -> None:
+        """Notes the step whose evaluation begins, so that a trainer can keep its checkpoint."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with locks.writing_alone(self._path.parent):
+            locks.replace_locked(self._path.with_name(_ANNOUNCED), str(step))
+
+    def announced(self) -> set[int]:
+        """The step of the evaluation that began last, if there is one."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return {int(self._path.with_name(_ANNOUNCED).read_text())}
+        return set()
+
+    def record(self, step: int, results: Mapping[Any, Any]) -> None:
+        """Adds the scalars. A step's first score stands, since decisions may rest on it."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with locks.writing_alone(self._path.parent):
+            scores = self.read()
+            self._write(scores | {step: scalars_of(results) | scores.get(step, {})})
+
+    def forget_after(self, last_step: int) -> None:
+        with locks.writing_alone(self._path.parent):
+            scores = self.read()
+            if any(step > last_step for step in scores):
+                self._write({step: scores[step] for step in scores if step <= last_step})
+
+    def _write(self, scores: Scores) -> None:
+        steps = {
+            step: {name: x if math.isfinite(x) else str(x) for name, x in scores[step].items()}
+            for step in sorted(scores)
+        }
+        document = {"format_version": _FORMAT_VERSION, "steps": steps}
+        locks.replace_locked(self._path, json.dumps(document, indent=1) + "\n")
+
+
+def rewind_histories(model_dir: str, restored_step: int | None) -> None:
+    """Forgets the scores of steps that are about to be trained again, since those may differ."""
+    home = Path(model_dir).resolve()
+    for path in (*home.glob(f"eval/{_FILE}"), *home.glob(f"eval_*/{_FILE}")):
+        if (other := path.parent.resolve().parent) != home and (other / LISTING).exists():
+            raise errors.FailedPreconditionError(
+                f"{path.parent} is a link into the run in {other}, whose scores training would "
+                "change. Remove the link, or replace it with a copy."
+            )
+        History(path.parent).forget_after(-1 if restored_step is None else restored_step)

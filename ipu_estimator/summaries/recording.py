@@ -1,0 +1,116 @@
+"""Where summaries and logged values go, from device code or from a `host_call`."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_estimator.global_step import get_global_step
+from ipu_estimator.outlets import Outlet
+from ipu_estimator.summaries.events import event_writer
+from ipu_ops import cond
+from ipu_ops.extend import Keep
+
+
+class Summary(NamedTuple):
+    """One value for TensorBoard. `kind` is the name of an `EventWriter`'s method."""
+
+    kind: str
+    tag: str
+    value: Any
+    step: int
+
+    def write(self, directory: str) -> None:
+        getattr(event_writer(directory), self.kind)(self.tag, self.value, self.step)
+
+
+class Recorder(Protocol):
+    def summarize(self, kind: str, tag: str, value: Any) -> None: ...
+
+
+_recorder = contextvars.ContextVar[Recorder | None]("recorder", default=None)
+current_recorder = _recorder.get
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class HostRecorder:
+    """Writes a `host_call`'s summaries at once."""
+
+    directory: str
+    step: int
+
+    def summarize(self, kind: str, tag: str, value: Any) -> None:
+        Summary(kind, tag, value, self.step).write(self.directory)
+
+
+class DeviceRecorder:
+    """Gives each summary and each logging hook of a step an outlet.
+
+    Args:
+        schedule: Summaries are kept on steps `first`, `first + period` and so on, and never if
+            `period` is 0. `None` leaves them out of the program.
+    """
+
+    def __init__(self, schedule: Sequence[Any] | None) -> None:
+        self._schedule = schedule
+        self._summaries: list[tuple[str, str, Outlet]] = []
+        self.logs: dict[object, Outlet] = {}
+
+    def summarize(self, kind: str, tag: str, value: Any) -> None:
+        if self._schedule is None:
+            return
+        first, period = self._schedule
+        step = jnp.asarray(get_global_step())
+        is_due = (period > 0) & ((step - first) % jnp.maximum(period, 1) == 0)
+        # A replica that skips this code, under the user's own `cond`, sends zeros.
+        entry = True, step, value
+        cond(is_due, lambda: self._summaries.append((kind, tag, Outlet(entry))), lambda: None)
+
+    def log(self, hook: object, values: Any, keep: Keep) -> None:
+        if hook in self.logs:
+            raise RuntimeError(
+                "`log` is called twice on one IPULoggingTensorHook in one program. Log a dict of "
+                "all the values once."
+            )
+        self.logs[hook] = Outlet(values, keep)
+
+    def take_summaries(self) -> list[Summary]:
+        summaries = []
+        for kind, tag, outlet in self._summaries:
+            for present, steps, values in zip(*outlet.take() or (), strict=True):
+                value = _across_replicas(kind, values[present])
+                summaries.append(Summary(kind, tag, value, int(steps[present][0])))
+        return sorted(summaries, key=lambda summary: summary.step)
+
+
+def merged_summaries(summaries: Iterable[Summary]) -> list[Summary]:
+    """Combines the summaries that replicas wrote apart, in one step."""
+    groups: dict[Summary, list[Any]] = {}
+    for summary in summaries:
+        groups.setdefault(summary._replace(value=None), []).append(summary.value)
+
+    def merged(kind: str, values: list[Any]) -> Any:
+        if kind not in ("scalar", "histogram"):
+            return values[0]
+        return _across_replicas(kind, np.concatenate(values, axis=None))
+
+    return [key._replace(value=merged(key.kind, values)) for key, values in groups.items()]
+
+
+def _across_replicas(kind: str, values: np.ndarray) -> Any:
+    if kind == "scalar":
+        return values.mean(dtype=np.float64)
+    return values if kind == "histogram" else values[0]

@@ -1,0 +1,137 @@
+"""Batching, padding and unbatching, of streams and of their signatures."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from ipu_ops import errors
+from ipu_ops.data.blocks import Block, Reader, gather, join
+from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_shape, flatten_like
+from ipu_ops.data.streams import Stream
+
+
+def batch(blocks: Iterator[Block], size: int, drop_remainder: bool) -> Stream:
+    reader = Reader(blocks)
+    while block := reader.peek():
+        if block.size >= size:
+            yield _fold(reader.read(block.size - block.size % size), size)
+        elif parts := _next_batch(reader, size, drop_remainder):
+            _check_stackable(parts, parts[0].signature)
+            joined = join(parts)
+            yield _fold(joined, joined.size)
+
+
+def _next_batch(reader: Reader, size: int, drop_remainder: bool) -> list[Block]:
+    parts = list(reader.take(size))
+    return [] if drop_remainder and sum(part.size for part in parts) < size else parts
+
+
+def _fold(block: Block, size: int) -> Block:
+    count = block.size // size
+    return Block(block.tree, [c.reshape((count, size, *c.shape[1:])) for c in block.columns], count)
+
+
+def _check_stackable(parts: Sequence[Block], first: Signature) -> None:
+    shapes = [leaf.shape for leaf in first.leaves]
+    for part in parts:
+        if part.tree != first.tree or [column.shape[1:] for column in part.columns] != shapes:
+            raise _invalid(
+                f"Cannot batch {first} with {part.signature}. "
+                "Give all elements one structure and shape, or use `padded_batch`."
+            )
+
+
+def padded_batch(
+    blocks: Iterator[Block], size: int, drop_remainder: bool, shapes: Nest, values: Nest
+) -> Stream:
+    reader = Reader(blocks)
+    while parts := _next_batch(reader, size, drop_remainder):
+        tree = parts[0].tree
+        if other := next((part for part in parts if part.tree != tree), None):
+            raise _invalid(f"Cannot batch {parts[0].signature} with {other.signature}.")
+        leaves = zip(
+            zip(*(map(gather, part.columns) for part in parts), strict=True),
+            _for_each_leaf(tree, shapes, shapes is None, "padded_shapes"),
+            _for_each_leaf(
+                tree, values, not isinstance(values, tuple | list | dict), "padding_values"
+            ),
+            strict=True,
+        )
+        yield Block(tree, [_pad(*leaf)[None] for leaf in leaves], 1)
+
+
+def _for_each_leaf(tree: PyTreeDef, nest: Nest, is_shared: bool, name: str) -> list[Any]:
+    return [nest] * tree.num_leaves if is_shared else flatten_like(tree, nest, name=f"`{name}`")
+
+
+def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndarray:
+    """Concatenates arrays, padding all axes but the first."""
+    wanted = as_shape(padded_shape)
+    if wanted is None:
+        wanted = (None,) * (arrays[0].ndim - 1)
+    for array in arrays:
+        shape = array.shape[1:]
+        if len(shape) != len(wanted) or any(
+            limit is not None and size > limit for size, limit in zip(shape, wanted, strict=True)
+        ):
+            raise _invalid(
+                f"Cannot pad an element of shape {shape} to {wanted}. "
+                "`padded_shapes` must have the elements' rank, and be at least as large."
+            )
+    sizes = [max(a.shape[i] for a in arrays) if n is None else n for i, n in enumerate(wanted, 1)]
+    # An empty list is read as floats, which must not spread to the rest of its batch.
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
+    if value is None:
+        value = "" if dtype.hasobject else 0
+    elif dtype.kind in "iu":
+        dtype = _with_room_for(value, dtype)
+    padded = np.full((sum(map(len, arrays)), *sizes), value, dtype)
+    start = 0
+    for array in arrays:
+        padded[start:][tuple(map(slice, array.shape))] = array
+        start += len(array)
+    return padded
+
+
+def _with_room_for(padding: Any, dtype: np.dtype) -> np.dtype:
+    """An integer dtype, or if that is int32 and too narrow, int64."""
+    for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
+        if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
+            return wanted
+    raise ValueError(f"`padding_values` has {padding} for {dtype} elements, which cannot hold it.")
+
+
+def padded_signature(signature: Signature, shapes: Nest) -> Signature:
+    """Describes elements once they are padded to `shapes`."""
+    leaves = []
+    given = _for_each_leaf(signature.tree, shapes, shapes is None, "padded_shapes")
+    for leaf, shape in zip(signature.leaves, map(as_shape, given), strict=True):
+        if shape is not None and len(shape) != len(leaf.shape):
+            raise ValueError(f"Cannot pad {leaf} to {shape}: `padded_shapes` must keep the rank.")
+        leaves.append(leaf if shape is None else ArraySpec(shape, leaf.dtype))
+    return Signature(signature.tree, tuple(leaves))
+
+
+def unbatch(blocks: Iterator[Block]) -> Stream:
+    for block in blocks:
+        sizes = {column.shape[1:2] for column in block.columns}
+        if len(sizes) != 1 or sizes == {()}:
+            raise _invalid(_cannot_unbatch(block.signature))
+        if size := block.size * sizes.pop()[0]:
+            yield Block(block.tree, [c.reshape((size, *c.shape[2:])) for c in block.columns], size)
+
+
+def unbatched_signature(signature: Signature) -> Signature:
+    if not all(leaf.shape for leaf in signature.leaves):
+        raise ValueError(_cannot_unbatch(signature))
+    return signature.reshape(lambda shape: shape[1:])
+
+
+def _cannot_unbatch(signature: Signature) -> str:
+    return f"Cannot unbatch {signature}: every leaf needs a first axis, and all of one size."
+
+
+def _invalid(message: str) -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(message)

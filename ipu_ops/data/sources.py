@@ -1,0 +1,167 @@
+"""Plans for the places that data comes from: arrays, ranges, generators and other iterables."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from ipu_ops.arrays import as_numpy
+from ipu_ops.data import seeking, streams
+from ipu_ops.data.blocks import Block
+from ipu_ops.data.elements import (
+    ArraySpec,
+    Nest,
+    Signature,
+    as_dtype,
+    as_leaf,
+    as_shape,
+    flatten,
+    flatten_like,
+    from_loader,
+    misfits,
+)
+from ipu_ops.data.plans import UNKNOWN, DatasetPlan, no_signature
+from ipu_ops.data.shuffling import Key
+from ipu_ops.data.streams import Stream
+
+_Shape = tuple[int | None, ...] | None
+
+
+def from_slices(tensors: Nest) -> DatasetPlan:
+    leaves, tree = flatten(tensors)
+    arrays = [as_leaf(leaf) for leaf in leaves]
+    sizes = {array.shape[:1] for array in arrays}
+    if len(sizes) != 1 or sizes == {()}:
+        given = Signature(tree, tuple(ArraySpec(array.shape, array.dtype) for array in arrays))
+        raise ValueError(
+            f"`from_tensor_slices` needs arrays with first axes of one size, but got {given}. "
+            "For a dataset of a single element, use `from_tensors`."
+        )
+    return from_block(Block(tree, arrays, len(arrays[0])))
+
+
+def from_block(block: Block) -> DatasetPlan:
+    block = block.indexed()
+
+    def open(key: Key) -> Stream:
+        if block.size:
+            yield block
+
+    return DatasetPlan(
+        open,
+        block.size,
+        block.signature,
+        lambda: block.signature,
+        in_memory=True,
+        seek=lambda key, wanted: seeking.select(open(key), wanted),
+        recipe=(block,),
+    )
+
+
+def from_range(numbers: range, dtype: np.dtype) -> DatasetPlan:
+    if numbers and misfits(np.array([numbers[0], numbers[-1]]), dtype) is not None:
+        raise ValueError(f"{numbers} does not fit in {dtype}. Use a wider `output_type`.")
+    signature = Signature(jax.tree.structure(0), (ArraySpec((), dtype),))
+    return DatasetPlan(
+        lambda key: streams.count(numbers, dtype),
+        len(numbers),
+        signature,
+        lambda: signature,
+        in_memory=True,
+        seek=functools.partial(seeking.count, numbers, dtype),
+        recipe=(str(numbers),),
+    )
+
+
+def from_iterable(
+    make: Callable[[], Iterable[Any]],
+    convert: Callable[[Any], Block] = lambda element: Block.of_element(from_loader(element)),
+    declared: Signature | None = None,
+) -> DatasetPlan:
+    def open(key: Key) -> Stream:
+        # Only the loop refers to the iterator. So leaving it closes a generator that was made for
+        # this pass, and spares one that the user still holds.
+        for element in make():
+            yield convert(element)
+
+    @functools.cache
+    def infer() -> Signature:
+        if declared:
+            return declared
+        # Asking the plan would make a cycle, which keeps a generator open until it is collected.
+        for element in make():
+            return convert(element).signature
+        raise no_signature()
+
+    return DatasetPlan(open, UNKNOWN, declared, infer, is_live=True)
+
+
+def from_generator(
+    make: Callable[[], Iterable[Any]], types: Nest, shapes: Nest, signature: Nest
+) -> DatasetPlan:
+    if signature is not None:
+        if types is not None or shapes is not None:
+            raise TypeError("Pass `output_signature` alone, without `output_types` or shapes.")
+        types, shapes = _split_signature(signature)
+    if types is None:
+        if shapes is not None:
+            raise TypeError("`output_shapes` needs `output_types`. Or pass `output_signature`.")
+        return from_iterable(make)
+    leaves, tree = flatten(_lists_to_tuples(types))
+    dtypes = [as_dtype(leaf) for leaf in leaves]
+    sizes: list[_Shape] = [None] * len(dtypes)
+    if shapes is not None:
+        sizes = [as_shape(s) for s in flatten_like(tree, shapes, name="`output_shapes`")]
+    specs = tuple(ArraySpec(s, d) for s, d in zip(sizes, dtypes, strict=True) if s is not None)
+    declared = Signature(tree, specs) if len(specs) == len(dtypes) else None
+    return from_iterable(make, functools.partial(_conform, tree, dtypes, sizes), declared)
+
+
+def _lists_to_tuples(nest: Nest) -> Nest:
+    leaves, tree = flatten(nest)
+    return tree.unflatten(_lists_to_tuples(tuple(x)) if isinstance(x, list) else x for x in leaves)
+
+
+def _split_signature(signature: Nest) -> tuple[Nest, Nest]:
+    def is_spec(node: Any) -> bool:
+        return hasattr(node, "shape") and hasattr(node, "dtype") and not isinstance(node, type)
+
+    specs, tree = jax.tree.flatten(signature, is_leaf=is_spec)
+    if not all(map(is_spec, specs)):
+        raise TypeError(
+            "The leaves of `output_signature` need a `shape` and a `dtype`, "
+            f"as `jax.ShapeDtypeStruct` has, but got {signature!r}."
+        )
+    dtypes, shapes = [spec.dtype for spec in specs], [spec.shape for spec in specs]
+    return jax.tree.unflatten(tree, dtypes), jax.tree.unflatten(tree, shapes)
+
+
+def _conform(
+    tree: PyTreeDef, dtypes: Sequence[np.dtype], shapes: Sequence[_Shape], element: Any
+) -> Block:
+    leaves = flatten_like(tree, element, name="What the generator yields")
+    return Block(tree, list(map(_conform_leaf, leaves, dtypes, shapes)), 1)
+
+
+def _conform_leaf(value: Any, dtype: np.dtype, shape: _Shape) -> np.ndarray:
+    array = np.asarray(value, dtype=object) if dtype.hasobject else as_numpy(value)
+    if shape is not None and (
+        array.ndim != len(shape)
+        or any(size not in (None, actual) for size, actual in zip(shape, array.shape, strict=True))
+    ):
+        raise ValueError(
+            f"The generator yielded shape {array.shape} where {shape} was declared. "
+            "Declare a dimension that varies as `None`."
+        )
+    if array.dtype.hasobject and not dtype.hasobject:
+        raise TypeError(f"The generator yielded {value!r} where {dtype} was declared.")
+    if (outside := misfits(array, dtype)) is not None:
+        raise ValueError(f"The generator yielded {array[outside][0]}, which does not fit {dtype}.")
+    with np.errstate(invalid="ignore"):
+        cast = array[None].astype(dtype, order="C")
+    if array.dtype.kind == "f" and dtype.kind in "iu" and (changed := cast[0] != array).any():
+        raise ValueError(f"The generator yielded {array[changed][0]} where {dtype} was declared.")
+    return cast

@@ -1,0 +1,158 @@
+"""Dataset transformations, as functions from streams of blocks to streams of blocks.
+
+No stream holds an empty block, and none reads further ahead than its next result needs.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from ipu_ops.data.blocks import Block, Reader, join
+from ipu_ops.data.elements import Nest, call
+
+Stream = Generator[Block, None, None]
+
+BLOCK_SIZE = 4096
+"""How many elements go in a block where we are free to choose."""
+
+
+def count(numbers: range, dtype: np.dtype) -> Stream:
+    while part := numbers[:BLOCK_SIZE]:
+        yield numbers_at(part, np.arange(len(part)), dtype)
+        numbers = numbers[BLOCK_SIZE:]
+
+
+def numbers_at(numbers: range, index: np.ndarray, dtype: np.dtype) -> Block:
+    column = numbers.start + numbers.step * index
+    return Block(jax.tree.structure(0), [column.astype(dtype, copy=False)], len(index))
+
+
+def take(blocks: Iterator[Block], count: int) -> Iterator[Block]:
+    return Reader(blocks).take(count)
+
+
+def skip(blocks: Iterator[Block], count: int) -> Stream:
+    for block in blocks:
+        if count < block.size:
+            yield block[count:] if count else block
+        count = max(count - block.size, 0)
+
+
+def shard(blocks: Iterator[Block], num_shards: int, index: int) -> Stream:
+    for block in blocks:
+        if index < block.size:
+            yield block[index::num_shards]
+        index = (index - block.size) % num_shards
+
+
+def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: bool) -> Stream:
+    """Chains epochs until one is empty. `is_fixed` promises that they are all the same."""
+    for epoch in itertools.count() if count is None else range(count):
+        num_blocks = 0
+        with contextlib.closing(open_epoch(epoch)) as blocks:
+            for block in blocks:
+                num_blocks += 1
+                yield block
+        if num_blocks == 0:
+            return
+        if is_fixed and num_blocks == 1 and block.is_light:
+            yield from _tile(block, None if count is None else count - epoch - 1)
+            return
+
+
+def _tile(block: Block, count: int | None) -> Iterator[Block]:
+    """Repeats a block many times at once, so that tiny epochs cost no Python each."""
+    copies = max(BLOCK_SIZE // block.size, 1)
+    tiles = itertools.repeat(block[np.tile(np.arange(block.size), copies)])
+    return tiles if count is None else take(tiles, count * block.size)
+
+
+def apply(fn: Callable[..., Nest], element: Nest) -> Block:
+    result = call(fn, element)
+    return Block.of_element(tuple(result) if isinstance(result, list) else result)
+
+
+def elements(blocks: Iterable[Block]) -> Iterator[Nest]:
+    return (element for block in blocks for element in block.elements())
+
+
+def select(blocks: Iterator[Block], predicate: Callable[..., Any]) -> Stream:
+    for block in blocks:
+        for single, element in zip(block.split(), block.elements(), strict=True):
+            verdict = np.asarray(call(predicate, element))
+            if verdict.shape or verdict.dtype != bool:
+                raise ValueError(
+                    "The predicate of `filter` must return one boolean, "
+                    f"but returned {verdict.dtype}{list(verdict.shape)}."
+                )
+            if verdict:
+                yield single
+
+
+def zip_streams(tree: PyTreeDef, streams: Sequence[Stream]) -> Stream:
+    """Puts an element of each stream at the leaves of `tree`, until one stream ends."""
+    with contextlib.ExitStack() as stack:
+        readers = [Reader(stack.enter_context(contextlib.closing(s))) for s in streams]
+        while all(reader.peek() for reader in readers):
+            size = min(block.size for reader in readers if (block := reader.peek()))
+            parts = [reader.read(size) for reader in readers]
+            columns = [column for part in parts for column in part.columns]
+            yield Block(graft(tree, [part.tree for part in parts]), columns, size)
+
+
+def graft(tree: PyTreeDef, subtrees: Sequence[PyTreeDef]) -> PyTreeDef:
+    return jax.tree.structure(tree.unflatten(t.unflatten([0] * t.num_leaves) for t in subtrees))
+
+
+def interleave(streams: Iterator[Stream], cycle_length: int, block_length: int) -> Stream:
+    """Takes turns among open streams. One that ends passes, and is replaced on its next turn."""
+    slots: dict[int, tuple[Stream, Reader]] = {}
+    has_more = True
+    try:
+        for turn in itertools.cycle(range(cycle_length)):
+            if turn not in slots and has_more:
+                if stream := next(streams, None):
+                    slots[turn] = stream, Reader(stream)
+                else:
+                    has_more = False
+            if turn in slots:
+                taken = 0
+                for block in slots[turn][1].take(block_length):
+                    taken += block.size
+                    yield block
+                if taken < block_length:
+                    del slots[turn]
+            elif not slots:
+                return
+    finally:
+        for stream, _ in slots.values():
+            stream.close()
+
+
+class Cache:
+    """Keeps the first complete pass over a stream, as tables that later passes index."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._blocks is not None
+
+    def read(self, blocks: Iterator[Block]) -> Stream:
+        if self._blocks is not None:
+            yield from self._blocks
+            return
+        runs: list[list[Block]] = []
+        for block in blocks:
+            if not runs or not block.is_like(runs[-1][0]):
+                runs.append([])
+            runs[-1].append(block)
+            yield block
+        if self._blocks is None:
+            self._blocks = [join(run).indexed() for run in runs]

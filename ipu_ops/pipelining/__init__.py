@@ -1,1 +1,0 @@
-"""Pipelines: a model as stages, each on an IPU, through which micro-batches flow."""

@@ -1,0 +1,182 @@
+"""How variables, layers and optimizers get their names: scopes, and numbers for the unnamed."""
+
+import contextlib
+import contextvars
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Final
+
+from ipu_ops.state.sites import current_site, shared_calls
+from ipu_ops.state.store import current_store
+from ipu_ops.state.unnamed import Unnamed, match, with_shapes
+
+AUTO_REUSE: Final = "auto"
+"""The `reuse` of a `variable_scope` that makes a variable if it is new, and else reuses it."""
+
+
+@dataclasses.dataclass
+class Namespace:
+    """The names that one trace of a program has used.
+
+    Attributes:
+        owner: Whose unnamed layers, variables and optimizers these are.
+        declared: Each variable that the program has made or looked up, and what did so.
+        unnamed: What it has made without a name, by the name that it got.
+        unread_losses: For each call of a layer whose losses the program has yet to read, what it
+            sowed and a description of one loss.
+    """
+
+    owner: Hashable
+    declared: dict[str, object] = dataclasses.field(default_factory=dict)
+    unnamed: dict[str, Unnamed] = dataclasses.field(default_factory=dict)
+    unread_losses: list[tuple[object, str]] = dataclasses.field(default_factory=list)
+
+
+_namespace = contextvars.ContextVar[Namespace | None]("namespace", default=None)
+current_namespace = _namespace.get
+
+
+@contextlib.contextmanager
+def naming(owner: Hashable | None) -> Iterator[Namespace]:
+    """Spans one run of some code, whose next run will find the same variables."""
+    namespace = Namespace(owner)
+    with _using(None if owner is None else namespace):
+        yield namespace
+    if namespace.unnamed:
+        _record_unnamed(namespace)
+
+
+def _record_unnamed(namespace: Namespace) -> None:
+    """Checks that no unnamed layer has the weights of another from an earlier trace."""
+    store = current_store()
+    known = store._unnamed.setdefault(namespace.owner, {})
+    if not namespace.unnamed.items() <= known.items():
+        earlier = with_shapes(known.values(), store.variables.values())
+        later = with_shapes(namespace.unnamed.values(), store.variables.values())
+        for name, other in (*match(earlier, later).items(), *match(later, earlier).items()):
+            if name != other:
+                raise ValueError(
+                    f"An unnamed layer or variable is {name!r} in one trace of this code and "
+                    f"{other!r} in another, which makes others before it. Give each a `name`."
+                )
+        store._unnamed[namespace.owner] = known | namespace.unnamed
+
+
+def naming_as_now() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the code that runs next can run again, with the same variables."""
+    now = current_namespace()
+    return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))
+
+
+@contextlib.contextmanager
+def _using(namespace: Namespace | None) -> Iterator[None]:
+    token = _namespace.set(namespace)
+    try:
+        yield
+    finally:
+        _namespace.reset(token)
+
+
+def automatic_name(kind: str) -> str:
+    """Names a new, unnamed object, in the current scope: `dense`, `dense_1` and so on.
+
+    In a program, it gets the name that the same code got in an earlier trace. If that code did not
+    run there, it goes by its position among the objects of its kind.
+    """
+    wanted, namespace = scoped(kind), current_namespace()
+    if namespace is None:
+        return current_store()._unique_name(None, wanted)
+    part = Unnamed("", wanted, current_site())
+    name = next(n for n in _names_for(part, namespace) if n not in namespace.unnamed)
+    namespace.unnamed[name] = dataclasses.replace(part, name=name)
+    return name
+
+
+def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
+    """Names that a new part may take, the best first."""
+    store = current_store()
+    known = store._unnamed.get(namespace.owner, {}).values()
+    alike = (old for old in known if (old.kind, old.site[:1]) == (part.kind, part.site[:1]))
+    for old in sorted(alike, key=lambda old: -shared_calls(old.site, part.site)):
+        yield old.name
+    position = sum(other.kind == part.kind for other in namespace.unnamed.values())
+    for index in itertools.count(position):
+        yield store._unique_name((namespace.owner, part.kind, index), part.kind)
+
+
+class Name:
+    """The name of a layer or an optimizer, which prefixes those of its variables.
+
+    An unnamed object that is made on the host may later be used with any store, so each store
+    settles its name on first use.
+
+    Args:
+        kind: What an unnamed object is called, before any number.
+        given: The user's name for it, which is used as it is.
+        reserve: Number it now, even on the host, so that its name does not depend on the order in
+            which objects are first used.
+    """
+
+    def __init__(self, kind: str, given: str | None = None, *, reserve: bool = True) -> None:
+        if given is not None and not (isinstance(given, str) and given):
+            raise TypeError(f"A name must be a non-empty string, got {given!r}.")
+        self._is_settled = given is not None or current_namespace() is not None
+        if given is not None:
+            self._wanted = scoped(given)
+        else:
+            self._wanted = automatic_name(kind) if reserve or self._is_settled else scoped(kind)
+        if reserve and not self._is_settled:
+            current_store()._names[self] = self._wanted
+
+    def __str__(self) -> str:
+        if not self._is_settled:
+            return current_store()._unique_name(self, self._wanted)
+        current_store()._taken.add(self._wanted)
+        return self._wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """An open `variable_scope`."""
+
+    name: str = ""
+    reuse: bool | str = False
+
+
+_scope = contextvars.ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
+current_scope = _scope.get
+
+
+@contextlib.contextmanager
+def variable_scope(
+    name: str | Scope, reuse: bool | str | None = None, use_resource: bool | None = None
+) -> Iterator[Scope]:
+    """Prefixes `name/` to the variables and layers that are made inside.
+
+    >>> from ipu_ops import VariableStore, get_variable
+    >>> with VariableStore(), variable_scope("encoder"):
+    ...     get_variable("w", shape=[2]).name
+    'encoder/w'
+
+    Args:
+        name: A name, or a scope that an earlier `with` yielded, to enter it again.
+        reuse: `True` looks variables up and makes none. `AUTO_REUSE` makes those that are missing.
+            Inner scopes inherit it.
+        use_resource: Has no effect.
+    """
+    if reuse not in (None, False, True, AUTO_REUSE):
+        raise ValueError(f"`reuse` must be None, a bool or AUTO_REUSE, got {reuse!r}.")
+    if not isinstance(name, str | Scope):
+        raise TypeError(f"A scope's name must be a string, got {name!r}.")
+    path = name.name if isinstance(name, Scope) else scoped(name)
+    scope = Scope(path, reuse or current_scope().reuse)
+    token = _scope.set(scope)
+    try:
+        yield scope
+    finally:
+        _scope.reset(token)
+
+
+def scoped(name: str) -> str:
+    return "/".join(part for part in (current_scope().name, name) if part)

@@ -1,0 +1,61 @@
+"""The random stream of a store."""
+
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ipu_ops.devices import parse_device
+from ipu_ops.lowering.primitives import borrowed_key_p
+from ipu_ops.state.store import current_store
+from ipu_ops.tracing.collectives import replication_index
+from ipu_ops.tracing.frames import current_frame
+
+
+def next_rng_key() -> jax.Array:
+    """Returns a JAX random key that differs on every call, step and replica.
+
+    It depends on only the seed, the number of keys drawn before, and the replica. So the numbers
+    are the same for any loop length and any number of JAX devices.
+    """
+    return draw_key()
+
+
+def draw_key(seed: ArrayLike | None = None) -> jax.Array:
+    """The next key of the stream. Two uint32 words in `seed` replace the store's seed for it."""
+    store, frame = current_store(), current_frame()
+    count = store._draws.read()
+    if frame is None or frame.is_innermost:
+        store._draws.write(count + 1)
+    else:
+        # A helper under `jit` or `checkpoint` cannot assign, so the body around it counts the draw.
+        with frame.resumed():
+            store._draws.write(count + 1)
+        count = borrowed_key_p.bind(count)
+    words = store._stream.read()
+    data = words[:2] if seed is None else jnp.asarray(seed)
+    key = jax.random.wrap_key_data(data, impl="threefry2x32")
+    replica = words[2] * replication_index().astype(jnp.uint32)
+    return jax.random.fold_in(jax.random.fold_in(key, count), replica)
+
+
+def reset_ipu_seed(
+    seed: int,
+    device: str = "/device:IPU:0",
+    cpu_device: str = "cpu",
+    experimental_identical_replicas: bool = False,
+) -> None:
+    """Restarts the current store's random stream, and seeds the variables that are made from now.
+
+    Args:
+        device: Has no effect, since a store has one stream.
+        cpu_device: Has no effect.
+        experimental_identical_replicas: Give all replicas the same random numbers.
+    """
+    parse_device(device)
+    if current_frame():
+        raise RuntimeError("Call `reset_ipu_seed` on the host, before running the program.")
+    store = current_store()
+    store._seed, store._replicas_differ = operator.index(seed), not experimental_identical_replicas
+    store._stream.stored = store._draws.stored = None

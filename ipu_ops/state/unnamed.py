@@ -1,0 +1,100 @@
+"""Recognises an unnamed layer in another trace of a model, where it may have another number."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ipu_ops.state.sites import MOST_CALLS, Site
+from ipu_ops.tracing.categories import Category
+
+if TYPE_CHECKING:
+    from ipu_ops.state.variables import Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Unnamed:
+    """A layer or a variable that device code made without a name.
+
+    Attributes:
+        name: The name that it got, such as `dense_1`.
+        kind: That name without its number.
+        site: The code that made it.
+        shapes: Those of its variables, as text.
+    """
+
+    name: str
+    kind: str
+    site: Site
+    shapes: str = ""
+
+    def owns(self, variable: "Variable") -> bool:
+        return is_of_model(variable) and f"{variable.name}/".startswith(f"{self.name}/")
+
+
+def is_of_model(variable: "Variable") -> bool:
+    """False for the state of an optimizer, which is named after the weight that it serves."""
+    return variable._cell.category not in (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
+
+
+def with_shapes(parts: Iterable[Unnamed], variables: Iterable["Variable"]) -> list[Unnamed]:
+    """Fills in `shapes`, and leaves out the parts that have no variables."""
+    variables = list(variables)
+    shapes = {part: [v.shape for v in variables if part.owns(v)] for part in parts}
+    return [dataclasses.replace(p, shapes=str(sorted(s))) for p, s in shapes.items() if s]
+
+
+def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str]:
+    """Maps the name of each later part to that of the same part in the earlier trace.
+
+    Parts that the same code made are paired first, by as many enclosing calls as they share. The
+    rest, whose code may have been edited, are paired by their shapes and their order.
+
+    >>> head, body = Unnamed("dense", "dense", ("a",)), Unnamed("dense_1", "dense", ("b",))
+    >>> match([head, body], [Unnamed("dense", "dense", ("b",))])
+    {'dense': 'dense_1'}
+
+    Raises:
+        ValueError: If a later part could be any of several earlier ones.
+    """
+    pairs: dict[str, str] = {}
+    for depth in range(MOST_CALLS, 0, -1):
+        sites = ({p.name: (p.kind, p.site[:depth]) for p in parts} for parts in (earlier, later))
+        _pair_alike(pairs, *sites)
+    old_places = dict(_places(earlier, {name: name for name in pairs.values()}))
+    for old, new in _pair_alike(pairs, old_places, dict(_places(later, pairs))):
+        if len(old) > len(new):
+            raise ValueError(
+                f"The unnamed layer or variable {new[0]!r} could be any of {old} in the model that "
+                "made the weights, since some of those are not made here. Give each a `name`. To "
+                f"keep its weights, use the name that it had there, such as `name={old[0]!r}`."
+            )
+    return pairs
+
+
+def _pair_alike(
+    pairs: dict[str, str], earlier: dict[str, Any], later: dict[str, Any]
+) -> list[tuple[list[str], list[str]]]:
+    """Adds to `pairs`, in order, the names that have equal keys and are as many on both sides.
+
+    Returns:
+        For each other key of `later`, the earlier and the later names that have it.
+    """
+    taken, left = set(pairs.values()), []
+    for key in dict.fromkeys(key for name, key in later.items() if name not in pairs):
+        old = [name for name in earlier if earlier[name] == key and name not in taken]
+        new = [name for name in later if later[name] == key and name not in pairs]
+        if len(old) == len(new):
+            pairs |= zip(new, old, strict=True)
+        else:
+            left.append((old, new))
+    return left
+
+
+def _places(parts: Iterable[Unnamed], paired: dict[str, str]) -> Iterator[tuple[str, Any]]:
+    """Describes each part by its kind, its shapes and the paired parts of its kind before it."""
+    before = defaultdict[str, frozenset[str]](frozenset)
+    for part in parts:
+        yield part.name, (part.kind, part.shapes, before[part.kind])
+        if part.name in paired:
+            before[part.kind] |= {paired[part.name]}

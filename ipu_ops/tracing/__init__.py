@@ -1,0 +1,1 @@
+"""Records device code as equations: frames, cells, control flow, collectives and checks."""

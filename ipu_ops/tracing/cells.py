@@ -1,0 +1,110 @@
+"""State that lasts from one run of a program to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops import errors
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import is_watched
+from ipu_ops.execution.run import STATE_LOCK, Stored
+from ipu_ops.execution.stopwatch import Part, timed
+from ipu_ops.precision import NARROW, x64_if
+from ipu_ops.profiling.events import EventType
+from ipu_ops.profiling.watching import record_transfer
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.device_scope import current_ordinal
+from ipu_ops.tracing.frames import current_frame, on_host, require_plain_host
+from ipu_ops.tracing.source_threads import is_prefetching
+from ipu_ops.tracing.values import to_host
+
+
+class Cell:
+    """An array that device code and the host can both read and replace.
+
+    Its first value is computed when it is first needed, so a restored cell never computes one.
+    A value from the host stays there until a program puts it on the device that needs it.
+
+    Attributes:
+        changes_while_fed: Whether a program that reads an infeed assigns it.
+    """
+
+    changes_while_fed = False
+
+    def __init__(
+        self,
+        aval: ShapedArray,
+        initial_value: Callable[[], Any],
+        label: str,
+        trainable: bool = False,
+        category: Category = Category.TEMPORARIES,
+    ) -> None:
+        self.aval, self.label, self.trainable = aval, label, trainable
+        self.category = category
+        self._initial_value = initial_value
+        self._stored: Stored | None = None
+
+    @property
+    def stored(self) -> Stored:
+        """The value itself. A run may donate its buffer, so hand users a copy."""
+        return self.initialize()
+
+    @stored.setter
+    def stored(self, stored: Stored | None) -> None:
+        """`None` goes back to the initial value."""
+        self._stored = stored
+
+    def initialize(self) -> Stored:
+        """Computes the first value, unless the cell has one."""
+        if self._stored is None:
+            with on_host(), timed(Part.COMPILE):  # An initializer is mostly compilation.
+                self._stored = Stored(np.array(self._initial_value()))
+        return self._stored
+
+    def holds(self, saved: Stored) -> bool:
+        """Whether it was restored from this very array, and has not been assigned since."""
+        return self._stored is not None and self._stored.origin is saved.array
+
+    def read(self) -> Any:
+        """The current value: traced in device code, and a copy of replica 0's on the host."""
+        if frame := current_frame():
+            return frame.read(self)
+        with on_host(), x64_if(self.aval.dtype in NARROW):
+            return jnp.asarray(self.to_numpy())
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy of replica 0's value, which belongs to no device or mesh.
+
+        With several processes it is this one's first replica, so that one alone may ask.
+        """
+        with STATE_LOCK:
+            stored = self.stored
+            if is_watched() and isinstance(stored.array, jax.Array):
+                moved = [(self.label, stored.array)]
+                record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, current_ordinal(), moved)
+            return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
+
+    def write(self, value: Any) -> None:
+        """Replaces the value with one of the same type. On the host, for every replica."""
+        if frame := current_frame():
+            frame.require_innermost(f"change {self.label}")
+            frame.write(self, value)
+        else:
+            require_plain_host(f"change {self.label}")
+            self.check_for_race()
+            with STATE_LOCK:
+                self._stored = Stored(np.array(value))
+
+    def check_for_race(self) -> None:
+        """To be called before any change but that of a program with an infeed."""
+        if self.changes_while_fed and is_prefetching():
+            raise errors.FailedPreconditionError(
+                f"A generator changes {self.label}, and so does a program that reads an infeed. "
+                "They run at the same time, so changes would be lost and random keys would repeat. "
+                "Give the generator its own state, and take its random numbers from NumPy or from "
+                "its own JAX key."
+            )

@@ -1,0 +1,127 @@
+"""Operations across replicas.
+
+A group is a block of consecutive replicas, and its size must divide their number. On the host,
+and in a program that runs on one replica alone, every group has one member.
+"""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ipu_ops.arrays import as_array, is_array_data
+from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, replica_index_p
+from ipu_ops.precision import NARROW
+from ipu_ops.tracing.frames import current_frame
+
+
+def cross_replica_sum(
+    x: Any, replica_group_size: int | None = None, name: str | None = None
+) -> jax.Array:
+    """The sum of `x` over this replica's group, which by default is all replicas.
+
+    Its gradient is the group's sum of the incoming gradients.
+    """
+    return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=False)
+
+
+def cross_replica_mean(
+    x: Any, replica_group_size: int | None = None, name: str | None = None
+) -> jax.Array:
+    """The mean of `x` over this replica's group. Integers give float32, or float64 if 64-bit."""
+    return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
+
+
+def replication_index(name: str | None = None) -> jax.Array:
+    """This replica's number, from 0, as an int32 scalar."""
+    return replica_index_p.bind() if current_frame() else jnp.int32(0)
+
+
+def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
+    """Stacks `x` from each replica of a group of `replication_factor`. A list gives a list."""
+    if isinstance(x, list | tuple) and not is_array_data(x):
+        return [all_gather(item, replication_factor) for item in x]
+    array, group = jnp.asarray(as_array(x)), _sized_group(replication_factor)
+    return array[None] if group == 1 else all_gather_p.bind(array, group=group)
+
+
+def reduce_scatter(
+    x: Any, replication_factor: int, op: str = "COLLECTIVE_OP_ADD", name: str | None = None
+) -> Any:
+    """Sums a vector over a group, and gives each member one chunk. A list gives a list.
+
+    The sum is padded with zeros to a multiple of the group's size. With two replicas, [1, 2, 3]
+    and [10, 20, 30] give [11, 22] and [33, 0].
+
+    Args:
+        op: `"COLLECTIVE_OP_ADD"` or `"COLLECTIVE_OP_MEAN"`.
+    """
+    if op not in ("COLLECTIVE_OP_ADD", "COLLECTIVE_OP_MEAN"):
+        raise ValueError(f"`op` must be 'COLLECTIVE_OP_ADD' or 'COLLECTIVE_OP_MEAN', got {op!r}.")
+    if isinstance(x, list | tuple) and not is_array_data(x):
+        return [reduce_scatter(item, replication_factor, op) for item in x]
+    vector, group = _number(x), _sized_group(replication_factor)
+    if vector.ndim != 1:
+        raise ValueError(f"`reduce_scatter` takes a vector, got shape {vector.shape}. Flatten it.")
+    chunk = math.ceil(len(vector) / group)
+    total = _all_reduce(vector, group, mean=op == "COLLECTIVE_OP_MEAN")
+    chunks = jnp.pad(total, (0, chunk * group - len(vector))).reshape(group, chunk)
+    return lax.dynamic_index_in_dim(chunks, replication_index() % group, keepdims=False)
+
+
+def all_to_all(
+    x: Any,
+    split_dimension: int,
+    concat_dimension: int,
+    replication_factor: int,
+    name: str | None = None,
+) -> jax.Array:
+    """Sends slice j along `split_dimension` to member j, which joins what it receives.
+
+    The split axis must have one slice for each member of the group.
+    """
+    array = jnp.asarray(as_array(x))
+    for label, axis in (("split", split_dimension), ("concat", concat_dimension)):
+        if not -array.ndim <= axis < array.ndim:
+            raise ValueError(f"`{label}_dimension` is {axis}, but `x` has shape {array.shape}.")
+    split, group = split_dimension % array.ndim, _sized_group(replication_factor)
+    if array.shape[split] != replication_factor:
+        raise ValueError(
+            f"`all_to_all` needs one slice for each of {replication_factor} replicas along axis "
+            f"{split_dimension}, but `x` has shape {array.shape}."
+        )
+    everything = all_gather(array, replication_factor)
+    mine = lax.dynamic_index_in_dim(everything, replication_index() % group, axis=split + 1)
+    return jnp.concatenate(list(mine), axis=concat_dimension)
+
+
+def _all_reduce(array: jax.Array, group: int | None, *, mean: bool) -> jax.Array:
+    if mean and not jnp.issubdtype(array.dtype, jnp.inexact):
+        array = as_array(array, np.float64 if array.dtype in NARROW else np.float32)
+    return array if group == 1 else all_reduce_p.bind(array, group=group, mean=mean)
+
+
+def _number(x: Any) -> jax.Array:
+    array = jnp.asarray(as_array(x))
+    return array.astype(jnp.int32) if array.dtype == bool else array
+
+
+def _group(argument: str, size: int | None) -> int | None:
+    """Records a group's size, to be checked once the number of replicas is known."""
+    if size is not None and operator.index(size) < 1:
+        raise ValueError(f"`{argument}` must be at least 1, got {size}.")
+    frame = current_frame()
+    if frame is None or frame.tracing.single_replica:
+        return 1
+    if size is None:
+        return None
+    frame.tracing.groups.add(int(size))
+    return int(size)
+
+
+def _sized_group(size: int) -> int:
+    return _group("replication_factor", operator.index(size)) or 1

@@ -1,0 +1,29 @@
+"""The floating-point traps of `IPUConfig.floating_point_behaviour`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+
+from ipu_ops.devices.system import current_system
+from ipu_ops.tracing.checks import check
+
+
+def trap(values: Iterable[Any], what: str) -> None:
+    """Checks values that device code keeps or sends out, if the configuration asks for that.
+
+    Values on the way there are left alone, since JAX's own functions make and discard infinities.
+    """
+    system = current_system()
+    for value in values if system.traps_nan or system.traps_infinity else ():
+        if not jnp.issubdtype(value.dtype, jnp.inexact):
+            continue
+        if system.traps_nan:
+            _refuse(jnp.isnan(value), f"A NaN reached {what}", "`inv` traps")
+        if system.traps_infinity:
+            _refuse(jnp.isinf(value), f"An infinity reached {what}", "`div0` or `oflo` traps")
+
+
+def _refuse(is_bad: Any, event: str, options: str) -> None:
+    message = f"{event}, which {options} in `IPUConfig.floating_point_behaviour`."
+    check(~is_bad.any(), message, error=FloatingPointError)

@@ -1,0 +1,1 @@
+"""Optimizers, gradient accumulation, pipelines and the loop of training steps."""

@@ -1,0 +1,217 @@
+"""One update for several mini-batches."""
+
+import enum
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops import errors
+from ipu_ops.arrays import as_dtype
+from ipu_ops.lowering.tags import Tag
+from ipu_ops.program.loops import cond
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.collectives import cross_replica_mean
+from ipu_ops.tracing.frames import Frame, current_frame, require_frame
+from ipu_ops.training.optimizer import GradsAndVars, merged
+from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
+
+_applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
+"""For each body and counter, the sets of variables that have had the current mini-batch."""
+
+
+class GradientAccumulationReductionMethod(enum.Enum):
+    """How the gradients of a window of n mini-batches are combined.
+
+    `MEAN` adds `g / n` each time. `RUNNING_MEAN` holds the mean so far, which keeps a float16
+    buffer in range. Wherever a method is asked for, its name will do, in any case.
+    """
+
+    SUM = 0
+    MEAN = 1
+    RUNNING_MEAN = 2
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        raise ValueError(
+            f"`reduction_method` must be one of {', '.join(cls.__members__)}, got {value!r}."
+        )
+
+
+def accumulate(
+    total: Any,
+    grad: Any,
+    *,
+    method: GradientAccumulationReductionMethod,
+    index: Any,
+    count: Any,
+) -> jax.Array:
+    """Adds the gradient of mini-batch `index`, out of `count`, to a buffer."""
+    dtype = total.dtype
+    wide = jnp.promote_types(dtype, grad.dtype)
+    total, grad = total.astype(wide), grad.astype(wide)
+    if uneven := require_frame("Accumulation").uneven:
+        # Only now is it known how many examples each replica has, so their mean cannot wait.
+        grad = cross_replica_mean(grad)
+        if method is not GradientAccumulationReductionMethod.SUM:
+            grad = grad * uneven.share(count)
+    elif method is GradientAccumulationReductionMethod.MEAN:
+        grad = grad / count
+    elif method is GradientAccumulationReductionMethod.RUNNING_MEAN:
+        total, grad = total * (index / (index + 1)), grad / (index + 1)
+    return (total + grad).astype(dtype)
+
+
+def buffer_dtype(dtype: Any, like: Any) -> Any:
+    """Reads a `dtype` argument: a dtype, a function of `like`, or `None` for a safe one.
+
+    That is `like`'s own, but of at least 32 bits. A narrower sum soon stops growing, or wraps.
+    """
+    if callable(dtype) and not isinstance(dtype, type):
+        dtype = dtype(like)
+    if dtype is not None:
+        return as_dtype(dtype)
+    if like.dtype.itemsize >= 4:
+        return like.dtype
+    return np.dtype(np.float32 if jnp.issubdtype(like.dtype, jnp.inexact) else np.int32)
+
+
+def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
+    if sharding and offload is False:
+        raise ValueError(
+            "`replicated_optimizer_state_sharding` needs `offload_weight_update_variables`, which "
+            "is False. Set it to True or leave it out."
+        )
+
+
+class GradientAccumulationOptimizerV2(Wrapper):
+    """Updates once in `num_mini_batches` steps, with their combined gradients.
+
+    It must run in `repeat` or an estimator, for a whole number of such windows. It does nothing
+    across replicas.
+
+    Args:
+        offload_weight_update_variables: Has no effect.
+        replicated_optimizer_state_sharding: Has no effect.
+        dtype: That of the buffers and of the gradients passed on, or a function from a variable to
+            it. By default, each variable's own, but at least float32.
+        reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.
+    """
+
+    _verify_usage = True
+    _category = Category.ACCUMULATORS
+
+    def __init__(
+        self,
+        opt: Any,
+        num_mini_batches: int,
+        offload_weight_update_variables: bool | None = None,
+        replicated_optimizer_state_sharding: bool = False,
+        dtype: Any = None,
+        reduction_method: Any = GradientAccumulationReductionMethod.SUM,
+        name: str = "GradientAccumulation",
+    ) -> None:
+        self._count = operator.index(num_mini_batches)
+        if self._count < 1:
+            raise ValueError(f"`num_mini_batches` must be at least 1, got {num_mini_batches}.")
+        check_state_sharding(offload_weight_update_variables, replicated_optimizer_state_sharding)
+        self._dtype = dtype
+        self._method = GradientAccumulationReductionMethod.parse(reduction_method)
+        super().__init__(self._inner(opt), name)
+
+    @staticmethod
+    def _inner(opt: Any) -> Any:
+        return opt
+
+    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        frame = current_frame()
+        if frame is None:
+            raise errors.FailedPreconditionError(
+                f"An optimizer that accumulates {self._count} mini-batches was applied 1 time, on "
+                "the host. Put the training step in `ipu_ops.repeat` or an estimator."
+            )
+        pairs = merged(pairs)
+        # Without `verify_usage` a window is no concern of the loop's, and the data never ends it.
+        uneven = frame.uneven if self._verify_usage else None
+        is_cut_short = uneven.is_last if uneven else False
+        updated = frozenset(var for grad, var in pairs if grad is not None)
+        index = self._mini_batch(frame, updated, is_cut_short)
+        buffers: list[Variable] = []
+
+        def add(grad: Any, var: Variable) -> jax.Array:
+            buffers.append(self._slot(var, "total", dtype=buffer_dtype(self._dtype, var)))
+            total = jnp.asarray(buffers[-1])
+            return accumulate(total, grad, method=self._method, index=index, count=self._count)
+
+        totals = map_gradients(add, pairs)
+        is_last = (index + 1 >= self._count) | is_cut_short
+        for buffer, total in zip(buffers, (t for t, _ in totals if t is not None), strict=True):
+            buffer.assign(jnp.where(is_last, 0, total))
+
+        def update() -> None:
+            require_frame("An update").uneven = uneven and uneven.grouped(self._count)
+            apply(totals)
+
+        # A wrapper inside this one counts updates, so its window is a multiple of this one.
+        others, frame.windows = frame.windows, set()
+        with Tag.PERIOD.scope(self._count):
+            cond(is_last, update, lambda: None)
+        own = {self._count * inner for inner in frame.windows or {1}}
+        frame.windows = others | own if self._verify_usage else others
+
+    def _mini_batch(
+        self, frame: Frame, variables: frozenset[Variable], is_cut_short: Any
+    ) -> jax.Array:
+        """Counts a mini-batch, and returns its index in the window.
+
+        A step may make several calls, each for other variables. They count once, or the window
+        would always end on the same call, and the other calls' variables would never be updated.
+        """
+        counter = self._counter("mini_batch")
+        index = jnp.asarray(counter)
+        applied = _applied.setdefault(frame, {})
+        if counter in applied and variables not in applied[counter]:
+            applied[counter].add(variables)
+            return (index - 1) % self._count
+        applied[counter] = {variables}
+        counter.assign(jnp.where((index + 1 >= self._count) | is_cut_short, 0, index + 1))
+        return index
+
+
+class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):
+    """Accumulates on each replica, and then applies the mean over replicas."""
+
+    _inner = staticmethod(CrossReplicaOptimizer)
+
+
+class GradientAccumulationOptimizer(GradientAccumulationOptimizerV2):
+    """The older form of `GradientAccumulationOptimizerV2`, which always sums.
+
+    Args:
+        verify_usage: If false, a window may span loops and calls, and no loop length is checked.
+    """
+
+    def __init__(
+        self,
+        opt: Any,
+        num_mini_batches: int,
+        verify_usage: bool = True,
+        name: str = "GradientAccumulation",
+    ) -> None:
+        super().__init__(opt, num_mini_batches, name=name)
+        self._verify_usage = verify_usage
+
+
+class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
+    """Sums on each replica, and then applies the mean over replicas."""
+
+    _inner = staticmethod(CrossReplicaOptimizer)

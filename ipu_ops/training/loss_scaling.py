@@ -1,0 +1,140 @@
+"""Keeps small gradients from vanishing in float16."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipu_ops.arrays import as_float
+from ipu_ops.program.autodiff import gradients
+from ipu_ops.program.loops import cond
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.calls import as_list
+from ipu_ops.tracing.collectives import cross_replica_sum
+from ipu_ops.tracing.frames import current_frame, require_frame
+from ipu_ops.training.instructions import instructing
+from ipu_ops.training.optimizer import GradsAndVars, filled
+from ipu_ops.training.wrappers import Wrapper
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class LossScaleOptimizer(Wrapper):
+    """Differentiates a multiple of the loss, and skips each update that is not finite.
+
+    Gradients are divided by the scale again at once, in float32, so other wrappers and your own
+    clipping see true values. A skipped update changes no weight, slot or step count on any replica.
+
+    >>> from ipu_ops import VariableStore, compile
+    >>> from ipu_ops.optimizers import SGD
+    >>> with VariableStore():
+    ...     w, optimizer = Variable(1.0), LossScaleOptimizer(SGD(0.5), initial_scale=2**16)
+    ...     for x in (jnp.inf, 1.0):
+    ...         compile(lambda: optimizer.minimize(w * x))
+    ...         print(float(w), float(optimizer.loss_scale))
+    1.0 32768.0
+    0.5 32768.0
+
+    Args:
+        loss_scale: A fixed number, or `"dynamic"`. A dynamic scale halves at each skipped update,
+            though not below 1, and doubles after `growth_interval` updates in a row.
+        initial_scale: Where a dynamic scale starts.
+    """
+
+    def __init__(
+        self,
+        opt: Any,
+        loss_scale: float | str = "dynamic",
+        *,
+        initial_scale: float = 2.0**15,
+        growth_interval: int = 2000,
+        name: str = "LossScale",
+    ) -> None:
+        self._is_dynamic = isinstance(loss_scale, str) and loss_scale == "dynamic"
+        if self._is_dynamic:
+            self._start = _scale("`initial_scale` must be", initial_scale)
+        else:
+            self._start = _scale("`loss_scale` must be 'dynamic' or", loss_scale)
+        if not (isinstance(growth_interval, int | np.integer) and 1 <= growth_interval < 2**31):
+            raise ValueError(
+                f"`growth_interval` must be a positive 32-bit integer, got {growth_interval!r}."
+            )
+        self._growth_interval = int(growth_interval)
+        _check_scaled_once(opt)
+        super().__init__(opt, name)
+
+    @property
+    def loss_scale(self) -> Variable:
+        """The current scale: the float32 variable `<name>/loss_scale`."""
+        return self._declare(f"{self._state_name}/loss_scale", filled((), self._start, np.float32))
+
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
+    ) -> GradsAndVars:
+        with instructing(differentiate=self._differentiate):
+            return super().compute_gradients(loss, var_list, **options)
+
+    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        # The check waits for the innermost optimizer. Here it would break an accumulation window.
+        with instructing(guard=self._apply_if_finite):
+            apply(pairs)
+
+    def _differentiate(self, loss: Any, variables: list[Variable]) -> list[Any]:
+        if callable(loss):
+            return gradients(loss, variables)  # It explains the mistake.
+        # A loss from outside a `cond` is differentiated out there, so it is scaled there too.
+        owner = require_frame("Loss scaling").owner_of(loss)
+        with owner.resumed() if owner else contextlib.nullcontext():
+            scale: Any = self._start
+            if self._is_dynamic:
+                scale = owner.read(self.loss_scale._cell) if owner else jnp.asarray(self.loss_scale)
+            scaled = [as_float(jnp.asarray(part)) * scale for part in as_list(loss)]
+        return [None if g is None else _unscaled(g, scale) for g in gradients(scaled, variables)]
+
+    def _apply_if_finite(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        def update() -> None:
+            apply(pairs)
+
+        finite = _finite_on_all_replicas([grad for grad, _ in pairs if grad is not None])
+        if current_frame():
+            cond(finite, update, lambda: None)
+        elif finite:
+            update()
+        # A fixed scale is assigned too, since a checkpoint may have held another.
+        self.loss_scale.assign(self._next_scale(finite) if self._is_dynamic else self._start)
+
+    def _next_scale(self, finite: jax.Array) -> jax.Array:
+        scale, counter = jnp.asarray(self.loss_scale), self._counter("finite_updates")
+        streak = jnp.where(finite, counter + 1, 0)
+        is_due = streak >= self._growth_interval
+        counter.assign(jnp.where(is_due, 0, streak))
+        grown = jnp.where(is_due & jnp.isfinite(2 * scale), 2 * scale, scale)
+        return jnp.where(finite, grown, jnp.clip(1, scale / 2, scale))
+
+
+def _unscaled(grad: jax.Array, scale: Any) -> jax.Array:
+    # Clipping would turn an infinity into a plausible number, but it leaves a NaN for the check.
+    return jnp.where(jnp.isfinite(grad), as_float(grad) / scale, jnp.nan)
+
+
+def _finite_on_all_replicas(grads: list[jax.Array]) -> jax.Array:
+    overflows = jnp.asarray(sum(~jnp.isfinite(grad).all() for grad in grads))
+    return cross_replica_sum(overflows) == 0
+
+
+def _scale(rule: str, value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and float(_FLOAT32.tiny) <= float(value) <= float(_FLOAT32.max)):
+        raise ValueError(f"{rule} a positive number that fits in float32, got {value!r}.")
+    return float(value)
+
+
+def _check_scaled_once(opt: Any) -> None:
+    while isinstance(opt, Wrapper):
+        if isinstance(opt, LossScaleOptimizer):
+            raise ValueError("The optimizer already has a LossScaleOptimizer in it. Use only one.")
+        opt = opt._opt

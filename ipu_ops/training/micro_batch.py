@@ -1,0 +1,297 @@
+"""Traces one micro-batch through a pipeline, and puts it in its loops.
+
+A pipeline is a loop over windows. Each window is a loop over micro-batches, which adds to the
+gradient buffers, followed by the update. On one JAX device those are ordinary loops. The inner one
+also carries a `PipelineForm`, by which the runtime can spread it over several.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from ipu_ops import errors
+from ipu_ops.arrays import as_arrays
+from ipu_ops.lowering.bodies import Body, contains
+from ipu_ops.lowering.primitives import dequeue_p
+from ipu_ops.lowering.tags import Tag
+from ipu_ops.program.autodiff import probe
+from ipu_ops.program.divisors import over_window
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing import control
+from ipu_ops.tracing.bodies import Traced
+from ipu_ops.tracing.calls import as_list, check_arguments, spread
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.frames import require_frame
+from ipu_ops.tracing.values import is_op
+from ipu_ops.training.accumulation import accumulate, buffer_dtype
+from ipu_ops.training.optimizer import checked, given
+from ipu_ops.training.pipeline_options import (
+    OptimizerFunctionOutput,
+    PipelineOptions,
+    accumulates_twice,
+)
+
+_WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as in `labels=None`."
+
+
+class MicroBatch:
+    """Made, and then called in the order of its methods, in the body of the inner loop."""
+
+    def __init__(self, options: PipelineOptions) -> None:
+        self.options = options
+        self._frame = frame = require_frame("A pipeline")
+        highest = max(shard for shards in options.shards for shard in shards)
+        frame.tracing.shards = max(frame.tracing.shards, highest + 1)
+        self._last_part = sum(map(len, options.stages)) - 1
+        self._uneven = frame.uneven
+        self._index = self._uneven.step if self._uneven else frame.index
+        self._scratch: list[Cell] = []
+        self._update: Traced[Any] | None = None
+        self._last_values: dict[Any, Cell] = {}
+        self._enqueue_sums: Callable[[], Any] | None = None
+
+    def run_stages(self, element: tuple[Any, ...]) -> Any:
+        """Returns the last stage's outputs: a dict, or else a list.
+
+        Args:
+            element: The infeed's element, as a tuple of one, or an empty tuple for no infeed.
+        """
+        values = jax.tree.map(self._held, [as_arrays(x) for x in as_list(self.options.inputs)])
+        fed, keywords = spread(*element) if element else ((), {})
+        users: dict[Cell, tuple[int, int]] = {}
+        parts = iter(range(self._last_part + 1))
+        outputs: Any = None
+        advice = _WITHOUT_LABELS if self._frame.tracing.frozen else ""
+        for number, stage in enumerate(self.options.stages):
+            results = []
+            for fn, shard in zip(stage, self.options.shards[number], strict=True):
+                check_arguments(fn, f"Stage {number}", values, fed, keywords, advice)
+                with self._part(next(parts), number), self._checking_shard(users, number, shard):
+                    results.append(_call_stage(number, fn, (*values, *fed), keywords))
+            outputs = results[0] if len(results) == 1 else _joined(results, number)
+            (values, keywords), fed = _as_arguments(outputs), ()
+        return outputs
+
+    def optimize(self, outputs: Any) -> Any:
+        """Adds the gradients to the buffers, traces the update, and returns the loss."""
+        fn = self.options.optimizer_function
+        assert fn is not None
+        args, keywords = _as_arguments(outputs)
+        check_arguments(fn, "`optimizer_function`", args, (), keywords)
+        with self._part(self._last_part, len(self.options.stages) - 1):
+            task = fn(*args, **keywords)
+        if not isinstance(task, OptimizerFunctionOutput):
+            raise TypeError(
+                "`optimizer_function` must return an OptimizerFunctionOutput, got "
+                f"{type(task).__name__}."
+            )
+        chosen = given(var_list=task.variables) | dict(task.compute_gradients_kwargs or {})
+        pairs = task.opt.compute_gradients(task.loss, *task.compute_gradients_args or (), **chosen)
+        buffers = [(self._accumulated(grad, var), var) for grad, var in checked(pairs)]
+
+        def update() -> tuple[list[Any], None]:
+            totals = [(buffer and buffer.read(), var) for buffer, var in buffers]
+            options = task.apply_gradients_kwargs or {}
+            task.opt.apply_gradients(totals, *task.apply_gradients_args or (), **options)
+            return [], None
+
+        # It is traced here, where the optimizer's values exist, but it runs after the window.
+        self._update = control.trace_branch(update)
+        if self._uneven:
+            self._end_window_if(self._uneven.is_last, self._update)
+            return task.loss
+        for var, value in self._update.captures.items():
+            if self._frame.owner_of(value) is self._frame:
+                self._last_values[var] = self._new_scratch(value)
+                self._last_values[var].write(value)
+        return task.loss
+
+    def enqueue(self, outputs: Any, loss: Any) -> None:
+        """Sends this micro-batch's entry to the outfeed, or adds it to the window's."""
+        queue, entry = self.options.outfeed_queue, self._entry(outputs, loss)
+        if not jax.tree.leaves(entry):
+            return
+        if queue is None:
+            raise ValueError(
+                f"The pipeline has {len(jax.tree.leaves(entry))} values to enqueue, but no "
+                "`outfeed_queue`. Pass one, or leave the values out with `outfeed_mask`."
+            )
+        with self._part(self._last_part, len(self.options.stages) - 1):
+            if not self.options.accumulate_outfeed:
+                queue.enqueue(entry)
+                return
+            sums = jax.tree.map(self._summed, as_arrays(entry))
+        self._enqueue_sums = lambda: queue.enqueue(jax.tree.map(Cell.read, sums))
+
+    def updates(self, variable: Variable) -> bool:
+        """Whether the update assigns a variable."""
+        return self._update is not None and variable._cell in self._update.writes
+
+    def run_window(self, traced: Traced[Any], count: Any, *, bound: int | None, drain: int) -> None:
+        """Adds a loop of `count` micro-batches, then the update, to the body being traced."""
+        if traced.windows or (self._update and self._update.windows):
+            raise accumulates_twice()
+        frame = require_frame("A pipeline")
+        for cell in self._scratch:
+            frame.expose(cell, jnp.zeros(cell.aval.shape, cell.aval.dtype))
+        form = self.options.form(training=self._update is not None)
+        if self._update:
+            traced = over_window(traced, count, [], bound=bound)
+        control.run_loop(traced, count, [], bound=bound, drain=drain, pipeline=form)
+        if self._update:
+            last = {var: cell.read() for var, cell in self._last_values.items()}
+            control.run_inline(self._update, self._update.captures | last)
+        if self._enqueue_sums:
+            self._enqueue_sums()
+        for cell in self._scratch:
+            frame.revert(cell)
+
+    def run_windows(
+        self, traced: Traced[Any], repeats: Any, *, bound: int | None, drain: int
+    ) -> None:
+        """Adds a loop of whole windows to the body being traced."""
+        window = self.options.window
+        size = window if isinstance(window, int) else None
+        if size is None:  # An empty window has no gradients, and must not update.
+            repeats, bound = jnp.where(window > 0, repeats, 0), None
+
+        def body() -> tuple[list[Any], None]:
+            self.run_window(traced, as_arrays(window), bound=size, drain=0)
+            return [], None
+
+        control.run_loop(control.trace_loop(body, []), repeats, [], bound=bound, drain=drain)
+
+    def _end_window_if(self, is_last: Any, update: Traced[Any]) -> None:
+        """In an uneven window each micro-batch is a program of its own, and the last updates."""
+        control.run_branch(is_last, update, control.trace_branch(lambda: ([], None)))
+        for cell in self._scratch:
+            cell.write(jnp.where(is_last, jnp.zeros((), cell.aval.dtype), cell.read()))
+
+    @contextlib.contextmanager
+    def _part(self, part: int, stage: int) -> Iterator[None]:
+        name = f"{self.options.name or 'pipeline'}_stage_{stage}"
+        with jax.named_scope(name), Tag.PART.scope(part):
+            yield
+
+    @contextlib.contextmanager
+    def _checking_shard(
+        self, users: dict[Cell, tuple[int, int]], stage: int, shard: int
+    ) -> Iterator[None]:
+        self._frame.touched.clear()
+        yield
+        for cell in self._frame.touched:
+            first, home = users.setdefault(cell, (stage, shard))
+            is_counter = not cell.aval.shape and jnp.issubdtype(cell.aval.dtype, jnp.integer)
+            if home != shard and not is_counter and cell is not current_store()._stream:
+                raise errors.UnimplementedError(
+                    f"Stage {first} on shard {home} and stage {stage} on shard {shard} both use "
+                    f"{cell.label}. Put them on one shard with `device_mapping`. If a stage calls "
+                    "an optimizer, leave that to `optimizer_function`. If they are methods of one "
+                    "NNX module, give each stage a `Flax` layer of its own part."
+                )
+
+    def _held(self, value: Any) -> Any:
+        """Keeps an input, such as the global step, as it was at the start of the window."""
+        if self._index is None or self._frame.owner_of(value) is not self._frame:
+            return value  # It is the same throughout. An export's micro-batch has no loop at all.
+        eqns, atoms = probe(self._frame, [value])
+        if contains(Body([], eqns, atoms).prune(keep_effects=False).eqns, [dequeue_p]):
+            return value  # It is this micro-batch's data.
+        cell = self._new_scratch(value)
+        cell.write(jnp.where(self._index == 0, lax.stop_gradient(value), cell.read()))
+        return cell.read()
+
+    def _accumulated(self, grad: Any, var: Any) -> Cell | None:
+        if grad is None:
+            return None
+        options = self.options
+        buffer = self._new_scratch(var, buffer_dtype(options.gradient_accumulation_dtype, var))
+        buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
+        add = functools.partial(accumulate, method=options.method, count=options.window)
+        buffer.write(add(buffer.read(), grad, index=self._index))
+        return buffer
+
+    def _summed(self, value: Any) -> Cell:
+        total = self._new_scratch(value, buffer_dtype(self.options.accumulate_outfeed_dtype, value))
+        total.write(total.read() + jnp.asarray(value, total.aval.dtype))
+        return total
+
+    def _new_scratch(self, like: Any, dtype: Any = None) -> Cell:
+        """State that is zero at the start of each window, and does not outlast it."""
+        aval = ShapedArray(like.shape, like.dtype if dtype is None else dtype)
+        cell = Cell(aval, lambda: np.zeros(aval.shape, aval.dtype), "a pipeline's buffer")
+        if self._uneven:
+            cell = self._uneven.buffers.setdefault((len(self._scratch), aval), cell)
+        self._scratch.append(cell)
+        return cell
+
+    def _entry(self, outputs: Any, loss: Any) -> Any:
+        options = self.options
+        if options.outfeed_loss:
+            return loss
+        if self._update is None and not options.accumulate_outfeed:
+            return outputs if _is_dict(outputs) or len(outputs) != 1 else outputs[0]
+        if _is_dict(outputs) and self._update is None:
+            return outputs
+        entry = [outputs] if _is_dict(outputs) else outputs
+        mask = [False] * len(entry) if options.outfeed_mask is None else options.outfeed_mask
+        if len(mask) != len(entry):
+            raise ValueError(
+                f"`outfeed_mask` has {len(mask)} entries, but the last stage has {len(entry)} "
+                "outputs."
+            )
+        return [value for value, is_masked in zip(entry, mask, strict=True) if not is_masked]
+
+
+def _is_dict(outputs: Any) -> bool:
+    return isinstance(outputs, dict)
+
+
+def _as_arguments(outputs: Any) -> tuple[Any, dict[str, Any]]:
+    return spread(outputs if _is_dict(outputs) else tuple(outputs))
+
+
+def _call_stage(
+    number: int, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    try:
+        return _outputs_of(fn(*args, **keywords))
+    except Exception as error:  # The traceback shows neither the stage nor what reached it.
+        given = [*map(_types, args), *(f"{key}={_types(x)}" for key, x in keywords.items())]
+        error.add_note(f"Stage {number} of the pipeline was given ({', '.join(given):.400}).")
+        raise
+
+
+def _types(nest: Any) -> str:
+    def describe(leaf: Any) -> str:
+        return f"{leaf.dtype}{list(leaf.shape)}"
+
+    return str(jax.tree.map(describe, nest)).replace("'", "")
+
+
+def _outputs_of(returned: Any) -> Any:
+    """A stage's values, less any ops. A variable becomes its value, read in this stage.
+
+    A `None` before a value stays, so that the value reaches the argument that it is meant for.
+    """
+    if _is_dict(returned):
+        return as_arrays(returned)
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    while items and is_op(items[-1]):
+        items.pop()
+    return [as_arrays(item) for item in items if item is None or not is_op(item)]
+
+
+def _joined(results: list[Any], stage: int) -> list[Any]:
+    if any(map(_is_dict, results)):
+        raise TypeError(f"The functions of stage {stage} must return arrays or lists, not dicts.")
+    return [value for result in results for value in result]

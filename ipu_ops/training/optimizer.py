@@ -1,0 +1,269 @@
+"""What all optimizers share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from ipu_ops.arrays import as_array, as_dtype, as_float
+from ipu_ops.precision import NARROW, x64_if
+from ipu_ops.program.settings import FixedSettings
+from ipu_ops.state.initializers import Start
+from ipu_ops.state.names import Name, current_namespace
+from ipu_ops.state.variables import Variable, declare, trainable_variables
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.collectives import cross_replica_sum
+from ipu_ops.tracing.frames import current_frame, require_frame
+from ipu_ops.tracing.values import Op
+from ipu_ops.training.instructions import current_instructions
+
+GradsAndVars: TypeAlias = list[tuple[Any, Variable]]
+P = ParamSpec("P")
+
+
+def _skipped_in_evaluation(update: Callable[P, Op]) -> Callable[P, Op]:
+    @functools.wraps(update)
+    def skipping(*args: P.args, **kwargs: P.kwargs) -> Op:
+        frame = current_frame()
+        return Op() if frame and frame.tracing.frozen else update(*args, **kwargs)
+
+    return skipping
+
+
+class Optimizer(FixedSettings):
+    """The base of all optimizers. A subclass overrides `apply_gradients`.
+
+    An optimizer keeps its state in variables that are named after it. So the state survives when
+    the object is built again in the next trace, and it is saved with the weights. In evaluation
+    and prediction, `minimize` and `apply_gradients` do nothing, in a subclass too.
+
+    Args:
+        use_locking: Has no effect.
+        name: The prefix of its state. A second optimizer with the same one gets a number.
+    """
+
+    _category = Category.OPTIMIZER_STATE
+
+    def __init__(self, use_locking: bool = False, name: str | None = None) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"An optimizer's `name` must be a string, got {name!r}.")
+        self._state_name = Name(name or type(self).__name__, reserve=False)
+        self._state: dict[str, Variable] = {}
+        self._slots: dict[str, dict[str, Variable]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "apply_gradients" in vars(cls):
+            cls.apply_gradients = _skipped_in_evaluation(cls.apply_gradients)  # type: ignore[method-assign]
+
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Variable] | None = None
+    ) -> GradsAndVars:
+        """Returns `(gradient, variable)` pairs, with `None` where the loss does not reach.
+
+        Args:
+            loss: A computed value. If it is not a scalar, its sum is differentiated.
+            var_list: By default, all trainable variables.
+        """
+        require_frame("`compute_gradients`, like `minimize`,")
+        variables = trainable_variables() if var_list is None else _variables(var_list)
+        if not variables:
+            raise ValueError(
+                "There are no variables to optimize. Make the model's variables before calling "
+                "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
+            )
+        _check_losses_were_read()
+        grads = current_instructions().differentiate(loss, variables)
+        return list(zip(grads, variables, strict=True))
+
+    @_skipped_in_evaluation
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Variable]],
+        global_step: Variable | None = None,
+        name: str | None = None,
+    ) -> Op:
+        """Updates each variable that has a gradient, in device code or on the host.
+
+        Under `strategy.run` it first sums the gradients over replicas.
+
+        Args:
+            global_step: A variable to add one to.
+            name: Has no effect.
+        """
+        pairs = [pair for pair in checked(grads_and_vars) if pair[0] is not None]
+        _check_global_step(global_step, pairs)
+        if current_instructions().sum_replicas:
+            pairs = [(cross_replica_sum(as_float(grad)), var) for grad, var in pairs]
+        if pairs:
+            with jax.named_scope("update"), _precise(var for _, var in pairs):
+                self._apply(pairs)
+        if global_step is not None:
+            global_step.assign_add(1)
+        return Op()
+
+    @_skipped_in_evaluation
+    def minimize(
+        self,
+        loss: Any,
+        global_step: Variable | None = None,
+        var_list: Iterable[Variable] | None = None,
+    ) -> Op:
+        """`compute_gradients`, then `apply_gradients`."""
+        pairs = self.compute_gradients(loss, var_list=var_list)
+        return self.apply_gradients(pairs, **given(global_step=global_step))
+
+    def get_slot(self, var: Variable, name: str) -> Variable | None:
+        """The state called `name` that this optimizer keeps for `var`, if there is one."""
+        return self._slots.get(name, {}).get(var.name)
+
+    def get_slot_names(self) -> list[str]:
+        return sorted(self._slots)
+
+    def variables(self) -> list[Variable]:
+        """All of this optimizer's state so far."""
+        return list(self._state.values())
+
+    def _apply(self, pairs: GradsAndVars) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must override `apply_gradients`.")
+
+    def _slot(self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None) -> Variable:
+        """State with the shape of `var`. Half-precision weights get float32 state."""
+        dtype = dtype or jnp.promote_types(var.dtype, jnp.float32)
+        slot = self._declare(
+            f"{var.name}/{self._state_name}/{name}", filled(var.shape, fill, dtype)
+        )
+        self._slots.setdefault(name, {})[var.name] = slot
+        return slot
+
+    def _add(self, var: Variable, update: Any) -> None:
+        """Adds to a weight. What half precision rounds away is kept for the next update."""
+        if not is_half(var.dtype):
+            var.assign_add(update)
+            return
+        remainder = self._slot(var, "remainder")
+        remainder._may_be_unsaved = True
+        old, update = as_float(var), remainder + update
+        # XLA would otherwise skip the rounding, and find that nothing remains.
+        new = jax.lax.optimization_barrier((old + update).astype(var.dtype))
+        var.assign(new)
+        remainder.assign(jnp.where(jnp.isfinite(new), update - (as_float(new) - old), 0))
+
+    def _counter(self, name: str) -> Variable:
+        return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
+
+    def _declare(self, name: str, start: Start) -> Variable:
+        self._state[name] = declare(
+            name, start, trainable=False, maker=self, category=self._category
+        )
+        return self._state[name]
+
+
+def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:
+    """Lists the pairs, with each gradient as an array of its variable's shape, or `None`."""
+    pairs = []
+    for pair in grads_and_vars:
+        if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[1], Variable)):
+            raise TypeError(f"Expected (gradient, variable) pairs, got {pair!r:.120}.")
+        grad, var = pair
+        grad = None if grad is None else jnp.asarray(as_array(grad))
+        if grad is not None and grad.shape != var.shape:
+            raise ValueError(
+                f"The gradient for {var.name!r} has shape {grad.shape}, not {var.shape}."
+            )
+        pairs.append((grad, var))
+    if not pairs:
+        raise ValueError("`apply_gradients` was given no (gradient, variable) pairs.")
+    return pairs
+
+
+def merged(pairs: GradsAndVars) -> GradsAndVars:
+    """Adds up the gradients of each variable that is listed more than once."""
+    grads: dict[Variable, Any] = {}
+    for grad, var in pairs:
+        if grads.get(var) is None:
+            grads[var] = grad
+        elif grad is not None:
+            grads[var] = as_float(grads[var]) + grad
+    return [(grad, var) for var, grad in grads.items()]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that are not `None`, since a user's override may not accept the others."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any], jax.Array]:
+    """Scales arrays so that their joint L2 norm is at most `clip_norm`. A `None` stays.
+
+    >>> clipped, norm = clip_by_global_norm([3.0, None, 4.0], 2.5)
+    >>> float(clipped[0]), clipped[1], float(norm)
+    (1.5, None, 5.0)
+
+    Returns:
+        The arrays, and their norm before clipping.
+    """
+    arrays = [None if x is None else jnp.asarray(as_array(x)) for x in t_list]
+    with _precise(present := [x for x in arrays if x is not None]):
+        norm = _joint_norm(present)
+        scale = jnp.where(norm <= clip_norm, 1, clip_norm / norm)
+        return [None if x is None else _scaled(x, scale) for x in arrays], norm
+
+
+def _joint_norm(arrays: list[jax.Array]) -> jax.Array:
+    sizes = [jnp.abs(as_float(array)) for array in arrays]
+    largest = jnp.array([jnp.max(x, initial=0) for x in sizes]).max(initial=0)
+    unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # It keeps the squares from overflowing.
+    return unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
+
+
+def _precise(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Keeps JAX from narrowing 64-bit values, as it would on the host."""
+    return x64_if(current_frame() is None and any(value.dtype in NARROW for value in values))
+
+
+def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:
+    product = as_float(array) * scale
+    return product.astype(array.dtype) if jnp.issubdtype(array.dtype, jnp.inexact) else product
+
+
+def is_half(dtype: Any) -> bool:
+    """Whether it is a floating-point type narrower than float32."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def _check_global_step(global_step: Any, pairs: GradsAndVars) -> None:
+    is_weight = any(var is global_step for _, var in pairs)
+    if is_weight or isinstance(global_step, list | tuple):
+        raise TypeError(
+            f"`global_step` must be a counter, got {global_step!r:.80}. To choose the variables to "
+            "train, pass `var_list` by keyword."
+        )
+
+
+def _check_losses_were_read() -> None:
+    if (namespace := current_namespace()) and namespace.unread_losses:
+        raise ValueError(
+            f"A module sows {namespace.unread_losses[0][1]}, which is not part of "
+            "the loss. After each call of its layer, add `sum(layer.losses)` to the loss. To train "
+            "without it, read `layer.losses` and leave it unused."
+        )
+
+
+def _variables(var_list: Any) -> list[Variable]:
+    variables = [var_list] if isinstance(var_list, Variable) else list(var_list)
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"`var_list` must hold Variables, got {variable!r:.80}.")
+    return list(dict.fromkeys(variables))
+
+
+def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
+    """The start of a variable whose elements are all `fill`."""
+    dtype = as_dtype(dtype)
+    return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)

@@ -1,0 +1,211 @@
+"""TensorFlow's optimizers, with its formulas. Any rate may be a device value or a function."""
+
+import inspect
+import numbers
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipu_ops.arrays import as_array
+from ipu_ops.state.store import VariableStore
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.frames import current_frame
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer
+
+
+class _Elementwise(Optimizer):
+    """Updates each variable by itself, in at least float32."""
+
+    def __init__(self, learning_rate: Any, name: str) -> None:
+        _check_rate(learning_rate)
+        super().__init__(name=name)
+        self._made_in = _place()
+        if current_frame() is None and isinstance(learning_rate, numbers.Real):
+            with VariableStore():  # A store of its own keeps it out of checkpoints.
+                learning_rate = Variable(float(learning_rate), False, "learning_rate")
+        self._learning_rate = learning_rate
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate. For an optimizer made on the host with a number, a variable that holds it."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        _check_rate(rate)
+        old = vars(self).get("_learning_rate")  # A subclass may set it before `__init__`.
+        if isinstance(old, Variable) and not (callable(rate) or isinstance(rate, Variable)):
+            old.assign(rate)
+        elif old is None or self._made_in == _place():
+            self._learning_rate = rate
+        else:
+            raise ValueError(
+                "This optimizer's rate is fixed in the code that made it. To change it from the "
+                "host or in a loop, pass a Variable with `trainable=False` as the rate."
+            )
+
+    lr = learning_rate
+
+    def _apply(self, pairs: GradsAndVars) -> None:
+        rate = self._rate()
+        for grad, var in pairs:
+            grad = grad.astype(jnp.promote_types(var.dtype, jnp.float32))
+            self._add(var, -self._descent(grad, var, rate))
+
+    def _rate(self) -> Any:
+        rate = self._learning_rate() if callable(self._learning_rate) else self._learning_rate
+        # A Python number takes on the precision of each weight.
+        return float(rate) if isinstance(rate, numbers.Real) else as_array(rate)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        """Updates the state for `var`, and returns what to subtract from it."""
+        raise NotImplementedError
+
+
+class GradientDescentOptimizer(_Elementwise):
+    """`w -= rate * g`."""
+
+    def __init__(
+        self, learning_rate: Any, use_locking: bool = False, name: str = "GradientDescent"
+    ) -> None:
+        super().__init__(learning_rate, name)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        return rate * grad
+
+
+class MomentumOptimizer(_Elementwise):
+    """`a = momentum * a + g`, then `w -= rate * a`. Nesterov's step is `g + momentum * a`."""
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        momentum: Any,
+        use_locking: bool = False,
+        name: str = "Momentum",
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._momentum, self._use_nesterov = momentum, use_nesterov
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        slot = self._slot(var, "momentum")
+        slot.assign(velocity := self._momentum * slot + grad)
+        return rate * (grad + self._momentum * velocity if self._use_nesterov else velocity)
+
+
+class SGD(_Elementwise):
+    """Keras' form of momentum: `a = momentum * a - rate * g`, then `w += a`."""
+
+    momentum: Any
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: Any = 0.0,
+        nesterov: bool = False,
+        name: str = "SGD",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self.momentum, self._nesterov = momentum, nesterov
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        if isinstance(self.momentum, int | float) and not self.momentum:
+            return rate * grad
+        slot = self._slot(var, "momentum")
+        slot.assign(velocity := self.momentum * slot - rate * grad)
+        return rate * grad - self.momentum * velocity if self._nesterov else -velocity
+
+
+class AdamOptimizer(_Elementwise):
+    """`w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
+
+    Unlike in optax, `epsilon` is added to the root of the uncorrected `v`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta1: Any = 0.9,
+        beta2: Any = 0.999,
+        epsilon: Any = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
+
+    def _apply(self, pairs: GradsAndVars) -> None:
+        self._counter("step").assign_add(1)
+        super()._apply(pairs)
+
+    def _rate(self) -> Any:
+        def correction(beta: Any) -> jax.Array:  # 1 - beta**t, without its rounding in float32.
+            return -jnp.expm1(jnp.asarray(self._counter("step")) * jnp.log1p(beta - 1.0))
+
+        return super()._rate() * jnp.sqrt(correction(self._beta2)) / correction(self._beta1)
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        m = _average(self._slot(var, "m"), grad, self._beta1)
+        v = _average(self._slot(var, "v"), _squared(grad), self._beta2)
+        return rate * m / (jnp.sqrt(v) + self._epsilon)
+
+
+class RMSPropOptimizer(_Elementwise):
+    """`a = momentum * a + rate * g / sqrt(s + epsilon)`, then `w -= a`.
+
+    `s` is the moving average of `g**2`, and unlike in optax it starts at 1. If `centered`, the
+    square of the moving average of `g` is taken from it.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        decay: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: Any = 1e-10,
+        use_locking: bool = False,
+        centered: bool = False,
+        name: str = "RMSProp",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._decay, self._momentum = decay, momentum
+        self._epsilon, self._centered = epsilon, centered
+
+    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        spread = _average(self._slot(var, "rms", fill=1), _squared(grad), self._decay)
+        if self._centered:
+            spread -= _squared(_average(self._slot(var, "mg"), grad, self._decay))
+        slot = self._slot(var, "momentum")
+        slot.assign(step := self._momentum * slot + rate * grad / jnp.sqrt(spread + self._epsilon))
+        return step
+
+
+def _place() -> object:
+    """Stands for the body being traced, without keeping it alive. It is `None` on the host."""
+    frame = current_frame()
+    return frame and weakref.ref(frame)
+
+
+def _check_rate(rate: Any) -> None:
+    if rate is None or isinstance(rate, str):
+        raise TypeError(f"`learning_rate` must be a number, an array or a function, got {rate!r}.")
+    if callable(rate):
+        try:
+            inspect.signature(rate).bind()
+        except TypeError as error:
+            raise TypeError(
+                "A `learning_rate` that is a function must take no arguments. Call a schedule on "
+                "the step yourself, or give it to an optax optimizer, as in `optax.sgd(schedule)`."
+            ) from error
+
+
+def _squared(x: jax.Array) -> jax.Array:
+    return (x * x.conj()).real if jnp.iscomplexobj(x) else x**2
+
+
+def _average(slot: Variable, sample: jax.Array, decay: Any) -> jax.Array:
+    slot.assign(average := decay * slot + (1 - decay) * sample)
+    return average

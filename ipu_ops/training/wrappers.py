@@ -1,0 +1,119 @@
+"""Optimizers that change the gradients on their way to another."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.collectives import cross_replica_mean
+from ipu_ops.tracing.values import Op
+from ipu_ops.training.from_optax import as_optimizer
+from ipu_ops.training.instructions import current_instructions, instructing
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given
+
+
+class Wrapper(Optimizer):
+    """Passes everything on to an inner optimizer or optax transformation."""
+
+    def __init__(self, opt: Any, name: str) -> None:
+        self._opt = as_optimizer(opt)
+        super().__init__(name=name)
+
+    @property
+    def learning_rate(self) -> Any:
+        """That of the inner optimizer."""
+        return self._opt.learning_rate  # type: ignore[attr-defined]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        _ = self.learning_rate  # It raises if the inner optimizer has no rate.
+        self._opt.learning_rate = rate  # type: ignore[attr-defined]
+
+    lr = learning_rate
+
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
+    ) -> GradsAndVars:
+        return self._opt.compute_gradients(loss, **given(var_list=var_list), **options)
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Variable]],
+        global_step: Variable | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Op:
+        options |= given(global_step=global_step, name=name)
+        self._pass_on(checked(grads_and_vars), lambda pairs: self._apply_inner(pairs, options))
+        return Op()
+
+    def get_slot(self, var: Variable, name: str) -> Variable | None:
+        return self._opt.get_slot(var, name)
+
+    def get_slot_names(self) -> list[str]:
+        return self._opt.get_slot_names()
+
+    def variables(self) -> list[Variable]:
+        return [*self._opt.variables(), *super().variables()]
+
+    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        apply(pairs)
+
+    def _apply_inner(self, pairs: GradsAndVars, options: dict[str, Any]) -> None:
+        def apply(pairs: GradsAndVars) -> None:
+            self._opt.apply_gradients(pairs, **options)
+
+        guard = current_instructions().guard
+        if guard is None or isinstance(self._opt, Wrapper):
+            apply(pairs)
+        else:
+            with instructing(guard=None):
+                guard(pairs, apply)
+
+
+def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> GradsAndVars:
+    return [(None if grad is None else fn(grad, var), var) for grad, var in pairs]
+
+
+class CrossReplicaOptimizer(Wrapper):
+    """Applies the mean of the replicas' gradients, so that their weights stay equal."""
+
+    def __init__(self, opt: Any, name: str = "CrossReplicaOptimizer") -> None:
+        super().__init__(opt, name)
+
+    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+        with instructing(sum_replicas=False):  # A strategy must not reduce them a second time.
+            apply(map_gradients(lambda grad, _: cross_replica_mean(grad), pairs))
+
+
+class ShardedOptimizer(Wrapper):
+    """Changes nothing, since a gradient is always computed on the shard of its forward pass."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer, "ShardedOptimizer")
+
+
+class MapGradientOptimizer(Wrapper):
+    """Replaces each gradient with `gradient_mapping_function(gradient, variable)`.
+
+    This happens in `compute_gradients`. So it sees each mini-batch and replica apart, before any
+    accumulation or averaging, however the wrappers are nested.
+    """
+
+    def __init__(
+        self,
+        wrapped_optimizer: Any,
+        gradient_mapping_function: Callable[[Any, Variable], Any],
+        name: str = "MapGradientOptimizer",
+    ) -> None:
+        if not callable(gradient_mapping_function):
+            raise TypeError(
+                "`gradient_mapping_function` must be a function of (gradient, variable), got "
+                f"{gradient_mapping_function!r:.80}."
+            )
+        super().__init__(wrapped_optimizer, name)
+        self._map = gradient_mapping_function
+
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
+    ) -> GradsAndVars:
+        return map_gradients(self._map, super().compute_gradients(loss, var_list, **options))
