@@ -11,7 +11,7 @@ from benchmarks.workloads import CNN, MLP, cross_entropy
 from pipelined_transformer import CHARACTERS, CONTEXT, WIDTH, Block
 
 import ipu_ops
-from ipu_ops import extend
+from ipu_ops.program.program import Program
 
 
 class Transformer(nn.Module):
@@ -30,14 +30,14 @@ MODELS = {
 }
 
 
-def library_step(model: nn.Module, *batch: np.ndarray) -> extend.Program[None]:
+def library_step(model: nn.Module, *batch: np.ndarray) -> Program[None]:
     def step(x: jax.Array, labels: jax.Array) -> tuple[list[Any], None]:
         loss = cross_entropy(ipu_ops.layers.Flax(model)(x), labels)
         ipu_ops.optimizers.OptaxOptimizer(optax.adam(1e-3)).minimize(loss)
         return [loss], None
 
     with ipu_ops.VariableStore():
-        return extend.Program(step, batch, owner=step)
+        return Program(step, batch, owner=step)
 
 
 def plain_step(model: nn.Module, *batch: np.ndarray) -> tuple[Any, Any, jax.stages.Lowered]:

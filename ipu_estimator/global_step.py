@@ -4,7 +4,8 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import Variable
-from ipu_ops.extend import current_store, declare
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import declare
 
 GLOBAL_STEP = "global_step"
 

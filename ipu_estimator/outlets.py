@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from ipu_ops.arrays import as_arrays
-from ipu_ops.extend import Keep, enqueue
+from ipu_ops.feeds.outfeed import enqueue
+from ipu_ops.lowering.primitives import Keep
 
 
 class Outlet:

@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints.directory import check_listing, latest_checkpoint
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import names_in
 from ipu_ops import errors
-from ipu_ops.extend import hosts
+from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike
 
 _OWNER = ".owner"

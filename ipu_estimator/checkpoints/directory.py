@@ -25,7 +25,7 @@ from ipu_estimator.checkpoints.storage import (
     read_checkpoint,
 )
 from ipu_ops import errors
-from ipu_ops.extend import hosts
+from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike, local_path
 
 

@@ -13,9 +13,14 @@ from ipu_estimator.checkpoints.names import family_of
 from ipu_estimator.checkpoints.state import to_state
 from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops import Variable, errors, extend
-from ipu_ops.extend import Stored, StoreState, as_value_of, hosts
+from ipu_ops import Variable, errors
+from ipu_ops.devices import hosts
+from ipu_ops.execution.run import Stored
 from ipu_ops.files import PathLike, local_path
+from ipu_ops.state.snapshots import StoreState, copy_state, copy_variable, load_state
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import as_value_of
+from ipu_ops.tracing.frames import current_frame
 
 # The folders that this process has restored from, and the paths that it has saved to.
 _resumed: set[Path] = set()
@@ -93,12 +98,12 @@ class Saver:
         if prefix is None:
             raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
         source = Path(local_path("prefix", prefix))
-        state, store = to_state(read_at(source)), extend.current_store()
+        state, store = to_state(read_at(source)), current_store()
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
             _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")
         if self._variables is None:
-            extend.load_state(store, state)
+            load_state(store, state)
         else:
             for name, variable in variables.items():
                 saved = state.variables.get(name)
@@ -120,9 +125,9 @@ class Saver:
 
     def _checkpoint(self, step: int | None) -> Checkpoint:
         if self._variables is None:
-            state = extend.copy_state(extend.current_store())
+            state = copy_state(current_store())
         else:
-            state = StoreState({n: extend.copy_variable(v) for n, v in self._variables.items()})
+            state = StoreState({n: copy_variable(v) for n, v in self._variables.items()})
         values = state.variables
         if not values:
             raise ValueError(
@@ -165,7 +170,7 @@ def _step(value: Any) -> int:
 
 
 def _check_on_host(method: str) -> None:
-    if extend.current_frame():
+    if current_frame():
         raise RuntimeError(f"`Saver.{method}` cannot run in device code. Call it between runs.")
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.extend import Stored, StoreState
+from ipu_ops.execution.run import Stored
+from ipu_ops.state.snapshots import StoreState
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedState(StoreState):
-    """A checkpoint's values, with what `extend.describe_unnamed` said of the model that saved."""
+    """A checkpoint's values, with what `describe_unnamed` said of the model that saved."""
 
     unnamed: Sequence[Mapping[str, Any]] = ()
 

@@ -42,19 +42,13 @@ from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_ops import VariableStore, arguments, errors
-from ipu_ops.extend import (
-    Part,
-    Stopwatch,
-    Stored,
-    StoreState,
-    System,
-    current_store,
-    current_system,
-    hosts,
-    load_state,
-    timed,
-)
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import System, current_system
+from ipu_ops.execution.run import Stored
+from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.files import PathLike, local_path
+from ipu_ops.state.snapshots import StoreState, load_state
+from ipu_ops.state.store import current_store
 
 S = TypeVar("S", bound=EstimatorSession)
 

@@ -21,13 +21,17 @@ from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import ModeKeys, StepSpec
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
-from ipu_ops import VariableStore, errors, extend, ipu_scope
+from ipu_ops import VariableStore, errors, ipu_scope
 from ipu_ops.arrays import as_array
+from ipu_ops.devices import hosts
 from ipu_ops.export.files import Interface, positional, write_export
 from ipu_ops.export.portable import Portable, make_portable
 from ipu_ops.export.runner import named_leaves
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.precision import array_type
+from ipu_ops.program.program import Program
+from ipu_ops.state.snapshots import load_state
+from ipu_ops.tracing.frames import Tracing
 
 
 def export_model(
@@ -44,9 +48,9 @@ def export_model(
     features = _feature_types(receiver_fn)
     portable, interface = _trace(code, weights, features)
     folder = None
-    if extend.hosts.is_chief():
+    if hosts.is_chief():
         folder = str(_write(Path(base), portable, interface, copies, as_text))
-    return str(extend.hosts.from_chief(folder))
+    return str(hosts.from_chief(folder))
 
 
 def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
@@ -86,7 +90,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
         # A known size comes first, so that an error in the model is raised as `predict` would.
         fixed = _program(code, features)
-        extend.load_state(store, state_for(weights, fixed, store))
+        load_state(store, state_for(weights, fixed, store))
         interface = _interface(features, fixed.extra)
         try:
             portable = make_portable(fixed.closure())
@@ -115,7 +119,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
     return portable, dataclasses.replace(interface, tiles=tiles)
 
 
-def _program(code: UserCode, features: Any) -> extend.Program[Any]:
+def _program(code: UserCode, features: Any) -> Program[Any]:
     run_config = code.config.ipu_run_config
     tree: Any
     types, tree = jax.tree.flatten(features)
@@ -125,8 +129,8 @@ def _program(code: UserCode, features: Any) -> extend.Program[Any]:
         with recording(DeviceRecorder(None)):
             return jax.tree.flatten(_predict(code, tree.unflatten(arrays)))
 
-    tracing = extend.Tracing(frozen=True, single_replica=True, replicas=run_config.num_replicas)
-    return extend.Program(step, types, owner=UserCode, tracing=tracing)
+    tracing = Tracing(frozen=True, single_replica=True, replicas=run_config.num_replicas)
+    return Program(step, types, owner=UserCode, tracing=tracing)
 
 
 def _predict(code: UserCode, element: Any) -> Any:

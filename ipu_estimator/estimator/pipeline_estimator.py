@@ -10,8 +10,8 @@ from ipu_estimator.estimator.estimators import IPUEstimator
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import Spec
-from ipu_ops.extend import MicroBatch
 from ipu_ops.files import PathLike
+from ipu_ops.training.micro_batch import MicroBatch
 
 
 class _PipelineCode(UserCode):

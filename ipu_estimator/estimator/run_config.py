@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from ipu_ops import IPUConfig, arguments
-from ipu_ops.extend import ipu_counts
+from ipu_ops.devices import ipu_counts
 from ipu_ops.files import local_path
 
 __all__ = ["IPURunConfig", "RunConfig"]

@@ -8,8 +8,8 @@ from ipu_estimator.hooks.base import SessionRunHook, checked_hooks
 from ipu_estimator.hooks.chief import on_chief
 from ipu_estimator.metrics import Metric
 from ipu_ops.arrays import as_array
-from ipu_ops.extend import EstimatorSpecBase
 from ipu_ops.optimizers import Optimizer
+from ipu_ops.program.compiling import EstimatorSpecBase
 
 
 class ModeKeys:

@@ -22,7 +22,8 @@ from ipu_estimator.hooks.base import Timer, checked_hooks, running_session
 from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.summaries.history import History, eval_directory
 from ipu_ops import IPUInfeedQueue
-from ipu_ops.extend import fingerprint, hosts
+from ipu_ops.data.fingerprints import fingerprint
+from ipu_ops.devices import hosts
 
 _STEPS_IF_ENDLESS = 100
 _MOST_STEPS_IF_UNKNOWN = 10_000

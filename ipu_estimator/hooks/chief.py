@@ -8,7 +8,8 @@ from ipu_estimator.hooks.base import (
     SessionRunHook,
     SessionRunValues,
 )
-from ipu_ops.extend import current_store, hosts
+from ipu_ops.devices import hosts
+from ipu_ops.state.store import current_store
 
 
 def on_chief(hook: SessionRunHook) -> SessionRunHook:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_ops.extend import hosts
+from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike, local_path
 
 

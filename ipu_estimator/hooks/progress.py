@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
-from ipu_ops.extend import hosts
+from ipu_ops.devices import hosts
 
 _logger = logging.getLogger("ipu_estimator")
 # Every process has the same news, so one of them reports it.

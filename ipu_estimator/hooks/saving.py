@@ -24,7 +24,8 @@ from ipu_estimator.hooks.base import (
 )
 from ipu_estimator.hooks.monitoring import BestCheckpointHook
 from ipu_estimator.summaries.events import event_writer
-from ipu_ops.extend import Part, hosts, timed
+from ipu_ops.devices import hosts
+from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike, local_path
 
 _logger = logging.getLogger("ipu_estimator")

@@ -19,7 +19,8 @@ from ipu_estimator.hooks.base import (
 )
 from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops import IPUOutfeedMode, Variable
-from ipu_ops.extend import Keep, Op
+from ipu_ops.lowering.primitives import Keep
+from ipu_ops.tracing.values import Op
 
 Formatter = Callable[[dict[Any, Any]], str]
 

@@ -13,8 +13,13 @@ from ipu_estimator.estimator.engine.functions import UserCode
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outlets import Outlet
-from ipu_ops import extend
-from ipu_ops.extend import Elements, ElementSpec, Prefetcher
+from ipu_ops.feeds.infeed import Elements, dequeue
+from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.program.divisors import run_steps, with_terms
+from ipu_ops.program.program import Program
+from ipu_ops.tracing.control import trace_loop
+from ipu_ops.tracing.frames import Tracing
 
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
 
@@ -42,12 +47,12 @@ class DeviceLoop(DeviceStep):
         super().__init__(code, mode, element, hooks)
         self._reader: Prefetcher | None = None
         self.bound = 1 if single_replica else self._run_config.iterations_per_loop
-        tracing = extend.Tracing(
+        tracing = Tracing(
             frozen=mode != ModeKeys.TRAIN,
             single_replica=single_replica,
             replicas=self._run_config.num_replicas,
         )
-        self.program = extend.Program(
+        self.program = Program(
             self._trace, [_INT32] * 3, owner=UserCode, tracing=tracing, name=self._name
         )
         self.replicas = self.program.layout.replicas
@@ -76,11 +81,11 @@ class DeviceLoop(DeviceStep):
 
     def _trace(self, count: Any, *summary_schedule: Any) -> tuple[list[Any], None]:
         def body() -> tuple[list[Any], None]:
-            return self._step(extend.dequeue(self, self, self.element), summary_schedule), None
+            return self._step(dequeue(self, self, self.element), summary_schedule), None
 
-        traced, batch, bound = extend.trace_loop(body, []), self._micro_batch, self.bound
+        traced, batch, bound = trace_loop(body, []), self._micro_batch, self.bound
         if self._mode == ModeKeys.EVAL:
-            traced = extend.with_terms(traced, self._send_terms)
+            traced = with_terms(traced, self._send_terms)
         is_training = self._mode == ModeKeys.TRAIN
         self.window = batch.options.window if batch and is_training else math.lcm(*traced.windows)
         if bound % self.window:
@@ -93,7 +98,7 @@ class DeviceLoop(DeviceStep):
         elif batch:
             batch.run_windows(traced, count, bound=bound // self.window, drain=1)
         else:
-            extend.run_steps(traced, count, [], bound=bound, drain=True)
+            run_steps(traced, count, [], bound=bound, drain=True)
         return [], None
 
     def _send_terms(self, counts: Any, terms: Any) -> None:

@@ -15,9 +15,15 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outlets import Outlet
 from ipu_estimator.summaries.recording import DeviceRecorder, Summary, recording
-from ipu_ops import automatic_sharding, extend
+from ipu_ops import automatic_sharding
 from ipu_ops.callables import code_of, name_of
-from ipu_ops.extend import ElementSpec, Keep
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.lowering.primitives import Keep
+from ipu_ops.program.program import Program
+from ipu_ops.state.store import current_store
+from ipu_ops.tracing.frames import require_frame
+from ipu_ops.training.dependence import Sources
+from ipu_ops.training.micro_batch import MicroBatch
 
 MOST_STEPS = 2**31 - 1  # The global step is an int32, so a longer loop or period means no more.
 
@@ -60,7 +66,7 @@ class DeviceStep:
         counts_all_replicas: Whether the loss is itself divided by a count over all replicas.
     """
 
-    program: extend.Program[Any]
+    program: Program[Any]
     _watched_entry = -1
 
     def __init__(
@@ -70,7 +76,7 @@ class DeviceStep:
         self._run_config = code.config.ipu_run_config
         self._name = f"{name_of(code_of(code.model_fn))}_{mode}"
         self._outlets: dict[str, Outlet] = {}
-        self._micro_batch: extend.MicroBatch | None = None
+        self._micro_batch: MicroBatch | None = None
         self._global_step = get_global_step()
 
     def take_outputs(self, examples_per_step: int) -> Outputs:
@@ -113,7 +119,7 @@ class DeviceStep:
         self._settle_variables()
         if self._mode != ModeKeys.TRAIN:
             return sent.losses
-        sources = extend.Sources(sent.losses)
+        sources = Sources(sent.losses)
         self.behind_loss = sources.variables()
         self.counts_all_replicas = sources.has_count_of_all_replicas()
         return []
@@ -130,9 +136,9 @@ class DeviceStep:
         )
 
     def _settle_variables(self) -> None:
-        frame, batch = extend.require_frame("A step"), self._micro_batch
+        frame, batch = require_frame("A step"), self._micro_batch
         if self._mode != ModeKeys.TRAIN:
-            for variable in extend.current_store().variables.values():
+            for variable in current_store().variables.values():
                 if variable._cell in frame.written:
                     frame.revert(variable._cell)  # An assignment lasts to the step's end.
             return

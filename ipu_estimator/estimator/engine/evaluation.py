@@ -15,7 +15,8 @@ from ipu_estimator.estimator.pipeline_spec import split_loss
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, check_metrics
 from ipu_estimator.metrics import Metric
 from ipu_estimator.outlets import as_wide, squeeze_replica_axis
-from ipu_ops import Dataset, extend
+from ipu_ops import Dataset
+from ipu_ops.program.divisors import dividing_on_host
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -72,7 +73,7 @@ def _pipeline_results(outputs: Outputs, mean: MeanLoss, replicas: int) -> Mappin
         counts.append(count)
         return count
 
-    with extend.dividing_on_host(record):
+    with dividing_on_host(record):
         loss, metrics = results(leaves)
     mean.add(outputs, loss, lambda arrays: results(arrays)[0], leaves, counts)
     return jax.tree.map(as_wide, metrics)

@@ -9,7 +9,7 @@ from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec, need
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import ModeKeys, Spec
 from ipu_ops import IPUInfeedQueue
-from ipu_ops.extend import MicroBatch
+from ipu_ops.training.micro_batch import MicroBatch
 
 CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {

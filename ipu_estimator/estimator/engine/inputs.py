@@ -15,7 +15,12 @@ from ipu_estimator.estimator.engine.input_seeds import InputSeeds
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_ops import IPUInfeedQueue, errors
-from ipu_ops.extend import ElementSpec, PassKey, Prefetcher, StateError, fingerprint, hosts
+from ipu_ops.data.fingerprints import fingerprint
+from ipu_ops.data.shuffling import Key as PassKey
+from ipu_ops.devices import hosts
+from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.feeds.states import StateError
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never meet.
 

@@ -14,8 +14,8 @@ import numpy as np
 from ipu_estimator.estimator.engine.batches import batch_sizes
 from ipu_estimator.estimator.engine.device_step import Outputs
 from ipu_estimator.outlets import as_wide
-from ipu_ops import extend
-from ipu_ops.extend import ElementSpec
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.program.divisors import dividing_on_host
 
 LossOf: TypeAlias = Callable[[Sequence[np.ndarray]], float]
 """Takes arrays that steps sent, `[steps, replicas, ...]`, and returns their mean loss."""
@@ -52,7 +52,7 @@ class MeanLoss:
             for k, count in enumerate(counts):
                 doubled.append((("device", k), count, loss_of(_plus(arrays, pooled[..., k]))))
         for k, count in enumerate(host_counts):
-            with extend.dividing_on_host(_halving(k)):
+            with dividing_on_host(_halving(k)):
                 doubled.append((("host", k), count, loss_of(arrays)))
 
         rest = loss

@@ -16,8 +16,12 @@ from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_ops import Variable, VariableStore, extend, ipu_scope
-from ipu_ops.extend import ElementSpec, StoreState
+from ipu_ops import Variable, VariableStore, ipu_scope
+from ipu_ops.devices.system import current_system
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.program.program import Program
+from ipu_ops.program.retracing import log_retrace
+from ipu_ops.state.snapshots import StoreState
 
 S = TypeVar("S", bound=DeviceStep)
 
@@ -42,7 +46,7 @@ class TracedModel:
         self, code: UserCode, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
     ) -> None:
         self._code, self.mode, self._hooks = code, mode, hooks
-        self._system = extend.current_system()
+        self._system = current_system()
         self.store = VariableStore(seed=code.config.tf_random_seed or 0)
         _stores.add(self.store)
         self._buffers: dict[Hashable, Any] = {}
@@ -127,7 +131,7 @@ class TracedModel:
                 "in a variable with `trainable=False`, and `assign` to that."
             )
 
-    def _check_variables_are_its_own(self, program: extend.Program[Any]) -> None:
+    def _check_variables_are_its_own(self, program: Program[Any]) -> None:
         for cell, is_written in program.foreign_cells(self.store):
             if is_written:
                 raise ValueError(
@@ -155,4 +159,4 @@ def _log_retrace(code: UserCode, old: ElementSpec, new: ElementSpec) -> None:
         return dict(zip(("features", "labels"), parts, strict=False))
 
     reason = "a batch runs apart from the other replicas'"
-    extend.log_retrace(_logger, code.model_fn, inputs(old), inputs(new), otherwise=reason)
+    log_retrace(_logger, code.model_fn, inputs(old), inputs(new), otherwise=reason)

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from ipu_estimator.estimator.engine.session import EstimatorSession
 from ipu_estimator.hooks import ProfilerHook
-from ipu_ops import extend
-from ipu_ops.extend import Stopwatch
+from ipu_ops.devices import active_config, hosts
+from ipu_ops.execution.stopwatch import Stopwatch
 from ipu_ops.profiling.measuring import summarize
 from ipu_ops.profiling.report import write_report
 
@@ -28,8 +28,8 @@ def reporting(session: EstimatorSession, watch: Stopwatch, model_dir: str) -> It
     """
     has_hook = any(isinstance(hook, ProfilerHook) for hook in session.hooks)
     with session.model.entered():
-        is_wanted = has_hook or extend.active_config().reports.profiling
-    if not (is_wanted and extend.hosts.is_chief()):
+        is_wanted = has_hook or active_config().reports.profiling
+    if not (is_wanted and hosts.is_chief()):
         watch.cancel()
     yield
     if watch.is_cancelled:

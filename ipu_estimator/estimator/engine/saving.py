@@ -7,14 +7,17 @@ from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_estimator.checkpoints.state import SavedState
-from ipu_ops import VariableStore, errors, extend
-from ipu_ops.extend import Part, Program, StoreState, timed
+from ipu_ops import VariableStore, errors
+from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike
+from ipu_ops.program.program import Program
+from ipu_ops.state.renaming import renamed_for
+from ipu_ops.state.snapshots import StoreState
 
 
 def state_for(saved: SavedState, program: Program[Any], store: VariableStore) -> StoreState:
     """The saved values by the store's names. Raises if one that the program reads is missing."""
-    state = extend.renamed_for(store, saved, saved.unnamed)
+    state = renamed_for(store, saved, saved.unnamed)
     absent = [v for name, v in sorted(store.variables.items()) if name not in state.variables]
     if missing := [v.name for v in absent if program.reads(v) and not v._may_be_unsaved]:
         raise errors.NotFoundError(

@@ -13,7 +13,8 @@ from ipu_estimator.estimator.specs import ModeKeys, StepSpec
 from ipu_estimator.outlets import Outlet
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
-from ipu_ops.extend import Keep, MicroBatch
+from ipu_ops.lowering.primitives import Keep
+from ipu_ops.training.micro_batch import MicroBatch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,8 +23,8 @@ from ipu_estimator.hooks.base import (
 )
 from ipu_estimator.outlets import squeeze_replica_axis
 from ipu_ops import Variable
-from ipu_ops.extend import StoreState
 from ipu_ops.profiling.trace import EventTrace
+from ipu_ops.state.snapshots import StoreState
 
 
 @dataclasses.dataclass

@@ -24,10 +24,14 @@ from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
 from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.recording import HostRecorder, recording
-from ipu_ops import extend
 from ipu_ops.callables import code_of
-from ipu_ops.extend import ElementSpec
+from ipu_ops.devices import hosts
+from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.profiling.report import as_text
+from ipu_ops.state.names import naming
+from ipu_ops.state.renaming import describe_unnamed
+from ipu_ops.state.snapshots import copy_state
+from ipu_ops.tracing.values import is_op
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -99,11 +103,11 @@ class TrainingSession(EstimatorSession):
 
     def checkpoint(self) -> Checkpoint:
         place = {**self.data.place(), "interrupted": not self.is_finished}
-        state = extend.copy_state(self.model.store)
+        state = copy_state(self.model.store)
         self._check_weights(state, self.step)
         loss = self.loop.loss if self.loop.outputs else None
         extras = {"input": place, "scheduled_step": self.scheduled_step, "loss": loss}
-        extras["unnamed"] = extend.describe_unnamed(self.model.store)
+        extras["unnamed"] = describe_unnamed(self.model.store)
         return to_checkpoint(state, step=self.step, extras=extras)
 
     def _write_compile_summary(self) -> None:
@@ -118,10 +122,10 @@ class TrainingSession(EstimatorSession):
             try:
                 has_data = not self.stop_requested and self._next_work() is not None
             except Exception:  # The data or the model fails on a batch, but all so far is sound.
-                if extend.hosts.count() == 1:  # The others may not have met the error.
+                if hosts.count() == 1:  # The others may not have met the error.
                     self._save_now()
                 raise
-            number, stop = extend.hosts.highest(self._signals.held, self.stop_requested)
+            number, stop = hosts.highest(self._signals.held, self.stop_requested)
             self.stop_requested = bool(stop)
             if stop or not number:
                 return has_data and not stop
@@ -136,7 +140,7 @@ class TrainingSession(EstimatorSession):
                 saver._write(self, wait=True)
 
     def _stop_waiting(self) -> None:
-        if extend.hosts.count() == 1:  # Several must all see the data end in one place.
+        if hosts.count() == 1:  # Several must all see the data end in one place.
             self.data.stop_waiting()
 
     def _run_loop(self) -> None:
@@ -214,7 +218,7 @@ class TrainingSession(EstimatorSession):
             global_step.assign(step)
             args = jax.tree.map(lambda leaf, i=index: leaf[i, 0], outputs.values["host"])
             recorder = HostRecorder(self.model_dir, step)
-            with recording(recorder), extend.naming(code_of(fn)):
+            with recording(recorder), naming(code_of(fn)):
                 result = fn(*args)
             if not all(map(_is_op_or_array, jax.tree.leaves(result))):
                 raise TypeError(
@@ -241,4 +245,4 @@ class TrainingSession(EstimatorSession):
 
 
 def _is_op_or_array(value: Any) -> bool:
-    return extend.is_op(value) or hasattr(value, "shape") or isinstance(value, numbers.Number)
+    return is_op(value) or hasattr(value, "shape") or isinstance(value, numbers.Number)

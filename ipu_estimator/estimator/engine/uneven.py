@@ -14,8 +14,9 @@ from ipu_estimator.estimator.engine.functions import UserCode
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.summaries.recording import merged_summaries
-from ipu_ops import extend
-from ipu_ops.extend import ElementSpec, Prefetcher
+from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.training.uneven import Batch, ReplicaProgram, check_uneven, run_uneven
 
 
 class ReplicaStep(DeviceStep):
@@ -26,7 +27,7 @@ class ReplicaStep(DeviceStep):
         buffers: Where the steps for all shapes of batch find a pipeline's gradient buffers.
     """
 
-    program: extend.ReplicaProgram
+    program: ReplicaProgram
     _watched_entry = 0  # Its entries are those of the replicas, not of consecutive steps.
 
     def __init__(
@@ -44,7 +45,7 @@ class ReplicaStep(DeviceStep):
             self._step(element.tree.unflatten(arrays), (first, period))
 
         schedule = [jax.ShapeDtypeStruct((), np.int32)] * 2
-        self.program = extend.ReplicaProgram(
+        self.program = ReplicaProgram(
             step,
             schedule,
             element.leaves,
@@ -72,20 +73,20 @@ class UnevenUpdate:
         each = list(map(step_for, elements))
         self._steps = [each[start : start + replicas] for start in range(0, len(each), replicas)]
         for parts in self._steps:
-            extend.check_uneven([part.program for part in parts])
+            check_uneven([part.program for part in parts])
 
     def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
         """Yields the outputs of each step."""
         batches = [self._take(reader, parts) for parts in self._steps]
         schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
-        for parts, _ in zip(self._steps, extend.run_uneven(batches, schedule), strict=True):
+        for parts, _ in zip(self._steps, run_uneven(batches, schedule), strict=True):
             # A step that several replicas ran holds an entry for each of them.
             by_shape = [
                 part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
             ]
             yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
 
-    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[extend.Batch]:
+    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[Batch]:
         sizes: Sequence[float] = [self._sizes[part.element] for part in parts]
         if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
             sizes = [sum(sizes) / len(sizes)] * len(sizes)
@@ -93,7 +94,7 @@ class UnevenUpdate:
         for part, size in zip(parts, sizes, strict=True):
             _, leaves = reader.peek(1, part.element)
             reader.advance(1)
-            batches.append(extend.Batch(part.program, [leaf[0, ...] for leaf in leaves], size))
+            batches.append(Batch(part.program, [leaf[0, ...] for leaf in leaves], size))
         return batches
 
 

@@ -11,7 +11,7 @@ import jax
 
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops.arrays import is_key
-from ipu_ops.extend import require_frame
+from ipu_ops.tracing.frames import require_frame
 
 _DEPTH = 6
 

@@ -14,8 +14,8 @@ import onnx
 
 from ipu_estimator.popart.models.files import read_tensor
 from ipu_ops import VariableStore
-from ipu_ops.extend import dry_run
 from ipu_ops.onnx.graph import GraphNode, Opsets
+from ipu_ops.tracing.bodies import dry_run
 
 
 @dataclasses.dataclass(eq=False)

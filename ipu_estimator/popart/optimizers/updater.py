@@ -26,7 +26,8 @@ from ipu_estimator.popart.optimizers.rules import (
     State,
 )
 from ipu_ops import Variable, optimizers
-from ipu_ops.extend import Category, declare
+from ipu_ops.state.variables import declare
+from ipu_ops.tracing.categories import Category
 
 _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
 

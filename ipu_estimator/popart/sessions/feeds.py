@@ -10,9 +10,12 @@ import numpy as np
 from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.sessions.stepio import IStepIO, Type
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
-from ipu_ops import extend
+from ipu_ops.feeds.infeed import dequeue
+from ipu_ops.feeds.outfeed import enqueue
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.lowering.primitives import Keep
 
-_KEEP = {AnchorReturnTypeId.Final: extend.Keep.LAST, AnchorReturnTypeId.Sum: extend.Keep.SUM}
+_KEEP = {AnchorReturnTypeId.Final: Keep.LAST, AnchorReturnTypeId.Sum: Keep.SUM}
 
 
 class Feed:
@@ -38,7 +41,7 @@ class Inputs(Feed):
         if not self._types:
             return {}
         leaves, tree = jax.tree.flatten(list(self._types.values()))
-        values = extend.dequeue(self, self, extend.ElementSpec(tree, tuple(leaves)))
+        values = dequeue(self, self, ElementSpec(tree, tuple(leaves)))
         return dict(zip(self._types, values, strict=True))
 
     def open(self, io: IStepIO) -> None:
@@ -72,12 +75,12 @@ class Anchor(Feed):
 
     def __init__(self, name: str, art: AnchorReturnType) -> None:
         self._name, self._period = name, art.rp() or 1
-        self.keep = _KEEP.get(art.id(), extend.Keep.ALL)
+        self.keep = _KEEP.get(art.id(), Keep.ALL)
 
     def enqueue(self, value: Any) -> None:
         self.type = Type(value.shape, value.dtype)
-        dtype = _total_dtype(value.dtype) if self.keep is extend.Keep.SUM else value.dtype
-        extend.enqueue(self, self, [jnp.asarray(value, dtype)], self.keep)
+        dtype = _total_dtype(value.dtype) if self.keep is Keep.SUM else value.dtype
+        enqueue(self, self, [jnp.asarray(value, dtype)], self.keep)
 
     def open(self, io: IStepIO) -> None:
         super().open(io)
@@ -86,9 +89,9 @@ class Anchor(Feed):
 
     def receive(self, leaves: list[np.ndarray]) -> None:
         (entries,) = leaves
-        if self.keep is extend.Keep.ALL:
+        if self.keep is Keep.ALL:
             self._write(entries[(-self._seen - 1) % self._period :: self._period])
-        elif self.keep is extend.Keep.SUM and self._seen:
+        elif self.keep is Keep.SUM and self._seen:
             self._result = self._result + entries
         else:
             self._result = entries

@@ -18,10 +18,17 @@ from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
-from ipu_ops import extend, optimizers
+from ipu_ops import optimizers
 from ipu_ops.arrays import as_float
-from ipu_ops.extend import check
+from ipu_ops.lowering.primitives import Keep
 from ipu_ops.onnx.graph import GraphNode, Values
+from ipu_ops.program.program import Program
+from ipu_ops.tracing.checks import check
+from ipu_ops.tracing.control import trace_loop
+from ipu_ops.tracing.frames import Tracing, require_frame
+from ipu_ops.training.instructions import instructing
+from ipu_ops.training.micro_batch import MicroBatch
+from ipu_ops.training.pipeline_options import PipelineOptions
 
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
@@ -54,8 +61,8 @@ class SessionProgram:
         )
         self._accumulator: optimizers.Optimizer | None = None
         self._values: Values = {}
-        tracing = extend.Tracing(replicas=job.batching.replicas)
-        self.program = extend.Program(
+        tracing = Tracing(replicas=job.batching.replicas)
+        self.program = Program(
             self._trace,
             [Type((), np.int32)] * stepwise,
             owner=SessionProgram,
@@ -118,7 +125,7 @@ class SessionProgram:
             steps[self.placement.stages.get(step, 0)].append(step)
         is_one_window = not (job.model.training or self._stepwise)
         depth = job.batching.batches if is_one_window else job.batching.accumulation
-        options = extend.PipelineOptions(
+        options = PipelineOptions(
             computational_stages=[
                 functools.partial(self._stage, steps[n]) for n in range(len(ipus))
             ],
@@ -130,8 +137,8 @@ class SessionProgram:
             ),
         )
 
-        def micro_batch() -> tuple[list[Any], extend.MicroBatch]:
-            batch = extend.MicroBatch(options)
+        def micro_batch() -> tuple[list[Any], MicroBatch]:
+            batch = MicroBatch(options)
             self._begin()
             outputs = batch.run_stages(())
             if job.model.training:
@@ -140,7 +147,7 @@ class SessionProgram:
             return [], batch
 
         def window() -> None:
-            traced = extend.trace_loop(micro_batch, [])
+            traced = trace_loop(micro_batch, [])
             traced.extra.run_window(traced, np.int32(depth), bound=depth, drain=0)
             self._send_state(self._after_update)
 
@@ -196,7 +203,7 @@ class SessionProgram:
             self._differentiate(self._loss(), [])
             return
         is_replicated = self._job.batching.replicas > 1
-        with extend.instructing(differentiate=self._differentiate, sum_replicas=is_replicated):
+        with instructing(differentiate=self._differentiate, sum_replicas=is_replicated):
             minimize()
 
     def _differentiate(self, loss: jax.Array, variables: Sequence[ipu_ops.Variable]) -> list[Any]:
@@ -224,7 +231,7 @@ class SessionProgram:
                 _stop_unless(jnp.isfinite(x).all(), message)
 
     def _after_run(self, name: str) -> bool:
-        return name in self._job.weights.stateful and self._anchors[name].keep is extend.Keep.LAST
+        return name in self._job.weights.stateful and self._anchors[name].keep is Keep.LAST
 
     def _after_update(self, name: str) -> bool:
         is_each_batch = (
@@ -257,7 +264,7 @@ class SessionProgram:
         if name not in self._values:
             wide = as_float(gradient)
             total = ipu_ops.get_variable(name, initializer=np.zeros(wide.shape, wide.dtype))
-            index = self._start + extend.require_frame("A session").index
+            index = self._start + require_frame("A session").index
             wide += jnp.where(index % self._job.batching.accumulation, jnp.asarray(total), 0)
             total.assign(wide)
             self._values[name] = wide.astype(gradient.dtype)

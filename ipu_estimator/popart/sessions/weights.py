@@ -13,7 +13,9 @@ from ipu_estimator.popart.optimizers.descriptions import Optimizer
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import as_input, check_output
-from ipu_ops import Variable, extend
+from ipu_ops import Variable
+from ipu_ops.state.snapshots import copy_variable
+from ipu_ops.state.variables import declare
 
 
 class PyWeightsIO:
@@ -60,7 +62,7 @@ class Weights:
         """What differs between replicas, as batch statistics do, is averaged."""
         self.host |= self.constants
         self.host |= {
-            name: np.asarray(extend.copy_variable(variable).merged)
+            name: np.asarray(copy_variable(variable).merged)
             for name, variable in self.stateful.items()
         }
 
@@ -130,7 +132,7 @@ class Weights:
 
 
 def _declare(name: str, value: np.ndarray) -> Variable:
-    return extend.declare(name, (jax.typeof(value), lambda: value), trainable=True)
+    return declare(name, (jax.typeof(value), lambda: value), trainable=True)
 
 
 def _check_like(name: str, value: np.ndarray, like: Any) -> None:

@@ -9,6 +9,7 @@ from support import configure
 import ipu_ops
 from ipu_estimator import Saver, hooks, latest_checkpoint
 from ipu_ops import VariableStore, errors, get_variable
+from ipu_ops.state.store import current_store
 
 
 def test_names_rotation_and_the_latest(tmp_path):
@@ -85,7 +86,7 @@ def test_optional_optimizer_state_starts_afresh_if_it_was_not_saved(tmp_path, is
     w = get_variable("w", initializer=1.0, dtype="float16")
     prefix = Saver().save(None, tmp_path / "net")
     ipu_ops.compile(lambda: ipu_ops.optimizers.SGD(1e-4).minimize(w * 1))
-    variables = ipu_ops.extend.current_store().variables
+    variables = current_store().variables
     (remainder,) = (v for name, v in variables.items() if name.endswith("remainder"))
     assert remainder.numpy() != 0
     Saver([w, remainder] if is_listed else None).restore(None, prefix)

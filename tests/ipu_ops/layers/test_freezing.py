@@ -11,6 +11,7 @@ from ipu_estimator import EstimatorSpec
 from ipu_ops import compile, get_variable, optimizers
 from ipu_ops.layers import Dense
 from ipu_ops.optimizers import SGD
+from ipu_ops.state.store import current_store
 
 X = np.ones((1, 1), np.float32)
 
@@ -47,7 +48,7 @@ def test_a_flag_set_on_the_host_outlasts_new_traces_and_look_ups():
         return SGD(1.0).minimize(-dense("base")(X) - get_variable("w", initializer=0.0))
 
     for frozen in (None, "base/kernel", "w"):
-        for variable in ipu_ops.extend.current_store().variables.values():
+        for variable in current_store().variables.values():
             variable.trainable = variable.name != frozen
         step()
     assert (value("base/kernel"), value("w")) == (2, 2)

@@ -15,7 +15,7 @@ from paths import FIXTURES, ROOT
 from support import ipu_options
 
 import ipu_ops
-from ipu_ops import PipelineSchedule, SelectionOrder, errors, extend, optimizers
+from ipu_ops import PipelineSchedule, SelectionOrder, errors, optimizers
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.page import as_html
 from ipu_ops.profiling.report import as_text, read_report, write_report
@@ -24,10 +24,12 @@ sys.path.append(str(ROOT / "examples"))
 
 import check_estimates
 
+from ipu_ops.program.program import Program
+
 
 def report_of(fn, *arguments, machine=None):
     with ipu_ops.VariableStore():
-        program = extend.Program(lambda *x: ([], fn(*x)), arguments, owner=fn)
+        program = Program(lambda *x: ([], fn(*x)), arguments, owner=fn)
         return json.loads(json.dumps(program.report("test", machine)))
 
 
@@ -89,7 +91,7 @@ def test_a_convolution_counts_only_real_products(kernel, stride, spacing, dilati
         return lax.conv_general_dilated(x, w, [stride], [(padding, 1)], [spacing], [dilation])
 
     x, w = np.ones((2, 3, 7), "f"), np.ones((5, 3, kernel), "f")
-    program = extend.Program(lambda *args: ([convolve(*args)], None), [x, w], owner=None)
+    program = Program(lambda *args: ([convolve(*args)], None), [x, w], owner=None)
     assert program.report("")["simulation"]["flops"] == 2 * convolve(x, w).sum()
 
 
