@@ -10,12 +10,7 @@ import jax
 
 import ipu_ops
 from ipu_ops.arrays import as_arrays
-from ipu_ops.data.dataset import iterating_with
-from ipu_ops.devices import parse_device
-from ipu_ops.feeds.infeed import started_infeed
-from ipu_ops.program.compiling import Static
-from ipu_ops.program.replica_results import over_replicas
-from ipu_ops.tracing.device_scope import current_ordinal
+from ipu_ops.program.device import Device
 from ipu_ops.training.instructions import instructing
 
 
@@ -53,12 +48,13 @@ class IPUStrategy:
         enable_dataset_iterators: bool = True,
         enable_keras_extensions: bool = True,
     ) -> None:
-        self._ordinal = parse_device(ipu_device)
-        if self._ordinal is None:
+        self._device = Device(
+            ipu_device,
+            makes_infeeds=enable_dataset_iterators,
+            while_tracing=functools.partial(instructing, sum_replicas=True),
+        )
+        if self._device.ordinal is None:
             raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
-        self._device = ipu_device
-        self._make_iterator = started_infeed if enable_dataset_iterators else None
-        self._compiled = functools.lru_cache(maxsize=128)(self._replicated)
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -68,7 +64,7 @@ class IPUStrategy:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Makes this strategy's device the default, and `iter(dataset)` an infeed."""
-        with ipu_ops.ipu_scope(self._device), iterating_with(self._make_iterator):
+        with self._device.scope():
             yield
 
     def run(
@@ -92,11 +88,7 @@ class IPUStrategy:
                 f"`args` must be a list or tuple of `fn`'s arguments, got {type(args).__name__}. "
                 "Write `args=[x]` for a single one."
             )
-        compiled = self._compiled(Static(fn))
-        if current_ordinal() == self._ordinal:  # Entering a scope costs half a dispatch.
-            return compiled(*args, **(kwargs or {}))
-        with self.scope():
-            return compiled(*args, **(kwargs or {}))
+        return self._device.run(fn, args, kwargs or {})
 
     experimental_run_v2 = run
 
@@ -106,18 +98,8 @@ class IPUStrategy:
         A value that a collective has combined already counts once, as does one from the host.
         """
         is_mean = _parse(reduce_op) is ReduceOp.MEAN
-        combine = functools.partial(over_replicas, mean=is_mean, axis=axis)
+        combine = functools.partial(Device.reduce, mean=is_mean, axis=axis)
         return jax.tree.map(combine, value, is_leaf=_is_one_value)
-
-    def _replicated(self, static: Static) -> Callable[..., Any]:
-        fn: Any = static.value
-
-        @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code.
-        def on_replica(*args: Any, **kwargs: Any) -> Any:
-            with self.scope(), instructing(sum_replicas=True):
-                return fn(*args, **kwargs)
-
-        return ipu_ops.function(on_replica)
 
 
 IPUStrategyV1 = IPUStrategy

@@ -21,7 +21,6 @@ from ipu_ops.devices import (
     SelectionOrder,
     system,
 )
-from ipu_ops.devices.config import ipu_counts
 from ipu_ops.devices.functions import (
     auto_select_ipus,
     create_ipu_config,
@@ -103,7 +102,7 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu") -> None:
         device: The host that does the configuring. Any valid device name gives the same result.
     """
     system.parse_device(device)
-    system.configure(config)
+    system.require_config(config).configure_ipu_system()
 
 
 def reset_ipu_configuration() -> None:
@@ -113,10 +112,10 @@ def reset_ipu_configuration() -> None:
 
 def get_ipu_config() -> list[IPUConfig]:
     """Copies of the applied configuration, one for each `/device:IPU:i`."""
-    if not system.current_system().is_configured:
+    current = system.System.current()
+    if not current.is_configured:
         raise RuntimeError("No IPU devices are configured. Call `configure_ipu_system` first.")
-    config = system.active_config()
-    return [copy.copy(config) for _ in ipu_counts(config)]
+    return [copy.copy(current.config) for _ in current.ipu_counts(current.config)]
 
 
 def get_num_of_ipus_in_device(name: str) -> int:

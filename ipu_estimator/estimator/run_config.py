@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from ipu_ops import IPUConfig, arguments
-from ipu_ops.devices import ipu_counts
+from ipu_ops.devices.system import System
 from ipu_ops.files import local_path
 
 __all__ = ["IPURunConfig", "RunConfig"]
@@ -94,7 +94,7 @@ class IPURunConfig(_IPURunFields):
                     f"IPUConfig with `auto_select_ipus = {needed}`."
                 )
             return
-        counts = ipu_counts(self.ipu_options)
+        counts = System.ipu_counts(self.ipu_options)
         if self.ordinal >= len(counts):
             raise ValueError(
                 f"ordinal={self.ordinal}, but `ipu_options` has only {len(counts)} device(s), "

@@ -97,7 +97,7 @@ class Dataset:
         leaves, tree = flatten(tuple(datasets) if isinstance(datasets, list) else datasets)
         if not leaves:
             raise ValueError("`zip` needs at least one dataset.")
-        return Dataset(plans.zipped(tree, [_plan_of(x, "Each input of `zip`") for x in leaves]))
+        return Dataset(plans.zipped(tree, [plan_of(x, "Each input of `zip`") for x in leaves]))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Reads the dataset `count` times, or for ever if `None` or -1. An empty one just ends."""
@@ -232,7 +232,7 @@ class Dataset:
         )
 
         def expand(element: Nest) -> DatasetPlan:
-            return _plan_of(call(map_func, element), "The result of `map_func`")
+            return plan_of(call(map_func, element), "The result of `map_func`")
 
         return Dataset(plans.interleaved(self._plan, expand, cycle, block))
 
@@ -273,7 +273,7 @@ class Dataset:
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """Reads this dataset, then another of the same structure and dtypes."""
-        return Dataset(plans.concatenated(self._plan, _plan_of(dataset, "`dataset`")))
+        return Dataset(plans.concatenated(self._plan, plan_of(dataset)))
 
     def enumerate(self, start: int = 0) -> "Dataset":
         """Pairs each element with its int64 number: `(number, element)`."""
@@ -369,7 +369,8 @@ def _batched(plan: DatasetPlan, size: int, drop_remainder: bool) -> Dataset:
     return Dataset(plan.but(length=length).noting("batch", size))
 
 
-def _plan_of(dataset: object, name: str) -> DatasetPlan:
+def plan_of(dataset: object, name: str = "`dataset`") -> DatasetPlan:
+    """Returns the plan that reads a dataset. `name` is for the error if it is not a `Dataset`."""
     if not isinstance(dataset, Dataset):
         raise TypeError(f"{name} must be a Dataset, but got a {type(dataset).__name__}.")
     return dataset._plan

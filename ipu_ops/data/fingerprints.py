@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ipu_ops.data.blocks import Block, Rows
-from ipu_ops.data.dataset import Dataset
+from ipu_ops.data.dataset import Dataset, plan_of
 
 _RUNS, _RUN_LENGTH = 64, 1024
 
@@ -25,7 +25,7 @@ def fingerprint(source: Iterable[Any]) -> dict[str, Any]:
     """
     if isinstance(source, Dataset):
         length = source.cardinality()
-        return {"length": None if length == -2 else length, "content": _sum(source._plan.recipe)}
+        return {"length": None if length == -2 else length, "content": _sum(plan_of(source).recipe)}
     content = None
     if isinstance(source, list | tuple):
         content = _sum([source[:1], source[-1:]])

@@ -1,8 +1,7 @@
 """Configuration: how many IPUs there are, and which JAX devices host them."""
 
-from ipu_ops.devices.config import IPUConfig, ipu_counts
 from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
-from ipu_ops.devices.system import active_config, ipu_count, jax_devices, parse_device
+from ipu_ops.devices.system import IPUConfig, active_config, ipu_count, jax_devices, parse_device
 
 __all__ = [
     "DeviceConnectionType",
@@ -11,7 +10,6 @@ __all__ = [
     "SelectionOrder",
     "active_config",
     "ipu_count",
-    "ipu_counts",
     "jax_devices",
     "parse_device",
 ]

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipu_ops import arguments
-from ipu_ops.devices.config import IPUConfig, check_reports, lookup, update
 from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
+from ipu_ops.devices.system import IPUConfig, check_reports, lookup, update
 from ipu_ops.files import PathLike
 
 Strings = Mapping[str, str] | None

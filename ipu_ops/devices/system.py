@@ -1,24 +1,20 @@
-"""The emulated IPU system: the applied configuration and the devices that it names."""
+"""`IPUConfig`, and `System`: the emulated IPUs that result from applying a configuration."""
 
 import contextlib
 import contextvars
 import copy
 import functools
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Self
 
 import jax
 from jax.extend.backend import get_backend
 
+from ipu_ops import arguments
 from ipu_ops.devices import hosts
-from ipu_ops.devices.config import (
-    IPUConfig,
-    check_reports,
-    ipu_counts,
-    lookup,
-    require_config,
-    update,
-)
+from ipu_ops.devices.groups import OptionGroup
+from ipu_ops.devices.options import DEFAULTS, ExecutionProfileType, checked
 from ipu_ops.files import local_path
 from ipu_ops.precision import keeps_dtypes
 
@@ -37,12 +33,89 @@ _JAX_SETTINGS = (
 )
 
 
-class System:
-    """A checked snapshot of a configuration, or with `None` the unconfigured system of one IPU.
+class IPUConfig(OptionGroup):
+    """Says how many IPUs each `/device:IPU:i` has, and which JAX devices host them.
+
+    Options are attributes, checked as they are assigned. Two configurations with the same values
+    are equal. The functions of `ipu_ops.utils` set the same options in the older style.
+
+    >>> config = IPUConfig()
+    >>> config.auto_select_ipus = 4
+    >>> config.matmuls.poplar_options["partialsType"] = "half"
+    >>> config
+    IPUConfig(auto_select_ipus=4, matmuls.poplar_options={'partialsType': 'half'})
 
     Attributes:
-        is_watched: Whether programs record events or must fit in memory. Every run asks.
-        traps_nan, traps_infinity: What `floating_point_behaviour` makes an error.
+        auto_select_ipus: The number of IPUs, or a list with one number per device.
+        select_ipus: The same by hardware id: 0-15 are single IPUs, 16-23 pairs, 24-27 fours,
+            28-29 eights and 30 all sixteen.
+        jax_devices: The JAX devices to run on: `None` for all, an int for the first few, or a
+            sequence of `jax.Device`.
+        allow_recompute: Whether activations may be recomputed to save memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(checked(DEFAULTS), prefix="")
+
+    def configure_ipu_system(self) -> None:
+        """Applies a snapshot of this configuration, replacing any other. Variables survive."""
+        global _process_system
+        _process_system = System(self)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), "configure_ipu_system"]
+
+    def __copy__(self) -> Self:
+        # Checking again catches lists and dicts that were edited in place.
+        duplicate = type(self)()
+        duplicate._values.update(checked(self._values))
+        return duplicate
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()  # The default would fail on a `jax.Device`.
+
+
+def update(config: IPUConfig, changes: Mapping[str, Any]) -> IPUConfig:
+    """Sets options by dotted name, either all of them or none, and returns `config`."""
+    require_config(config)._values.update(checked(changes))
+    return config
+
+
+def lookup(config: IPUConfig, name: str) -> Any:
+    """Reads an option by dotted name."""
+    return require_config(config)._values[name]
+
+
+def require_config(config: object) -> IPUConfig:
+    if not isinstance(config, IPUConfig):
+        raise TypeError(
+            f"Expected a configuration from `IPUConfig()` or `create_ipu_config()`, got {config!r}."
+        )
+    return config
+
+
+def check_reports(config: IPUConfig) -> None:
+    """Rejects profiling options that contradict each other."""
+    reports = config.reports
+    if reports.profiling and reports.enable_ipu_events:
+        raise ValueError(
+            "`profiling` and `enable_ipu_events` are mutually exclusive. "
+            "Keep `profiling`, which includes the events."
+        )
+    if reports.profile_execution is not ExecutionProfileType.NO_PROFILE and not reports.profiling:
+        raise ValueError("`profile_execution` needs `profiling`. Turn that on too.")
+
+
+class System:
+    """The emulated IPUs that programs run on: a validated snapshot of an `IPUConfig`.
+
+    A front end that has its own configuration runs its programs inside `System(config).applied()`.
+    `System.current()` returns the system in force. `System(None)` has one IPU and default options.
+
+    Attributes:
+        config: The snapshot. Do not change it.
+        is_watched: Whether programs record profiling events or must fit in IPU memory.
+        traps_nan, traps_infinity: Whether a NaN, or an infinity, raises `FloatingPointError`.
     """
 
     def __init__(self, config: IPUConfig | None) -> None:
@@ -56,6 +129,30 @@ class System:
         self.traps_nan = floats.set_all or floats.inv
         self.traps_infinity = floats.set_all or floats.div0 or floats.oflo
 
+    @staticmethod
+    def current() -> "System":
+        """Returns the system of the innermost `applied` block, or else that of the process."""
+        return _applied_system.get() or _process_system
+
+    @staticmethod
+    def ipu_counts(config: IPUConfig) -> tuple[int, ...]:
+        """Returns how many IPUs `config` gives each `/device:IPU:i`. The default is one IPU.
+
+        >>> config = IPUConfig()
+        >>> config.select_ipus = [0, 17, 29]
+        >>> System.ipu_counts(config)
+        (1, 2, 8)
+        """
+        auto, by_id = config.auto_select_ipus, config.select_ipus
+        counts = arguments.as_list(arguments.ipu_counts("auto_select_ipus", auto))
+        ids = arguments.as_list(arguments.ipu_ids("select_ipus", by_id))
+        if counts and ids:
+            raise ValueError(
+                f"IPUs are selected in both ways: auto_select_ipus={auto} and "
+                f"select_ipus={by_id}. Set only one of them."
+            )
+        return tuple(counts or [arguments.IPUS_BY_ID[ipu_id] for ipu_id in ids] or [1])
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Makes this the system of the code inside, on this thread only.
@@ -68,46 +165,38 @@ class System:
         >>> ipu_count(0)
         1
         """
-        token = _of_block.set(self)
+        token = _applied_system.set(self)
         try:
             yield
         finally:
-            _of_block.reset(token)
+            _applied_system.reset(token)
 
 
-_of_process = System(None)
-_of_block = contextvars.ContextVar[System | None]("system", default=None)
+_process_system = System(None)
+_applied_system = contextvars.ContextVar[System | None]("system", default=None)
 
 
-def current_system() -> System:
-    """That of the innermost `System.applied`, or else the process's."""
-    return _of_block.get() or _of_process
-
-
-def configure(config: IPUConfig) -> None:
-    """Applies a snapshot of `config` to the process. If it is refused, nothing changes."""
-    global _of_process
-    _of_process = System(require_config(config))
+current_system = System.current
 
 
 def reset() -> None:
     """Returns the process to the unconfigured system of one IPU."""
-    global _of_process
-    _of_process = System(None)
+    global _process_system
+    _process_system = System(None)
 
 
 def is_watched() -> bool:
-    return current_system().is_watched
+    return System.current().is_watched
 
 
 def active_config() -> IPUConfig:
     """The current system's configuration. It is not a copy, so do not change it."""
-    return current_system().config
+    return System.current().config
 
 
 def ipu_count(ordinal: int) -> int:
     """The number of IPUs in `/device:IPU:<ordinal>` under the active configuration."""
-    counts = ipu_counts(active_config())
+    counts = System.ipu_counts(active_config())
     if not 0 <= ordinal < len(counts):
         raise ValueError(
             f"There is no /device:IPU:{ordinal}: the system has {len(counts)} IPU device(s), "
@@ -128,7 +217,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
 def trace_settings(ordinal: int) -> Hashable:
     """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
     of_jax = [setting.value for setting in _JAX_SETTINGS]
-    return _trace_settings(ordinal, current_system(), get_backend()), keeps_dtypes(), *of_jax
+    return _trace_settings(ordinal, System.current(), get_backend()), keeps_dtypes(), *of_jax
 
 
 @functools.lru_cache(maxsize=16)
@@ -157,7 +246,7 @@ def parse_device(name: str) -> int | None:
 def _applicable_copy(config: IPUConfig) -> IPUConfig:
     """Checks options against each other and against the machine, and makes folders absolute."""
     config = copy.copy(require_config(config))
-    ipu_counts(config)
+    System.ipu_counts(config)
     check_reports(config)
     if (processes := config.experimental.multi_replica_distribution.process_count) > 1:
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.data.dataset import Dataset
+from ipu_ops.data.dataset import Dataset, plan_of
 
 _LIMITS = {
     "device_ordinal": (0, None),
@@ -51,7 +51,7 @@ def check_source(source: object) -> None:
             f"Iterating over a {kind.__name__} gives its keys or columns, not its rows. Wrap it in "
             "`Dataset.from_tensor_slices`."
         )
-    declared = source._plan.declared if isinstance(source, Dataset) else None
+    declared = plan_of(source).declared if isinstance(source, Dataset) else None
     if declared and declared.has_unknown_dimension:
         raise ValueError(
             f"An infeed needs static shapes, but the dataset's elements are {declared.nest()!r}. "

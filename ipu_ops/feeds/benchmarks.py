@@ -14,7 +14,7 @@ import numpy as np
 from ipu_ops import arguments, errors
 from ipu_ops.data.dataset import iterating_with
 from ipu_ops.execution import traffic
-from ipu_ops.feeds.infeed import Elements, IPUInfeedQueue
+from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.prefetch import Prefetcher
 
 _Read: TypeAlias = Callable[[int], tuple[int, int]]
@@ -87,7 +87,7 @@ def _read_chunk(prefetcher: Prefetcher, limit: int) -> tuple[int, int]:
     if prefetcher.spec_at(0) is None:
         return 0, 0
     spec = prefetcher.spec
-    Elements(prefetcher, spec).require(0, needed=1, consumed=0)
+    prefetcher.elements(spec).require(0, needed=1, consumed=0)
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spec.leaves)
     count, _ = prefetcher.peek(min(limit, max(1, traffic.BUDGET // max(1, size))), spec)
     prefetcher.advance(count)

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.feeds.arguments import check_replication_factor, check_source, queue_options
-from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.prefetch import Elements, Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.tracing.calls import spread
@@ -160,49 +159,9 @@ def dequeue(queue: object, feed: Feed, spec: ElementSpec) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Elements:
-    """The `Source` of a prefetcher's elements, for as long as they have one spec."""
-
-    prefetcher: Prefetcher
-    spec: ElementSpec
-    label: str = "The infeed"
-
-    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
-        return self.prefetcher.peek(count, self.spec, at_least)
-
-    def advance(self, count: int) -> None:
-        self.prefetcher.advance(count)
-
-    def stalled(self, offset: int) -> bool:
-        return self.prefetcher.stalled(offset)
-
-    def require(self, offset: int, *, needed: int, consumed: int) -> None:
-        found = self.prefetcher.spec_at(offset)
-        if found is None:
-            raise errors.OutOfRangeError(
-                f"{self.label} ran out: the program needs {needed} elements, and "
-                f"{consumed + offset} were available. Repeat the dataset, run fewer iterations, or "
-                "read the queue's `initializer` to start it again."
-            )
-        if found != self.spec:
-            raise ValueError(
-                f"{self.label} needs elements of one static shape and dtype, {self.spec}, but met "
-                f"{found}. {_remedy(self.spec, found, self.prefetcher.stager.advice)}"
-            )
-
-
-def _remedy(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
-    if found.tree != expected.tree:
-        return "Give every element the same structure."
-    if [x.dtype for x in found.leaves] != [x.dtype for x in expected.leaves]:
-        return widening or "Cast each element, or give `from_generator` its `output_types`."
-    return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
-
-
-@dataclasses.dataclass(frozen=True)
 class _QueueFeed:
     queue: IPUInfeedQueue
     spec: ElementSpec
 
     def connect(self, replicas: int) -> Elements:
-        return Elements(self.queue._reader(replicas), self.spec, self.queue._label)
+        return self.queue._reader(replicas).elements(self.spec, self.queue._label)

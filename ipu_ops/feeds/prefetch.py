@@ -1,5 +1,6 @@
 """Reads a dataset, or any iterable, ahead of the device on a background thread."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -9,21 +10,21 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.data import plans, sources
-from ipu_ops.data.dataset import Dataset
-from ipu_ops.data.fingerprints import known_length
+from ipu_ops.data.dataset import Dataset, plan_of
+from ipu_ops.data.fingerprints import fingerprint, known_length
 from ipu_ops.data.seeking import Wanted
 from ipu_ops.data.shuffling import Key
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import iterators, readahead
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
-from ipu_ops.feeds.states import State, StateError, StateLog
+from ipu_ops.feeds.states import State, StateLog
 from ipu_ops.feeds.trails import Preview, Trail
 from ipu_ops.state.store import current_store
 from ipu_ops.tracing.source_threads import source_context
@@ -36,6 +37,15 @@ _GIVE_UP_SECONDS = 1.0
 _WARN_SECONDS = 30.0
 _SKIP_AT_ONCE = 16
 _TOO_FEW_FOR_A_THREAD = 2  # A thread would read this many ahead in any case.
+
+
+@runtime_checkable
+class _Queue(Protocol):
+    """The part of `IPUInfeedQueue` that this module uses."""
+
+    _dataset: Iterable[Any]
+
+    def _reader(self, replicas: int, *, entropy: int | None) -> "Prefetcher": ...
 
 
 class Prefetcher:
@@ -63,6 +73,9 @@ class Prefetcher:
         trail: The record of what has been consumed, if `track` has started one.
     """
 
+    class StateError(ValueError):
+        """Raised by `seek` if the source's iterator refuses a saved state."""
+
     waits_for_source = True
     trail: Trail | None = None
     _has_warned = False
@@ -73,7 +86,7 @@ class Prefetcher:
     ) -> None:
         self.source = source
         self._log = None if isinstance(source, Dataset) else StateLog(source)
-        self._declared = source._plan.declared if isinstance(source, Dataset) else None
+        self._declared = plan_of(source).declared if isinstance(source, Dataset) else None
         self._x64, self.stager = jax.enable_x64.value, Stager()
         self.key = _first_key(source, entropy)
         self._open(position)
@@ -87,12 +100,47 @@ class Prefetcher:
         make = functools.partial(Prefetcher, entropy=entropy)
         return iterators.reader_of(source, make) if iterators.is_one_shot(source) else make(source)
 
+    @staticmethod
+    def of_queue(queue: _Queue, replicas: int, *, entropy: int | None = None) -> "Prefetcher":
+        """Returns an `IPUInfeedQueue`'s own prefetcher, to feed a program with `replicas`.
+
+        `entropy` applies only if this call starts the queue. Do not `release` the result.
+        """
+        return queue._reader(replicas, entropy=entropy)
+
+    @staticmethod
+    def length_of(source: Any) -> int | None:
+        """Returns a source's or queue's number of elements: -1 if infinite, `None` if unknown."""
+        if isinstance(source, _Queue):
+            source = source._dataset
+        if hasattr(source, "cardinality"):  # Our datasets and TensorFlow's.
+            length = int(source.cardinality())
+            return None if length == -2 else length
+        return -1 if isinstance(source, itertools.cycle) else known_length(source)
+
+    def elements(self, spec: ElementSpec, label: str = "The infeed") -> "Elements":
+        """Returns what a feed's `connect` must return to supply this prefetcher's elements.
+
+        The program raises an error that starts with `label` if an element does not match `spec`.
+        """
+        return Elements(self, spec, label)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Returns the source's `length` and a checksum of its `content`, each `None` if unknown."""
+        return fingerprint(self.source)
+
+    @property
+    def order(self) -> dict[str, int]:
+        """The `entropy`, `pass` and `step` that seed a dataset's shuffles. See `reorder`."""
+        (entropy,), (number,), step = self.key
+        return {"entropy": entropy, "pass": number, "step": step}
+
     def _open(self, position: int, first: Any = None, *, is_there: bool = False) -> None:
         """Makes a buffer and its thread. `is_there` says that the source stands at `position`."""
         buffer = self._buffer = readahead.Buffer(position)
         buffer.first = first
         if isinstance(self.source, Dataset):
-            plan = self.source._plan
+            plan = plan_of(self.source)
             is_there = plan.seek is not None
         else:
             assert self._log is not None
@@ -159,18 +207,18 @@ class Prefetcher:
     @property
     def is_in_memory(self) -> bool:
         """Whether reading runs none of the user's code."""
-        return isinstance(self.source, Dataset) and self.source._plan.in_memory
+        return isinstance(self.source, Dataset) and plan_of(self.source).in_memory
 
     @property
     def can_jump(self) -> bool:
         """Whether it can reach a position without reading the elements before it."""
-        return isinstance(self.source, Dataset) and self.source._plan.seek is not None
+        return isinstance(self.source, Dataset) and plan_of(self.source).seek is not None
 
     @property
     def is_live(self) -> bool:
         """Whether the source may run a generator or an iterator, and is no fixed collection."""
         if isinstance(self.source, Dataset):
-            return self.source._plan.is_live
+            return plan_of(self.source).is_live
         return known_length(self.source) is None
 
     def limit_read_ahead(self, count: int | None) -> None:
@@ -202,8 +250,9 @@ class Prefetcher:
             self._reopen(0)
         return True
 
-    def reorder(self, key: Key) -> None:
-        """Starts a dataset's pass again, if `key` is not the one that it has."""
+    def reorder(self, order: dict[str, int]) -> None:
+        """Sets `order`. If that changes it, a dataset starts again from its first element."""
+        key = Key((order["entropy"],), (order.get("pass", 0),), order.get("step", 0))
         is_new, self.key = key != self.key, key
         if is_new and isinstance(self.source, Dataset):
             self._halt()
@@ -336,7 +385,7 @@ class Prefetcher:
             assert log.initial is not None
             position = 0
             log.restore(log.initial, position)
-            raise StateError(repr(error)) from error
+            raise self.StateError(repr(error)) from error
         finally:
             self._open(position, first, is_there=True)
 
@@ -421,9 +470,49 @@ class Prefetcher:
         return list(itertools.takewhile(lambda c: c.spec == spec, self._buffer.leading(count)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Elements:
+    """The `Source` of a prefetcher's elements, for as long as they have one spec."""
+
+    prefetcher: Prefetcher
+    spec: ElementSpec
+    label: str = "The infeed"
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        return self.prefetcher.peek(count, self.spec, at_least)
+
+    def advance(self, count: int) -> None:
+        self.prefetcher.advance(count)
+
+    def stalled(self, offset: int) -> bool:
+        return self.prefetcher.stalled(offset)
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        found = self.prefetcher.spec_at(offset)
+        if found is None:
+            raise errors.OutOfRangeError(
+                f"{self.label} ran out: the program needs {needed} elements, and "
+                f"{consumed + offset} were available. Repeat the dataset, run fewer iterations, or "
+                "read the queue's `initializer` to start it again."
+            )
+        if found != self.spec:
+            raise ValueError(
+                f"{self.label} needs elements of one static shape and dtype, {self.spec}, but met "
+                f"{found}. {_remedy(self.spec, found, self.prefetcher.stager.advice)}"
+            )
+
+
+def _remedy(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
+    if found.tree != expected.tree:
+        return "Give every element the same structure."
+    if [x.dtype for x in found.leaves] != [x.dtype for x in expected.leaves]:
+        return widening or "Cast each element, or give `from_generator` its `output_types`."
+    return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
+
+
 def _first_key(source: object, entropy: int | None) -> Key:
     if entropy is None and isinstance(source, Dataset):
-        return source._plan.new_pass()
+        return plan_of(source).new_pass()
     return Key((entropy or 0,), (0,))
 
 

@@ -11,10 +11,6 @@ State = dict[str, Any]
 """An iterator's state as JSON: `{"json": text}`, `{"bytes": base64}` or `{"problem": why not}`."""
 
 
-class StateError(ValueError):
-    """An iterator does not accept a state."""
-
-
 class StateLog:
     """Iterates over a source, and notes its state before each element that is not yet consumed.
 

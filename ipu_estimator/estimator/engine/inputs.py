@@ -15,12 +15,9 @@ from ipu_estimator.estimator.engine.input_seeds import InputSeeds
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_ops import IPUInfeedQueue, errors
-from ipu_ops.data.fingerprints import fingerprint
-from ipu_ops.data.shuffling import Key as PassKey
 from ipu_ops.devices import hosts
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.feeds.states import StateError
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never meet.
 
@@ -76,14 +73,12 @@ class Input:
     def place(self) -> dict[str, Any]:
         """Where training stands in the data, as JSON values that `open` can return to."""
         reader, trail = self.reader, self.reader.trail
-        ((entropy,), (number,), step), state = reader.key, reader.state
+        state = reader.state
         if state and "problem" in state:
             self._warn_of_replay(state["problem"])
             state = None
         return {
-            "entropy": entropy,
-            "pass": number,
-            "step": step,
+            **reader.order,
             "position": reader.position,
             "state": state,
             "fingerprint": self._identify(),
@@ -108,20 +103,20 @@ class Input:
     def _connect(self, place: dict[str, Any] | None) -> None:
         """Calls `input_fn`, and starts its source in the order that `place` was noted in."""
         self.close()
-        key = _saved_key(place) if place else self._new_key()
+        order = place or self._new_order()
         if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
             self._source = _without_own_read_ahead(self._make_source())
-            self._start(key, is_resuming=False)
+            self._start(order, is_resuming=False)
             return
         seeds = InputSeeds(
-            f"{self.mode}/{key.entropy[0]}",
+            f"{self.mode}/{order['entropy']}",
             seeds_torch=self._config.tf_random_seed is not None or hosts.count() > 1,
             saved=(place and place.get("seeds")) or {},
         )
         self._cleanup.callback(seeds.close)
         self._source = seeds.make(self._make_source)
         self._may_come_again = self._is_source_shared()
-        self._start(key, is_resuming=bool(place))
+        self._start(order, is_resuming=bool(place))
         if not self.reader.is_in_memory:
             self.reader.preview(1)  # A loader draws its order when it is first read.
         self._noted_seeds = seeds.noted()
@@ -137,20 +132,20 @@ class Input:
     def _track(self) -> None:
         self.reader.track(self._noted_seeds, may_go_back=self._may_come_again)
 
-    def _new_key(self) -> PassKey:
+    def _new_order(self) -> dict[str, int]:
         seed, step = self._config.tf_random_seed, self._first_step
         if seed is None:
-            return PassKey((hosts.from_chief(secrets.randbits(63)),), (0,), step)
-        return PassKey(((seed + step * _SEED_STRIDE) % 2**63,), (0,), step)
+            return {"entropy": hosts.from_chief(secrets.randbits(63)), "step": step}
+        return {"entropy": (seed + step * _SEED_STRIDE) % 2**63, "step": step}
 
-    def _start(self, key: PassKey, *, is_resuming: bool) -> None:
+    def _start(self, order: dict[str, int], *, is_resuming: bool) -> None:
         source = self._source
         if isinstance(source, IPUInfeedQueue):
-            reader = self._running_reader(source, key, is_resuming=is_resuming)
+            reader = self._running_reader(source, order, is_resuming=is_resuming)
         else:
-            reader = Prefetcher.of(source, entropy=key.entropy[0])
+            reader = Prefetcher.of(source, entropy=order["entropy"])
             self._cleanup.callback(reader.release)
-            reader.reorder(key)
+            reader.reorder(order)
         self._cleanup.callback(reader.limit_read_ahead, None)
         self.reader = reader
         reader.limit_read_ahead(0)
@@ -161,26 +156,26 @@ class Input:
             )
 
     def _running_reader(
-        self, queue: IPUInfeedQueue, key: PassKey, *, is_resuming: bool
+        self, queue: IPUInfeedQueue, order: dict[str, int], *, is_resuming: bool
     ) -> Prefetcher:
         replicas = self._config.ipu_run_config.num_replicas
-        reader = queue._reader(replicas, entropy=key.entropy[0])
+        reader = Prefetcher.of_queue(queue, replicas, entropy=order["entropy"])
         if is_resuming:
-            reader.reorder(key)
+            reader.reorder(order)
             return reader
         if _is_used_up(reader):
             _ = queue.initializer
-            reader = queue._reader(replicas)
+            reader = Prefetcher.of_queue(queue, replicas)
         # Its `initializer` chose an order that neither the seed nor the other processes know of.
         if not reader.position and (hosts.count() > 1 or not reader.has_started):
-            reader.reorder(key._replace(epochs=reader.key.epochs))
+            reader.reorder(order | {"pass": reader.order["pass"]})
         return reader
 
     def _identify(self) -> dict[str, Any]:
         if self._fingerprint is None:
             self._fingerprint = {
                 "element": _describe(self.element),
-                **fingerprint(self.reader.source),
+                **self.reader.fingerprint(),
             }
         return self._fingerprint
 
@@ -202,7 +197,7 @@ class Input:
         """Goes to the place, or says why it cannot."""
         try:
             self.reader.seek(place["position"], place.get("state"))
-        except StateError as error:
+        except Prefetcher.StateError as error:
             return f"its iterator refuses the saved state with {error}"
         if self.reader.trail:
             self.reader.trail.restore(place.get("checksums"))
@@ -244,10 +239,6 @@ def _without_own_read_ahead(source: Any) -> Any:
     for name in ("inject_prefetch", "map_and_batch_fusion", "map_parallelization"):
         setattr(options.experimental_optimization, name, False)
     return source.with_options(options)
-
-
-def _saved_key(place: dict[str, Any]) -> PassKey:
-    return PassKey((place["entropy"],), (place.get("pass", 0),), place.get("step", 0))
 
 
 def _is_used_up(reader: Prefetcher) -> bool:

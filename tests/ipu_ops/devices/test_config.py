@@ -39,7 +39,7 @@ def config_with(values):
 
 
 def test_unconfigured_means_one_ipu_on_all_jax_devices():
-    assert devices.ipu_counts(devices.active_config()) == (1,)
+    assert System.ipu_counts(devices.active_config()) == (1,)
     assert utils.get_num_of_ipus_in_device("/device:IPU:0") == 1
     assert devices.jax_devices() == tuple(jax.devices())
     with pytest.raises(RuntimeError, match="configure_ipu_system"):
@@ -78,7 +78,7 @@ def test_a_system_applies_only_to_its_block_and_its_thread():
 
 def test_ids_stand_for_groups_of_ipus():
     opts = utils.select_ipus(IPUConfig(), [0, 15, 16, 23, 24, 27, 28, 29, 30])
-    assert devices.ipu_counts(opts) == (1, 1, 2, 2, 4, 4, 8, 8, 16)
+    assert System.ipu_counts(opts) == (1, 1, 2, 2, 4, 4, 8, 8, 16)
 
 
 @pytest.mark.parametrize(
