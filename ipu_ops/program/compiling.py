@@ -62,7 +62,7 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
 
     @functools.wraps(computation)
     def without_ops(*args: Any) -> Any:
-        return _drop_ops(_checked(computation(*args)))
+        return _drop_ops(_refuse_estimator_spec(computation(*args)))
 
     results = run_once(without_ops, *(inputs or ()))
     if not jax.tree.leaves(results):
@@ -154,7 +154,7 @@ class Call(NamedTuple):
             inputs = iter(arrays)
             leaves = (x.value if isinstance(x, Static) else next(inputs) for x in self.leaves)
             args, kwargs = self.tree.unflatten(leaves)
-            results, tree = flatten_results(_checked(fn(*args, **kwargs)))
+            results, tree = flatten_results(_refuse_estimator_spec(fn(*args, **kwargs)))
             trap(results, "a result")
             return results, tree
 
@@ -258,8 +258,9 @@ def _check_callable(fn: Any) -> None:
         raise TypeError(f"Expected a function to compile, got {type(fn).__name__}.")
 
 
-def _checked(results: Any) -> Any:
-    if isinstance(results, EstimatorSpecBase):
+def _refuse_estimator_spec(results: Any) -> Any:
+    # By name, so that it recognises the spec of any estimator library without importing one.
+    if any(kind.__name__.endswith("EstimatorSpec") for kind in type(results).__mro__):
         raise ValueError(
             f"The computation returned an {type(results).__name__}. Estimators compile their "
             "`model_fn` by themselves, so pass it to `IPUEstimator` without `compile`."

@@ -13,8 +13,8 @@ from support import configure, increasing
 
 import ipu_ops
 from ipu_ops import Variable, VariableStore, compile, function, get_variable, repeat
-from ipu_ops.program.compiling import EstimatorSpecBase
 
+EstimatorSpec = collections.namedtuple("EstimatorSpec", "")
 Pair = collections.namedtuple("Pair", "a b")
 
 
@@ -207,8 +207,8 @@ def test_a_failed_trace_changes_nothing():
         (lambda: compile(lambda x: x, np.ones(2)), TypeError, r"inputs=\[x\]"),
         (lambda: compile(lambda x: x, [2**70]), TypeError, "Expected numbers"),
         (lambda: compile(lambda: "text"), TypeError, "Expected numbers"),
-        (lambda: compile(EstimatorSpecBase), ValueError, "by themselves"),
-        (lambda: function(EstimatorSpecBase)(), ValueError, "by themselves"),
+        (lambda: compile(EstimatorSpec), ValueError, "by themselves"),
+        (lambda: function(EstimatorSpec)(), ValueError, "by themselves"),
     ],
 )
 def test_errors(call, error, message):
