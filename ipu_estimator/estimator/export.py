@@ -31,7 +31,6 @@ from ipu_ops.files import PathLike, local_path
 from ipu_ops.precision import array_type
 from ipu_ops.program.program import Program
 from ipu_ops.state.snapshots import load_state
-from ipu_ops.tracing.frames import Tracing
 
 
 def export_model(
@@ -84,7 +83,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
 
     def for_size(size: Any) -> Portable:
         types = jax.tree.map(lambda x: array_type((size, *x.shape[1:]), x.dtype), features)
-        return make_portable(_program(code, types).closure())
+        return make_portable(_program(code, types))
 
     store = VariableStore(seed=code.config.tf_random_seed or 0)
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
@@ -93,7 +92,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
         load_state(store, state_for(weights, fixed, store))
         interface = _interface(features, fixed.extra)
         try:
-            portable = make_portable(fixed.closure())
+            portable = make_portable(fixed)
         except (NotImplementedError, ValueError) as error:
             raise ValueError(f"The model cannot be exported. {error}") from error
         trials = Trials(portable, interface, for_size)
@@ -120,7 +119,6 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
 
 
 def _program(code: UserCode, features: Any) -> Program[Any]:
-    run_config = code.config.ipu_run_config
     tree: Any
     types, tree = jax.tree.flatten(features)
 
@@ -129,8 +127,8 @@ def _program(code: UserCode, features: Any) -> Program[Any]:
         with recording(DeviceRecorder(None)):
             return jax.tree.flatten(_predict(code, tree.unflatten(arrays)))
 
-    tracing = Tracing(frozen=True, single_replica=True, replicas=run_config.num_replicas)
-    return Program(step, types, owner=UserCode, tracing=tracing)
+    replicas = code.config.ipu_run_config.num_replicas
+    return Program(step, types, owner=UserCode, replicas=replicas, single_replica=True, frozen=True)
 
 
 def _predict(code: UserCode, element: Any) -> Any:

@@ -15,6 +15,7 @@ from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters.mlir import make_ir_context
 
 from ipu_ops.arrays import is_key
+from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
@@ -28,19 +29,12 @@ from ipu_ops.lowering.replicas import Replicas
 from ipu_ops.lowering.variation import Variation
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import NARROW, x64_if
+from ipu_ops.program.program import Program
 
 _OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
 
 DRAWS = "the random stream"
 """The label of the weight that counts the random keys drawn."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Closure:
-    """A body from (*held values, *arguments) to results, and each held value with its label."""
-
-    body: Body
-    held: Sequence[tuple[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +66,18 @@ class Portable:
         return any(x.dtype in NARROW for x in (*self.module.in_avals, *self.module.out_avals))
 
 
-def make_portable(closure: Closure) -> Portable:
-    """Lowers what the results need, for the CPU and, if JAX can do that here, for CUDA."""
-    body = closure.body.prune(keep_effects=False)
-    held = dict(zip(body.invars, closure.held, strict=False))
+def make_portable(program: Program[Any]) -> Portable:
+    """Lowers replica 0's results to StableHLO, with the variables' current values as weights.
+
+    The module runs on the CPU, and also on CUDA if this installation of JAX can lower it for CUDA.
+    It assigns no variables.
+    """
+    graph = program.graph
+    body = graph.body.replace(outvars=graph.body.outvars[len(graph.writes) :])
+    body = body.prune(keep_effects=False)
+    state = [(program.cells[i].label, program.cells[i].to_numpy()) for i in graph.reads]
+    constants = [("a constant", hosts.own_part(value)) for value in program.constants]
+    held = dict(zip(body.invars, [*state, *constants], strict=False))
     arguments = body.invars[len(held) :]
     if contains(body.eqns, [dequeue_p]):
         raise ValueError("Its results depend on an infeed. Pass that data as an input instead.")

@@ -2,26 +2,49 @@
 
 import hashlib
 import warnings
+import weakref
 from pathlib import Path
+from typing import Any
 
-from ipu_ops.devices import hosts
+from ipu_ops.devices import active_config, hosts
+from ipu_ops.execution.observers import Observer, register
 from ipu_ops.export.files import Interface, files_of, positional, write_export
-from ipu_ops.export.portable import Closure, Portable, make_portable
+from ipu_ops.export.portable import Portable, make_portable
 from ipu_ops.files import local_path
 from ipu_ops.lowering.bodies import contains
 from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, dequeue_p, enqueue_p
+from ipu_ops.program.program import Program
 
 # Where this process last saved each program. Those files give way to the next with other weights.
 _written: dict[tuple[Path, str], Path] = {}
 
 
-def save_program(folder: str, closure: Closure, replicas: int) -> None:
-    """Writes replica 0's computation, or warns if that could not reproduce the run."""
-    folder = local_path("serialization_output_folder", folder)
+class _ProgramSaver(Observer):
+    """Saves each program before its first run with each `serialization_output_folder`."""
+
+    def __init__(self) -> None:
+        self._folders = weakref.WeakKeyDictionary[Program[Any], str]()
+
+    def is_enabled(self) -> bool:
+        return bool(active_config().serialization_output_folder)
+
+    def before_run(self, program: Program[Any], executable: Any, sent: Any) -> None:
+        folder = active_config().serialization_output_folder
+        if self._folders.get(program) != folder:
+            _save(program, local_path("serialization_output_folder", folder))
+            self._folders[program] = folder
+
+
+register(_ProgramSaver())
+
+
+def _save(program: Program[Any], folder: str) -> None:
+    """Saves replica 0's computation, or warns if the saved files could not reproduce the run."""
     try:
-        portable = _alone(closure, replicas)
+        _check_self_contained(program)
+        portable = make_portable(program)
     except (NotImplementedError, ValueError) as error:
-        warnings.warn(f"A program is not saved in {folder}. {error}", stacklevel=2)
+        warnings.warn(f"A program is not saved in {folder}. {error}", stacklevel=3)
         return
     inputs, outputs = positional(len(portable.arguments)), positional(len(portable.results))
     if hosts.is_chief():
@@ -44,9 +67,9 @@ def _write(folder: Path, portable: Portable, interface: Interface) -> None:
         file.unlink(missing_ok=True)
 
 
-def _alone(closure: Closure, replicas: int) -> Portable:
-    if contains(closure.body.eqns, [dequeue_p, enqueue_p]):
+def _check_self_contained(program: Program[Any]) -> None:
+    eqns, replicas = program.graph.body.eqns, program.layout.replicas
+    if contains(eqns, [dequeue_p, enqueue_p]):
         raise ValueError("It has an infeed or outfeed. For an estimator, use `export_saved_model`.")
-    if replicas > 1 and contains(closure.body.eqns, [all_gather_p, all_reduce_p]):
+    if replicas > 1 and contains(eqns, [all_gather_p, all_reduce_p]):
         raise ValueError(f"Its {replicas} replicas exchange values. Run it on one replica.")
-    return make_portable(closure)

@@ -1,5 +1,6 @@
 """Reports: estimates for the modelled IPU, measurements of this machine, and the event trace."""
 
+from ipu_ops.profiling import watching  # noqa: F401  Importing it registers its observer.
 from ipu_ops.profiling.events import (
     IpuTraceEvent,
     extract_all_events,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ipu_ops.lowering.bodies import Body, map_jaxprs
 from ipu_ops.lowering.primitives import branch_p, is_pipeline, loop_p
@@ -12,6 +12,9 @@ from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import Unfolding
 from ipu_ops.profiling.timeline import Timeline
 from ipu_ops.tracing.categories import Category
+
+if TYPE_CHECKING:
+    from ipu_ops.program.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,13 @@ class Subject:
     constants: int
     replicas: int
     shards: int
+
+    @classmethod
+    def of(cls, program: "Program[Any]") -> Self:
+        names = {variable._cell: name for name, variable in program.store.variables.items()}
+        cells = [(names.get(cell, cell.label), cell.category) for cell in program.cells]
+        graph, replicas = program.graph, program.layout.replicas
+        return cls(graph.body, cells, graph.reads, len(program.constants), replicas, program.shards)
 
 
 class Estimate:

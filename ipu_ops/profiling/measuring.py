@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ipu_ops.devices import hosts, jax_devices
-from ipu_ops.execution.stopwatch import Part, Stopwatch
+from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.profiling.report import write_report
+from ipu_ops.profiling.report import make_report, write_report
+from ipu_ops.program.retracing import log_retrace
+
+__all__ = ["Part", "Stopwatch", "log_retrace", "measure", "summarize", "timed"]
 
 # The share of waiting, in waiting plus computing, beyond which the input is worth fixing first.
 _INPUT_BOUND_SHARE = 0.25
@@ -106,4 +109,4 @@ def _write_reports(folder: Path, programs: Mapping[Any, Any], measured: dict[str
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         taken = {path.name.casefold() for path in folder.iterdir()}
         name = next(name for name in names if f"{name}.json".casefold() not in taken)
-        write_report(folder / f"{name}.json", program.report(name) | {"measured": measured})
+        write_report(folder / f"{name}.json", make_report(program, name) | {"measured": measured})

@@ -5,17 +5,22 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ipu_ops import errors
+from ipu_ops.devices import active_config
 from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
-from ipu_ops.profiling.estimate import Estimate
+from ipu_ops.profiling.estimate import Estimate, Subject
+from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.profiling.units import format_bytes
 from ipu_ops.tracing.categories import Category
+
+if TYPE_CHECKING:
+    from ipu_ops.program.program import Program
 
 Report: TypeAlias = dict[str, Any]
 
@@ -24,12 +29,19 @@ _NOTE = "Memory and cycles are estimates for a modelled IPU, computed from the p
 _MOST_POINTS, _MOST_TENSORS, _MOST_STEPS, _MOST_BARS = 400, 20, 100, 2000
 
 
-def make_report(name: str, estimate: Estimate) -> Report:
-    machine, chip = estimate.machine, estimate.machine.chip
+def make_report(program: "Program[Any]", name: str = "", machine: Machine | None = None) -> Report:
+    """Estimates the memory and cycles of one run of a program, with every loop at its full length.
+
+    Args:
+        name: The report's name. By default, the program's.
+        machine: The IPUs to model. By default, those of the active configuration.
+    """
+    machine = machine or Machine.of(active_config())
+    estimate, chip = Estimate(Subject.of(program), machine), machine.chip
     ipus = max(machine.ipus, estimate.subject.replicas * len(estimate.usage))
     return {
         "format_version": _FORMAT_VERSION,
-        "name": name,
+        "name": name or program.name,
         "note": _NOTE,
         "target": {
             "version": machine.version,
@@ -163,6 +175,25 @@ def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
             for bar in itertools.islice(timeline.bars(), _MOST_BARS)
         ],
     }
+
+
+def execution_report(report: Report) -> Report:
+    """The part of a report that is about cycles."""
+    return {key: value for key, value in report.items() if key not in ("memory", "measured")}
+
+
+def overflow_message(report: Report) -> str:
+    """Says which IPUs are too full, and what to do about it."""
+    needs = ", ".join(
+        f"IPU {ipu['ipu']} needs {ipu['total']:,} bytes"
+        for ipu in report["memory"]["byIPU"]
+        if not ipu["fits"]
+    )
+    verdict = (
+        f"By the estimate, {report['name']!r} does not fit in memory: {needs}, but an IPU has "
+        f"{report['target']['bytesPerIPU']:,}."
+    )
+    return "\n".join([verdict, *report["advice"]])
 
 
 def as_text(report: Report) -> str:

@@ -1,4 +1,4 @@
-"""What happens around a compilation or a run when events are traced or memory is enforced."""
+"""The observer that records events, writes the configured reports and enforces memory limits."""
 
 import dataclasses
 import functools
@@ -9,12 +9,16 @@ import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ipu_ops import errors
 from ipu_ops.devices import ExecutionProfileType, active_config, hosts
+from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.executable import Executable
+from ipu_ops.execution.observers import Observer, register
+from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike, local_path
+from ipu_ops.precision import x64_if
 from ipu_ops.profiling import trace
 from ipu_ops.profiling.events import (
     CompileEnd,
@@ -24,124 +28,139 @@ from ipu_ops.profiling.events import (
     IpuTraceEvent,
     Module,
 )
-from ipu_ops.profiling.machine import Machine
-from ipu_ops.profiling.report import Report, as_text, write_report
+from ipu_ops.profiling.report import (
+    Report,
+    as_text,
+    execution_report,
+    make_report,
+    overflow_message,
+    write_report,
+)
+from ipu_ops.tracing.device_scope import current_ordinal
 
-
-class Watched(Protocol):
-    """A program, which lies above this package."""
-
-    name: str
-    has_own_device: bool
-
-    def report(self, name: str, machine: Machine | None = None) -> Report: ...
+if TYPE_CHECKING:
+    from ipu_ops.program.program import Program
 
 
 @dataclasses.dataclass(eq=False)
 class _Engine:
-    """An executable under one choice of options. Equal traces share it."""
+    """The history of one executable, on one device and under one configuration."""
 
     runs: int = 0
     report: Report | None = None
-    is_announced: bool = False
+    is_compiled: bool = False
+
+    def report_of(self, program: "Program[Any]") -> Report:
+        self.report = self.report or make_report(program)
+        return self.report
 
 
 _engines = weakref.WeakKeyDictionary[Executable, dict[Hashable, _Engine]]()
-_loaded: dict[int, _Engine] = {}
+_loaded: dict[int, _Engine] = {}  # The engine that each device ran last, by ordinal.
 
 
-class Watch:
-    """Follows one use of a program, on the device `ordinal`, under the active configuration."""
+class _Profiler(Observer):
+    """Records events, writes reports and enforces the memory limit, as configured."""
 
-    def __init__(self, program: Watched, executable: Executable, ordinal: int) -> None:
-        self._program, self._executable, self._ordinal = program, executable, ordinal
-        config = active_config()
-        self._options = config.reports
-        self._must_fit = config.ipu_model.enforce_memory and not program.has_own_device
-        key = ordinal, repr(config.reports), repr(config.ipu_model), config.selection_order
-        self._engine = _engines.setdefault(executable, {}).setdefault(key, _Engine())
+    def is_enabled(self) -> bool:
+        return is_watched()
 
-    def compile(self) -> None:
-        """Compiles and records that, once. Raises if the program must fit and does not."""
-        if not self._engine.is_announced:
-            self._announce()
-            self._engine.is_announced = True
-        if self._must_fit and not self._report["memory"]["fits"]:
-            error = errors.ResourceExhaustedError(overflow_message(self._report))
-            error.report = self._program.report(self._program.name)
+    def before_compile(self, program: "Program[Any]", executable: Executable) -> None:
+        engine, config = _engine_of(executable), active_config()
+        is_limited = config.ipu_model.enforce_memory and program.enforce_memory
+        is_limited &= not program.has_own_device  # OLD
+        overflows = is_limited and not engine.report_of(program)["memory"]["fits"]
+        if not engine.is_compiled:
+            _record(EventType.COMPILE_BEGIN, compile_begin=Module(program.name))
+            start = time.perf_counter()
+            if not overflows:
+                with x64_if(program.is_wide):
+                    executable.compile()
+            end = CompileEnd(program.name, round((time.perf_counter() - start) * 1e6))
+            if config.reports.profiling:
+                report = engine.report_of(program)
+                tensors = json.dumps({"tensors": report["memory"]["largestTensors"]})
+                text = _publish(program.name, "compile", report)
+                end = end._replace(compilation_report=text, tensor_map=_capped(tensors))
+            _record(EventType.COMPILE_END, compile_end=end)
+            engine.is_compiled = True
+        if overflows:
+            error = errors.ResourceExhaustedError(overflow_message(engine.report_of(program)))
+            error.report = make_report(program)
             raise error
 
-    def before_run(self, sent: Iterable[tuple[str, Any]]) -> None:
-        """`sent` names the arrays that come from the host."""
-        self.compile()
-        if _loaded.get(self._ordinal) is not self._engine:
-            _loaded[self._ordinal] = self._engine
-            self._record(EventType.LOAD_ENGINE, load_engine=Module(self._program.name))
-        record_transfer(EventType.HOST_TO_DEVICE_TRANSFER, self._ordinal, sent)
+    def before_run(
+        self, program: "Program[Any]", executable: Executable, sent: Sequence[Any]
+    ) -> None:
+        with timed(Part.COMPILE):
+            self.before_compile(program, executable)
+        if _loaded.get(current_ordinal()) is not (engine := _engine_of(executable)):
+            _loaded[current_ordinal()] = engine
+            _record(EventType.LOAD_ENGINE, load_engine=Module(program.name))
+        _record_transfer(EventType.HOST_TO_DEVICE_TRANSFER, sent)
 
-    def after_run(self, results: Sequence[Any]) -> None:
-        run, period = self._engine.runs, self._options.report_every_nth_execution
-        self._engine.runs += 1
-        is_profiled = self._options.profile_execution is not ExecutionProfileType.NO_PROFILE
+    def after_run(
+        self, program: "Program[Any]", executable: Executable, results: Sequence[Any]
+    ) -> None:
+        engine, options = _engine_of(executable), active_config().reports
+        run, period = engine.runs, options.report_every_nth_execution
+        engine.runs += 1
+        is_profiled = options.profile_execution is not ExecutionProfileType.NO_PROFILE
         is_due = is_profiled and (run % period if period else run) == 0
-        text = self._publish("execute", execution_report(self._report)) if is_due else ""
-        self._record(EventType.EXECUTE, execute=Execute(self._program.name, text))
-        named = ((f"result {i}", result) for i, result in enumerate(results))
-        record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, self._ordinal, named)
+        text = _publish(program.name, "execute", engine.report_of(program)) if is_due else ""
+        _record(EventType.EXECUTE, execute=Execute(program.name, text))
+        labelled = ((f"result {i}", result) for i, result in enumerate(results))
+        _record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, labelled)
 
-    @property
-    def _report(self) -> Report:
-        if self._engine.report is None:
-            self._engine.report = self._program.report(self._program.name)
-        return self._engine.report
+    def copied_to_host(self, label: str, array: Any) -> None:
+        _record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, [(label, array)])
 
-    def _announce(self) -> None:
-        self._record(EventType.COMPILE_BEGIN, compile_begin=Module(self._program.name))
-        start = time.perf_counter()
-        if not self._must_fit or self._report["memory"]["fits"]:
-            self._executable.compile()
-        end = CompileEnd(self._program.name, round((time.perf_counter() - start) * 1e6))
-        if self._options.profiling:
-            tensors = json.dumps({"tensors": self._report["memory"]["largestTensors"]})
-            text = self._publish("compile", self._report)
-            end = end._replace(compilation_report=text, tensor_map=self._capped(tensors))
-        self._record(EventType.COMPILE_END, compile_end=end)
 
-    def _publish(self, kind: str, report: Report) -> str:
-        """Saves a report if there is a directory for it, and returns what an event carries."""
-        if self._options.report_directory and hosts.is_chief():
-            folder = local_path("report_directory", self._options.report_directory)
-            names = (file_name(n, self._program.name, kind) for n in _file_numbers(folder))
-            paths = (Path(folder, name) for name in names)
-            write_report(next(path for path in paths if not path.exists()), report)
-        is_text = self._options.use_poplar_text_report
-        return self._capped(as_text(self._report) if is_text else json.dumps(report))
+register(_Profiler())
 
-    def _capped(self, text: str) -> str:
-        return _shared(text) if len(text.encode()) <= self._options.max_report_size else ""
 
-    def _record(self, kind: EventType, **payload: Any) -> None:
-        if self._options.profiling or self._options.enable_ipu_events:
-            trace.record(IpuTraceEvent(kind, self._ordinal, **payload))
+def _engine_of(executable: Executable) -> _Engine:
+    config = active_config()
+    key = current_ordinal(), repr(config.reports), repr(config.ipu_model), config.selection_order
+    return _engines.setdefault(executable, {}).setdefault(key, _Engine())
+
+
+def _publish(module: str, kind: str, report: Report) -> str:
+    """Saves a report in `report_directory`, if that is set, and returns the text for its event."""
+    options = active_config().reports
+    contents = execution_report(report) if kind == "execute" else report
+    if options.report_directory and hosts.is_chief():
+        folder = local_path("report_directory", options.report_directory)
+        paths = (Path(folder, file_name(number, module, kind)) for number in _file_numbers(folder))
+        write_report(next(path for path in paths if not path.exists()), contents)
+    return _capped(as_text(report) if options.use_poplar_text_report else json.dumps(contents))
+
+
+def _capped(text: str) -> str:
+    return _interned(text) if len(text.encode()) <= active_config().reports.max_report_size else ""
 
 
 @functools.lru_cache(maxsize=16)
-def _shared(text: str) -> str:
-    """One copy of a report, however many pending events carry it."""
+def _interned(text: str) -> str:
+    """Returns one shared copy of a report, so that many pending events take little memory."""
     return text
 
 
-def record_transfer(kind: EventType, ordinal: int, arrays: Iterable[tuple[str, Any]]) -> None:
+def _record(kind: EventType, **payload: Any) -> None:
+    options = active_config().reports
+    if options.profiling or options.enable_ipu_events:
+        trace.record(IpuTraceEvent(kind, current_ordinal(), **payload))
+
+
+def _record_transfer(kind: EventType, arrays: Iterable[tuple[str, Any]]) -> None:
     if not active_config().reports.profiling:
         return
     if tensors := [{"name": name, "size": int(array.nbytes)} for name, array in arrays]:
-        moved = DataTransfer(json.dumps({"tensors": tensors}))
-        trace.record(IpuTraceEvent(kind, ordinal, data_transfer=moved))
+        _record(kind, data_transfer=DataTransfer(json.dumps({"tensors": tensors})))
 
 
-def execution_report(report: Report) -> Report:
-    """The part of a report that is about cycles."""
-    return {key: value for key, value in report.items() if key not in ("memory", "measured")}
+def record_transfer(kind: EventType, _: int, arrays: Any) -> None:  # OLD
+    _record_transfer(kind, arrays)
 
 
 def file_name(number: int, module: str, kind: str) -> str:
@@ -164,17 +183,3 @@ def next_file_number(folder: PathLike) -> int:
 @functools.cache
 def _file_numbers(folder: str) -> Iterator[int]:
     return itertools.count(next_file_number(folder))
-
-
-def overflow_message(report: Report) -> str:
-    """Says which IPUs are too full, and what to do about it."""
-    needs = ", ".join(
-        f"IPU {ipu['ipu']} needs {ipu['total']:,} bytes"
-        for ipu in report["memory"]["byIPU"]
-        if not ipu["fits"]
-    )
-    verdict = (
-        f"By the estimate, {report['name']!r} does not fit in memory: {needs}, but an IPU has "
-        f"{report['target']['bytesPerIPU']:,}."
-    )
-    return "\n".join([verdict, *report["advice"]])

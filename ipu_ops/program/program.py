@@ -1,4 +1,10 @@
-"""A traced function that can be run many times."""
+"""`Program`: a Python function that is traced once and run many times.
+
+Constructing a program traces the function into a `ProgramGraph`, a jaxpr whose inputs and outputs
+include the cells (variables and other state) that the function reads and writes. Calling the
+program passes the cells' current values to an `Executable`, which lowers the graph to XLA on its
+first run, and stores the new values back in the cells.
+"""
 
 import contextlib
 import functools
@@ -10,28 +16,22 @@ import jax
 
 from ipu_ops import errors
 from ipu_ops.callables import name_of
-from ipu_ops.devices import active_config, hosts, ipu_count, jax_devices
+from ipu_ops.devices import hosts, ipu_count, jax_devices
 from ipu_ops.devices.layout import Layout, count_replicas
-from ipu_ops.devices.system import is_watched
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
+from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, finished, timed
-from ipu_ops.export.portable import Closure
-from ipu_ops.export.programs import save_program
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
-from ipu_ops.profiling.estimate import Estimate, Subject
-from ipu_ops.profiling.machine import Machine
-from ipu_ops.profiling.report import Report, make_report
-from ipu_ops.profiling.watching import Watch
 from ipu_ops.state.names import naming
 from ipu_ops.state.store import VariableStore, current_store
 from ipu_ops.state.variables import Variable
-from ipu_ops.tracing.bodies import trace_body
+from ipu_ops.tracing.bodies import Traced, trace_body
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.frames import Frame, Tracing, on_host
@@ -42,21 +42,33 @@ T = TypeVar("T")
 
 
 class Program(Generic[T]):
-    """Traces a function now, for the current store and device, and compiles it when first run.
+    """A function traced for the current variable store and device, and compiled on its first run.
+
+    >>> double = Program(lambda x: ([2 * x], None), [jax.ShapeDtypeStruct((), "int32")], owner=None)
+    >>> [int(result.array) for result in double(jax.numpy.int32(4))]
+    [8]
 
     Args:
-        fn: Takes arrays of the given types, and returns (arrays, anything).
-        owner: To whom the unnamed layers that it makes belong.
-        tracing: Sets how it is traced, and afterwards tells what the trace found.
-        name: Its module name in the event trace. By default, that of the owner's function.
+        fn: Takes one array for each of `types`. Returns a list of arrays, which are the results
+            of a run, and any Python value, which is kept as `extra`.
+        types: The shape and dtype of each argument.
+        owner: Programs with the same owner share the unnamed layers that they create.
+        name: The name in logs and reports. By default, the name of `owner`.
+        replicas: The number of replicas. By default, as many as fit on the device.
+        single_replica: Runs one replica only, however many the device has.
+        frozen: Makes optimizers do nothing, as in evaluation.
+        enforce_memory: Set it to False to ignore the option `ipu_model.enforce_memory`.
 
     Attributes:
-        extra: What `fn` returned beside its arrays.
-        replicas: How many replicas the device holds. A lone program runs only one of them.
-        has_own_device: Whether a front end, and not the configuration, limits its memory.
+        extra: The second value that `fn` returned.
+        replicas: The number of replicas on the device. `layout.replicas` is the number that run.
+        shards: The number of IPUs that one replica uses: its highest shard plus one.
+        graph: The jaxpr from (*cells read, *constants, *arguments) to (*cells written, *results).
+        cells: The state that the program uses. The graph refers to a cell by its index here.
+        created_cells: The cells of the variables that `fn` declared.
+        constants: The arrays that `fn` closes over, on the device.
+        is_wide: Whether the program has 64-bit values, and so runs in JAX's 64-bit mode.
     """
-
-    has_own_device = False
 
     def __init__(
         self,
@@ -64,187 +76,188 @@ class Program(Generic[T]):
         types: Sequence[Any],
         *,
         owner: Hashable,
-        tracing: Tracing | None = None,
         name: str = "",
+        replicas: int | None = None,
+        single_replica: bool = False,
+        frozen: bool = False,
+        enforce_memory: bool = True,
+        tracing: Tracing | None = None,
     ) -> None:
-        self.name = name or name_of(owner)
-        self.tracing = tracing = tracing or Tracing()
+        self.name, self.enforce_memory = name or name_of(owner), enforce_memory
         ipus = ipu_count(current_ordinal())
+        tracing = tracing or Tracing(frozen, single_replica, replicas)
         with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
             traced = trace_body(fn, types, Frame(tracing, parent=None))
-        self.extra = traced.extra
-        self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
-        self._pool = jax_devices()
-        self.layout = Layout.fit(1 if tracing.single_replica else self.replicas, self._pool)
-        _check_windows(traced.windows)
-        _check_groups(tracing.groups, self.layout.replicas)
-        check_captures(list(traced.captures.values()))
-        if refs(traced.captures):
-            raise ValueError(
-                "The program uses a `jax.Ref` that was made outside it. Keep state in a Variable."
-            )
+        self.extra: T = traced.extra
 
-        body = traced.arranged(
-            [*traced.reads.values(), *traced.captures, *traced.body.invars],
-            [*traced.writes.values(), *traced.body.outvars],
-        )
-        reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
-        self._graph = ProgramGraph(body, reads, writes)
-        self._read = frozenset(traced.reads)
-        self._has_effects, self._is_wide = body.has_effects, is_wide(body)
-        self._cells = list(tracing.cells)
-        self._is_fed = bool(tracing.feeds) and contains(body.eqns, [dequeue_p])
-        for cell in traced.writes:
-            cell.changes_while_fed |= self._is_fed
-        self._store = current_store()
-        known = self._store.variables
-        self._made = [known[name]._cell for name in namespace.declared if name in known]
-        with x64_if(self._is_wide):
-            place = self.layout.sharding(None)
-            self._constants = [hosts.put(value, place) for value in traced.captures.values()]
+        self.shards, self.devices = tracing.shards, jax_devices()
+        self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=self.shards)
+        self.layout = Layout.fit(1 if tracing.single_replica else self.replicas, self.devices)
+        _check_trace(traced, tracing, self.layout.replicas)
+
+        self.graph = _graph_of(traced, tracing)
+        self.is_wide, self._has_effects = is_wide(self.graph.body), self.graph.body.has_effects
+        with x64_if(self.is_wide):
+            everywhere = self.layout.sharding(None)
+            self.constants = [hosts.put(value, everywhere) for value in traced.captures.values()]
         self._executables: dict[frozenset[int], Executable] = {}
-        self._saved_in = ""
-        self._connect()
 
-    def reads(self, variable: Variable) -> bool:
-        """Whether the results depend on the value that the variable has before a run."""
-        return variable._cell in self._read
+        self.store, self.cells = current_store(), list(tracing.cells)
+        known = self.store.variables
+        self.created_cells = [known[name]._cell for name in namespace.declared if name in known]
+        self._cells_read = frozenset(traced.reads)
 
-    def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
-        """Those to which a run may give another value on each replica."""
-        variation, _ = self._graph.settle(self.layout.replicas, frozenset())
-        flags = variation.flags(self._graph.body.outvars)
-        cells = {self._cells[index] for index in itertools.compress(self._graph.writes, flags)}
-        return [variable for variable in variables if variable._cell in cells]
+        self._feeds = tracing.feeds
+        self._has_infeed = bool(self._feeds) and contains(self.graph.body.eqns, [dequeue_p])
+        for cell in traced.writes:
+            cell.changes_while_fed |= self._has_infeed
+        self.connect_feeds()  # Raises now if a queue does not suit the number of replicas.
+        # OLD-BEGIN
+        self.tracing, self._graph, self._constants = tracing, self.graph, self.constants
+        self._cells, self._made, self._pool = self.cells, self.created_cells, self.devices
+        self._is_wide = self.is_wide
 
-    @functools.cached_property
-    def has_collectives(self) -> bool:
-        return contains(self._graph.body.eqns, COLLECTIVES)
+    has_own_device = False
 
-    def fingerprint(self) -> Hashable:
-        """Is equal for two traces that compute the same, with the same constants."""
-        return self._graph, tuple(contents(hosts.own_part(value)) for value in self._constants)
+    def _connect(self) -> dict[int, Any]:
+        return self.connect_feeds()
 
-    def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
-        """The shard that keeps each of the variables that the program reads, by name."""
-        placement = ShardPlacement(self._graph.body)
-        inputs = dict(zip(self._graph.reads, self._graph.body.invars, strict=False))
-        used = ((v.name, inputs.get(self.tracing.cells.get(v._cell, -1))) for v in variables)
-        return {name: placement.home(var) for name, var in used if var is not None}
+    def report(self, name: str) -> Any:
+        from ipu_ops.profiling.report import make_report
 
-    def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
-        """The cells that it uses but that belong to another store, and whether it writes each."""
-        own = {store._draws, store._stream, *(v._cell for v in store.variables.values())}
-        used = sorted({*self._graph.reads, *self._graph.writes})
-        return [
-            (self._cells[i], i in self._graph.writes) for i in used if self._cells[i] not in own
-        ]
-
-    def closure(self) -> Closure:
-        """What computes replica 0's results from the arguments, with the cells as they are now."""
-        body, cells = self._graph.body, [self._cells[index] for index in self._graph.reads]
-        held = [(cell.label, cell.to_numpy()) for cell in cells]
-        held += [("a constant", hosts.own_part(value)) for value in self._constants]
-        return Closure(body.replace(outvars=body.outvars[len(self._graph.writes) :]), held)
-
-    def report(self, name: str, machine: Machine | None = None) -> Report:
-        """Estimates one run on a modelled IPU, with every loop at its full length."""
-        names = {variable._cell: name for name, variable in self._store.variables.items()}
-        subject = Subject(
-            self._graph.body,
-            [(names.get(cell, cell.label), cell.category) for cell in self._cells],
-            self._graph.reads,
-            len(self._constants),
-            self.layout.replicas,
-            self.tracing.shards,
-        )
-        return make_report(name, Estimate(subject, machine or Machine.of(active_config())))
-
-    def compile(self) -> list[jax.stages.Compiled]:
-        """Compiles now what a run would compile on its way."""
-        with on_host():
-            cells = [self._cells[index].stored for index in self._graph.reads]
-            executable = self._executable(cells)
-            with x64_if(self._is_wide):
-                if is_watched():
-                    Watch(self, executable, current_ordinal()).compile()
-                return executable.compile()
+        return make_report(self, name)
+        # OLD-END
 
     def __call__(self, *args: Any) -> list[Stored]:
-        """Runs the program. A result may be a cell's own buffer, so copy what you hand on."""
-        run = Run(self._connect(), self._commit)
-        if is_prefetching() and not self._is_fed:
-            for index in self._graph.writes:
-                self._cells[index].check_for_race()
-        queues = using(self.tracing.feeds) if run.feeds else contextlib.nullcontext()
+        """Runs the program, updates the cells that it writes, and returns its results.
+
+        A result may share its buffer with a cell, which a later run may donate. Copy a result
+        before you give it to user code.
+        """
+        run, observers = Run(self.connect_feeds(), self._commit), enabled_observers()
+        if is_prefetching() and not self._has_infeed:
+            for index in self.graph.writes:
+                self.cells[index].check_for_race()
+        queues = using(self._feeds) if run.feeds else contextlib.nullcontext()
         with on_host(), timed(Part.COMPUTE), run, queues:
-            if (folder := active_config().serialization_output_folder) not in ("", self._saved_in):
-                save_program(folder, self.closure(), self.layout.replicas)
-                self._saved_in = folder
             with STATE_LOCK:
-                for cell in self._made:
-                    cell.initialize()  # It may start from a variable that this run changes.
-                cells = [self._cells[index].initialize() for index in self._graph.reads]
-            executable = self._executable(cells)
-            with x64_if(self._is_wide):
-                watch = self._watch(executable, cells, args) if is_watched() else None
-                results = executable(run, cells, [*self._constants, *args])
+                for cell in self.created_cells:
+                    cell.initialize()  # Its initializer may read a variable that this run changes.
+                state = [self.cells[index].initialize() for index in self.graph.reads]
+            executable = self._executable_for(state)
+            for observer in observers:
+                observer.before_run(self, executable, self._sent_from_host(state, args))
+            with x64_if(self.is_wide):
+                results = executable(run, state, [*self.constants, *args])
             finished(executable, self)
         if self._has_effects:
             jax.effects_barrier()
-        if watch:
-            watch.after_run([result.array for result in results])
+        for observer in observers:
+            observer.after_run(self, executable, [result.array for result in results])
         return results
 
-    def _watch(self, executable: Executable, cells: Sequence[Stored], args: Sequence[Any]) -> Watch:
-        pairs = zip(self._graph.reads, cells, strict=True)
-        held = ((self._cells[index].label, cell.array) for index, cell in pairs)
-        sent = [(label, array) for label, array in held if not isinstance(array, jax.Array)]
-        watch = Watch(self, executable, current_ordinal())
-        with timed(Part.COMPILE):  # It estimates the program, the first time.
-            watch.before_run([*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))])
-        return watch
+    def compile(self) -> list[jax.stages.Compiled]:
+        """Compiles the program without running it, and returns its XLA executables."""
+        with on_host():
+            executable = self._executable_for([self.cells[i].stored for i in self.graph.reads])
+            for observer in enabled_observers():
+                observer.before_compile(self, executable)
+            with x64_if(self.is_wide):
+                return executable.compile()
 
-    def _executable(self, cells: Sequence[Stored]) -> Executable:
-        pairs, replicas = zip(self._graph.reads, cells, strict=True), self.layout.replicas
+    def connect_feeds(self) -> dict[int, Any]:
+        """Returns the source of each infeed and the sink of each outfeed, by index in the graph."""
+        return {i: feed.connect(self.replicas) for i, feed in enumerate(self._feeds.values())}
+
+    def fingerprint(self) -> Hashable:
+        """Returns a key that is equal for programs with the same graph and the same constants."""
+        return self.graph, tuple(contents(hosts.own_part(value)) for value in self.constants)
+
+    @functools.cached_property
+    def has_collectives(self) -> bool:
+        """Whether the program has a cross-replica operation, such as an all-reduce."""
+        return contains(self.graph.body.eqns, COLLECTIVES)
+
+    def reads(self, variable: Variable) -> bool:
+        """Returns whether the program uses the value that `variable` has before a run."""
+        return variable._cell in self._cells_read
+
+    def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
+        """Returns the variables to which a run may assign a different value on each replica."""
+        variation, _ = self.graph.settle(self.layout.replicas, frozenset())
+        flags = variation.flags(self.graph.body.outvars)
+        cells = {self.cells[index] for index in itertools.compress(self.graph.writes, flags)}
+        return [variable for variable in variables if variable._cell in cells]
+
+    def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
+        """Returns the shard that holds each variable, by name. Unread variables are left out."""
+        placement = ShardPlacement(self.graph.body)
+        cells = (self.cells[index] for index in self.graph.reads)
+        inputs = dict(zip(cells, self.graph.body.invars, strict=False))
+        return {v.name: placement.home(inputs[v._cell]) for v in variables if self.reads(v)}
+
+    def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
+        """Returns (cell, is_written) for each cell that the program uses and `store` lacks."""
+        own = {store._draws, store._stream, *(v._cell for v in store.variables.values())}
+        used = sorted({*self.graph.reads, *self.graph.writes})
+        return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
+
+    def _executable_for(self, state: Sequence[Stored]) -> Executable:
+        """Returns the executable specialized to which cells have a value for each replica."""
+        pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
         varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
         if varying not in self._executables:
             with timed(Part.COMPILE):
-                executable = executable_for(
-                    self._graph, self.layout, varying, self._pool, name=self.name
+                self._executables[varying] = executable_for(
+                    self.graph, self.layout, varying, self.devices, name=self.name
                 )
-            self._executables[varying] = executable
         return self._executables[varying]
 
-    def _connect(self) -> dict[int, Any]:
-        return {i: f.connect(self.replicas) for i, f in enumerate(self.tracing.feeds.values())}
+    def _sent_from_host(self, state: Sequence[Stored], args: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.graph.reads, state, strict=True)
+        sent = [
+            (self.cells[i].label, s.array) for i, s in pairs if not isinstance(s.array, jax.Array)
+        ]
+        return [*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))]
 
     def _commit(self, index: int, stored: Stored) -> None:
-        self._cells[index].stored = stored
+        self.cells[index].stored = stored
 
 
-def _check_windows(windows: set[int]) -> None:
-    if windows:
+def _graph_of(traced: Traced[Any], tracing: Tracing) -> ProgramGraph:
+    """Turns the cells and constants of a trace into explicit inputs and outputs."""
+    body = traced.arranged(
+        [*traced.reads.values(), *traced.captures, *traced.body.invars],
+        [*traced.writes.values(), *traced.body.outvars],
+    )
+    reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
+    return ProgramGraph(body, reads, writes)
+
+
+def _check_trace(traced: Traced[Any], tracing: Tracing, replicas: int) -> None:
+    if traced.windows:
         raise errors.FailedPreconditionError(
-            f"An optimizer accumulates {max(windows)} mini-batches, but the program runs it 1 "
-            "time, outside any loop. Put the training step in `ipu_ops.repeat` or an estimator."
+            f"An optimizer accumulates {max(traced.windows)} mini-batches, but the program runs it "
+            "1 time, outside any loop. Put the training step in `ipu_ops.repeat` or an estimator."
         )
-
-
-def _check_groups(groups: set[int], replicas: int) -> None:
-    for group in groups:
+    for group in tracing.groups:
         if replicas % group:
             raise errors.InvalidArgumentError(
                 f"A collective asks for groups of {group} replicas, but the program has "
                 f"{replicas}. The group size must divide the number of replicas."
             )
+    check_captures(list(traced.captures.values()))
+    if refs(traced.captures):
+        raise ValueError(
+            "The program uses a `jax.Ref` that was made outside it. Keep state in a Variable."
+        )
 
 
 def check_captures(values: Sequence[Any]) -> None:
-    for value in values:
-        if isinstance(value, jax.core.Tracer):
-            raise ValueError(
-                "The program uses a value that was traced elsewhere: in another program, or in a "
-                "JAX transformation around this call. Keep state in a Variable, and call programs "
-                "from the host."
-            )
+    """Raises if any of the values is a tracer, which must have leaked from another trace."""
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        raise ValueError(
+            "The program uses a value that was traced elsewhere: in another program, or in a "
+            "JAX transformation around this call. Keep state in a Variable, and call programs "
+            "from the host."
+        )

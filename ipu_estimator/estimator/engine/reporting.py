@@ -10,9 +10,8 @@ from typing import TypeVar
 from ipu_estimator.estimator.engine.session import EstimatorSession
 from ipu_estimator.hooks import ProfilerHook
 from ipu_ops.devices import active_config, hosts
-from ipu_ops.execution.stopwatch import Stopwatch
-from ipu_ops.profiling.measuring import summarize
-from ipu_ops.profiling.report import write_report
+from ipu_ops.profiling.measuring import Stopwatch, summarize
+from ipu_ops.profiling.report import make_report, write_report
 
 T = TypeVar("T")
 
@@ -36,7 +35,7 @@ def reporting(session: EstimatorSession, watch: Stopwatch, model_dir: str) -> It
         return
     with session.model.entered():
         measured, mode = summarize(watch, steps=session.steps_run), session.model.mode
-        report = session.model.main.program.report(mode) | {"measured": measured}
+        report = make_report(session.model.main.program, mode) | {"measured": measured}
     path = Path(model_dir, "reports", f"{mode}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_report(path, report)

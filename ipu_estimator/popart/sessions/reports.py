@@ -14,8 +14,7 @@ from ipu_estimator.popart.settings.option_types import Instrumentation
 from ipu_ops import SelectionOrder
 from ipu_ops.onnx.operators._windows import without_cpu_forms
 from ipu_ops.profiling.machine import Machine
-from ipu_ops.profiling.report import as_text
-from ipu_ops.profiling.watching import execution_report, overflow_message
+from ipu_ops.profiling.report import as_text, execution_report, make_report, overflow_message
 
 
 class Reports(abc.ABC):
@@ -97,7 +96,7 @@ class Reports(abc.ABC):
             # The program that runs may hold forms that only suit a CPU, so it is traced again.
             with self._entered(), without_cpu_forms():
                 program = SessionProgram(self._job, self._program.placement).program
-                self._report = program.report(program.name, _machine(self._device))
+                self._report = make_report(program, machine=_machine(self._device))
         return self._report
 
     @abc.abstractmethod

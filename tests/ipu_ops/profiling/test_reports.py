@@ -18,7 +18,7 @@ import ipu_ops
 from ipu_ops import PipelineSchedule, SelectionOrder, errors, optimizers
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.page import as_html
-from ipu_ops.profiling.report import as_text, read_report, write_report
+from ipu_ops.profiling.report import as_text, make_report, read_report, write_report
 
 sys.path.append(str(ROOT / "examples"))
 
@@ -30,7 +30,7 @@ from ipu_ops.program.program import Program
 def report_of(fn, *arguments, machine=None):
     with ipu_ops.VariableStore():
         program = Program(lambda *x: ([], fn(*x)), arguments, owner=fn)
-        return json.loads(json.dumps(program.report("test", machine)))
+        return json.loads(json.dumps(make_report(program, "test", machine)))
 
 
 def layer(name, width, repeats=1):
@@ -92,7 +92,7 @@ def test_a_convolution_counts_only_real_products(kernel, stride, spacing, dilati
 
     x, w = np.ones((2, 3, 7), "f"), np.ones((5, 3, kernel), "f")
     program = Program(lambda *args: ([convolve(*args)], None), [x, w], owner=None)
-    assert program.report("")["simulation"]["flops"] == 2 * convolve(x, w).sum()
+    assert make_report(program)["simulation"]["flops"] == 2 * convolve(x, w).sum()
 
 
 @pytest.mark.parametrize(

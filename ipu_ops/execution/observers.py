@@ -1,0 +1,39 @@
+"""The interface through which reports and exports follow programs, which never import them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ipu_ops.execution.executable import Executable
+
+
+class Observer:
+    """Receives the compilations, runs and transfers of every `Program`, once it is registered."""
+
+    def is_enabled(self) -> bool:
+        """Returns whether the active configuration needs this observer. Called for every run."""
+        raise NotImplementedError
+
+    def before_compile(self, program: Any, executable: Executable) -> None:
+        """Called by `Program.compile`. A run that compiles on demand calls only `before_run`."""
+
+    def before_run(self, program: Any, executable: Executable, sent: Sequence[Any]) -> None:
+        """Called before each run, with a (label, array) pair for each input from the host."""
+
+    def after_run(self, program: Any, executable: Executable, results: Sequence[Any]) -> None:
+        """Called after each successful run, with the arrays that the program returned."""
+
+    def copied_to_host(self, label: str, array: Any) -> None:
+        """Called when the host reads a variable, or other state, from the device."""
+
+
+_observers: list[Observer] = []
+
+
+def register(observer: Observer) -> None:
+    """Adds an observer for the life of the process. Observers are called in this order."""
+    _observers.append(observer)
+
+
+def enabled_observers() -> list[Observer]:
+    """Returns the observers that the active configuration needs, which is usually none."""
+    return [observer for observer in _observers if observer.is_enabled()]
