@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
 from ipu_ops.layers.options import Activation
 from ipu_ops.nn.embedding import embedding_lookup
 from ipu_ops.state.initializers import Initializer
@@ -47,7 +47,7 @@ class Dense(KerasLayer):
         }
         super().__init__(**common)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         self._check_input(x, x.ndim > 0, "of shape [..., features]")
         x = self._cast(x)
         dense = nn.Dense(**self._options, dtype=x.dtype, param_dtype=self._weight_dtype)
@@ -74,7 +74,7 @@ class Embedding(KerasLayer):
         self._initializer = options.initializer("embeddings_initializer", embeddings_initializer)
         super().__init__(**common)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         # The parameter is `nn.Embed`'s, whose own look-up would count a negative id from the end.
         table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
         ids = x if jnp.issubdtype(x.dtype, jnp.integer) else _truncated(x)
@@ -94,7 +94,7 @@ class Flatten(KerasLayer):
         self._channels_first = options.is_channels_first(data_format)
         super().__init__(**common)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         self._check_input(x, x.ndim > 0, "of shape [batch, ...]")
         if self._channels_first and x.ndim > 1:
             x = jnp.moveaxis(x, 1, -1)
@@ -131,7 +131,7 @@ class Dropout(KerasLayer):
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         return self._run(inputs, key=next_rng_key() if training and self.rate else None)
 
-    def _forward(self, scope: Scope, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         rate = options.fraction("rate", self.rate)
         dropout = nn.Dropout(rate, self._shared_axes(x), deterministic=key is None)
         if key is not None and self._seed is not None:

@@ -1,10 +1,7 @@
 """Any Flax module as a layer whose state lives in variables."""
 
-import enum
-import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +9,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer
+from ipu_ops.layers.flat_modules import Arguments, FlatModule, Role, Structure, is_loss
 from ipu_ops.precision import explicit_dtypes
 from ipu_ops.state.initializers import initial_key, starts_from
 from ipu_ops.state.names import current_namespace
@@ -20,55 +18,6 @@ from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import current_frame
-
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class Role(enum.Enum):
-    """What one of a module's arrays is for."""
-
-    WEIGHT = enum.auto()
-    STATISTIC = enum.auto()
-    STATE = enum.auto()
-
-
-class Outcome(NamedTuple):
-    """A module's result, its arrays, changed or not, and what it has sown."""
-
-    result: Any
-    arrays: list[Any]
-    sown: dict[str, Any]
-
-
-class Weights(Protocol):
-    """One kind of Flax module, seen as a flat list of arrays."""
-
-    kind: str
-    needs_example: bool
-
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "Structure"]:
-        """Returns the initial arrays, and how they make a module."""
-
-
-class Structure(Protocol):
-    paths: Sequence[str]
-    roles: Sequence[Role]
-
-    def apply(
-        self,
-        arrays: Sequence[Any],
-        draw_key: Callable[[], jax.Array],
-        arguments: Arguments,
-        *,
-        is_frozen: bool,
-    ) -> Outcome:
-        """Calls the module. If it is frozen, its batch norms use their moving statistics."""
-
-    def export(self, arrays: Sequence[Any]) -> Any:
-        """The arrays in Flax's own form."""
-
-    def including(self, earlier: Any) -> "Structure":
-        """Adds the arrays that only an earlier call used."""
 
 
 class VariableSource(Protocol):
@@ -98,7 +47,7 @@ class Flax(Layer):
     """
 
     def __init__(self, module: Any, name: str | None = None) -> None:
-        self._weights = _weights_of(module)
+        self._module = _flatten(module)
         super().__init__(self._kind(), name)
         self._structure: Structure | None = None
         self._sown: dict[str, Any] = {}
@@ -133,7 +82,7 @@ class Flax(Layer):
                 self._names(structure), starts, structure.roles, strict=True
             )
         ]
-        self._structure = structure.including(self._structure) if self._structure else structure
+        self._structure = structure.merged_with(self._structure) if self._structure else structure
         before = list(map(jnp.asarray, variables))
         with jax.named_scope(self.name), explicit_dtypes():
             result, after, sown = structure.apply(
@@ -141,7 +90,7 @@ class Flax(Layer):
             )
         for variable, old, new, role in zip(variables, before, after, structure.roles, strict=True):
             if new is not old:
-                self._store(variable, new, role)
+                self._assign(variable, new, role)
         self._keep_sown(sown)
         return result
 
@@ -160,7 +109,7 @@ class Flax(Layer):
                 "path, restore it with a `Saver` and leave `source` out."
             )
         structure = self._structure
-        if structure is None and self._weights.needs_example and not (args or kwargs):
+        if structure is None and self._module.needs_example and not (args or kwargs):
             raise ValueError(
                 f"Layer {self.name!r} has not run, so its variables are unknown. Pass the "
                 "arguments of an example call, as in `to_flax(features)`."
@@ -170,7 +119,7 @@ class Flax(Layer):
         read = source.get_variable_value if source else self._value_of
         return structure.export([jnp.asarray(read(name)) for name in self._names(structure)])
 
-    def _store(self, variable: Variable, value: Any, role: Role) -> None:
+    def _assign(self, variable: Variable, value: Any, role: Role) -> None:
         if role is Role.STATISTIC and jnp.issubdtype(variable.dtype, jnp.inexact):
             value = cross_replica_mean(as_float(value))
         if self.trainable or role is not Role.STATISTIC:
@@ -182,7 +131,7 @@ class Flax(Layer):
             namespace.unread_losses.append((sown, f"{loss!r} in the layer {self.name!r}"))
 
     def _kind(self) -> str:
-        return self._weights.kind
+        return self._module.default_name
 
     def _draw_key(self) -> jax.Array:
         return next_rng_key()
@@ -192,8 +141,8 @@ class Flax(Layer):
 
     def _initialize(self, arguments: Arguments) -> tuple[list[Any], Structure]:
         def initialize() -> tuple[list[Any], Structure]:
-            zeros = _map_arrays(_blank, arguments)
-            return self._weights.initialize(initial_key(self.name), zeros)
+            zeros = _map_arrays(_zeros_like, arguments)
+            return self._module.initialize(initial_key(self.name), zeros)
 
         return starts_from(initialize)
 
@@ -207,38 +156,17 @@ class Flax(Layer):
         return jnp.asarray(variable) if current_frame() else variable.numpy()
 
 
-def is_loss(name: str) -> bool:
-    """Whether the value that is sown as `"<collection>/<path>"` belongs in the loss.
-
-    >>> is_loss("losses/router/balance"), is_loss("aux/z_loss"), is_loss("aux/loss_head/logits")
-    (True, True, False)
-    """
-    parts = name.lower().split("/")
-    return any(part.endswith(("loss", "losses")) for part in (parts[0], parts[-1]))
-
-
-def numbered(paths: Iterable[str]) -> list[str]:
-    """Tells apart the arrays of one Flax variable that holds several, as in a tuple.
-
-    >>> numbered(["w", "carry", "carry"])
-    ['w', 'carry/0', 'carry/1']
-    """
-    paths = list(paths)
-    numbers = {path: itertools.count() for path, uses in Counter(paths).items() if uses > 1}
-    return [f"{path}/{next(numbers[path])}" if path in numbers else path for path in paths]
-
-
-def _weights_of(module: Any) -> Weights:
+def _flatten(module: Any) -> FlatModule:
     # Each half of Flax takes a while to import, and a program rarely needs both.
     packages = {cls.__module__.rpartition(".")[0] for cls in type(module).__mro__}
     if "flax.linen" in packages:
-        from ipu_ops.layers.linen import LinenWeights
+        from ipu_ops.layers.linen import FlatLinen
 
-        return LinenWeights(module)
+        return FlatLinen(module)
     if "flax.nnx" in packages or (callable(module) and not isinstance(module, type)):
-        from ipu_ops.layers.nnx import NnxWeights
+        from ipu_ops.layers.nnx import FlatNnx
 
-        return NnxWeights(module)
+        return FlatNnx(module)
     raise TypeError(
         "Expected an instance of a Linen or NNX module, or a factory such as "
         f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
@@ -255,5 +183,5 @@ def _map_arrays(fn: Callable[[Any], Any], nest: Any) -> Any:
     return jax.tree.map(lambda x: fn(x) if isinstance(x, jax.Array | np.ndarray) else x, nest)
 
 
-def _blank(array: Any) -> jax.Array:
+def _zeros_like(array: Any) -> jax.Array:
     return jnp.zeros(array.shape, array.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
 from ipu_ops.layers.options import Activation, Pair
 from ipu_ops.state.initializers import Initializer
 
@@ -24,10 +24,10 @@ class _Sliding(KerasLayer):
         self._channels_first = options.is_channels_first(data_format)
         super().__init__(**common)
 
-    def _slide(self, scope: Scope, images: jax.Array) -> jax.Array:
+    def _slide(self, scope: LayerScope, images: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         axes = "channels, height, width" if self._channels_first else "height, width, channels"
         self._check_input(x, x.ndim == 4, f"of shape [batch, {axes}]")
         images = jnp.moveaxis(x, 1, -1) if self._channels_first else x
@@ -83,10 +83,10 @@ class Conv2D(_Sliding):
         window = [(n - 1) * gap + 1 for n, gap in zip(kernel_size, dilation_rate, strict=True)]
         super().__init__(window, padding, data_format, common)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         return self._activation(super()._forward(scope, x))
 
-    def _slide(self, scope: Scope, images: jax.Array) -> jax.Array:
+    def _slide(self, scope: LayerScope, images: jax.Array) -> jax.Array:
         if images.shape[-1] % self._groups:
             raise ValueError(
                 f"Layer {self.name!r} expects a multiple of `groups` ({self._groups}) channels, "
@@ -115,7 +115,7 @@ class MaxPooling2D(_Pooling):
 
     _default_name = "max_pooling2d"
 
-    def _slide(self, scope: Scope, images: jax.Array) -> jax.Array:
+    def _slide(self, scope: LayerScope, images: jax.Array) -> jax.Array:
         return nn.max_pool(images, self._window, self._strides, self._padding)
 
 
@@ -124,7 +124,7 @@ class AveragePooling2D(_Pooling):
 
     _default_name = "average_pooling2d"
 
-    def _slide(self, scope: Scope, images: jax.Array) -> jax.Array:
+    def _slide(self, scope: LayerScope, images: jax.Array) -> jax.Array:
         wide = images.astype(jnp.promote_types(images.dtype, "float32"))  # A half sum can overflow.
         is_unpadded = self._padding == "VALID"  # Then every window has the same count.
         means = nn.avg_pool(wide, self._window, self._strides, self._padding, is_unpadded)

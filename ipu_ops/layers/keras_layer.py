@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array, as_dtype
-from ipu_ops.layers.flax_layer import Flax, Structure
+from ipu_ops.layers.flat_modules import Structure
+from ipu_ops.layers.flax_layer import Flax
 from ipu_ops.program.settings import FixedSettings
 
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
@@ -22,7 +23,7 @@ class Common(TypedDict, total=False):
     trainable: bool
 
 
-class Scope(nn.Module):
+class LayerScope(nn.Module):
     """A Linen module whose body is a function, which gets the module as its first argument."""
 
     forward: Callable[..., Any]
@@ -57,7 +58,7 @@ class KerasLayer(FixedSettings, Flax):
     ) -> None:
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
-        super().__init__(Scope(self._forward, parent=None), name)
+        super().__init__(LayerScope(self._forward, parent=None), name)
         self._dtype = None if dtype is None else as_dtype(dtype)
         self._weight_dtype: Any = jnp.float32 if dtype is None else self._dtype
         self.trainable = trainable
@@ -66,7 +67,7 @@ class KerasLayer(FixedSettings, Flax):
         """Applies the layer. Only dropout and batch normalization look at `training`."""
         return self._run(inputs)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> Any:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> Any:
         raise NotImplementedError
 
     def _run(self, inputs: Any, **options: Any) -> Any:

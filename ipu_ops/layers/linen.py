@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,20 +10,28 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
+from ipu_ops.layers.flat_modules import (
+    Applied,
+    Arguments,
+    DrawKey,
+    Role,
+    Structure,
+    is_loss,
+    numbered,
+)
 from ipu_ops.layers.linen_adapters import adapting
 from ipu_ops.layers.linen_calls import Place, Requests
 
 _ROLES = {"params": Role.WEIGHT, "batch_stats": Role.STATISTIC}
 
 
-class LinenWeights:
+class FlatLinen:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self.kind = type(module).__name__.lower()
+        self.default_name = type(module).__name__.lower()
         self.needs_example = True
 
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "_Structure"]:
+    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Structure]:
         args, kwargs = arguments
         if taken := sorted({"mutable", "rngs"} & kwargs.keys()):
             raise TypeError(
@@ -41,7 +49,7 @@ class LinenWeights:
                 flat[place] = jnp.asarray(value)
         trees = {place: jax.tree.structure(value) for place, value in flat.items()}
         arrays = list(map(jnp.asarray, jax.tree.leaves(list(flat.values()))))
-        return arrays, _Structure(self._module, trees, requests)
+        return arrays, _LinenStructure(self._module, trees, requests)
 
     def _results(
         self, flat: dict[Place, Any], requests: Requests, key: jax.Array, arguments: Arguments
@@ -55,7 +63,7 @@ class LinenWeights:
 
 
 @dataclasses.dataclass
-class _Structure:
+class _LinenStructure:
     """`trees` has the form of the value at each place, which is usually one array."""
 
     module: nn.Module
@@ -73,13 +81,8 @@ class _Structure:
         self.roles: Sequence[Role] = [_ROLES.get(place[0], Role.STATE) for place in places]
 
     def apply(
-        self,
-        arrays: Sequence[Any],
-        draw_key: Callable[[], jax.Array],
-        arguments: Arguments,
-        *,
-        is_frozen: bool,
-    ) -> Outcome:
+        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+    ) -> Applied:
         with adapting(is_frozen=is_frozen):
             before = self._flat(arrays)
             result, flat = _apply(self.module, before, self.requests, draw_key(), arguments)
@@ -90,13 +93,13 @@ class _Structure:
             )
         after = [x for at, tree in self.trees.items() for x in tree.flatten_up_to(flat[at])]
         sown = {"/".join(place): x for place, x in flat.items() if place not in self.trees}
-        return Outcome(result, after, sown)
+        return result, after, sown
 
     def export(self, arrays: Sequence[Any]) -> Any:
         return traverse_util.unflatten_dict(self._flat(arrays))
 
-    def including(self, earlier: "_Structure") -> "_Structure":
-        return _Structure(self.module, earlier.trees | self.trees, self.requests)
+    def merged_with(self, earlier: "_LinenStructure") -> "_LinenStructure":
+        return _LinenStructure(self.module, earlier.trees | self.trees, self.requests)
 
     def _flat(self, arrays: Sequence[Any]) -> dict[Place, Any]:
         values = jax.tree.unflatten(jax.tree_util.treedef_tuple(self.trees.values()), arrays)

@@ -10,20 +10,28 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.flax_layer import Arguments, Outcome, Role, is_loss, numbered
+from ipu_ops.layers.flat_modules import (
+    Applied,
+    Arguments,
+    DrawKey,
+    Role,
+    Structure,
+    is_loss,
+    numbered,
+)
 from ipu_ops.layers.nnx_adapters import adapt
 from ipu_ops.state.names import naming
 from ipu_ops.tracing.bodies import dry_run
 
 
-class NnxWeights:
+class FlatNnx:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._is_factory = not isinstance(module, nnx.Module)
-        self.kind = "module" if self._is_factory else type(module).__name__.lower()
+        self.default_name = "module" if self._is_factory else type(module).__name__.lower()
         self.needs_example = False
 
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], "_Structure"]:
+    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Structure]:
         module = self._module(nnx.Rngs(key)) if self._is_factory else self._module
         if not isinstance(module, nnx.Module):
             raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
@@ -33,7 +41,7 @@ class NnxWeights:
         statistics = _names(jax.tree.leaves_with_path(nnx.filter_state(others, nnx.BatchStat)))
         roles = dict.fromkeys(_names(jax.tree.leaves_with_path(params)), Role.WEIGHT)
         roles |= dict.fromkeys(statistics, Role.STATISTIC)
-        structure = _Structure(
+        structure = _NnxStructure(
             graph,
             tree,
             stream_tree,
@@ -46,7 +54,7 @@ class NnxWeights:
 
 
 @dataclasses.dataclass
-class _Structure:
+class _NnxStructure:
     """The module's own random streams are not stored: each call gets new ones."""
 
     graph: Any
@@ -57,13 +65,8 @@ class _Structure:
     roles: Sequence[Role]
 
     def apply(
-        self,
-        arrays: Sequence[Any],
-        draw_key: Callable[[], jax.Array],
-        arguments: Arguments,
-        *,
-        is_frozen: bool,
-    ) -> Outcome:
+        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+    ) -> Applied:
         args, kwargs = arguments
         module = self._merge(arrays, draw_key)
         if kwargs.get("training") is not None:
@@ -75,16 +78,16 @@ class _Structure:
         _, params, _, others = _split(module)
         items = jax.tree.leaves_with_path((params, others))
         after = {name: leaf for name, (_, leaf) in zip(_names(items), items, strict=True)}
-        return Outcome(result, list(map(after.get, self.paths, arrays)), sown)
+        return result, list(map(after.get, self.paths, arrays)), sown
 
     def export(self, arrays: Sequence[Any]) -> Any:
         seeds = iter(range(len(self.stream_types)))
         return self._merge(arrays, lambda: jax.random.key(next(seeds)))
 
-    def including(self, earlier: "_Structure") -> "_Structure":
+    def merged_with(self, earlier: "_NnxStructure") -> "_NnxStructure":
         return self  # An NNX module has all its arrays from the start.
 
-    def _merge(self, arrays: Sequence[Any], draw_key: Callable[[], jax.Array]) -> Any:
+    def _merge(self, arrays: Sequence[Any], draw_key: DrawKey) -> Any:
         streams = self.stream_tree.unflatten(
             jax.random.split(draw_key(), aval.shape)
             if is_key(aval)

@@ -12,7 +12,7 @@ import numpy as np
 from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
 from ipu_ops.layers.batch_statistics import moved, pooled_moments
-from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
 from ipu_ops.state.initializers import Initializer
 
 
@@ -88,7 +88,7 @@ class BatchNormalization(_Normalization):
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         return self._run(inputs, training=bool(training and self.trainable))
 
-    def _forward(self, scope: Scope, x: jax.Array, training: bool = False) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array, training: bool = False) -> jax.Array:
         x, axes = self._cast(x), self._axes(x)
         shape = tuple(x.shape[axis] for axis in axes)
         others = tuple(axis for axis in range(x.ndim) if axis not in axes)
@@ -109,7 +109,7 @@ class BatchNormalization(_Normalization):
         mean, factor, beta = (jnp.expand_dims(part, others) for part in (mean, factor, beta))
         return ((as_float(x) - mean) * factor + beta).astype(x.dtype)
 
-    def _parameter(self, scope: Scope, name: str, shape: tuple[int, ...]) -> jax.Array:
+    def _parameter(self, scope: LayerScope, name: str, shape: tuple[int, ...]) -> jax.Array:
         if not self._options[f"use_{name}"]:
             return jnp.full(shape, name == "scale", self._weight_dtype)
         return scope.param(name, self._options[f"{name}_init"], shape, self._weight_dtype)
@@ -143,7 +143,7 @@ class LayerNormalization(_Normalization):
     ) -> None:
         super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, common)
 
-    def _forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         x, axes = self._cast(x), self._axes(x)
         norm = nn.LayerNorm(
             reduction_axes=axes,

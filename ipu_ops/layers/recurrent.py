@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, Scope
+from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
 from ipu_ops.layers.options import Activation
 from ipu_ops.state.initializers import Initializer
 from ipu_ops.state.randomness import next_rng_key
@@ -87,7 +87,7 @@ class _Recurrent(KerasLayer):
         raise NotImplementedError
 
     def _forward(
-        self, scope: Scope, x: jax.Array, state: Any = None, mask: Any = None, key: Any = None
+        self, scope: LayerScope, x: jax.Array, state: Any = None, mask: Any = None, key: Any = None
     ) -> Any:
         self._check_input(x, x.ndim == 3, "of shape [batch, time, features]")
         if mask is not None:
@@ -113,7 +113,7 @@ class _Recurrent(KerasLayer):
         output = outputs.swapaxes(0, 1) if self._return_sequences else last
         return [output, *state] if self._return_state else output
 
-    def _parameters(self, scope: Scope, x: jax.Array) -> list[jax.Array]:
+    def _parameters(self, scope: LayerScope, x: jax.Array) -> list[jax.Array]:
         width, dtype = self._gates * self._units, self._weight_dtype
         weights = [
             scope.param("kernel", self._kernel_init, (x.shape[-1], width), dtype),

@@ -2,7 +2,6 @@
 
 import functools
 import graphlib
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,10 @@ from onnx import defs
 
 from ipu_ops import errors
 from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
-from ipu_ops.onnx.node import Node, attribute_value
+from ipu_ops.onnx.node import KeySource, Node, attribute_value, key_from_store
 from ipu_ops.onnx.registry import Operator, find_operator
+from ipu_ops.precision import array_type
+from ipu_ops.tracing.bodies import dry_run
 from ipu_ops.tracing.frames import on_host
 
 Values = MutableMapping[str, Any]
@@ -62,11 +63,14 @@ class Graph:
         made = {*self.inputs, *self.initializers, *(n for s in self.steps for n in s.proto.output)}
         self.captured = {*self.outputs, *(name for s in self.steps for name in s.needs)} - made
 
-    def __call__(self, given: Mapping[str, Any], *, training: bool = False) -> Values:
-        """Returns every value by name. `given` has the inputs, and may replace initializers."""
+    def __call__(self, given: Mapping[str, Any], **options: Any) -> Values:
+        """Runs the graph and returns all its tensors by name.
+
+        `given` holds the inputs, and may override initializers. Each `GraphNode` gets `options`.
+        """
         values = {**self.initializers, **given}
         for step in self.steps:
-            step(values, training)
+            step(values, **options)
         return values
 
     def static_values(self, wanted: Iterable[str] = ()) -> set[str]:
@@ -129,22 +133,29 @@ class GraphNode:
         self._scope = next(filter(None, proto.output), proto.op_type).replace("<", "(")
         self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
 
-    def __call__(self, values: Values, training: bool) -> None:
-        """Adds its outputs to `values`, computed in the types that the model declares."""
+    def __call__(
+        self,
+        values: Values,
+        training: bool = False,
+        *,
+        optimize_for_cpu: bool = True,
+        next_key: KeySource = key_from_store,
+    ) -> None:
+        """Reads the node's inputs from `values`, and adds its outputs to `values`.
 
-        def run(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-            captured = {name: values[name] for name in graph.captured}
-            given = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), captured)
-            results = graph(given, training=training)
-            return [results[name] for name in graph.outputs]
-
-        node = self._node(training, run)
+        Args:
+            training: Whether dropout applies, for operators that have no input to say so.
+            optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest
+                there. Turn it off to trace a program for an IPU memory estimate.
+            next_key: Gives random operators their keys.
+        """
+        node = self._node(values, training, optimize_for_cpu, next_key)
         inputs = [values[name] if name else None for name in self.proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
         if self._operator is None:
             body = self._function_body(node, inputs)
-            results = run(body, inputs + [None] * len(body.inputs))
+            results = node.run(body, inputs + [None] * len(body.inputs))
         else:
             with jax.named_scope(self._scope), jax.enable_x64(True):
                 results = self._apply(self._operator, node, inputs)
@@ -153,6 +164,24 @@ class GraphNode:
                 if position >= len(results):
                     raise node.unsupported(f"output {position}")
                 values[name] = results[position]
+
+    def abstract_eval(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Infers the node's outputs by tracing it, with no side effects.
+
+        Each input and output is a `jax.ShapeDtypeStruct`, or an array if it is a constant.
+        """
+        outputs = {}
+
+        def trace(tracers: Mapping[str, Any]) -> None:
+            self(values := {**inputs, **tracers})
+            for name in filter(None, self.proto.output):
+                x = values[name]
+                outputs[name] = x if isinstance(x, np.ndarray) else array_type(x.shape, x.dtype)
+
+        abstract = {name: x for name, x in inputs.items() if isinstance(x, jax.ShapeDtypeStruct)}
+        with jax.enable_x64(True):  # As device code, where an operator may draw keys or print.
+            dry_run(lambda: ([], jax.eval_shape(trace, abstract)))
+        return outputs
 
     def static_inputs(self, *, must_fold: bool = False) -> set[str]:
         """The names that must be constants. With `must_fold`, its outputs must be constants too."""

@@ -1,25 +1,31 @@
-"""What an operator's implementation knows of its node."""
+"""The `Node` that an operator's implementation receives as its first argument."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import onnx
 
 from ipu_ops import errors
+from ipu_ops.state.randomness import draw_key
+
+Seed = int | float | None
+KeySource = Callable[[Seed], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One use of an operator. `node["axis"]` is an attribute, or else ONNX's default, or `None`.
+    """One call of an ONNX operator: its attributes, and the options that the graph runs with.
 
-    Strings are `str`, tensors are NumPy arrays, and lists are lists.
+    `node["axis"]` is the attribute's value, ONNX's default for it, or `None`. Strings arrive as
+    `str`, and tensors as NumPy arrays.
 
     Attributes:
         outputs: How many outputs the node lists, skipped ones included.
-        training: Whether the model is being trained, for operators that cannot say so themselves.
-        run: Calls a graph attribute on a list of inputs, where the enclosing values are in scope.
+        values: The tensors of the enclosing graph by name, which a subgraph may read.
+        training, optimize_for_cpu, next_key: See `GraphNode.__call__`.
     """
 
     op_type: str
@@ -27,8 +33,10 @@ class Node:
     opset: int
     attributes: Mapping[str, Any]
     outputs: int
+    values: Mapping[str, Any]
     training: bool
-    run: Callable[[Any, Sequence[Any]], list[Any]]
+    optimize_for_cpu: bool
+    next_key: KeySource
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes.get(attribute)
@@ -36,6 +44,18 @@ class Node:
     def get(self, attribute: str, default: Any) -> Any:
         """An attribute of an operator that has no schema to give its default."""
         return self.attributes.get(attribute, default)
+
+    def run(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Runs a subgraph on `inputs`, with this node's options, and returns its outputs."""
+        captured = {name: self.values[name] for name in graph.captured}
+        given = captured | dict(zip(graph.inputs, inputs, strict=False))
+        results = graph(
+            given,
+            training=self.training,
+            optimize_for_cpu=self.optimize_for_cpu,
+            next_key=self.next_key,
+        )
+        return [results[name] for name in graph.outputs]
 
     def __str__(self) -> str:
         return f"{self.op_type}-{self.opset} (node {self.name!r})"
@@ -47,6 +67,11 @@ class Node:
     def unsupported(self, feature: str) -> errors.UnimplementedError:
         """The error for a valid node that cannot be run."""
         return errors.UnimplementedError(f"{self} is not supported with {feature}.")
+
+
+def key_from_store(seed: Seed) -> jax.Array:
+    """Draws the variable store's next random key. A node's `seed` replaces the store's seed."""
+    return draw_key(None if seed is None else np.array([seed], np.float64).view(np.uint32))
 
 
 def device_dtype(element_type: int) -> np.dtype:

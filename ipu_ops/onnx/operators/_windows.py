@@ -60,9 +60,9 @@ class Window:
         return dataclasses.replace(self, after=max(after, 0))
 
 
-def is_for_cpu() -> bool:
+def is_for_cpu(node: Node) -> bool:
     """Whether programs run on the CPU, where windows slide fastest with the channels last."""
-    return _allows_cpu_forms.get() and jax_devices()[0].platform == "cpu"
+    return node.optimize_for_cpu and _allows_cpu_forms.get() and jax_devices()[0].platform == "cpu"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """If, Loop and Scan, as `lax` control flow. Every shape must be known while tracing."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._keys import LoopKeys
+from ipu_ops.onnx.node import Node, Seed, key_from_store
 from ipu_ops.onnx.registry import operator
 
 # Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
 _MOST_MASKED_TRIPS = 2**16
 _MOST_UNROLLED_TRIPS = 1024
+
+_Iteration = tuple[Any, list[Any], list[Any]]  # Whether to continue, the state, the scan outputs.
 
 
 @operator("If", folds=False)
@@ -60,18 +63,17 @@ class _LoopBody:
 
     def __init__(self, node: Node, condition: Any) -> None:
         self.node, self._is_counted = node, condition is None
-        self._keys = LoopKeys(node)
+        self._node_at = _with_loop_keys(node)
         # The body runs only while its condition holds, so that input is a constant.
         self._true = np.ones(np.shape(condition), bool)
 
-    def __call__(self, index: Any, state: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-        going, *results = self.node.run(self.node["body"], [index, self._true, *state])
+    def __call__(self, node: Node, index: Any, state: list[Any]) -> _Iteration:
+        going, *results = node.run(node["body"], [index, self._true, *state])
         going = np.array(True) if self._is_counted else going.reshape(())
         return going, results[: len(state)], results[len(state) :]
 
-    def traced(self, index: Any, state: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-        with self._keys.on_trip(index):
-            going, after, outputs = self(index, state)
+    def traced(self, index: Any, state: list[Any]) -> _Iteration:
+        going, after, outputs = self(self._node_at(index), index, state)
         return jnp.asarray(going), _next_state(self.node, state, after), _arrays(outputs)
 
     def constant_condition(self, state: list[Any]) -> bool | None:
@@ -79,7 +81,7 @@ class _LoopBody:
         if self._is_counted:
             return True
         found = []
-        jax.eval_shape(lambda *args: found.append(self(*args)[0]), np.int64(0), state)
+        jax.eval_shape(lambda *args: found.append(self(self.node, *args)[0]), np.int64(0), state)
         return bool(found[0]) if isinstance(found[0], np.ndarray) else None
 
 
@@ -116,7 +118,7 @@ def _unrolled(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tupl
             break
         if len(rows) == _MOST_UNROLLED_TRIPS:
             raise body.node.unsupported(f"{why}, and more than {_MOST_UNROLLED_TRIPS} trips")
-        going, state, outputs = body(np.array(len(rows), np.int64), state)
+        going, state, outputs = body(body.node, np.array(len(rows), np.int64), state)
         rows.append(_arrays(outputs))
     if not rows and len(body.node["body"].outputs) > 1 + len(state):
         raise body.node.unsupported(f"{why}, scan outputs, and no trips")
@@ -127,21 +129,15 @@ def _unrolled(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tupl
 def batched_scan(node: Node, lengths: Any, *inputs: Any) -> tuple[Any, ...]:
     if lengths is not None:
         raise node.unsupported("`sequence_lens`")
-    keys = LoopKeys(node)
-
-    def of_example(index: Any, *example: Any) -> tuple[Any, ...]:
-        with keys.on_trip(index):
-            return scan(node, *example)
-
-    return jax.vmap(of_example)(np.arange(len(inputs[0]), dtype=np.int32), *inputs)
+    node_at, indices = _with_loop_keys(node), np.arange(len(inputs[0]), dtype=np.int32)
+    return jax.vmap(lambda index, *example: scan(node_at(index), *example))(indices, *inputs)
 
 
 @operator("Scan", since=9, folds=False)
 def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
     def step(state: list[Any], trip: list[Any]) -> tuple[list[Any], list[Any]]:
         index, *elements = trip
-        with keys.on_trip(index):
-            results = node.run(node["body"], [*state, *elements])
+        results = node_at(index).run(node["body"], [*state, *elements])
         return _next_state(node, state, results[:carried]), _arrays(results[carried:])
 
     def layouts(arrays: Sequence[Any], side: str) -> Any:
@@ -150,7 +146,7 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
         directions = node[f"scan_{side}_directions"] or legacy or zeros
         return zip(arrays, node[f"scan_{side}_axes"] or zeros, directions, strict=True)
 
-    keys, carried = LoopKeys(node), len(inputs) - node["num_scan_inputs"]
+    node_at, carried = _with_loop_keys(node), len(inputs) - node["num_scan_inputs"]
     sequences = [
         jnp.moveaxis(x, axis, 0)[:: -1 if backward else 1]
         for x, axis, backward in layouts(inputs[carried:], "input")
@@ -161,6 +157,38 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
         jnp.moveaxis(y[:: -1 if backward else 1], 0, axis)
         for y, axis, backward in layouts(stacked, "output")
     )
+
+
+def _with_loop_keys(node: Node) -> Callable[[Any], Node]:
+    """Returns a function from an iteration's index to a copy of `node` with that iteration's keys.
+
+    A loop's body is traced only once, so one key for each seed is drawn here, before the loop.
+    """
+    seeds = dict.fromkeys(_seeds(node["body"], node.training))
+    keys = {seed: node.next_key(seed) for seed in seeds}
+
+    def node_at(index: Any) -> Node:
+        draws = itertools.count()
+
+        def next_key(seed: Seed) -> jax.Array:
+            if seed not in keys:
+                return key_from_store(seed)
+            return jax.random.fold_in(jax.random.fold_in(keys[seed], index), next(draws))
+
+        return dataclasses.replace(node, next_key=next_key)
+
+    return node_at
+
+
+def _seeds(graph: Any, training: bool) -> Iterator[Seed]:
+    """Yields the `seed` attribute of each random operator in a graph and its subgraphs."""
+    for step in graph.steps:
+        kind = step.proto.op_type
+        is_dropout = training and kind.endswith("Dropout")
+        if is_dropout or kind.startswith(("Random", "Bernoulli", "Multinomial")):
+            yield next((a.i or a.f for a in step.proto.attribute if a.name == "seed"), None)
+        for inner in step.graphs.values():
+            yield from _seeds(inner, training)
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:

@@ -31,9 +31,9 @@ def conv(node: Node, x: Array, w: Array, bias: Array | None = None) -> Array:
             f"the kernel {w.shape} takes {w.shape[1] * node['group']} channels, but the input "
             f"{x.shape} has {x.shape[1]}. Channels come second, as in NCHW"
         )
-    if jnp.issubdtype(x.dtype, jnp.integer) and not is_for_cpu():
+    if jnp.issubdtype(x.dtype, jnp.integer) and not is_for_cpu(node):
         return _biased(node, _tap_by_tap(x, w, windows, node["group"]), bias)
-    is_prepared = isinstance(w, np.ndarray) and is_for_cpu()
+    is_prepared = isinstance(w, np.ndarray) and is_for_cpu(node)
     convolve: Any = constant_filters.convolve if is_prepared else lax.conv_general_dilated
     y = convolve(
         jnp.asarray(x),

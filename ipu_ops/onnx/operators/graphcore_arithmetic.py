@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._keys import next_key
 from ipu_ops.onnx.operators._ranges import divisor
 from ipu_ops.onnx.operators.convolution import conv
 from ipu_ops.onnx.operators.elementwise import aligned, check_same_type
@@ -75,7 +74,7 @@ def shaped_dropout(node: Node, x: Array) -> Array:
     if not (node.training and ratio):
         return x
     mask = jax.random.bernoulli(
-        next_key(), np.float32(1 - ratio), (1,) * (x.ndim - len(shape)) + shape
+        node.next_key(None), np.float32(1 - ratio), (1,) * (x.ndim - len(shape)) + shape
     )
     return jnp.where(mask, jnp.asarray(x) / (1 - ratio), 0)
 

@@ -25,7 +25,7 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
     lowest = np.array(-np.inf if is_float else jnp.iinfo(x.dtype).min, x.dtype)
     # JAX cannot differentiate a dilated `reduce_window` maximum.
     if node.outputs == 1 and all(window.dilation == 1 for window in windows):
-        return _reduce(x, lowest, lax.max, windows)
+        return _reduce(node, x, lowest, lax.max, windows)
     positions = _argmax(x, lowest, windows)
     y = jnp.take_along_axis(_flat(x), _flat(positions), axis=2).reshape(positions.shape)
     sizes = x.shape[2:]
@@ -39,7 +39,7 @@ def max_pool(node: Node, x: Array) -> Array | tuple[Array, Array]:
 @operator("AveragePool")
 def average_pool(node: Node, x: Array) -> Array:
     windows = _pool_windows(node, x)
-    total = _reduce(as_float(x), 0.0, lax.add, windows)
+    total = _reduce(node, as_float(x), 0.0, lax.add, windows)
     counted = windows
     # ONNX's own cases count the overhang of `ceil_mode` as padding, but show it only with
     # dilations. PyTorch has no dilations here and, like onnxruntime, leaves the overhang out.
@@ -55,7 +55,7 @@ def average_pool(node: Node, x: Array) -> Array:
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Array) -> Array:
-    total = _reduce(magnitude(as_float(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
+    total = _reduce(node, magnitude(as_float(x)) ** node["p"], 0.0, lax.add, _pool_windows(node, x))
     return root(total, node["p"]).astype(x.dtype)
 
 
@@ -109,8 +109,8 @@ def _pool_windows(node: Node, x: Array) -> list[Window]:
     return windows
 
 
-def _reduce(x: Array, neutral: Any, combine: Callable, windows: Sequence[Window]) -> Array:
-    channels, untouched = x.ndim - 1 if is_for_cpu() else 1, (1, 1, 1, 1, 0, 0)
+def _reduce(node: Node, x: Array, neutral: Any, combine: Callable, windows: list[Window]) -> Array:
+    channels, untouched = x.ndim - 1 if is_for_cpu(node) else 1, (1, 1, 1, 1, 0, 0)
     rows = [untouched, *map(dataclasses.astuple, windows)]
     rows.insert(channels, untouched)
     _, kernel, strides, dilations, before, after = zip(*rows, strict=True)

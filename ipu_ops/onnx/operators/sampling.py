@@ -13,7 +13,6 @@ from jax import Array
 
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
-from ipu_ops.onnx.operators._keys import next_key
 from ipu_ops.onnx.registry import operator
 
 
@@ -34,7 +33,10 @@ def _dropout(node: Node, x: Array, ratio: float, training: Any) -> tuple[Array, 
     if ratio == 0 or not (isinstance(training, Array) or training):
         return x, jnp.ones(x.shape, bool)
     training = jnp.reshape(training, ())
-    mask = jax.random.bernoulli(next_key(node["seed"]), np.float32(1 - ratio), x.shape) | ~training
+    mask = (
+        jax.random.bernoulli(node.next_key(node["seed"]), np.float32(1 - ratio), x.shape)
+        | ~training
+    )
     scaled = jnp.where(training, jnp.asarray(x) / (1 - ratio), x)
     return jnp.where(mask, scaled, 0), mask
 
@@ -42,27 +44,31 @@ def _dropout(node: Node, x: Array, ratio: float, training: Any) -> tuple[Array, 
 @operator("RandomNormal", "RandomNormalLike", folds=False)
 def random_normal(node: Node, like: Array | None = None) -> Array:
     shape, dtype = _shape_and_dtype(node, like)
-    sample = jax.random.normal(next_key(node["seed"]), shape, jnp.promote_types(dtype, jnp.float32))
+    sample = jax.random.normal(
+        node.next_key(node["seed"]), shape, jnp.promote_types(dtype, jnp.float32)
+    )
     return (node["mean"] + node["scale"] * sample).astype(dtype)
 
 
 @operator("RandomUniform", "RandomUniformLike", folds=False)
 def random_uniform(node: Node, like: Array | None = None) -> Array:
     shape, dtype = _shape_and_dtype(node, like)
-    return jax.random.uniform(next_key(node["seed"]), shape, dtype, node["low"], node["high"])
+    return jax.random.uniform(node.next_key(node["seed"]), shape, dtype, node["low"], node["high"])
 
 
 @operator("Bernoulli", folds=False)
 def bernoulli(node: Node, p: Array) -> Array:
     _, dtype = _shape_and_dtype(node, p)
-    return jax.random.bernoulli(next_key(node["seed"]), as_float(p)).astype(dtype)
+    return jax.random.bernoulli(node.next_key(node["seed"]), as_float(p)).astype(dtype)
 
 
 @operator("Multinomial", folds=False)
 def multinomial(node: Node, logits: Array) -> Array:
     batch, _ = logits.shape
     shape = (batch, node["sample_size"])
-    sample = jax.random.categorical(next_key(node["seed"]), as_float(logits)[:, None], shape=shape)
+    sample = jax.random.categorical(
+        node.next_key(node["seed"]), as_float(logits)[:, None], shape=shape
+    )
     return sample.astype(device_dtype(node["dtype"]))
 
 

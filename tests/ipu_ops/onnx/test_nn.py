@@ -262,6 +262,6 @@ def test_batch_first_layout_is_a_transpose():
 )
 @pytest.mark.parametrize("groups", [1, 2])
 def test_integer_convolution_as_a_gpu_runs_it(attributes, groups, monkeypatch):
-    monkeypatch.setattr("ipu_ops.onnx.operators.convolution.is_for_cpu", lambda: False)
+    monkeypatch.setattr("ipu_ops.onnx.operators.convolution.is_for_cpu", lambda node: False)
     inputs = [integers(np.uint8, 2, 3 * groups, 7, 6), integers(np.uint8, 4, 3, 3, 2), np.uint8(9)]
     check("ConvInteger", inputs, 10, tolerance=0, group=groups, **attributes)

@@ -1,0 +1,70 @@
+"""The interface through which `Flax` sees a Linen or NNX module as a flat list of arrays."""
+
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import jax
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+DrawKey = Callable[[], jax.Array]
+Applied = tuple[Any, list[Any], dict[str, Any]]  # The result, the updated arrays, the sown values.
+
+
+class Role(enum.Enum):
+    """Whether an array of a Flax module is a weight, a batch statistic or other state."""
+
+    WEIGHT = enum.auto()
+    STATISTIC = enum.auto()
+    STATE = enum.auto()
+
+
+class Structure(Protocol):
+    """Rebuilds a Flax module from a flat list of arrays, each of which has a path and a role."""
+
+    paths: Sequence[str]
+    roles: Sequence[Role]
+
+    def apply(
+        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+    ) -> Applied:
+        """Calls the module. If `is_frozen`, its batch norms use their moving statistics."""
+
+    def export(self, arrays: Sequence[Any]) -> Any:
+        """Returns the arrays as a Linen variables dict or as an NNX module."""
+
+    def merged_with(self, earlier: Any) -> "Structure":
+        """Returns a structure that also has the arrays that only an earlier call used."""
+
+
+class FlatModule(Protocol):
+    """A Linen or NNX module that can be initialized into a flat list of arrays."""
+
+    default_name: str
+    needs_example: bool  # Whether its arrays are known only from an example call.
+
+    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Structure]:
+        """Returns the initial arrays, and the structure that rebuilds the module from them."""
+
+
+def is_loss(name: str) -> bool:
+    """Whether the value that is sown as `"<collection>/<path>"` belongs in the loss.
+
+    >>> is_loss("losses/router/balance"), is_loss("aux/z_loss"), is_loss("aux/loss_head/logits")
+    (True, True, False)
+    """
+    parts = name.lower().split("/")
+    return any(part.endswith(("loss", "losses")) for part in (parts[0], parts[-1]))
+
+
+def numbered(paths: Iterable[str]) -> list[str]:
+    """Tells apart the arrays of one Flax variable that holds several, as in a tuple.
+
+    >>> numbered(["w", "carry", "carry"])
+    ['w', 'carry/0', 'carry/1']
+    """
+    paths = list(paths)
+    numbers = {path: itertools.count() for path, uses in Counter(paths).items() if uses > 1}
+    return [f"{path}/{next(numbers[path])}" if path in numbers else path for path in paths]
