@@ -10,17 +10,15 @@ from ipu_estimator.checkpoints import Checkpoint, read_at, write_checkpoint
 from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.checkpoints.names import family_of
-from ipu_estimator.checkpoints.state import to_state
+from ipu_estimator.checkpoints.state import to_arrays, to_state
 from ipu_estimator.checkpoints.storage import is_foreign_folder
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.state.snapshots import StoreState, copy_state, copy_variable, load_state
+from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.store import current_store
-from ipu_ops.state.variables import as_value_of
-from ipu_ops.tracing.frames import current_frame
 
 # The folders that this process has restored from, and the paths that it has saved to.
 _resumed: set[Path] = set()
@@ -64,7 +62,7 @@ class Saver:
             session: Not used. Pass `None`.
             global_step: An integer, or a variable that holds one.
         """
-        _check_on_host("save")
+        Snapshot.require_host("`Saver.save`")
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`.")
         local_path("path", path := os.fspath(path))
@@ -94,7 +92,7 @@ class Saver:
             errors.InvalidArgumentError: It is damaged, or a variable has another shape, or a dtype
                 that cannot hold the saved value.
         """
-        _check_on_host("restore")
+        Snapshot.require_host("`Saver.restore`")
         if prefix is None:
             raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
         source = Path(local_path("prefix", prefix))
@@ -102,12 +100,7 @@ class Saver:
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
             _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")
-        if self._variables is None:
-            load_state(store, state)
-        else:
-            for name, variable in variables.items():
-                saved = state.variables.get(name)
-                variable._cell.stored = None if saved is None else as_value_of(variable, saved)
+        state.restore(store if self._variables is None else self._variables)
         _resumed.add((source if is_directory(source) else source.parent).resolve())
 
     def _write(self, checkpoint: Checkpoint, prefix: Path) -> None:
@@ -124,10 +117,7 @@ class Saver:
         _started.add(family)
 
     def _checkpoint(self, step: int | None) -> Checkpoint:
-        if self._variables is None:
-            state = copy_state(current_store())
-        else:
-            state = StoreState({n: copy_variable(v) for n, v in self._variables.items()})
+        state = Snapshot.of(current_store() if self._variables is None else self._variables)
         values = state.variables
         if not values:
             raise ValueError(
@@ -135,12 +125,8 @@ class Saver:
             )
         if step is None:
             step = int(values[GLOBAL_STEP].first) if GLOBAL_STEP in values else 0
-        return Checkpoint(
-            step,
-            {name: stored.array for name, stored in values.items()},
-            frozenset(name for name, stored in values.items() if stored.per_replica),
-            {} if state.draws is None else {"random_draws": state.draws.array.tolist()},
-        )
+        extras = {} if state.draws is None else {"random_draws": state.draws.array.tolist()}
+        return Checkpoint(step, *to_arrays(state), extras)
 
 
 def _by_name(var_list: Any) -> dict[str, Variable]:
@@ -169,18 +155,10 @@ def _step(value: Any) -> int:
     return step
 
 
-def _check_on_host(method: str) -> None:
-    if current_frame():
-        raise RuntimeError(f"`Saver.{method}` cannot run in device code. Call it between runs.")
-
-
 def _check_fits(variable: Variable, saved: Stored | None, label: str) -> None:
-    if saved is None and variable._may_be_unsaved:
-        return
-    if saved is None:
+    if saved is None and not Snapshot.is_optional(variable):
         message = f"There is no variable {label}. Choose those to restore with `var_list`."
         raise errors.NotFoundError(message)
-    if saved.first.shape != variable.shape:
-        message = f"Variable {label} has shape {saved.first.shape}, not {variable.shape}."
+    if saved is not None and saved.shape != variable.shape:
+        message = f"Variable {label} has shape {saved.shape}, not {variable.shape}."
         raise errors.InvalidArgumentError(message)
-    as_value_of(variable, saved)  # Refuses a cast that would change a number.

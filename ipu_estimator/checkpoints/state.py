@@ -1,43 +1,46 @@
-"""Converts between a variable store's state and a checkpoint."""
+"""Converts between a `Snapshot` of variables and a `Checkpoint`."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.execution.run import Stored
-from ipu_ops.state.snapshots import StoreState
+from ipu_ops.execution.run import Distribution, Stored
+from ipu_ops.state.snapshots import Snapshot
+
+SavedState = Snapshot  # TRANSITION
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedState(StoreState):
-    """A checkpoint's values, with what `describe_unnamed` said of the model that saved."""
+def to_arrays(snapshot: Snapshot) -> tuple[dict[str, np.ndarray], frozenset[str]]:
+    """Returns the `variables` and `per_replica` of a checkpoint. Sharded values are saved whole."""
+    values = snapshot.variables.items()
+    arrays = {name: x.array if x.per_replica else x.merged for name, x in values}
+    return arrays, frozenset(name for name, x in values if x.per_replica)
 
-    unnamed: Sequence[Mapping[str, Any]] = ()
 
-
-def to_checkpoint(state: StoreState, *, step: int, extras: dict[str, Any]) -> Checkpoint:
-    arrays = {name: stored.array for name, stored in state.variables.items()}
+def to_checkpoint(snapshot: Snapshot, *, step: int, extras: dict[str, Any]) -> Checkpoint:
+    """Returns an estimator's checkpoint for a snapshot that was taken at global step `step`."""
+    arrays, per_replica = to_arrays(snapshot)
     arrays[GLOBAL_STEP] = np.asarray(step, np.int64)
-    per_replica = frozenset(name for name, stored in state.variables.items() if stored.per_replica)
-    draws = 0 if state.draws is None else state.draws.array.tolist()
-    return Checkpoint(step, arrays, per_replica, {**extras, "random_draws": draws})
+    draws = 0 if snapshot.draws is None else snapshot.draws.array.tolist()
+    extras = {**extras, "unnamed": snapshot.unnamed, "random_draws": draws}
+    return Checkpoint(step, arrays, per_replica, extras)
 
 
-def to_state(checkpoint: Checkpoint) -> SavedState:
-    """All that the checkpoint holds, for training to go on from."""
-    values = checkpoint.variables.items()
-    variables = {name: Stored(array, name in checkpoint.per_replica) for name, array in values}
+def to_state(checkpoint: Checkpoint) -> Snapshot:
+    """Returns every replica's values and the random stream's position, to resume training."""
+    variables = {
+        name: Stored(array, Distribution.of(varies=name in checkpoint.per_replica))
+        for name, array in checkpoint.variables.items()
+    }
     draws = np.asarray(checkpoint.extras.get("random_draws", 0), np.uint32)
     unnamed = checkpoint.extras.get("unnamed", ())
-    return SavedState(variables, Stored(draws, per_replica=bool(draws.ndim)), unnamed)
+    return Snapshot(variables, Stored(draws, Distribution.of(varies=draws.ndim > 0)), unnamed)
 
 
-def to_weights(checkpoint: Checkpoint) -> SavedState:
-    """One value of each variable, so that an example's result does not depend on where it runs."""
+def to_weights(checkpoint: Checkpoint) -> Snapshot:
+    """Returns one merged value per variable, so that inference agrees on all replicas."""
     state = to_state(checkpoint)
     variables = {name: Stored(stored.merged) for name, stored in state.variables.items()}
-    return SavedState(variables, unnamed=state.unnamed)
+    return Snapshot(variables, unnamed=state.unnamed)

@@ -14,7 +14,7 @@ from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
 from ipu_ops.execution.run import Stored
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.state.snapshots import StoreState
+from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.tracing.categories import Category
 
 _TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
@@ -81,7 +81,7 @@ class WarmStart:
         *,
         is_training: bool,
         controls: Collection[Variable],
-    ) -> StoreState:
+    ) -> Snapshot:
         """One saved value, for all replicas, of each of a model's variables that is chosen.
 
         Args:
@@ -97,15 +97,15 @@ class WarmStart:
             self._check_renamed(chosen)
         # The other modes may make only some of the variables that a pattern is meant for.
         self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
-        return StoreState({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
+        return Snapshot({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
 
     def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
         is_saved = variable.name in saved or variable.name in self._renamed
-        if variable._may_be_unsaved and not is_saved:
+        if Snapshot.is_optional(variable) and not is_saved:
             return False
         if variable.trainable or not self._model_only:
             return True
-        if variable.name == GLOBAL_STEP or variable._cell.category in _TRAINING_STATE:
+        if variable.name == GLOBAL_STEP or Snapshot.category_of(variable) in _TRAINING_STATE:
             return False
         # A new model may add a counter or a rate, which is no part of what was learnt.
         return bool(variable.shape) or is_saved

@@ -1,6 +1,7 @@
 """What a running program sees of the host: its feeds and its cells."""
 
 import dataclasses
+import enum
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -15,32 +16,79 @@ STATE_LOCK = threading.RLock()
 """Held from the donation of a cell's buffer until its new value is stored, and to read one."""
 
 
-class Stored(NamedTuple):
-    """A cell's value.
+class Distribution(enum.Enum):
+    """How a value is laid out across the replicas.
 
     Attributes:
-        per_replica: Whether the array has a leading axis of one copy per replica.
+        REPLICATED: All replicas hold the same value. The array is that value.
+        PER_REPLICA: Each replica holds its own value, and `array[i]` is that of replica `i`.
+        SHARDED: `array[i]` is replica `i`'s slice of one value, which is the concatenation of the
+            slices along their first axis. A variable loads it whole; programs cannot run on it.
+    """
+
+    REPLICATED = enum.auto()
+    PER_REPLICA = enum.auto()
+    SHARDED = enum.auto()
+
+    @classmethod
+    def of(cls, *, varies: bool) -> "Distribution":
+        """Returns `PER_REPLICA` if the value varies between replicas, or else `REPLICATED`."""
+        return cls.PER_REPLICA if varies else cls.REPLICATED
+
+
+class _Stored(NamedTuple):
+    """The value of a variable or of a program's result, for all replicas.
+
+    >>> rows = np.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> print(Stored(rows, Distribution.PER_REPLICA).merged)
+    [2. 3.]
+    >>> print(Stored(rows, Distribution.SHARDED).merged)
+    [1. 2. 3. 4.]
+
+    Attributes:
+        array: A NumPy or JAX array. Unless it is replicated, its first axis is the replica.
         origin: The saved array that it was restored from, if nothing has been assigned since.
     """
 
     array: Any
-    per_replica: bool = False
+    distribution: Distribution = Distribution.REPLICATED
     origin: Any = None
 
     @property
+    def per_replica(self) -> bool:
+        """Whether each replica has its own whole value."""
+        return self.distribution is Distribution.PER_REPLICA
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole value, without the replica axis."""
+        shape = np.shape(self.array)
+        if self.distribution is Distribution.SHARDED:
+            return shape[0] * shape[1], *shape[2:]
+        return shape[1:] if self.per_replica else shape
+
+    @property
     def copies(self) -> int | None:
-        """The number of replicas that it was made for, if they have a copy each."""
+        """The number of replicas if each has its own value, or `None` if it is replicated."""
+        if self.distribution is Distribution.SHARDED:
+            raise NotImplementedError("No replica holds all of a sharded value. Use its `merged`.")
         return len(self.array) if self.per_replica else None
 
     @property
     def first(self) -> Any:
-        """Replica 0's value. If another process has it, every process must ask."""
+        """Replica 0's value. If the array spans several processes, all must read this together."""
         array = hosts.gather(self.array)
-        return array[0] if self.per_replica else array
+        return array if self.copies is None else array[0]
 
     @property
     def merged(self) -> Any:
-        """One value for all replicas: the mean of floats, such as statistics, else `first`."""
+        """A single value for all replicas.
+
+        Shards are concatenated. Per-replica floats, such as batch statistics, are averaged, and
+        other per-replica values are taken from replica 0.
+        """
+        if self.distribution is Distribution.SHARDED:
+            return np.asarray(hosts.gather(self.array)).reshape(self.shape)
         if not (self.per_replica and jnp.issubdtype(self.array.dtype, jnp.inexact)):
             return self.first
         copies = np.asarray(hosts.gather(self.array))
@@ -48,6 +96,15 @@ class Stored(NamedTuple):
             return copies[0, ...]
         wide = np.complex128 if np.iscomplexobj(copies) else np.float64
         return np.asarray(copies.mean(0, dtype=wide), copies.dtype)
+
+
+class Stored(_Stored):  # TRANSITION
+    __slots__ = ()
+
+    def __new__(cls, array: Any, distribution: Any = False, origin: Any = None, **old: bool) -> Any:
+        if not isinstance(distribution := old.get("per_replica", distribution), Distribution):
+            distribution = Distribution.of(varies=distribution)
+        return super().__new__(cls, array, distribution, origin)
 
 
 class Source(Protocol):

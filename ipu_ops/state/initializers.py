@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 
 from ipu_ops.arrays import as_array
 from ipu_ops.state.names import naming
-from ipu_ops.state.store import current_store
+from ipu_ops.state.registry import current_registry
 from ipu_ops.tracing.bodies import defer, dry_run
 
 Initializer: TypeAlias = Callable[..., Any]
@@ -36,7 +36,7 @@ def constant_initializer(value: Any = 0) -> Initializer:
 
 def initial_key(name: str) -> jax.Array:
     """The random key from which the variable or layer of this name starts."""
-    words = jnp.asarray(current_store()._key_words(name))
+    words = jnp.asarray(current_registry().key_data(name))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 

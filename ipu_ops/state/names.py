@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import Final
 
+from ipu_ops.state.registry import current_registry
 from ipu_ops.state.sites import current_site, shared_calls
-from ipu_ops.state.store import current_store
 from ipu_ops.state.unnamed import Unnamed, match, with_shapes
 
 AUTO_REUSE: Final = "auto"
@@ -49,18 +49,18 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
 
 def _record_unnamed(namespace: Namespace) -> None:
     """Checks that no unnamed layer has the weights of another from an earlier trace."""
-    store = current_store()
-    known = store._unnamed.setdefault(namespace.owner, {})
+    registry = current_registry()
+    known = registry.unnamed.setdefault(namespace.owner, {})
     if not namespace.unnamed.items() <= known.items():
-        earlier = with_shapes(known.values(), store.variables.values())
-        later = with_shapes(namespace.unnamed.values(), store.variables.values())
+        earlier = with_shapes(known.values(), registry.cells)
+        later = with_shapes(namespace.unnamed.values(), registry.cells)
         for name, other in (*match(earlier, later).items(), *match(later, earlier).items()):
             if name != other:
                 raise ValueError(
                     f"An unnamed layer or variable is {name!r} in one trace of this code and "
                     f"{other!r} in another, which makes others before it. Give each a `name`."
                 )
-        store._unnamed[namespace.owner] = known | namespace.unnamed
+        registry.unnamed[namespace.owner] = known | namespace.unnamed
 
 
 def naming_as_now() -> contextlib.AbstractContextManager[None]:
@@ -86,7 +86,7 @@ def automatic_name(kind: str) -> str:
     """
     wanted, namespace = scoped(kind), current_namespace()
     if namespace is None:
-        return current_store()._unique_name(None, wanted)
+        return current_registry().unique_name(None, wanted)
     part = Unnamed("", wanted, current_site())
     name = next(n for n in _names_for(part, namespace) if n not in namespace.unnamed)
     namespace.unnamed[name] = dataclasses.replace(part, name=name)
@@ -95,14 +95,14 @@ def automatic_name(kind: str) -> str:
 
 def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
     """Names that a new part may take, the best first."""
-    store = current_store()
-    known = store._unnamed.get(namespace.owner, {}).values()
+    registry = current_registry()
+    known = registry.unnamed.get(namespace.owner, {}).values()
     alike = (old for old in known if (old.kind, old.site[:1]) == (part.kind, part.site[:1]))
     for old in sorted(alike, key=lambda old: -shared_calls(old.site, part.site)):
         yield old.name
     position = sum(other.kind == part.kind for other in namespace.unnamed.values())
     for index in itertools.count(position):
-        yield store._unique_name((namespace.owner, part.kind, index), part.kind)
+        yield registry.unique_name((namespace.owner, part.kind, index), part.kind)
 
 
 class Name:
@@ -127,12 +127,12 @@ class Name:
         else:
             self._wanted = automatic_name(kind) if reserve or self._is_settled else scoped(kind)
         if reserve and not self._is_settled:
-            current_store()._names[self] = self._wanted
+            current_registry().names[self] = self._wanted
 
     def __str__(self) -> str:
         if not self._is_settled:
-            return current_store()._unique_name(self, self._wanted)
-        current_store()._taken.add(self._wanted)
+            return current_registry().unique_name(self, self._wanted)
+        current_registry().taken.add(self._wanted)
         return self._wanted
 
 

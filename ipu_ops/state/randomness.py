@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from ipu_ops.devices import parse_device
 from ipu_ops.lowering.primitives import borrowed_key_p
-from ipu_ops.state.store import current_store
+from ipu_ops.state.registry import current_registry
 from ipu_ops.tracing.collectives import replication_index
 from ipu_ops.tracing.frames import current_frame
 
@@ -24,16 +24,16 @@ def next_rng_key() -> jax.Array:
 
 def draw_key(seed: ArrayLike | None = None) -> jax.Array:
     """The next key of the stream. Two uint32 words in `seed` replace the store's seed for it."""
-    store, frame = current_store(), current_frame()
-    count = store._draws.read()
+    registry, frame = current_registry(), current_frame()
+    count = registry.draws_cell.read()
     if frame is None or frame.is_innermost:
-        store._draws.write(count + 1)
+        registry.draws_cell.write(count + 1)
     else:
         # A helper under `jit` or `checkpoint` cannot assign, so the body around it counts the draw.
         with frame.resumed():
-            store._draws.write(count + 1)
+            registry.draws_cell.write(count + 1)
         count = borrowed_key_p.bind(count)
-    words = store._stream.read()
+    words = registry.seed_cell.read()
     data = words[:2] if seed is None else jnp.asarray(seed)
     key = jax.random.wrap_key_data(data, impl="threefry2x32")
     replica = words[2] * replication_index().astype(jnp.uint32)
@@ -56,6 +56,7 @@ def reset_ipu_seed(
     parse_device(device)
     if current_frame():
         raise RuntimeError("Call `reset_ipu_seed` on the host, before running the program.")
-    store = current_store()
-    store._seed, store._replicas_differ = operator.index(seed), not experimental_identical_replicas
-    store._stream.stored = store._draws.stored = None
+    registry = current_registry()
+    registry.seed = operator.index(seed)
+    registry.replicas_differ = not experimental_identical_replicas
+    registry.seed_cell.stored = registry.draws_cell.stored = None

@@ -1,62 +1,160 @@
-"""Everything that a store holds, as one value that can be saved and put back."""
+"""Copies the values of variables to the host, and restores them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Stored
-from ipu_ops.state.store import VariableStore
-from ipu_ops.state.variables import Variable, restore_variable
+from ipu_ops.state.saved_values import fitted
+from ipu_ops.state.store import VariableStore, registry_of
+from ipu_ops.state.unnamed import Unnamed, saved_names
+from ipu_ops.state.variables import Variable, cell_of
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.frames import current_frame
 
 
 @dataclasses.dataclass(frozen=True)
-class StoreState:
-    """The values of variables by name, and how many random keys have been drawn."""
+class Snapshot:
+    """The values of variables at one moment: what a front end writes to a checkpoint.
+
+    >>> with VariableStore() as store:
+    ...     w = Variable(1.0, name="w")
+    >>> snapshot = Snapshot.of(store)
+    >>> _ = w.assign(2.0)
+    >>> snapshot.restore(store)
+    >>> print(w.numpy())
+    1.0
+
+    Attributes:
+        variables: The value of each variable, by name.
+        draws: The number of random keys drawn so far. `None` restarts the random stream.
+        unnamed: A JSON description of the model's unnamed layers. Save it for `renamed_for`.
+    """
 
     variables: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
     draws: Stored | None = None
+    unnamed: Sequence[Mapping[str, Any]] = ()
+
+    @classmethod
+    def of(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
+        """Copies to the host a whole store, or only the given variables under the given names.
+
+        It gathers the values of all replicas, so every process must call it.
+        """
+        with STATE_LOCK:
+            live = cls.view(source)
+            variables = {name: _on_host(stored) for name, stored in live.variables.items()}
+            if not isinstance(source, VariableStore):
+                return cls(variables)
+            registry = registry_of(source)
+            unnamed = list(map(dataclasses.asdict, registry.unnamed_with_shapes()))
+            return cls(variables, _on_host(registry.draws_cell.stored), unnamed)
+
+    @classmethod
+    def view(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
+        """Refers to the variables' current values without copying them, for `changed_in`.
+
+        Do not read its arrays: the next run of a program may overwrite them.
+        """
+        cls.require_host("Taking a snapshot")
+        if isinstance(source, VariableStore):
+            return cls({**registry_of(source).pending, **cls.view(source.variables).variables})
+        return cls({name: cell_of(variable).stored for name, variable in source.items()})
+
+    def changed_in(self, store: VariableStore) -> list[str]:
+        """Returns the names of the variables that were assigned after this `view` was taken."""
+        cells = registry_of(store).cells
+        return [n for n, old in self.variables.items() if n in cells and cells[n].stored is not old]
+
+    def restore(
+        self, target: VariableStore | Mapping[str, Variable], *, reuse: VariableStore | None = None
+    ) -> None:
+        """Loads the values into a whole store, or into the given variables by the given names.
+
+        A variable that the snapshot lacks returns to its initial value. A store keeps any value
+        that has no variable yet, and gives it to the variable when that is created.
+
+        Args:
+            reuse: A store that is no longer needed. Where it holds unchanged device copies of
+                these values, they are taken over, which saves a transfer from the host.
+
+        Raises:
+            errors.InvalidArgumentError: If a value has the wrong shape, or the variable's dtype
+                cannot hold it exactly. No variable is changed then.
+        """
+        self.require_host("Restoring a snapshot")
+        variables = target.variables if isinstance(target, VariableStore) else target
+        donors = reuse.variables if reuse else {}
+        values = {
+            cell_of(variable): _value_for(variable, self.variables.get(name), donors.get(name))
+            for name, variable in variables.items()
+        }
+        for cell, value in values.items():
+            cell.stored = value
+        if isinstance(target, VariableStore):
+            registry = registry_of(target)
+            registry.pending = {n: x for n, x in self.variables.items() if n not in variables}
+            registry.draws_cell.stored = self.draws
+
+    def renamed_for(self, store: VariableStore) -> Self:
+        """Returns the snapshot with its unnamed layers numbered as they are in `store`.
+
+        A layer that was saved as `dense_1` is `dense` in a trace that skips the layer before it.
+        Its weights and their optimizer state are renamed to match.
+        """
+        registry = registry_of(store)
+        saved = [Unnamed(x["name"], x["kind"], tuple(x["site"]), x["shapes"]) for x in self.unnamed]
+        moves = saved_names(saved, registry.unnamed_with_shapes(), registry.cells)
+        involved, values = {*moves, *moves.values()}, self.variables
+        kept = {name: value for name, value in values.items() if name not in involved}
+        moved = {name: values[source] for name, source in moves.items() if source in values}
+        return dataclasses.replace(self, variables=kept | moved)
+
+    def missing(self, variables: Iterable[Variable]) -> list[Variable]:
+        """Returns the variables that need a saved value and have none in this snapshot."""
+        return [v for v in variables if v.name not in self.variables and not self.is_optional(v)]
+
+    @staticmethod
+    def is_optional(variable: Variable) -> bool:
+        """Returns whether a checkpoint may lack the variable, which then starts afresh."""
+        return cell_of(variable).is_optional
+
+    @staticmethod
+    def category_of(variable: Variable) -> Category:
+        """Returns what the variable holds, such as weights or optimizer state."""
+        return cell_of(variable).category
+
+    @staticmethod
+    def require_host(action: str) -> None:
+        """Raises a `RuntimeError` that names `action` if it is called in device code."""
+        if current_frame():
+            raise RuntimeError(f"{action} cannot run in device code. Call it between runs.")
 
 
-def copy_state(store: VariableStore) -> StoreState:
-    """Copies a store's values to the host, with those that were loaded but not yet claimed.
+def _on_host(stored: Stored) -> Stored:
+    return Stored(np.array(hosts.gather(stored.array)), stored.distribution)
 
-    It gathers every replica's, so all processes must call it together.
-    """
 
-    def on_host(stored: Stored) -> Stored:
-        return Stored(np.array(hosts.gather(stored.array)), stored.per_replica)
+def _value_for(variable: Variable, saved: Stored | None, donor: Variable | None) -> Stored | None:
+    if saved is None:
+        return None
+    cell, old = cell_of(variable), cell_of(variable if donor is None else donor)
+    if old.aval == cell.aval and old.holds(saved):
+        return old.stored
+    return fitted(saved, cell.aval, variable.name)
 
-    with STATE_LOCK:
-        values = {name: variable._cell.stored for name, variable in store.variables.items()}
-        copies = {name: on_host(stored) for name, stored in (store._waiting | values).items()}
-        return StoreState(copies, on_host(store._draws.stored))
+
+# TRANSITION
+StoreState = Snapshot
+copy_state = Snapshot.of
 
 
 def copy_variable(variable: Variable) -> Stored:
-    """Copies one variable to the host, with every replica's value if those differ."""
-    alone = VariableStore()
-    alone.variables[variable.name] = variable
-    return copy_state(alone).variables[variable.name]
+    return Snapshot.of({"v": variable}).variables["v"]
 
 
-def load_state(store: VariableStore, state: StoreState, idle: VariableStore | None = None) -> None:
-    """Replaces a store's values with those in `state`, whose arrays are never changed.
-
-    A variable that `state` lacks goes back to its initial value. A value for which there is no
-    variable yet waits for one to be made.
-
-    Args:
-        idle: A store that will not be used again. Its copies of these values on a device are taken.
-    """
-    for name, variable in store.variables.items():
-        cell, old = variable._cell, (idle or store).variables.get(name, variable)._cell
-        if (saved := state.variables.get(name)) is None:
-            cell.stored = None
-        elif old.aval == cell.aval and old.holds(saved):
-            cell.stored = old.stored
-        else:
-            restore_variable(variable, saved)
-    store._waiting = {n: value for n, value in state.variables.items() if n not in store.variables}
-    store._draws.stored = state.draws
+def load_state(store: VariableStore, state: Snapshot, idle: VariableStore | None = None) -> None:
+    state.restore(store, reuse=idle)

@@ -1,22 +1,9 @@
-"""Where variables live."""
+"""The store: a set of variables that programs share by name."""
 
-import contextvars
-import hashlib
-from collections import Counter
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-import numpy as np
-from jax.core import ShapedArray
-
-from ipu_ops import errors
-from ipu_ops.execution.run import Stored
-from ipu_ops.state.unnamed import Unnamed
-from ipu_ops.tracing.cells import Cell
-from ipu_ops.tracing.source_threads import is_prefetching
-
-if TYPE_CHECKING:
-    from ipu_ops.state.variables import Variable
+from ipu_ops.state.registry import Registry, current_registry, registries
+from ipu_ops.state.variables import Variable
 
 
 class VariableStore:
@@ -37,60 +24,30 @@ class VariableStore:
     """
 
     def __init__(self, *, seed: int = 0) -> None:
-        self.variables: dict[str, Variable] = {}
-        self._seed, self._replicas_differ = seed, True
-        self._names: dict[Hashable, str] = {}
-        self._unnamed: dict[Hashable, dict[str, Unnamed]] = {}
-        self._taken: set[str] = set()
-        self._suffixes: Counter[str] = Counter()
-        self._waiting: dict[str, Stored] = {}
-        word = np.dtype(np.uint32)
-        self._stream = Cell(ShapedArray((3,), word), self._stream_words, "the random seed")
-        self._draws = Cell(ShapedArray((), word), lambda: np.uint32(0), "the random stream")
+        self._attach(Registry(seed))
 
     def __enter__(self) -> Self:
-        _stores.set((*_stores.get(), self))
+        registries.set((*registries.get(), self._registry))
         return self
 
     def __exit__(self, *_: object) -> None:
         if current_store() is self:  # A generator may be closed on another thread.
-            _stores.set(_stores.get()[:-1])
+            registries.set(registries.get()[:-1])
 
-    def _key_words(self, name: str) -> np.ndarray:
-        """The two words of a random key that depends on only the seed and `name`."""
-        digest = hashlib.blake2b(f"{self._seed}/{name}".encode(), digest_size=8).digest()
-        return np.frombuffer(digest, "<u4")
-
-    def _stream_words(self) -> np.ndarray:
-        return np.array([*self._key_words(""), self._replicas_differ], np.uint32)
-
-    def _unique_name(self, identity: Hashable | None, wanted: str) -> str:
-        """Finds a free name, and gives the same one whenever it meets `identity` again."""
-        if identity in self._names:
-            return self._names[identity]
-        name = wanted
-        while name in self._taken or name in self.variables:
-            self._suffixes[wanted] += 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._taken.add(name)
-        if identity is not None:
-            self._names[identity] = name
-        return name
+    def _attach(self, registry: Registry) -> None:
+        self._registry, registry.store = registry, self
+        self.variables: dict[str, Variable] = registry.variables
+        self._stream, self._draws = registry.seed_cell, registry.draws_cell  # TRANSITION
 
 
-_stores = contextvars.ContextVar[tuple[VariableStore, ...]]("stores", default=(VariableStore(),))
+object.__new__(VariableStore)._attach(current_registry())  # The process-wide default store.
 
 
 def current_store() -> VariableStore:
-    return _stores.get()[-1]
+    """Returns the innermost `VariableStore` that has been entered, or else the default store."""
+    return current_registry().store
 
 
-def check_new_variable(name: str) -> None:
-    """Refuses to let a generator copy a variable of the default store into the store it feeds."""
-    default, *entered = _stores.get()
-    if is_prefetching() and len(entered) == 1 and name in default.variables:
-        raise errors.FailedPreconditionError(
-            f"A generator uses {name!r}, which is in the default store, but it runs in the store "
-            "that it feeds and would get new weights there. Make the variable in a VariableStore, "
-            "and use it inside `with store:` in the generator."
-        )
+def registry_of(store: VariableStore) -> Registry:
+    """Returns the internal state of a store."""
+    return store._registry

@@ -1,15 +1,14 @@
 """Recognises an unnamed layer in another trace of a model, where it may have another number."""
 
 import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ipu_ops.state.sites import MOST_CALLS, Site
 from ipu_ops.tracing.categories import Category
-
-if TYPE_CHECKING:
-    from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.cells import Cell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,20 +27,43 @@ class Unnamed:
     site: Site
     shapes: str = ""
 
-    def owns(self, variable: "Variable") -> bool:
-        return is_of_model(variable) and f"{variable.name}/".startswith(f"{self.name}/")
+    def owns(self, weight: str) -> bool:
+        return f"{weight}/".startswith(f"{self.name}/")
 
 
-def is_of_model(variable: "Variable") -> bool:
-    """False for the state of an optimizer, which is named after the weight that it serves."""
-    return variable._cell.category not in (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
+def _weights(cells: Mapping[str, Cell]) -> list[str]:
+    """Returns the variables' names, less optimizer state, whose names contain their weights'."""
+    state = Category.OPTIMIZER_STATE, Category.ACCUMULATORS
+    return [name for name, cell in cells.items() if cell.category not in state]
 
 
-def with_shapes(parts: Iterable[Unnamed], variables: Iterable["Variable"]) -> list[Unnamed]:
-    """Fills in `shapes`, and leaves out the parts that have no variables."""
-    variables = list(variables)
-    shapes = {part: [v.shape for v in variables if part.owns(v)] for part in parts}
+def with_shapes(parts: Iterable[Unnamed], cells: Mapping[str, Cell]) -> list[Unnamed]:
+    """Returns the parts that own variables, with their `shapes` filled in."""
+    weights = _weights(cells)
+    shapes = {
+        part: [cells[name].aval.shape for name in weights if part.owns(name)] for part in parts
+    }
     return [dataclasses.replace(p, shapes=str(sorted(s))) for p, s in shapes.items() if s]
+
+
+def saved_names(
+    saved: Sequence[Unnamed], parts: Sequence[Unnamed], cells: Mapping[str, Cell]
+) -> dict[str, str]:
+    """Maps each variable whose layer had another number when it was saved to its saved name."""
+    pairs, weights = match(saved, parts), _weights(cells)
+    sources = {
+        weight: pairs[part.name] + weight.removeprefix(part.name)
+        for part in parts
+        if pairs.get(part.name, part.name) != part.name
+        for weight in filter(part.owns, weights)
+    }
+    if not sources:
+        return {}
+    # Optimizer state has its weight's name inside its own. The longest matching name is the weight.
+    names = "|".join(map(re.escape, sorted(weights, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![^/])({names})(?![^/])")
+    renamed = {name: pattern.sub(lambda m: sources.get(m[0], m[0]), name) for name in cells}
+    return {name: source for name, source in renamed.items() if name != source}
 
 
 def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str]:

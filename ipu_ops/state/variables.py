@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_dtype, is_key
-from ipu_ops.execution.run import Stored
 from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.state.indexing import allow_variables_as_indices, checked_index
 from ipu_ops.state.initializers import Initializer, Start, start_from, start_with
 from ipu_ops.state.names import automatic_name, current_namespace, current_scope, scoped
-from ipu_ops.state.store import check_new_variable, current_store
+from ipu_ops.state.registry import check_new_variable, current_registry
+from ipu_ops.state.saved_values import fitted
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.checks import checked
@@ -45,7 +44,7 @@ class Variable:
     name: str
     _cell: Cell
     _declared_trainable: bool
-    _may_be_unsaved = False  # If so, a checkpoint that lacks it is still whole.
+    _may_be_unsaved = property(None, lambda v, x: setattr(v._cell, "is_optional", x))  # TRANSITION
 
     __array_priority__ = 100  # So that NumPy leaves `array * variable` to `__rmul__`.
 
@@ -242,7 +241,7 @@ def declare(
         maker: The layer or optimizer that owns the variable. It may declare it many times.
         category: For reports. By default, floats are weights and the rest are counters.
     """
-    store, namespace, reuse = current_store(), current_namespace(), current_scope().reuse
+    registry, namespace, reuse = current_registry(), current_namespace(), current_scope().reuse
     if namespace:
         is_again = maker is not None and namespace.declared.get(name) is maker
         if name in namespace.declared and not (reuse or is_again):
@@ -250,7 +249,7 @@ def declare(
                 f"Variable {name!r} is made twice in one program. To share it, call one layer "
                 "object twice or use `variable_scope(..., reuse=True)`. Otherwise rename one."
             )
-        if name in namespace.declared and name in store.variables:
+        if name in namespace.declared and name in registry.variables:
             trainable = None
         namespace.declared.setdefault(name, maker)
     aval = ShapedArray(start[0].shape, start[0].dtype)
@@ -259,19 +258,20 @@ def declare(
             f"Variable {name!r} cannot hold a typed random key. Use `next_rng_key`, or store "
             "`jax.random.key_data(key)`."
         )
-    if name not in store.variables:
+    if name not in registry.variables:
         check_new_variable(name)
-        variable = store.variables[name] = object.__new__(Variable)
+        variable = registry.variables[name] = object.__new__(Variable)
         variable.name = name
         variable._declared_trainable = trainable = trainable is None or bool(trainable)
         if not jnp.issubdtype(aval.dtype, jnp.inexact):
             allow_variables_as_indices()
         is_weight = trainable or jnp.issubdtype(aval.dtype, jnp.inexact)
         category = category or (Category.WEIGHTS if is_weight else Category.TEMPORARIES)
-        variable._cell = Cell(aval, start[1], f"variable {name!r}", trainable, category)
-        if name in store._waiting:
-            restore_variable(variable, store._waiting.pop(name))
-    variable = store.variables[name]
+        cell = Cell(aval, start[1], f"variable {name!r}", trainable, category)
+        variable._cell = registry.cells[name] = cell
+        if name in registry.pending:
+            cell.stored = fitted(registry.pending.pop(name), aval, name)
+    variable = registry.variables[name]
     if (variable.shape, variable.dtype) != (aval.shape, aval.dtype):
         raise ValueError(
             f"Variable {name!r} is {variable.dtype}{list(variable.shape)}, but "
@@ -279,49 +279,18 @@ def declare(
             "start afresh inside `with VariableStore():`."
         )
     if trainable is not None and bool(trainable) != variable._declared_trainable:
-        variable._declared_trainable = variable._cell.trainable = bool(trainable)
+        declare_trainable(variable, bool(trainable))
     return variable
 
 
-def restore_variable(variable: Variable, stored: Stored) -> None:
-    """Gives a variable a saved value."""
-    variable._cell.stored = as_value_of(variable, stored)
+def cell_of(variable: Variable) -> Cell:
+    """Returns the cell that holds a variable's value."""
+    return variable._cell
 
 
-def as_value_of(variable: Variable, stored: Stored) -> Stored:
-    """Converts a saved value to a variable's dtype.
-
-    Raises:
-        errors.InvalidArgumentError: If it has another shape, or the dtype would change a number.
-    """
-    saved = np.asarray(stored.array)
-    if (shape := saved.shape[stored.per_replica :]) != variable.shape:
-        raise errors.InvalidArgumentError(
-            f"Variable {variable.name!r} has shape {variable.shape}, but its saved value has shape "
-            f"{shape}. Use the model that saved it, or train into another directory."
-        )
-    array = _converted(saved, variable.dtype)
-    if array is not saved and (changed := _changed(saved, array)).any():
-        raise errors.InvalidArgumentError(
-            f"Variable {variable.name!r} is {variable.dtype}, but its saved value is "
-            f"{saved.dtype}, and {saved[changed][0]} would become {array[changed][0]}. Make the "
-            f"variable {saved.dtype}, or read the saved value, cast it and `assign` it."
-        )
-    return Stored(array, stored.per_replica, origin=stored.array)
-
-
-def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if array.dtype.kind == "c" and dtype.kind != "c":
-        array = array.real
-    with np.errstate(invalid="ignore", over="ignore"):
-        return array.astype(dtype, copy=False)
-
-
-def _changed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Where a conversion lost something. An integer that changed its sign still converts back."""
-    back = _converted(new, old.dtype)
-    is_nan = (old != old) & (new != new)
-    return np.asarray(((back != old) & ~is_nan) | ((new.real < 0) != (old.real < 0)))
+def declare_trainable(variable: Variable, trainable: bool) -> None:
+    """Sets `trainable` as if `declare` had been called with that value."""
+    variable._declared_trainable = variable._cell.trainable = trainable
 
 
 def get_variable(
@@ -341,7 +310,7 @@ def get_variable(
         trainable: By default a new variable is trainable, and an existing one stays as it is.
     """
     name = scoped(name)
-    existing = current_store().variables.get(name)
+    existing = current_registry().variables.get(name)
     if existing is None and current_scope().reuse is True:
         raise ValueError(
             f"Variable {name!r} does not exist, so it cannot be reused. Check the name, or use "
@@ -368,5 +337,5 @@ def get_variable(
 
 def trainable_variables(scope: str | None = None) -> list[Variable]:
     """The current store's trainable variables, oldest first, whose names start with `scope`."""
-    variables = current_store().variables.values()
+    variables = current_registry().variables.values()
     return [v for v in variables if v.trainable and v.name.startswith(scope or "")]

@@ -18,7 +18,7 @@ from ipu_ops.profiling.events import EventType
 from ipu_ops.profiling.watching import record_transfer
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.device_scope import current_ordinal
-from ipu_ops.tracing.frames import current_frame, on_host, require_plain_host
+from ipu_ops.tracing.host import active_frame, on_host, require_plain_host
 from ipu_ops.tracing.source_threads import is_prefetching
 from ipu_ops.tracing.values import to_host
 
@@ -31,9 +31,11 @@ class Cell:
 
     Attributes:
         changes_while_fed: Whether a program that reads an infeed assigns it.
+        is_optional: Whether a checkpoint may lack the cell, which then has its initial value.
     """
 
     changes_while_fed = False
+    is_optional = False
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Cell:
 
     def read(self) -> Any:
         """The current value: traced in device code, and a copy of replica 0's on the host."""
-        if frame := current_frame():
+        if frame := active_frame.get():
             return frame.read(self)
         with on_host(), x64_if(self.aval.dtype in NARROW):
             return jnp.asarray(self.to_numpy())
@@ -90,7 +92,7 @@ class Cell:
 
     def write(self, value: Any) -> None:
         """Replaces the value with one of the same type. On the host, for every replica."""
-        if frame := current_frame():
+        if frame := active_frame.get():
             frame.require_innermost(f"change {self.label}")
             frame.write(self, value)
         else:

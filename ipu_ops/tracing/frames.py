@@ -1,11 +1,10 @@
 """The state of a trace in progress: one `Tracing` for the program, one `Frame` for each body."""
 
 import contextlib
-import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax
 from jax.extend import core
@@ -13,22 +12,14 @@ from jax.extend import core
 from ipu_ops.execution.run import Sink, Source
 from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
+from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.host import active_frame, cache_generation, current_trace
+from ipu_ops.tracing.host import on_host as on_host
+from ipu_ops.tracing.host import require_plain_host as require_plain_host
 from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.windows import UnevenWindow
 
-if TYPE_CHECKING:
-    from ipu_ops.tracing.cells import Cell
-
-# JAX caches the trace of a `jit`, `scan`, `cond` or `checkpoint` helper, with the values that it
-# closed over. This context is part of the cache's key, and changes whenever those values may.
-_generation = jax.make_user_context(default_value=0)
 _generations = itertools.count(1)
-
-_frame: contextvars.ContextVar["Frame | None"] = contextvars.ContextVar("frame", default=None)
-
-with jax.core.eval_context():
-    _EAGER = core.find_top_trace(())
-_STAY = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -48,12 +39,12 @@ class Tracing:
     frozen: bool = False
     single_replica: bool = False
     replicas: int | None = None
-    cells: dict["Cell", int] = dataclasses.field(default_factory=dict)
+    cells: dict[Cell, int] = dataclasses.field(default_factory=dict)
     feeds: dict[object, "Feed"] = dataclasses.field(default_factory=dict)
     groups: set[int] = dataclasses.field(default_factory=set)
     shards: int = 1
 
-    def cell_index(self, cell: "Cell") -> int:
+    def cell_index(self, cell: Cell) -> int:
         return self.cells.setdefault(cell, len(self.cells))
 
     def feed_index(self, queue: object, feed: "Feed") -> int:
@@ -113,17 +104,17 @@ class Frame:
     @contextlib.contextmanager
     def entered(self) -> Iterator[Self]:
         """Attaches the frame to the current JAX trace, with no cell read yet."""
-        self.trace = _current_trace()
+        self.trace = current_trace()
         self.history, self._entry_values = {}, {}
         with self._contexts:
-            self._contexts.callback(_frame.reset, _frame.set(self))
+            self._contexts.callback(active_frame.reset, active_frame.set(self))
             self._forget_helpers()
             yield self
 
     @property
     def is_innermost(self) -> bool:
         """Whether no transformation of JAX's own lies between this frame and the running code."""
-        return _current_trace() is self.trace
+        return current_trace() is self.trace
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
         """Sends new equations to this body, from inside whatever it encloses."""
@@ -138,14 +129,14 @@ class Frame:
                 "and do this outside."
             )
 
-    def entry_value(self, cell: "Cell") -> Any:
+    def entry_value(self, cell: Cell) -> Any:
         if cell not in self._entry_values:
             index = self.tracing.cell_index(cell)
             with self.resumed():
                 self._entry_values[cell] = read_p.bind(cell=index, aval=cell.aval)
         return self._entry_values[cell]
 
-    def read(self, cell: "Cell") -> Any:
+    def read(self, cell: Cell) -> Any:
         self.touched.add(cell)
         if cell not in self.history:
             self.history[cell] = [self.entry_value(cell)]
@@ -153,23 +144,23 @@ class Frame:
             self._captured.add(cell)
         return self.history[cell][-1]
 
-    def write(self, cell: "Cell", value: Any) -> None:
+    def write(self, cell: Cell, value: Any) -> None:
         trap([value], cell.label)
         self.rebind(cell, assign_p.bind(value, cell=self.tracing.cell_index(cell)))
 
-    def rebind(self, cell: "Cell", value: Any) -> None:
+    def rebind(self, cell: Cell, value: Any) -> None:
         """Takes a value that is already marked as the cell's, such as the result of a loop."""
         self.written[cell] = None
         self.touched.add(cell)
         self.expose(cell, value)
 
-    def expose(self, cell: "Cell", value: Any) -> None:
+    def expose(self, cell: Cell, value: Any) -> None:
         """Makes later reads give `value`, without making it an output."""
         self.history.setdefault(cell, []).append(value)
         if cell in self._captured:
             self._forget_helpers()
 
-    def revert(self, cell: "Cell") -> None:
+    def revert(self, cell: Cell) -> None:
         """Keeps this body's assignments to a cell from outlasting it."""
         del self.written[cell]
 
@@ -181,47 +172,18 @@ class Frame:
 
     def _forget_helpers(self) -> None:
         self._captured.clear()
-        self._contexts.enter_context(_generation(next(_generations)))
+        self._contexts.enter_context(cache_generation(next(_generations)))
 
 
 def current_frame() -> Frame | None:
     """The body being traced, or `None` on the host."""
-    return _frame.get()
+    return active_frame.get()
 
 
 def require_frame(what: str) -> Frame:
-    if frame := _frame.get():
+    if frame := active_frame.get():
         return frame
     raise RuntimeError(
         f"{what} works only in device code. Call it in a function that is run by "
         "`ipu_ops.compile`, `ipu_ops.function` or `strategy.run`, or in a `model_fn`."
     )
-
-
-def on_host() -> contextlib.AbstractContextManager[None]:
-    """Steps out of any trace, so that JAX operations run at once."""
-    is_there = _frame.get() is None and _current_trace() is _EAGER
-    return _STAY if is_there else _leaving_traces()
-
-
-@contextlib.contextmanager
-def _leaving_traces() -> Iterator[None]:
-    token = _frame.set(None)
-    try:
-        with jax.core.eval_context(), _generation(0):
-            yield
-    finally:
-        _frame.reset(token)
-
-
-def require_plain_host(action: str) -> None:
-    """Refuses host code under `jit` or the like, which would run only when traced."""
-    if _current_trace() is not _EAGER:
-        raise ValueError(
-            f"Cannot {action} under one of JAX's own transformations, such as `jit`, `vmap` or "
-            "`grad`. Call it directly, or use `ipu_ops.function` in place of `jax.jit`."
-        )
-
-
-def _current_trace() -> Any:
-    return core.find_top_trace(())

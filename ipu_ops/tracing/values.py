@@ -50,4 +50,4 @@ def to_host(result: Stored) -> Any:
     if is_key(result.array):
         return jnp.copy(result.first)
     array = np.asarray(hosts.gather(result.array))
-    return np.array(array[0] if result.per_replica else array).view(HostArray)
+    return np.array(array if result.copies is None else array[0]).view(HostArray)

@@ -6,20 +6,19 @@ from collections.abc import Hashable
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
-from ipu_estimator.checkpoints.state import SavedState
 from ipu_ops import VariableStore, errors
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike
 from ipu_ops.program.program import Program
-from ipu_ops.state.renaming import renamed_for
-from ipu_ops.state.snapshots import StoreState
+from ipu_ops.state.snapshots import Snapshot
 
 
-def state_for(saved: SavedState, program: Program[Any], store: VariableStore) -> StoreState:
+def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> Snapshot:
     """The saved values by the store's names. Raises if one that the program reads is missing."""
-    state = renamed_for(store, saved, saved.unnamed)
-    absent = [v for name, v in sorted(store.variables.items()) if name not in state.variables]
-    if missing := [v.name for v in absent if program.reads(v) and not v._may_be_unsaved]:
+    state = saved.renamed_for(store)
+    if missing := sorted(
+        v.name for v in state.missing(store.variables.values()) if program.reads(v)
+    ):
         raise errors.NotFoundError(
             f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
             "another model or optimizer. Use that one, or train into another `model_dir`, where "

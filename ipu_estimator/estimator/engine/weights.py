@@ -10,7 +10,7 @@ from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_ops import VariableStore
 from ipu_ops.execution.run import Stored
-from ipu_ops.state.snapshots import StoreState, copy_variable
+from ipu_ops.state.snapshots import Snapshot
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -31,18 +31,19 @@ class ReplicaCheck:
     def __init__(self, model: TracedModel) -> None:
         program = model.main.program
         weights = (variable for variable in model.store.variables.values() if variable.trainable)
-        self._in_doubt = program.varying_among(weights)
+        self._in_doubt = {v.name: v for v in program.varying_among(weights)}
         if self._in_doubt and not program.has_collectives:
+            name = next(iter(self._in_doubt))
             raise ValueError(
                 f"The model trains on {program.replicas} replicas with no cross-replica sum or "
-                f"mean, so each would learn its own {self._in_doubt[0].name!r}. {_SHARE_GRADIENTS}"
+                f"mean, so each would learn its own {name!r}. {_SHARE_GRADIENTS}"
             )
 
     def __call__(self, step: int) -> None:
-        for variable in self._in_doubt:
-            if len(_checksums(copy_variable(variable))) > 1:
+        for name, variable in self._in_doubt.items():
+            if len(_checksums(Snapshot.of({name: variable}).variables[name])) > 1:
                 raise ValueError(
-                    f"The replicas hold different values of {variable.name!r} at step {step}, "
+                    f"The replicas hold different values of {name!r} at step {step}, "
                     "since no cross-replica sum or mean comes before its update. "
                     f"{_SHARE_GRADIENTS} If the model averages its weights every n steps, make "
                     "`iterations_per_loop` a multiple of n. Nothing from this loop was saved."
@@ -58,7 +59,7 @@ class WeightCheck:
         self._previous: tuple[int, dict[str, set[int]]] | None = None
         self._has_warned = False
 
-    def __call__(self, state: StoreState, step: int) -> None:
+    def __call__(self, state: Snapshot, step: int) -> None:
         weights = {
             name: state.variables[name]
             for name, variable in self._store.variables.items()

@@ -14,7 +14,7 @@ from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import as_input, check_output
 from ipu_ops import Variable
-from ipu_ops.state.snapshots import copy_variable
+from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.variables import declare
 
 
@@ -61,10 +61,8 @@ class Weights:
     def download(self) -> None:
         """What differs between replicas, as batch statistics do, is averaged."""
         self.host |= self.constants
-        self.host |= {
-            name: np.asarray(copy_variable(variable).merged)
-            for name, variable in self.stateful.items()
-        }
+        values = Snapshot.of(self.stateful).variables
+        self.host |= {name: np.asarray(stored.merged) for name, stored in values.items()}
 
     def checksum(self) -> int:
         """Of the host's copy of the variables, in any order."""

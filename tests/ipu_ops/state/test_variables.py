@@ -16,7 +16,7 @@ from support import configure
 import ipu_ops
 from ipu_ops import Variable, VariableStore, compile, get_variable, repeat, variable_scope
 from ipu_ops.execution.run import Stored
-from ipu_ops.state.snapshots import StoreState, copy_state, load_state
+from ipu_ops.state.snapshots import Snapshot
 
 DATA = np.array([[1.0, 2.0], [3.0, 4.0]], np.float32)
 BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul", "lt", "eq")
@@ -207,13 +207,13 @@ def test_replicas_drift_until_the_host_assigns(devices):
 def test_saved_state_comes_back_and_waits_for_its_variable():
     with VariableStore() as store:
         w = get_variable("w", initializer=1.0)
-        state = copy_state(store)
+        state = Snapshot.of(store)
         late = get_variable("late", initializer=0.0)
         compile(lambda: [w.assign(5.0), late.assign(5.0)])
-        load_state(store, state)
+        state.restore(store)
         assert (w.numpy(), late.numpy()) == (1, 0)
     with VariableStore() as store:
-        load_state(store, state)
+        state.restore(store)
         assert get_variable("w", []).numpy() == 1
 
 
@@ -306,13 +306,13 @@ def test_a_restore_keeps_the_number_or_raises(saved_as, dtype, number):
         kept = saved.astype(dtype).item()
     with VariableStore() as store:
         variable = get_variable("v", (), dtype, ipu_ops.constant_initializer(0))
-    state = StoreState({"v": Stored(saved)})
+    state = Snapshot({"v": Stored(saved)})
     if kept == saved.item() or (cmath.isnan(kept) and cmath.isnan(saved.item())):
-        load_state(store, state)
+        state.restore(store)
         assert_array_equal(variable.numpy().item(), saved.item())
     else:
         with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=rf"'v' is {dtype}.*become"):
-            load_state(store, state)
+            state.restore(store)
 
 
 @pytest.mark.parametrize(("dtype", "fits", "wraps"), [("int8", -128, 128), ("uint32", 7, -1)])

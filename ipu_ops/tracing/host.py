@@ -1,0 +1,49 @@
+"""Tells host code from device code, and leaves a trace to run code on the host."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+active_frame = contextvars.ContextVar[Any]("frame", default=None)
+"""The `Frame` that is being traced, or `None` on the host."""
+
+# JAX caches the trace of a `jit`, `scan`, `cond` or `checkpoint` function, with the values that it
+# closed over. This context is part of the cache's key, and changes whenever those values may.
+cache_generation = jax.make_user_context(default_value=0)
+
+with jax.core.eval_context():
+    _EAGER = core.find_top_trace(())
+_STAY = contextlib.nullcontext()
+
+
+def current_trace() -> Any:
+    return core.find_top_trace(())
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    """Returns a context that suspends all tracing, so that JAX operations run eagerly."""
+    is_there = active_frame.get() is None and current_trace() is _EAGER
+    return _STAY if is_there else _leaving_traces()
+
+
+@contextlib.contextmanager
+def _leaving_traces() -> Iterator[None]:
+    token = active_frame.set(None)
+    try:
+        with jax.core.eval_context(), cache_generation(0):
+            yield
+    finally:
+        active_frame.reset(token)
+
+
+def require_plain_host(action: str) -> None:
+    """Raises under a JAX transformation such as `jit`, where `action` would run only once."""
+    if current_trace() is not _EAGER:
+        raise ValueError(
+            f"Cannot {action} under one of JAX's own transformations, such as `jit`, `vmap` or "
+            "`grad`. Call it directly, or use `ipu_ops.function` in place of `jax.jit`."
+        )
