@@ -42,4 +42,5 @@ def _changed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Marks the elements whose value a cast changed, including integers that changed sign."""
     back = _converted(new, old.dtype)
     is_nan = (old != old) & (new != new)
-    return np.asarray(((back != old) & ~is_nan) | ((new.real < 0) != (old.real < 0)))
+    overflowed = np.isfinite(old) & ~np.isfinite(new)  # -inf casts back to the lowest integer.
+    return np.asarray(((back != old) & ~is_nan) | overflowed | ((new.real < 0) != (old.real < 0)))

@@ -7,7 +7,7 @@ from ipu_ops.callables import check_takes
 
 
 class Infeed(Protocol):
-    def _dequeue(self) -> Any: ...
+    def __next__(self) -> Any: ...
 
 
 def spread(element: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -23,7 +23,7 @@ def call_with_element(
     fn: Callable[..., Any], what: str, values: Sequence[Any], infeed: Infeed | None
 ) -> Any:
     """Calls `fn` on `values`, followed by the infeed's next element if there is an infeed."""
-    fed, keywords = ((), {}) if infeed is None else spread(infeed._dequeue())
+    fed, keywords = ((), {}) if infeed is None else spread(next(infeed))
     check_arguments(fn, what, values, fed, keywords)
     return fn(*values, *fed, **keywords)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ipu_ops.devices.system import current_system
+from ipu_ops.devices.system import System
 from ipu_ops.tracing.checks import check
 
 
@@ -14,7 +14,7 @@ def trap(values: Iterable[Any], what: str) -> None:
 
     Values on the way there are left alone, since JAX's own functions make and discard infinities.
     """
-    system = current_system()
+    system = System.current()
     for value in values if system.traps_nan or system.traps_infinity else ():
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             continue
