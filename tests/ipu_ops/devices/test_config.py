@@ -19,7 +19,7 @@ from ipu_ops.devices import IPUConfig
 from ipu_ops.devices.options import OPTIONS
 from ipu_ops.devices.system import System
 
-MANUAL = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 HALF = {"partialsType": "half"}
 
 
