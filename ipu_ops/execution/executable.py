@@ -1,4 +1,4 @@
-"""A whole program, ready to run, and the cache that lets equal traces share one."""
+"""A whole program that is ready to run, and the cache through which equal traces share it."""
 
 import dataclasses
 import functools
@@ -24,9 +24,9 @@ _logger = logging.getLogger("ipu_ops")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ProgramGraph:
-    """A body from (*cells read, *arguments) to (*cells written, *results).
+    """A traced program: a body from (*cells read, *arguments) to (*cells written, *results).
 
-    It names cells and feeds only by index, and equals any other trace of the same computation.
+    Cells and feeds appear only as indices, so two traces of one computation compare equal.
     """
 
     body: Body
@@ -43,10 +43,13 @@ class ProgramGraph:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ProgramGraph) and self._key == other._key
 
-    def settle(self, replicas: int, varying: frozenset[int]) -> tuple[Variation, frozenset[int]]:
-        """Widens the cells that differ between replicas to those that will after any run.
+    def infer_variation(
+        self, replicas: int, varying: frozenset[int]
+    ) -> tuple[Variation, frozenset[int]]:
+        """Finds the values and cells that differ between replicas, given the cells that do now.
 
-        Without this, a program's second run would meet new types and compile again.
+        A cell counts as varying if any number of runs would make it so. Otherwise the program's
+        second run would see new types and compile again.
         """
         variation = Variation(replicas)
         arguments = [False] * (len(self.body.invars) - len(self.reads))
@@ -58,17 +61,19 @@ class ProgramGraph:
                 return variation, varying
             varying = widened
 
+    settle = infer_variation
+
 
 class Executable:
-    """A graph on a layout.
+    """A traced program, planned for a layout of replicas on devices.
 
     Args:
-        varying: The cells that it reads with a copy for each replica.
-        pool: The JAX devices over which a pipeline may be spread.
-        runs_once: Whether compiling it quickly matters more than running it quickly.
+        varying: The cells that are read with a separate value for each replica.
+        pool: The JAX devices over which a pipeline's stages may be distributed.
+        runs_once: Whether compile time matters more than run time, as for initial values.
     """
 
-    is_announced = False
+    is_logged = False
 
     def __init__(
         self,
@@ -79,27 +84,27 @@ class Executable:
         runs_once: bool = False,
     ) -> None:
         self._graph = graph
-        variation, _ = graph.settle(layout.replicas, varying)
+        variation, _ = graph.infer_variation(layout.replicas, varying)
         self._target = Target(layout, variation, runs_once=runs_once)
-        self._homes = [self._target] * len(graph.reads)
-        holders = dict(zip(graph.reads, graph.body.invars, strict=False))
+        self._targets = [self._target] * len(graph.reads)  # Where each cell is read.
+        cell_vars = dict(zip(graph.reads, graph.body.invars, strict=False))
         if shards := Layout.spread(layout.replicas, pipeline_shards(graph.body), pool):
             placement = ShardPlacement(graph.body)
             self._target = Target(shards[min(shards)], variation, shards, placement)
-            self._homes = [self._target.on(placement.home(var)) for var in holders.values()]
+            self._targets = [self._target.on(placement.home(var)) for var in cell_vars.values()]
         self._written = frozenset(graph.writes)
-        self.plan = Plan(graph.body, self._target, self._written, owned=holders)
-        self._places = [
-            None if var in variation else home.layout.sharding(None)
-            for var, home in zip(holders.values(), self._homes, strict=True)
+        self._plan = Plan(graph.body, self._target, self._written, owned=cell_vars)
+        self._shardings = [
+            None if var in variation else target.layout.sharding(None)
+            for var, target in zip(cell_vars.values(), self._targets, strict=True)
         ]
         self._result_varies = variation.flags(graph.body.outvars)
 
     def compile(self) -> list[jax.stages.Compiled]:
-        return [kernel.executable for kernel in self.plan.kernels()]
+        return [kernel.executable for kernel in self._plan.kernels]
 
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
-        """Runs the graph on the cells that it reads, stores those it writes, and gives the rest."""
+        """Runs the program on the cells' values, stores the new values and returns the results."""
         graph, target = self._graph, self._target
         if target.layout.spans_hosts:
             self.compile()
@@ -107,13 +112,15 @@ class Executable:
             run = run.in_step()
         reads, invars = graph.reads, graph.body.invars
         inputs = [
-            # Most often a cell is uniform, and still where the last run left it.
+            # Most often a cell is the same in all replicas, and is already on the right devices.
             stored.array
-            if not stored.per_replica and getattr(stored.array, "sharding", 0) is self._places[i]
-            else _load(run, reads[i], stored, invars[i], self._homes[i], reads[i] in self._written)
+            if not stored.per_replica and getattr(stored.array, "sharding", 0) is self._shardings[i]
+            else _load(
+                run, reads[i], stored, invars[i], self._targets[i], reads[i] in self._written
+            )
             for i, stored in enumerate(cells)
         ]
-        values = self.plan(run, [*inputs, *args])
+        values = self._plan(run, [*inputs, *args])
         results = list(map(Stored, values, self._result_varies))
         with STATE_LOCK:
             for cell, stored in zip(graph.writes, results, strict=False):
@@ -121,22 +128,22 @@ class Executable:
         return results[len(graph.writes) :]
 
 
-def _load(run: Run, cell: int, stored: Stored, var: Atom, home: Target, is_written: bool) -> Any:
-    """Brings a cell's value to the devices that use it. If its form suits them, it stays there."""
-    axis = home.axis(var)
-    if stored.copies != (None if axis is None else home.layout.replicas):
-        value = stored.merged if axis is None else home.spread(stored.merged)
+def _load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
+    """Returns a cell's value on the devices that read it, and stores it there if possible."""
+    axis = target.axis(var)
+    if stored.copies != (None if axis is None else target.layout.replicas):
+        value = stored.merged if axis is None else target.broadcast(stored.merged)
     else:
         value = stored.array
     is_same_form = value is stored.array
     if isinstance(value, jax.Array):
-        value = home.put(value, var)
-    elif is_written and not var.aval.shape:  # A counter is quickest sent with the kernel's call.
-        return home.put(np.array(value), var)
-    else:  # The device may adopt the memory that it is given, and later write to it.
-        value = hosts.put(np.array(value), home.layout.sharding(axis))
+        value = target.put(value, var)
+    elif is_written and not var.aval.shape:  # A scalar is fastest as a NumPy argument.
+        return target.put(np.array(value), var)
+    else:  # Copy it, because the device may take over the host's buffer and later write to it.
+        value = hosts.put(np.array(value), target.layout.sharding(axis))
     if is_same_form and value is not stored.array and run.is_alone():
-        # What is written may be donated, and so no longer stands for its origin.
+        # A written cell's buffer may be donated, so it no longer matches its checkpoint.
         run.commit(cell, Stored(value, stored.per_replica, None if is_written else stored.origin))
     return value
 
@@ -150,16 +157,17 @@ def executable_for(
     name: str = "",
     runs_once: bool = False,
 ) -> Executable:
-    """Returns the executable of an equal graph if there is one, so that nothing is compiled.
+    """Returns the executable for a graph. Equal graphs share one, so they compile only once.
 
-    A new one that has a `name`, as a user's program does, is announced in the log.
+    If a `name` is given, the first request for each executable logs "Compiling <name>".
     """
-    executable = _shared(graph, layout, graph.settle(layout.replicas, varying)[1], pool, runs_once)
-    if name and not executable.is_announced:
+    _, varying = graph.infer_variation(layout.replicas, varying)
+    executable = _cached_executable(graph, layout, varying, pool, runs_once)
+    if name and not executable.is_logged:
         replicas = f" for {layout.replicas} replicas" if layout.replicas > 1 else ""
         _logger.info("Compiling %s%s.", name, replicas)
-        executable.is_announced = True
+        executable.is_logged = True
     return executable
 
 
-_shared = functools.lru_cache(maxsize=256)(Executable)
+_cached_executable = functools.lru_cache(maxsize=256)(Executable)

@@ -1,4 +1,4 @@
-"""One compiled piece of a program, with buffers for its feeds."""
+"""One `jax.jit` function of a program, with fixed-size buffers for its infeeds and outfeeds."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,22 +22,22 @@ from ipu_ops.lowering.lower import Lowering
 from ipu_ops.lowering.replicas import Replicas
 
 
-class Supply(NamedTuple):
-    """Elements peeked from an infeed: how many, and their stacked leaves."""
+class InfeedData(NamedTuple):
+    """The next elements of an infeed, not yet consumed: their number and their stacked leaves."""
 
     elements: int
     leaves: list[np.ndarray]
 
 
 class Kernel:
-    """Compiles `fn(lowering, *inputs)` for all replicas, on first use.
+    """Compiles `fn(lowering, *inputs)` for all replicas on first use, and runs it.
 
     Args:
-        inputs, outputs: Variables with the types and the variation of `fn`'s own.
-        traffic: The most that `fn` moves through its feeds.
-        checks: Those that `fn` makes.
-        donated: The positions of the inputs whose buffers the outputs may take over.
-        commits: The position of each cell's new value among the outputs.
+        inputs, outputs: Jaxpr variables that give the types and replica axes of `fn`'s values.
+        traffic: The most elements that `fn` dequeues and enqueues, which sizes the buffers.
+        checks: The runtime checks in `fn`.
+        donated: The positions of the inputs whose buffers XLA may reuse for the outputs.
+        commits: For each cell that `fn` assigns, the position of its new value in the outputs.
     """
 
     def __init__(
@@ -53,10 +53,9 @@ class Kernel:
         commits: Mapping[int, int],
     ) -> None:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
-        self._donated, self._put = sorted(donated), target.putter(inputs)
+        self._donated, self._put_all = sorted(donated), target.make_put_all(inputs)
         self._commits = [(cell, i, outputs[i] in target.variation) for cell, i in commits.items()]
-        self._layout, self._traffic = target.layout, traffic
-        self._checks = checks
+        self._layout, self._traffic, self._checks = target.layout, traffic, checks
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
         self._outfeeds = {port: n for port, n in capacities.items() if port.keep is not None}
@@ -65,36 +64,34 @@ class Kernel:
         self,
         run: Run,
         args: Sequence[Any],
-        supplies: Mapping[int, Supply],
+        peeked: Mapping[int, InfeedData],
         *,
         dequeues: Mapping[int, int] | None,
-        may_starve: bool = False,
+        may_run_out: bool = False,
     ) -> list[Any]:
-        """Runs once, stores the cells, settles with the feeds, and raises any failed check.
+        """Calls XLA once, stores the cells, advances the infeeds and returns the outputs.
 
         Args:
-            dequeues: How often each infeed will be read, if the host knows. It can then move the
-                infeeds on while the device is still busy.
-            may_starve: Whether the kernel could read past a supply. If it does, its work is
-                thrown away and the infeed's error is raised.
+            dequeues: The number of dequeues from each infeed, if known in advance. The infeeds
+                can then advance without waiting for the device.
+            may_run_out: Whether the kernel might dequeue more than was peeked. If it does, its
+                results are discarded and the infeed's error is raised.
         """
         executable = self.executable
-        args = self._put(args)
-        buffers = {
-            port.feed: self._pad(supplies[port.feed], n) for port, n in self._infeeds.items()
-        }
+        args = self._put_all(args)
+        buffers = {port.feed: self._pad(peeked[port.feed], n) for port, n in self._infeeds.items()}
         record = run.records.get(self, self._blank_record)
         with STATE_LOCK:
-            if may_starve or not run.is_alone():
+            if may_run_out or not run.is_alone():
                 for position in self._donated:
                     args[position] = jnp.copy(args[position])
             outputs, counts, outfeeds, record = executable(*args, buffers, record)
             dispatched(counts[CONSOLE])
-            if may_starve:
-                self._check_supplies(run, supplies, counts)
+            if may_run_out:
+                self._check_enough_data(run, peeked, counts)
             for cell, position, varies in self._commits:
                 run.commit(cell, Stored(outputs[position], varies))
-        for feed in supplies:
+        for feed in peeked:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
             run.feeds[feed].advance(steps * self._layout.replicas)
         run.records[self] = record
@@ -105,10 +102,11 @@ class Kernel:
     def _deliver(
         self, run: Run, counts: Any, outfeeds: Mapping[int, Sequence[Any]], record: Any
     ) -> None:
+        """Waits for a call to finish, fills the outfeeds, and raises if a check failed."""
         if run.failures:
             return
         for feed, leaves in outfeeds.items():
-            if entries := int(counts[feed]):  # This waits for the kernel, which is compute.
+            if entries := int(counts[feed]):  # This wait is timed as compute, not as outfeed.
                 with timed(Part.OUTFEED):
                     run.feeds[feed].receive([np.array(np.asarray(x)[:entries]) for x in leaves])
         if self._traffic.prints:
@@ -117,23 +115,23 @@ class Kernel:
             run.failures.append(error)
             raise error
 
-    def _check_supplies(self, run: Run, supplies: Mapping[int, Supply], counts: Any) -> None:
-        for feed, supply in supplies.items():
+    def _check_enough_data(self, run: Run, peeked: Mapping[int, InfeedData], counts: Any) -> None:
+        for feed, data in peeked.items():
             needed = int(counts[feed]) * self._layout.replicas
-            if needed > supply.elements:
-                run.feeds[feed].require(supply.elements, needed=needed, consumed=0)
+            if needed > data.elements:
+                run.feeds[feed].require(data.elements, needed=needed, consumed=0)
 
-    def _pad(self, supply: Supply, capacity: int) -> list[Any]:
-        """Shapes leaves as `[capacity, replicas, ...]`. The rows that are added are never used."""
+    def _pad(self, data: InfeedData, capacity: int) -> list[Any]:
+        """Reshapes each leaf to `[capacity, replicas, ...]`, padding it with unused zeros."""
         replicas = self._layout.replicas
-        steps = supply.elements // replicas
+        steps = data.elements // replicas
         buffers = []
-        for leaf in supply.leaves:
+        for leaf in data.leaves:
             rows = leaf[: steps * replicas].reshape(steps, replicas, *leaf.shape[1:])
             if steps < capacity:
                 rows, used = aligned_array((capacity, *rows.shape[1:]), rows.dtype, np.zeros), rows
                 rows[:steps] = used
-            buffers.append(self._target.split(rows, 1))
+            buffers.append(self._target.shard(rows, 1))
         return buffers
 
     @functools.cached_property
@@ -166,12 +164,13 @@ class Kernel:
             return replicas.over_fold(on_replica, input_axes, result_axes)(*inputs)
 
         axes = (*input_axes, 1, None), (output_axes, None, 1, None)
-        outfeed_axis = None if layout.spans_hosts else 1  # Every process gets every replica's.
+        outfeed_axis = None if layout.spans_hosts else 1  # Each process gets all replicas' data.
         in_shardings, out_shardings = jax.tree.map(
             layout.sharding,
             (axes[0], (output_axes, None, outfeed_axis, None)),
             is_leaf=lambda axis: axis is None,
         )
+        # `over_devices` is a `shard_map`. `over_fold` is a `vmap` over one device's replicas.
         jitted = jax.jit(
             replicas.over_devices(on_device, *axes),
             in_shardings=in_shardings,
@@ -182,7 +181,7 @@ class Kernel:
         traced = jitted.trace(*map(self._abstract, self._inputs), infeeds, self._checks.blank())
         options = compiler_options(traced.jaxpr) if layout.platform == "cpu" else {}
         if target.runs_once and layout.platform == "cpu":
-            # LLVM's higher levels take twice as long over random numbers, and gain nothing.
+            # Higher LLVM levels double the compile time of random initializers, for no gain.
             options = options | {"xla_backend_optimization_level": 1}
         return traced.lower().compile(options or None)
 

@@ -1,7 +1,7 @@
 """Runs replicas whose programs differ, as they do when their batches have different shapes.
 
-One XLA program cannot hold them all. So each replica runs its own, on one device, up to its next
-collective. When all have got there the host combines their values, and they go on.
+One XLA program cannot hold different shapes. So each replica runs its own program, on one device,
+until its next collective. The host then computes the collective, and the replicas continue.
 """
 
 import dataclasses
@@ -38,19 +38,19 @@ from ipu_ops.lowering.primitives import (
 )
 
 _ON_HOST = (*COLLECTIVES, divisor_p, replica_index_p)
-_ENTERED = (*CALLS, branch_p, loop_p, primitives.cond_p)
+_CONTROL_FLOW = (*CALLS, branch_p, loop_p, primitives.cond_p)
 _REMEDY = "Give every step a full batch of one shape for each replica, as `repeat().batch(n)` does."
 
 Progress: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
-"""One replica's run. It yields each collective with its operand, and is sent the result."""
+"""A running replica. It yields each collective with its operand, and is sent the result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Replica:
-    """What one replica's run has of its own.
+    """The state of one replica while it runs in lockstep with the others.
 
     Attributes:
-        divide_by: Takes the count of each weighted loss in turn, and gives its divisor.
+        divide_by: Maps this replica's count for each weighted loss, in order, to the divisor.
     """
 
     index: int
@@ -59,34 +59,36 @@ class Replica:
 
 
 class Routine:
-    """A body, cut into compiled segments and the equations between them that need the host.
+    """Runs a body for one replica, as a generator that pauses at each collective.
 
     Args:
-        name: What the log calls it, if its first segment is new.
+        name: The name to log if the body has to be compiled.
     """
 
     def __init__(self, body: Body, layout: Layout, name: str = "") -> None:
         self._body = body
-        # The replica's index has no operands, so at the front it cuts no segment in two.
+        # The replica's index has no operands. Computing it first avoids splitting a compiled part.
         eqns = sorted(body.eqns, key=lambda eqn: eqn.primitive is not replica_index_p)
         last_use = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
         last_use |= dict.fromkeys(variables(body.outvars), len(eqns))
-        self._parts: list[_Segment | _HostEquation] = []
+        self._parts: list[_CompiledPart | _HostPart] = []
         end = 0
         for needs_host, run in itertools.groupby(eqns, lambda eqn: contains([eqn], _ON_HOST)):
             end += len(group := list(run))
             if needs_host:
-                self._parts += (_HostEquation(eqn, layout) for eqn in group)
+                self._parts += (_HostPart(eqn, layout) for eqn in group)
             else:
                 live = [var for eqn in group for var in eqn.outvars if last_use.get(var, 0) >= end]
-                self._parts.append(_Segment(Body(free_variables(group), group, live), layout, name))
+                self._parts.append(
+                    _CompiledPart(Body(free_variables(group), group, live), layout, name)
+                )
                 name = ""
 
     def __call__(self, replica: Replica, args: Sequence[Any]) -> Progress:
         body = self._body
         env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
         for part in self._parts:
-            if isinstance(part, _Segment):
+            if isinstance(part, _CompiledPart):
                 part(replica.run, env)
             else:
                 results = yield from part(replica, _values(env, part.eqn.invars))
@@ -94,7 +96,7 @@ class Routine:
         return _values(env, body.outvars)
 
 
-class _Segment:
+class _CompiledPart:
     def __init__(self, body: Body, layout: Layout, name: str) -> None:
         self._body = body
         self._executable = executable_for(ProgramGraph(body), layout, frozenset(), name=name)
@@ -104,11 +106,11 @@ class _Segment:
         env.update(zip(self._body.outvars, (result.array for result in results), strict=True))
 
 
-class _HostEquation:
-    """A collective or another marker that the host answers, or control flow around one."""
+class _HostPart:
+    """An equation that the host evaluates, such as a collective or a loop that contains one."""
 
     def __init__(self, eqn: JaxprEqn, layout: Layout) -> None:
-        if eqn.primitive not in (*_ON_HOST, *_ENTERED):
+        if eqn.primitive not in (*_ON_HOST, *_CONTROL_FLOW):
             raise errors.UnimplementedError(
                 f"The model has a collective or a weighted loss inside JAX's `{eqn.primitive}`, "
                 f"so it cannot train on batches of different shapes. {_REMEDY}"
@@ -140,7 +142,7 @@ class _HostEquation:
 
 
 def check_can_meet(bodies: Sequence[Body]) -> None:
-    """Raises unless replicas that run these bodies, one each, can complete every collective."""
+    """Raises unless the bodies, one for each replica, have matching collectives."""
     found = [[eqn for eqn in walk(body.eqns) if eqn.primitive in COLLECTIVES] for body in bodies]
     if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
         raise _mismatch()
@@ -153,7 +155,7 @@ def check_can_meet(bodies: Sequence[Body]) -> None:
 
 
 def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[float]) -> list[list[Any]]:
-    """Runs the replicas to their results. In a mean, each counts as often as it has examples."""
+    """Runs the replicas and returns their results. A mean weights each replica by `examples`."""
     replies: list[Any] = [None] * len(replicas)
     while True:
         waiting, results = [], []

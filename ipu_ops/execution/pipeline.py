@@ -1,12 +1,12 @@
-"""Runs a pipeline whose stages have devices of their own.
+"""Runs a pipeline whose stages are on different devices.
 
-One XLA program cannot span unlike devices, so each task is a program. The host dispatches them in
-the order of the schedule's table, without waiting for their results.
+The forward or backward pass of one stage is a task, and each task is its own XLA program. The host
+dispatches the tasks in the order of the schedule, without waiting for their results.
 """
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ from jax.extend.core import Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
-from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.run import Run, Stored
-from ipu_ops.execution.steps import Piece
+from ipu_ops.execution.steps import BodySlice
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Body
@@ -28,27 +27,24 @@ from ipu_ops.lowering.stages import Task, split_stages
 _LOOKAHEAD = 2
 
 
-class SpreadPipeline:
-    """The step for a pipeline's loop.
-
-    Args:
-        make_plan: Makes what runs one task's body.
-    """
+class MultiDevicePipeline:
+    """The host step for a pipeline's loop. `make_plan` builds the `Plan` that runs one task."""
 
     def __init__(
-        self, piece: Piece, target: Target, *, make_plan: Callable[[Body, Target], Any]
+        self, part: BodySlice, target: Target, *, make_plan: Callable[[Body, Target], Any]
     ) -> None:
-        (self._eqn,) = piece.eqns
-        self._written, self.target = piece.written, target
+        (self._eqn,) = part.eqns
+        self._written, self.target = part.written, target
         self.body, self.form = self._eqn.params["body"], self._eqn.params["form"]
         self.tasks = split_stages(self.body, self.form)
         self.targets = [target.on(task.shard, whole=True) for task in self.tasks]
         self.plans = list(map(make_plan, (task.body for task in self.tasks), self.targets))
+        self.kernels = [kernel for plan in self.plans for kernel in plan.kernels]
         self.readers: dict[Var, list[int]] = defaultdict(list)
         for number, task in enumerate(self.tasks):
             for var in task.body.invars:
                 self.readers[var].append(number)
-        self._once = Traffic.of(self.body.eqns)
+        self._per_iteration = Traffic.of(self.body.eqns)
         _check_feeds_have_one_task(self.tasks)
 
     def __call__(self, run: Run, env: Env) -> None:
@@ -56,43 +52,40 @@ class SpreadPipeline:
         operands = target.convert_all(lookup(env, eqn.invars), eqn.invars, self.body.invars)
         stop, constants, carry = self.form.split(operands)
         start, stop = 0, int(stop)
-        while count := self._available(run, stop - start):
-            carry = _Flight(self, run, constants, carry, range(start, start + count)).fly()
+        while count := self._next_count(run, stop - start):
+            micro_batches = range(start, start + count)
+            carry = _Dispatcher(self, run, constants, carry, micro_batches).run_schedule()
             start += count
         env.update(zip(eqn.outvars, carry, strict=True))
         for cell, var in self._written.items():
             run.commit(cell, Stored(env[var], var in target.variation))
 
-    def kernels(self) -> Iterator[Kernel]:
-        for plan in self.plans:
-            yield from plan.kernels()
-
-    def _available(self, run: Run, wanted: int) -> int:
-        """How many micro-batches to send through before the pipeline next empties."""
-        if not (wanted and self._once.dequeues and self._once.exact):
+    def _next_count(self, run: Run, wanted: int) -> int:
+        """Returns how many micro-batches to run before the pipeline is next flushed."""
+        if not (wanted and self._per_iteration.dequeues and self._per_iteration.exact):
             return wanted
         replicas = self.target.layout.replicas
-        feed, uses = next(iter(self._once.dequeues.items()))
-        ahead = min(wanted, max(1, int(traffic.BUDGET // self._once.nbytes(replicas))))
-        each, source = uses * replicas, run.feeds[feed]
-        found, _ = source.peek(ahead * each, each)
+        feed, uses = next(iter(self._per_iteration.dequeues.items()))
+        ahead = min(wanted, max(1, int(traffic.BUDGET // self._per_iteration.nbytes(replicas))))
+        per_iteration, source = uses * replicas, run.feeds[feed]
+        found, _ = source.peek(ahead * per_iteration, per_iteration)
         if self.form.drain:
-            return found // each
-        if found < ahead * each and not source.stalled(found):
-            source.require(found, needed=wanted * each, consumed=0)
+            return found // per_iteration
+        if found < ahead * per_iteration and not source.stalled(found):
+            source.require(found, needed=wanted * per_iteration, consumed=0)
         return wanted
 
 
-class _Flight:
-    """Some micro-batches on their way through the tasks.
+class _Dispatcher:
+    """Dispatches a pipeline's tasks for a range of micro-batches.
 
-    A value is sent to the tasks that read it as soon as it is dispatched, and waits in each one's
-    inbox. So it lives on their devices alone, and only until they have run.
+    Each result is sent at once to the inbox of every task that reads it. The result therefore takes
+    memory only on those tasks' devices, and only until they have run.
     """
 
     def __init__(
         self,
-        pipeline: SpreadPipeline,
+        pipeline: MultiDevicePipeline,
         run: Run,
         constants: Sequence[Any],
         carry: Sequence[Any],
@@ -101,7 +94,7 @@ class _Flight:
         self._pipeline, self._run, self._micro_batches = pipeline, run, micro_batches
         self._index, constant_vars, self._carry_vars = pipeline.form.split(pipeline.body.invars)
         self._inboxes: list[dict[int | None, Env]] = [defaultdict(dict) for _ in pipeline.tasks]
-        self._next = [micro_batches.start] * len(pipeline.tasks)
+        self._next_micro_batch = [micro_batches.start] * len(pipeline.tasks)
         self._carry = list(carry)
         self._slots: dict[Var, list[int]] = defaultdict(list)
         for slot, var in enumerate(pipeline.body.outvars):
@@ -111,8 +104,8 @@ class _Flight:
         for var, value in zip(self._carry_vars, carry, strict=True):
             self._send(var, value, micro_batches.start)
 
-    def fly(self) -> list[Any]:
-        """Follows the table to its end, and returns the last carry."""
+    def run_schedule(self) -> list[Any]:
+        """Dispatches every tick of the schedule, and returns the loop's final carry."""
         tasks, first = self._pipeline.tasks, self._micro_batches.start
         allowed = {(task.stage, task.backward): first for task in tasks}
         dispatched: deque[Run] = deque()
@@ -121,7 +114,7 @@ class _Flight:
                 allowed |= {(stage, backward): first + m + 1 for stage, backward, m in slots}
                 dispatched.append(tick := dataclasses.replace(self._run, postponed=[]))
                 # A task is late only if it reads a variable that a later stage assigns.
-                while any([self._try(tick, number, allowed) for number in range(len(tasks))]):  # noqa: C419
+                while sum(self._try_dispatch(tick, task, allowed) for task in range(len(tasks))):
                     pass
                 if len(dispatched) > _LOOKAHEAD:
                     dispatched.popleft().finish()
@@ -130,9 +123,9 @@ class _Flight:
                 tick.finish()
         return self._carry
 
-    def _try(self, run: Run, number: int, allowed: dict[tuple[int, bool], int]) -> bool:
-        """Dispatches a task's next micro-batch, if the table allows it and its inputs are there."""
-        task, micro_batch = self._pipeline.tasks[number], self._next[number]
+    def _try_dispatch(self, run: Run, number: int, allowed: dict[tuple[int, bool], int]) -> bool:
+        """Dispatches a task's next micro-batch if it is due and ready. Returns whether it did."""
+        task, micro_batch = self._pipeline.tasks[number], self._next_micro_batch[number]
         if micro_batch >= allowed[task.stage, task.backward]:
             return False
         inbox = self._inboxes[number]
@@ -140,7 +133,7 @@ class _Flight:
         if not all(var in inputs for var in task.body.invars):
             return False
         del inbox[micro_batch]
-        self._next[number] += 1
+        self._next_micro_batch[number] += 1
         outvars = task.body.outvars
         outputs = self._pipeline.plans[number](run, lookup(inputs, task.body.invars), outvars)
         for var, value in zip(outvars, outputs, strict=True):
@@ -149,13 +142,13 @@ class _Flight:
                 carried = self._carry_vars[slot]
                 self._carry[slot] = self._pipeline.target.convert(value, var, carried)
                 self._send(carried, self._carry[slot], micro_batch + 1)
-        # The smallest result tells when the task is done, and holds the least memory until then.
+        # Waiting on the smallest output keeps the least memory alive.
         if outputs:
             run.later(jax.block_until_ready, min(outputs, key=lambda output: output.size))
         return True
 
     def _send(self, var: Var, value: Any, micro_batch: int | None) -> None:
-        """Delivers a value for one micro-batch, or with `None` for all."""
+        """Sends a value to the tasks that read it, for one micro-batch or, with `None`, for all."""
         for number in self._pipeline.readers.get(var, ()):
             self._inboxes[number][micro_batch][var] = self._pipeline.targets[number].put(value, var)
 

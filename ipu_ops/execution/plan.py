@@ -1,15 +1,16 @@
-"""Cuts a body into the steps that the host drives.
+"""Splits a body into host steps: the units that Python runs one after another.
 
-Most of a program is one `Segment`. A loop with feeds is a `ChunkedLoop`, whose buffers stay within
-the budget however long it is. Only when an inner loop's feeds are too much for one kernel does the
-host enter the loop or the branch around it.
+Equations without feed loops form a `Segment`, which is one kernel call. A loop with feeds is a
+`ChunkedLoop`. If an inner loop's feeds are too large for one kernel, the enclosing loop or branch
+runs in Python, as a `HostLoop` or a `HostBranch`.
 
-If a pipeline's shards have devices of their own, the host also enters whatever encloses the
-`SpreadPipeline`, and the equations around it make a `Segment` for each shard.
+If a pipeline's shards have their own devices, the loops and branches around it also run in Python,
+and the other equations form one `Segment` for each shard.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -18,9 +19,9 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from ipu_ops import errors
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
-from ipu_ops.execution.pipeline import SpreadPipeline
+from ipu_ops.execution.pipeline import MultiDevicePipeline
 from ipu_ops.execution.run import Run
-from ipu_ops.execution.steps import ChunkedLoop, LookAhead, Piece, Segment
+from ipu_ops.execution.steps import BodySlice, CellVars, ChunkedLoop, LookAhead, Segment
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
@@ -29,75 +30,72 @@ from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
 
 class HostStep(Protocol):
-    """Runs a piece of a body, and adds its results to the environment."""
+    """Runs a slice of a body by calling `kernels`, and adds the results to the environment."""
+
+    kernels: list[Kernel]
 
     def __call__(self, run: Run, env: Env) -> None: ...
 
-    def kernels(self) -> Iterator[Kernel]:
-        """All that it may call."""
 
-
-HostStepType: TypeAlias = Callable[[Piece, Target], HostStep]
+HostStepType: TypeAlias = Callable[[BodySlice, Target], HostStep]
 
 
 class Plan:
-    """Runs a body.
+    """Runs a body as a list of host steps.
 
     Args:
-        cells: The cells whose new values are stored along the way.
-        owned: The inputs that hold a cell's old value for the last time, and may be donated.
+        cells: The cells whose new values are stored after each step that assigns them.
+        owned: For each cell, the input that holds its old value, if that buffer may be donated.
     """
 
     def __init__(
-        self, body: Body, target: Target, cells: Collection[int], owned: Mapping[int, Var]
+        self, body: Body, target: Target, cells: Collection[int] = (), owned: CellVars | None = None
     ) -> None:
         self._body, self._target = body, target
-        self.steps: list[HostStep] = []
+        self._steps: list[HostStep] = []
         computed = {var for eqn in body.eqns for var in eqn.outvars}
         self._returns_inputs = any(
             isinstance(atom, Literal) or atom not in computed for atom in body.outvars
         )
-        cuts = list(_cut(body.eqns, target))
-        last_use = {var: i for i, (*_, eqns) in enumerate(cuts) for var in free_variables(eqns)}
-        last_use |= dict.fromkeys(variables(body.outvars), len(cuts))
-        holders = dict(owned)
-        for i, (step_type, place, eqns) in enumerate(cuts):
+        groups = list(_partition(body.eqns, target))
+        last_use = {var: i for i, (*_, eqns) in enumerate(groups) for var in free_variables(eqns)}
+        last_use |= dict.fromkeys(variables(body.outvars), len(groups))
+        cell_vars = dict(owned or {})
+        for i, (step_type, place, eqns) in enumerate(groups):
             live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
             written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
-            spent = {c: holders[c] for c in written if c in holders}
-            spent = {cell: old for cell, old in spent.items() if last_use.get(old, i) <= i}
-            self.steps.append(step_type(Piece(eqns, live, written, spent, cells), place))
+            old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
+            donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
+            self._steps.append(step_type(BodySlice(eqns, live, written, donatable, cells), place))
             if owned and step_type in (Segment, ChunkedLoop, LookAhead):
-                holders |= written
-            else:  # After a host-driven step, two variables may hold one buffer.
-                holders = {}
+                cell_vars |= written
+            else:  # After a loop or branch in Python, two variables may share a buffer.
+                cell_vars = {}
+        self.kernels = [kernel for step in self._steps for kernel in step.kernels]
 
-    def __call__(self, run: Run, args: Sequence[Any], receivers: Sequence[Atom] = ()) -> list[Any]:
-        """Returns the body's results, in the form that any `receivers` hold values."""
+    def __call__(self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()) -> list[Any]:
+        """Runs the body and returns its results, with the replica axes of `outputs` if given."""
         env = dict(zip(self._body.invars, args, strict=True))
-        for step in self.steps:
+        for step in self._steps:
             step(run, env)
         outvars = self._body.outvars
-        if receivers or self._returns_inputs:
-            return self._target.convert_all(lookup(env, outvars), outvars, receivers or outvars)
+        if outputs or self._returns_inputs:
+            return self._target.convert_all(lookup(env, outvars), outvars, outputs or outvars)
         return [env[var] for var in outvars]
-
-    def kernels(self) -> Iterator[Kernel]:
-        for step in self.steps:
-            yield from step.kernels()
 
 
 class HostLoop:
-    """Runs a plan for each iteration of a loop."""
+    """Runs a loop in Python, calling the plan of the loop's body in each iteration."""
 
-    def __init__(self, piece: Piece, target: Target) -> None:
-        (self._eqn,) = piece.eqns
+    def __init__(self, part: BodySlice, target: Target) -> None:
+        (self._eqn,) = part.eqns
         self._target = target
         self._body, self._form = self._eqn.params["body"], self._eqn.params["form"]
         if self._form.conditional:
             _require_uniform(self._eqn.outvars[0], target)
         self._dequeues = Traffic.of(self._body.eqns).dequeues
-        self._plan = Plan(self._body, target, piece.written, owned={})
+        self._plan = Plan(self._body, target, part.written)
+        self.kernels = self._plan.kernels
 
     def __call__(self, run: Run, env: Env) -> None:
         eqn, form = self._eqn, self._form
@@ -111,9 +109,6 @@ class HostLoop:
             carry = self._plan(run, [np.int32(index), *constants, *carry], eqn.outvars)
         env.update(zip(eqn.outvars, carry, strict=True))
 
-    def kernels(self) -> Iterator[Kernel]:
-        return self._plan.kernels()
-
     def _has_data(self, run: Run) -> bool:
         feed, uses = next(iter(self._dequeues.items()))
         needed = self._form.drain * uses * self._target.layout.replicas
@@ -121,14 +116,15 @@ class HostLoop:
 
 
 class HostBranch:
-    """Reads a predicate, and runs the plan of one side."""
+    """Runs a branch in Python: reads the predicate, then calls the plan of the chosen side."""
 
-    def __init__(self, piece: Piece, target: Target) -> None:
-        (self._eqn,) = piece.eqns
+    def __init__(self, part: BodySlice, target: Target) -> None:
+        (self._eqn,) = part.eqns
         self._target = target
         _require_uniform(self._eqn.invars[0], target)
         sides = self._eqn.params["branches"]
-        self._plans = [Plan(body, target, piece.cells, owned={}) for body in sides]
+        self._plans = [Plan(body, target, part.cells) for body in sides]
+        self.kernels = [kernel for plan in self._plans for kernel in plan.kernels]
 
     def __call__(self, run: Run, env: Env) -> None:
         eqn = self._eqn
@@ -138,12 +134,8 @@ class HostBranch:
         args = self._target.convert_all(operands, eqn.invars[1:], invars)
         env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
 
-    def kernels(self) -> Iterator[Kernel]:
-        for plan in self._plans:
-            yield from plan.kernels()
 
-
-def _cut(
+def _partition(
     eqns: Sequence[JaxprEqn], target: Target
 ) -> Iterator[tuple[HostStepType, Target, list[JaxprEqn]]]:
     placement = target.placement
@@ -152,37 +144,31 @@ def _cut(
             if placement is None:
                 yield step_type, target, group
             else:
-                yield from ((step_type, target.on(s), part) for s, part in placement.split(group))
-
-
-def _pipeline(piece: Piece, target: Target) -> HostStep:
-    return SpreadPipeline(
-        piece, target, make_plan=lambda body, place: Plan(body, place, (), owned={})
-    )
+                yield from ((step_type, target.on(s), some) for s, some in placement.split(group))
 
 
 def _step_type(eqn: JaxprEqn, target: Target) -> HostStepType:
     if eqn.primitive not in (loop_p, branch_p):
         return Segment
-    if eqn.primitive is loop_p and eqn.params["form"].looks_ahead:
+    is_loop = eqn.primitive is loop_p
+    in_python = HostLoop if is_loop else HostBranch
+    if is_loop and eqn.params["form"].looks_ahead:
         return LookAhead if Traffic.of(eqn.params["body"].eqns).dequeues else Segment
     if target.placement is not None:
         if is_pipeline(eqn):
-            return _pipeline
+            return functools.partial(MultiDevicePipeline, make_plan=Plan)
         is_uniform_branch = eqn.primitive is branch_p and eqn.invars[0] not in target.variation
         is_scattered = is_uniform_branch and target.placement.is_scattered(eqn)
         if is_scattered or any(map(is_pipeline, walk([eqn]))):
-            return HostLoop if eqn.primitive is loop_p else HostBranch
+            return in_python
     replicas = target.layout.replicas
     inside = [inner for body in inner_bodies(eqn) for inner in body.eqns]
-    is_divisible = any(
+    has_feed_loop = any(
         inner.primitive is loop_p and Traffic.of([inner]).nbytes(replicas) for inner in walk(inside)
     )
-    if is_divisible and Traffic.of(inside).nbytes(replicas) > traffic.BUDGET:
-        return HostLoop if eqn.primitive is loop_p else HostBranch
-    return (
-        ChunkedLoop if eqn.primitive is loop_p and Traffic.of([eqn]).nbytes(replicas) else Segment
-    )
+    if has_feed_loop and Traffic.of(inside).nbytes(replicas) > traffic.BUDGET:
+        return in_python
+    return ChunkedLoop if is_loop and Traffic.of([eqn]).nbytes(replicas) else Segment
 
 
 def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:

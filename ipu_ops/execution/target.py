@@ -1,4 +1,4 @@
-"""Where a program runs, and in what form its values are held there."""
+"""The devices that run a program, and how its values are sharded over them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +17,12 @@ from ipu_ops.lowering.variation import Variation
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """The devices of a program, or of one of its pieces.
+    """The devices that run a program or a part of it.
 
     Attributes:
-        variation: Which values have a leading replica axis.
-        shards: The layout of each shard, if a pipeline has enough JAX devices to keep them apart.
-        placement: In that case, which shard does what.
+        variation: The values that differ between replicas, and so have a leading replica axis.
+        shards: The layout of each pipeline shard, if there are enough JAX devices for them all.
+        placement: The shard that runs each equation, if there are `shards`.
         runs_once: Whether the program only computes initial values.
     """
 
@@ -33,25 +33,27 @@ class Target:
     runs_once: bool = False
 
     def on(self, shard: int, *, whole: bool = False) -> Self:
-        """The target of work on one shard. If `whole`, none of that work is put elsewhere."""
+        """Returns the target for one shard. With `whole`, nested equations stay on that shard."""
         layout = self.shards.get(shard, self.layout)
         return dataclasses.replace(self, layout=layout, placement=None if whole else self.placement)
 
     def put(self, value: Any, atom: Atom) -> Any:
-        """Brings a value to these devices, in the form that a variable holds it."""
-        return self.split(value, self.axis(atom))
+        """Puts a value on these devices, with the sharding of the jaxpr variable `atom`."""
+        return self.shard(value, self.axis(atom))
 
-    def putter(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
-        """Makes a `put` for all of some variables, which is quick for values that need no move."""
+    def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
+        """Returns a function that calls `put` on each value for `atoms` that is not in place."""
         wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
-        as_it_is = None if self.layout.spans_hosts else np.ndarray
+        host_type = None if self.layout.spans_hosts else np.ndarray
         return lambda values: [
-            x if type(x) is as_it_is or getattr(x, "sharding", None) is place else self.put(x, atom)
+            x
+            if type(x) is host_type or getattr(x, "sharding", None) is place
+            else self.put(x, atom)
             for x, (atom, place) in zip(values, wanted, strict=True)
         ]
 
-    def split(self, value: Any, replica_axis: int | None) -> Any:
-        """Gives each device its rows. In one process, host data can go with the kernel's call."""
+    def shard(self, value: Any, replica_axis: int | None) -> Any:
+        """Shards a value along its replica axis. In one process, NumPy data is left for `jit`."""
         sharding = self.layout.sharding(replica_axis)
         if isinstance(value, jax.Array):
             return value if value.sharding == sharding else hosts.put(value, sharding)
@@ -61,11 +63,11 @@ class Target:
         return 0 if atom in self.variation else None
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
-        """Passes a value from one variable to another, which may be the first to vary."""
+        """Returns `source`'s value for `destination`, with a replica axis if that needs one."""
         if not isinstance(value, jax.Array):  # A literal may be a Python number.
             value = np.asarray(value, source.aval.dtype)
         if destination in self.variation and source not in self.variation:
-            return self.spread(value)
+            return self.broadcast(value)
         return value
 
     def convert_all(
@@ -73,6 +75,6 @@ class Target:
     ) -> list[Any]:
         return list(map(self.convert, values, sources, destinations))
 
-    def spread(self, value: Any) -> Any:
-        """Gives each replica a copy."""
+    def broadcast(self, value: Any) -> Any:
+        """Adds a leading replica axis, with a copy of the value for each replica."""
         return jnp.broadcast_to(value, (self.layout.replicas, *jnp.shape(value)))

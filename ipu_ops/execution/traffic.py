@@ -1,4 +1,4 @@
-"""How much data a piece of program can move through its feeds."""
+"""Counts the infeed and outfeed elements that equations use, to size a kernel's buffers."""
 
 import dataclasses
 import functools
@@ -12,14 +12,14 @@ from jax.extend.core import JaxprEqn
 from ipu_ops.lowering.primitives import Keep, branch_p, dequeue_p, enqueue_p, loop_p, print_p
 
 BUDGET = 16 * 2**20
-"""The bytes of feed buffers that one run of a kernel may use, unless a single step needs more."""
+"""The bytes of feed buffers that one kernel call may use, unless a single iteration needs more."""
 
 _ELEMENT_OVERHEAD = 2048  # The host's cost of holding an element, however small it is.
 
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """One feed as a program uses it. `keep` is `None` for an infeed."""
+    """One infeed or outfeed of a program, with its element's types. An infeed has no `keep`."""
 
     feed: int
     avals: tuple[Any, ...]
@@ -27,7 +27,7 @@ class Port:
 
     @property
     def is_buffered(self) -> bool:
-        """Whether each use takes a place of its own."""
+        """Whether every element needs a buffer row. A sum or a last value needs only one row."""
         return self.keep in (None, Keep.ALL)
 
     @property
@@ -37,11 +37,12 @@ class Port:
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """The most uses of each port by one replica, which is infinite if there is no bound.
+    """An upper bound on how often some equations dequeue from and enqueue to each feed.
 
     Attributes:
-        exact: Whether every run dequeues just that many elements.
-        prints: Whether it may also print.
+        uses: The bound for each port, in one replica. It is infinite for an unbounded loop.
+        exact: Whether the number of dequeues always equals the bound.
+        prints: Whether the equations may print.
     """
 
     uses: Counter[Port]
@@ -76,16 +77,17 @@ class Traffic:
         return None
 
     def times(self, factor: Any) -> Self:
+        """Returns the traffic of running the equations `factor` times."""
         uses = Counter({port: count * factor for port, count in self.uses.items()})
         return dataclasses.replace(self, uses=uses)
 
     @functools.cached_property
     def dequeues(self) -> dict[int, int]:
-        """The uses of each infeed."""
+        """The most dequeues from each infeed, by the feed's index."""
         return {port.feed: count for port, count in self.uses.items() if port.keep is None}
 
     def nbytes(self, replicas: int) -> float:
-        """The size of the buffers that grow with the traffic."""
+        """Returns the bytes of buffers needed for all replicas, counting only buffered ports."""
         ports = (port for port in self.uses if port.is_buffered)
         return replicas * sum(port.nbytes * self.uses[port] for port in ports)
 

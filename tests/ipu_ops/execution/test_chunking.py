@@ -37,10 +37,10 @@ PRIME = 1009
 def set_budget(monkeypatch):
     def set_budget(nbytes):
         monkeypatch.setattr(traffic, "BUDGET", nbytes)
-        executable._shared.cache_clear()
+        executable._cached_executable.cache_clear()
 
     yield set_budget
-    executable._shared.cache_clear()
+    executable._cached_executable.cache_clear()
 
 
 def blocks(depth):

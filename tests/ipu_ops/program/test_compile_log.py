@@ -14,7 +14,7 @@ from ipu_ops.execution import executable
 
 @pytest.fixture
 def announced(caplog):
-    executable._shared.cache_clear()
+    executable._cached_executable.cache_clear()
     caplog.set_level(logging.INFO, "ipu_ops")
     return lambda: [line for line in caplog.messages if line.startswith("Compiling")]
 

@@ -97,16 +97,17 @@ def test_inference_leaves_each_weight_with_its_stage():
 
 @pytest.fixture
 def on_dispatch(monkeypatch):
-    """Calls a function with (task, micro-batch, flight) after each task is dispatched."""
-    original, listeners = executor._Flight._try, []
+    """Calls a function with (task, micro-batch, dispatcher) after each task is dispatched."""
+    original, listeners = executor._Dispatcher._try_dispatch, []
 
-    def spy(flight, run, number, allowed):
-        if was_dispatched := original(flight, run, number, allowed):
+    def spy(dispatcher, run, number, allowed):
+        if was_dispatched := original(dispatcher, run, number, allowed):
             for listener in listeners:
-                listener(flight._pipeline.tasks[number], flight._next[number] - 1, flight)
+                micro_batch = dispatcher._next_micro_batch[number] - 1
+                listener(dispatcher._pipeline.tasks[number], micro_batch, dispatcher)
         return was_dispatched
 
-    monkeypatch.setattr(executor._Flight, "_try", spy)
+    monkeypatch.setattr(executor._Dispatcher, "_try_dispatch", spy)
     return listeners
 
 
