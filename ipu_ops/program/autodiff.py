@@ -1,5 +1,6 @@
 """Gradients of a value that has already been computed."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
+from ipu_ops.arrays import as_float
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
 from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
@@ -32,8 +34,7 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
         TensorFlow, a complex gradient points uphill, so it is the conjugate of `jax.grad`'s.
     """
     frame = require_frame("`gradients`, like an optimizer's `minimize` and `compute_gradients`,")
-    if callable(loss):
-        raise TypeError("`loss` must be a computed value, not a function. Call it first.")
+    _check_not_callable(loss)
     losses = [jnp.asarray(item) if isinstance(item, Variable) else item for item in as_list(loss)]
     traced = [item for item in losses if isinstance(item, jax.core.Tracer)]
     xs = as_list(xs)
@@ -45,6 +46,26 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
         groups = [_values_of(x, owner) for x in xs]
         _check_path_stays_inside(owner, total, xs)
         return _differentiate(owner, total, groups)
+
+
+def scale_loss(loss: Any, scale: float | Variable) -> tuple[Any, Any]:
+    """Returns `loss * scale` in at least float32, and the value of `scale` that was used.
+
+    `loss` may be a list. A loss from outside the current `cond` is scaled out there, because that
+    is where `gradients` differentiates it.
+    """
+    _check_not_callable(loss)
+    frame = require_frame("Loss scaling")
+    owner = frame.owner_of(loss)
+    with owner.resumed() if owner else contextlib.nullcontext():
+        value = (owner or frame).read(scale._cell) if isinstance(scale, Variable) else scale
+        scaled = [as_float(jnp.asarray(part)) * value for part in as_list(loss)]
+    return scaled if isinstance(loss, list | tuple) else scaled[0], value
+
+
+def _check_not_callable(loss: Any) -> None:
+    if callable(loss):
+        raise TypeError("`loss` must be a computed value, not a function. Call it first.")
 
 
 def _innermost_owner(frame: Frame, losses: Sequence[Any]) -> Frame:

@@ -1,5 +1,6 @@
 """One update for several mini-batches."""
 
+import dataclasses
 import enum
 import operator
 import weakref
@@ -16,10 +17,11 @@ from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import Frame, current_frame, require_frame
 from ipu_ops.training.optimizer import GradsAndVars, merged
-from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper, map_gradients
+from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper
 
 _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
 """For each body and counter, the sets of variables that have had the current mini-batch."""
@@ -45,6 +47,45 @@ class GradientAccumulationReductionMethod(enum.Enum):
         raise ValueError(
             f"`reduction_method` must be one of {', '.join(cls.__members__)}, got {value!r}."
         )
+
+
+@dataclasses.dataclass
+class GradientBuffers:
+    """Accumulates gradients over a window of mini-batches, for an optimizer or a pipeline.
+
+    Attributes:
+        count: The number of mini-batches in a window.
+        dtype: The dtype of the buffers, in any form that `buffer_dtype` accepts.
+        allocate: Takes a variable and a dtype, and returns a buffer of zeros for its gradient.
+    """
+
+    count: Any
+    method: GradientAccumulationReductionMethod
+    dtype: Any
+    allocate: Callable[[Variable, Any], Cell]
+    _buffers: list[tuple[Cell | None, Variable]] = dataclasses.field(default_factory=list)
+
+    def add(self, pairs: GradsAndVars, index: Any, *, clear_if: Any = None) -> GradsAndVars:
+        """Adds the gradients of the window's mini-batch `index`, and returns the new totals.
+
+        If the traced flag `clear_if` is true, the buffers are left at zero for the next window.
+        """
+        totals: GradsAndVars = []
+        for grad, var in pairs:
+            buffer = total = None
+            if grad is not None:
+                buffer = self.allocate(var, buffer_dtype(self.dtype, var))
+                total = accumulate(
+                    buffer.read(), grad, method=self.method, index=index, count=self.count
+                )
+                buffer.write(total if clear_if is None else jnp.where(clear_if, 0, total))
+            self._buffers.append((buffer, var))
+            totals.append((total, var))
+        return totals
+
+    def read(self) -> GradsAndVars:
+        """Returns the buffers' current contents as (gradient, variable) pairs."""
+        return [(buffer and buffer.read(), var) for buffer, var in self._buffers]
 
 
 def accumulate(
@@ -145,17 +186,9 @@ class GradientAccumulationOptimizerV2(Wrapper):
         is_cut_short = uneven.is_last if uneven else False
         updated = frozenset(var for grad, var in pairs if grad is not None)
         index = self._mini_batch(frame, updated, is_cut_short)
-        buffers: list[Variable] = []
-
-        def add(grad: Any, var: Variable) -> jax.Array:
-            buffers.append(self._slot(var, "total", dtype=buffer_dtype(self._dtype, var)))
-            total = jnp.asarray(buffers[-1])
-            return accumulate(total, grad, method=self._method, index=index, count=self._count)
-
-        totals = map_gradients(add, pairs)
         is_last = (index + 1 >= self._count) | is_cut_short
-        for buffer, total in zip(buffers, (t for t, _ in totals if t is not None), strict=True):
-            buffer.assign(jnp.where(is_last, 0, total))
+        buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer)
+        totals = buffers.add(pairs, index, clear_if=is_last)
 
         def update() -> None:
             require_frame("An update").uneven = uneven and uneven.grouped(self._count)
@@ -167,6 +200,9 @@ class GradientAccumulationOptimizerV2(Wrapper):
             cond(is_last, update, lambda: None)
         own = {self._count * inner for inner in frame.windows or {1}}
         frame.windows = others | own if self._verify_usage else others
+
+    def _buffer(self, var: Variable, dtype: Any) -> Cell:
+        return self._slot(var, "total", dtype=dtype)._cell
 
     def _mini_batch(
         self, frame: Frame, variables: frozenset[Variable], is_cut_short: Any

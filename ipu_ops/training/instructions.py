@@ -1,28 +1,25 @@
-"""What a strategy or a wrapper asks of the innermost optimizer.
+"""Settings that a front end or a wrapper passes to the innermost optimizer.
 
-These travel beside the call and not as arguments, so they also pass through a user's own subclass.
+They are a context variable, because they must pass through `model_fn` and through a user's own
+`compute_gradients` or `apply_gradients`, which accept no extra arguments.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from ipu_ops.program.autodiff import gradients
+
+Differentiate: TypeAlias = Callable[[Any, Any], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Instructions:
-    """How the optimizer that is called next must work.
+    """The settings that are in effect. `instructing` describes each of them."""
 
-    Attributes:
-        differentiate: Takes a loss and variables, and returns their gradients.
-        guard: Takes the final pairs and a function that applies them, which it need not call.
-        sum_replicas: Whether gradients must be summed over replicas before the update.
-    """
-
-    differentiate: Callable[[Any, Any], list[Any]] = gradients
+    differentiate: Differentiate = gradients
     guard: Callable[[Any, Callable[[Any], Any]], Any] | None = None
     sum_replicas: bool = False
 
@@ -33,7 +30,17 @@ current_instructions = _instructions.get
 
 @contextlib.contextmanager
 def instructing(**changes: Any) -> Iterator[None]:
-    """Changes some of the instructions, for the optimizers that are called inside."""
+    """Changes how every optimizer that is called in the `with` block works.
+
+    Args:
+        **changes: Any of these. The others keep their values from the enclosing block.
+
+            - `differentiate(loss, variables)` replaces `ipu_ops.gradients`. Under loss scaling it
+              receives the scaled loss.
+            - `guard(pairs, apply)` receives the final (gradient, variable) pairs from the innermost
+              wrapper. It calls `apply(pairs)`, or else the update is skipped.
+            - `sum_replicas=True` sums the gradients over all replicas before the update.
+    """
     token = _instructions.set(dataclasses.replace(current_instructions(), **changes))
     try:
         yield

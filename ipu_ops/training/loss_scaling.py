@@ -1,6 +1,6 @@
 """Keeps small gradients from vanishing in float16."""
 
-import contextlib
+import functools
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.arrays import as_float
-from ipu_ops.program.autodiff import gradients
+from ipu_ops.program.autodiff import scale_loss
 from ipu_ops.program.loops import cond
 from ipu_ops.state.variables import Variable
-from ipu_ops.tracing.calls import as_list
 from ipu_ops.tracing.collectives import cross_replica_sum
-from ipu_ops.tracing.frames import current_frame, require_frame
-from ipu_ops.training.instructions import instructing
+from ipu_ops.tracing.frames import current_frame
+from ipu_ops.training.instructions import Differentiate, current_instructions, instructing
 from ipu_ops.training.optimizer import GradsAndVars, filled
-from ipu_ops.training.wrappers import Wrapper
+from ipu_ops.training.wrappers import Wrapper, inner_optimizers
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -56,44 +55,42 @@ class LossScaleOptimizer(Wrapper):
     ) -> None:
         self._is_dynamic = isinstance(loss_scale, str) and loss_scale == "dynamic"
         if self._is_dynamic:
-            self._start = _scale("`initial_scale` must be", initial_scale)
+            self._initial_scale = _checked_scale("`initial_scale` must be", initial_scale)
         else:
-            self._start = _scale("`loss_scale` must be 'dynamic' or", loss_scale)
+            self._initial_scale = _checked_scale("`loss_scale` must be 'dynamic' or", loss_scale)
         if not (isinstance(growth_interval, int | np.integer) and 1 <= growth_interval < 2**31):
             raise ValueError(
                 f"`growth_interval` must be a positive 32-bit integer, got {growth_interval!r}."
             )
         self._growth_interval = int(growth_interval)
-        _check_scaled_once(opt)
         super().__init__(opt, name)
+        if any(isinstance(inner, LossScaleOptimizer) for inner in inner_optimizers(self)):
+            raise ValueError("The optimizer already has a LossScaleOptimizer in it. Use only one.")
 
     @property
     def loss_scale(self) -> Variable:
         """The current scale: the float32 variable `<name>/loss_scale`."""
-        return self._declare(f"{self._state_name}/loss_scale", filled((), self._start, np.float32))
+        return self._declare(
+            f"{self._state_name}/loss_scale", filled((), self._initial_scale, np.float32)
+        )
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
     ) -> GradsAndVars:
-        with instructing(differentiate=self._differentiate):
+        outer = current_instructions().differentiate
+        with instructing(differentiate=functools.partial(self._differentiate, outer)):
             return super().compute_gradients(loss, var_list, **options)
 
     def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
-        # The check waits for the innermost optimizer. Here it would break an accumulation window.
+        # Only the innermost update is skipped, so that accumulation still counts this mini-batch.
         with instructing(guard=self._apply_if_finite):
             apply(pairs)
 
-    def _differentiate(self, loss: Any, variables: list[Variable]) -> list[Any]:
-        if callable(loss):
-            return gradients(loss, variables)  # It explains the mistake.
-        # A loss from outside a `cond` is differentiated out there, so it is scaled there too.
-        owner = require_frame("Loss scaling").owner_of(loss)
-        with owner.resumed() if owner else contextlib.nullcontext():
-            scale: Any = self._start
-            if self._is_dynamic:
-                scale = owner.read(self.loss_scale._cell) if owner else jnp.asarray(self.loss_scale)
-            scaled = [as_float(jnp.asarray(part)) * scale for part in as_list(loss)]
-        return [None if g is None else _unscaled(g, scale) for g in gradients(scaled, variables)]
+    def _differentiate(self, outer: Differentiate, loss: Any, xs: list[Variable]) -> list[Any]:
+        scaled, scale = scale_loss(
+            loss, self.loss_scale if self._is_dynamic else self._initial_scale
+        )
+        return [None if grad is None else _unscaled(grad, scale) for grad in outer(scaled, xs)]
 
     def _apply_if_finite(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         def update() -> None:
@@ -105,7 +102,9 @@ class LossScaleOptimizer(Wrapper):
         elif finite:
             update()
         # A fixed scale is assigned too, since a checkpoint may have held another.
-        self.loss_scale.assign(self._next_scale(finite) if self._is_dynamic else self._start)
+        self.loss_scale.assign(
+            self._next_scale(finite) if self._is_dynamic else self._initial_scale
+        )
 
     def _next_scale(self, finite: jax.Array) -> jax.Array:
         scale, counter = jnp.asarray(self.loss_scale), self._counter("finite_updates")
@@ -126,15 +125,8 @@ def _finite_on_all_replicas(grads: list[jax.Array]) -> jax.Array:
     return cross_replica_sum(overflows) == 0
 
 
-def _scale(rule: str, value: Any) -> float:
+def _checked_scale(rule: str, value: Any) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and float(_FLOAT32.tiny) <= float(value) <= float(_FLOAT32.max)):
         raise ValueError(f"{rule} a positive number that fits in float32, got {value!r}.")
     return float(value)
-
-
-def _check_scaled_once(opt: Any) -> None:
-    while isinstance(opt, Wrapper):
-        if isinstance(opt, LossScaleOptimizer):
-            raise ValueError("The optimizer already has a LossScaleOptimizer in it. Use only one.")
-        opt = opt._opt

@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 
 from ipu_ops.arrays import as_array, as_dtype, as_float
 from ipu_ops.precision import NARROW, x64_if
+from ipu_ops.program.autodiff import scale_loss
 from ipu_ops.program.settings import FixedSettings
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name, current_namespace
@@ -78,6 +79,8 @@ class Optimizer(FixedSettings):
                 "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
             )
         _check_losses_were_read()
+        if (scale := self._loss_scale()) is not None:
+            loss, _ = scale_loss(loss, scale)
         grads = current_instructions().differentiate(loss, variables)
         return list(zip(grads, variables, strict=True))
 
@@ -129,17 +132,27 @@ class Optimizer(FixedSettings):
         """All of this optimizer's state so far."""
         return list(self._state.values())
 
+    # The library's own optimizers, and those of its front ends, build on the methods below.
+
     def _apply(self, pairs: GradsAndVars) -> None:
         raise NotImplementedError(f"{type(self).__name__} must override `apply_gradients`.")
 
-    def _slot(self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None) -> Variable:
-        """State with the shape of `var`. Half-precision weights get float32 state."""
+    def _loss_scale(self) -> float | Variable | None:
+        """Returns the factor for the loss, if `_apply` expects the gradients of a scaled loss."""
+        return None
+
+    def _slot(
+        self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None, shape: Any = None
+    ) -> Variable:
+        """Returns the slot `name` of `var`, by default of its shape and at least float32."""
         dtype = dtype or jnp.promote_types(var.dtype, jnp.float32)
-        slot = self._declare(
-            f"{var.name}/{self._state_name}/{name}", filled(var.shape, fill, dtype)
-        )
+        start = filled(var.shape if shape is None else shape, fill, dtype)
+        slot = self._declare(self._slot_name(var, name), start)
         self._slots.setdefault(name, {})[var.name] = slot
         return slot
+
+    def _slot_name(self, var: Variable, name: str) -> str:
+        return f"{var.name}/{self._state_name}/{name}"
 
     def _add(self, var: Variable, update: Any) -> None:
         """Adds to a weight. What half precision rounds away is kept for the next update."""

@@ -1,6 +1,6 @@
 """Optimizers that change the gradients on their way to another."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ipu_ops.state.variables import Variable
@@ -68,6 +68,12 @@ class Wrapper(Optimizer):
         else:
             with instructing(guard=None):
                 guard(pairs, apply)
+
+
+def inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """Yields the optimizers that are nested in a wrapper, from the outermost to the innermost."""
+    while isinstance(optimizer, Wrapper):
+        yield (optimizer := optimizer._opt)
 
 
 def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> GradsAndVars:

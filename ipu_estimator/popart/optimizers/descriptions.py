@@ -1,6 +1,7 @@
 """The optimizers that users make. They only describe an update, which `Updater` carries out."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -26,12 +27,43 @@ Values: TypeAlias = Mapping[str, Any]
 """Hyperparameters, as `{key: (value, isConst)}`."""
 
 
+@dataclasses.dataclass
+class OptimizerSpec:
+    """Everything that a user has specified for one PopART optimizer.
+
+    Attributes:
+        defaults: The default of each hyperparameter that can be set per weight.
+        given: The hyperparameters that were set, by weight id. Those under `None` apply to all
+            weights that have no value of their own.
+        settings: The modes and dtypes, which are the arguments of the optimizer's update rule.
+    """
+
+    defaults: Mapping[str, float]
+    given: dict[str | None, dict[str, OptimizerValue]]
+    clipping: list[ClipNormSettings]
+    settings: Mapping[str, Any]
+
+    @property
+    def specific(self) -> list[str]:
+        """The sorted ids of the weights that were given to `insertSpecific`."""
+        return sorted(id for id in self.given if id is not None)
+
+    def value(self, name: str, weight_id: str | None = None) -> OptimizerValue:
+        """Returns a weight's own hyperparameter, else the one for all weights, else the default."""
+        default = OptimizerValue(1 if name == "lossScaling" else self.defaults[name])
+        return self.given.get(weight_id, {}).get(name, self.given[None].get(name, default))
+
+
+def spec_of(optimizer: "Optimizer") -> OptimizerSpec:
+    return optimizer._spec
+
+
 def _map_of(name: str) -> Callable[["Optimizer"], OptimizerValueMap]:
     def method(self: "Optimizer") -> OptimizerValueMap:
-        specific = {id: self._value(name, id) for id in self._given if id is not None}
-        return OptimizerValueMap(self._value(name), specific)
+        specific = {id: self._spec.value(name, id) for id in self._spec.specific}
+        return OptimizerValueMap(self._spec.value(name), specific)
 
-    method.__doc__ = f"The default `{name}`, and that of each weight."
+    method.__doc__ = f"Returns the default `{name}`, and the values for particular weights."
     return method
 
 
@@ -53,33 +85,26 @@ class Optimizer:
         self, values: Values | None, clipping: Iterable[ClipNormSettings], **settings: Any
     ) -> None:
         keys = {default_key(name): name for name in (*self._DEFAULTS, "lossScaling")}
-        # By weight id. `None` stands for all weights that have no values of their own.
-        self._given: dict[str | None, dict[str, OptimizerValue]] = {
-            None: self._parsed(values or {}, keys)
-        }
-        self._clipping = [
+        given = self._parsed(values or {}, keys)
+        groups = [
             converted("Each of clip_norm_settings", ClipNormSettings, group)
             for group in converted("clip_norm_settings", list, clipping)
         ]
-        self._settings = settings
+        self._spec = OptimizerSpec(self._DEFAULTS, {None: given}, groups, settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
         """Gives one weight its own values. Keys lack `default`, as in `learningRate`."""
         parsed = self._parsed(values, {name: name for name in self._DEFAULTS})
-        self._given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
+        self._spec.given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
 
     def lossScaling(self) -> OptimizerValue:
-        return self._value("lossScaling")
+        return self._spec.value("lossScaling")
 
     def getLossScalingVal(self) -> float:
         return self.lossScaling().val()
 
     learningRates = _map_of("learningRate")
     weightDecays = _map_of("weightDecay")
-
-    def _value(self, name: str, weight_id: str | None = None) -> OptimizerValue:
-        default = OptimizerValue(1 if name == "lossScaling" else self._DEFAULTS[name])
-        return self._given.get(weight_id, {}).get(name, self._given[None].get(name, default))
 
     def _parsed(self, values: Values, keys: Mapping[str, str]) -> dict[str, OptimizerValue]:
         if not isinstance(values, Mapping):

@@ -10,7 +10,14 @@ import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.names import DEFAULT, SPECIFIC
-from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
+from ipu_estimator.popart.optimizers.descriptions import (
+    SGD,
+    Adam,
+    Adaptive,
+    Optimizer,
+    OptimizerSpec,
+    spec_of,
+)
 from ipu_ops import Variable
 
 Key: TypeAlias = tuple[str, str | None]
@@ -28,51 +35,54 @@ def kind_of(optimizer: Any) -> type[Optimizer]:
 
 
 class Hyperparameters:
-    """Holds the constant ones as numbers and the others as variables of `dtype`.
+    """A session's hyperparameters. Constant ones are numbers, and the others variables of `dtype`.
 
     Attributes:
-        compiled: A copy of the optimizer as it was first given.
-        specific: The ids of the weights that have values of their own.
+        spec: A copy of what the optimizer specified when the session was made.
     """
 
     def __init__(self, optimizer: Optimizer, dtype: np.dtype) -> None:
-        self.compiled = copy.deepcopy(optimizer)
-        self.specific = _specific(optimizer)
-        keys = [(name, id) for id in optimizer._given for name in optimizer._DEFAULTS]
-        values = {key: optimizer._value(*key) for key in (*keys, _LOSS_SCALING)}
+        self._class, self._kind = type(optimizer), kind_of(optimizer)
+        self.spec = spec = copy.deepcopy(spec_of(optimizer))
+        keys = [(name, id) for id in spec.given for name in spec.defaults]
+        values = {key: spec.value(*key) for key in (*keys, _LOSS_SCALING)}
         self._numbers = {key: value.val() for key, value in values.items()}
         self._variables = {
             key: Variable(np.asarray(value.val(), dtype), False, _name(key))
             for key, value in values.items()
             if not value.isConst()
         }
+        self.loss_scale = self._variables.get(_LOSS_SCALING, self._numbers[_LOSS_SCALING])
 
     def on_host(
         self, weight_id: str | None, replacement: Optimizer | None = None
     ) -> SimpleNamespace:
-        """One weight's values, now or under `replacement`. Only constants are of type `float`."""
+        """Returns one weight's hyperparameters, as they are or as `replacement` would set them.
+
+        Constant ones are Python floats, and the others are NumPy scalars.
+        """
         if replacement is None:
             return self._of(weight_id, lambda key: np.asarray(self._numbers[key]))
         return self._of(weight_id, lambda key: np.asarray(self._wanted(replacement, key)))
 
     def on_device(self, weight_id: str | None, dtype: Any = None) -> SimpleNamespace:
-        """The same in device code."""
+        """Returns one weight's hyperparameters in device code. Constant ones are Python floats."""
         return self._of(weight_id, lambda key: jnp.asarray(self._variables[key], dtype))
 
     def check(self, replacement: Optimizer) -> None:
-        """Raises unless the compiled program can act as `replacement`."""
-        old, new = self.compiled, replacement
-        if kind_of(new) is not kind_of(old):
-            _refuse("the class", type(old).__name__, type(new).__name__)
-        for name, setting in old._settings.items():
-            if str(setting) != str(new._settings[name]):  # To NumPy, `None` equals float64.
-                _refuse(name, setting, new._settings[name])
+        """Raises if switching to `replacement` would need the program to be compiled again."""
+        if kind_of(replacement) is not self._kind:
+            _refuse("the class", self._class.__name__, type(replacement).__name__)
+        old, new = self.spec, spec_of(replacement)
+        for name, setting in old.settings.items():
+            if str(setting) != str(new.settings[name]):  # To NumPy, `None` equals float64.
+                _refuse(name, setting, new.settings[name])
         if _clip_groups(old) != _clip_groups(new):
-            _refuse("clip_norm_settings", old._clipping, new._clipping)
-        if self.specific != _specific(new):
-            _refuse("the ids given to insertSpecific", self.specific, _specific(new))
+            _refuse("clip_norm_settings", old.clipping, new.clipping)
+        if old.specific != new.specific:
+            _refuse("the ids given to insertSpecific", old.specific, new.specific)
         for key, number in self._numbers.items():
-            if key not in self._variables and (wanted := self._wanted(new, key)) != number:
+            if key not in self._variables and (wanted := self._wanted(replacement, key)) != number:
                 field = f"the constant {key[0]}" + (f" of {key[1]!r}" if key[1] else "")
                 _refuse(field, number, wanted, " To change a value, start it with isConst False.")
 
@@ -84,17 +94,17 @@ class Hyperparameters:
 
     def _wanted(self, replacement: Optimizer, key: Key) -> float:
         """The value that a replacement asks for. A constant that it omits stays as it is."""
-        name, weight_id = key
+        (name, weight_id), old, new = key, self.spec, spec_of(replacement)
         for id in (weight_id, None):
-            if name in replacement._given[id]:
+            if name in new.given[id]:
                 break
-            if name in self.compiled._given[id] and self.compiled._value(name, id).isConst():
-                return self.compiled._value(name, id).val()
-        return replacement._value(*key).val()
+            if name in old.given[id] and old.value(name, id).isConst():
+                return old.value(name, id).val()
+        return new.value(*key).val()
 
     def _of(self, weight_id: str | None, read: Callable[[Key], Any]) -> SimpleNamespace:
-        owner = weight_id if weight_id in self.compiled._given else None
-        keys = [*((name, owner) for name in self.compiled._DEFAULTS), _LOSS_SCALING]
+        owner = weight_id if weight_id in self.spec.given else None
+        keys = [*((name, owner) for name in self.spec.defaults), _LOSS_SCALING]
         return SimpleNamespace(
             **{key[0]: read(key) if key in self._variables else self._numbers[key] for key in keys}
         )
@@ -105,14 +115,10 @@ def _name(key: Key) -> str:
     return name + (DEFAULT if weight_id is None else SPECIFIC + weight_id)
 
 
-def _specific(optimizer: Optimizer) -> list[str]:
-    return sorted(id for id in optimizer._given if id is not None)
-
-
-def _clip_groups(optimizer: Optimizer) -> set[tuple[frozenset[str] | None, float]]:
+def _clip_groups(spec: OptimizerSpec) -> set[tuple[frozenset[str] | None, float]]:
     return {
         (None if group.weightIds is None else frozenset(group.weightIds), group.maxNorm)
-        for group in optimizer._clipping
+        for group in spec.clipping
     }
 
 

@@ -27,7 +27,7 @@ State: TypeAlias = dict[str, jax.Array]
 """One weight's state, by the prefix of its id."""
 
 
-class Slot(NamedTuple):
+class SlotSpec(NamedTuple):
     """A piece of state. Without a dtype or a shape, it has the weight's."""
 
     dtype: np.dtype | None
@@ -41,10 +41,12 @@ class SGDRule:
     accum_type: np.dtype | None
     accl1_type: np.dtype | None
 
-    def slots(self, h: Hyper) -> dict[str, Slot]:
+    def slots(self, h: Hyper) -> dict[str, SlotSpec]:
         is_combined = self.accumulatorAndMomentum is SGDAccumulatorAndMomentum.Combined
         return (
-            {} if _is_zero(h.momentum) else {ACCL if is_combined else ACCL1: Slot(self.accl1_type)}
+            {}
+            if _is_zero(h.momentum)
+            else {ACCL if is_combined else ACCL1: SlotSpec(self.accl1_type)}
         )
 
     @property
@@ -92,9 +94,9 @@ class AdamRule:
     accl1_type: np.dtype | None
     accl2_type: np.dtype | None
 
-    def slots(self, h: Hyper) -> dict[str, Slot]:
-        step = Slot(np.dtype(np.float32), shape=())
-        return {ACCL1: Slot(self.accl1_type), ACCL2: Slot(self.accl2_type), STEP: step}
+    def slots(self, h: Hyper) -> dict[str, SlotSpec]:
+        step = SlotSpec(np.dtype(np.float32), shape=())
+        return {ACCL1: SlotSpec(self.accl1_type), ACCL2: SlotSpec(self.accl2_type), STEP: step}
 
     @property
     def algorithm(self) -> str:
@@ -140,12 +142,12 @@ class AdaptiveRule:
     accl2_type: np.dtype | None
     accl3_type: np.dtype | None
 
-    def slots(self, h: Hyper) -> dict[str, Slot]:
-        slots = {ACCL1: Slot(self.accl1_type, fill=float(self.rmsprop_tf_variant))}
+    def slots(self, h: Hyper) -> dict[str, SlotSpec]:
+        slots = {ACCL1: SlotSpec(self.accl1_type, fill=float(self.rmsprop_tf_variant))}
         if self.mode in (AdaptiveMode.CenteredRMSProp, AdaptiveMode.AdaDelta):
-            slots[ACCL2] = Slot(self.accl2_type)
+            slots[ACCL2] = SlotSpec(self.accl2_type)
         if not _is_zero(h.momentum):
-            slots[ACCL3] = Slot(self.accl3_type)
+            slots[ACCL3] = SlotSpec(self.accl3_type)
         return slots
 
     @property

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 
 from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
@@ -17,17 +16,8 @@ from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
 from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters, kind_of
 from ipu_estimator.popart.optimizers.rounding import StochasticRounding, round_stochastically
-from ipu_estimator.popart.optimizers.rules import (
-    AdamRule,
-    AdaptiveRule,
-    Rule,
-    SGDRule,
-    Slot,
-    State,
-)
+from ipu_estimator.popart.optimizers.rules import AdamRule, AdaptiveRule, Rule, SGDRule, State
 from ipu_ops import Variable, optimizers
-from ipu_ops.state.variables import declare
-from ipu_ops.tracing.categories import Category
 
 _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
 
@@ -35,7 +25,8 @@ _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adapt
 class Updater(optimizers.Optimizer):
     """A PopART optimizer as one of the runtime's. Make it on the host, in the weights' store.
 
-    It takes gradients of the scaled loss, already summed over micro-batches and replicas.
+    `compute_gradients` multiplies the loss by `lossScaling`. The gradients stay scaled while they
+    are summed over micro-batches and replicas, and `apply_gradients` divides them again.
 
     >>> w = Variable(1.0, name="weight")
     >>> updater = Updater(SGD({"lossScaling": (8, True)}), {w.name: w}, divisor=2)
@@ -64,30 +55,34 @@ class Updater(optimizers.Optimizer):
     ) -> None:
         self.kind = kind_of(optimizer).__name__
         super().__init__(name=self.kind)
-        self._rule = _RULES[kind_of(optimizer)](**optimizer._settings)
-        self.algorithm, self.rounding = self._rule.algorithm, rounding
+        self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))
+        self._rule = _RULES[kind_of(optimizer)](**self._hyper.spec.settings)
+        self.algorithm, self.rounding, self.state = self._rule.algorithm, rounding, self._state
         self._weights, self._divisor = dict(weights), divisor
         self._loss_dtypes: set[np.dtype] = set()
-        self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))
-        self._check_weights("insertSpecific", self._hyper.specific)
-        self._groups = self._clip_groups(optimizer)
+        self._check_weights("insertSpecific", self._hyper.spec.specific)
+        self._groups = self._clip_groups()
         self._layout = {id: self._rule.slots(self._hyper.on_host(id)) for id in weights}
-        self.state = {
-            prefix + id: _declared(prefix + id, slot, weights[id])
-            for id, slots in self._layout.items()
-            for prefix, slot in slots.items()
-        }
+        for id, weight in weights.items():
+            for prefix, (dtype, fill, shape) in self._layout[id].items():
+                self._slot(weight, prefix, fill=fill, dtype=dtype or weight.dtype, shape=shape)
         for id, value in self._decayed_state(self._weights).items():
             self.state[id].assign(value)
 
-    def variables(self) -> list[Variable]:
-        return list(self.state.values())
-
     def loss_scaling(self, loss_dtype: np.dtype) -> float | jax.Array:
-        """What to multiply a loss by, in device code."""
-        self._loss_dtypes.add(loss_dtype)
+        """Returns what a caller multiplies the loss by, beyond what `compute_gradients` does."""
+        self.check_loss_dtype(loss_dtype)
+        return 1.0 if self._weights else self._hyper.on_device(None).lossScaling
+
+    @property
+    def loss_scale(self) -> float | Variable:
+        """The value of `lossScaling`: a number if it is constant, and otherwise a variable."""
+        return self._hyper.loss_scale
+
+    def check_loss_dtype(self, dtype: np.dtype) -> None:
+        """Raises if `lossScaling` overflows a loss's dtype. Replacements are checked for it too."""
+        self._loss_dtypes.add(dtype)
         self._check_loss_scaling()
-        return self._hyper.on_device(None).lossScaling
 
     def accumulator_dtype(self, variable: Variable) -> np.dtype:
         """The dtype in which to sum a weight's gradients."""
@@ -151,20 +146,20 @@ class Updater(optimizers.Optimizer):
 
     def initial_state(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """All of `state` as it should be before the first update of these weights."""
-        filled = {
-            prefix + id: _filled(slot, self._weights[id])
+        return {
+            prefix + id: np.full((x := self.state[prefix + id]).shape, slot.fill, x.dtype)
             for id, slots in self._layout.items()
             for prefix, slot in slots.items()
-        }
-        return {id: np.array(value) for id, value in filled.items()} | self._decayed_state(weights)
+        } | self._decayed_state(weights)
 
     def tensors(self) -> dict[str, Callable[[], jax.Array]]:
         """For each hyperparameter tensor's id, a function that gives it in device code."""
         dtypes = {w.dtype for w in self._weights.values()} | {np.dtype(np.float32)}
         types = {type_name(dtype): dtype for dtype in dtypes}
+        specific = self._hyper.spec.specific
         owners: list[tuple[str, str | None, np.dtype]] = [
             *((names.DEFAULT + name, None, dtype) for name, dtype in types.items()),
-            *((names.SPECIFIC + id, id, self._weights[id].dtype) for id in self._hyper.specific),
+            *((names.SPECIFIC + id, id, self._weights[id].dtype) for id in specific),
         ]
         tensors = {
             name + suffix: (name, id, dtype)
@@ -188,6 +183,12 @@ class Updater(optimizers.Optimizer):
         (prefix,) = state
         velocity = self._rule.velocity(h, w, self._unscaled(weight_id, running_sum), state)
         return velocity.astype(self.state[prefix + weight_id].dtype)
+
+    def _loss_scale(self) -> float | Variable:
+        return self.loss_scale
+
+    def _slot_name(self, var: Variable, name: str) -> str:
+        return name + var.name
 
     def _apply(self, pairs: list[tuple[Any, Variable]]) -> None:
         grads = {var.name: self._unscaled(var.name, grad) for grad, var in pairs}
@@ -249,10 +250,10 @@ class Updater(optimizers.Optimizer):
             "weightDecayScaleFactor0": 1 - rate * h.weightDecay,
         }
 
-    def _clip_groups(self, optimizer: Optimizer) -> list[tuple[list[str], float]]:
+    def _clip_groups(self) -> list[tuple[list[str], float]]:
         groups = [
             (list(self._weights if group.weightIds is None else group.weightIds), group.maxNorm)
-            for group in optimizer._clipping
+            for group in self._hyper.spec.clipping
         ]
         counts = Counter(id for ids, _ in groups for id in ids)
         self._check_weights("clip_norm_settings", counts)
@@ -271,18 +272,17 @@ class Updater(optimizers.Optimizer):
             )
 
 
+class Accumulator(optimizers.GradientAccumulationOptimizerV2):
+    """The runtime's gradient accumulation, with windows that may span calls of the program."""
+
+    _verify_usage = False
+
+    def reset(self) -> None:
+        """Discards the gradients of an unfinished window, on the host."""
+        for variable in self._state.values():
+            variable.assign(np.zeros(variable.shape, variable.dtype))
+
+
 def _wide(*dtypes: np.dtype) -> np.dtype:
     """The dtype to compute in: at least float32."""
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
-
-
-def _filled(slot: Slot, weight: Variable) -> np.ndarray:
-    """A slot's first value, as a view that takes no memory."""
-    fill = np.asarray(slot.fill, weight.dtype if slot.dtype is None else slot.dtype)
-    return np.broadcast_to(fill, weight.shape if slot.shape is None else slot.shape)
-
-
-def _declared(id: str, slot: Slot, weight: Variable) -> Variable:
-    start = _filled(slot, weight)
-    aval = ShapedArray(start.shape, start.dtype)
-    return declare(id, (aval, start.copy), trainable=False, category=Category.OPTIMIZER_STATE)

@@ -111,6 +111,22 @@ def test_defaults(kind, formula):
     assert_close(Trainer(kind()).train(), formula())
 
 
+@pytest.mark.parametrize("is_const", [True, False])
+def test_the_updater_scales_the_loss_and_keeps_slots_like_any_optimizer(is_const):
+    trainer = Trainer(SGD(values(is_const, lr=0.5, mm=0.5, ls=8), [], SEPARATE), w=1.0)
+    updater, w = trainer.updater, trainer.weights["w"]
+
+    def step(x):
+        pairs = updater.compute_gradients(w * x)
+        updater.apply_gradients(pairs)
+        return pairs[0][0]
+
+    with trainer.store:
+        assert ipu_ops.compile(step, [3.0]) == [24]
+    assert float(w) == -0.5
+    assert updater.variables() == [updater.get_slot(w, "Accl1___")] == [updater.state["Accl1___w"]]
+
+
 @pytest.mark.parametrize("storage", [COMBINED, SEPARATE])
 @pytest.mark.parametrize(("mm", "nesterov"), [(0, False), (0, True), (0.8, False), (0.8, True)])
 def test_constant_sgd(storage, mm, nesterov):

@@ -99,7 +99,7 @@ def test_recomputation_decides_what_is_stashed(allowed, schedule, mode, widths):
         )
         return [], None
 
-    (loop,) = filter(is_pipeline, walk(Program(program, [], owner=None)._graph.body.eqns))
+    (loop,) = filter(is_pipeline, walk(Program(program, [], owner=None).graph.body.eqns))
     forward, _, backward = split_stages(loop.params["body"], loop.params["form"])
     stashed = set(forward.body.outvars) & set(backward.body.invars)
     assert {var.aval.shape for var in stashed} == {(11, width) for width in widths}

@@ -19,6 +19,7 @@ from ipu_ops.optimizers import (
     MapGradientOptimizer,
 )
 from ipu_ops.optimizers import GradientAccumulationOptimizerV2 as Accumulate
+from ipu_ops.training.instructions import instructing
 
 INF = np.inf
 
@@ -144,6 +145,22 @@ def test_a_loss_from_outside_a_cond():
 
     compile(step, [2.0])
     assert (float(w), float(unused)) == (-2, 7)
+
+
+def test_an_outer_differentiate_hook_gets_the_scaled_loss():
+    w, optimizer, losses = Variable(1.0), scaled(SGD(1.0)), []
+
+    def doubled(loss, variables):
+        losses.append(loss)
+        return [2 * grad for grad in ipu_ops.gradients(loss, variables)]
+
+    def step(x):
+        with instructing(differentiate=doubled):
+            optimizer.minimize(w * x)
+        return losses
+
+    assert compile(step, [3.0]) == [3 * 64]
+    assert float(w) == 1 - 2 * 3
 
 
 def model_with(make):
