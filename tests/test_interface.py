@@ -14,6 +14,24 @@ from ipu_ops import layers
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests" / "fixtures" / "interface.txt"
+MODULES = [
+    "ipu_estimator",
+    "ipu_estimator.gcprofile",
+    "ipu_estimator.hooks",
+    "ipu_estimator.metrics",
+    "ipu_estimator.popart",
+    "ipu_estimator.popart.torch",
+    "ipu_estimator.summary",
+    "ipu_ops",
+    "ipu_ops.errors",
+    "ipu_ops.layers",
+    "ipu_ops.losses",
+    "ipu_ops.nn",
+    "ipu_ops.optimizers",
+    "ipu_ops.profiling",
+    "ipu_ops.utils",
+    "ipu_estimator.ipu",  # Last, as it holds only second names.
+]
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -60,9 +78,7 @@ def describe(path, value, seen):
 
 
 def interface():
-    pages = sorted(page.stem for page in (ROOT / "docs" / "api").glob("*.md"))
-    names = sorted(pages, key="ipu_estimator.ipu".__eq__)  # Last, as it holds only second names.
-    modules = {name: importlib.import_module(name) for name in names}
+    modules = {name: importlib.import_module(name) for name in MODULES}
     seen = {module: name for name, module in modules.items()}
     roots = modules | {"ipu_ops.layers.Onnx": layers.Onnx}  # Not in `__all__`: it needs an extra.
     return sorted({line for name, root in roots.items() for line in describe(name, root, seen)})
