@@ -4,9 +4,12 @@ After adding to it, run this file as a script and read the record's diff. Progra
 name and parameter there, so none may go.
 """
 
+import collections
 import enum
 import importlib
 import inspect
+import pkgutil
+import re
 import types
 from pathlib import Path
 
@@ -33,6 +36,11 @@ MODULES = [
     "ipu_estimator.ipu",  # Last, as it holds only second names.
 ]
 PLAIN = (bool, int, float, str, type(None))
+# A mkdocstrings block in the manual: its target, and the list in any `members` option.
+BLOCK = re.compile(r"^::: (\S+)$(?:(?:\n +.*)*?\n +members: \[([^]]*)\])?", re.M)
+OUTSIDE_ALL = ["ipu_ops.layers.Onnx", "ipu_estimator.popart.torch.torchwriter.PytorchNetWriter"]
+# These are made at import, so mkdocstrings cannot see them. The PopART page describes them.
+GENERATED = re.compile(r"ipu_estimator\.popart\.reserved\w+Prefix")
 
 
 def parameters(fn):
@@ -86,6 +94,39 @@ def interface():
 
 def test_the_interface_is_the_one_on_record():
     assert interface() == RECORD.read_text(encoding="utf-8").splitlines()
+
+
+def names_in(module):
+    names = [f"{module}.{name}" for name in pkgutil.resolve_name(module).__all__]
+    return [name for name in names if not inspect.ismodule(pkgutil.resolve_name(name))]
+
+
+def identity(name):
+    """Returns a key that is equal for two names of the same function or class."""
+    value = pkgutil.resolve_name(name)
+    return value if callable(value) else name
+
+
+def documented_names():
+    for page in (ROOT / "docs").rglob("*.md"):
+        for target, members in BLOCK.findall(page.read_text(encoding="utf-8")):
+            if members:
+                yield from (f"{target}.{member}" for member in re.findall(r"\w+", members))
+            elif inspect.ismodule(pkgutil.resolve_name(target)):
+                yield from names_in(target)
+            else:
+                yield target
+
+
+def test_every_public_name_has_exactly_one_block_in_the_manual():
+    """A second name for a function or a class may rely on the block of the first name."""
+    blocks = collections.Counter(documented_names())
+    assert [name for name, count in blocks.items() if count > 1] == []
+
+    documented = set(map(identity, blocks))
+    public = [name for module in MODULES for name in names_in(module)] + OUTSIDE_ALL
+    missing = [name for name in public if identity(name) not in documented]
+    assert [name for name in missing if not GENERATED.fullmatch(name)] == []
 
 
 if __name__ == "__main__":
