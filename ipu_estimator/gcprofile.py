@@ -1,4 +1,4 @@
-"""Saves reports in a directory, for `ipu-estimator report` to show."""
+"""Saves reports to a directory, from which `ipu-estimator report` makes an HTML page."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ipu_ops import utils
+from ipu_ops import profiling
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.report import write_report
 from ipu_ops.profiling.watching import file_name, next_file_number
@@ -20,14 +20,14 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
 
     Args:
         events: From `ipu_event_trace()` or `get_ipu_reports()`.
-        log_dir: By default, the current directory. The numbers go on from those that it holds.
+        log_dir: By default, the current directory. Numbering continues after existing reports.
     """
-    events = utils.extract_all_events(events)
+    events = profiling.extract_all_events(events)
     folder = local_path("log_dir", log_dir or ".")
     first = next_file_number(folder)
     kinds = {
-        "compile": utils.extract_compile_reports(events),
-        "execute": utils.extract_execute_reports(events),
+        "compile": profiling.extract_compile_reports(events),
+        "execute": profiling.extract_execute_reports(events),
     }
     try:
         reports = {
@@ -59,7 +59,7 @@ def save_popart_report(
         log_dir: By default `$GC_PROFILE_LOG_DIR`. With neither, nothing is saved.
 
     Returns:
-        The JSON of the `"graph"` and `"execution"` reports. An exception has none of the second.
+        The JSON reports under `"graph"` and `"execution"`. For an exception, the second is `None`.
     """
     log_dir = log_dir or os.environ.get("GC_PROFILE_LOG_DIR")
     if not log_dir:

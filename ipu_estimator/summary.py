@@ -1,8 +1,8 @@
 """TensorBoard summaries, from a `model_fn` or a `host_call`.
 
 In a `model_fn` they are recorded inside the device loop, on the first step of each `train` call and
-every `save_summary_steps` after it, and labelled with that very step. Evaluation and prediction
-ignore them. In a `host_call`, each call writes.
+every `save_summary_steps` after it, and labelled with the step's number. Evaluation and prediction
+ignore them. In a `host_call`, every call writes its summary.
 """
 
 from typing import Any
@@ -31,9 +31,9 @@ def histogram(name: str, value: Any) -> Op:
 
 
 def image(name: str, value: Any, max_outputs: int = 3) -> Op:
-    """Records replica 0's image, `[H, W]` or `[H, W, C]`, or the first of a batch `[N, H, W, C]`.
+    """Records replica 0's `[H, W]` or `[H, W, C]` image, or images from an `[N, H, W, C]` batch.
 
-    Floats are shown from 0 to 1, and integers from 0 to 255.
+    A batch is cut to its first `max_outputs`. Floats range from 0 to 1, and integers from 0 to 255.
     """
     array = as_array(value)
     if array.ndim not in (2, 3, 4) or (array.ndim > 2 and array.shape[-1] not in (1, 3, 4)):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def code_of(fn: Callable[..., Any]) -> Hashable:
-    """What two function objects share if they come from the same `def` or `lambda`."""
+    """Returns a key that is equal for functions that come from the same `def` or `lambda`."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):
         return code_of(fn.func)
@@ -17,13 +17,13 @@ def code_of(fn: Callable[..., Any]) -> Hashable:
 
 
 def name_of(code: Hashable) -> str:
-    """What reports call a function, given its `code_of`.
+    """Returns a function's name for logs and reports, given the key from `code_of`.
 
     >>> name_of(code_of(functools.partial(code_of, len)))
     'code_of'
     """
     code = code[0] if isinstance(code, tuple) else code
-    if isinstance(code, tuple):  # That of each stage.
+    if isinstance(code, tuple):  # A pipeline's key has one entry for each stage.
         return "pipeline"
     return str(getattr(code, "co_name", getattr(code, "__name__", "program")))
 
@@ -31,7 +31,10 @@ def name_of(code: Hashable) -> str:
 def check_takes(
     fn: Any, what: str, args: Sequence[Any], keywords: dict[str, Any], given: str, advice: str = ""
 ) -> None:
-    """Raises unless `fn` takes the arguments, which `given` describes."""
+    """Raises `TypeError` unless `fn` can be called with `args` and `keywords`.
+
+    The message names the function as `what` and the arguments as `given`, and ends with `advice`.
+    """
     if not callable(fn):
         raise TypeError(f"{what} must be a function, got {type(fn).__name__}.")
     try:

@@ -15,13 +15,12 @@ __all__ = [
 
 
 class OpError(Exception):
-    """The base of all runtime errors.
+    """The base class of all runtime errors.
 
-    It takes a message alone or, as in TensorFlow, `(node_def, op, message)`.
+    Construct it from a message or, as in TensorFlow, from `(node_def, op, message)`.
 
     Attributes:
-        node_def: The graph node at fault. There is no graph here, so the library gives `None`.
-        op: The operation at fault, likewise `None`.
+        node_def, op: In TensorFlow, the failing graph node and operation. This library sets `None`.
         message: What went wrong and what to do about it.
     """
 
@@ -44,7 +43,7 @@ class InternalError(OpError):
 
 
 class InvalidArgumentError(OpError):
-    """An argument does not suit the program or the device."""
+    """An argument, or a file's contents, is not valid for the program or the device."""
 
 
 class NotFoundError(OpError):
@@ -56,21 +55,21 @@ class OutOfRangeError(OpError):
 
 
 class ResourceExhaustedError(OpError):
-    """The program does not fit on the device.
+    """The program does not fit in the device's memory.
 
     Attributes:
-        report: The estimate that says so, as a dict of JSON values.
+        report: The program's report, with the memory estimate, as a dict of JSON values.
     """
 
     report: dict[str, Any] | None = None
 
 
 class UnimplementedError(OpError):
-    """The program uses a combination that the runtime cannot run."""
+    """The program uses a combination of features that the runtime does not support."""
 
 
 def check_format(what: object, version: int, newest: int) -> None:
-    """Refuses what a later release wrote. A version that is no number is a `TypeError`."""
+    """Raises if a file's format `version` is above `newest`, or `TypeError` if not a number."""
     if version > newest:
         message = (
             f"{what} has format {version}, but this release reads up to format {newest}. "

@@ -1,4 +1,4 @@
-"""Writes that a crash or a power cut leaves either whole or undone."""
+"""Atomic file writes: after a crash or power cut, a file has either its old or its new contents."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def local_path(argument: str, path: PathLike) -> str:
-    """A user's path, made absolute so that it does not move with the working directory."""
+    """Returns `path` as an absolute path. Raises for a URL, naming `argument` in the message."""
     if re.match(r"\w{2,}:/", given := os.fspath(path)):  # A `Path` drops the second slash.
         raise ValueError(f"`{argument}` is the URL {given}. Use a local or mounted directory.")
     return str(Path(given).absolute())
@@ -21,7 +21,7 @@ def local_path(argument: str, path: PathLike) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` if the block ends without an error."""
+    """Yields a temporary path to write, and renames it to `path` if the block does not raise."""
     temporary = path.with_name(f".{uuid.uuid4().hex}{suffix}")
     try:
         yield temporary
@@ -33,9 +33,9 @@ def replacing(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
 
 
 def replace_file(path: Path, contents: str | bytes | memoryview, suffix: str = ".tmp") -> None:
-    """Writes a file in one step, and makes its folder if need be. Text is stored as UTF-8.
+    """Writes a file atomically, and creates its folder if needed. Text is stored as UTF-8.
 
-    A kill may leave a hidden file that ends in `suffix` beside it.
+    If the process is killed, a hidden temporary file that ends in `suffix` may remain.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, suffix) as temporary:
@@ -43,7 +43,7 @@ def replace_file(path: Path, contents: str | bytes | memoryview, suffix: str = "
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or the entries of a folder, are on the disk."""
+    """Flushes a file, or a folder's list of entries, to the disk."""
     if sys.platform != "win32":
         with opened(path, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)
@@ -51,7 +51,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
-    """A file descriptor. Unlike `open`, this also takes a folder."""
+    """Yields a file descriptor for a file or a folder, and closes it afterwards."""
     descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ipu_estimator.checkpoints.listing import LISTING
-from ipu_estimator.cli.reading import Run, as_json, read_run
+from ipu_estimator.cli.reading import RunContents, as_json, read_run
 from ipu_estimator.cli.report import is_report
 from ipu_estimator.cli.tables import as_tables, printable
 
@@ -49,8 +49,8 @@ def _has_reports(folder: Path) -> bool:
     return False
 
 
-def _plotter(path: Path, model_dir: Path) -> Callable[[Run, Path], None]:
-    """Finds what is wrong with `--plot` before a long run has been read."""
+def _plotter(path: Path, model_dir: Path) -> Callable[[RunContents, Path], None]:
+    """Validates `--plot` and returns the plotting function, before the slow reading of the run."""
     if path.suffix.lower() != ".png":
         raise ValueError(f"--plot must end in .png, got {path}.")
     if path.resolve().is_relative_to(model_dir.resolve()):

@@ -14,7 +14,7 @@ from pathlib import Path
 from ipu_estimator.cli import worker
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 3.0  # For the others to report the same error, or to finish writing a file.
+_GRACE_SECONDS = 3.0  # After a failure, for other workers to report errors or finish writing.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,12 +65,12 @@ def _check(arguments: argparse.Namespace) -> None:
 def _launch(argv: Sequence[str], count: int) -> int:
     """Starts the workers, and returns the job's exit status once they have all ended."""
     workers: list[subprocess.Popen[bytes]] = []
-    received: list[int] = []
+    signals: list[int] = []
 
     def forward(number: int, _frame: object) -> None:
         for process in workers:
-            process.send_signal(signal.SIGKILL if received else number)
-        received.append(number)
+            process.send_signal(signal.SIGKILL if signals else number)
+        signals.append(number)
 
     with contextlib.ExitStack() as stack:
         # Nothing is written to this pipe. It closes when this process ends, however that happens.
@@ -83,10 +83,10 @@ def _launch(argv: Sequence[str], count: int) -> int:
             stack.callback(workers[-1].kill)
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, forward))
-        failures = _watch(workers, received)
+        failures = _wait_for(workers, signals)
     for failure in failures:
         print(f"ipu-estimator: {failure}, so the job was stopped.", file=sys.stderr)
-    return 1 if failures else 128 + received[0] if received else 0
+    return 1 if failures else 128 + signals[0] if signals else 0
 
 
 def _start(
@@ -97,16 +97,16 @@ def _start(
         [sys.executable, "-m", "ipu_estimator", "launch", *options.split(), "--", *argv],
         stdin=subprocess.DEVNULL,
         pass_fds=[lifeline],
-        start_new_session=True,  # Or the terminal's Ctrl-C would reach it as well as ours.
+        start_new_session=True,  # Otherwise Ctrl-C arrives twice: directly, and forwarded.
     )
 
 
-def _watch(workers: Sequence[subprocess.Popen[bytes]], received: Sequence[int]) -> list[str]:
-    """Waits until all have ended, or some have failed, and says what happened to those."""
+def _wait_for(workers: Sequence[subprocess.Popen[bytes]], signals: Sequence[int]) -> list[str]:
+    """Waits until all workers exit or one fails, and returns a message for each failed worker."""
     while True:
         codes = [process.poll() for process in workers]
-        # After a signal they are saving, and will each end by it.
-        if any(codes) and not received:
+        # After a signal, the workers save a checkpoint and then exit with a nonzero code.
+        if any(codes) and not signals:
             break
         if None not in codes:
             return []
@@ -115,12 +115,13 @@ def _watch(workers: Sequence[subprocess.Popen[bytes]], received: Sequence[int]) 
     with contextlib.suppress(subprocess.TimeoutExpired):
         for process in workers:
             process.wait(deadline - time.monotonic())
-    return [f"Worker {index} {_fate(code)}" for index, code in enumerate(codes) if code]
+    return [f"Worker {index} {_describe_exit(code)}" for index, code in enumerate(codes) if code]
 
 
-def _fate(code: int) -> str:
-    """
-    >>> _fate(3), _fate(-9)
+def _describe_exit(code: int) -> str:
+    """Describes a worker's exit code.
+
+    >>> _describe_exit(3), _describe_exit(-9)
     ('exited with status 3', 'was ended by signal 9')
     """
     return f"exited with status {code}" if code > 0 else f"was ended by signal {-code}"

@@ -1,4 +1,4 @@
-"""A run as a picture: one panel for each tag, shared with the evaluations of the same name."""
+"""Plots a run: one panel for each tag, with its training scalars and its evaluation results."""
 
 import math
 import textwrap
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_estimator.cli.reading import Run
+from ipu_estimator.cli.reading import RunContents
 from ipu_estimator.cli.tables import printable
 
 try:
@@ -15,7 +15,7 @@ try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise ImportError(
-        "--plot needs the `plot` extra. Run `pip install matplotlib`, or from a clone "
+        "--plot needs the `plot` extra. RunContents `pip install matplotlib`, or from a clone "
         "`pip install '.[plot]'`."
     ) from error
 
@@ -24,10 +24,10 @@ _MAX_MARKERS = 50
 _COLUMNS = 3
 
 _Curves = dict[str, list[tuple[int, float]]]
-"""Steps and values, by the folder that they come from, or `train`."""
+"""The (step, value) points of one tag, under "train" or the name of an evaluation's folder."""
 
 
-def save_plot(run: Run, path: Path) -> None:
+def save_plot(run: RunContents, path: Path) -> None:
     panels = _panels(run)
     if not panels:
         raise ValueError("There is nothing to plot: the run has no scalars or evaluations yet.")
@@ -44,8 +44,8 @@ def save_plot(run: Run, path: Path) -> None:
         figure.savefig(path, format="png", dpi=100)
 
 
-def _panels(run: Run) -> dict[str, _Curves]:
-    """What was evaluated comes first."""
+def _panels(run: RunContents) -> dict[str, _Curves]:
+    """Returns the curves of each tag, with the tags of evaluation metrics first."""
     panels: dict[str, _Curves] = {}
     for name, scores in run.evaluations.items():
         source = f"eval_{name}" if name else "eval"

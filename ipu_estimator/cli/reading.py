@@ -1,4 +1,4 @@
-"""Gathers what a model directory says of its run. It takes no lock and writes nothing."""
+"""Reads the checkpoints, scalars and evaluations in a model directory, without locks or writes."""
 
 import dataclasses
 import json
@@ -16,15 +16,15 @@ _FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class RunContents:
     """The contents of a model directory.
 
     Attributes:
-        checkpoints: As `survey_checkpoints` gives them.
-        scalars: By tag.
-        evaluations: By name, which is `""` for those that were given none.
-        verdicts: Of the reports with measurements, by the file's stem.
-        problems: A sentence for each file that could not be read to its end.
+        checkpoints: One entry for each checkpoint, from `survey_checkpoints`.
+        scalars: The points of each scalar summary, by tag.
+        evaluations: The results by evaluation name, which is `""` for an unnamed evaluation.
+        verdicts: The timing verdict of each report that has one, by the file's stem.
+        problems: A message for each file that could not be read completely.
     """
 
     checkpoints: list[dict[str, Any]]
@@ -34,13 +34,13 @@ class Run:
     problems: list[str]
 
 
-def read_run(model_dir: Path) -> Run:
+def read_run(model_dir: Path) -> RunContents:
     if not model_dir.is_dir():
         raise NotADirectoryError(f"{model_dir} is not a directory. Give an estimator's model_dir.")
     problems: list[str] = []
     folders = [path for path in sorted(model_dir.iterdir()) if _is_evaluation(path)]
     scores = {path.name.partition("_")[2]: _read_scores(path, problems) for path in folders}
-    return Run(
+    return RunContents(
         checkpoints=survey_checkpoints(model_dir),
         scalars=read_scalars(model_dir, problems),
         evaluations={name: each for name, each in scores.items() if each},
@@ -49,8 +49,8 @@ def read_run(model_dir: Path) -> Run:
     )
 
 
-def as_json(run: Run) -> str:
-    """Every point. JSON has no NaN or infinity, so those are strings, as in `history.json`."""
+def as_json(run: RunContents) -> str:
+    """Returns all of a run's data as JSON, with NaN and infinity written as strings."""
     scalars = {
         tag: [{"step": x.step, "value": _number(x.value), "time": _number(x.time)} for x in points]
         for tag, points in run.scalars.items()
@@ -75,7 +75,7 @@ def _is_evaluation(path: Path) -> bool:
 
 
 def _read_scores(folder: Path, problems: list[str]) -> Scores:
-    """Prefers the history, which is exact and has forgotten the steps that were trained again."""
+    """Reads results from `history.json`, which has full precision, or else from event files."""
     try:
         if (history := History(folder)).stamp() is not None:
             return history.read()

@@ -60,7 +60,7 @@ def _report_files(source: Path) -> list[Path]:
 
 
 def is_report(path: Path) -> bool:
-    """Tells reports from other JSON. A damaged one counts, so that it is not left out silently."""
+    """Returns whether a JSON file is a report. A damaged report counts, so its error is shown."""
     if path.parent.name == "reports" and path.stem in _MODES:
         return True
     text = path.read_text(encoding="utf-8", errors="replace")

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ipu_ops.export.arrays import read_arrays, write_arrays
-from ipu_ops.export.files import positional
-from ipu_ops.export.runner import load_exported
+from ipu_ops.export import load_exported, positional, read_arrays, write_arrays
 from ipu_ops.files import local_path
 
 
@@ -32,8 +30,8 @@ def main(arguments: argparse.Namespace) -> None:
     model = load_exported(arguments.export)
     arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
     is_ordered = list(arrays) == positional(len(arrays))
-    is_lone = len(arrays) == 1 and list(model.inputs) == positional(1)
-    results = model(*arrays.values()) if is_ordered or is_lone else model(arrays)
+    is_single = len(arrays) == 1 and list(model.inputs) == positional(1)
+    results = model(*arrays.values()) if is_ordered or is_single else model(arrays)
 
     if isinstance(results, Mapping):
         results = list(results.values())

@@ -1,4 +1,4 @@
-"""The scalars in a directory's event files, less those that a restart has replaced."""
+"""Reads the scalar summaries in a directory's event files."""
 
 import math
 from pathlib import Path
@@ -14,15 +14,15 @@ class Point(NamedTuple):
 
 
 def read_scalars(directory: Path, problems: list[str]) -> dict[str, list[Point]]:
-    """Gives each tag's points in order of step, and adds any faults in the files to `problems`.
+    """Returns each tag's points in step order, and appends any read errors to `problems`.
 
-    A restart marker drops what was written before it for its step and later ones. Of two values
-    for one step, the later stands.
+    A restart marker at step n discards earlier events for steps n and above. If a step has two
+    values, the one written last is kept.
     """
-    log: list[tuple[str | None, Point]] = []  # A marker has no tag.
+    log: list[tuple[str | None, Point]] = []  # A restart marker has the tag `None`.
     for path in sorted(directory.glob("*tfevents*")):
         try:
-            for event in read_events(path, verify_bulk=False):
+            for event in read_events(path, verify_large=False):
                 if _is_restart(event):
                     log.append((None, Point(event.step, math.nan, event.wall_time)))
                 for tag, value in _scalars_in(event):

@@ -1,4 +1,4 @@
-"""A run as text for a terminal."""
+"""Formats a run's checkpoints, scalars and evaluations as tables for a terminal."""
 
 import math
 import time
@@ -8,16 +8,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ipu_estimator.cli.reading import Run
+from ipu_estimator.cli.reading import RunContents
 from ipu_estimator.cli.scalars import Point
 
 
-def as_tables(run: Run) -> str:
+def as_tables(run: RunContents) -> str:
     return "\n\n".join(_sections(run)) or "No checkpoints, scalars or evaluations yet."
 
 
 def printable(text: str) -> str:
-    r"""Escapes whatever could move the cursor or break a line.
+    r"""Escapes control characters, which could move the cursor or break a line.
 
     >>> print(printable("perte\n\x1b[2Jé"))
     perte\n\x1b[2Jé
@@ -25,7 +25,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _sections(run: Run) -> Iterator[str]:
+def _sections(run: RunContents) -> Iterator[str]:
     if run.checkpoints:
         header = ["name", "step", "loss", "time", "size", "notes"]
         yield _table("Checkpoints", [header, *map(_checkpoint_row, run.checkpoints)], "<>><><")
@@ -49,7 +49,7 @@ def _sections(run: Run) -> Iterator[str]:
 
 def _checkpoint_row(entry: dict[str, Any]) -> list[str]:
     notes = [flag for flag in ("latest", "best") if entry[flag]]
-    if entry["interrupted"]:  # Only the latest tells how its call ended.
+    if entry["interrupted"]:  # Only the latest checkpoint shows how its `train` call ended.
         notes.append("interrupted or still running" if entry["latest"] else "mid-call")
     if entry["problem"]:
         notes.append(entry["problem"])
@@ -75,7 +75,7 @@ def _number(value: float | None) -> str:
 
 
 def _table(title: str, rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """`alignments` has a `<` or a `>` for each column."""
+    """Formats rows under a title. `alignments` has a `<` (left) or `>` (right) for each column."""
     columns = []
     for cells, alignment in zip(zip(*rows, strict=True), alignments, strict=True):
         texts = [printable(cell) for cell in cells]
@@ -86,6 +86,6 @@ def _table(title: str, rows: Sequence[Sequence[str]], alignments: str) -> str:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns, of which an accent takes none and an ideograph two."""
+    """Returns the width of text in a terminal, where accents take 0 columns and ideographs 2."""
     spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

@@ -1,4 +1,4 @@
-"""One process of a job: it joins the others, and then runs the user's script."""
+"""One worker process of a job, which connects to the other workers and runs the user's script."""
 
 import functools
 import os
@@ -15,17 +15,17 @@ import jax
 
 # A thread outside Python sends the heartbeats, so a worker that is only slow never misses one.
 _HEARTBEAT_SECONDS = 20
-_SHUTDOWN_SECONDS = 1800  # As long as a collective waits. The chief may have more to do at the end.
+_SHUTDOWN_SECONDS = 1800  # The timeout of a collective. The chief may finish much later.
 
 
 def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> None:
-    """Connects to the job. It starts no backend, so the script can still configure JAX.
+    """Connects this process to the job without starting a backend, so the script can configure JAX.
 
     Args:
-        lifeline: If a launcher on this machine started the job, a pipe that closes when it ends.
+        lifeline: For a job started on this machine, a pipe that closes when the launcher exits.
     """
     if lifeline is not None:
-        threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
+        threading.Thread(target=_exit_when_closed, args=[lifeline], daemon=True).start()
     if coordinator.startswith(("127.", "localhost:")):
         _keep_gloo_on_loopback()
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
@@ -44,8 +44,8 @@ def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> N
 
 
 def _keep_gloo_on_loopback() -> None:
-    """Gloo would listen on the address of the machine's name, and JAX has no setting for it."""
-    from jaxlib import _jax  # It is private, so no other command should need it.
+    """Makes Gloo listen on 127.0.0.1 and not on the host's address. JAX has no setting for this."""
+    from jaxlib import _jax  # A private module, so only this command imports it.
 
     gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     _jax.make_gloo_tcp_collectives = gloo
@@ -60,18 +60,18 @@ def run(argv: Sequence[str]) -> None:
     except SystemExit as request:
         if not isinstance(request.code, int | None):
             print(request.code, file=sys.stderr)
-            _abandon(1)
+            _exit_now(1)
         if request.code:
-            _abandon(request.code)
+            _exit_now(request.code)
     except KeyboardInterrupt:
-        _abandon(128 + signal.SIGINT)
+        _exit_now(128 + signal.SIGINT)
     except BaseException:
         traceback.print_exc()
-        _abandon(1)
+        _exit_now(1)
 
 
-def _abandon(status: int) -> NoReturn:
-    """Skips JAX's exit handler, which would wait for workers that are waiting for this one."""
+def _exit_now(status: int) -> NoReturn:
+    """Exits without JAX's exit handler, which would deadlock with workers waiting for this one."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -79,6 +79,6 @@ def _abandon(status: int) -> NoReturn:
         os._exit(status)
 
 
-def _end_with(lifeline: int) -> None:
+def _exit_when_closed(lifeline: int) -> None:
     os.read(lifeline, 1)
     os._exit(1)

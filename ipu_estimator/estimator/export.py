@@ -1,6 +1,5 @@
-"""`export_saved_model`: one replica's step of prediction, with its weights, as files."""
+"""Implements `export_saved_model`, which saves a prediction step and its weights as files."""
 
-import dataclasses
 import errno
 import shutil
 import time
@@ -16,7 +15,6 @@ from ipu_estimator.checkpoints.state import SavedState
 from ipu_estimator.estimator.engine.functions import UserCode
 from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.estimator.engine.sending import checked_predictions, only_output
-from ipu_estimator.estimator.export_trials import Trials
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import ModeKeys, StepSpec
 from ipu_estimator.global_step import get_global_step
@@ -24,9 +22,14 @@ from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, errors, ipu_scope
 from ipu_ops.arrays import as_array
 from ipu_ops.devices import hosts
-from ipu_ops.export.files import Interface, positional, write_export
-from ipu_ops.export.portable import Portable, make_portable
-from ipu_ops.export.runner import named_leaves
+from ipu_ops.export import (
+    Interface,
+    Portable,
+    lower_for_any_batch,
+    named_leaves,
+    positional,
+    write_export,
+)
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.precision import array_type
 from ipu_ops.program.program import Program
@@ -41,11 +44,11 @@ def export_model(
     assets: Mapping[str, PathLike] | None,
     as_text: bool,
 ) -> str:
-    """Writes an export in a new folder under `base`, and returns that folder."""
+    """Writes an export to a new, timestamped folder under `base`, and returns the folder's path."""
     base = local_path("export_dir_base", base)
     copies = _checked_assets(assets or {})
     features = _feature_types(receiver_fn)
-    portable, interface = _trace(code, weights, features)
+    portable, interface = _lower(code, weights, features)
     folder = None
     if hosts.is_chief():
         folder = str(_write(Path(base), portable, interface, copies, as_text))
@@ -78,35 +81,25 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     return types
 
 
-def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable, Interface]:
-    """Leaves the batch size free if the model allows that, and otherwise keeps the given one."""
+def _lower(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable, Interface]:
+    """Lowers the model for any batch size. If it needs a fixed size, warns and uses the user's."""
 
-    def for_size(size: Any) -> Portable:
+    def retrace(size: Any) -> Program[Any]:
         types = jax.tree.map(lambda x: array_type((size, *x.shape[1:]), x.dtype), features)
-        return make_portable(_program(code, types))
+        return _program(code, types)
 
     store = VariableStore(seed=code.config.tf_random_seed or 0)
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
-        # A known size comes first, so that an error in the model is raised as `predict` would.
+        # Tracing a concrete batch size first raises a model's errors just as `predict` does.
         fixed = _program(code, features)
         load_state(store, state_for(weights, fixed, store))
         interface = _interface(features, fixed.extra)
-        try:
-            portable = make_portable(fixed)
-        except (NotImplementedError, ValueError) as error:
-            raise ValueError(f"The model cannot be exported. {error}") from error
-        trials = Trials(portable, interface, for_size)
-        try:
-            free = for_size(*jax.export.symbolic_shape("batch"))
-            trials.check_free(free)
-            return free, interface
-        except Exception as error:  # Code that wants a number can fail in any way.
-            reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
-        tiles = trials.may_tile()
-
+        portable, interface, reason = lower_for_any_batch(fixed, interface, retrace)
+    if not reason:
+        return portable, interface
     outcome = (
         "Other sizes are cut and padded to that."
-        if tiles
+        if interface.tiles
         else "It takes no other size, since its predictions are not each of one example."
     )
     warnings.warn(
@@ -115,7 +108,7 @@ def _trace(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
         "make `serving_input_receiver_fn` return a batch, not one example.",
         stacklevel=4,
     )
-    return portable, dataclasses.replace(interface, tiles=tiles)
+    return portable, interface
 
 
 def _program(code: UserCode, features: Any) -> Program[Any]:
@@ -148,7 +141,7 @@ def _predict(code: UserCode, element: Any) -> Any:
 
 
 def _exported(outputs: Any) -> Any:
-    """`export_outputs` as an array or a flat dict. A lone signature does not need its name."""
+    """Returns `export_outputs` as an array or a flat dict, dropping a single signature's name."""
     if isinstance(outputs, dict) and len(outputs) == 1:
         ((name, only),) = outputs.items()
         outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
@@ -208,7 +201,7 @@ def _write(
 
 
 def _publish(partial: Path) -> Path:
-    """Names a folder after the time in seconds, or later if need be, so the newest sorts last."""
+    """Renames a finished export to the Unix time, or higher if needed to make it sort last."""
     taken = [int(path.name) for path in partial.parent.iterdir() if path.name.isdecimal()]
     stamp = max(int(time.time()), max(taken, default=0) + 1)
     while True:

@@ -17,30 +17,30 @@ class popart_exception(Exception):
 
 
 class popart_internal_exception(popart_exception):
-    """A fault in the library."""
+    """An internal error of the library."""
 
 
 class popart_runtime_error(popart_exception):
-    """A session was run wrongly."""
+    """A session was used incorrectly at run time."""
 
 
 class OutOfMemoryException(popart_exception):
-    """By the estimate, the model does not fit on a device that has `enforceMemory`."""
+    """The model's estimated memory exceeds that of a device that has `enforceMemory` set."""
 
     def __init__(self, message: str = "", report: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self._report = report
 
     def getGraphReport(self) -> bytes:
-        """The report as JSON."""
+        """Returns the report of the model that did not fit, as JSON."""
         return json.dumps(self._report or {}).encode()
 
     def getSummaryReport(self) -> str:
-        """The report as readable text."""
+        """Returns the report of the model that did not fit, as readable text."""
         return as_text(self._report) if self._report else ""
 
     def getProfilePath(self) -> str:
-        """A file that holds the report. The first call writes it, in a new temporary directory."""
+        """Returns the path of the JSON report, written to a temporary folder on first use."""
         return str(self._file)
 
     @functools.cached_property
@@ -51,20 +51,20 @@ class OutOfMemoryException(popart_exception):
 
 
 class poplar_exception(Exception):
-    """The base of the device's errors."""
+    """The base class of errors that come from the device."""
 
 
 class poplar_runtime_error(poplar_exception):
-    """The device stopped, at an `abort` or a floating-point check."""
+    """The device program stopped at an `abort` operator or a failed floating-point check."""
 
 
 class poplibs_exception(Exception):
-    """Never raised here. It exists for programs that catch it."""
+    """An exception that this library never raises. It exists for programs that catch it."""
 
 
 @contextlib.contextmanager
 def as_popart_errors() -> Iterator[None]:
-    """Raises the runtime's errors as `popart_exception`. It also works as a decorator."""
+    """Converts `ipu_ops` errors to `popart_exception`, in a `with` block or decorator."""
     try:
         yield
     except errors.OpError as error:
@@ -72,7 +72,7 @@ def as_popart_errors() -> Iterator[None]:
 
 
 def check_type(name: str, value: Any, kind: Any) -> None:
-    """Raises unless the argument `name` is an instance of `kind`, which may be a union."""
+    """Raises `popart_exception` unless `value`, the argument `name`, is an instance of `kind`."""
     if not isinstance(value, kind):
         expected = " or ".join(each.__name__ for each in get_args(kind) or [kind])
         raise popart_exception(f"`{name}` must be of type {expected}, got {value!r:.80}.")

@@ -1,8 +1,8 @@
-"""Writes and reads the event files that TensorBoard shows.
+"""Writes and reads TensorBoard's event files.
 
-A file is a run of records: a length, its checksum, an `Event` protocol buffer, and its checksum.
-tensorboardX supplies the contents. Its own writer is not used, because that keeps a thread and an
-open file, and rewrites tags. It is imported on first use, to keep start-up short.
+A file is a sequence of records: a length, its checksum, an `Event` protocol buffer, and its
+checksum. tensorboardX builds the protocol buffers, and is imported lazily to keep start-up short.
+Its writer is not used, because it keeps a thread and an open file, and rewrites tags.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _HISTOGRAM_BUCKETS = 30
 
 
 class EventWriter:
-    """Appends summaries to one event file. Each can be read as soon as its method returns."""
+    """Appends summaries to an event file. Writes are unbuffered, so readers see them at once."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -41,17 +41,17 @@ class EventWriter:
         self._paused_at: int | None = None
 
     def resume_at(self, step: int) -> None:
-        """Makes TensorBoard forget what a killed run wrote from `step` on, once more is written."""
+        """Makes the next write tell TensorBoard to drop a killed run's events from `step` on."""
         self._resumed_at = None if step == self._paused_at else step
         self._paused_at = None
 
     def pause_at(self, step: int) -> None:
-        """Notes a normal end, after which there is nothing to forget."""
+        """Records that training ended normally at `step`, so resuming there drops no events."""
         self._paused_at = step if self._resumed_at is None else None
         self._resumed_at = None
 
     def scalar(self, tag: str, value: Any, step: int) -> None:
-        """Writes one number as a `simple_value`."""
+        """Writes one number as a scalar summary."""
         array = np.asarray(value, np.float64)
         if array.size != 1:
             raise ValueError(
@@ -70,7 +70,7 @@ class EventWriter:
         if not finite.size:
             self._write(step, tag=tag, histo={"bucket_limit": [0], "bucket": [0]})
             return
-        # Given a mere count, NumPy refuses values too close together to split that many ways.
+        # Explicit edges, because NumPy rejects a bin count if the values are too close together.
         edges = np.sort(np.linspace(finite.min(), finite.max(), _HISTOGRAM_BUCKETS + 1))
         self._write(step, tag=tag, histo=make_histogram(finite, edges))
 
@@ -85,7 +85,7 @@ class EventWriter:
         self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
 
     def text(self, tag: str, text: str, step: int) -> None:
-        """Writes text as a Markdown code block, which TensorBoard shows as it is."""
+        """Writes a text summary as a Markdown code block, so that TensorBoard shows it verbatim."""
         block = textwrap.indent(text, "    ").encode(errors="replace")
         tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [block]}
         self._write(step, tag=tag, tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}})
@@ -104,7 +104,7 @@ class EventWriter:
             self._file, self._resumed_at = path, None
 
     def _current_file(self) -> Path:
-        """Starts a file on first use, after a deletion, and in a forked process."""
+        """Returns the event file. Starts one on first use, after its deletion or after a fork."""
         if self._file is None or self._process != os.getpid() or not self._file.exists():
             self._directory.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, so the time comes first.
@@ -118,7 +118,7 @@ _writers: dict[Path, EventWriter] = {}
 
 
 def event_writer(directory: PathLike) -> EventWriter:
-    """Creates `directory` and gives this process's one writer for it, however it is spelt."""
+    """Returns this process's shared `EventWriter` for `directory`, which is created if needed."""
     path = Path(local_path("directory", directory)).resolve()
     path.mkdir(parents=True, exist_ok=True)
     return _writers.setdefault(path, EventWriter(path))
@@ -129,7 +129,7 @@ def summary_iterator(path: PathLike) -> Iterator[Any]:
 
     Each has a `step` and a list `summary.value`, whose items have a `tag` and a `simple_value`,
     `histo` or `image`. The list is empty in events that state the file's version or a restart.
-    An incomplete last record, as a running or killed job leaves, ends the iteration.
+    Iteration stops at an incomplete last record, which a running or killed job may leave.
 
     Raises:
         ValueError: A checksum is wrong.
@@ -137,17 +137,17 @@ def summary_iterator(path: PathLike) -> Iterator[Any]:
     file = Path(local_path("path", path))
     try:
         with contextlib.suppress(EOFError):
-            yield from read_events(file, verify_bulk=True)
+            yield from read_events(file, verify_large=True)
     except ValueError as error:
         raise ValueError(f"{path} is damaged, or is not an event file: {error}.") from None
 
 
-def read_events(path: Path, *, verify_bulk: bool) -> Iterator[Any]:
-    """Yields events until the first fault: an `EOFError` if a record is cut, else a `ValueError`.
+def read_events(path: Path, *, verify_large: bool) -> Iterator[Any]:
+    """Yields a file's events. Raises `EOFError` at a truncated record, `ValueError` at a bad one.
 
     Args:
-        verify_bulk: Whether to verify large images and histograms too. The CRC is pure Python,
-            and takes minutes over a gigabyte of them.
+        verify_large: Whether to verify the checksums of large images and histograms too. The CRC
+            is pure Python, and takes minutes for a gigabyte.
     """
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboardX.proto.event_pb2 import Event
@@ -157,14 +157,16 @@ def read_events(path: Path, *, verify_bulk: bool) -> Iterator[Any]:
             event = Event.FromString(data)
         except DecodeError:
             raise _corrupt(start) from None
-        is_verified = verify_bulk or len(data) <= _SMALL_RECORD_BYTES or not _is_bulk(event)
+        is_verified = (
+            verify_large or len(data) <= _SMALL_RECORD_BYTES or not _is_image_or_histogram(event)
+        )
         if is_verified and checksum != _checksum(data):
             raise _corrupt(start)
         yield event
 
 
 def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yields each record's position, its data, and the checksum that is stored for that."""
+    """Yields the byte offset, data and stored checksum of each record in an event file."""
     length_checksum = functools.cache(_checksum)  # The same few lengths recur.
     with path.open("rb") as file:
         start = size = 0
@@ -183,7 +185,7 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
             start = end
 
 
-def _is_bulk(event: Any) -> bool:
+def _is_image_or_histogram(event: Any) -> bool:
     return {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
 
 

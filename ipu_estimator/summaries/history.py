@@ -1,4 +1,4 @@
-"""What each checkpoint scored: the only state behind early stopping and best checkpoints."""
+"""The evaluation results of each checkpoint, which decide early stopping and best checkpoints."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ def eval_directory(model_dir: str, name: str | None) -> Path:
 
 
 def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:
-    """The results of an evaluation that are real numbers, less its step."""
+    """Returns the real-valued scalars among an evaluation's results, without "global_step"."""
     return {
         str(name): float(value)
         for name, value in results.items()
@@ -40,7 +40,7 @@ def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:
 
 
 class History:
-    """The file of scores in one evaluation's directory."""
+    """The `history.json` file in an evaluation's directory, which holds the results by step."""
 
     def __init__(self, directory: PathLike) -> None:
         self._path = Path(directory, _FILE)
@@ -60,7 +60,7 @@ class History:
             raise errors.InvalidArgumentError(f"{self._path} {problem}.") from error
 
     def stamp(self) -> Hashable:
-        """A value that changes with the file, and is cheap enough to ask for after every loop."""
+        """Returns a token that changes whenever the file does, or `None` if there is no file."""
         try:
             status = self._path.stat()
         except FileNotFoundError:
@@ -68,19 +68,19 @@ class History:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def announce(self, step: int) -> None:
-        """Notes the step whose evaluation begins, so that a trainer can keep its checkpoint."""
+        """Records the step about to be evaluated, so that a trainer keeps its checkpoint."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with locks.writing_alone(self._path.parent):
             locks.replace_locked(self._path.with_name(_ANNOUNCED), str(step))
 
     def announced(self) -> set[int]:
-        """The step of the evaluation that began last, if there is one."""
+        """Returns the step of the most recently started evaluation, as a set that may be empty."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             return {int(self._path.with_name(_ANNOUNCED).read_text())}
         return set()
 
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
-        """Adds the scalars. A step's first score stands, since decisions may rest on it."""
+        """Adds an evaluation's scalar results. Metrics already recorded for `step` are kept."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with locks.writing_alone(self._path.parent):
             scores = self.read()
@@ -102,7 +102,7 @@ class History:
 
 
 def rewind_histories(model_dir: str, restored_step: int | None) -> None:
-    """Forgets the scores of steps that are about to be trained again, since those may differ."""
+    """Deletes the evaluation results after `restored_step`, since those steps are trained again."""
     home = Path(model_dir).resolve()
     for path in (*home.glob(f"eval/{_FILE}"), *home.glob(f"eval_*/{_FILE}")):
         if (other := path.parent.resolve().parent) != home and (other / LISTING).exists():

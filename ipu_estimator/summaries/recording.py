@@ -1,4 +1,4 @@
-"""Where summaries and logged values go, from device code or from a `host_call`."""
+"""Recorders, which collect the summaries and logged values of device code or of a `host_call`."""
 
 import contextlib
 import contextvars
@@ -17,7 +17,7 @@ from ipu_ops.lowering.primitives import Keep
 
 
 class Summary(NamedTuple):
-    """One value for TensorBoard. `kind` is the name of an `EventWriter`'s method."""
+    """One value for TensorBoard. `kind` names the `EventWriter` method that writes it."""
 
     kind: str
     tag: str
@@ -38,6 +38,7 @@ current_recorder = _recorder.get
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
+    """Sends the `summary.*` calls made inside a `with` block to `recorder`."""
     token = _recorder.set(recorder)
     try:
         yield
@@ -47,7 +48,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class HostRecorder:
-    """Writes a `host_call`'s summaries at once."""
+    """Writes the summaries of a `host_call` straight to the event file in `directory`."""
 
     directory: str
     step: int
@@ -57,11 +58,11 @@ class HostRecorder:
 
 
 class DeviceRecorder:
-    """Gives each summary and each logging hook of a step an outlet.
+    """Sends a step's summaries and logged values from the device to the host, through outfeeds.
 
     Args:
-        schedule: Summaries are kept on steps `first`, `first + period` and so on, and never if
-            `period` is 0. `None` leaves them out of the program.
+        schedule: `(first, period)`, to record summaries on steps `first`, `first + period` and so
+            on, or never if `period` is 0. With `None`, the program contains no summaries.
     """
 
     def __init__(self, schedule: Sequence[Any] | None) -> None:
@@ -88,6 +89,7 @@ class DeviceRecorder:
         self.logs[hook] = Outlet(values, keep)
 
     def take_summaries(self) -> list[Summary]:
+        """Removes and returns the received summaries, merged over replicas and in step order."""
         summaries = []
         for kind, tag, outlet in self._summaries:
             for present, steps, values in zip(*outlet.take() or (), strict=True):
@@ -97,7 +99,7 @@ class DeviceRecorder:
 
 
 def merged_summaries(summaries: Iterable[Summary]) -> list[Summary]:
-    """Combines the summaries that replicas wrote apart, in one step."""
+    """Merges the summaries that separate replicas wrote for the same tag and step."""
     groups: dict[Summary, list[Any]] = {}
     for summary in summaries:
         groups.setdefault(summary._replace(value=None), []).append(summary.value)

@@ -1,7 +1,7 @@
-"""Splits wall time into parts. Unless a stopwatch is running, all of this does nothing.
+"""Divides wall time among activities. Everything here is a no-op unless a stopwatch is running.
 
-The runtime marks the few places where it waits with `timed`. A moment belongs to the innermost
-mark around it, so the parts never overlap and add up to the whole.
+The runtime wraps each activity in `timed`. Time is charged to the innermost `timed` block, so
+the activities never overlap and add up to the total.
 """
 
 import contextlib
@@ -14,12 +14,12 @@ from typing import Any, Self
 
 import jax
 
-_POLL_SECONDS = 0.001  # How precisely a wait for input is cut where the device falls idle.
+_POLL_SECONDS = 0.001  # How often a wait for input checks whether the device has gone idle.
 _UNTIMED = contextlib.nullcontext()
 
 
 class Part(enum.Enum):
-    """What time is spent on. The values are a report's keys."""
+    """An activity to which time is charged. The values are the keys in a report."""
 
     COMPILE = "compile"
     INPUT = "inputWait"
@@ -30,11 +30,12 @@ class Part(enum.Enum):
 
 
 class Stopwatch:
-    """Times one thread, for as long as it is `running`. Several may run at once.
+    """Records the time that one thread spends on each `Part`. Stopwatches may be nested.
 
     Attributes:
-        runs: How many times a program ran.
-        programs: One of each distinct program among them.
+        runs: The number of program runs that it timed.
+        programs: The distinct programs that ran, by executable.
+        in_flight: Results that the device may still be computing.
     """
 
     def __init__(self) -> None:
@@ -44,83 +45,86 @@ class Stopwatch:
         self._seconds = dict.fromkeys(Part, 0.0)
         self._part: Part | None = None
         self._since = 0.0
-        self._in_flight: list[Any] = []
+        self.in_flight: list[Any] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
-        """Never `yield` inside this, or the consumer's code would be timed too."""
+        """Times a `with` block. A generator must not `yield` inside, or its caller is timed too."""
         token = _running.set((*_running.get(), self))
-        self._switch(Part.OTHER)
+        self.switch_to(Part.OTHER)
         try:
             yield self
         finally:
-            self._switch(None)
+            self.switch_to(None)
             _running.reset(token)
 
     def cancel(self) -> None:
-        """Stops early, once it is clear that nobody wants the result."""
+        """Stops timing before the `running` block ends, when the result is no longer wanted."""
         self.is_cancelled = True
-        _running.set(tuple(watch for watch in _running.get() if watch is not self))
+        _running.set(tuple(stopwatch for stopwatch in _running.get() if stopwatch is not self))
 
     def read(self) -> dict[Part, float]:
-        """The seconds so far."""
-        self._switch(self._part)
+        """Returns the seconds charged to each activity so far."""
+        self.switch_to(self._part)
         return dict(self._seconds)
 
-    def _switch(self, part: Part | None) -> Part | None:
+    def switch_to(self, part: Part | None) -> Part | None:
+        """Charges time to `part` from now on, and returns the previous activity."""
         now, previous = time.perf_counter(), self._part
         if previous is not None:
             self._seconds[previous] += now - self._since
         self._part, self._since = part, now
         return previous
 
-    def _device_is_busy(self) -> bool:
-        self._in_flight = [result for result in self._in_flight if not result.is_ready()]
-        return bool(self._in_flight)
+    def device_is_busy(self) -> bool:
+        self.in_flight = [result for result in self.in_flight if not result.is_ready()]
+        return bool(self.in_flight)
 
 
 _running = contextvars.ContextVar[tuple[Stopwatch, ...]]("stopwatches", default=())
 
 
 def timed(part: Part) -> contextlib.AbstractContextManager[None]:
-    """Charges a block to `part`. Input that comes while the device is busy holds nothing up."""
-    if not (watches := _running.get()):
+    """Charges a `with` block to `part`. Input time counts as compute while the device is busy."""
+    if not (stopwatches := _running.get()):
         return _UNTIMED
-    return _charging(watches, Part.COMPUTE if part is Part.INPUT and _device_is_busy() else part)
+    return _charging(
+        stopwatches, Part.COMPUTE if part is Part.INPUT and _device_is_busy() else part
+    )
 
 
 def wait_for_input(arrival: threading.Condition, seconds: float) -> None:
-    """`arrival.wait(seconds)`, which may return early, so call it in a loop."""
+    """Times `arrival.wait(seconds)` as input time. It may return early, so call it in a loop."""
     is_overlapped = _device_is_busy()
     with timed(Part.COMPUTE if is_overlapped else Part.INPUT):
         arrival.wait(min(seconds, _POLL_SECONDS) if is_overlapped else seconds)
 
 
 def dispatched(result: jax.Array) -> None:
-    """Notes that the device is busy until `result`, which must never be donated, is ready."""
-    for watch in _running.get():
-        watch._device_is_busy()  # Forgets those that are done.
-        watch._in_flight.append(result)
+    """Records that the device is busy until `result` is ready. `result` must never be donated."""
+    for stopwatch in _running.get():
+        stopwatch.device_is_busy()  # Drops the results that are ready.
+        stopwatch.in_flight.append(result)
 
 
-def finished(key: Hashable, program: Any) -> None:
-    """Ends a run. Its last kernel is awaited now, or its time would fall to whoever waits next."""
-    for watch in _running.get():
-        jax.block_until_ready(watch._in_flight)
-        watch.runs += 1
-        watch.programs.setdefault(key, program)
+def record_run(key: Hashable, program: Any) -> None:
+    """Counts a program's run, and waits for its last kernel so that its time counts as compute."""
+    for stopwatch in _running.get():
+        jax.block_until_ready(stopwatch.in_flight)
+        stopwatch.runs += 1
+        stopwatch.programs.setdefault(key, program)
 
 
 def _device_is_busy() -> bool:
-    return any(watch._device_is_busy() for watch in _running.get())
+    return any(stopwatch.device_is_busy() for stopwatch in _running.get())
 
 
 @contextlib.contextmanager
-def _charging(watches: tuple[Stopwatch, ...], part: Part) -> Iterator[None]:
-    outer = [watch._switch(part) for watch in watches]
+def _charging(stopwatches: tuple[Stopwatch, ...], part: Part) -> Iterator[None]:
+    outer = [stopwatch.switch_to(part) for stopwatch in stopwatches]
     try:
         with jax.profiler.TraceAnnotation(part.value):
             yield
     finally:
-        for watch, previous in zip(watches, outer, strict=True):
-            watch._switch(previous)
+        for stopwatch, previous in zip(stopwatches, outer, strict=True):
+            stopwatch.switch_to(previous)

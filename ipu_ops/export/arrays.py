@@ -15,7 +15,7 @@ from ipu_ops.files import replace_file
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays in an `.npz` file by name, or the one in an `.npy` file."""
+    """Returns the arrays of an `.npz` file by name, or an `.npy` file's array as "arr_0"."""
     with path.open("rb") as file:
         try:
             loaded = np.load(file, allow_pickle=False)
@@ -28,7 +28,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Writes an `.npz` file, or under any other suffix a JSON object of nested lists."""
+    """Writes arrays as `.npz` if `path` has that suffix, and otherwise as JSON nested lists."""
     if path.suffix == ".npz":
         write_npz(path, arrays)
         return
@@ -38,8 +38,8 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Writes an `.npz` file, whatever the suffix."""
-    # `np.savez` would take an array that is called "file" for its own argument.
+    """Writes arrays atomically in the `.npz` format, whatever the suffix of `path`."""
+    # `np.savez` cannot save an array named "file", which is one of its parameters.
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
@@ -49,7 +49,7 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def _widened(value: Any) -> np.ndarray:
-    """Makes types that NumPy lacks, such as bfloat16, into ones that hold them exactly."""
+    """Converts a dtype that NumPy lacks, such as bfloat16, to float32 or int32 without loss."""
     array = np.asarray(value)
     if array.dtype.type.__module__ == "numpy":
         return array

@@ -1,4 +1,4 @@
-"""The stored format: `NAME.json`, which describes, and `NAME.ipu_bin`, which holds the arrays."""
+"""The export format: `NAME.json` has the metadata, and `NAME.ipu_bin` the module and weights."""
 
 import contextlib
 import dataclasses
@@ -25,12 +25,12 @@ _FORMAT_VERSION = 2
 
 @dataclasses.dataclass(frozen=True)
 class Interface:
-    """How a module's flat arguments and results look to its caller.
+    """The names and structure of an exported module's inputs and outputs.
 
     Attributes:
-        inputs, outputs: Their names, in the module's order.
-        returns: Whether the outputs are one array, a list, or a dict by name.
-        tiles: The module has a fixed batch size, but other sizes may be cut and padded to it.
+        inputs, outputs: The names of the module's arguments and results, in order.
+        returns: Whether a call returns one array, a list, or a dict by name.
+        tiles: Whether the batch size is fixed, but other batches may be split and padded to it.
     """
 
     inputs: Sequence[str]
@@ -40,17 +40,17 @@ class Interface:
 
 
 def positional(count: int) -> list[str]:
-    """The names of arrays that have only an order, as `np.savez` gives them."""
+    """Returns the names that `np.savez` gives to unnamed arrays: arr_0, arr_1 and so on."""
     return [f"arr_{position}" for position in range(count)]
 
 
 def files_of(stem: Path) -> tuple[Path, Path]:
-    """An export's description and its arrays."""
+    """Returns the paths of an export's `.json` and `.ipu_bin` files."""
     return Path(f"{stem}.json"), Path(f"{stem}.ipu_bin")
 
 
 def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
-    """Writes the two files. The description comes last, so it never lacks its arrays."""
+    """Writes `stem.ipu_bin` and then `stem.json`, so the JSON never exists without its data."""
     module, labels = portable.module, [label for label, _ in portable.weights]
     buffer = io.BytesIO()
     entries: dict[str, Any] = {
@@ -81,7 +81,7 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
 
 
 def read_export(path: Path) -> tuple[Portable, Interface, bool]:
-    """Reads a folder with one export, or either file of a pair. The flag is JAX's 64-bit mode."""
+    """Loads an export from its folder or either of its files. The bool says if it is 64-bit."""
     file = _only_export(path) if path.is_dir() else path
     stem = file.with_suffix("") if file.suffix in (".json", ".ipu_bin") else file
     described, binary = files_of(stem)
@@ -100,7 +100,7 @@ def read_export(path: Path) -> tuple[Portable, Interface, bool]:
 
 
 def _as_plain(array: np.ndarray) -> np.ndarray:
-    """NumPy's files have no name for types such as bfloat16, so those are kept as their bits."""
+    """Views a dtype that `.npz` cannot store, such as bfloat16, as unsigned integers."""
     is_numpys = array.dtype.type.__module__ == "numpy"
     return array if is_numpys else array.view(f"u{array.itemsize}")
 
@@ -158,9 +158,9 @@ def _read_description(path: Path) -> dict[str, Any]:
 
 
 def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> jax.export.Exported:
-    """JAX's own container expires within months, but the StableHLO inside it lasts longer."""
+    """Deserializes the module, or falls back on its bare StableHLO, which stays readable longer."""
     versions = f"JAX {description['jax']} wrote {path}, and JAX {jax.__version__}"
-    with contextlib.suppress(Exception):  # An old or new container can fail in any way.
+    with contextlib.suppress(Exception):  # Another JAX version's format can raise anything.
         module = jax.export.deserialize(bytearray(entries["module"].data))
         module.mlir_module()  # Parses it now, and not at the first call.
         return module
@@ -179,7 +179,7 @@ def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> ja
 
 
 def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exported:
-    """Puts StableHLO into the container of a new function with the same signature."""
+    """Wraps bare StableHLO in a `jax.export.Exported` that has the described signature."""
     scope = jax.export.SymbolicScope()
 
     def type_of(array: Mapping[str, Any]) -> jax.ShapeDtypeStruct:

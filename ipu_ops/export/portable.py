@@ -1,4 +1,4 @@
-"""One replica of a program as a StableHLO module that needs nothing of this process."""
+"""Lowers one replica of a program to a self-contained StableHLO module."""
 
 import dataclasses
 import functools
@@ -39,9 +39,9 @@ DRAWS = "the random stream"
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """A module that takes (*weights, *arguments), and each weight with its label.
+    """A StableHLO module that takes (*weights, *arguments), with its (label, array) weights.
 
-    If it has checks, their record of failure follows its results.
+    If the program has runtime checks, the module's last result records which check failed.
     """
 
     module: jax.export.Exported
@@ -62,21 +62,21 @@ class Portable:
 
     @property
     def is_wide(self) -> bool:
-        """Whether it must be called in JAX's 64-bit mode."""
+        """Whether the module has 64-bit inputs or outputs, and so needs JAX's 64-bit mode."""
         return any(x.dtype in NARROW for x in (*self.module.in_avals, *self.module.out_avals))
 
 
-def make_portable(program: Program[Any]) -> Portable:
+def make_portable(source: Program[Any]) -> Portable:
     """Lowers replica 0's results to StableHLO, with the variables' current values as weights.
 
     The module runs on the CPU, and also on CUDA if this installation of JAX can lower it for CUDA.
     It assigns no variables.
     """
-    graph = program.graph
+    graph = source.graph
     body = graph.body.replace(outvars=graph.body.outvars[len(graph.writes) :])
     body = body.prune(keep_effects=False)
-    state = [(program.cells[i].label, program.cells[i].to_numpy()) for i in graph.reads]
-    constants = [("a constant", hosts.own_part(value)) for value in program.constants]
+    state = [(source.cells[i].label, source.cells[i].to_numpy()) for i in graph.reads]
+    constants = [("a constant", hosts.own_part(value)) for value in source.constants]
     held = dict(zip(body.invars, [*state, *constants], strict=False))
     arguments = body.invars[len(held) :]
     if contains(body.eqns, [dequeue_p]):
@@ -101,14 +101,14 @@ def make_portable(program: Program[Any]) -> Portable:
     with x64_if(is_wide(body)):
         try:
             module = jax.export.export(program, platforms=("cpu", "cuda"))(*types)
-        except Exception:  # Some of linear algebra needs CUDA's libraries. Any other error recurs.
+        except Exception:  # Some linear algebra needs CUDA libraries. Other errors raise again.
             module = jax.export.export(program, platforms=("cpu",))(*types)
     arrays = [(label, np.array(value)) for label, value in weights.values()]
     return Portable(_without_locations(module), arrays, checks)
 
 
 class _PortableLowering(Lowering):
-    """Leaves out prints and outfeeds, and leaves the choice of CPU rewrites to the loader."""
+    """Drops prints and outfeeds, and applies CPU rewrites only when the module runs on a CPU."""
 
     def __init__(self, body: Body, layout: Layout, failure: Failure) -> None:
         idle = Channels(Replicas(layout), dict.fromkeys(channels_of(body.eqns), ()), {}, failure)
@@ -117,7 +117,7 @@ class _PortableLowering(Lowering):
         silenced = {eqn.primitive for eqn in walk(body.eqns) if eqn.primitive.name in _OUTPUT}
         self.rules |= dict.fromkeys(silenced, lambda *_: [])
         self.rules |= {p: functools.partial(self._by_platform, r) for p, r in cpu.RULES.items()}
-        self.rules.pop(oriented_product_p, None)  # It would reach other platforms too.
+        self.rules.pop(oriented_product_p, None)  # This rewrite cannot be limited to the CPU.
 
     def _inner(self, failure: Failure) -> PureLowering:
         return _PortableLowering(self._body, self._layout, failure)

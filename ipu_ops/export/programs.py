@@ -15,7 +15,7 @@ from ipu_ops.lowering.bodies import contains
 from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, dequeue_p, enqueue_p
 from ipu_ops.program.program import Program
 
-# Where this process last saved each program. Those files give way to the next with other weights.
+# Where this process last saved each program. Saving it with new weights deletes those files.
 _written: dict[tuple[Path, str], Path] = {}
 
 
@@ -52,7 +52,7 @@ def _save(program: Program[Any], folder: str) -> None:
 
 
 def _write(folder: Path, portable: Portable, interface: Interface) -> None:
-    """Names the files after their contents, so that they never replace another run's."""
+    """Writes an export named by a hash of its contents, so it replaces no other run's files."""
     labels = [label for label, _ in portable.weights]
     digest = hashlib.sha256(portable.module.mlir_module_serialized + repr(labels).encode())
     program = folder, digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Runs an export, whether an estimator's or a saved program."""
+"""Loads and runs an exported model or a saved program."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,13 +15,13 @@ from ipu_ops.export.portable import DRAWS, Portable
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.lowering.cpu.compiler import convolution_options
 
-# What each call adds to the count of random keys. The multiples of 2**32 over the golden ratio
-# stay far apart, so calls share no key, however many each draws.
+# Each call advances the random key counter by this stride, 2**32 divided by the golden ratio.
+# Its multiples stay far apart modulo 2**32, so different calls use different keys.
 _STRIDE = 0x9E3779B9
 
 
 class ArrayType(NamedTuple):
-    """An input's or output's type. `None` in the shape is a size that depends on the batch."""
+    """The shape and dtype of an input or output. A size that depends on the batch is `None`."""
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
@@ -33,7 +33,7 @@ class ArrayType(NamedTuple):
 def load_exported(path: PathLike) -> "Runner":
     """Loads what `export_saved_model` or `set_serialization_options` wrote, as a function.
 
-    It needs none of the model's source, and runs no Python from the export.
+    The model's source code is not needed, and no Python code is loaded from the export.
 
     Args:
         path: A folder that holds one export, or an export's `.ipu_bin` or `.json` file.
@@ -42,12 +42,12 @@ def load_exported(path: PathLike) -> "Runner":
 
 
 class Runner:
-    """An export as a function from arrays to NumPy arrays, compiled once for each batch size.
+    """A loaded export: a function that returns NumPy arrays, compiled once for each batch size.
 
-    It takes its inputs in order, by keyword, or as one dict. Each call draws new random numbers.
+    Pass the inputs by position, by keyword, or as one dict. Each call draws new random numbers.
 
     Attributes:
-        inputs, outputs: The `shape` and `dtype` of each, by name.
+        inputs, outputs: The `shape` and `dtype` of each input and output, by name.
     """
 
     def __init__(self, portable: Portable, interface: Interface, x64: bool) -> None:
@@ -123,14 +123,14 @@ class Runner:
         if not self._interface.tiles:
             return self._run(arrays)
         size = self._arguments[0].shape[0]
-        # The last example is the padding, since zeros may be no valid input.
+        # Pads by repeating the last example, since zeros may not be a valid input.
         rows = np.arange(count + -count % size).clip(max=count - 1).reshape(-1, size)
         tiles = [self._run([array[tile] for array in arrays]) for tile in rows]
         return [np.concatenate(parts)[:count] for parts in zip(*tiles, strict=True)]
 
 
 def named_leaves(nest: Mapping[Any, Any]) -> dict[str, Any]:
-    """Flattens nested dicts. Anything else, even a list, stands for one array.
+    """Flattens nested dicts into one dict keyed by path. Other values, even lists, are leaves.
 
     >>> named_leaves({"x": [1, 2], "text": {"ids": 3}})
     {'text/ids': 3, 'x': [1, 2]}

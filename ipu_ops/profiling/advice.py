@@ -1,6 +1,6 @@
-"""What to change in a program that does not fit, or whose pipeline is unbalanced.
+"""Advice for a program that does not fit in memory, or whose pipeline is unbalanced.
 
-Each suggestion is tried on the model, so its gain is the difference of two estimates.
+The gain of each suggestion is found by estimating the program again with that change.
 """
 
 import dataclasses
@@ -17,16 +17,16 @@ from ipu_ops.profiling.units import format_bytes
 from ipu_ops.tracing.categories import Category
 
 _UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
-_WORTHWHILE = 0.05
+_WORTHWHILE = 0.05  # The smallest relative saving that is worth suggesting.
 _MOST_MAPPINGS = 500
 _RECOMPUTE = "Turn on recomputation (`allow_recompute`, or PopART's `RecomputationType.Pipeline`)"
 
 
 def advise(estimate: Estimate) -> list[str]:
-    return [*_on_memory(estimate), *_on_balance(estimate)]
+    return [*_memory_advice(estimate), *_balance_advice(estimate)]
 
 
-def _on_memory(estimate: Estimate) -> Iterator[str]:
+def _memory_advice(estimate: Estimate) -> Iterator[str]:
     capacity = estimate.machine.capacity
     if estimate.peak <= capacity:
         return
@@ -51,7 +51,7 @@ def _on_memory(estimate: Estimate) -> Iterator[str]:
                 f"cycles would change by {other.cycles / estimate.cycles - 1:+.0%}."
             )
     if all(other.peak > capacity for _, other in options):
-        yield _general_relief(estimate)
+        yield _general_advice(estimate)
 
 
 def _in_copies(copies: int) -> str:
@@ -74,16 +74,16 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
     yield from ((action, estimate.with_pipeline(**change)) for action, change in changes.items())
     loads = _stage_bytes(estimate)
     mappings = _mappings(estimate)
-    if best := min(mappings, key=lambda m: _heaviest(loads, m), default=None):
+    if best := min(mappings, key=lambda m: _largest_load(loads, m), default=None):
         yield f"Use `device_mapping={best}`", estimate.with_pipeline(parts=tuple(enumerate(best)))
 
 
-def _general_relief(estimate: Estimate) -> str:
-    """Only the ways that could free enough."""
+def _general_advice(estimate: Estimate) -> str:
+    """Suggests more IPUs, and a smaller batch or recomputation if those could free enough."""
     usage, capacity = max(estimate.usage, key=lambda usage: usage.peak), estimate.machine.capacity
     excess, stashed = usage.peak - capacity, usage.of(Category.STASHED)
     ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / capacity)
-    ways = [f"spread the model over at least {max(ipus, estimate.subject.shards + 1)} IPUs"]
+    ways = [f"spread the model over at least {max(ipus, estimate.program.shards + 1)} IPUs"]
     largest = max(usage.at_peak, key=lambda tensor: tensor.nbytes // tensor.copies)
     if largest.nbytes // largest.copies > capacity:
         ways = [f"split {largest.name}, which fits on no single IPU"]
@@ -94,7 +94,7 @@ def _general_relief(estimate: Estimate) -> str:
     return f"To free an estimated {format_bytes(excess)}, {', or '.join(ways)}."
 
 
-def _on_balance(estimate: Estimate) -> Iterator[str]:
+def _balance_advice(estimate: Estimate) -> Iterator[str]:
     if (timeline := estimate.timeline) is None:
         return
     loads = [
@@ -112,12 +112,12 @@ def _on_balance(estimate: Estimate) -> Iterator[str]:
         f"{shards[busiest] / sum(shards.values()):.0%} of the work, and its longest stage is "
         f"{estimate.stage_names[stage]}."
     )
-    if best := min(_mappings(estimate), key=lambda m: _heaviest(loads, m), default=None):
+    if best := min(_mappings(estimate), key=lambda m: _largest_load(loads, m), default=None):
         saving = 1 - estimate.with_pipeline(parts=tuple(enumerate(best))).cycles / estimate.cycles
         if saving > _WORTHWHILE:
             yield f"{finding} `device_mapping={best}` would save {saving:.0%} of the cycles."
             return
-    saving = 1 - _evened(timeline, len(shards)).cycles() / timeline.cycles()
+    saving = 1 - _balanced(timeline, len(shards)).cycles() / timeline.cycles()
     if saving > _WORTHWHILE:
         yield (
             f"{finding} No mapping is much better. Moving layers to the shorter stages "
@@ -125,8 +125,8 @@ def _on_balance(estimate: Estimate) -> Iterator[str]:
         )
 
 
-def _evened(timeline: Timeline, shards: int) -> Timeline:
-    """The same work, with an equal share on each shard."""
+def _balanced(timeline: Timeline, shards: int) -> Timeline:
+    """Returns the timeline that results if the work is divided equally among the shards."""
     parts = timeline.form.parts
     sharing = [shard for _, shard in parts]
     costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
@@ -138,9 +138,9 @@ def _evened(timeline: Timeline, shards: int) -> Timeline:
 
 
 def _mappings(estimate: Estimate) -> Iterator[list[int]]:
-    """Ways to put consecutive stages on the same shards, which part no two users of a variable."""
+    """Yields device mappings that keep stages in order and put each variable on only one shard."""
     assert estimate.main is not None
-    run = estimate.program.pipelines[estimate.main]
+    run = estimate.flat.pipelines[estimate.main]
     stages, shards = run.form.stages, sorted({shard for _, shard in run.form.parts})
     if len(run.form.parts) > stages:
         return
@@ -157,10 +157,10 @@ def _mappings(estimate: Estimate) -> Iterator[list[int]]:
 def _variables(estimate: Estimate) -> set[tuple[int, Any]]:
     assert estimate.main is not None
     return {
-        (op.context.task.stage, tensor)
-        for op in estimate.program.pipelines[estimate.main].operations
-        for tensor in op.reads
-        if op.context.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
+        (op.location.task.stage, tensor)
+        for op in estimate.flat.pipelines[estimate.main].operations
+        for tensor in op.inputs
+        if op.location.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
     }
 
 
@@ -173,6 +173,6 @@ def _stage_bytes(estimate: Estimate) -> list[float]:
     return loads
 
 
-def _heaviest(loads: list[float], mapping: list[int]) -> float:
+def _largest_load(loads: list[float], mapping: list[int]) -> float:
     pairs = list(zip(loads, mapping, strict=True))
     return max(sum(load for load, shard in pairs if shard == each) for each in set(mapping))

@@ -1,8 +1,8 @@
-"""The tables and SVG charts of the report page, as trees of elements.
+"""The tables and SVG charts of the HTML report, built as trees of elements.
 
-No markup is ever put together from strings: the serialiser escapes all text and every attribute,
-so nothing in a report can become a tag. Horizontal positions are percentages, so a chart follows
-the width of the window while its text keeps its size.
+Markup is never concatenated from strings, and the serializer escapes all text and attributes, so
+a report cannot inject HTML. Horizontal positions are percentages, so charts follow the width of
+the window while text keeps its size.
 """
 
 from collections.abc import Iterable, Sequence
@@ -58,8 +58,8 @@ th { color: var(--soft); font-weight: 500 }
 """
 
 
-class Block(NamedTuple):
-    """A coloured stretch of a bar, in the unit of the bar's scale."""
+class BarSegment(NamedTuple):
+    """A coloured segment of a bar. `start` and `size` are in the unit of the bar's scale."""
 
     start: float
     size: float
@@ -69,7 +69,7 @@ class Block(NamedTuple):
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Element:
-    """An element. A child that is no element is text, and `class_` stands for `class`.
+    """Returns an HTML element. Other children than elements become text. `class_` means `class`.
 
     >>> from xml.etree.ElementTree import tostring
     >>> tostring(tag("p", "a < ", tag("b", 2), class_="soft"), encoding="unicode")
@@ -87,7 +87,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Element:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, names: int = 1) -> Element:
-    """The first `names` columns hold words, which may wrap, and the others hold figures."""
+    """Returns a table whose first `names` columns hold text, and the others numbers."""
 
     def row(kind: str, cells: Sequence[object]) -> Element:
         words = (tag(kind, cell, class_="name") for cell in cells[:names])
@@ -106,18 +106,18 @@ def legend(names: Iterable[str]) -> Element:
 
 
 def chart(rows: Iterable[tuple[str, Element, object]], end: str) -> Element:
-    """Drawings above one axis from 0 to `end`, each between its name and a remark."""
+    """Returns a chart of (label, drawing, caption) rows, above an axis from 0 to `end`."""
     cells = (tag("div", cell) for row in rows for cell in row)
     axis = tag("div", tag("span", 0), tag("span", end), class_="axis")
     return tag("div", *cells, axis, class_="chart")
 
 
-def bar(blocks: Iterable[Block], scale: float, *, limit: float | None = None) -> Element:
-    """Blocks on a track that is `scale` long, with a line at `limit` if that is on the track."""
+def bar(segments: Iterable[BarSegment], scale: float, *, limit: float | None = None) -> Element:
+    """Draws segments on a bar of length `scale`, with a dashed line at `limit` if in range."""
     svg = _canvas(_BAR_HEIGHT)
-    for start, size, series, tooltip, text in blocks:
+    for start, size, series, tooltip, text in segments:
         place = {"x": _along(start, scale), "width": _along(size, scale), "height": "100%"}
-        # An outline would be all that shows of a very thin block.
+        # An outline would be all that shows of a very thin segment.
         outline = "block" if size > scale / 300 else ""
         svg.append(
             tag("rect", tag("title", tooltip), fill=_COLOURS[series], class_=outline, **place)
@@ -130,20 +130,22 @@ def bar(blocks: Iterable[Block], scale: float, *, limit: float | None = None) ->
     return svg
 
 
-def stacked(parts: Iterable[tuple[float, str]]) -> list[Block]:
-    """Lays sizes end to end, each with its tooltip and in the colour of its place in the legend.
+def stacked(parts: Iterable[tuple[float, str]]) -> list[BarSegment]:
+    """Turns (size, tooltip) pairs into adjacent segments, coloured in the order of the legend.
 
-    >>> [(block.start, block.size) for block in stacked([(2, "a"), (3, "b")])]
+    >>> [(each.start, each.size) for each in stacked([(2, "a"), (3, "b")])]
     [(0, 2), (2, 3)]
     """
-    blocks: list[Block] = []
+    segments: list[BarSegment] = []
     for series, (size, tooltip) in enumerate(parts):
-        blocks.append(Block(sum(block.size for block in blocks), size, series, tooltip))
-    return blocks
+        segments.append(
+            BarSegment(sum(segment.size for segment in segments), size, series, tooltip)
+        )
+    return segments
 
 
 def area(points: Sequence[tuple[float, str]], scale: float, *, limit: float) -> Element:
-    """Values as steps of equal width, each with its tooltip, under a line at `limit`."""
+    """Draws (value, tooltip) pairs as a step chart, with a dashed line at `limit` if in range."""
     count = len(points)
     steps = "".join(f"V{_share(scale - value, scale):.1f}h1" for value, _ in points)
     shape = tag("path", d=f"M0 100{steps}V100Z", fill=_COLOURS[0])

@@ -1,4 +1,4 @@
-"""The work of one equation, and the cycles that it takes."""
+"""The cost model: the FLOPs, bytes and cycles of one jaxpr equation."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from ipu_ops.lowering.bodies import Atom, nbytes
 from ipu_ops.profiling.machine import Chip
 
-# Primitives that only move data. Whatever is in no table takes one operation for each result.
+# Primitives that only move data. A primitive with no rule here costs one FLOP per element.
 _MOVES = frozenset(
     """concatenate dynamic_slice dynamic_update_slice gather iota ipu_all_gather ipu_dequeue
     ipu_enqueue ipu_print pad rev scatter slice split stack tile unstack""".split()  # noqa: SIM905
@@ -18,7 +18,7 @@ _MOVES = frozenset(
 
 
 class Work(NamedTuple):
-    """Operations, the bytes that tiles read and write, and those that cross to other IPUs."""
+    """An operation's FLOPs, its bytes read and written, and its bytes sent to other IPUs."""
 
     flops: int = 0
     moved: int = 0
@@ -62,7 +62,7 @@ def _product(eqn: Any) -> int:
 
 
 def _convolution(eqn: Any) -> int:
-    """A product with padding, or with the holes of a dilated input, is not counted."""
+    """Returns a convolution's FLOPs, without those on padding or on the zeros of input dilation."""
     lhs, rhs, out = (atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
     params = eqn.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
@@ -72,7 +72,7 @@ def _convolution(eqn: Any) -> int:
         taps = np.arange(rhs[rhs_spec[i + 2]]) * params["rhs_dilation"][i]
         spacing = params["lhs_dilation"][i]
         end = lhs[lhs_spec[i + 2]] * spacing
-        # One loop is over the shorter of the two, so that memory stays linear.
+        # Looping over the shorter array avoids building their outer sum.
         few, many = sorted((starts, taps), key=len)
         total *= sum(_hits(offset + many, end, spacing) for offset in few)
     return total
@@ -94,7 +94,7 @@ _COUNTS: dict[str, Callable[[Any], int]] = {
 
 
 def _sent(eqn: JaxprEqn, replicas: int) -> int:
-    """What one replica sends in a collective, around a ring."""
+    """Returns the bytes that one replica sends in a ring all-reduce or all-gather, or else 0."""
     if eqn.primitive.name not in ("ipu_all_reduce", "ipu_all_gather"):
         return 0
     group = eqn.params["group"] or replicas

@@ -1,4 +1,4 @@
-"""The events of a trace, and the functions that pick them apart."""
+"""The events of the event trace, and functions that extract their contents."""
 
 import dataclasses
 import enum
@@ -21,7 +21,7 @@ class Module(NamedTuple):
 
 
 class CompileEnd(NamedTuple):
-    """`duration` is measured, in microseconds. `tensor_map` is JSON."""
+    """A `COMPILE_END` event's payload. `duration` is in microseconds, and `tensor_map` is JSON."""
 
     module_name: str = ""
     duration: int = 0
@@ -30,7 +30,7 @@ class CompileEnd(NamedTuple):
 
 
 class DataTransfer(NamedTuple):
-    """JSON, with a list of `tensors` that each have a `name` and a `size` in bytes."""
+    """A transfer event's payload: JSON that lists `tensors`, each with a `name` and byte `size`."""
 
     data_transfer: str = ""
 
@@ -51,13 +51,14 @@ _WHY_NO_REPORT = {
 
 @dataclasses.dataclass(frozen=True)
 class IpuTraceEvent:
-    """Something that an IPU device did. As in a protocol buffer, the other payloads are empty.
+    """A compilation, program load, execution or data transfer on an IPU device.
 
-    Printing it shows its own payload only, and says why a report is absent.
+    Only the payload field that matches `type` is filled in. Printing an event shows that payload,
+    and explains why it has no report if one is missing.
 
     Attributes:
-        type: One of the six constants of this class.
-        ordinal: The number of the device.
+        type: The kind of event: one of this class's constants, such as `EXECUTE`.
+        ordinal: The index of the IPU device.
         timestamp: Seconds since the epoch.
     """
 
@@ -91,7 +92,7 @@ class IpuTraceEvent:
 
 
 def extract_all_events(events: Iterable[IpuTraceEvent]) -> list[IpuTraceEvent]:
-    """The events as a list."""
+    """Returns the events of an event trace as a list."""
     items = list(events) if isinstance(events, Iterable) else [events]
     if not isinstance(events, Iterable) or not all(isinstance(e, IpuTraceEvent) for e in items):
         raise TypeError(
@@ -102,24 +103,24 @@ def extract_all_events(events: Iterable[IpuTraceEvent]) -> list[IpuTraceEvent]:
 
 
 def extract_all_types_from_event_trace(events: Iterable[IpuTraceEvent]) -> list[EventType]:
-    """The `type` of each event."""
+    """Returns the `type` of each event in an event trace."""
     return [event.type for event in extract_all_events(events)]
 
 
 def extract_compile_reports(events: Iterable[IpuTraceEvent]) -> list[tuple[str, str]]:
-    """The module's name and the report of each compilation that has one."""
+    """Returns (module name, report) for each compilation event that has a report."""
     ends = (event.compile_end for event in extract_all_events(events))
     return [(end.module_name, end.compilation_report) for end in ends if end.compilation_report]
 
 
 def extract_execute_reports(events: Iterable[IpuTraceEvent]) -> list[tuple[str, str]]:
-    """The module's name and the report of each run that has one."""
+    """Returns (module name, report) for each execution event that has a report."""
     runs = (event.execute for event in extract_all_events(events))
     return [(run.module_name, run.execution_report) for run in runs if run.execution_report]
 
 
 def extract_all_strings_from_event_trace(events: Iterable[IpuTraceEvent]) -> str:
-    """The whole trace as text: for each event a rule, the time, a heading and any report."""
+    """Returns an event trace as text, with the time, kind and any report of each event."""
     return "".join(map(_describe, extract_all_events(events)))
 
 

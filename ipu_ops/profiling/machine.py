@@ -1,4 +1,4 @@
-"""The IPU that reports describe."""
+"""The modelled IPU hardware for which reports estimate memory and cycles."""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -7,7 +7,7 @@ from ipu_ops.devices import IPUConfig, SelectionOrder
 
 
 class Chip(NamedTuple):
-    """One generation of IPU. Rates are per cycle, and all but the link's are per tile."""
+    """One generation of IPU. Rates are per cycle and per tile, but `link_bytes` is per IPU."""
 
     tiles: int
     tile_bytes: int
@@ -26,12 +26,12 @@ _CHIPS = {
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """A device of like IPUs.
+    """A modelled device that consists of identical IPUs.
 
     Attributes:
-        tiles_per_ipu: 0 means the version's own number.
-        ipus: How many it has, if that is more than the program's replicas take.
-        can_interleave: Whether its users can choose that schedule, so that advice may offer it.
+        tiles_per_ipu: The tiles of each IPU, or 0 for the default of `version`.
+        ipus: The number of IPUs, if the device has more than the program uses.
+        can_interleave: Whether advice may suggest the `Interleaved` pipeline schedule.
     """
 
     version: str = "ipu2"
@@ -51,11 +51,11 @@ class Machine:
 
     @property
     def capacity(self) -> int:
-        """The bytes of one IPU."""
+        """The memory of one IPU, in bytes."""
         return self.chip.tiles * self.chip.tile_bytes
 
     def physical_ipus(self, count: int, *, is_plain_pipeline: bool) -> list[int]:
-        """The IPU of each of a replica's shards.
+        """Returns the physical IPU of each of a replica's `count` shards.
 
         >>> Machine().physical_ipus(4, is_plain_pipeline=True)
         [0, 1, 3, 2]

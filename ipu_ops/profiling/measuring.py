@@ -1,4 +1,4 @@
-"""Where the time of a real run went, on this machine."""
+"""Measures where the wall time of a real run goes. Front ends import the timing tools from here."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from ipu_ops.program.retracing import log_retrace
 
 __all__ = ["Part", "Stopwatch", "log_retrace", "measure", "summarize", "timed"]
 
-# The share of waiting, in waiting plus computing, beyond which the input is worth fixing first.
+# A run is input-bound if more than this share of its waiting and computing time is waiting.
 _INPUT_BOUND_SHARE = 0.25
 
 _REMEDIES = {
@@ -27,20 +27,22 @@ _REMEDIES = {
 
 
 class Measurement:
-    """What `measure` gives."""
+    """The result of `measure`, which can be read during the `with` block or after it."""
 
-    def __init__(self, watch: Stopwatch) -> None:
-        self._watch = watch
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
 
     @property
     def measured(self) -> dict[str, Any]:
-        """A report's "measured" entry for the block, or for as much of it as has run."""
-        return summarize(self._watch, steps=self._watch.runs)
+        """The steps, seconds by activity and verdict so far, as in a report's "measured" entry."""
+        return summarize(self._stopwatch, steps=self._stopwatch.runs)
 
 
 @contextlib.contextmanager
 def measure(directory: PathLike | None = None) -> Iterator[Measurement]:
-    """Splits the wall time of a block, in this thread. A step is one run of a program.
+    """Measures how this thread's wall time in a `with` block divides among activities.
+
+    Each run of a program counts as one step.
 
     >>> from ipu_ops import compile
     >>> with measure() as measurement:
@@ -50,43 +52,43 @@ def measure(directory: PathLike | None = None) -> Iterator[Measurement]:
 
     Args:
         directory: Where to write a report for each distinct program that ran, unless the block
-            raises. Each is named after its function, and holds the whole block's measurement.
-            If the name is taken, it gets a number.
+            raises. Each file is named after the program's function, with a number if that name
+            is taken, and holds the measurement of the whole block.
     """
     folder = None if directory is None else Path(local_path("directory", directory))
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)  # Fails before the run, not after it.
-    watch = Stopwatch()
-    measurement = Measurement(watch)
+    stopwatch = Stopwatch()
+    measurement = Measurement(stopwatch)
     try:
-        with watch.running():
+        with stopwatch.running():
             yield measurement
         if folder is not None and hosts.is_chief():
-            _write_reports(folder, watch.programs, measurement.measured)
+            _write_reports(folder, stopwatch.programs, measurement.measured)
     finally:
-        watch.programs.clear()  # They hold variables and queues.
+        stopwatch.programs.clear()  # Releases the programs' variables and queues.
 
 
-def summarize(watch: Stopwatch, *, steps: int) -> dict[str, Any]:
-    """A report's "measured" entry."""
-    seconds, devices = watch.read(), jax_devices()
+def summarize(stopwatch: Stopwatch, *, steps: int) -> dict[str, Any]:
+    """Returns a stopwatch's times, with a verdict, as the "measured" entry of a report."""
+    seconds, devices = stopwatch.read(), jax_devices()
     return {
         "steps": steps,
         "wallSeconds": sum(seconds.values()),
-        "seconds": {part.value: spent for part, spent in seconds.items()},
+        "seconds": {part.value: total for part, total in seconds.items()},
         "verdict": verdict(seconds),
         "device": f"{len(devices)} x {devices[0].device_kind}",
     }
 
 
 def verdict(seconds: Mapping[Part, float]) -> str:
-    """Says whether the input or the device sets the pace, and what else outweighs that.
+    """Says whether a run is input-bound or compute-bound, and what to improve first.
 
     >>> verdict({Part.INPUT: 1.0, Part.COMPUTE: 1.0}).split(".")[0]
     'Input-bound: 50% of the time in device loops went on waiting for data'
     """
-    spent = dict.fromkeys(Part, 0.0) | dict(seconds)
-    waiting, working = spent[Part.INPUT], spent[Part.COMPUTE]
+    totals = dict.fromkeys(Part, 0.0) | dict(seconds)
+    waiting, working = totals[Part.INPUT], totals[Part.COMPUTE]
     if not (in_loops := waiting + working):
         return "No program ran, so there is no verdict."
     if waiting > _INPUT_BOUND_SHARE * in_loops:
@@ -95,10 +97,10 @@ def verdict(seconds: Mapping[Part, float]) -> str:
     else:
         kind, share, activity = "Compute", working / in_loops, "computing"
         advice = "Try a cheaper model or more devices."
-    largest = max(_REMEDIES, key=spent.__getitem__)
-    if spent[largest] > max(waiting, working):
+    largest = max(_REMEDIES, key=totals.__getitem__)
+    if totals[largest] > max(waiting, working):
         label, remedy = _REMEDIES[largest]
-        whole = spent[largest] / sum(spent.values())
+        whole = totals[largest] / sum(totals.values())
         advice = f"But {label} took {whole:.0%} of the whole run, so first {remedy}."
     return f"{kind}-bound: {share:.0%} of the time in device loops went on {activity}. {advice}"
 

@@ -1,26 +1,26 @@
-"""How much memory each shard needs, from when each tensor is made and last read."""
+"""Estimates each shard's memory by liveness analysis: from a buffer's creation to its last read."""
 
 import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ipu_ops.profiling.operations import Operation, Tensor, Unfolding
+from ipu_ops.profiling.operations import Allocation, FlatProgram, Operation
 from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.tracing.categories import Category
 
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """The memory of one shard.
+    """The memory use of one shard over a run.
 
     Attributes:
-        liveness: The name of each of its operations, and the bytes that are then alive.
-        at_peak: The tensors that are alive when that is highest.
+        liveness: The name of each of the shard's operations, and the bytes that are then live.
+        at_peak: The buffers that are live when memory use is highest.
     """
 
     liveness: list[tuple[str, int]]
-    at_peak: list[Tensor]
+    at_peak: list[Allocation]
 
     def of(self, category: Category) -> int:
         return sum(tensor.nbytes for tensor in self.at_peak if tensor.category is category)
@@ -30,22 +30,24 @@ class Usage:
         return sum(tensor.nbytes for tensor in self.at_peak)
 
 
-def mark_stashes(program: Unfolding) -> dict[tuple[int, int], set[Tensor]]:
-    """Finds what a forward pass keeps for the backward one.
+def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]:
+    """Marks as stashed the activations that the forward pass keeps for the backward pass.
 
-    A pipeline keeps that for several micro-batches, and all the time.
+    In a pipeline, a stash is allocated for the whole run and holds several micro-batches.
 
     Returns:
-        The stashes by the number of their pipeline and their stage.
+        The stashed buffers of pipelines, by (pipeline index, stage).
     """
-    makers = {tensor: op.context for op in program.operations for tensor in op.makes}
+    producers = {tensor: op.location for op in program.operations for tensor in op.outputs}
 
-    def kept_for(operation: Operation) -> list[Tensor]:
-        context = operation.context
-        if not context.is_backward or (context.task and not context.task.backward):
-            return []  # A pipeline's last stage turns round at once.
+    def kept_for(operation: Operation) -> list[Allocation]:
+        location = operation.location
+        if not location.is_backward or (location.task and not location.task.backward):
+            return []  # A pipeline's last stage runs its backward pass at once, with no stash.
         return [
-            t for t in operation.reads if t in makers and t.copies and not makers[t].is_backward
+            t
+            for t in operation.inputs
+            if t in producers and t.copies and not producers[t].is_backward
         ]
 
     for tensor in itertools.chain(*map(kept_for, program.operations)):
@@ -54,59 +56,65 @@ def mark_stashes(program: Unfolding) -> dict[tuple[int, int], set[Tensor]]:
     for number, pipeline in enumerate(program.pipelines):
         copies = stashed_copies(pipeline)
         for operation in pipeline.operations:
-            if task := operation.context.task:
-                for tensor in (t for t in kept_for(operation) if makers[t].task):
+            if task := operation.location.task:
+                for tensor in (t for t in kept_for(operation) if producers[t].task):
                     tensor.copies, tensor.is_resident = max(tensor.copies, copies[task.stage]), True
                     stashes[number, task.stage].add(tensor)
     return stashes
 
 
-def usage(program: Unfolding, shard: int) -> Usage:
+def usage(program: FlatProgram, shard: int) -> Usage:
     operations = program.operations
-    spans = {t: span for t, span in _spans(program).items() if t.shard == shard and t.nbytes}
+    lifetimes = {
+        t: span for t, span in _lifetimes(program).items() if t.shard == shard and t.nbytes
+    }
     changes = [0] * (len(operations) + 1)
-    for tensor, (first, last) in spans.items():
+    for tensor, (first, last) in lifetimes.items():
         changes[first] += tensor.nbytes
         changes[last + 1] -= tensor.nbytes
     alive = list(itertools.accumulate(changes[:-1]))
     peak = alive.index(max(alive))
     points = enumerate(operations)
     liveness = [(op.name, alive[i]) for i, op in points if op.shard == shard or i == peak]
-    return Usage(liveness, [t for t, (first, last) in spans.items() if first <= peak <= last])
+    return Usage(liveness, [t for t, (first, last) in lifetimes.items() if first <= peak <= last])
 
 
-def _spans(program: Unfolding) -> dict[Tensor, tuple[int, int]]:
-    """The first and the last operation during which each tensor takes memory."""
+def _lifetimes(program: FlatProgram) -> dict[Allocation, tuple[int, int]]:
+    """Returns the indices of the first and last operation during which each buffer is live."""
     operations = program.operations
     whole = 0, len(operations) - 1
     last, fused = _last_reads(operations)
-    spans = dict.fromkeys(program.residents, whole)
+    lifetimes = dict.fromkeys(program.residents, whole)
     for i, operation in enumerate(operations):
-        if fused.intersection(operation.makes):
+        if fused.intersection(operation.outputs):
             continue
-        spans |= {t: whole if t.is_resident else (i, last.get(t, i)) for t in operation.makes}
-        dying = [t for t in operation.reads if last[t] == i and t in spans and not t.is_resident]
-        if operation.is_elementwise and (reused := _as_large(dying, operation.makes[0])):
-            spans[reused] = spans[reused][0], i - 1
-    return spans
+        lifetimes |= {t: whole if t.is_resident else (i, last.get(t, i)) for t in operation.outputs}
+        dying = [
+            t for t in operation.inputs if last[t] == i and t in lifetimes and not t.is_resident
+        ]
+        if operation.is_elementwise and (
+            reused := _first_large_enough(dying, operation.outputs[0])
+        ):
+            lifetimes[reused] = lifetimes[reused][0], i - 1
+    return lifetimes
 
 
-def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Tensor, int], set[Tensor]]:
-    """Also gives the tensors that never exist, since the one operation that reads them is fused."""
-    readers: dict[Tensor, set[int]] = defaultdict(set)
+def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Allocation, int], set[Allocation]]:
+    """Returns the index of each buffer's last reader, and the buffers that fusion eliminates."""
+    readers: dict[Allocation, set[int]] = defaultdict(set)
     fused = set()
     for i, operation in reversed(list(enumerate(operations))):
         when = i
-        if operation.is_elementwise and len(readers[result := operation.makes[0]]) == 1:
+        if operation.is_elementwise and len(readers[result := operation.outputs[0]]) == 1:
             (reader,) = readers[result]
             is_plain = result.copies and result.category is Category.TEMPORARIES
             if is_plain and operations[reader].is_elementwise:
                 fused.add(result)
                 when = reader
-        for tensor in operation.reads:
+        for tensor in operation.inputs:
             readers[tensor].add(when)
     return {tensor: max(times) for tensor, times in readers.items() if times}, fused
 
 
-def _as_large(candidates: Sequence[Tensor], result: Tensor) -> Tensor | None:
+def _first_large_enough(candidates: Sequence[Allocation], result: Allocation) -> Allocation | None:
     return next((tensor for tensor in candidates if tensor.nbytes >= result.nbytes), None)

@@ -1,11 +1,21 @@
-"""Reports as one HTML page, which runs no script and loads nothing."""
+"""Renders reports as one self-contained HTML page, with no scripts or external resources."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from ipu_ops.profiling.charts import STYLE, Block, area, bar, chart, legend, stacked, table, tag
+from ipu_ops.profiling.charts import (
+    STYLE,
+    BarSegment,
+    area,
+    bar,
+    chart,
+    legend,
+    stacked,
+    table,
+    tag,
+)
 from ipu_ops.profiling.units import format_bytes
 
 Json = Mapping[str, Any]
@@ -27,11 +37,11 @@ _TIMES = {
     "compile": "Compile",
     "other": "Other",
 }
-_OPEN_ROWS = 10  # The rest of a longer table is folded away.
+_OPEN_ROWS = 10  # Further rows of a table are collapsed.
 
 
 def as_html(reports: Mapping[str, Json]) -> str:
-    """The page for reports, given by the names of their files."""
+    """Returns the HTML page for a mapping from file names to reports."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -92,9 +102,9 @@ def _memory(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
 
     def drawing(ipu: Json) -> tuple[str, Element, Element]:
         sizes = ((ipu["categories"][key], name) for key, name in _CATEGORIES.items())
-        blocks = stacked((size, f"{name}: {format_bytes(size)}") for size, name in sizes)
+        segments = stacked((size, f"{name}: {format_bytes(size)}") for size, name in sizes)
         usage = tag("span", _usage(ipu["total"], capacity), class_="" if ipu["fits"] else "bad")
-        return f"IPU {ipu['ipu']}", bar(blocks, scale, limit=capacity), usage
+        return f"IPU {ipu['ipu']}", bar(segments, scale, limit=capacity), usage
 
     def figures(ipu: Json) -> list[str]:
         sizes = [*(ipu["categories"][key] for key in _CATEGORIES), ipu["total"]]
@@ -146,16 +156,16 @@ def _timeline(pipeline: Json) -> Iterator[Element]:
     events, stages = pipeline["timeline"], pipeline["stages"]
     end = math.ceil(max((event["start"] + event["cycles"] for event in events), default=0))
 
-    def block(event: Json) -> Block:
+    def segment(event: Json) -> BarSegment:
         backward, cycles, batch = bool(event["backward"]), event["cycles"], event["microBatch"]
         work = f"Stage {event['stage']} {'backward' if backward else 'forward'}"
         tooltip = f"{work}, micro-batch {batch}: {cycles:,.0f} cycles"
-        return Block(event["start"], cycles, backward, tooltip, str(batch))
+        return BarSegment(event["start"], cycles, backward, tooltip, str(batch))
 
     def drawing(ipu: int) -> tuple[str, Element, str]:
-        blocks = (block(event) for event in events if event["ipu"] == ipu)
+        segments = (segment(event) for event in events if event["ipu"] == ipu)
         own = [str(stage["stage"]) for stage in stages if stage["ipu"] == ipu]
-        return f"IPU {ipu}", bar(blocks, end), f"Stage{'s' * (len(own) > 1)} {', '.join(own)}"
+        return f"IPU {ipu}", bar(segments, end), f"Stage{'s' * (len(own) > 1)} {', '.join(own)}"
 
     passes = ["Forward", "Backward"] if any(event["backward"] for event in events) else ["Forward"]
     yield legend(passes)
@@ -167,10 +177,10 @@ def _timeline(pipeline: Json) -> Iterator[Element]:
 def _time(measured: Json) -> Iterator[Element]:
     wall = measured["wallSeconds"]
     parts = [(measured["seconds"][key], name) for key, name in _TIMES.items()]
-    blocks = stacked((time, f"{name}: {time:,.3f} s") for time, name in parts)
+    segments = stacked((time, f"{name}: {time:,.3f} s") for time, name in parts)
     yield _aside(f"Wall time of the real run, on {measured['device']}.")
     yield legend(_TIMES.values())
-    yield chart([("Run", bar(blocks, wall), f"Steps: {measured['steps']:,}")], f"{wall:,.3f} s")
+    yield chart([("Run", bar(segments, wall), f"Steps: {measured['steps']:,}")], f"{wall:,.3f} s")
     seconds = ["Seconds", *(f"{time:,.3f}" for time, _ in parts)]
     shares = ["Share", *(_percent(time, wall) for time, _ in parts)]
     yield table(["", *_TIMES.values()], [seconds, shares])
@@ -220,7 +230,7 @@ def _aside(text: str) -> Element:
 
 
 def _scale(ipus: Sequence[Json], capacity: int) -> int:
-    """Where memory's axis ends. It stops short of capacity when that would leave only slivers."""
+    """Returns the end of the memory axis: the IPU's capacity, unless the bars would be tiny."""
     peak = max(ipu["total"] for ipu in ipus)
     return peak if 0 < peak < capacity / 4 else max(peak, capacity)
 
@@ -234,7 +244,8 @@ def _usage(size: int, capacity: int) -> str:
 
 
 def _percent(part: float, whole: float) -> str:
-    """
+    """Formats a ratio as a percentage, with more digits if it is small.
+
     >>> _percent(3, 1), _percent(1, 2000), _percent(1, 10**6), _percent(0, 0)
     ('300.0%', '0.05%', '<0.01%', '0.0%')
     """

@@ -1,4 +1,4 @@
-"""A program's report: one dict of JSON values, on which every interface is built."""
+"""A program's report: a dict of JSON values, from which the text and HTML views are made."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from ipu_ops.devices import active_config
 from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
-from ipu_ops.profiling.estimate import Estimate, Subject
+from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
@@ -37,8 +37,8 @@ def make_report(program: "Program[Any]", name: str = "", machine: Machine | None
         machine: The IPUs to model. By default, those of the active configuration.
     """
     machine = machine or Machine.of(active_config())
-    estimate, chip = Estimate(Subject.of(program), machine), machine.chip
-    ipus = max(machine.ipus, estimate.subject.replicas * len(estimate.usage))
+    estimate, chip = Estimate(program, machine), machine.chip
+    ipus = max(machine.ipus, program.layout.replicas * len(estimate.usage))
     return {
         "format_version": _FORMAT_VERSION,
         "name": name or program.name,
@@ -51,7 +51,7 @@ def make_report(program: "Program[Any]", name: str = "", machine: Machine | None
             "bytesPerTile": chip.tile_bytes,
             "bytesPerIPU": machine.capacity,
             "clockFrequency": chip.clock,
-            "replicas": estimate.subject.replicas,
+            "replicas": program.layout.replicas,
         },
         "memory": _memory(estimate, ipus),
         "simulation": _simulation(estimate),
@@ -71,7 +71,7 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
             "total": usage.peak,
             "fits": usage.peak <= capacity,
             "categories": {category.value: usage.of(category) for category in Category},
-            "liveness": _thinned(usage.liveness),
+            "liveness": _downsampled(usage.liveness),
         }
         for shard, usage in enumerate(estimate.usage)
     ]
@@ -79,9 +79,11 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
         estimate.usage[shard].peak for _, shard in sorted(zip(estimate.ipus, itertools.count()))
     ]
     replica = [peak // tiles + (tile < peak % tiles) for peak in peaks for tile in range(tiles)]
-    used = replica * estimate.subject.replicas
-    program = estimate.program
-    tensors = [*program.residents, *(t for op in program.operations for t in op.makes)]
+    used = replica * estimate.program.layout.replicas
+    tensors = [
+        *estimate.flat.residents,
+        *(t for op in estimate.flat.operations for t in op.outputs),
+    ]
     return {
         "fits": estimate.peak <= capacity,
         "byIPU": by_ipu,
@@ -102,17 +104,17 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
     }
 
 
-def _thinned(points: list[tuple[str, int]]) -> list[list[Any]]:
-    """The highest of each run of points, so that the peak is kept."""
+def _downsampled(points: list[tuple[str, int]]) -> list[list[Any]]:
+    """Keeps the highest point of each group of consecutive points, so that the peak survives."""
     size = math.ceil(len(points) / _MOST_POINTS)
-    runs = (points[start : start + size] for start in range(0, len(points), size))
-    return [list(max(run, key=lambda point: point[1])) for run in runs]
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [list(max(group, key=lambda point: point[1])) for group in groups]
 
 
 def _simulation(estimate: Estimate) -> dict[str, Any]:
     steps: dict[tuple[str, int], dict[str, Any]] = {}
-    operations = estimate.program.operations
-    for op in (op for op in operations if op.context.count and any(op.work)):
+    operations = estimate.flat.operations
+    for op in (op for op in operations if op.location.count and any(op.work)):
         empty = {
             "name": op.name,
             "ipu": estimate.ipus[op.shard],
@@ -121,14 +123,14 @@ def _simulation(estimate: Estimate) -> dict[str, Any]:
             "count": 0,
         }
         step = steps.setdefault((op.name, op.shard), empty)
-        step["cycles"] += op.context.count * op.work.cycles(estimate.machine.chip)
-        step["flops"] += op.context.count * op.work.flops
-        step["count"] += op.context.count
+        step["cycles"] += op.location.count * op.work.cycles(estimate.machine.chip)
+        step["flops"] += op.location.count * op.work.flops
+        step["count"] += op.location.count
     costliest = sorted(steps.values(), key=lambda step: -step["cycles"])[:_MOST_STEPS]
     return {
         "cycles": max(1, math.ceil(estimate.cycles)),
-        "flops": round(sum(op.context.count * op.work.flops for op in operations)),
-        "bytesMoved": round(sum(op.context.count * op.work.moved for op in operations)),
+        "flops": round(sum(op.location.count * op.work.flops for op in operations)),
+        "bytesMoved": round(sum(op.location.count * op.work.moved for op in operations)),
         "steps": [
             step | {key: math.ceil(step[key]) for key in ("cycles", "flops", "count")}
             for step in costliest
@@ -139,9 +141,9 @@ def _simulation(estimate: Estimate) -> dict[str, Any]:
 def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
     if estimate.main is None or (timeline := estimate.timeline) is None:
         return None
-    run = estimate.program.pipelines[estimate.main]
+    run = estimate.flat.pipelines[estimate.main]
     form, copies = run.form, stashed_copies(run)
-    has_checkpoints = any(REMATERIALIZED in op.context.scope for op in run.operations)
+    has_checkpoints = any(REMATERIALIZED in op.location.scope for op in run.operations)
     shards = dict(reversed(form.parts))
     stashes = [estimate.stashes[estimate.main, stage] for stage in range(form.stages)]
     return {
@@ -178,12 +180,12 @@ def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
 
 
 def execution_report(report: Report) -> Report:
-    """The part of a report that is about cycles."""
+    """Returns a report without its memory estimates and measurements, which leaves the cycles."""
     return {key: value for key, value in report.items() if key not in ("memory", "measured")}
 
 
 def overflow_message(report: Report) -> str:
-    """Says which IPUs are too full, and what to do about it."""
+    """Returns an error message that names the IPUs that are out of memory and gives advice."""
     needs = ", ".join(
         f"IPU {ipu['ipu']} needs {ipu['total']:,} bytes"
         for ipu in report["memory"]["byIPU"]
@@ -197,7 +199,7 @@ def overflow_message(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    """A summary for people to read."""
+    """Returns a short, human-readable summary of a report."""
     return "\n".join(_lines(report))
 
 
@@ -239,6 +241,7 @@ def write_report(path: PathLike, report: Report) -> None:
 
 
 def read_report(path: PathLike) -> Report:
+    """Loads a JSON report. Raises `InvalidArgumentError` if it is damaged or of a newer format."""
     try:
         report = json.loads(Path(path).read_bytes())
         errors.check_format(path, report["format_version"], _FORMAT_VERSION)

@@ -1,4 +1,4 @@
-"""When each stage of a pipeline works, from the schedule's table and the stages' cycles."""
+"""The timeline of a pipeline, computed from its schedule and the cycles of its stages."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from ipu_ops.profiling.operations import PipelineRun
 
 
 class Bar(NamedTuple):
-    """One shard's share of a stage's step on one micro-batch."""
+    """The time that one shard spends on one stage's forward or backward pass of a micro-batch."""
 
     slot: Slot
     shard: int
@@ -21,10 +21,12 @@ class Bar(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """One window. All shards begin a tick together, and the busiest sets its length.
+    """The timing of a pipeline over one gradient accumulation window.
+
+    All shards start each tick of the schedule together, and the slowest decides when it ends.
 
     Attributes:
-        costs: For each stage and direction, the cycles of one micro-batch on each shard.
+        costs: By (stage, is_backward), the cycles that one micro-batch takes on each shard.
     """
 
     form: PipelineForm
@@ -35,10 +37,10 @@ class Timeline:
     def of(cls, run: PipelineRun, chip: Chip) -> Self:
         costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for operation in run.operations:
-            context = operation.context
-            assert context.task is not None
-            share = context.count / (run.windows * run.micro_batches) if run.windows else 0
-            step = context.task.stage, run.form.training and context.is_backward
+            location = operation.location
+            assert location.task is not None
+            share = location.count / (run.windows * run.micro_batches) if run.windows else 0
+            step = location.task.stage, run.form.training and location.is_backward
             costs[step][operation.shard] += share * operation.work.cycles(chip)
         return cls(run.form, run.micro_batches, dict(costs))
 
@@ -59,14 +61,14 @@ class Timeline:
         return max((bar.start + bar.cycles for bar in self.bars()), default=0)
 
     def idle_share(self) -> float:
-        """The part of all its shards' time in which they wait."""
+        """Returns the fraction of the time that the pipeline's shards are idle, on average."""
         busy = self.micro_batches * sum(sum(each.values()) for each in self.costs.values())
         available = self.cycles() * len({shard for _, shard in self.form.parts})
         return max(0, 1 - busy / available) if available else 0
 
 
 def stashed_copies(run: PipelineRun) -> Counter[int]:
-    """The most micro-batches that are between each stage's forward and backward steps."""
+    """Returns, by stage, the most micro-batches that await their backward pass at one time."""
     waiting, most = Counter[int](), Counter[int]()
     if run.form.training:
         for slots in run.form.table(min(run.micro_batches, 2 * run.form.stages)):

@@ -1,4 +1,4 @@
-"""The process's pending events."""
+"""The event trace: a process-wide buffer of the events that have not been read yet."""
 
 import collections
 import heapq
@@ -13,8 +13,8 @@ _Numbered = tuple[int, IpuTraceEvent]
 
 _lock = threading.Lock()
 _numbers = itertools.count()
-# The oldest events make way. Compilations are kept apart, so that a long run does not push out
-# the report from its start.
+# A full buffer drops its oldest events. Compilations have their own buffer, so that a long run
+# does not drop the compilation report from its start.
 _compilations = collections.deque[_Numbered](maxlen=1_000)
 _others = collections.deque[_Numbered](maxlen=10_000)
 
@@ -26,7 +26,7 @@ def record(event: IpuTraceEvent) -> None:
 
 
 def get_ipu_reports() -> list[IpuTraceEvent]:
-    """Removes and returns the pending events, oldest first. With tracing off there are none."""
+    """Removes and returns the unread trace events, oldest first. It is empty if tracing is off."""
     with _lock:
         events = [event for _, event in heapq.merge(_compilations, _others)]
         _compilations.clear()
@@ -35,12 +35,13 @@ def get_ipu_reports() -> list[IpuTraceEvent]:
 
 
 class EventTrace(Sequence[IpuTraceEvent]):
-    """The events that were pending when it was first read, or last fetched."""
+    """A lazy sequence of trace events, which drains the event buffer when it is first read."""
 
     def __init__(self) -> None:
         self._events: list[IpuTraceEvent] | None = None
 
     def fetch(self) -> list[IpuTraceEvent]:
+        """Drains the event buffer again, and returns the new events, which replace the old."""
         self._events = get_ipu_reports()
         return list(self._events)
 
@@ -59,7 +60,7 @@ class EventTrace(Sequence[IpuTraceEvent]):
             "it after the program has run."
         )
 
-    def __repr__(self) -> str:  # A debugger's glance must not drain the events.
+    def __repr__(self) -> str:  # Printing it, as a debugger does, must not drain the events.
         return f"<event trace: {'unread' if self._events is None else f'{len(self)} events'}>"
 
     def _read(self) -> list[IpuTraceEvent]:
@@ -67,8 +68,9 @@ class EventTrace(Sequence[IpuTraceEvent]):
 
 
 def ipu_event_trace() -> EventTrace:
-    """A sequence that drains the pending events when it is first read.
+    """Returns a lazy sequence that takes the unread trace events when it is first read.
 
-    So it can be made before the work. A hook's `session.run` drains them afresh each time.
+    You can therefore create it before running the program. If a hook fetches it with `session.run`,
+    each fetch returns the events since the previous one.
     """
     return EventTrace()

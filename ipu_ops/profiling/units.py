@@ -1,8 +1,8 @@
-"""Sizes as people read them."""
+"""Formats byte counts for reports."""
 
 
 def format_bytes(count: float) -> str:
-    """Uses binary prefixes.
+    """Formats a number of bytes with a binary prefix.
 
     >>> format_bytes(512), format_bytes(3 << 19)
     ('512 B', '1.5 MiB')

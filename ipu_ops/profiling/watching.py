@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(eq=False)
 class _Engine:
-    """The history of one executable, on one device and under one configuration."""
+    """The cached report and the run count of an executable, for one device and configuration."""
 
     runs: int = 0
     report: Report | None = None
@@ -164,7 +164,7 @@ def record_transfer(kind: EventType, _: int, arrays: Any) -> None:  # OLD
 
 
 def file_name(number: int, module: str, kind: str) -> str:
-    """A name for a report's file, whatever its module is called.
+    """Returns a safe file name for a report. `kind` is "compile" or "execute".
 
     >>> file_name(7, "../<lambda>", "compile")
     '007_lambda.compile.json'
@@ -174,7 +174,7 @@ def file_name(number: int, module: str, kind: str) -> str:
 
 
 def next_file_number(folder: PathLike) -> int:
-    """The first number past those of the reports in a folder, so that none is replaced."""
+    """Returns the number for the next report in a folder: one more than the highest there."""
     names = (path.name for path in Path(folder).glob("*.json"))
     matches = (re.fullmatch(r"(\d+)\w*\.(compile|execute)\.json", name) for name in names)
     return max((int(match[1]) + 1 for match in matches if match), default=0)

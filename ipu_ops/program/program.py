@@ -21,7 +21,7 @@ from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
-from ipu_ops.execution.stopwatch import Part, finished, timed
+from ipu_ops.execution.stopwatch import Part, record_run, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.placement import ShardPlacement
@@ -149,7 +149,7 @@ class Program(Generic[T]):
                 observer.before_run(self, executable, self._sent_from_host(state, args))
             with x64_if(self.is_wide):
                 results = executable(run, state, [*self.constants, *args])
-            finished(executable, self)
+            record_run(executable, self)
         if self._has_effects:
             jax.effects_barrier()
         for observer in observers:

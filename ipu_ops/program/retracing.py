@@ -1,4 +1,4 @@
-"""Says why a function is traced again. Nothing here runs when a trace is reused."""
+"""Logs why a function is traced again."""
 
 import enum
 import inspect
@@ -23,11 +23,12 @@ def log_retrace(
     *,
     otherwise: str,
 ) -> None:
-    """Logs one line on how two sets of inputs differ.
+    """Logs, at INFO level, which inputs of `fn` changed and caused it to be traced again.
 
     Args:
-        old, new: By name, nests of `jax.ShapeDtypeStruct`s and of static values in an `Identity`.
-        otherwise: The reason to give if they are the same.
+        old, new: The inputs by name. Each is a pytree of `jax.ShapeDtypeStruct`s and of static
+            values wrapped in `Identity`.
+        otherwise: The reason to log if the inputs are the same.
     """
     if not logger.isEnabledFor(logging.INFO):
         return
@@ -43,7 +44,7 @@ def log_retrace(
 
 
 def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_row: int) -> None:
-    """Logs that a value which `fn` reads has changed, and warns if that happens at every call."""
+    """Logs a retrace due to a value that `fn` closes over. Warns after five such calls in a row."""
     logger.info("Tracing `%s` again: `%s` changed.", _name(fn), path)
     if in_a_row == _SLOW_AFTER:
         logger.warning(
@@ -58,7 +59,7 @@ def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_r
 def by_parameter(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Names a call's arguments as `fn` does, if it can."""
+    """Returns a call's arguments by parameter name, or under "args" if they do not match `fn`."""
     try:
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
@@ -88,5 +89,5 @@ def _describe(leaf: Any) -> str:
         return f"{leaf.dtype}{list(leaf.shape)}"
     if isinstance(leaf.value, _PLAIN):
         return f"{leaf.value!r:.60}"
-    # Its own `repr` may be long, read the device, or be the same as the other's.
+    # The value's `repr` may be long, may read the device, or may not tell old from new.
     return f"the {type(leaf.value).__name__} at {id(leaf.value):#x}"

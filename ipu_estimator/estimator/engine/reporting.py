@@ -1,4 +1,4 @@
-"""The report of one call of `train`, `evaluate` or `predict`."""
+"""Writes the profiling report of one call of `train`, `evaluate` or `predict`."""
 
 import contextlib
 import itertools
@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from ipu_estimator.estimator.engine.session import EstimatorSession
 from ipu_estimator.hooks import ProfilerHook
-from ipu_ops.devices import active_config, hosts
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import System
 from ipu_ops.profiling.measuring import Stopwatch, summarize
 from ipu_ops.profiling.report import make_report, write_report
 
@@ -19,22 +20,22 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 @contextlib.contextmanager
-def reporting(session: EstimatorSession, watch: Stopwatch, model_dir: str) -> Iterator[None]:
-    """Writes the report after a call that ends normally, if one is wanted.
+def reporting(session: EstimatorSession, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
+    """Writes a report after the block, if a `ProfilerHook` or the configuration asks for one.
 
-    `watch` has run since the call began, because only the trace tells whether the spec has a
-    `ProfilerHook`. If nobody asks, it is cancelled here, before any step.
+    The stopwatch starts before tracing, which is what reveals the spec's hooks. If no report is
+    wanted, the stopwatch is cancelled before the first step. A block that raises writes no report.
     """
     has_hook = any(isinstance(hook, ProfilerHook) for hook in session.hooks)
     with session.model.entered():
-        is_wanted = has_hook or active_config().reports.profiling
+        is_wanted = has_hook or System.current().config.reports.profiling
     if not (is_wanted and hosts.is_chief()):
-        watch.cancel()
+        stopwatch.cancel()
     yield
-    if watch.is_cancelled:
+    if stopwatch.is_cancelled:
         return
     with session.model.entered():
-        measured, mode = summarize(watch, steps=session.steps_run), session.model.mode
+        measured, mode = summarize(stopwatch, steps=session.steps_run), session.model.mode
         report = make_report(session.model.main.program, mode) | {"measured": measured}
     path = Path(model_dir, "reports", f"{mode}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,11 +43,11 @@ def reporting(session: EstimatorSession, watch: Stopwatch, model_dir: str) -> It
     _logger.info("%s The report is in %s", measured["verdict"], path)
 
 
-def timing(items: Generator[T, None, None], watch: Stopwatch) -> Iterator[T]:
-    """Runs the stopwatch while an item is made, and not while the caller uses it."""
+def timing(items: Generator[T, None, None], stopwatch: Stopwatch) -> Iterator[T]:
+    """Yields from `items`, timing the generator's work but not the caller's work between items."""
     with contextlib.closing(items):
-        while not watch.is_cancelled:
-            with watch.running():
+        while not stopwatch.is_cancelled:
+            with stopwatch.running():
                 made = list(itertools.islice(items, 1))
             if not made:
                 return

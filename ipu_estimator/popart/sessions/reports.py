@@ -18,7 +18,7 @@ from ipu_ops.profiling.report import as_text, execution_report, make_report, ove
 
 
 class Reports(abc.ABC):
-    """The methods of a session that report on it. Nothing is estimated until one is called."""
+    """The reporting methods of a PopART session. The estimate is computed on first use."""
 
     _job: Job
     _program: SessionProgram
@@ -27,25 +27,25 @@ class Reports(abc.ABC):
     _has_run = False
 
     def getGraphReport(self, useCbor: bool = False) -> bytes:
-        """The whole report as JSON. `memory.byTile.total` lists the bytes on each tile."""
+        """Returns the full report as JSON. `memory.byTile.total` lists the bytes on each tile."""
         return _encoded(self._prepared_report("getGraphReport"), useCbor)
 
     def getExecutionReport(self, useCbor: bool = False, resetProfile: bool = True) -> bytes:
-        """The cycles of one run as JSON, under `simulation`. `resetProfile` has no effect."""
+        """Returns JSON with one run's cycles under `simulation`. `resetProfile` has no effect."""
         report = self._prepared_report("getExecutionReport")
         return _encoded(execution_report(report), useCbor)
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
-        """The report as readable text. `resetProfile` has no effect."""
+        """Returns the report as readable text. `resetProfile` has no effect."""
         return as_text(self._prepared_report("getSummaryReport"))
 
     def getSerializedGraph(self) -> bytes:
-        """The forward nodes and their placement, as JSON."""
+        """Returns the nodes of the forward graph and their placement on IPUs, as JSON."""
         self._require_prepared("getSerializedGraph")
         return self._serializeIr().encode()
 
     def getTensorTileMap(self) -> dict[str, list[list[tuple[int, int]]]]:
-        """For each forward tensor and each tile, the `(start, stop)` ranges of elements there.
+        """Returns, for each forward tensor, the `(start, stop)` element ranges on each tile.
 
         The estimate spreads a tensor evenly over the tiles of the first IPU that has it.
         """
@@ -61,7 +61,7 @@ class Reports(abc.ABC):
         }
 
     def getCycleCount(self, id: str = "") -> int:
-        """The estimated cycles of a run, or for `"inner_ipu_<n>"` of that IPU's micro-batch."""
+        """Returns a run's estimated cycles, or with `"inner_ipu_<n>"` a micro-batch's on IPU n."""
         options = self._job.options
         if not options.instrumentWithHardwareCycleCounter:
             raise popart_exception(
@@ -93,7 +93,7 @@ class Reports(abc.ABC):
     def _estimate(self) -> dict[str, Any]:
         if self._report is None:
             assert self._device is not None
-            # The program that runs may hold forms that only suit a CPU, so it is traced again.
+            # The running program may use CPU-specific operators, so trace one without them.
             with self._entered(), without_cpu_forms():
                 program = SessionProgram(self._job, self._program.placement).program
                 self._report = make_report(program, machine=_machine(self._device))
@@ -110,7 +110,7 @@ class Reports(abc.ABC):
 
 
 def _machine(device: DeviceInfo) -> Machine:
-    """In this order of IPUs, virtual graph n is IPU n."""
+    """Returns the modelled hardware of a PopART device, on which virtual graph n is IPU n."""
     version = "ipu1" if device.version == "ipu1" else "ipu2"
     return Machine(
         version, device.tilesPerIPU, SelectionOrder.ZIGZAG, device.numIpus, can_interleave=False

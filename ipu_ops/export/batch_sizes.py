@@ -1,27 +1,55 @@
-"""Trials on random inputs, which show for what batch sizes an export is right."""
+"""Exports a model for every batch size at which trials on random inputs show it to be correct."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.files import Interface
-from ipu_ops.export.portable import Portable
+from ipu_ops.export.portable import Portable, make_portable
 from ipu_ops.export.runner import Runner
+from ipu_ops.program.program import Program
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
 
-class Trials:
-    """Compares exports with the model as it is traced for known sizes.
+def lower_for_any_batch(
+    program: Program[Any], interface: Interface, retrace: Callable[[Any], Program[Any]]
+) -> tuple[Portable, Interface, str]:
+    """Lowers a model with a symbolic batch size if it allows that, and otherwise with a fixed one.
 
     Args:
-        fixed: The model for the receiver's size.
-        for_size: Traces it for another.
+        program: The model, traced for one batch size. Each argument's first axis is the batch.
+        retrace: Traces the model for another batch size, which may be symbolic.
+
+    Returns:
+        The module, its interface, and the reason why the batch size is fixed, or "" if it is not.
+    """
+    try:
+        fixed = make_portable(program)
+    except (NotImplementedError, ValueError) as error:
+        raise ValueError(f"The model cannot be exported. {error}") from error
+    trials = _Trials(fixed, interface, lambda size: make_portable(retrace(size)))
+    try:
+        free = make_portable(retrace(*jax.export.symbolic_shape("batch")))
+        trials.check_free(free)
+        return free, interface, ""
+    except Exception as error:  # Model code that needs a concrete size can raise anything.
+        reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
+    return fixed, dataclasses.replace(interface, tiles=trials.may_tile()), reason
+
+
+class _Trials:
+    """Compares an export's results with those of the model traced for concrete batch sizes.
+
+    Args:
+        fixed: The model lowered for the batch size that the user gave.
+        for_size: Lowers the model for another batch size.
     """
 
     def __init__(
@@ -31,14 +59,14 @@ class Trials:
         self._size = fixed.arguments[0].shape[0]
 
     def check_free(self, free: Portable) -> None:
-        """Raises if the export for any batch size differs from that for the receiver's, or for 1.
+        """Raises if the symbolic-size export is wrong at the user's batch size, or at size 1.
 
-        A symbol equals no number, so a model that asks `x.shape[0] == 1` takes the other branch.
+        A symbolic size equals no number, so a model that tests `x.shape[0] == 1` may be mistraced.
         """
         if free.is_random:
             return
-        for known in filter(None, (self._fixed, self._other(1))):
-            with contextlib.suppress(errors.InvalidArgumentError):  # It refuses the inputs.
+        for known in filter(None, (self._fixed, self._traced_for(1))):
+            with contextlib.suppress(errors.InvalidArgumentError):  # The model rejects the inputs.
                 arrays, wanted = self._sample(known)
                 if not _are_close(_flat(self._run(free, arrays)), _flat(wanted)):
                     raise ValueError(
@@ -46,7 +74,7 @@ class Trials:
                     )
 
     def may_tile(self) -> bool:
-        """Whether cutting and padding a batch leaves its predictions alone."""
+        """Returns whether splitting and padding a batch to the fixed size keeps its results."""
         if any(aval.shape[:1] != (self._size,) for aval in self._fixed.results):
             return False
         try:
@@ -64,27 +92,27 @@ class Trials:
         return _are_close([x[row] for x in results], [x[row] for x in alone])
 
     def _matches_a_larger_batch(self) -> bool:
-        if not (larger := self._other(2 * self._size + 1)):
+        if not (larger := self._traced_for(2 * self._size + 1)):
             return True
         arrays, wanted = self._sample(larger)
         return _are_close(self._run(self._fixed, arrays, tiles=True), wanted)
 
     def _matches_one_example(self, arrays: Arrays, results: Arrays) -> bool:
-        if not (single := self._other(1)):
+        if not (single := self._traced_for(1)):
             return True
         firsts = self._run(single, [x[:1] for x in arrays])
-        # The other rows give the tolerance its scale.
+        # The other rows are included because the tolerance is relative to the largest value.
         joined = [np.append(first, x[1:]) for first, x in zip(firsts, results, strict=True)]
         return _are_close(joined, _flat(results))
 
-    def _other(self, size: int) -> Portable | None:
-        """The model for another size than the receiver's, if it has one."""
-        with contextlib.suppress(Exception):  # Code for one size can fail in any way.
+    def _traced_for(self, size: int) -> Portable | None:
+        """Returns the model lowered for `size`, or `None` if that fails or is the fixed size."""
+        with contextlib.suppress(Exception):  # A model written for one size can raise anything.
             return None if size == self._size else self._for_size(size)
         return None
 
     def _sample(self, module: Portable) -> tuple[Arrays, Arrays]:
-        """Random inputs that the module takes, and its results."""
+        """Returns random inputs that the module accepts, and its results for them."""
         with contextlib.suppress(errors.InvalidArgumentError):
             return (arrays := _random_inputs(module, first_id=0)), self._run(module, arrays)
         return (arrays := _random_inputs(module, first_id=1)), self._run(module, arrays)
@@ -106,7 +134,7 @@ def _random_inputs(portable: Portable, first_id: int) -> Arrays:
 
 
 def _flat(arrays: Arrays) -> Arrays:
-    """Without shapes, since a model may squeeze away a batch axis of 1."""
+    """Flattens each array for comparison, since a model may squeeze a batch axis of size 1."""
     return [x.ravel() for x in arrays]
 
 
