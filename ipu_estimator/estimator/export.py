@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from ipu_estimator.checkpoints.state import SavedState
 from ipu_estimator.estimator.engine.functions import UserCode
 from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.estimator.engine.sending import checked_predictions, only_output
@@ -33,12 +32,12 @@ from ipu_ops.export import (
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.precision import array_type
 from ipu_ops.program.program import Program
-from ipu_ops.state.snapshots import load_state
+from ipu_ops.state.snapshots import Snapshot
 
 
 def export_model(
     code: UserCode,
-    weights: SavedState,
+    weights: Snapshot,
     base: PathLike,
     receiver_fn: Callable[[], Any],
     assets: Mapping[str, PathLike] | None,
@@ -81,7 +80,7 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     return types
 
 
-def _lower(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable, Interface]:
+def _lower(code: UserCode, weights: Snapshot, features: Any) -> tuple[Portable, Interface]:
     """Lowers the model for any batch size. If it needs a fixed size, warns and uses the user's."""
 
     def retrace(size: Any) -> Program[Any]:
@@ -92,7 +91,7 @@ def _lower(code: UserCode, weights: SavedState, features: Any) -> tuple[Portable
     with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
         # Tracing a concrete batch size first raises a model's errors just as `predict` does.
         fixed = _program(code, features)
-        load_state(store, state_for(weights, fixed, store))
+        state_for(weights, fixed, store).restore(store)
         interface = _interface(features, fixed.extra)
         portable, interface, reason = lower_for_any_batch(fixed, interface, retrace)
     if not reason:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ipu_ops.lowering.bodies import Body, map_jaxprs
 from ipu_ops.lowering.primitives import branch_p, is_pipeline, loop_p
@@ -10,9 +10,7 @@ from ipu_ops.profiling import memory
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import FlatProgram
 from ipu_ops.profiling.timeline import Timeline
-
-if TYPE_CHECKING:
-    from ipu_ops.program.program import Program
+from ipu_ops.program.program import Program
 
 
 class Estimate:
@@ -28,7 +26,7 @@ class Estimate:
         main: The index of the pipeline that takes the most cycles, or `None` if there is none.
     """
 
-    def __init__(self, program: "Program[Any]", machine: Machine, body: Body | None = None) -> None:
+    def __init__(self, program: Program[Any], machine: Machine, body: Body | None = None) -> None:
         self.program, self.machine = program, machine
         self._body = program.graph.body if body is None else body
         self.flat = flat = FlatProgram(program, self._body)

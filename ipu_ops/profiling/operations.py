@@ -7,7 +7,7 @@ of its operand.
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
@@ -18,10 +18,9 @@ from ipu_ops.lowering.schedule import PipelineForm
 from ipu_ops.lowering.stages import Task, split_stages
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.profiling.costs import Work, work_of
+from ipu_ops.program.program import Program
+from ipu_ops.state.store import registry_of
 from ipu_ops.tracing.categories import Category
-
-if TYPE_CHECKING:
-    from ipu_ops.program.program import Program
 
 _VIEWS = frozenset(
     """broadcast_in_dim copy ipu_assign ipu_borrowed_key ipu_detach name optimization_barrier
@@ -110,8 +109,8 @@ class FlatProgram:
         residents: The variables, constants and arguments, which take memory for the whole run.
     """
 
-    def __init__(self, program: "Program[Any]", body: Body) -> None:
-        names = {variable._cell: name for name, variable in program.store.variables.items()}
+    def __init__(self, program: Program[Any], body: Body) -> None:
+        names = {cell: name for name, cell in registry_of(program.store).cells.items()}
         self._cells = [(names.get(cell, cell.label), cell.category) for cell in program.cells]
         self._replicas, self._placement = program.layout.replicas, ShardPlacement(body)
         reads, constants = program.graph.reads, len(program.constants)

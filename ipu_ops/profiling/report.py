@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ipu_ops import errors
 from ipu_ops.devices import active_config
@@ -17,10 +17,8 @@ from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.profiling.units import format_bytes
+from ipu_ops.program.program import Program
 from ipu_ops.tracing.categories import Category
-
-if TYPE_CHECKING:
-    from ipu_ops.program.program import Program
 
 Report: TypeAlias = dict[str, Any]
 
@@ -29,7 +27,7 @@ _NOTE = "Memory and cycles are estimates for a modelled IPU, computed from the p
 _MOST_POINTS, _MOST_TENSORS, _MOST_STEPS, _MOST_BARS = 400, 20, 100, 2000
 
 
-def make_report(program: "Program[Any]", name: str = "", machine: Machine | None = None) -> Report:
+def make_report(program: Program[Any], name: str = "", machine: Machine | None = None) -> Report:
     """Estimates the memory and cycles of one run of a program, with every loop at its full length.
 
     Args:

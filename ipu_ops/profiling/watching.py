@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipu_ops import errors
 from ipu_ops.devices import ExecutionProfileType, active_config, hosts
@@ -36,10 +36,8 @@ from ipu_ops.profiling.report import (
     overflow_message,
     write_report,
 )
+from ipu_ops.program.program import Program
 from ipu_ops.tracing.device_scope import current_ordinal
-
-if TYPE_CHECKING:
-    from ipu_ops.program.program import Program
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +48,7 @@ class _Engine:
     report: Report | None = None
     is_compiled: bool = False
 
-    def report_of(self, program: "Program[Any]") -> Report:
+    def report_of(self, program: Program[Any]) -> Report:
         self.report = self.report or make_report(program)
         return self.report
 
@@ -65,7 +63,7 @@ class _Profiler(Observer):
     def is_enabled(self) -> bool:
         return is_watched()
 
-    def before_compile(self, program: "Program[Any]", executable: Executable) -> None:
+    def before_compile(self, program: Program[Any], executable: Executable) -> None:
         engine, config = _engine_of(executable), active_config()
         is_limited = config.ipu_model.enforce_memory and program.enforce_memory
         is_limited &= not program.has_own_device  # OLD
@@ -90,7 +88,7 @@ class _Profiler(Observer):
             raise error
 
     def before_run(
-        self, program: "Program[Any]", executable: Executable, sent: Sequence[Any]
+        self, program: Program[Any], executable: Executable, sent: Sequence[Any]
     ) -> None:
         with timed(Part.COMPILE):
             self.before_compile(program, executable)
@@ -100,7 +98,7 @@ class _Profiler(Observer):
         _record_transfer(EventType.HOST_TO_DEVICE_TRANSFER, sent)
 
     def after_run(
-        self, program: "Program[Any]", executable: Executable, results: Sequence[Any]
+        self, program: Program[Any], executable: Executable, results: Sequence[Any]
     ) -> None:
         engine, options = _engine_of(executable), active_config().reports
         run, period = engine.runs, options.report_every_nth_execution
@@ -157,10 +155,6 @@ def _record_transfer(kind: EventType, arrays: Iterable[tuple[str, Any]]) -> None
         return
     if tensors := [{"name": name, "size": int(array.nbytes)} for name, array in arrays]:
         _record(kind, data_transfer=DataTransfer(json.dumps({"tensors": tensors})))
-
-
-def record_transfer(kind: EventType, _: int, arrays: Any) -> None:  # OLD
-    _record_transfer(kind, arrays)
 
 
 def file_name(number: int, module: str, kind: str) -> str:

@@ -29,12 +29,13 @@ from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
 from ipu_ops.state.names import naming
-from ipu_ops.state.store import VariableStore, current_store
-from ipu_ops.state.variables import Variable
+from ipu_ops.state.store import VariableStore, current_store, registry_of
+from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.bodies import Traced, trace_body
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.device_scope import current_ordinal
-from ipu_ops.tracing.frames import Frame, Tracing, on_host
+from ipu_ops.tracing.frames import Frame, Tracing
+from ipu_ops.tracing.host import on_host
 from ipu_ops.tracing.running import using
 from ipu_ops.tracing.source_threads import is_prefetching
 
@@ -103,8 +104,8 @@ class Program(Generic[T]):
         self._executables: dict[frozenset[int], Executable] = {}
 
         self.store, self.cells = current_store(), list(tracing.cells)
-        known = self.store.variables
-        self.created_cells = [known[name]._cell for name in namespace.declared if name in known]
+        known = registry_of(self.store).cells
+        self.created_cells = [known[name] for name in namespace.declared if name in known]
         self._cells_read = frozenset(traced.reads)
 
         self._feeds = tracing.feeds
@@ -180,25 +181,26 @@ class Program(Generic[T]):
 
     def reads(self, variable: Variable) -> bool:
         """Returns whether the program uses the value that `variable` has before a run."""
-        return variable._cell in self._cells_read
+        return cell_of(variable) in self._cells_read
 
     def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
         """Returns the variables to which a run may assign a different value on each replica."""
         variation, _ = self.graph.settle(self.layout.replicas, frozenset())
         flags = variation.flags(self.graph.body.outvars)
         cells = {self.cells[index] for index in itertools.compress(self.graph.writes, flags)}
-        return [variable for variable in variables if variable._cell in cells]
+        return [variable for variable in variables if cell_of(variable) in cells]
 
     def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
         """Returns the shard that holds each variable, by name. Unread variables are left out."""
         placement = ShardPlacement(self.graph.body)
         cells = (self.cells[index] for index in self.graph.reads)
         inputs = dict(zip(cells, self.graph.body.invars, strict=False))
-        return {v.name: placement.home(inputs[v._cell]) for v in variables if self.reads(v)}
+        return {v.name: placement.home(inputs[cell_of(v)]) for v in variables if self.reads(v)}
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         """Returns (cell, is_written) for each cell that the program uses and `store` lacks."""
-        own = {store._draws, store._stream, *(v._cell for v in store.variables.values())}
+        registry = registry_of(store)
+        own = {registry.draws_cell, registry.seed_cell, *registry.cells.values()}
         used = sorted({*self.graph.reads, *self.graph.writes})
         return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
 

@@ -10,14 +10,11 @@ from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.devices import hosts
-from ipu_ops.devices.system import is_watched
+from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.precision import NARROW, x64_if
-from ipu_ops.profiling.events import EventType
-from ipu_ops.profiling.watching import record_transfer
 from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.host import active_frame, on_host, require_plain_host
 from ipu_ops.tracing.source_threads import is_prefetching
 from ipu_ops.tracing.values import to_host
@@ -85,9 +82,9 @@ class Cell:
         """
         with STATE_LOCK:
             stored = self.stored
-            if is_watched() and isinstance(stored.array, jax.Array):
-                moved = [(self.label, stored.array)]
-                record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, current_ordinal(), moved)
+            for observer in enabled_observers():
+                if isinstance(stored.array, jax.Array):
+                    observer.copied_to_host(self.label, stored.array)
             return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
 
     def write(self, value: Any) -> None:
