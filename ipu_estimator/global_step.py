@@ -11,10 +11,10 @@ GLOBAL_STEP = "global_step"
 
 
 def get_global_step() -> Variable:
-    """The number of training steps done, as an int32 variable that the estimator advances.
+    """Returns the int32 variable that counts training steps, which the estimator increments.
 
-    In a `model_fn` it is the number of the step that is running, counted from 0. It counts steps,
-    whatever the replicas and accumulation. In evaluation and prediction it is the checkpoint's.
+    In a `model_fn` it is the index of the current step, from 0. Each step adds 1, regardless of
+    replicas and gradient accumulation. In evaluation and prediction it is the checkpoint's step.
     """
     if (existing := current_store().variables.get(GLOBAL_STEP)) is not None:
         return existing

@@ -6,8 +6,8 @@ model.ckpt-7.index        JSON: the step, the extras, each variable's layout, an
 model.ckpt-7/<data id>/   the bytes of all variables
 ```
 
-Every write has a new data id, so it never touches data that an index points to, and replacing
-the index commits it in one rename.
+Each write stores its data under a new id, and then commits by renaming the new index over the old.
+An interrupted write therefore never damages an existing checkpoint.
 """
 
 from ipu_estimator.checkpoints.claims import claim_folder

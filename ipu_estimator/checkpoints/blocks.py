@@ -1,7 +1,7 @@
-"""A stream of bytes as a folder of plain files, laid out so that Orbax can open it too.
+"""Stores a byte stream as a folder of plain files, in a layout that Orbax can also open.
 
-Orbax itself is not called. It reports the system's errors as it does damage, takes a backslash
-for a separator, and stops working when the main thread ends.
+Orbax itself is not used: it raises the same errors for OS failures as for corrupt data, treats a
+backslash as a path separator, and stops working when the main thread exits.
 """
 
 import json
@@ -13,7 +13,7 @@ _BLOCK_BYTES = 64 << 20
 
 
 def write_blocks(folder: Path, stream: np.ndarray) -> None:
-    """Makes `folder`, with an uncompressed Zarr array of one chunk for each block."""
+    """Creates `folder` and writes each 64 MiB of `stream` as an uncompressed Zarr array."""
     folder.mkdir()
     starts = range(0, len(stream), _BLOCK_BYTES)
     for number, start in enumerate(starts):
@@ -25,7 +25,7 @@ def write_blocks(folder: Path, stream: np.ndarray) -> None:
 
 
 def read_blocks(folder: Path, size: int) -> np.ndarray:
-    """Reads blocks until it has `size` bytes."""
+    """Reads the first blocks in `folder`, up to a total of `size` bytes, as a uint8 array."""
     stream, number = bytearray(), 0
     while len(stream) < size:
         stream += (folder / str(number) / "0").read_bytes()

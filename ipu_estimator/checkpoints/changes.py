@@ -1,7 +1,8 @@
-"""Adds and deletes checkpoints so that the next writer can finish what a kill cuts short.
+"""Adds and deletes checkpoints so that the next writer can clean up after a crash.
 
-A writer marks data, by its id, before it writes or drops it. Only marked data is ever deleted, and
-never through a symbolic link. Call the functions that write inside `locks.writing_alone`.
+Before it writes or deletes checkpoint data, a writer creates a `.pending` marker file for the
+data's id. Only marked data is ever deleted, and never through a symbolic link. Hold
+`locks.writing_alone` when calling the functions that write.
 """
 
 import contextlib
@@ -9,22 +10,28 @@ import re
 import shutil
 from pathlib import Path
 
-from ipu_estimator.checkpoints.storage import Encoded, data_ids, index_path, indexed_id, names_in
+from ipu_estimator.checkpoints.storage import (
+    EncodedCheckpoint,
+    data_ids,
+    index_path,
+    indexed_id,
+    names_in,
+)
 
 _MARK = re.compile(r"\.(.+)\.([0-9a-f]{32})\.pending")
 
 
-def add(encoded: Encoded, prefix: Path) -> None:
-    """Stores a checkpoint. The data of one that it replaces stays until `finish`."""
+def add(encoded: EncodedCheckpoint, prefix: Path) -> None:
+    """Writes a checkpoint. If it replaces another, the old data remains until `finish`."""
     _mark(prefix, indexed_id(prefix))
     _mark(prefix, encoded.data_id)
     encoded.store(prefix)
 
 
 def drop(prefix: Path) -> None:
-    """Deletes a checkpoint's index, and leaves its data for `finish`.
+    """Deletes a checkpoint's index. Its data remains until `finish`.
 
-    A linked folder stays as it is, and so does an index that names no data, such as TensorFlow's.
+    It skips symbolic links, and indexes that have no data id, such as TensorFlow's.
     """
     if not prefix.is_symlink() and (data_id := indexed_id(prefix)):
         _mark(prefix, data_id)
@@ -32,7 +39,7 @@ def drop(prefix: Path) -> None:
 
 
 def finish(directory: Path) -> None:
-    """Deletes the marked data that no index points to, and then the marks."""
+    """Deletes all marked data that no index refers to, and then the marker files."""
     for name, data_id in marks(directory):
         prefix = directory / name
         if not prefix.is_symlink() and indexed_id(prefix) != data_id:
@@ -43,13 +50,13 @@ def finish(directory: Path) -> None:
 
 
 def marks(directory: Path) -> list[tuple[str, str]]:
-    """The checkpoint's name and the data id of each change that is not finished."""
+    """Returns the checkpoint name and the data id of each marker file in `directory`."""
     matches = map(_MARK.fullmatch, sorted(names_in(directory)))
     return [(match[1], match[2]) for match in matches if match]
 
 
 def has_unmarked_data(prefix: Path) -> bool:
-    """Whether the folder holds data that no writer is in the middle of adding or deleting."""
+    """Returns whether a checkpoint has data that is not being written or deleted."""
     return any(not _mark_path(prefix, data_id).exists() for data_id in data_ids(prefix))
 
 

@@ -1,7 +1,7 @@
-"""Keeps a run's hooks from writing checkpoints among those of another run.
+"""Prevents the hooks of two training runs from saving checkpoints to the same folder.
 
-A folder other than `model_dir` holds a file `.owner`, with the relative path of the `model_dir`
-that writes to it.
+Each checkpoint folder other than `model_dir` gets a file `.owner`, which holds the relative path
+of the `model_dir` of the run that writes there.
 """
 
 import os
@@ -19,9 +19,9 @@ _OWNER = ".owner"
 
 
 def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
-    """Reserves `directory` for the run in `model_dir`, or raises if it belongs to another.
+    """Reserves `directory` for the run in `model_dir`, or raises if another run owns it.
 
-    Call it before the run writes anything, while `model_dir` still tells whether it resumes.
+    Call it before the run saves anything: an empty `model_dir` is how it recognises a new run.
     """
     folder, home = Path(directory).resolve(), Path(model_dir).resolve()
     if folder == home or not hosts.is_chief():
@@ -60,6 +60,6 @@ def _owner(folder: Path) -> Path | None:
 
 
 def _has_trained_checkpoints(folder: Path) -> bool:
-    """A run that was killed as it began may have left step 0 here, and nothing in `model_dir`."""
+    """Ignores step 0, which a run that crashed at its start may have saved only here."""
     names = {name.removesuffix(".index") for name in names_in(folder) if name.endswith(".index")}
     return bool(names - {checkpoint_name(0)})

@@ -1,4 +1,4 @@
-"""The checkpoints of a directory: writing one, and finding the newest."""
+"""Writes a checkpoint to a directory, and finds and reads the directory's newest one."""
 
 import threading
 import warnings
@@ -13,13 +13,13 @@ from ipu_estimator.checkpoints.names import (
     ESTIMATOR_FAMILY,
     checkpoint_name,
     family_of,
-    present,
+    names_after,
     split_name,
 )
 from ipu_estimator.checkpoints.storage import (
     Checkpoint,
     DamagedCheckpointError,
-    Encoded,
+    EncodedCheckpoint,
     find_index,
     names_in,
     read_checkpoint,
@@ -39,23 +39,24 @@ def write_checkpoint(
     spared: Collection[str] = (),
     is_new_run: bool = False,
 ) -> str:
-    """Saves `checkpoint`, makes it the latest, and gives its prefix.
+    """Saves `checkpoint` as the latest in `directory`, deletes old ones, and returns its prefix.
 
     Args:
         directory: Created if need be.
         checkpoint: Replaces any other of the same name.
-        keep_max: How many of the most recently written checkpoints stay; 0 or `None` for all. Only
-            those count whose names differ from this one's in a final `-<step>` alone.
-        keep_every_n_hours: One older checkpoint per this many hours also stays, unlisted.
+        keep_max: How many of the most recently written checkpoints to keep; 0 or `None` for all.
+            It counts only checkpoints of this family: the same name apart from the `-<step>`.
+        keep_every_n_hours: Also keep one older checkpoint per this many hours, outside the listing.
         name: By default `model.ckpt-<step>`.
-        spared: Names that stay on the list this time, beyond `keep_max`.
-        is_new_run: Those that would count for `keep_max` are another run's. They stay, unlisted.
+        spared: Names of checkpoints that this write must keep, even beyond `keep_max`.
+        is_new_run: The family's existing checkpoints are from another run. They are removed from
+            the listing, but not deleted.
     """
     if not hosts.is_chief():
         raise RuntimeError("Only process 0 of a jax.distributed job can write checkpoints.")
     if checkpoint.step < 0 or (keep_max or 0) < 0:
         raise ValueError(f"Neither {checkpoint.step=} nor {keep_max=} may be negative.")
-    encoded = Encoded(checkpoint)
+    encoded = EncodedCheckpoint(checkpoint)
     prefix = Path(directory, name or checkpoint_name(checkpoint.step))
     check_listing(prefix.parent)
     try:
@@ -77,7 +78,7 @@ def write_checkpoint(
 
 
 def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: Any) -> Future[str]:
-    """Starts `write_checkpoint` on a thread. Readers in this process wait for it."""
+    """Starts `write_checkpoint` on a thread. Reads in this process wait for it to finish."""
     write = Future[str]()
 
     def run() -> None:
@@ -94,7 +95,7 @@ def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: 
 
 
 def latest_checkpoint(directory: PathLike) -> str | None:
-    """Gives the prefix of the checkpoint last written to `directory`, or `None` if it has none."""
+    """Returns the prefix of the newest checkpoint in `directory`, or `None` if there is none."""
     local_path("directory", directory)
     return next((p for p in _newest_first(directory) if find_index(p).exists()), None)
 
@@ -102,10 +103,12 @@ def latest_checkpoint(directory: PathLike) -> str | None:
 def read_newest(
     directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
 ) -> tuple[str, Checkpoint] | None:
-    """The prefix and the contents of the newest whole checkpoint, with a warning for any skipped.
+    """Returns the prefix and contents of the newest intact checkpoint, or `None` if there is none.
+
+    It warns about each damaged checkpoint that it skips.
 
     Raises:
-        errors.InvalidArgumentError: There are some, and all are damaged.
+        errors.InvalidArgumentError: If the directory has checkpoints, and all are damaged.
     """
     tried, faults = list[str](), list[str]()
     for prefix in _newest_first(directory):
@@ -114,7 +117,7 @@ def read_newest(
             checkpoint = read(prefix)
         except (DamagedCheckpointError, errors.NotFoundError) as error:
             if list(_newest_first(directory))[: len(tried)] != tried:
-                return read_newest(directory, read)  # A trainer rotated it away as we read.
+                return read_newest(directory, read)  # A trainer deleted it during the read.
             faults.append(f"{prefix} ({error.__cause__ or 'its index is missing'})")
             continue
         for fault in faults:
@@ -131,7 +134,7 @@ def read_newest(
 def read_agreed(
     directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
 ) -> Checkpoint | None:
-    """The newest that the chief finds. All processes must call it, and get the same."""
+    """Reads, in every process, the newest checkpoint that process 0 finds. All must call it."""
     prefix, checkpoint = read_newest(directory, read) or (None, None)
     if (agreed := hosts.from_chief(prefix)) == prefix:
         return checkpoint
@@ -139,20 +142,20 @@ def read_agreed(
 
 
 def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
-    """Reads a prefix, or a directory's newest. All processes must call it, and get the same."""
+    """Reads a checkpoint prefix, or the newest in a directory. Every process must call it."""
     chosen, wants_newest = hosts.from_chief((str(path), is_directory(path)))
     return (read_agreed(chosen, read) if wants_newest else None) or read(chosen)
 
 
 def is_directory(path: PathLike) -> bool:
-    """Tells a directory of checkpoints from a prefix, which is a folder too."""
+    """Returns whether `path` is a directory of checkpoints, and not one checkpoint's folder."""
     return Path(path).is_dir() and not find_index(path).exists()
 
 
 def check_listing(directory: Path) -> None:
-    """Refuses to replace a file that only happens to have the list's name."""
+    """Raises if `directory` has an unrelated file named `checkpoint`, which saving replaces."""
     names = names_in(directory)
-    is_in_use = any(name.endswith(".index") for name in names)  # Then it is a damaged list.
+    is_in_use = any(name.endswith(".index") for name in names)  # The listing is just damaged.
     if LISTING in names and not is_in_use and read_listing(directory).latest is None:
         raise FileExistsError(
             f"{directory / LISTING} is not a list of checkpoints, and saving there would replace "
@@ -161,22 +164,22 @@ def check_listing(directory: Path) -> None:
 
 
 def _newest_first(directory: PathLike) -> Iterator[str]:
-    """The listed prefixes, after any that a stale list has missed, and before all others."""
+    """Yields prefixes: those newer than the listing, those in the listing, and then the rest."""
     locks.await_write(directory)
     folder = Path(directory)
     listing = read_listing(folder)
     listed = [name for name in (listing.latest, *reversed(listing.kept)) if name is not None]
     for name in dict.fromkeys([*_missed(folder, listing), *listed]):
         yield str(folder / name)
-    for name in present(folder, ESTIMATOR_FAMILY, after=-1):
+    for name in names_after(folder, ESTIMATOR_FAMILY, after=-1):
         if name not in listed:
             yield str(folder / name)
 
 
 def _missed(folder: Path, listing: Listing) -> list[str]:
-    """Those past every step that a list by age knows of, the highest first."""
+    """Returns the checkpoints with a higher step than any in the listing, highest first."""
     if not (listing.latest and listing.times):
         return []
     family = family_of(listing.latest)
     last = max(step for f, step in map(split_name, [listing.latest, *listing.kept]) if f == family)
-    return [name for name in present(folder, family, last) if name not in listing.superseded]
+    return [name for name in names_after(folder, family, last) if name not in listing.superseded]

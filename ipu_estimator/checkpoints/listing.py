@@ -1,4 +1,4 @@
-"""The text file `checkpoint`, which names a directory's checkpoints in TensorFlow's words."""
+"""The listing: the text file `checkpoint`, which names checkpoints in TensorFlow's format."""
 
 import contextlib
 import json
@@ -14,13 +14,13 @@ LISTING = "checkpoint"
 
 
 class Listing(NamedTuple):
-    """What the file says.
+    """The contents of a directory's `checkpoint` file.
 
     Attributes:
-        kept: Names, with the newest or the best last.
-        times: When each was written. A list by merit has none.
-        last_preserved: When the last one was written that `keep_every_n_hours` spared.
-        superseded: Names that are not kept, and are older than the latest despite a higher step.
+        kept: The names of the checkpoints, with the newest or the best last.
+        times: When each checkpoint was written. Empty if they are ranked by a metric.
+        last_preserved: When the last checkpoint that `keep_every_n_hours` kept was written.
+        superseded: Unlisted checkpoints that have a higher step than the latest but are older.
     """
 
     latest: str | None
@@ -31,7 +31,7 @@ class Listing(NamedTuple):
 
 
 def read_listing(directory: Path) -> Listing:
-    """Skips lines that give neither a checkpoint nor a time. A missing file lists nothing."""
+    """Parses the `checkpoint` file, skipping malformed lines. A missing file lists nothing."""
     names, times = defaultdict(list), defaultdict(list)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         text = (directory / LISTING).read_text("utf-8", errors="replace")
@@ -57,7 +57,7 @@ def write_listing(
     last_preserved: float | None = None,
     superseded: Sequence[str] = (),
 ) -> None:
-    """The last of `kept` becomes the latest."""
+    """Replaces the `checkpoint` file. The last name in `kept` becomes the latest checkpoint."""
     lines = [f"model_checkpoint_path: {json.dumps(kept[-1])}"]
     lines += [f"all_model_checkpoint_paths: {json.dumps(name)}" for name in kept]
     if times:

@@ -1,4 +1,4 @@
-"""What checkpoints are called, and which of them a folder holds."""
+"""Checkpoint names. A name is a family, such as `model.ckpt`, and an optional `-<step>`."""
 
 import os
 import re
@@ -12,29 +12,29 @@ _NUMBERED = re.compile(r"(.*)-(\d+)")
 
 
 def checkpoint_name(step: int) -> str:
-    """What an estimator calls its checkpoint of a step."""
+    """Returns the name of an estimator's checkpoint at `step`."""
     return f"{ESTIMATOR_FAMILY}-{step}"
 
 
 def family_of(name: str) -> str:
-    """A checkpoint's name without its step."""
+    """Returns a checkpoint's name without its `-<step>` suffix."""
     return split_name(name)[0]
 
 
 def split_name(name: str) -> tuple[str, int]:
-    """A name's family and its step, which is -1 if it has none."""
+    """Splits `model.ckpt-7` into `("model.ckpt", 7)`. The step is -1 if the name has none."""
     match = _NUMBERED.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, -1)
 
 
-def present(folder: Path, family: str, after: int) -> list[str]:
-    """The checkpoints past a step, the highest first. Data that has lost its index counts."""
+def names_after(folder: Path, family: str, after: int) -> list[str]:
+    """Lists a family's checkpoints after a step, highest first, even those with no index."""
     names = {name.removesuffix(".index") for name in names_in(folder)}
     later = [name for name in names if family_of(name) == family and split_name(name)[1] > after]
     later.sort(key=split_name, reverse=True)
-    return [name for name in later if _is_there(folder / name)]
+    return [name for name in later if _exists(folder / name)]
 
 
-def _is_there(prefix: Path) -> bool:
+def _exists(prefix: Path) -> bool:
     index = index_path(prefix)  # A broken link counts, since its disk may not be mounted yet.
     return os.path.lexists(index) or prefix.is_symlink() or changes.has_unmarked_data(prefix)

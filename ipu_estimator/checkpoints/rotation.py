@@ -1,4 +1,4 @@
-"""Which checkpoints stay when a new one is written."""
+"""Chooses which old checkpoints to keep when a new one is written."""
 
 import time
 from collections.abc import Collection
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ipu_estimator.checkpoints import changes
 from ipu_estimator.checkpoints.listing import read_listing, write_listing
-from ipu_estimator.checkpoints.names import family_of, present, split_name
+from ipu_estimator.checkpoints.names import family_of, names_after, split_name
 from ipu_estimator.checkpoints.storage import index_path
 
 
 def earlier_writes(latest: Path, is_new_run: bool) -> dict[str, float]:
-    """When each earlier checkpoint was written, of those that writers here have added.
+    """Returns the write time of each earlier checkpoint that rotation may delete, by name.
 
-    Those are the ones listed with a time, and the ones that a kill kept off the list.
+    These have a time in the listing, or were being written when a writer crashed.
     """
     directory, now = latest.parent, time.time()
     times = dict(read_listing(directory).times)
@@ -29,7 +29,7 @@ def earlier_writes(latest: Path, is_new_run: bool) -> dict[str, float]:
 
 
 def displaced_names(names: list[str], keep_max: int | None, spared: Collection[str]) -> list[str]:
-    """Those of the last name's family that are too old to stay on the list."""
+    """Returns the names beyond the newest `keep_max` in the family of the last of `names`."""
     family = [name for name in names if family_of(name) == family_of(names[-1])]
     return [name for name in family[:-keep_max] if name not in spared] if keep_max else []
 
@@ -37,7 +37,7 @@ def displaced_names(names: list[str], keep_max: int | None, spared: Collection[s
 def list_and_drop(
     latest: Path, earlier: dict[str, float], displaced: list[str], keep_every_n_hours: float | None
 ) -> None:
-    """Lists `earlier` and then `latest`, and only then drops the displaced ones."""
+    """Updates the listing with `latest`, and then deletes the `displaced` checkpoints."""
     directory, now = latest.parent, time.time()
     written, (family, step) = earlier | {latest.name: now}, split_name(latest.name)
     kept = [name for name in written if name not in displaced]
@@ -51,10 +51,10 @@ def list_and_drop(
             expired.append(name)
 
     def write(names: list[str]) -> None:
-        superseded = [name for name in present(directory, family, step) if name not in names]
+        superseded = [name for name in names_after(directory, family, step) if name not in names]
         write_listing(directory, names, written, last_preserved, superseded)
 
-    if expired:  # They stay listed until they are gone, or a kill would leave them there for ever.
+    if expired:  # They stay listed until deleted, so that a crash cannot leave them behind.
         write(expired + kept)
         for name in expired:
             changes.drop(directory / name)

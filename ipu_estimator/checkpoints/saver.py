@@ -11,7 +11,7 @@ from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.checkpoints.names import family_of
 from ipu_estimator.checkpoints.state import to_arrays, to_state
-from ipu_estimator.checkpoints.storage import is_foreign_folder
+from ipu_estimator.checkpoints.storage import holds_other_files
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors
 from ipu_ops.devices import hosts
@@ -39,10 +39,11 @@ class Saver:
     net-3 1.0
 
     Args:
-        var_list: Variables, or a dict of them by their names in the checkpoint. By default, all of
-            the `VariableStore` that is current at each call, with its random stream.
-        max_to_keep: How many of a path's newest checkpoints stay; 0 or `None` for all. Those of an
-            earlier process all stay, unless this one has restored from their folder.
+        var_list: Variables, or a dict of them by their names in the checkpoint. By default, the
+            variables and the random stream of the `VariableStore` that is current at each call.
+        max_to_keep: How many of the newest checkpoints of each path to keep; 0 or `None` for all.
+            Checkpoints from an earlier process are deleted only if this process has restored from
+            their folder.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Saver:
         self._max_to_keep = max_to_keep
 
     def save(self, session: Any, path: PathLike, global_step: Any = None) -> str:
-        """Writes the checkpoint `"<path>-<step>"`, or `"<path>"` with no step, and gives that.
+        """Writes the checkpoint `"<path>-<step>"`, or `"<path>"`, and returns that prefix.
 
         Args:
             session: Not used. Pass `None`.
@@ -75,17 +76,17 @@ class Saver:
                 f"{prefix!r} is the file that lists a folder's checkpoints. Choose another name, "
                 "or give a `global_step`."
             )
-        if is_foreign_folder(Path(prefix)):
+        if holds_other_files(Path(prefix)):
             raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
         checkpoint = self._checkpoint(step)
         if hosts.is_chief():
             self._write(checkpoint, Path(prefix))
-        return hosts.from_chief(prefix)  # The others wait here until it can be read.
+        return hosts.from_chief(prefix)  # Other processes wait here until the write is done.
 
     def restore(self, session: Any, prefix: PathLike) -> None:
-        """Gives every variable its saved value, or else raises and changes none.
+        """Loads the saved value of every variable. If it raises, no variable has changed.
 
-        With no `var_list`, a saved value whose variable is yet to be made waits for it.
+        With no `var_list`, variables that are created later also get their saved values.
 
         Raises:
             errors.NotFoundError: There is no such checkpoint, or it lacks a variable.
@@ -131,9 +132,9 @@ class Saver:
 
 def _by_name(var_list: Any) -> dict[str, Variable]:
     is_named = isinstance(var_list, Mapping)
-    is_lone = isinstance(var_list, Variable)
-    items = [] if is_lone else list(var_list.values() if is_named else var_list)
-    if is_lone or not all(isinstance(item, Variable) for item in items):
+    is_single = isinstance(var_list, Variable)
+    items = [] if is_single else list(var_list.values() if is_named else var_list)
+    if is_single or not all(isinstance(item, Variable) for item in items):
         raise TypeError(f"`var_list` must be a list or dict of variables, got {var_list!r:.80}.")
     if is_named:
         if not all(isinstance(name, str) for name in var_list):

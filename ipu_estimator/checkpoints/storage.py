@@ -1,4 +1,4 @@
-"""One checkpoint on disk: its index and its data."""
+"""Reads and writes the files of one checkpoint: its JSON index and its data."""
 
 import contextlib
 import dataclasses
@@ -31,18 +31,18 @@ _DAMAGE = (*_ABSENT, IsADirectoryError, ValueError, LookupError, TypeError, Attr
 
 
 class DamagedCheckpointError(errors.InvalidArgumentError):
-    """A checkpoint's files are cut short, changed or missing."""
+    """A checkpoint's files are truncated, modified or missing."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The state of training, on the host.
+    """The contents of one checkpoint, as NumPy arrays and JSON.
 
     Attributes:
-        step: How many training steps the variables contain.
-        variables: The values, by name. A name is any text.
-        per_replica: The names whose array has a leading axis of one copy per replica.
-        extras: Anything else that JSON can hold.
+        step: The number of training steps done.
+        variables: The value of each variable, by name.
+        per_replica: The names of the variables whose first axis has one value per replica.
+        extras: Other state, such as the position in the input, as JSON values.
     """
 
     step: int
@@ -51,8 +51,8 @@ class Checkpoint:
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class Encoded:
-    """A checkpoint that is ready to store. Making one refuses bad contents, and touches no file."""
+class EncodedCheckpoint:
+    """A validated checkpoint with its index prepared. Nothing is written until `store`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._arrays = {name: _storable(name, x) for name, x in checkpoint.variables.items()}
@@ -62,7 +62,7 @@ class Encoded:
         self.data_id = index["data_id"]
 
     def store(self, prefix: Path) -> None:
-        """Commits it. After a failure, any earlier checkpoint with this prefix is as it was."""
+        """Writes the checkpoint atomically. A failure leaves any earlier one at `prefix` intact."""
         stream = np.concatenate([np.empty(0, np.uint8), *map(_bytes_of, self._arrays.values())])
         with temporary_locked(prefix.parent, self.data_id) as data:
             write_blocks(data, stream)
@@ -80,15 +80,15 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
     """Loads a checkpoint and verifies every variable's checksum.
 
     Raises:
-        errors.NotFoundError: There is none with this prefix.
+        errors.NotFoundError: There is no checkpoint with this prefix.
         errors.InvalidArgumentError: It is damaged, or in a newer format.
-        OSError: The system could not read it, though it may be whole.
+        OSError: The operating system could not read the files, which may still be intact.
     """
     stamp = checkpoint_stamp(prefix)
     try:
         return _load(Path(prefix))
     except _DAMAGE as error:
-        if checkpoint_stamp(prefix) != stamp:  # A writer replaced it as we read.
+        if checkpoint_stamp(prefix) != stamp:  # A writer replaced it during the read.
             return read_checkpoint(prefix)
         message = (
             f"The checkpoint {prefix} is damaged, or was not written by ipu-estimator "
@@ -98,7 +98,7 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
 
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
-    """Gives a value that changes whenever the checkpoint is rewritten, or raises NotFoundError."""
+    """Returns a value that changes when the checkpoint is rewritten, or raises NotFoundError."""
     await_write(Path(local_path("checkpoint_path", prefix)).parent)
     try:
         return _head(find_index(prefix))  # File times can be too coarse to tell.
@@ -115,7 +115,7 @@ def index_path(prefix: PathLike) -> Path:
 
 
 def find_index(prefix: PathLike) -> Path:
-    """The index to read. For a link to a checkpoint's folder, that may be beside the target."""
+    """Returns the path of a checkpoint's index, following `prefix` if it is a symbolic link."""
     index = index_path(prefix)
     if index.exists() or not Path(prefix).is_symlink():
         return index
@@ -123,7 +123,7 @@ def find_index(prefix: PathLike) -> Path:
 
 
 def indexed_id(prefix: Path) -> str | None:
-    """The id of the data that the index points to, unless the index is absent or damaged."""
+    """Returns the data id in a checkpoint's index, or `None` if the index is missing or damaged."""
     with contextlib.suppress(*_ABSENT):
         if match := _DATA_ID.search(_head(index_path(prefix)).decode(errors="replace")):
             return match[0]
@@ -131,12 +131,12 @@ def indexed_id(prefix: Path) -> str | None:
 
 
 def data_ids(prefix: Path) -> list[str]:
-    """Those of all the data in a checkpoint's folder."""
+    """Returns the ids of all the data folders under a checkpoint's prefix."""
     return list(filter(_DATA_ID.fullmatch, names_in(prefix)))
 
 
 def names_in(folder: Path) -> list[str]:
-    """A missing folder is empty. Unlike `Path.glob`, this hides no other error."""
+    """Lists a folder, which is empty if missing. Unlike `Path.glob`, it raises other errors."""
     try:
         return os.listdir(folder)  # noqa: PTH208 (every `predict` lists its `model_dir`)
     except _ABSENT:
@@ -144,7 +144,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def _head(index: Path) -> bytes:
-    """The start of an index, which holds the data id."""
+    """Returns the first bytes of an index, which contain the data id."""
     with index.open("rb", buffering=0) as file:
         return file.read(_HEAD_BYTES)
 
@@ -190,13 +190,13 @@ def _checksum(index: dict[str, Any]) -> int:
 
 
 def matches_checksum(index: dict[str, Any]) -> bool:
-    """An index need not have one."""
+    """Returns whether an index's checksum is correct. An index without a checksum passes."""
     rest = {key: value for key, value in index.items() if key != "crc32"}
     return index.get("crc32") in (None, _checksum(rest))
 
 
 def variable_sizes(index: dict[str, Any]) -> list[int]:
-    """In bytes."""
+    """Returns the size in bytes of each variable in an index."""
     return [math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize for x in index["variables"]]
 
 
@@ -221,8 +221,8 @@ def _load(prefix: Path) -> Checkpoint:
     return Checkpoint(index["step"], variables, per_replica, index["extras"])
 
 
-def is_foreign_folder(prefix: Path) -> bool:
-    """Whether a path holds files, and is neither a checkpoint nor what a killed write left."""
+def holds_other_files(prefix: Path) -> bool:
+    """Returns whether `prefix` is a folder that holds files other than checkpoint data."""
     return not index_path(prefix).exists() and not all(map(_is_data, prefix.glob("*")))
 
 

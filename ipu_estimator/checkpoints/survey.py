@@ -1,4 +1,4 @@
-"""Describes checkpoints from their indexes and the sizes of their files. It loads no weights."""
+"""Describes checkpoints from their indexes and file sizes, without loading any weights."""
 
 import contextlib
 import json
@@ -12,13 +12,13 @@ from ipu_estimator.checkpoints.listing import LISTING, read_listing
 
 
 def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
-    """Describes those of `model_dir`, and then those of its folders of best checkpoints."""
+    """Describes the checkpoints in `model_dir`, then those in its folders of best checkpoints."""
     ranked = sorted(filter(_is_ranked, _folders_under(model_dir, depth=2)))
     return [entry for folder in (model_dir, *ranked) for entry in _survey(folder, model_dir)]
 
 
 def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
-    """Unlike `Path.glob`, it carries on if a trainer deletes one of them meanwhile."""
+    """Yields subfolders. Unlike `Path.glob`, it tolerates their deletion by a running trainer."""
     with contextlib.suppress(OSError):
         for child in filter(Path.is_dir, folder.iterdir()):
             yield child
@@ -27,7 +27,7 @@ def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _is_ranked(folder: Path) -> bool:
-    """A list by merit, unlike a list by age, holds no times."""
+    """Returns whether a folder's listing is ranked by a metric. Such a listing has no times."""
     with contextlib.suppress(OSError):
         return (folder / LISTING).is_file() and not read_listing(folder).times
     return False
@@ -37,7 +37,7 @@ def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
     first, times, entries = latest_checkpoint(folder), read_listing(folder).times, []
     for index in folder.glob("*.index"):
         prefix = index.with_suffix("")
-        with contextlib.suppress(FileNotFoundError):  # A trainer rotated it away as we read.
+        with contextlib.suppress(FileNotFoundError):  # A trainer deleted it during the read.
             entry = {
                 "name": prefix.relative_to(model_dir).as_posix(),
                 **_describe(prefix),
@@ -72,7 +72,7 @@ def _describe(prefix: Path) -> dict[str, Any]:
         return entry | {"problem": "damaged index"}
     if entry["bytes"] >= needed:
         return entry
-    if path.read_bytes() != text:  # A trainer replaced it as we read.
+    if path.read_bytes() != text:  # A trainer replaced it during the read.
         return _describe(prefix)
     return entry | {"problem": "damaged data: missing or cut short"}
 

@@ -1,4 +1,4 @@
-"""Starting a new model from some of another's variables."""
+"""Initialises some of a model's variables from another model's checkpoint."""
 
 import dataclasses
 import difflib
@@ -22,15 +22,15 @@ _TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
 
 @dataclasses.dataclass(frozen=True)
 class WarmStartSettings:
-    """Which variables take their first values from a checkpoint, and under what names.
+    """Which variables take their initial values from a checkpoint, and under what names.
 
     >>> settings = WarmStartSettings("pretrained", vars_to_warm_start="encoder/")
 
     Attributes:
-        ckpt_to_initialize_from: A checkpoint's prefix, or a directory, for its newest.
-        vars_to_warm_start: A regular expression for the start of the names of the model's
-            variables, batch statistics and frozen weights among them. In a list, the expressions
-            may match optimizer state and `global_step` too.
+        ckpt_to_initialize_from: A checkpoint's prefix, or a directory to use its newest checkpoint.
+        vars_to_warm_start: A regular expression that is matched against the start of each model
+            variable's name, including batch statistics and frozen weights. A list of expressions
+            can also select optimizer state and `global_step`.
         var_name_to_vocab_info: Not supported.
         var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
     """
@@ -60,7 +60,7 @@ class WarmStartSettings:
 
 
 class WarmStart:
-    """Applies `warm_start_from`. It reads nothing until asked, as a resumed run needs no source."""
+    """Applies `warm_start_from`. It reads the checkpoint lazily, since a resumed run needs none."""
 
     def __init__(self, source: WarmStartSettings | PathLike) -> None:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
@@ -70,7 +70,7 @@ class WarmStart:
         self._renamed = dict(settings.var_name_to_prev_var_name or {})
 
     def first_step(self) -> int:
-        """The global step that training starts at, which is known without tracing the model."""
+        """Returns the global step at which training starts, without tracing the model."""
         if self._model_only or not self._matches(GLOBAL_STEP):
             return 0
         return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).array)
@@ -82,10 +82,10 @@ class WarmStart:
         is_training: bool,
         controls: Collection[Variable],
     ) -> Snapshot:
-        """One saved value, for all replicas, of each of a model's variables that is chosen.
+        """Returns the saved values of the model's variables that the settings select.
 
         Args:
-            controls: Those that steer training. They start afresh, as optimizer state does.
+            controls: Scalars such as a learning rate, which are treated like optimizer state.
         """
         saved = to_weights(self._read()).variables
         fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()
@@ -95,7 +95,7 @@ class WarmStart:
         chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
         if is_training:
             self._check_renamed(chosen)
-        # The other modes may make only some of the variables that a pattern is meant for.
+        # Evaluation and prediction may not create all the variables that the patterns select.
         self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
         return Snapshot({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
 
@@ -107,7 +107,7 @@ class WarmStart:
             return True
         if variable.name == GLOBAL_STEP or Snapshot.category_of(variable) in _TRAINING_STATE:
             return False
-        # A new model may add a counter or a rate, which is no part of what was learnt.
+        # An unsaved scalar, such as a new counter or rate, is not a learned weight.
         return bool(variable.shape) or is_saved
 
     def _matches(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a running program sees of the host: its feeds and its cells."""
+"""The host state that a running program uses: stored values, infeeds and outfeeds."""
 
 import dataclasses
 import enum
@@ -13,7 +13,7 @@ import numpy as np
 from ipu_ops.devices import hosts
 
 STATE_LOCK = threading.RLock()
-"""Held from the donation of a cell's buffer until its new value is stored, and to read one."""
+"""Held to read a cell, and from the donation of a cell's buffer until its new value is stored."""
 
 
 class Distribution(enum.Enum):
@@ -111,27 +111,30 @@ class Source(Protocol):
     """The host's end of an infeed. Nothing is consumed until `advance`."""
 
     def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
-        """Stacks the next `count` elements, or fewer if the data ends or, past `at_least`, lags."""
+        """Returns `(n, leaves)`: up to `count` next elements, stacked, without consuming them.
+
+        It waits for `at_least` elements unless the data ends, and may return early after those.
+        """
 
     def advance(self, count: int) -> None: ...
 
     def stalled(self, offset: int) -> bool:
-        """Whether it is too soon to say what lies `offset` elements ahead."""
+        """Returns whether the element `offset` places ahead is still being produced."""
 
     def require(self, offset: int, *, needed: int, consumed: int) -> None:
-        """Raises the reason why no usable element lies `offset` elements ahead, if none does."""
+        """Raises the input error, or end of data, that occurs `offset` elements ahead, if any."""
 
 
 class Sink(Protocol):
     """The host's end of an outfeed."""
 
     def receive(self, leaves: list[np.ndarray]) -> None:
-        """Takes entries as leaves of shape `[entries, replicas, ...]`."""
+        """Receives outfeed entries, as leaves of shape `[entries, replicas, ...]`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _InStep:
-    """A feed whose answers do not depend on how far this process has read ahead."""
+class _SynchronizedFeed:
+    """Wraps a feed so that all processes get the same counts, however far each has prefetched."""
 
     feed: Any
 
@@ -148,8 +151,8 @@ class _InStep:
 
 
 @dataclasses.dataclass
-class _Ahead:
-    """A source with a position of its own, which consumes nothing of the real one."""
+class _LookaheadSource:
+    """Wraps a source with its own read position, so that reading consumes nothing."""
 
     source: Source
     offset: int = 0
@@ -170,14 +173,14 @@ class _Ahead:
 
 @dataclasses.dataclass
 class Run:
-    """One call of a program. As a context it spans the call, from before its cells are read.
+    """One call of a program. Enter it before reading the cells, and exit when the call ends.
 
     Attributes:
         feeds: A `Source` or a `Sink` for each feed's index.
         commit: Stores a cell's new value. It is called after each kernel, so that an error
-            leaves the cells as they were after the last one.
-        postponed: If a list, what would wait for the device goes there until `finish`.
-        records: Each kernel's latest record of failure, from which its next call goes on.
+            leaves the cells as they were after the last successful kernel.
+        postponed: Calls that would block on the device, queued for `finish`. `None` runs them now.
+        records: Each kernel's latest record of failed checks, which is passed to its next call.
         failures: The error of a failed check, once it is raised. Later results are then dropped.
     """
 
@@ -190,16 +193,18 @@ class Run:
     _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 
     def in_step(self) -> Self:
-        """The same run, in which all processes cut their infeeds into the same chunks."""
-        return dataclasses.replace(self, feeds={i: _InStep(f) for i, f in self.feeds.items()})
+        """Returns a copy in which all processes split their infeeds into the same chunks."""
+        return dataclasses.replace(
+            self, feeds={i: _SynchronizedFeed(f) for i, f in self.feeds.items()}
+        )
 
     def looking_ahead(self, infeeds: Iterable[int]) -> Self:
-        """The same run, in which what is read from some infeeds stays in them."""
-        ahead = {index: _Ahead(self.feeds[index]) for index in infeeds}
+        """Returns a copy that reads the given infeeds without consuming their elements."""
+        ahead = {index: _LookaheadSource(self.feeds[index]) for index in infeeds}
         return dataclasses.replace(self, feeds={**self.feeds, **ahead})
 
     def later(self, fn: Callable[..., Any], *args: Any) -> None:
-        """Calls something that waits for the device, now or in `finish`."""
+        """Calls `fn`, which blocks on the device, now or, if calls are postponed, in `finish`."""
         if self.postponed is None:
             fn(*args)
         else:
@@ -217,5 +222,5 @@ class Run:
 
     @classmethod
     def is_alone(cls) -> bool:
-        """Whether no other thread is running a program, and so may be holding a cell's buffer."""
+        """Returns whether no other thread is running a program that may hold a cell's buffer."""
         return len(cls._in_flight) <= 1

@@ -11,24 +11,24 @@ _FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _FOLLOWED_BUILTINS = ("len", "next")
 
 
-class Step(NamedTuple):
-    """What code does with a value: `value.x`, `value["x"]`, or a call such as `len(value)`."""
+class Access(NamedTuple):
+    """One operation on a value: `value.x`, `value["x"]`, or a call such as `len(value)`."""
 
     kind: Literal["attribute", "key", "builtin"]
     argument: Any
 
 
 class Use(NamedTuple):
-    """A name that is read, and the steps that follow. Code may do anything with their result."""
+    """A read of a name, followed by a chain of accesses, as in `config.rates["decay"]`."""
 
     scope: Literal["local", "global", "module"]
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[Access, ...]
 
 
 @functools.lru_cache(maxsize=4096)
 def uses(code: CodeType) -> tuple[Use, ...]:
-    """The uses in some code and in the functions that it defines. A closure's name is local.
+    """Returns the names that `code` and its nested functions read. Closure names count as local.
 
     >>> for use in uses((lambda config: config.rates["decay"]).__code__):
     ...     print(use.scope, use.name, [step.argument for step in use.steps])
@@ -56,7 +56,7 @@ def _own_uses(code: CodeType) -> Iterator[Use]:
 
 
 def _loaded_locals(op: dis.Instruction, code: CodeType) -> list[str]:
-    """From Python 3.13, one instruction may load two locals, or store one and load another."""
+    """Returns the locals that an instruction loads. From Python 3.13 there can be two."""
     if "LOAD" in op.opname and "DEREF" in op.opname:
         return [op.argval]
     if "LOAD_FAST" not in op.opname:
@@ -72,16 +72,16 @@ def _use_at(scope: Any, name: str, ops: Sequence[dis.Instruction], start: int) -
         steps.append(step)
         end += 2 if step.kind == "key" else 1
     before, after = ops[start - 1], ops[end]
-    is_lone_argument = before.opname == "LOAD_GLOBAL" and (after.opname, after.arg) == ("CALL", 1)
-    if is_lone_argument and before.argval in _FOLLOWED_BUILTINS:
-        steps.append(Step("builtin", before.argval))
+    is_only_argument = before.opname == "LOAD_GLOBAL" and (after.opname, after.arg) == ("CALL", 1)
+    if is_only_argument and before.argval in _FOLLOWED_BUILTINS:
+        steps.append(Access("builtin", before.argval))
     if after.opname != "STORE_ATTR":  # `value.x = 1` reads nothing of `value`.
         yield Use(scope, name, tuple(steps))
 
 
-def _step(op: dis.Instruction, following: dis.Instruction | None = None) -> Step | None:
+def _step(op: dis.Instruction, following: dis.Instruction | None = None) -> Access | None:
     if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return Step("attribute", op.argval)
+        return Access("attribute", op.argval)
     if op.opname == "LOAD_CONST" and following and following.opname == "BINARY_SUBSCR":
-        return Step("key", op.argval)
+        return Access("key", op.argval)
     return None

@@ -1,4 +1,4 @@
-"""Tells whether the host's values that a trace took are still the same."""
+"""Detects changes to the Python values that a traced function read, so that it is retraced."""
 
 import functools
 import itertools
@@ -15,16 +15,16 @@ _MOST_ELEMENTS = 2**16
 
 
 class Guards:
-    """Watches what a program's function can reach, and which of its variables are trainable.
+    """Watches the Python values that a program's function reads, and its `trainable` flags.
 
     Args:
-        before, after: The function's reach on either side of the trace.
+        before, after: The values that the function can read, before and after tracing.
     """
 
     def __init__(self, program: Program[Any], before: Reach, after: Reach) -> None:
         self._iterator = next(iter(after.iterators), None)
         self._places = [
-            *_left_alone(before, after),
+            *_unchanged_places(before, after),
             *_array_contents(after, program),
             *_trainability(program),
         ]
@@ -32,23 +32,23 @@ class Guards:
         self._values = [place.value for place in self._places]
 
     def change(self) -> str | None:
-        """The path of a value that has changed since the trace, if any has. Every call asks."""
+        """Returns the path of a value that changed since the trace, or `None`."""
         try:
             now = list(map(operator.call, self._reads))
         except IndexError:
             now = list(map(_read_or_absent, self._places))
-        are_others = map(operator.is_not, now, self._values)
-        for place, value in itertools.compress(zip(self._places, now, strict=True), are_others):
+        are_replaced = map(operator.is_not, now, self._values)
+        for place, value in itertools.compress(zip(self._places, now, strict=True), are_replaced):
             if not _same(place.value, value):
                 return place.path
         return self._iterator
 
 
-def _left_alone(before: Reach, after: Reach) -> Iterator[Place]:
-    """Leaves out what the function itself changes, such as a count of traces.
+def _unchanged_places(before: Reach, after: Reach) -> Iterator[Place]:
+    """Yields the places that the traced function did not itself change.
 
-    Otherwise two traces that both change it would never stop replacing each other. A place that it
-    fills for the first time, as a layer does when it is built, stays.
+    Watching a value that tracing changes, such as a trace counter, would retrace on every call. A
+    place that the function sets for the first time, as a layer does when it is built, is watched.
     """
     changed = {
         key
@@ -63,8 +63,8 @@ def _left_alone(before: Reach, after: Reach) -> Iterator[Place]:
 
 
 def _array_contents(reach: Reach, program: Program[Any]) -> Iterator[Place]:
-    """An array too large for the program to hold, such as a data set, is only sampled."""
-    most = max([_MOST_ELEMENTS, *(constant.size for constant in program._constants)])
+    """Yields a place for the bytes of each writable array. Large arrays are only sampled."""
+    most = max([_MOST_ELEMENTS, *(constant.size for constant in program.constants)])
     for path, array in reach.arrays:
         if _can_change(array):
             part = sample(array.size, whole_up_to=most)
@@ -73,7 +73,7 @@ def _array_contents(reach: Reach, program: Program[Any]) -> Iterator[Place]:
 
 
 def _trainability(program: Program[Any]) -> Iterator[Place]:
-    for cell in program.tracing.cells:
+    for cell in program.cells:
         read = functools.partial(getattr, cell, "trainable")
         yield Place(f"trainable of {cell.label}", read, read())
 

@@ -1,4 +1,4 @@
-"""Tells the user's code and data, which may change between two calls, from a library's."""
+"""Distinguishes user code and data, which may change between calls, from library internals."""
 
 import argparse
 import collections
@@ -12,12 +12,12 @@ from typing import Any
 import jax
 
 # These packages' objects hold caches, locks and device state, on which no trace depends.
-_CLOSED_PACKAGES = {
+_LIBRARY_PACKAGES = {
     *sys.stdlib_module_names,
     *("ipu_estimator", "ipu_ops", "jax", "jaxlib", "numpy", "pandas", "tensorflow", "torch"),
 }
 _MODEL_PACKAGES = ("ipu_ops.layers.", "ipu_ops.training.")
-_OPEN_TYPES = (
+_SETTINGS_TYPES = (
     argparse.Namespace,
     collections.ChainMap,
     collections.UserDict,
@@ -28,31 +28,31 @@ _OPEN_TYPES = (
 )
 
 
-def is_open(kind: type) -> bool:
-    """Whether the attributes of such an object may be settings that a trace takes."""
-    is_listed = issubclass(kind, _OPEN_TYPES) or _is_of_a_model(kind)
-    return is_listed or _package_of(kind) not in _CLOSED_PACKAGES
+def has_settings(kind: type) -> bool:
+    """Returns whether instances of `kind` may have attributes that affect a trace."""
+    is_listed = issubclass(kind, _SETTINGS_TYPES) or _is_layer_or_optimizer(kind)
+    return is_listed or _package_of(kind) not in _LIBRARY_PACKAGES
 
 
 def is_bookkeeping(owner: Any, name: str, value: Any) -> bool:
-    """Whether an attribute is a layer's or an optimizer's own record, which any call may renew."""
-    is_record = isinstance(value, dict) or _is_of_a_model(type(value))
-    return is_record and name.startswith("_") and _is_of_a_model(type(owner))
+    """Returns whether an attribute is private state of a layer or optimizer, not a setting."""
+    is_record = isinstance(value, dict) or _is_layer_or_optimizer(type(value))
+    return is_record and name.startswith("_") and _is_layer_or_optimizer(type(owner))
 
 
-def is_users(definition: Any, home: str) -> bool:
-    """Whether a function, class or module is in the package `home`, or in no installed one."""
+def is_user_code(definition: Any, home: str) -> bool:
+    """Returns whether a function, class or module is in package `home`, or is not installed."""
     package = _package_of(definition)
-    return package not in _CLOSED_PACKAGES and (package == home or not _is_installed(package))
+    return package not in _LIBRARY_PACKAGES and (package == home or not _is_installed(package))
 
 
-def home_of(fn: Any) -> str:
-    """The package whose code a callable runs."""
+def package_of_callable(fn: Any) -> str:
+    """Returns the top-level package that defines a callable, looking through wrappers."""
     fn = inspect.unwrap(fn)
-    return home_of(fn.func) if isinstance(fn, functools.partial) else _package_of(fn)
+    return package_of_callable(fn.func) if isinstance(fn, functools.partial) else _package_of(fn)
 
 
-def _is_of_a_model(kind: type) -> bool:
+def _is_layer_or_optimizer(kind: type) -> bool:
     return any(str(base.__module__).startswith(_MODEL_PACKAGES) for base in kind.__mro__)
 
 

@@ -1,4 +1,4 @@
-"""Finds the places on the host that a function can read, without running any of its code."""
+"""Finds the Python values that a function can read, from its bytecode and without running it."""
 
 import collections
 import functools
@@ -12,28 +12,33 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from ipu_ops.program.bytecode import Step, uses
-from ipu_ops.program.ownership import home_of, is_bookkeeping, is_open, is_users
+from ipu_ops.program.bytecode import Access, uses
+from ipu_ops.program.ownership import (
+    has_settings,
+    is_bookkeeping,
+    is_user_code,
+    package_of_callable,
+)
 
 ABSENT: Final = object()
-"""The value of a place that holds nothing."""
+"""The value of a name, attribute or key that does not exist."""
 
 PLAIN: Final = (int, float, complex, str, bytes, range, np.generic, PurePath)
-"""The types whose values cannot change, and are compared by value."""
+"""The immutable types, which are compared by value."""
 
 _MOST_ENTRIES = 1024
 _SAMPLE = 256
 _NO_ATTRIBUTES: Final = types.MappingProxyType[str, Any]({})
 
-Steps = tuple[Step, ...]
+Accesses = tuple[Access, ...]
 
 
 class Place(NamedTuple):
-    """Somewhere that holds a value.
+    """A variable, attribute or item that holds a Python value.
 
     Attributes:
-        path: How the code gets there, as in `self.rates['decay']`.
-        read: Gives its current value.
+        path: The expression that reads it, such as `self.rates['decay']`.
+        read: Returns its current value.
         value: Its value when it was found.
     """
 
@@ -43,15 +48,15 @@ class Place(NamedTuple):
 
 
 class Reach:
-    """All that `fn(*args, **kwargs)` can read by name, through the user's functions and methods.
+    """The Python values that `fn(*args, **kwargs)` can read, following calls into user code.
 
-    Of `config.rate` only that attribute counts. Where code hands a value on, or calls a library's
-    method on it, all that the value holds counts.
+    For `config.rate`, only the attribute `rate` is recorded. If the code passes a value to another
+    function, or calls a library method on it, everything inside the value is recorded.
 
     Attributes:
-        places: By their holder's `id` and their key in it.
-        arrays: The NumPy arrays whose contents it can read, each with its path.
-        iterators: The paths of the host iterators that it gives to `next`.
+        places: Each place, keyed by the `id` of its container and its key in that container.
+        arrays: The NumPy arrays whose contents the function can read, each with its path.
+        iterators: The paths of the Python iterators on which the function calls `next`.
     """
 
     def __init__(
@@ -60,14 +65,14 @@ class Reach:
         self.places: dict[tuple[int, Hashable], Place] = {}
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.iterators: list[str] = []
-        self._is_users = functools.partial(is_users, home=home_of(fn))
-        self._seen: dict[Hashable, Any] = {}  # It keeps the objects alive, and so their ids apart.
-        self._pending = collections.deque[tuple[Any, Steps, str]]()
+        self._is_user_code = functools.partial(is_user_code, home=package_of_callable(fn))
+        self._seen: dict[Hashable, Any] = {}  # Keeps the objects alive, so no id is reused.
+        self._pending = collections.deque[tuple[Any, Accesses, str]]()
         self._call(fn, args, kwargs, "fn")
         while self._pending:
             self._follow(*self._pending.popleft())
 
-    def _visit(self, value: Any, steps: Steps, path: str) -> None:
+    def _visit(self, value: Any, steps: Accesses, path: str) -> None:
         if not isinstance(value, PLAIN) and self._is_new((id(value), steps), value):
             self._pending.append((value, steps, path))
 
@@ -81,9 +86,9 @@ class Reach:
         read = functools.partial(get, *args)
         return self.places.setdefault((id(holder), key), Place(path, read, read())).value
 
-    def _follow(self, value: Any, steps: Steps, path: str) -> None:
+    def _follow(self, value: Any, steps: Accesses, path: str) -> None:
         if not steps:
-            self._whole(value, path)
+            self._everything_in(value, path)
             return
         (kind, argument), rest = steps[0], steps[1:]
         if kind == "attribute":
@@ -99,11 +104,11 @@ class Reach:
         else:
             self._visit(value, (), path)
 
-    def _entry(self, table: Any, key: Any, steps: Steps, path: str) -> None:
+    def _entry(self, table: Any, key: Any, steps: Accesses, path: str) -> None:
         get = dict.get if isinstance(table, dict) else type(table).get
         self._visit(self._read(table, key, path, get, table, key, ABSENT), steps, path)
 
-    def _item(self, items: Sequence[Any], index: int, steps: Steps, path: str) -> None:
+    def _item(self, items: Sequence[Any], index: int, steps: Accesses, path: str) -> None:
         full = f"{path}[{index}]"
         if not isinstance(items, tuple):
             self._read(items, index, full, operator.getitem, items, index)
@@ -113,13 +118,13 @@ class Reach:
         if not isinstance(container, tuple):
             self._read(container, len, f"len({path})", operator.length_hint, container)
 
-    def _attribute(self, owner: Any, name: str, steps: Steps, path: str) -> None:
+    def _attribute(self, owner: Any, name: str, steps: Accesses, path: str) -> None:
         full, own = f"{path}.{name}", _vars(owner)
         if isinstance(owner, np.ndarray) and name in ("shape", "dtype", "ndim", "size"):
             self._read(owner, name, full, getattr, owner, name)
             return
         is_class = isinstance(owner, type)
-        if not is_class and (isinstance(owner, types.ModuleType) or is_open(type(owner))):
+        if not is_class and (isinstance(owner, types.ModuleType) or has_settings(type(owner))):
             self._entry(own, name, steps, full)
         member = self._member(owner if is_class else type(owner), name, full)
         if member is not ABSENT:
@@ -129,18 +134,18 @@ class Reach:
 
     def _member(self, kind: type, name: str, path: str) -> Any:
         for base in kind.__mro__:
-            if self._is_users(base):
+            if self._is_user_code(base):
                 self._read(base, name, path, vars(base).get, name, ABSENT)
             if name in vars(base):
                 return vars(base)[name]
         return ABSENT
 
-    def _bind(self, member: Any, owner: Any, steps: Steps, path: str, full: str) -> None:
-        """Follows something that `owner` gets from its class."""
+    def _bind(self, member: Any, owner: Any, steps: Accesses, path: str, full: str) -> None:
+        """Follows a class member, such as a method, property or slot, accessed through `owner`."""
         is_class = isinstance(owner, type)
         method = member.fget if isinstance(member, property) else member
         if isinstance(member, types.MemberDescriptorType) and not is_class:
-            if is_open(type(owner)):
+            if has_settings(type(owner)):
                 name = member.__name__
                 value = self._read(owner, name, full, getattr, owner, name, ABSENT)
                 self._visit(value, steps, full)
@@ -148,7 +153,7 @@ class Reach:
             self._visit(member.__func__, steps, full)
         elif isinstance(member, classmethod):
             self._call(member.__func__, [owner if is_class else type(owner)], {}, full)
-        elif isinstance(method, types.FunctionType) and self._is_users(method):
+        elif isinstance(method, types.FunctionType) and self._is_user_code(method):
             self._call(method, [] if is_class else [owner], {}, full)
         elif hasattr(type(member), "__get__"):
             self._visit(member, (), full)
@@ -157,41 +162,41 @@ class Reach:
             self._visit(member, steps, full)
 
     def _call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], path: str) -> None:
-        """Follows a call, of which some arguments may be known."""
+        """Follows a call of `fn`. `args` and `kwargs` hold the arguments that are known."""
         if not self._is_new((id(fn), *map(id, args), None, *map(id, kwargs.values())), (fn, args)):
             return
         if isinstance(fn, types.MethodType):
             self._call(fn.__func__, [fn.__self__, *args], kwargs, path)
         elif isinstance(fn, functools.partial):
             self._call(fn.func, [*fn.args, *args], {**fn.keywords, **kwargs}, path)
-        elif isinstance(fn, types.FunctionType) and self._is_users(fn):
+        elif isinstance(fn, types.FunctionType) and self._is_user_code(fn):
             self._run(fn, _bound(fn, args, kwargs))
-        elif "__wrapped__" in _vars(fn) and not self._is_users(type(fn)):
+        elif "__wrapped__" in _vars(fn) and not self._is_user_code(type(fn)):
             self._call(_vars(fn)["__wrapped__"], args, kwargs, path)
         else:
             is_function = isinstance(fn, types.FunctionType)
-            for name, cell in _cells(fn).items() if is_function else ():
-                self._cell(cell, (), name)
+            for name, cell in _closure_cells(fn).items() if is_function else ():
+                self._closure_cell(cell, (), name)
             for value in (fn, *args, *kwargs.values()):
                 self._visit(value, (), path)
 
     def _run(self, fn: types.FunctionType, arguments: Mapping[str, Any]) -> None:
         code = self._read(fn, "__code__", f"{fn.__name__}.__code__", getattr, fn, "__code__")
-        cells = _cells(fn)
+        cells = _closure_cells(fn)
         for scope, name, steps in uses(code):
             if scope == "global":
                 self._entry(fn.__globals__, name, steps, name)
             elif scope == "module":
                 self._visit(sys.modules.get(name), steps, name)
             elif name in cells:
-                self._cell(cells[name], steps, name)
+                self._closure_cell(cells[name], steps, name)
             elif name in arguments:
                 self._visit(arguments[name], steps, name)
 
-    def _cell(self, cell: types.CellType, steps: Steps, path: str) -> None:
+    def _closure_cell(self, cell: types.CellType, steps: Accesses, path: str) -> None:
         self._visit(self._read(cell, None, path, _contents, cell), steps, path)
 
-    def _whole(self, value: Any, path: str) -> None:
+    def _everything_in(self, value: Any, path: str) -> None:
         if isinstance(value, np.ndarray):
             self.arrays.append((path, value))
         elif isinstance(value, types.ModuleType | type):
@@ -218,7 +223,7 @@ class Reach:
 
     def _instance(self, value: Any, path: str) -> None:
         own = _vars(value)
-        if not is_open(type(value)):
+        if not has_settings(type(value)):
             self._visit(own.get("__wrapped__"), (), path)
             return
         self._size(own, f"vars({path})")
@@ -229,14 +234,14 @@ class Reach:
                 self._visit(attribute, (), f"{path}.{name}")
         for base in type(value).__mro__:
             for name, member in list(vars(base).items()):
-                is_slot = isinstance(member, types.MemberDescriptorType) and is_open(base)
-                is_used = self._is_users(base) and _is_used(name, member) and name != "__init__"
+                is_slot = isinstance(member, types.MemberDescriptorType) and has_settings(base)
+                is_used = self._is_user_code(base) and _is_used(name, member) and name != "__init__"
                 if is_slot or is_used:
                     self._attribute(value, name, (), path)
 
     def _namespace(self, value: types.ModuleType | type, path: str) -> None:
         for base in value.__mro__ if isinstance(value, type) else [value]:
-            for name, member in list(vars(base).items()) if self._is_users(base) else ():
+            for name, member in list(vars(base).items()) if self._is_user_code(base) else ():
                 if _is_used(name, member):
                     self._attribute(value, name, (), path)
 
@@ -247,7 +252,7 @@ def is_host_iterator(value: Any) -> bool:
 
 
 def sample(size: int, *, whole_up_to: int) -> slice:
-    """All of `size` positions, or if they are too many, a few that are evenly spaced."""
+    """Returns a slice of all `size` positions, or of an evenly spaced few if over `whole_up_to`."""
     return slice(None, None, 1 if size <= whole_up_to else size // _SAMPLE)
 
 
@@ -266,7 +271,7 @@ def _vars(value: Any) -> Mapping[str, Any]:
         return _NO_ATTRIBUTES
 
 
-def _cells(fn: types.FunctionType) -> dict[str, types.CellType]:
+def _closure_cells(fn: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
 
 
@@ -278,7 +283,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _bound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The known arguments and the defaults, by parameter."""
+    """Returns the known arguments and the defaults of a call, by parameter name."""
     signature = inspect.signature(fn, follow_wrapped=False)
     try:
         bound = signature.bind_partial(*args, **kwargs)
@@ -289,5 +294,5 @@ def _bound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 
 def _is_used(name: str, member: Any) -> bool:
-    """False for Python's own records in a class or module, such as `__annotations__`."""
+    """Returns false for dunder data in a class or module, such as `__annotations__`."""
     return not name.startswith("__") or isinstance(member, types.FunctionType)

@@ -1,4 +1,4 @@
-"""Refuses a change to a setting that an object reads only when it is made."""
+"""Rejects assignments to settings that an object reads only in its constructor."""
 
 import functools
 import inspect
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 
 class FixedSettings:
-    """Raises at `layer.units = 3`, which would otherwise be stored and ignored.
+    """A base class that raises at `layer.units = 3`, which would otherwise have no effect.
 
-    An argument of the constructor can be set only if the class declares an attribute of that name.
-    A user's subclass may keep anything under any name.
+    An attribute with the name of a constructor argument can be set only if the class declares it.
+    Users' subclasses are exempt.
     """
 
     if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.

@@ -1,9 +1,9 @@
-"""Indexing with variables: `table[ids]` and `rates[global_step]`.
+"""Indexing with variables, as in `table[ids]` and `rates[global_step]`.
 
-JAX gives the nearest element for an index that is out of range. These raise.
+An index that is out of range raises here, whereas JAX would clamp it.
 
-JAX honours `__jax_array__` in its functions but raises for it in an index, and has no hook there.
-So its `__getitem__` methods are wrapped, once a variable that can be an index exists.
+JAX accepts `__jax_array__` objects as function arguments, but not as indices. So its `__getitem__`
+methods are wrapped when the first integer or boolean variable is created.
 """
 
 import functools
@@ -19,10 +19,10 @@ from ipu_ops.tracing.checks import checked_range
 
 
 def checked_index(index: Any, shape: Sequence[int], what: str) -> tuple[Any, ...]:
-    """Returns an index whose integers raise unless they are within `shape`, from either end.
+    """Returns `index` with a check that its integers are within `shape`. Negative ones wrap.
 
     Args:
-        what: What the error calls the array.
+        what: The name of the array in the error message.
     """
     parts = [as_array(x) if _is_variable(x) or isinstance(x, list) else x for x in _parts(index)]
     spare = len(shape) - sum(map(_axes_taken, parts))

@@ -1,4 +1,4 @@
-"""The initial values of variables, which are traced at once but computed when first needed."""
+"""Initial values of variables. They are traced immediately, and computed when first needed."""
 
 import inspect
 import math
@@ -23,7 +23,7 @@ Start: TypeAlias = tuple[ShapedArray, Callable[[], Any]]
 
 
 def constant_initializer(value: Any = 0) -> Initializer:
-    """An initializer that fills a variable with a number, or with an array of as many elements."""
+    """Returns an initializer that fills a variable with a number, or an array's elements."""
 
     def initialize(_key: Any, shape: Sequence[int], dtype: Any = np.float32) -> Any:
         array = as_array(value, dtype)
@@ -35,13 +35,13 @@ def constant_initializer(value: Any = 0) -> Initializer:
 
 
 def initial_key(name: str) -> jax.Array:
-    """The random key from which the variable or layer of this name starts."""
+    """Returns the random key that initialises the variable or layer called `name`."""
     words = jnp.asarray(current_registry().key_data(name))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def with_key(initializer: Initializer) -> Initializer:
-    """Makes an initializer of Keras' kind take a key as well."""
+    """Adapts a Keras-style `(shape, dtype)` initializer to take `(key, shape, dtype)`."""
     names = list(inspect.signature(initializer).parameters)
     if names[:1] == ["shape"] or (len(names) == 2 and names[1] not in ("shape", "kwargs")):
         return lambda _key, shape, dtype=np.float32: initializer(shape, dtype)
@@ -49,7 +49,7 @@ def with_key(initializer: Initializer) -> Initializer:
 
 
 def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start], Any]:
-    """Traces `fn`, which returns (initial values, anything). The values are computed together."""
+    """Traces `fn`, which returns `(initial values, aux)`, and returns a `Start` each, and `aux`."""
     with naming(None):
         avals, compute, extra = dry_run(fn)
     unclaimed: dict[int, Any] = {}

@@ -1,4 +1,4 @@
-"""How variables, layers and optimizers get their names: scopes, and numbers for the unnamed."""
+"""Names for variables, layers and optimizers: scopes, and numbering for unnamed objects."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ from ipu_ops.state.sites import current_site, shared_calls
 from ipu_ops.state.unnamed import Unnamed, match, with_shapes
 
 AUTO_REUSE: Final = "auto"
-"""The `reuse` of a `variable_scope` that makes a variable if it is new, and else reuses it."""
+"""The `reuse` of a `variable_scope` that reuses existing variables and creates missing ones."""
 
 
 @dataclasses.dataclass
@@ -20,10 +20,10 @@ class Namespace:
     """The names that one trace of a program has used.
 
     Attributes:
-        owner: Whose unnamed layers, variables and optimizers these are.
-        declared: Each variable that the program has made or looked up, and what did so.
-        unnamed: What it has made without a name, by the name that it got.
-        unread_losses: For each call of a layer whose losses the program has yet to read, what it
+        owner: Identifies the traced code. Traces with equal owners share their unnamed objects.
+        declared: The name of each variable in the trace, and the object that declared it.
+        unnamed: The objects that the trace created without a name, by their automatic names.
+        unread_losses: For each layer call whose losses have not been read yet, the values that it
             sowed and a description of one loss.
     """
 
@@ -39,7 +39,14 @@ current_namespace = _namespace.get
 
 @contextlib.contextmanager
 def naming(owner: Hashable | None) -> Iterator[Namespace]:
-    """Spans one run of some code, whose next run will find the same variables."""
+    """Returns a context in which unnamed layers and variables get reproducible names.
+
+    Wrap each call of a model function in it. Calls with an equal `owner` then reuse the same
+    variables, where they would otherwise create `dense_1`, `dense_2` and so on.
+
+    Args:
+        owner: A hashable that identifies the model, or `None` to number objects as on the host.
+    """
     namespace = Namespace(owner)
     with _using(None if owner is None else namespace):
         yield namespace
@@ -48,7 +55,7 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
 
 
 def _record_unnamed(namespace: Namespace) -> None:
-    """Checks that no unnamed layer has the weights of another from an earlier trace."""
+    """Records the unnamed objects, and raises if one had another name in an earlier trace."""
     registry = current_registry()
     known = registry.unnamed.setdefault(namespace.owner, {})
     if not namespace.unnamed.items() <= known.items():
@@ -64,7 +71,7 @@ def _record_unnamed(namespace: Namespace) -> None:
 
 
 def naming_as_now() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the code that runs next can run again, with the same variables."""
+    """Returns a context that rewinds naming to this point, so code can be traced a second time."""
     now = current_namespace()
     return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))
 
@@ -79,10 +86,10 @@ def _using(namespace: Namespace | None) -> Iterator[None]:
 
 
 def automatic_name(kind: str) -> str:
-    """Names a new, unnamed object, in the current scope: `dense`, `dense_1` and so on.
+    """Returns a name for a new unnamed object in the current scope: `dense`, `dense_1` and so on.
 
-    In a program, it gets the name that the same code got in an earlier trace. If that code did not
-    run there, it goes by its position among the objects of its kind.
+    In a program, the object gets the name that the same line of code got in an earlier trace.
+    Failing that, it is numbered by its position among the objects of its kind.
     """
     wanted, namespace = scoped(kind), current_namespace()
     if namespace is None:
@@ -94,7 +101,7 @@ def automatic_name(kind: str) -> str:
 
 
 def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
-    """Names that a new part may take, the best first."""
+    """Yields candidate names for a new unnamed object, best match first."""
     registry = current_registry()
     known = registry.unnamed.get(namespace.owner, {}).values()
     alike = (old for old in known if (old.kind, old.site[:1]) == (part.kind, part.site[:1]))
@@ -108,11 +115,11 @@ def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
 class Name:
     """The name of a layer or an optimizer, which prefixes those of its variables.
 
-    An unnamed object that is made on the host may later be used with any store, so each store
-    settles its name on first use.
+    An unnamed object that is created on the host can be used with any store, so each store numbers
+    it on first use.
 
     Args:
-        kind: What an unnamed object is called, before any number.
+        kind: The base name of an unnamed object, such as `dense`.
         given: The user's name for it, which is used as it is.
         reserve: Number it now, even on the host, so that its name does not depend on the order in
             which objects are first used.
@@ -121,16 +128,16 @@ class Name:
     def __init__(self, kind: str, given: str | None = None, *, reserve: bool = True) -> None:
         if given is not None and not (isinstance(given, str) and given):
             raise TypeError(f"A name must be a non-empty string, got {given!r}.")
-        self._is_settled = given is not None or current_namespace() is not None
+        self._is_final = given is not None or current_namespace() is not None
         if given is not None:
             self._wanted = scoped(given)
         else:
-            self._wanted = automatic_name(kind) if reserve or self._is_settled else scoped(kind)
-        if reserve and not self._is_settled:
+            self._wanted = automatic_name(kind) if reserve or self._is_final else scoped(kind)
+        if reserve and not self._is_final:
             current_registry().names[self] = self._wanted
 
     def __str__(self) -> str:
-        if not self._is_settled:
+        if not self._is_final:
             return current_registry().unique_name(self, self._wanted)
         current_registry().taken.add(self._wanted)
         return self._wanted
@@ -179,4 +186,5 @@ def variable_scope(
 
 
 def scoped(name: str) -> str:
+    """Returns `name` with the prefix of the current `variable_scope`."""
     return "/".join(part for part in (current_scope().name, name) if part)

@@ -23,13 +23,13 @@ def next_rng_key() -> jax.Array:
 
 
 def draw_key(seed: ArrayLike | None = None) -> jax.Array:
-    """The next key of the stream. Two uint32 words in `seed` replace the store's seed for it."""
+    """Returns the next key of the stream. `seed`, two uint32s, overrides the store's seed."""
     registry, frame = current_registry(), current_frame()
     count = registry.draws_cell.read()
     if frame is None or frame.is_innermost:
         registry.draws_cell.write(count + 1)
     else:
-        # A helper under `jit` or `checkpoint` cannot assign, so the body around it counts the draw.
+        # Code under `jit` or `checkpoint` cannot assign, so the enclosing body counts the draw.
         with frame.resumed():
             registry.draws_cell.write(count + 1)
         count = borrowed_key_p.bind(count)
@@ -46,7 +46,7 @@ def reset_ipu_seed(
     cpu_device: str = "cpu",
     experimental_identical_replicas: bool = False,
 ) -> None:
-    """Restarts the current store's random stream, and seeds the variables that are made from now.
+    """Restarts the current store's random stream, and seeds variables created afterwards.
 
     Args:
         device: Has no effect, since a store has one stream.

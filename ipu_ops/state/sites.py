@@ -1,4 +1,4 @@
-"""Identifies a place in a user's code, in a way that survives comments and moved lines."""
+"""Identifies a call site in user code, unaffected by edits to comments or line numbers."""
 
 import dis
 import functools
@@ -14,19 +14,19 @@ from typing import TypeAlias
 Site: TypeAlias = tuple[str, ...]
 """A digest of each call in progress in the user's code, innermost first."""
 
-MOST_CALLS = 8
+MAX_SITE_DEPTH = 8
 _LIBRARIES = ("ipu_ops", "ipu_estimator", "jax", "flax", "contextlib")
 _HAS_WORD = frozenset((*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst))
 
 
 def current_site() -> Site:
-    """Where the program that is being traced has got to."""
+    """Returns the stack of user calls that is executing in the program being traced."""
     calls = (_digest(frame.f_code, frame.f_lasti) for frame in _users_frames())
-    return tuple(itertools.islice(calls, MOST_CALLS))
+    return tuple(itertools.islice(calls, MAX_SITE_DEPTH))
 
 
 def shared_calls(a: Site, b: Site) -> int:
-    """How many calls two sites have in common, from the innermost outward."""
+    """Returns how many calls two sites have in common, counted from the innermost."""
     return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
 
 
@@ -40,9 +40,9 @@ def _users_frames() -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=4096)
 def _digest(code: CodeType, offset: int) -> str:
-    """Describes a call by the words on its line, and its rank among calls with the same words.
+    """Hashes a call by the names and constants on its line, and its rank among identical lines.
 
-    The words come from the bytecode, since the source file may be missing, or edited by now.
+    These come from the bytecode, since the source file may be missing or may have been edited.
     """
     positions = list(code.co_positions())
     position, words = positions[offset // 2], _words_by_line(code)
@@ -56,7 +56,7 @@ def _digest(code: CodeType, offset: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _words_by_line(code: CodeType) -> dict[int | None, list[object]]:
-    """The names, strings and numbers that each line mentions."""
+    """Returns the names, strings and numbers that each line of `code` mentions."""
     words = defaultdict[int | None, list[object]](list)
     for instruction in dis.get_instructions(code):
         is_word = isinstance(instruction.argval, str | int | float)

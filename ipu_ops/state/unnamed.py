@@ -1,4 +1,4 @@
-"""Recognises an unnamed layer in another trace of a model, where it may have another number."""
+"""Matches the unnamed layers of two traces of a model, which may number them differently."""
 
 import dataclasses
 import re
@@ -6,20 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ipu_ops.state.sites import MOST_CALLS, Site
+from ipu_ops.state.sites import MAX_SITE_DEPTH, Site
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.cells import Cell
 
 
 @dataclasses.dataclass(frozen=True)
 class Unnamed:
-    """A layer or a variable that device code made without a name.
+    """A layer or a variable that device code created without a name.
 
     Attributes:
-        name: The name that it got, such as `dense_1`.
+        name: Its automatic name, such as `dense_1`.
         kind: That name without its number.
-        site: The code that made it.
-        shapes: Those of its variables, as text.
+        site: The call site that created it.
+        shapes: The shapes of its variables, as text.
     """
 
     name: str
@@ -32,13 +32,13 @@ class Unnamed:
 
 
 def _weights(cells: Mapping[str, Cell]) -> list[str]:
-    """Returns the variables' names, less optimizer state, whose names contain their weights'."""
+    """Returns the names of the variables that are not optimizer state."""
     state = Category.OPTIMIZER_STATE, Category.ACCUMULATORS
     return [name for name, cell in cells.items() if cell.category not in state]
 
 
 def with_shapes(parts: Iterable[Unnamed], cells: Mapping[str, Cell]) -> list[Unnamed]:
-    """Returns the parts that own variables, with their `shapes` filled in."""
+    """Returns the unnamed objects that own variables, with their `shapes` filled in."""
     weights = _weights(cells)
     shapes = {
         part: [cells[name].aval.shape for name in weights if part.owns(name)] for part in parts
@@ -67,20 +67,20 @@ def saved_names(
 
 
 def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str]:
-    """Maps the name of each later part to that of the same part in the earlier trace.
+    """Maps each unnamed object's name in the `later` trace to its name in the `earlier` one.
 
-    Parts that the same code made are paired first, by as many enclosing calls as they share. The
-    rest, whose code may have been edited, are paired by their shapes and their order.
+    Objects are paired first by call site, preferring the longest shared call stack. The rest,
+    whose code may have been edited, are paired by their shapes and their order.
 
     >>> head, body = Unnamed("dense", "dense", ("a",)), Unnamed("dense_1", "dense", ("b",))
     >>> match([head, body], [Unnamed("dense", "dense", ("b",))])
     {'dense': 'dense_1'}
 
     Raises:
-        ValueError: If a later part could be any of several earlier ones.
+        ValueError: If a later object could be any of several earlier ones.
     """
     pairs: dict[str, str] = {}
-    for depth in range(MOST_CALLS, 0, -1):
+    for depth in range(MAX_SITE_DEPTH, 0, -1):
         sites = ({p.name: (p.kind, p.site[:depth]) for p in parts} for parts in (earlier, later))
         _pair_alike(pairs, *sites)
     old_places = dict(_places(earlier, {name: name for name in pairs.values()}))
@@ -97,7 +97,7 @@ def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str
 def _pair_alike(
     pairs: dict[str, str], earlier: dict[str, Any], later: dict[str, Any]
 ) -> list[tuple[list[str], list[str]]]:
-    """Adds to `pairs`, in order, the names that have equal keys and are as many on both sides.
+    """Adds to `pairs` the names that share a key, if both sides have equally many with that key.
 
     Returns:
         For each other key of `later`, the earlier and the later names that have it.
@@ -114,7 +114,7 @@ def _pair_alike(
 
 
 def _places(parts: Iterable[Unnamed], paired: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    """Describes each part by its kind, its shapes and the paired parts of its kind before it."""
+    """Yields a key for each object: its kind, its shapes and the paired objects before it."""
     before = defaultdict[str, frozenset[str]](frozenset)
     for part in parts:
         yield part.name, (part.kind, part.shapes, before[part.kind])

@@ -1,4 +1,4 @@
-"""Named state that works like an array."""
+"""Variables: named, mutable state that works like an array."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -84,7 +84,7 @@ class Variable:
     def assign(self, value: Any) -> Op:
         """Replaces the value with one of the same shape."""
         is_float = jnp.issubdtype(self.dtype, jnp.inexact)
-        given, value = value, as_array(value)  # A float is rounded once, from what was given.
+        given, value = value, as_array(value)  # Floats are cast from `given`, to round once.
         if value.shape != self.shape:
             raise ValueError(
                 f"Cannot assign shape {value.shape} to variable {self.name!r} of shape "
@@ -96,11 +96,11 @@ class Variable:
                 f"Cannot assign {value.dtype} to variable {self.name!r} of {self.dtype} without "
                 "rounding. Cast the value, or make the variable from a value of that kind."
             )
-        self._cell.write(as_array(given if is_float else self._unwrapped(value), self.dtype))
+        self._cell.write(as_array(given if is_float else self._checked_integers(value), self.dtype))
         return Op()
 
-    def _unwrapped(self, value: Any) -> Any:
-        """Refuses integers that would wrap. For those in NumPy arrays, `as_array` does."""
+    def _checked_integers(self, value: Any) -> Any:
+        """Raises if an integer would overflow the dtype. `as_array` checks NumPy arrays."""
         if not isinstance(value, jax.core.Tracer):
             return np.asarray(value)
         if self.dtype == bool or np.can_cast(value.dtype, self.dtype):
@@ -122,7 +122,7 @@ class Variable:
         return self.assign(self - delta)
 
     def numpy(self) -> Any:
-        """A copy of replica 0's value, on the host."""
+        """Returns a NumPy copy of replica 0's value. It works only on the host."""
         if current_frame():
             raise RuntimeError(
                 f"Variable {self.name!r} has no NumPy value in device code. Use it in `jnp` "
@@ -161,7 +161,7 @@ class Variable:
         return self
 
     def __deepcopy__(self, _: Any) -> Self:
-        return self  # A variable is a name for state: a copy of what holds it shares that state.
+        return self  # A copy of a layer or a container shares the original's variables.
 
     def __getitem__(self, index: Any) -> jax.Array:
         index = checked_index(index, self.shape, f"variable {self.name!r}")
@@ -185,7 +185,7 @@ def _operand(value: Any) -> Any:
 
 
 def _apply(op: Any, *operands: Any) -> Any:
-    """Applies an operator. Beside a 64-bit variable, the other operand keeps its precision."""
+    """Applies an operator, in 64-bit mode if any operand is a 64-bit variable."""
     with x64_if(any(isinstance(x, Variable) and x.dtype in NARROW for x in operands)):
         return op(*map(_operand, operands))
 
@@ -232,19 +232,26 @@ def declare(
     maker: object = None,
     category: Category | None = None,
 ) -> Variable:
-    """Returns the store's variable of this full name, and makes it if there is none.
+    """Returns the current store's variable with this full name, creating it if necessary.
 
     Args:
-        trainable: It replaces an existing variable's flag only if an earlier declaration gave
-            another, so that a flag set by hand stays. `None` keeps it, and makes a new variable
-            trainable.
-        maker: The layer or optimizer that owns the variable. It may declare it many times.
-        category: For reports. By default, floats are weights and the rest are counters.
+        name: The name, including any scope.
+        start: A pair of the variable's `ShapedArray` and a function that returns its initial value.
+            The function is called when the value is first needed, and never if one is restored.
+        trainable: Whether optimizers update the variable. An existing variable's flag changes only
+            if this differs from its last declaration, so a flag that the user set is kept. `None`
+            leaves an existing variable as it is, and makes a new one trainable.
+        maker: The layer or optimizer that owns the variable, which may declare it repeatedly.
+        category: What the variable holds. By default, floats and trainable variables are weights.
+
+    Raises:
+        ValueError: If the variable exists with another shape or dtype, or if one program declares
+            it twice.
     """
     registry, namespace, reuse = current_registry(), current_namespace(), current_scope().reuse
     if namespace:
-        is_again = maker is not None and namespace.declared.get(name) is maker
-        if name in namespace.declared and not (reuse or is_again):
+        is_same_maker = maker is not None and namespace.declared.get(name) is maker
+        if name in namespace.declared and not (reuse or is_same_maker):
             raise ValueError(
                 f"Variable {name!r} is made twice in one program. To share it, call one layer "
                 "object twice or use `variable_scope(..., reuse=True)`. Otherwise rename one."
@@ -336,6 +343,6 @@ def get_variable(
 
 
 def trainable_variables(scope: str | None = None) -> list[Variable]:
-    """The current store's trainable variables, oldest first, whose names start with `scope`."""
+    """Returns the store's trainable variables whose names start with `scope`, oldest first."""
     variables = current_registry().variables.values()
     return [v for v in variables if v.trainable and v.name.startswith(scope or "")]

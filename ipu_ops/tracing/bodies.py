@@ -1,4 +1,4 @@
-"""Traces one body, and closes it into a pure function of its cells and constants."""
+"""Traces the body of a program, loop or branch to a pure function of its cells and constants."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ _WIDE_OPERANDS = (
     "Data that 32 bits would destroy, such as large ids and timestamps, is 64-bit on the device. "
     "Compute with it inside `with jax.enable_x64():`, or cast it or what it meets with `astype`."
 )
-_ADVICE = {  # By a word in JAX's or Flax's error. A class would need Flax's slow import.
+_ADVICE = {  # Keyed by text in the error, since importing Flax's error classes is slow.
     "TracerBoolConversionError": _NO_PYTHON_CONTROL,
     "TracerIntegerConversionError": _NO_PYTHON_CONTROL,
     "CallCompactUnboundModuleError": (
@@ -55,15 +55,15 @@ _ADVICE = {  # By a word in JAX's or Flax's error. A class would need Flax's slo
 
 @dataclasses.dataclass(frozen=True)
 class Traced(Generic[T]):
-    """A body without gradient markers, and what it needs from the code around it.
+    """A traced body, with its gradients resolved, and the state and constants that it uses.
 
     Attributes:
         body: Its equations. Its `invars` are the arguments alone, and its `outvars` the results.
-        reads: The variable that stands for each cell's value on entry.
+        reads: The jaxpr variable that stands for each cell's value on entry.
         writes: Each assigned cell's last value.
-        captures: The variable that stands for each closed-over value, with that value.
-        windows: The accumulation windows that the enclosing loop must respect.
-        extra: What the traced function returned beside its arrays.
+        captures: Each closed-over value, keyed by its jaxpr variable.
+        windows: The gradient accumulation counts of the optimizers in the body.
+        extra: The `aux` result of the traced function.
     """
 
     body: Body
@@ -74,13 +74,14 @@ class Traced(Generic[T]):
     extra: T
 
     def arranged(self, invars: Sequence[Atom], outvars: Sequence[Atom]) -> Body:
+        """Returns the body's equations with the given inputs and outputs."""
         return Body(invars, self.body.eqns, outvars)
 
 
 def trace_body(
     fn: Callable[..., tuple[Sequence[Any], T]], types: Sequence[Any], frame: Frame
 ) -> Traced[T]:
-    """Traces `fn`, which takes arrays of the given types and returns (arrays, anything)."""
+    """Traces `fn`, which takes arrays of the given types and returns `(arrays, aux)`."""
     seen: dict[str, Any] = {}
 
     def record(*args: Any) -> list[Any]:
@@ -97,7 +98,7 @@ def trace_body(
             for advice in {text: 0 for word, text in _ADVICE.items() if word in repr(error)}:
                 error.add_note(advice)
         raise
-    _settle_deferred(frame, body, body.outvars[seen["kept"] :])
+    _resolve_deferred(frame, body, body.outvars[seen["kept"] :])
     body = body.replace(outvars=body.outvars[: seen["kept"]]).prune()
     _check_borrowed_keys(body, repeated=False)
     if frame.shards:
@@ -180,10 +181,10 @@ def defer(values: Sequence[Any], frame: Frame | None = None) -> Callable[[], lis
 
 
 def dry_run(fn: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], Callable[[], Any], T]:
-    """Traces `fn`, which returns (arrays, anything), and drops its effects.
+    """Traces `fn`, which returns `(arrays, aux)`, without adding its effects to the program.
 
     Returns:
-        The arrays' types, a function that computes the arrays on the host, and the rest.
+        The arrays' types, a function that computes the arrays on the host, and `aux`.
     """
 
     def record() -> tuple[list[Any], Any]:
@@ -193,7 +194,7 @@ def dry_run(fn: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], Calla
     return trace_body(record, [], Frame(Tracing(), current_frame())).extra
 
 
-def _settle_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None:
+def _resolve_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None:
     remaining, cells = iter(outvars), list(frame.tracing.cells)
     for deferred in frame.deferred:
         wanted = [next(remaining) for _ in deferred.tracers]

@@ -1,4 +1,4 @@
-"""Calls users' functions on carried values and infeed elements, and checks that they fit."""
+"""Calls a loop body on its carried values and an infeed element, and checks its signature."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ class Infeed(Protocol):
 
 
 def spread(element: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments that an infeed element stands for."""
+    """Converts an infeed element to the positional and keyword arguments of a call."""
     if isinstance(element, tuple):
         return tuple(element), {}
     if isinstance(element, dict) and all(isinstance(key, str) for key in element):
@@ -37,7 +37,7 @@ def check_infeed(infeed: Any) -> None:
 
 
 def as_list(values: Any) -> list[Any]:
-    """A list or tuple as a list, `None` as an empty one, and anything else as its only item."""
+    """Converts a list or tuple to a list, `None` to `[]`, and any other value to `[value]`."""
     if type(values) in (list, tuple):
         return list(values)
     return [] if values is None else [values]

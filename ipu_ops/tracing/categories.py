@@ -1,10 +1,14 @@
-"""What memory is used for."""
+"""The kinds of data that occupy device memory."""
 
 import enum
 
 
 class Category(enum.Enum):
-    """The values are the keys in a report."""
+    """What a variable or a buffer holds. Pass one to `declare`.
+
+    Memory reports group their totals by category, with these values as keys. A warm start skips
+    `OPTIMIZER_STATE` and `ACCUMULATORS` by default.
+    """
 
     WEIGHTS = "weights"
     OPTIMIZER_STATE = "optimizerState"

@@ -1,4 +1,4 @@
-"""State that lasts from one run of a program to the next."""
+"""Cells: mutable arrays that persist between runs of a program."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ from ipu_ops.tracing.values import to_host
 class Cell:
     """An array that device code and the host can both read and replace.
 
-    Its first value is computed when it is first needed, so a restored cell never computes one.
+    The initial value is computed lazily, so a cell that is restored never computes it.
     A value from the host stays there until a program puts it on the device that needs it.
 
     Attributes:
@@ -49,36 +49,36 @@ class Cell:
 
     @property
     def stored(self) -> Stored:
-        """The value itself. A run may donate its buffer, so hand users a copy."""
+        """The current value, not a copy. A run may donate its buffer, so copy it for users."""
         return self.initialize()
 
     @stored.setter
     def stored(self, stored: Stored | None) -> None:
-        """`None` goes back to the initial value."""
+        """Replaces the value. `None` resets the cell to its initial value."""
         self._stored = stored
 
     def initialize(self) -> Stored:
-        """Computes the first value, unless the cell has one."""
+        """Returns the current value, first computing the initial value if there is none."""
         if self._stored is None:
             with on_host(), timed(Part.COMPILE):  # An initializer is mostly compilation.
                 self._stored = Stored(np.array(self._initial_value()))
         return self._stored
 
     def holds(self, saved: Stored) -> bool:
-        """Whether it was restored from this very array, and has not been assigned since."""
+        """Returns whether the cell was restored from `saved` and has not been assigned since."""
         return self._stored is not None and self._stored.origin is saved.array
 
     def read(self) -> Any:
-        """The current value: traced in device code, and a copy of replica 0's on the host."""
+        """Returns a tracer in device code, and a copy of replica 0's value on the host."""
         if frame := active_frame.get():
             return frame.read(self)
         with on_host(), x64_if(self.aval.dtype in NARROW):
             return jnp.asarray(self.to_numpy())
 
     def to_numpy(self) -> np.ndarray:
-        """A copy of replica 0's value, which belongs to no device or mesh.
+        """Returns a NumPy copy of replica 0's value.
 
-        With several processes it is this one's first replica, so that one alone may ask.
+        With several processes it reads this process's first replica, so no other has to take part.
         """
         with STATE_LOCK:
             stored = self.stored
@@ -88,7 +88,7 @@ class Cell:
             return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
 
     def write(self, value: Any) -> None:
-        """Replaces the value with one of the same type. On the host, for every replica."""
+        """Assigns a value of the same shape and dtype. On the host, all replicas get the value."""
         if frame := active_frame.get():
             frame.require_innermost(f"change {self.label}")
             frame.write(self, value)
@@ -99,7 +99,7 @@ class Cell:
                 self._stored = Stored(np.array(value))
 
     def check_for_race(self) -> None:
-        """To be called before any change but that of a program with an infeed."""
+        """Raises if an input generator assigns a cell that an infeed program also assigns."""
         if self.changes_while_fed and is_prefetching():
             raise errors.FailedPreconditionError(
                 f"A generator changes {self.label}, and so does a program that reads an infeed. "

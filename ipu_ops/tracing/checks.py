@@ -1,4 +1,4 @@
-"""Checks of values that only the device knows.
+"""Run-time assertions on device values.
 
 On the host a failed check raises at once. In a program, the first failure on any replica undoes
 its step and ends the run, and the call that ran the program raises it.
@@ -18,7 +18,7 @@ from ipu_ops.precision import explicit_dtypes
 def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
     """Returns `value`, or raises `InvalidArgumentError` unless every element of `ok` is true.
 
-    The check is part of computing the result, so it is dropped where nothing uses that.
+    The check is removed as dead code if nothing uses the result.
 
     >>> ids = jnp.array([1, -4, -5])
     >>> checked(ids, ids >= 0, "The id {id} is negative.", id=ids)
@@ -27,15 +27,15 @@ def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
 
     Args:
         details: Real arrays that broadcast to the shape of `ok`. Their elements at the first
-            failure take the place of each `{name}` in the message.
+            failure replace each `{name}` in the message.
     """
     return _bind([jnp.asarray(value)], ok, message, details, invalid_argument)[0]
 
 
 def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array:
-    """Returns integers as int32 or int64, and raises unless all are from `start` to `stop - 1`.
+    """Returns `values` as int32 or int64, and raises unless all are in `range(start, stop)`.
 
-    The first that is outside takes the place of `{value}` in the message.
+    The first value out of range replaces `{value}` in the message.
     """
     if jnp.issubdtype(values.dtype, jnp.unsignedinteger):
         start = max(start, 0)  # A huge value turns negative below.
@@ -45,7 +45,7 @@ def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array
 
 
 def signed(integers: Any) -> Any:
-    """Converts to int32, or int64 if need be. A narrower type could not hold a length."""
+    """Casts integers to int32, or to int64 if they are 64-bit, so that they can hold any length."""
     return integers.astype(jnp.int64 if integers.dtype.itemsize == 8 else jnp.int32)
 
 
@@ -57,11 +57,16 @@ def check(
     error: Callable[[str], Exception] = invalid_argument,
     **details: Any,
 ) -> None:
-    """Like `checked`, but it guards no value and is never dropped from a program.
+    """Raises unless every element of `ok` is true. It works on the host and in device code.
+
+    In a program, a failure undoes the current step and ends the run, and the call that ran the
+    program raises the error. Unlike `checked`, the check is never removed as dead code.
 
     Args:
-        error: Makes the exception from the message. Pass a class or a module's function, since
-            programs share an executable only if theirs are equal.
+        error: Makes the exception from the message. Pass a class or a module-level function:
+            programs share a compiled executable only if their `error`s are equal.
+        details: Arrays that broadcast to the shape of `ok`. Their elements at the first failure
+            replace each `{name}` in the message.
     """
     _bind([], ok, message, details, error)
 
@@ -76,12 +81,12 @@ def _bind(
     ok = jnp.asarray(ok, bool)
     if 0 in ok.shape:
         return guarded
-    values = {name: jnp.broadcast_to(_whole_words(x), ok.shape) for name, x in details.items()}
+    values = {name: jnp.broadcast_to(_at_least_32_bits(x), ok.shape) for name, x in details.items()}
     description = Check(message, tuple((name, x.dtype) for name, x in values.items()), error)
     return check_p.bind(ok, *values.values(), *guarded, check=description)
 
 
-def _whole_words(value: Any) -> jax.Array:
+def _at_least_32_bits(value: Any) -> jax.Array:
     array = jnp.asarray(value)
     if array.dtype.itemsize >= 4:
         return array

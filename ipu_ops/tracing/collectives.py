@@ -22,7 +22,7 @@ from ipu_ops.tracing.frames import current_frame
 def cross_replica_sum(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """The sum of `x` over this replica's group, which by default is all replicas.
+    """Returns the sum of `x` over this replica's group, which by default is all replicas.
 
     Its gradient is the group's sum of the incoming gradients.
     """
@@ -32,12 +32,12 @@ def cross_replica_sum(
 def cross_replica_mean(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """The mean of `x` over this replica's group. Integers give float32, or float64 if 64-bit."""
+    """Returns the mean of `x` over this replica's group. Integers give float32 or float64."""
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
 
 
 def replication_index(name: str | None = None) -> jax.Array:
-    """This replica's number, from 0, as an int32 scalar."""
+    """Returns this replica's index, from 0, as an int32 scalar."""
     return replica_index_p.bind() if current_frame() else jnp.int32(0)
 
 
@@ -80,7 +80,7 @@ def all_to_all(
     replication_factor: int,
     name: str | None = None,
 ) -> jax.Array:
-    """Sends slice j along `split_dimension` to member j, which joins what it receives.
+    """Sends slice j along `split_dimension` to replica j, which concatenates those it receives.
 
     The split axis must have one slice for each member of the group.
     """

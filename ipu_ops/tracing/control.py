@@ -1,4 +1,4 @@
-"""Loops and branches over flat lists of arrays, through which cells are threaded."""
+"""Traces loops and branches over flat lists of arrays, passing cells in and out of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ MAX_ITERATIONS = int(np.iinfo(INDEX).max)
 
 
 def trace_loop(step: Callable[..., tuple[Sequence[Any], T]], carry: Sequence[Any]) -> Traced[T]:
-    """Traces the body of a loop: `step(*carry)` returns (the new carry, anything)."""
+    """Traces the body of a loop: `step(*carry)` returns `(new carry, aux)`."""
     parent = require_frame("A loop")
     frame = Frame(parent.tracing, parent)
     frame.uneven = None  # A loop inside a step has windows of its own.
@@ -78,13 +78,13 @@ def run_loop(
 
 
 def trace_branch(side: Callable[[], tuple[Sequence[Any], T]]) -> Traced[T]:
-    """Traces one side of a branch, which returns (arrays, anything)."""
+    """Traces one side of a conditional: `side()` returns `(arrays, aux)`."""
     parent = require_frame("A branch")
     return trace_body(side, [], Frame(parent.tracing, parent))
 
 
 def run_branch(predicate: Any, on_true: Traced[Any], on_false: Traced[Any]) -> list[Any]:
-    """Adds a choice between two traced sides, whose results have equal types, to the program."""
+    """Adds a conditional to the program. The two traced sides must have equal result types."""
     frame = require_frame("A branch")
     sides = on_false, on_true
     written = list(on_false.writes | on_true.writes)
@@ -115,7 +115,7 @@ def run_inline(
 ) -> list[Any]:
     """Adds a body that was traced elsewhere to the program, with the given closed-over values.
 
-    By default its jitted helpers are opened, so that their work can be placed equation by equation.
+    By default, jitted functions are inlined, so that each of their equations can get a shard.
     """
     frame = require_frame("An update")
     if interpreter is None:

@@ -24,16 +24,16 @@ _generations = itertools.count(1)
 
 @dataclasses.dataclass
 class Tracing:
-    """What is learned about a program while it is traced.
+    """The options of a program that is being traced, and the resources that it has used so far.
 
     Attributes:
         frozen: Optimizers do nothing, as in evaluation.
         single_replica: The program runs on one replica, whatever the device has.
-        replicas: How many replicas it has, if the front end says so and its shards do not decide.
+        replicas: The number of replicas, if the front end sets it. Otherwise it is derived.
         cells: The index of each cell that the program uses.
-        feeds: The program's end of each queue that it uses. Their order gives their indices.
+        feeds: The `Feed` of each queue that the program uses, in the order of their indices.
         groups: The sizes of the groups of replicas that its collectives name.
-        shards: One more than its highest shard.
+        shards: The number of shards, which is the highest shard index plus 1.
     """
 
     frozen: bool = False
@@ -53,14 +53,14 @@ class Tracing:
 
 
 class Feed(Protocol):
-    """A program's end of a queue."""
+    """The connection between a program and an infeed or outfeed queue."""
 
     def connect(self, replicas: int) -> Source | Sink:
-        """Checks that the queue suits a program with this many replicas, before each run."""
+        """Checks before each run that the queue suits this many replicas, and returns its end."""
 
 
 class Deferred:
-    """A traced value that the host can compute once its body has been traced."""
+    """Tracers whose values the host can compute once their body has been traced."""
 
     compute: Callable[[], list[Any]]
 
@@ -77,12 +77,12 @@ class Frame:
     Attributes:
         history: Every value that each cell has had in this body, oldest first.
         written: The cells that were assigned, in order.
-        windows: The numbers of steps over which optimizers in this body accumulate.
+        windows: The gradient accumulation counts of the optimizers in this body.
         deferred: Values that are needed on the host, to initialise variables.
         touched: The cells that were read or assigned since this was last cleared.
-        shards: The shard that automatic sharding chose for the equation of each variable.
+        shards: The shard that automatic sharding chose for each equation, by its output.
         index: The iteration of the innermost loop, if there is one.
-        uneven: Set if the body is, or is a branch of, a step of an uneven window.
+        uneven: The accumulation window that this step is in, if its batches are uneven.
     """
 
     def __init__(self, tracing: Tracing, parent: "Frame | None") -> None:
@@ -103,21 +103,21 @@ class Frame:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[Self]:
-        """Attaches the frame to the current JAX trace, with no cell read yet."""
+        """Makes this the current frame, attached to the current JAX trace."""
         self.trace = current_trace()
         self.history, self._entry_values = {}, {}
         with self._contexts:
             self._contexts.callback(active_frame.reset, active_frame.set(self))
-            self._forget_helpers()
+            self._invalidate_jax_caches()
             yield self
 
     @property
     def is_innermost(self) -> bool:
-        """Whether no transformation of JAX's own lies between this frame and the running code."""
+        """Whether the running code is directly in this body, and not under `jit` or the like."""
         return current_trace() is self.trace
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
-        """Sends new equations to this body, from inside whatever it encloses."""
+        """Returns a context that adds new equations to this body, even from a nested trace."""
         return core.set_current_trace(self.trace)
 
     def require_innermost(self, action: str) -> None:
@@ -149,34 +149,34 @@ class Frame:
         self.rebind(cell, assign_p.bind(value, cell=self.tracing.cell_index(cell)))
 
     def rebind(self, cell: Cell, value: Any) -> None:
-        """Takes a value that is already marked as the cell's, such as the result of a loop."""
+        """Records `value` as assigned to `cell`, without adding an `assign` equation."""
         self.written[cell] = None
         self.touched.add(cell)
         self.expose(cell, value)
 
     def expose(self, cell: Cell, value: Any) -> None:
-        """Makes later reads give `value`, without making it an output."""
+        """Makes later reads of `cell` return `value`, without making it an output of the body."""
         self.history.setdefault(cell, []).append(value)
         if cell in self._captured:
-            self._forget_helpers()
+            self._invalidate_jax_caches()
 
     def revert(self, cell: Cell) -> None:
-        """Keeps this body's assignments to a cell from outlasting it."""
+        """Discards this body's assignments to `cell` when the body ends."""
         del self.written[cell]
 
     def owner_of(self, value: Any) -> "Frame | None":
-        """The frame, this one or one around it, in whose body a traced value was computed."""
+        """Returns the frame, this one or an enclosing one, whose body computed the tracer."""
         if isinstance(value, jax.core.Tracer) and trace_of(value) is self.trace:
             return self
         return self.parent.owner_of(value) if self.parent else None
 
-    def _forget_helpers(self) -> None:
+    def _invalidate_jax_caches(self) -> None:
         self._captured.clear()
         self._contexts.enter_context(cache_generation(next(_generations)))
 
 
 def current_frame() -> Frame | None:
-    """The body being traced, or `None` on the host."""
+    """Returns the frame of the body being traced, or `None` on the host."""
     return active_frame.get()
 
 

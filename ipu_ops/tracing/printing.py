@@ -1,4 +1,4 @@
-"""Looking inside a running program."""
+"""Prints values from a running program."""
 
 from typing import Any
 

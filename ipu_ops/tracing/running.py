@@ -1,4 +1,4 @@
-"""Which queues the running programs use, so that another thread can wait for them."""
+"""Tracks the queues that running programs use, so that another thread can wait for them."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ _runs: dict[threading.Event, Container[object]] = {}
 
 @contextlib.contextmanager
 def using(queues: Container[object]) -> Iterator[None]:
-    """Spans one run of a program with these queues."""
+    """Registers a run that uses `queues`, for the duration of the context."""
     _runs[ended := threading.Event()] = queues
     try:
         yield
@@ -22,7 +22,7 @@ def using(queues: Container[object]) -> Iterator[None]:
 
 
 def wait_for_runs(queue: object) -> None:
-    """Waits for the runs that are using a queue now, and for no later one."""
+    """Waits for the runs that are using `queue` now, but not for runs that start later."""
     ends = [ended for ended, queues in _runs.copy().items() if queue in queues]
     if ends and is_prefetching():
         raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Whether code is running as a source of data, on a background thread."""
+"""Marks the background threads that prefetch input data."""
 
 import contextvars
 
@@ -6,12 +6,12 @@ _is_source = contextvars.ContextVar("is_source", default=False)
 
 
 def source_context() -> contextvars.Context:
-    """A fresh context, for the thread that reads one source."""
+    """Returns a fresh `contextvars` context in which `is_prefetching` is true."""
     context = contextvars.Context()
     context.run(_is_source.set, True)
     return context
 
 
 def is_prefetching() -> bool:
-    """Whether the caller is part of a source that is being read ahead, for someone who may wait."""
+    """Returns whether the caller is input code that runs on a prefetching thread."""
     return _is_source.get()

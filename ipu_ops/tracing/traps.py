@@ -10,9 +10,9 @@ from ipu_ops.tracing.checks import check
 
 
 def trap(values: Iterable[Any], what: str) -> None:
-    """Checks values that device code keeps or sends out, if the configuration asks for that.
+    """Adds the configured NaN and infinity checks for values that a program stores or outputs.
 
-    Values on the way there are left alone, since JAX's own functions make and discard infinities.
+    Intermediate values are not checked, since JAX's own functions produce and discard infinities.
     """
     system = System.current()
     for value in values if system.traps_nan or system.traps_infinity else ():

@@ -1,4 +1,4 @@
-"""What device code hands back: arrays on the host, and the token that stands for an op."""
+"""The results of device code: arrays on the host, and the `Op` token."""
 
 from typing import Any, NoReturn
 
@@ -11,10 +11,10 @@ from ipu_ops.execution.run import Stored
 
 
 class Op:
-    """What an assignment, an update, an enqueue or a print returns.
+    """The token that an assignment, an optimizer update, an enqueue or a print returns.
 
-    These happen in program order whether or not the token is used. It exists so that code written
-    for TensorFlow can still return one or pass it as a `train_op`.
+    These effects happen in program order whether or not the token is used. It lets code written
+    for TensorFlow return an op, or pass one as a `train_op`.
     """
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class HostArray(np.ndarray):
 
 
 def to_host(result: Stored) -> Any:
-    """Copies replica 0's value, since a later run may donate the original."""
+    """Returns a host copy of replica 0's value. A later run may donate the original buffer."""
     if is_key(result.array):
         return jnp.copy(result.first)
     array = np.asarray(hosts.gather(result.array))

@@ -1,4 +1,4 @@
-"""What a step knows of an accumulation window that is not all full batches of one shape."""
+"""Gradient accumulation over batches that differ in size, or that end early."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -10,12 +10,15 @@ import jax.numpy as jnp
 
 @dataclasses.dataclass(frozen=True)
 class UnevenWindow:
-    """A step's place in a window whose batches differ in shape, or that the data cuts short.
+    """A step's position in an uneven accumulation window.
+
+    A window is the run of steps whose gradients make one update. It is uneven if its batches differ
+    in shape, or if the data ends before the window is full.
 
     Attributes:
-        examples: How many each step of the window has, on all replicas. It is 0 past the data.
-        step: The number of this step in the window.
-        buffers: The cells of a pipeline, which the programs for all shapes of batch share.
+        examples: The number of examples in each step, over all replicas; 0 after the data ends.
+        step: The index of this step in the window.
+        buffers: A pipeline's scratch cells, shared by the programs for all the batch shapes.
     """
 
     examples: jax.Array
@@ -27,11 +30,11 @@ class UnevenWindow:
         return self.step + 1 == jnp.count_nonzero(self.examples)
 
     def grouped(self, count: int) -> Self:
-        """The same window, with each `count` steps taken as one."""
+        """Returns the window with every `count` consecutive steps merged into one."""
         examples = self.examples.reshape(-1, count).sum(1)
         return dataclasses.replace(self, examples=examples, step=self.step // count)
 
     def share(self, count: int) -> jax.Array:
-        """This step's part of the examples in its group of `count` steps."""
+        """Returns this step's fraction of the examples in its group of `count` steps."""
         group = self.grouped(count)
         return self.examples[self.step] / group.examples[group.step]

@@ -1,4 +1,4 @@
-"""Between a store's state and a checkpoint."""
+"""Matches a checkpoint to a traced model, and caches the last checkpoint read."""
 
 import functools
 import os
@@ -7,14 +7,14 @@ from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_ops import VariableStore, errors
-from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike
+from ipu_ops.profiling.measuring import Part, timed
 from ipu_ops.program.program import Program
 from ipu_ops.state.snapshots import Snapshot
 
 
 def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> Snapshot:
-    """The saved values by the store's names. Raises if one that the program reads is missing."""
+    """Renames saved values to match `store`. Raises if one that `program` reads is missing."""
     state = saved.renamed_for(store)
     if missing := sorted(
         v.name for v in state.missing(store.variables.values()) if program.reads(v)
@@ -29,7 +29,7 @@ def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> S
 
 
 class CheckpointCache:
-    """Reads checkpoints, and keeps the last for as long as its files do not change."""
+    """Reads checkpoints, and caches the last one until its files change."""
 
     def __init__(self) -> None:
         self._read = functools.lru_cache(maxsize=1)(self._read_stamped)

@@ -1,4 +1,4 @@
-"""Looks at the weights for signs that training has gone wrong."""
+"""Checks the weights for signs that training has gone wrong."""
 
 import logging
 
@@ -23,24 +23,24 @@ _STUCK = (
 
 
 class ReplicaCheck:
-    """Makes sure that the replicas end each loop with the same weights.
+    """Raises if the replicas' trainable variables differ after a loop.
 
-    Nearly always the program itself shows that they do, and then nothing is looked at.
+    It compares only the variables that the program's jaxpr does not prove equal, usually none.
     """
 
     def __init__(self, model: TracedModel) -> None:
         program = model.main.program
         weights = (variable for variable in model.store.variables.values() if variable.trainable)
-        self._in_doubt = {v.name: v for v in program.varying_among(weights)}
-        if self._in_doubt and not program.has_collectives:
-            name = next(iter(self._in_doubt))
+        self._may_differ = {v.name: v for v in program.varying_among(weights)}
+        if self._may_differ and not program.has_collectives:
+            name = next(iter(self._may_differ))
             raise ValueError(
                 f"The model trains on {program.replicas} replicas with no cross-replica sum or "
                 f"mean, so each would learn its own {name!r}. {_SHARE_GRADIENTS}"
             )
 
     def __call__(self, step: int) -> None:
-        for name, variable in self._in_doubt.items():
+        for name, variable in self._may_differ.items():
             if len(_checksums(Snapshot.of({name: variable}).variables[name])) > 1:
                 raise ValueError(
                     f"The replicas hold different values of {name!r} at step {step}, "
@@ -51,7 +51,10 @@ class ReplicaCheck:
 
 
 class WeightCheck:
-    """Looks at each checkpoint of one call of `train`. The first is from before any step."""
+    """Raises if a weight has become NaN or infinite, and warns if no weight is changing.
+
+    Call it with each snapshot that one `train` call saves, starting before the first step.
+    """
 
     def __init__(self, store: VariableStore) -> None:
         self._store = store
@@ -75,7 +78,7 @@ class WeightCheck:
         self._previous = step, checksums
 
     def _check_finite(self, weights: dict[str, Stored], step: int) -> None:
-        """A loss comes before its update, so nothing else checks a loop's last update."""
+        """Catches a bad last update, which the loss check misses: the loss precedes the update."""
         counts = {name: int(np.count_nonzero(~np.isfinite(w.first))) for name, w in weights.items()}
         if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
             self._non_finite_at_start = counts
@@ -88,5 +91,5 @@ class WeightCheck:
 
 
 def _checksums(stored: Stored) -> set[int]:
-    """One for each different value that the replicas hold."""
+    """Returns the checksums of the distinct values that the replicas hold."""
     return set(map(array_checksum, stored.array if stored.per_replica else [stored.array]))

@@ -19,20 +19,21 @@ from ipu_ops.state.variables import declare
 
 
 class PyWeightsIO:
-    """Arrays by id, for `readWeights` to fill or `writeWeights` to copy. They may be flat."""
+    """Arrays by tensor id, which `readWeights` fills and `writeWeights` reads. They may be flat."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self._arrays = dict(weights)
 
 
 class Weights:
-    """Made inside the session's store. Arrays are replaced, and never changed in place.
+    """The host and device copies of a session's weights. Create it inside the session's store.
 
     Args:
         mutable: The initializers that become variables. The others are constants of the program.
 
     Attributes:
-        host: The initializers, and whatever optimizer state has been loaded or downloaded.
+        host: The initializers, and any optimizer state that was loaded or downloaded. Its arrays
+            are replaced, never changed in place.
         constants, variables: The device's copy of the initializers.
     """
 
@@ -50,7 +51,7 @@ class Weights:
         return ChainMap(self.updater.state if self.updater else {}, self.variables)
 
     def upload(self) -> bool:
-        """Returns whether a constant changed, so that the program must be traced again."""
+        """Copies the host weights to the device. Returns whether the program must be retraced."""
         values = self._with_state(self.stateful)
         for name, variable in self.stateful.items():
             variable.assign(values[name])
@@ -59,13 +60,13 @@ class Weights:
         return bool(changed)
 
     def download(self) -> None:
-        """What differs between replicas, as batch statistics do, is averaged."""
+        """Copies the device weights to the host, averaging values that differ between replicas."""
         self.host |= self.constants
         values = Snapshot.of(self.stateful).variables
         self.host |= {name: np.asarray(stored.merged) for name, stored in values.items()}
 
     def checksum(self) -> int:
-        """Of the host's copy of the variables, in any order."""
+        """Returns a checksum of the variables' host values, independent of their order."""
         return sum(zlib.crc32(self.host[name].tobytes()) for name in self.variables)
 
     def read(self, io: PyWeightsIO) -> None:
@@ -85,7 +86,7 @@ class Weights:
     def reset(
         self, initializers: Mapping[str, np.ndarray], state: SavedState, *, ignore_unknown: bool
     ) -> None:
-        """Changes nothing unless all is well. State that the model lacks stays as it is."""
+        """Replaces host weights and optimizer state with a model's, or raises and changes none."""
         known: dict[str, Any] = {**self.constants, **self.stateful}
         new = {}
         for name, value in initializers.items():
@@ -104,12 +105,12 @@ class Weights:
         self.host |= new
 
     def replace_optimizer(self, optimizer: Optimizer) -> None:
-        """Both copies of the state follow a change of its scaling."""
+        """Loads new hyperparameters, and rescales the optimizer state on the host and device."""
         assert self.updater is not None
         self.host |= self.updater.load(optimizer, self.host)
 
     def _with_state(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
-        """The host's copy, over the optimizer's initial state if some of `names` need that."""
+        """Returns the host values, plus the initial optimizer state if `names` include any."""
         if self.updater is None or all(name in self.host for name in names):
             return self.host
         return self.updater.initial_state(self.host) | self.host

@@ -135,14 +135,14 @@ def test_a_failed_write_is_raised_and_harms_nothing(code, operation, tmp_path, m
 
 
 def test_training_goes_on_during_a_write(tmp_path, monkeypatch):
-    later_loop, store = threading.Event(), storage.Encoded.store
+    later_loop, store = threading.Event(), storage.EncodedCheckpoint.store
     overlapped = []
 
     def slow_store(self, prefix):
         overlapped.append(later_loop.wait(60))
         store(self, prefix)
 
-    monkeypatch.setattr(storage.Encoded, "store", slow_store)
+    monkeypatch.setattr(storage.EncodedCheckpoint, "store", slow_store)
     estimator(summing, tmp_path, 2).train(numbers(8), [At(4, later_loop.set)])
     assert overlapped == [True, True]
 
