@@ -1,6 +1,6 @@
-"""`Dataset` and its stages, all on the host.
+"""`Dataset` and its transformations, which all run on the host.
 
-A `dataset` is a chain of `plans`, which starts at one of the `sources`. A plan opens a stream of
-`blocks` of `elements`, and passes it through the stages in `streams`, `batching` and `shuffling`.
-`seeking` starts a stream in the middle.
+A `Dataset` wraps a `DatasetPlan` (`plans`), which starts at one of the `sources`. Reading it opens
+a generator of blocks (`blocks`), each holding consecutive elements. The functions in `streams`,
+`batching` and `shuffling` transform such generators, and `seeking` starts one in the middle.
 """

@@ -1,4 +1,4 @@
-"""Batching, padding and unbatching, of streams and of their signatures."""
+"""The `batch`, `padded_batch` and `unbatch` stages, and their effect on element shapes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,29 +6,29 @@ from typing import Any
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops import errors
-from ipu_ops.data.blocks import Block, Reader, gather, join
+from ipu_ops.data.blocks import Block, BlockReader, gather, join
 from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_shape, flatten_like
 from ipu_ops.data.streams import Stream
+from ipu_ops.errors import InvalidArgumentError
 
 
 def batch(blocks: Iterator[Block], size: int, drop_remainder: bool) -> Stream:
-    reader = Reader(blocks)
+    reader = BlockReader(blocks)
     while block := reader.peek():
         if block.size >= size:
-            yield _fold(reader.read(block.size - block.size % size), size)
+            yield _as_batches(reader.read(block.size - block.size % size), size)
         elif parts := _next_batch(reader, size, drop_remainder):
             _check_stackable(parts, parts[0].signature)
             joined = join(parts)
-            yield _fold(joined, joined.size)
+            yield _as_batches(joined, joined.size)
 
 
-def _next_batch(reader: Reader, size: int, drop_remainder: bool) -> list[Block]:
+def _next_batch(reader: BlockReader, size: int, drop_remainder: bool) -> list[Block]:
     parts = list(reader.take(size))
     return [] if drop_remainder and sum(part.size for part in parts) < size else parts
 
 
-def _fold(block: Block, size: int) -> Block:
+def _as_batches(block: Block, size: int) -> Block:
     count = block.size // size
     return Block(block.tree, [c.reshape((count, size, *c.shape[1:])) for c in block.columns], count)
 
@@ -37,7 +37,7 @@ def _check_stackable(parts: Sequence[Block], first: Signature) -> None:
     shapes = [leaf.shape for leaf in first.leaves]
     for part in parts:
         if part.tree != first.tree or [column.shape[1:] for column in part.columns] != shapes:
-            raise _invalid(
+            raise InvalidArgumentError(
                 f"Cannot batch {first} with {part.signature}. "
                 "Give all elements one structure and shape, or use `padded_batch`."
             )
@@ -46,17 +46,16 @@ def _check_stackable(parts: Sequence[Block], first: Signature) -> None:
 def padded_batch(
     blocks: Iterator[Block], size: int, drop_remainder: bool, shapes: Nest, values: Nest
 ) -> Stream:
-    reader = Reader(blocks)
+    reader = BlockReader(blocks)
     while parts := _next_batch(reader, size, drop_remainder):
         tree = parts[0].tree
         if other := next((part for part in parts if part.tree != tree), None):
-            raise _invalid(f"Cannot batch {parts[0].signature} with {other.signature}.")
+            raise InvalidArgumentError(f"Cannot batch {parts[0].signature} with {other.signature}.")
+        is_one_value = not isinstance(values, tuple | list | dict)
         leaves = zip(
             zip(*(map(gather, part.columns) for part in parts), strict=True),
             _for_each_leaf(tree, shapes, shapes is None, "padded_shapes"),
-            _for_each_leaf(
-                tree, values, not isinstance(values, tuple | list | dict), "padding_values"
-            ),
+            _for_each_leaf(tree, values, is_one_value, "padding_values"),
             strict=True,
         )
         yield Block(tree, [_pad(*leaf)[None] for leaf in leaves], 1)
@@ -76,7 +75,7 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
         if len(shape) != len(wanted) or any(
             limit is not None and size > limit for size, limit in zip(shape, wanted, strict=True)
         ):
-            raise _invalid(
+            raise InvalidArgumentError(
                 f"Cannot pad an element of shape {shape} to {wanted}. "
                 "`padded_shapes` must have the elements' rank, and be at least as large."
             )
@@ -86,7 +85,7 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
     if value is None:
         value = "" if dtype.hasobject else 0
     elif dtype.kind in "iu":
-        dtype = _with_room_for(value, dtype)
+        dtype = _dtype_that_holds(value, dtype)
     padded = np.full((sum(map(len, arrays)), *sizes), value, dtype)
     start = 0
     for array in arrays:
@@ -95,8 +94,8 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
     return padded
 
 
-def _with_room_for(padding: Any, dtype: np.dtype) -> np.dtype:
-    """An integer dtype, or if that is int32 and too narrow, int64."""
+def _dtype_that_holds(padding: Any, dtype: np.dtype) -> np.dtype:
+    """Returns `dtype` if `padding` fits in it. Widens int32 to int64 if necessary, or raises."""
     for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
         if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
             return wanted
@@ -104,7 +103,7 @@ def _with_room_for(padding: Any, dtype: np.dtype) -> np.dtype:
 
 
 def padded_signature(signature: Signature, shapes: Nest) -> Signature:
-    """Describes elements once they are padded to `shapes`."""
+    """Returns the signature of elements after they are padded to `shapes`."""
     leaves = []
     given = _for_each_leaf(signature.tree, shapes, shapes is None, "padded_shapes")
     for leaf, shape in zip(signature.leaves, map(as_shape, given), strict=True):
@@ -118,7 +117,7 @@ def unbatch(blocks: Iterator[Block]) -> Stream:
     for block in blocks:
         sizes = {column.shape[1:2] for column in block.columns}
         if len(sizes) != 1 or sizes == {()}:
-            raise _invalid(_cannot_unbatch(block.signature))
+            raise InvalidArgumentError(_cannot_unbatch(block.signature))
         if size := block.size * sizes.pop()[0]:
             yield Block(block.tree, [c.reshape((size, *c.shape[2:])) for c in block.columns], size)
 
@@ -131,7 +130,3 @@ def unbatched_signature(signature: Signature) -> Signature:
 
 def _cannot_unbatch(signature: Signature) -> str:
     return f"Cannot unbatch {signature}: every leaf needs a first axis, and all of one size."
-
-
-def _invalid(message: str) -> errors.InvalidArgumentError:
-    return errors.InvalidArgumentError(message)

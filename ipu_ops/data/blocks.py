@@ -1,4 +1,4 @@
-"""Blocks: runs of elements with a leading element axis, in which datasets move their data."""
+"""Blocks: consecutive dataset elements, stacked so that a stage handles many elements at once."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_leaf, flatten
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Rows:
-    """`table[index]`, not yet gathered. Slicing, shuffling and batching touch only the index."""
+    """A lazy `table[index]`. Slicing, shuffling and batching change only the index."""
 
     table: np.ndarray
     index: np.ndarray
@@ -30,7 +30,7 @@ class Rows:
         return Rows(self.table, self.index[which])
 
     def reshape(self, shape: tuple[int, ...]) -> "Rows":
-        """Splits the first axis, or merges the first two."""
+        """Reshapes without gathering. It can only split the first axis or merge the first two."""
         if len(shape) >= self.table.ndim:
             return Rows(self.table, self.index.reshape(shape[: len(shape) - self.table.ndim + 1]))
         rows, width, *rest = self.table.shape
@@ -42,6 +42,7 @@ Column = np.ndarray | Rows
 
 
 def gather(column: Column) -> np.ndarray:
+    """Returns a column as a NumPy array, copying the selected rows if it is lazy."""
     if isinstance(column, np.ndarray):
         return column
     # The indices are in range. With the default mode, `take` would fill a temporary and copy it.
@@ -51,7 +52,7 @@ def gather(column: Column) -> np.ndarray:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Block:
-    """`size` consecutive elements of one shape, as a column for each leaf. Never written to."""
+    """`size` consecutive elements of one shape, as one stacked array per leaf. It is immutable."""
 
     tree: PyTreeDef
     columns: Sequence[Column]
@@ -59,12 +60,12 @@ class Block:
 
     @classmethod
     def of_element(cls, element: Nest) -> Self:
-        """Copies one element, whose owner is then free to reuse its memory."""
+        """Returns a block with a copy of one element, so that the caller may reuse its arrays."""
         leaves, tree = flatten(element)
         return cls(tree, [as_leaf(leaf)[None].copy() for leaf in leaves], 1)
 
     def indexed(self) -> "Block":
-        """The same elements as rows of tables, so that rearranging them moves no data."""
+        """Returns the same elements with lazy `Rows` columns, so that reordering copies no data."""
         index = np.arange(self.size)
         columns = [
             # `take` would copy the whole of a strided table on every call.
@@ -91,12 +92,12 @@ class Block:
         return Signature(self.tree, tuple(ArraySpec(c.shape[1:], c.dtype) for c in self.columns))
 
     @property
-    def is_light(self) -> bool:
-        """Whether it holds only indices and scalars, and so is cheap to copy."""
+    def is_cheap_to_copy(self) -> bool:
+        """Whether every column is lazy or has only one scalar per element."""
         return all(isinstance(column, Rows) or column.ndim == 1 for column in self.columns)
 
-    def is_like(self, other: "Block") -> bool:
-        """Whether the two can be joined without gathering or casting."""
+    def can_join(self, other: "Block") -> bool:
+        """Whether this block and `other` can be concatenated without gathering or casting."""
         return self.tree == other.tree and all(map(_are_alike, self.columns, other.columns))
 
 
@@ -112,7 +113,7 @@ def _are_alike(a: Column, b: Column) -> bool:
 
 
 def join(blocks: Sequence[Block]) -> Block:
-    """Concatenates blocks of one structure and shape. Rows of one table stay ungathered."""
+    """Concatenates blocks of one structure and shape. Lazy columns of one table stay lazy."""
     if len(blocks) == 1:
         return blocks[0]
     columns = [_join_columns(parts) for parts in zip(*(b.columns for b in blocks), strict=True)]
@@ -129,15 +130,15 @@ def _join_columns(parts: Sequence[Column]) -> Column:
     return np.concatenate(arrays, out=aligned_array(shape, dtype))
 
 
-class Reader:
-    """Reads a stream of blocks by numbers of elements, pulling no block before it is needed."""
+class BlockReader:
+    """Takes any number of elements from a stream of blocks, without reading ahead."""
 
     def __init__(self, blocks: Iterator[Block]) -> None:
         self._blocks = blocks
         self._rest: Block | None = None
 
     def peek(self) -> Block | None:
-        """The unread part of the current block, or `None` at the end."""
+        """Returns the unread part of the current block, or `None` at the end of the stream."""
         if self._rest is None:
             self._rest = next(self._blocks, None)
         return self._rest

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import contextvars
+import functools
 import itertools
 import math
 import sys
@@ -15,9 +16,9 @@ import numpy as np
 from ipu_ops import arguments
 from ipu_ops.data import batching, plans, seeking, shuffling, sources, streams
 from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import Nest, Usually, as_dtype, call, flatten
+from ipu_ops.data.elements import Nest, NominalSize, as_dtype, call, flatten
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan
-from ipu_ops.data.shuffling import Key
+from ipu_ops.data.shuffling import PassKey
 from ipu_ops.data.streams import Stream
 
 # TensorFlow takes the number of cores, which would make the order depend on the machine.
@@ -63,7 +64,7 @@ class Dataset:
         args: Iterable[Any] | None = None,
         output_signature: Nest = None,
     ) -> "Dataset":
-        """Reads `generator(*args)`, called anew for each pass. Elements are copied as they come.
+        """Makes a dataset of copies of what `generator(*args)` yields, calling it for each pass.
 
         Args:
             generator: Any callable that returns an iterable.
@@ -77,21 +78,17 @@ class Dataset:
                 f"`generator` must be callable, but got a {type(generator).__name__}. "
                 "Pass the function itself, or `lambda: iterable`."
             )
-        arguments = () if args is None else tuple(args)
-        return Dataset(
-            sources.from_generator(
-                lambda: generator(*arguments), output_types, output_shapes, output_signature
-            )
-        )
+        make = functools.partial(generator, *(() if args is None else args))
+        return Dataset(sources.from_generator(make, output_types, output_shapes, output_signature))
 
     @staticmethod
     def range(*args: int, output_type: Any = np.int64) -> "Dataset":
-        """Counts, with the arguments of Python's `range`."""
+        """Makes a dataset of the integers in Python's `range(*args)`."""
         return Dataset(sources.from_range(builtins.range(*args), as_dtype(output_type)))
 
     @staticmethod
     def zip(*args: Nest, datasets: Nest = None) -> "Dataset":
-        """Reads a nest of datasets in step until one ends. `zip(a, b)` is `zip((a, b))`."""
+        """Zips a nest of datasets, stopping at the shortest. `zip(a, b)` is `zip((a, b))`."""
         if datasets is None:
             datasets = args[0] if len(args) == 1 else args
         leaves, tree = flatten(tuple(datasets) if isinstance(datasets, list) else datasets)
@@ -100,11 +97,9 @@ class Dataset:
         return Dataset(plans.zipped(tree, [plan_of(x, "Each input of `zip`") for x in leaves]))
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """Reads the dataset `count` times, or for ever if `None` or -1. An empty one just ends."""
-        times = (
-            None if count is None or count == -1 else arguments.integer("count", count, minimum=0)
-        )
-        return Dataset(plans.repeated(self._plan, times).noting("repeat", times))
+        """Repeats the dataset `count` times, or for ever if `None` or -1 (unless it is empty)."""
+        times = None if count is None or count == -1 else arguments.integer("count", count, 0)
+        return Dataset(plans.repeated(self._plan, times).with_recipe("repeat", times))
 
     def shuffle(
         self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True
@@ -121,17 +116,17 @@ class Dataset:
         seed = None if seed is None else arguments.integer("seed", seed)
         reshuffle = reshuffle_each_iteration in (True, None)
 
-        def make_rng(key: Key) -> np.random.Generator:
+        def make_rng(key: PassKey) -> np.random.Generator:
             return key.generator(seed, reshuffle)
 
-        def open(key: Key) -> Stream:
+        def open(key: PassKey) -> Stream:
             rng = make_rng(key)
             return plans.pipe(plan.open(key.salted(0)), lambda b: shuffling.shuffle(b, size, rng))
 
         counters = plan.pass_counters | ({itertools.count()} if reshuffle else set())
-        seek = plan.seek_by(seeking.shuffle, plan.length, size, make_rng)
-        shuffled = plan.but(open=open, seek=seek, pass_counters=counters)
-        return Dataset(shuffled.noting("shuffle", size, seed, reshuffle))
+        seek = plan.seek_through(seeking.shuffle, plan.length, size, make_rng)
+        shuffled = plan.replace(open=open, seek=seek, pass_counters=counters)
+        return Dataset(shuffled.with_recipe("shuffle", size, seed, reshuffle))
 
     def batch(
         self,
@@ -142,7 +137,7 @@ class Dataset:
     ) -> "Dataset":
         """Stacks consecutive elements. The last batch may be short, unless `drop_remainder`."""
         size = arguments.integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.each(size, lambda blocks: batching.batch(blocks, size, drop_remainder))
+        plan = self._plan.with_grouping(size, lambda b: batching.batch(b, size, drop_remainder))
         return _batched(plan, size, drop_remainder)
 
     def padded_batch(
@@ -165,22 +160,22 @@ class Dataset:
             drop_remainder: Whether to leave out a short last batch.
         """
         size = arguments.integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.each(
+        plan = self._plan.with_grouping(
             size,
             lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values),
-        ).described(lambda signature: batching.padded_signature(signature, padded_shapes))
+        ).with_signature(lambda signature: batching.padded_signature(signature, padded_shapes))
         return _batched(plan, size, drop_remainder)
 
     def unbatch(self) -> "Dataset":
         """Splits each element along its first axis."""
-        plan = self._plan.described(batching.unbatched_signature)
+        plan = self._plan.with_signature(batching.unbatched_signature)
         declared = self._plan.declared
         size = declared.leaves[0].shape[0] if declared and declared.leaves else None
         if isinstance(size, int):
             length = size and size * plan.length
         else:
             length = plan.length if plan.length in (0, math.inf) else UNKNOWN
-        return Dataset(plan.then(batching.unbatch, length=length))
+        return Dataset(plan.with_stage(batching.unbatch, length=length))
 
     def map(
         self,
@@ -197,11 +192,11 @@ class Dataset:
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
         """Keeps the elements for which `predicate` is true."""
         _function("predicate", predicate)
-        plan = self._plan.then(lambda blocks: streams.select(blocks, predicate))
-        return Dataset(plan.but(length=UNKNOWN, in_memory=False))
+        plan = self._plan.with_stage(lambda blocks: streams.select(blocks, predicate))
+        return Dataset(plan.replace(length=UNKNOWN, in_memory=False))
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
-        """Makes a dataset of each element, and reads them one after another."""
+        """Maps each element to a dataset with `map_func`, and concatenates those datasets."""
         return self.interleave(map_func, cycle_length=1, block_length=sys.maxsize)
 
     def interleave(
@@ -212,7 +207,7 @@ class Dataset:
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
     ) -> "Dataset":
-        """Makes a dataset of each element, and takes turns to read from several of them.
+        """Maps each element to a dataset, and reads several of those datasets in turn.
 
         Args:
             map_func: Returns a dataset.
@@ -225,11 +220,7 @@ class Dataset:
         if cycle_length is None or cycle_length == -1:
             cycle_length = _DEFAULT_CYCLE_LENGTH
         cycle = arguments.integer("cycle_length", cycle_length, minimum=1)
-        block = (
-            1
-            if block_length is None
-            else arguments.integer("block_length", block_length, minimum=1)
-        )
+        block = 1 if block_length is None else arguments.integer("block_length", block_length, 1)
 
         def expand(element: Nest) -> DatasetPlan:
             return plan_of(call(map_func, element), "The result of `map_func`")
@@ -243,9 +234,9 @@ class Dataset:
             return self
         length = plans.shortest([self._plan.length, count])
         whole = plans.splittable(self._plan, count)
-        seek = whole.seek_by(seeking.take, count)
-        plan = whole.then(lambda blocks: streams.take(blocks, count), length=length, seek=seek)
-        return Dataset(plan.noting("take", count))
+        seek = whole.seek_through(seeking.take, count)
+        plan = whole.with_stage(lambda b: streams.take(b, count), length=length, seek=seek)
+        return Dataset(plan.with_recipe("take", count))
 
     def skip(self, count: int) -> "Dataset":
         """Leaves out the first `count` elements, or all if -1."""
@@ -254,22 +245,20 @@ class Dataset:
             return self.take(0)
         length = 0 if self._plan.length <= count else self._plan.length - count
         whole = plans.splittable(self._plan, count)
-        seek = whole.seek_by(seeking.stride, count, 1)
-        plan = whole.then(lambda blocks: streams.skip(blocks, count), length=length, seek=seek)
-        return Dataset(plan.noting("skip", count))
+        seek = whole.seek_through(seeking.stride, count, 1)
+        plan = whole.with_stage(lambda b: streams.skip(b, count), length=length, seek=seek)
+        return Dataset(plan.with_recipe("skip", count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Keeps the elements `[index::num_shards]`."""
-        step, start = (
-            arguments.integer("num_shards", num_shards, minimum=1),
-            arguments.integer("index", index),
-        )
+        step = arguments.integer("num_shards", num_shards, minimum=1)
+        start = arguments.integer("index", index)
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
         length = plans.divide(self._plan.length - start, step, round_up=True)
-        seek = self._plan.seek_by(seeking.stride, start, step)
-        plan = self._plan.then(lambda b: streams.shard(b, step, start), length=length, seek=seek)
-        return Dataset(plan.noting("shard", step, start))
+        seek = self._plan.seek_through(seeking.stride, start, step)
+        plan = self._plan.with_stage(lambda blocks: streams.shard(blocks, step, start))
+        return Dataset(plan.replace(length=length, seek=seek).with_recipe("shard", step, start))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """Reads this dataset, then another of the same structure and dtypes."""
@@ -279,7 +268,7 @@ class Dataset:
         """Pairs each element with its int64 number: `(number, element)`."""
         start = arguments.integer("start", start)
         numbers = sources.from_range(builtins.range(start, start + 2**62), np.dtype(np.int64))
-        return Dataset.zip(Dataset(numbers.but(length=math.inf)), self)
+        return Dataset.zip(Dataset(numbers.replace(length=math.inf)), self)
 
     def cache(self, filename: object = "") -> "Dataset":
         """Keeps the first complete pass in memory, and reads it thereafter.
@@ -299,33 +288,33 @@ class Dataset:
         return self
 
     def with_options(self, options: object) -> "Dataset":
-        """Has no effect."""
+        """Returns the dataset unchanged. It exists for programs ported from `tf.data`."""
         return self
 
     @property
     def element_spec(self) -> Nest:
-        """The `shape` and `dtype` of each leaf, with `None` for a size that may vary.
+        """The `shape` and `dtype` of an element's leaves, with `None` for a size that may vary.
 
-        What a function or an untyped generator produces is learnt from its first element. If there
-        is none, the function is called once on zeros.
+        After `map` or an untyped generator, this reads the first element. If the dataset is empty,
+        it calls the `map` function once on zeros.
         """
         # The function may use `jnp` or read a dataset, and the caller may be tracing.
         with jax.core.eval_context(), iterating_with(None):
             return self._plan.infer().nest()
 
     def cardinality(self) -> int:
-        """The number of elements: -1 if infinite, and -2 if only reading them would tell."""
+        """Returns the number of elements: -1 if it is infinite, and -2 if it is unknown."""
         length = self._plan.length
         if plans.is_finite(length):
             return int(length)
         return -1 if length == math.inf else -2
 
     def as_numpy_iterator(self) -> Iterator[Nest]:
-        """Starts a new pass on the host. The arrays are copies that the caller may change."""
+        """Returns a new iterator over the elements, as copies that the caller may change."""
         return _elements(self._plan.open(self._plan.new_pass()))
 
     def __iter__(self) -> Iterator[Nest]:
-        """`as_numpy_iterator()`, except that in an `IPUStrategy`'s scope it makes an infeed."""
+        """Returns `as_numpy_iterator()`, or an infeed queue inside an `IPUStrategy`'s scope."""
         make = _make_iterator.get()
         return make(self) if make else self.as_numpy_iterator()
 
@@ -344,7 +333,7 @@ class Dataset:
 
 @contextlib.contextmanager
 def iterating_with(make: Callable[[Dataset], Any] | None) -> Iterator[None]:
-    """Makes `iter(dataset)` return `make(dataset)`, or with `None` an ordinary iterator."""
+    """Makes `iter(dataset)` return `make(dataset)` in the block. `None` restores the default."""
     token = _make_iterator.set(make)
     try:
         yield
@@ -363,10 +352,10 @@ def _elements(blocks: Stream) -> Iterator[Nest]:
 
 
 def _batched(plan: DatasetPlan, size: int, drop_remainder: bool) -> Dataset:
-    dimension = size if drop_remainder else Usually(size)
-    plan = plan.described(lambda signature: signature.reshape(lambda shape: (dimension, *shape)))
+    dimension = size if drop_remainder else NominalSize(size)
+    plan = plan.with_signature(lambda spec: spec.reshape(lambda shape: (dimension, *shape)))
     length = plans.divide(plan.length, size, round_up=not drop_remainder)
-    return Dataset(plan.but(length=length).noting("batch", size))
+    return Dataset(plan.replace(length=length).with_recipe("batch", size))
 
 
 def plan_of(dataset: object, name: str = "`dataset`") -> DatasetPlan:

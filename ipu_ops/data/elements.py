@@ -1,4 +1,4 @@
-"""Turns users' values into elements, which are nests of NumPy arrays, and describes them."""
+"""Converts users' values to dataset elements (nests of NumPy arrays), and describes elements."""
 
 import dataclasses
 import operator
@@ -18,13 +18,13 @@ Nest = Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Usually:
-    """A dimension that has this size in a full element, and may not in a short batch."""
+class NominalSize:
+    """A dimension that is `size` in a full batch, but may differ, as in a short last batch."""
 
     size: int
 
 
-Dimension = int | Usually | None
+Dimension = int | NominalSize | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ArraySpec:
 
 
 class Signature(NamedTuple):
-    """What is known about every element of a dataset."""
+    """The structure, shapes and dtypes that all the elements of a dataset share."""
 
     tree: PyTreeDef
     leaves: tuple[ArraySpec, ...]
@@ -56,12 +56,12 @@ class Signature(NamedTuple):
         return self._replace(leaves=leaves)
 
     def nest(self) -> Nest:
-        """The element's structure, with `None` for each dimension that may vary."""
+        """Returns a nest of `ArraySpec`s, with `None` for each dimension that may vary."""
         plain = self.reshape(lambda shape: tuple(d if isinstance(d, int) else None for d in shape))
         return self.tree.unflatten(plain.leaves)
 
     def nominal(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """Each leaf's shape and dtype in a full element. An unknown dimension counts as 1."""
+        """Returns each leaf's shape and dtype in a full batch, with 1 for an unknown dimension."""
         return [(tuple(map(nominal_size, leaf.shape)), leaf.dtype) for leaf in self.leaves]
 
     def zeros(self) -> Nest:
@@ -72,27 +72,27 @@ class Signature(NamedTuple):
 
 
 def nominal_size(dimension: Dimension) -> int:
-    if isinstance(dimension, Usually):
+    if isinstance(dimension, NominalSize):
         return dimension.size
     return 1 if dimension is None else dimension
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """Accepts NumPy's, JAX's and TensorFlow's dtypes. Strings are kept as objects."""
+    """Converts a NumPy, JAX or TensorFlow dtype to NumPy's. String dtypes become `object`."""
     dtype = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
     return np.dtype(object) if dtype.kind in "SU" else dtype
 
 
 def as_shape(shape: Any) -> tuple[int | None, ...] | None:
-    """Reads a shape in which `None` or -1 is an unknown size. `None` is an unknown rank."""
+    """Converts a shape to a tuple with `None` for unknown sizes, or to `None` for unknown rank."""
     if shape is None or getattr(shape, "rank", 0) is None:
         return None
     sizes = shape if np.iterable(shape) else [shape]
     return tuple(None if size is None or size == -1 else operator.index(size) for size in sizes)
 
 
-def misfits(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """Marks the integers that a cast to `dtype` would wrap, or gives `None` if all fit."""
+def out_of_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Returns a mask of the integers that do not fit in `dtype`, or `None` if all fit."""
     if array.dtype.kind not in "iu" or dtype.kind not in "iu" or np.can_cast(array.dtype, dtype):
         return None
     limits = np.iinfo(dtype)
@@ -101,7 +101,7 @@ def misfits(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
 
 
 def as_leaf(value: Any) -> np.ndarray:
-    """Converts one leaf, without a copy if it can. Python's numbers become 32-bit if they fit.
+    """Converts a value to a NumPy array, avoiding a copy. Python numbers get 32 bits if they fit.
 
     >>> as_leaf([1.5, 2]).dtype, as_leaf(np.zeros(2)).dtype, as_leaf(2**40).dtype
     (dtype('float32'), dtype('float64'), dtype('int64'))
@@ -123,7 +123,10 @@ def as_leaf(value: Any) -> np.ndarray:
 
 
 def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
-    """Flattens tuples and mappings. A list is array data, so it stays whole unless it is records.
+    """Flattens tuples and mappings, treating a list as one array.
+
+    A list of tuples whose fields differ in type, such as (int, float), is split into one list per
+    field.
 
     >>> flatten([(1, 2), (3, 4)])[0], flatten([(1, 0.5), (3, 2.5)])[0]
     ([[(1, 2), (3, 4)]], [[1, 3], [0.5, 2.5]])
@@ -132,13 +135,13 @@ def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
         nest = dict(nest)
     leaves, tree = jax.tree.flatten(nest, is_leaf=lambda node: isinstance(node, list))
     for leaf in leaves:
-        if _opened(leaf) is not leaf:
-            return flatten(jax.tree.unflatten(tree, map(_opened, leaves)))
+        if _as_nest(leaf) is not leaf:
+            return flatten(jax.tree.unflatten(tree, map(_as_nest, leaves)))
     return leaves, tree
 
 
-def _opened(leaf: Any) -> Any:
-    """Gives the structure that JAX does not see in a leaf, or else the leaf itself."""
+def _as_nest(leaf: Any) -> Any:
+    """Converts a custom mapping or a list of records to a pytree. Other leaves are unchanged."""
     if type(leaf) is np.ndarray:
         return leaf
     if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
@@ -147,7 +150,7 @@ def _opened(leaf: Any) -> Any:
 
 
 def _fields(rows: list[Any]) -> Any:
-    """Splits tuples into a list for each field, if stacking them would change a field's kind."""
+    """Transposes a list of tuples into a tuple of lists, if the fields differ in numeric type."""
     if not rows or not all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows):
         return rows
     fields = list(map(list, zip(*rows, strict=True)))
@@ -158,7 +161,7 @@ def _fields(rows: list[Any]) -> Any:
 
 
 def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
-    """Finds what `nest` holds at each leaf of `tree`.
+    """Returns the part of `nest` at each leaf position of `tree`.
 
     Any list or tuple may stand for a tuple, and any mapping for a dict.
     """
@@ -179,7 +182,7 @@ def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
 
 
 def from_loader(element: Any) -> Nest:
-    """Reads a list of arrays as a tuple, which is what a data loader means by it.
+    """Converts a list of arrays to a tuple, since data loaders yield `[features, labels]`.
 
     >>> from_loader([np.zeros(2), np.ones(1)]), from_loader([1, 2])
     ((array([0., 0.]), array([1.])), [1, 2])
@@ -197,5 +200,5 @@ def _is_list_of_arrays(value: Any) -> bool:
 
 
 def call(fn: Callable[..., Any], element: Nest) -> Any:
-    """Calls a user's function, spreading a plain tuple over its arguments."""
+    """Returns `fn(*element)` if the element is a plain tuple, and otherwise `fn(element)`."""
     return fn(*element) if type(element) is tuple else fn(element)

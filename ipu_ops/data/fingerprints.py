@@ -1,7 +1,7 @@
-"""Tells whether two inputs are the same, without running any of the user's code.
+"""Fingerprints that detect a change of input data, without running any of the user's code.
 
-What a function or a generator returns is left out on purpose. It may be random, and no number of
-looks at it can tell new data from new noise.
+The output of `map` functions and generators is left out. It may be random, so a difference in it
+would not show that the data has changed.
 """
 
 import zlib
@@ -14,37 +14,40 @@ import numpy as np
 from ipu_ops.data.blocks import Block, Rows
 from ipu_ops.data.dataset import Dataset, plan_of
 
-_RUNS, _RUN_LENGTH = 64, 1024
+_SLICES, _SLICE_LENGTH = 64, 1024
 
 
 def fingerprint(source: Iterable[Any]) -> dict[str, Any]:
-    """The `length` of a source and a checksum of its `content`, each `None` if it is unknown.
+    """Returns a source's `length` and a checksum of its `content`, each `None` if unknown.
 
     >>> fingerprint(Dataset.range(9).shuffle(4, 1)) == fingerprint(Dataset.range(9).shuffle(4, 2))
     False
     """
     if isinstance(source, Dataset):
         length = source.cardinality()
-        return {"length": None if length == -2 else length, "content": _sum(plan_of(source).recipe)}
+        return {
+            "length": None if length == -2 else length,
+            "content": _checksum(plan_of(source).recipe),
+        }
     content = None
     if isinstance(source, list | tuple):
-        content = _sum([source[:1], source[-1:]])
+        content = _checksum([source[:1], source[-1:]])
     elif isinstance(source, np.ndarray):
-        content = _sum(source)
+        content = _checksum(source)
     return {"length": known_length(source), "content": content}
 
 
 def known_length(source: Iterable[Any]) -> int | None:
-    # An iterator's length may be what is left of it. A loader's may be declared and then refused.
+    """Returns `len(source)`, or `None` if the source is an iterator or has no length."""
     if not isinstance(source, Sized) or hasattr(source, "__next__"):
         return None
     try:
         return len(source)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError):  # A loader may define `__len__` only to raise.
         return None
 
 
-def _sum(nest: Any) -> int:
+def _checksum(nest: Any) -> int:
     checksum = 0
     for leaf in jax.tree.leaves(nest):
         for part in leaf.columns if isinstance(leaf, Block) else [leaf]:
@@ -54,10 +57,10 @@ def _sum(nest: Any) -> int:
 
 
 def _sample(array: np.ndarray) -> bytes:
-    """All of a small array, or evenly spaced runs of a large one, which may be on a disk."""
-    if array.size > _RUNS * _RUN_LENGTH:
-        starts = np.linspace(0, array.size - _RUN_LENGTH, _RUNS).astype(np.int64)
-        array = array.flat[(starts[:, None] + np.arange(_RUN_LENGTH)).ravel()]
+    """Returns the bytes of a small array, or of evenly spaced slices of a large one."""
+    if array.size > _SLICES * _SLICE_LENGTH:
+        starts = np.linspace(0, array.size - _SLICE_LENGTH, _SLICES).astype(np.int64)
+        array = array.flat[(starts[:, None] + np.arange(_SLICE_LENGTH)).ravel()]
     if array.dtype.hasobject:  # The bytes of other objects are addresses.
         return ascii([x for x in array.flat if isinstance(x, str | bytes | int)]).encode()
     return array.tobytes()

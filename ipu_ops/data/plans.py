@@ -1,10 +1,10 @@
-"""Plans: how to open a dataset's stream, and what is known about it beforehand."""
+"""`DatasetPlan`, the internal form of a `Dataset`, and functions that combine plans."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.tree_util import PyTreeDef
@@ -12,37 +12,37 @@ from jax.tree_util import PyTreeDef
 from ipu_ops import errors
 from ipu_ops.data import seeking, streams
 from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import ArraySpec, Dimension, Nest, Signature, Usually, nominal_size
-from ipu_ops.data.seeking import Seek, Wanted
-from ipu_ops.data.shuffling import Key
-from ipu_ops.data.streams import Stream
+from ipu_ops.data.elements import ArraySpec, Dimension, Nest, NominalSize, Signature, nominal_size
+from ipu_ops.data.seeking import Seek, Selection
+from ipu_ops.data.shuffling import PassKey
+from ipu_ops.data.streams import Stream, Transform
 from ipu_ops.devices import hosts
 
 Length = float
-"""A number of elements: an `int`, `math.inf`, or `UNKNOWN`, which arithmetic then carries along."""
+"""A number of elements: an `int`, `math.inf`, or `UNKNOWN` (NaN, so that it propagates)."""
 
 UNKNOWN = math.nan
 
-_PROBE = Key((0,), (0,))
+_PROBE = PassKey((0,), (0,))
 
 
 @dataclasses.dataclass(frozen=True)
 class DatasetPlan:
-    """All that a `Dataset` is: a way to make a stream of blocks, and facts about that stream.
+    """How to read a dataset as a stream of blocks, and what is known before reading it.
 
     Attributes:
-        open: Makes the stream of one pass. Nothing runs until its first block is asked for.
-        declared: The signature, if it is known without running the user's code.
-        infer: Finds the signature, by running the user's code if need be.
+        open: Returns the lazy stream of one pass (one iteration over the whole dataset).
+        declared: The elements' signature, if it is known without running the user's code.
+        infer: Returns the signature, running the user's code if necessary.
         in_memory: Whether reading runs none of the user's code, and so never blocks.
         is_live: Whether it may run a generator, whose elements can depend on when they are read.
-        pass_counters: One for each stage that reshuffles, shared by all that is built on it.
-        seek: Makes part of a pass without the rest. Only a plan of known length can have one.
-        holds_order: Whether a cache in it keeps the order that its first pass happened to have.
-        recipe: A nest of the arrays and the arguments that it was made from, for its fingerprint.
+        pass_counters: A count of passes for each reshuffling stage. Derived plans share them.
+        seek: Returns selected elements without computing the others. It needs a known length.
+        caches_shuffle: Whether a `cache` follows a shuffle, and so repeats the first pass's order.
+        recipe: The source arrays and the stages' arguments, from which the fingerprint is computed.
     """
 
-    open: Callable[[Key], Stream]
+    open: Callable[[PassKey], Stream]
     length: Length
     declared: Signature | None
     infer: Callable[[], Signature]
@@ -50,53 +50,54 @@ class DatasetPlan:
     is_live: bool = False
     pass_counters: frozenset[Iterator[int]] = frozenset()
     seek: Seek | None = None
-    holds_order: bool = False
+    caches_shuffle: bool = False
     recipe: tuple[Any, ...] = ()
 
-    def new_pass(self) -> Key:
-        return Key((hosts.entropy(),), (max(map(next, self.pass_counters), default=0),))
+    def new_pass(self) -> PassKey:
+        """Returns the key for the next pass, which gives reshuffling stages a new order."""
+        return PassKey((hosts.entropy(),), (max(map(next, self.pass_counters), default=0),))
 
-    def read(self, key: Key, wanted: Wanted) -> Stream:
-        """Makes the stream of some elements of a pass. The plan must have a `seek`."""
+    def read(self, key: PassKey, wanted: Selection) -> Stream:
+        """Returns a stream of the selected elements of a pass. The plan must have a `seek`."""
         assert self.seek is not None
         wanted = wanted.within(0, self.length)
         return self.seek(key, wanted) if wanted.start else self.open(key)
 
-    def seek_by(self, stage: Callable[..., Stream], *args: Any) -> Seek | None:
-        """The `seek` of a next stage, given its function from `seeking`."""
+    def seek_through(self, stage: Callable[..., Stream], *args: Any) -> Seek | None:
+        """Returns the `seek` of this plan followed by `stage`, which is a function of `seeking`."""
         return self.seek and functools.partial(stage, self.read, *args)
 
-    def noting(self, *arguments: Any) -> "DatasetPlan":
-        return self.but(recipe=(*self.recipe, *arguments))
+    def with_recipe(self, *arguments: Any) -> "DatasetPlan":
+        return self.replace(recipe=(*self.recipe, *arguments))
 
-    def but(self, **changes: Any) -> "DatasetPlan":
+    def replace(self, **changes: Any) -> "DatasetPlan":
         return dataclasses.replace(self, **changes)
 
-    def then(self, transform: Callable[[Stream], Iterable[Block]], **changes: Any) -> "DatasetPlan":
-        """Adds a stage."""
-        return self.but(open=lambda key: pipe(self.open(key), transform), seek=None).but(**changes)
+    def with_stage(self, transform: Transform, **changes: Any) -> "DatasetPlan":
+        """Returns a plan whose stream also passes through `transform`, with fields changed."""
+        plan = self.replace(open=lambda key: pipe(self.open(key), transform), seek=None)
+        return plan.replace(**changes)
 
-    def each(
-        self, size: int, transform: Callable[[Stream], Iterable[Block]], **changes: Any
-    ) -> "DatasetPlan":
-        """Adds a stage that makes one element out of every `size`."""
-        return self.then(transform, seek=self.seek_by(seeking.each, transform, size), **changes)
+    def with_grouping(self, size: int, transform: Transform, **changes: Any) -> "DatasetPlan":
+        """Adds a seekable stage that makes one output element from every `size` input elements."""
+        seek = self.seek_through(seeking.grouped, transform, size)
+        return self.with_stage(transform, seek=seek, **changes)
 
-    def described(self, change: Callable[[Signature], Signature]) -> "DatasetPlan":
+    def with_signature(self, change: Callable[[Signature], Signature]) -> "DatasetPlan":
         declared = self.declared and change(self.declared)
-        return self.but(declared=declared, infer=lambda: declared or change(self.infer()))
+        return self.replace(declared=declared, infer=lambda: declared or change(self.infer()))
 
     def first(self) -> Block | None:
         with contextlib.closing(self.open(_PROBE)) as blocks:
             return next(blocks, None)
 
     def sample(self) -> Nest:
-        """The first element, or zeros in its place."""
+        """Returns the first element, or an element of zeros if the dataset is empty."""
         block = self.first()
         return next(block.elements()) if block else self.infer().zeros()
 
 
-def pipe(blocks: Stream, transform: Callable[[Stream], Iterable[Block]]) -> Stream:
+def pipe(blocks: Stream, transform: Transform) -> Stream:
     # Closed here, since the traceback of a later stage's error would keep the source open.
     with contextlib.closing(blocks):
         yield from transform(blocks)
@@ -117,7 +118,7 @@ def divide(length: Length, divisor: int, *, round_up: bool) -> Length:
 
 
 def mapped(plan: DatasetPlan, fn: Callable[..., Nest]) -> DatasetPlan:
-    return plan.each(
+    return plan.with_grouping(
         1,
         lambda blocks: (streams.apply(fn, element) for element in streams.elements(blocks)),
         declared=None,
@@ -129,26 +130,29 @@ def mapped(plan: DatasetPlan, fn: Callable[..., Nest]) -> DatasetPlan:
 def repeated(plan: DatasetPlan, times: int | None) -> DatasetPlan:
     is_fixed = plan.in_memory and not plan.pass_counters
 
-    def epochs_from(key: Key, first: int = 0) -> Stream:
+    def epochs_from(key: PassKey, first: int = 0) -> Stream:
         count = times and times - first
         return streams.repeat(
             lambda n: plan.open(key.in_epoch(first + n)), count, is_fixed=is_fixed
         )
 
     if 0 in (times, plan.length):
-        return plan.but(open=epochs_from, length=0)
-    seek = plan.seek_by(seeking.repeat, plan.length, epochs_from, times, plan.holds_order)
-    return plan.but(open=epochs_from, seek=seek, length=plan.length * times if times else math.inf)
+        return plan.replace(open=epochs_from, length=0)
+    seek = plan.seek_through(seeking.repeat, plan.length, epochs_from, times, plan.caches_shuffle)
+    return plan.replace(
+        open=epochs_from, seek=seek, length=plan.length * times if times else math.inf
+    )
 
 
 def splittable(plan: DatasetPlan, count: int) -> DatasetPlan:
-    """The plan for a cut after `count` elements, which must fall in one place in every call.
+    """Returns the input of a `take` or `skip`, with an order that ignores the training step.
 
-    `take` and `skip` of a seeded shuffle may split the data between `train` and `evaluate`.
+    A seeded shuffle normally has a new order in each call of `train`. But `take` and `skip` may
+    split it into training and evaluation data, and those must stay disjoint.
     """
     if plan.length == math.inf or not plan.pass_counters or count >= plan.length:
         return plan
-    return plan.but(
+    return plan.replace(
         open=lambda key: plan.open(key._replace(step=0)),
         seek=plan.seek and (lambda key, wanted: plan.read(key._replace(step=0), wanted)),
     )
@@ -156,23 +160,23 @@ def splittable(plan: DatasetPlan, count: int) -> DatasetPlan:
 
 def cached(plan: DatasetPlan) -> DatasetPlan:
     cache = streams.Cache()
-    whole = plan.then(cache.read, holds_order=bool(plan.pass_counters))
+    whole = plan.with_stage(cache.read, caches_shuffle=bool(plan.pass_counters))
 
-    def seek(key: Key, wanted: Wanted) -> Stream:
-        # If the order of the input changes, this pass is the one that the cache must keep.
-        if cache.is_full or whole.holds_order:
+    def seek(key: PassKey, wanted: Selection) -> Stream:
+        # After a shuffle, the cache must be filled from this pass to keep its order.
+        if cache.is_full or whole.caches_shuffle:
             return seeking.select(whole.open(key), wanted)
         return plan.read(key, wanted)
 
-    return whole.but(seek=plan.seek and seek)
+    return whole.replace(seek=plan.seek and seek)
 
 
 def interleaved(
     plan: DatasetPlan, expand: Callable[[Nest], DatasetPlan], cycle: int, block: int
 ) -> DatasetPlan:
-    """Reads in turns from the plans that `expand` makes of each element."""
+    """Returns a plan that calls `expand` on each element and interleaves the resulting plans."""
 
-    def open(key: Key) -> Stream:
+    def open(key: PassKey) -> Stream:
         with contextlib.closing(plan.open(key.salted(0))) as blocks:
             elements = enumerate(streams.elements(blocks), start=1)
             inner = (expand(element).open(key.salted(i)) for i, element in elements)
@@ -186,38 +190,38 @@ def interleaved(
 
 
 def zipped(tree: PyTreeDef, plans: Sequence[DatasetPlan]) -> DatasetPlan:
-    def open(key: Key) -> Stream:
+    def open(key: PassKey) -> Stream:
         return streams.zip_streams(tree, [p.open(key.salted(i)) for i, p in enumerate(plans)])
 
     def describe(parts: Sequence[Signature]) -> Signature:
         leaves = tuple(leaf for part in parts for leaf in part.leaves)
-        return Signature(streams.graft(tree, [part.tree for part in parts]), leaves)
+        return Signature(streams.nest_trees(tree, [part.tree for part in parts]), leaves)
 
     seek = functools.partial(seeking.zipped, tree, [plan.read for plan in plans])
     return _combined(plans, open, seek, shortest([plan.length for plan in plans]), describe)
 
 
 def concatenated(first: DatasetPlan, second: DatasetPlan) -> DatasetPlan:
-    def open(key: Key) -> Stream:
+    def open(key: PassKey) -> Stream:
         yield from first.open(key.salted(0))
         yield from second.open(key.salted(1))
 
     lengths = first.length, second.length
     length = math.inf if math.inf in lengths else sum(lengths)
     seek = functools.partial(seeking.concatenated, first.read, first.length, second.read)
-    return _combined([first, second], open, seek, length, lambda parts: _either(*parts))
+    return _combined([first, second], open, seek, length, lambda parts: _common_signature(*parts))
 
 
 def _combined(
     plans: Sequence[DatasetPlan],
-    open: Callable[[Key], Stream],
+    open: Callable[[PassKey], Stream],
     seek: Seek,
     length: Length,
     describe: Callable[[Sequence[Signature]], Signature],
 ) -> DatasetPlan:
     known = [plan.declared for plan in plans if plan.declared]
-    # Two inputs may share a cache, whose order is then that of whichever fills it first.
-    holders = sum(plan.holds_order for plan in plans)
+    # If two inputs share a cache, its order depends on which is read first, so seeking is unsafe.
+    num_caches = sum(plan.caches_shuffle for plan in plans)
     return DatasetPlan(
         open,
         length,
@@ -226,14 +230,14 @@ def _combined(
         in_memory=all(plan.in_memory for plan in plans),
         is_live=any(plan.is_live for plan in plans),
         pass_counters=frozenset().union(*(plan.pass_counters for plan in plans)),
-        seek=seek if holders < 2 and all(plan.seek for plan in plans) else None,
-        holds_order=holders > 0,
+        seek=seek if num_caches < 2 and all(plan.seek for plan in plans) else None,
+        caches_shuffle=num_caches > 0,
         recipe=tuple(plan.recipe for plan in plans),
     )
 
 
-def _either(a: Signature, b: Signature) -> Signature:
-    """Describes elements that may come from either of two datasets."""
+def _common_signature(a: Signature, b: Signature) -> Signature:
+    """Returns a signature that fits the elements of both datasets, or raises `TypeError`."""
     pairs = list(zip(a.leaves, b.leaves, strict=False))
     if a.tree != b.tree or any(
         x.dtype != y.dtype or len(x.shape) != len(y.shape) for x, y in pairs
@@ -242,14 +246,14 @@ def _either(a: Signature, b: Signature) -> Signature:
             f"Cannot concatenate datasets of {a} and {b}. "
             "Use `map` to give them the same structure, dtypes and ranks."
         )
-    leaves = (ArraySpec(tuple(map(_either_size, x.shape, y.shape)), x.dtype) for x, y in pairs)
+    leaves = (ArraySpec(tuple(map(_common_size, x.shape, y.shape)), x.dtype) for x, y in pairs)
     return Signature(a.tree, tuple(leaves))
 
 
-def _either_size(a: Dimension, b: Dimension) -> Dimension:
+def _common_size(a: Dimension, b: Dimension) -> Dimension:
     if a is None or b is None:
         return None
-    return a if a == b else Usually(nominal_size(a))
+    return a if a == b else NominalSize(nominal_size(a))
 
 
 def no_signature() -> errors.OutOfRangeError:

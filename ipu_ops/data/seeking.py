@@ -1,46 +1,46 @@
-"""Reading a dataset from the middle, without making the elements that come before.
+"""Reads a dataset from the middle, without computing the earlier elements.
 
-Each stage works out which elements of its input it needs, and asks for those alone. A start would
-be enough, were it not for `shuffle`, whose buffer also holds some elements from before it.
+Each function here is a dataset stage. It works out which input elements it needs and requests only
+those. Most need a start position alone, but a `shuffle` buffer also holds some earlier elements.
 """
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops.data import shuffling, streams
-from ipu_ops.data.blocks import Block, Reader
-from ipu_ops.data.shuffling import Key
-from ipu_ops.data.streams import Stream
+from ipu_ops.data.blocks import Block, BlockReader
+from ipu_ops.data.shuffling import PassKey
+from ipu_ops.data.streams import Stream, Transform
 
 
-class Wanted(NamedTuple):
-    """The elements numbered `picks`, which ascend and are below `start`, then all from `start`."""
+class Selection(NamedTuple):
+    """Positions in a dataset: the sorted `picks`, all below `start`, then all from `start` on."""
 
     start: int
     picks: np.ndarray = np.empty(0, np.int64)
 
-    def within(self, first: int, length: float) -> "Wanted":
-        """Those among the `length` elements from `first`, numbered from there.
+    def within(self, first: int, length: float) -> "Selection":
+        """Returns the positions in `[first, first + length)`, renumbered so that `first` is 0.
 
-        >>> Wanted(20, np.array([1, 5, 6, 9])).within(4, 3)
-        Wanted(start=3, picks=array([1, 2]))
+        >>> Selection(20, np.array([1, 5, 6, 9])).within(4, 3)
+        Selection(start=3, picks=array([1, 2]))
         """
         start = int(min(max(self.start - first, 0), length))
         low, high = np.searchsorted(self.picks, [first, first + start])
-        return Wanted(start, self.picks[low:high] - first)
+        return Selection(start, self.picks[low:high] - first)
 
 
-Seek = Callable[[Key, Wanted], Stream]
-"""Makes the stream of the wanted elements of one pass."""
+Seek = Callable[[PassKey, Selection], Stream]
+"""A function that returns a stream of the selected elements of one pass over a dataset."""
 
 
-def select(blocks: Stream, wanted: Wanted) -> Stream:
-    """Seeks the slow way, by reading everything."""
+def select(blocks: Stream, wanted: Selection) -> Stream:
+    """Yields the selected elements of a stream by reading all of it and dropping the others."""
     first = 0
     with contextlib.closing(blocks):
         for block in blocks:
@@ -52,42 +52,42 @@ def select(blocks: Stream, wanted: Wanted) -> Stream:
             first += block.size
 
 
-def count(numbers: range, dtype: np.dtype, key: Key, wanted: Wanted) -> Stream:
+def count(numbers: range, dtype: np.dtype, key: PassKey, wanted: Selection) -> Stream:
     if len(wanted.picks):
         yield streams.numbers_at(numbers, wanted.picks, dtype)
     yield from streams.count(numbers[wanted.start :], dtype)
 
 
-def each(
-    seek: Seek, transform: Callable[[Stream], Iterable[Block]], size: int, key: Key, wanted: Wanted
-) -> Stream:
-    """For a stage that makes one element out of every `size`, as `map` and `batch` do."""
+def grouped(seek: Seek, transform: Transform, size: int, key: PassKey, wanted: Selection) -> Stream:
+    """Seeks through a stage that turns every `size` elements into one, as `map` and `batch` do."""
     picks = wanted.picks
     if len(picks):
         picks = (picks[:, None] * size + np.arange(size)).ravel()
-    with contextlib.closing(seek(key, Wanted(wanted.start * size, picks))) as blocks:
+    with contextlib.closing(seek(key, Selection(wanted.start * size, picks))) as blocks:
         yield from transform(blocks)
 
 
-def take(seek: Seek, count: int, key: Key, wanted: Wanted) -> Stream:
+def take(seek: Seek, count: int, key: PassKey, wanted: Selection) -> Stream:
     with contextlib.closing(seek(key, wanted)) as blocks:
         yield from streams.take(blocks, len(wanted.picks) + count - wanted.start)
 
 
-def stride(seek: Seek, first: int, step: int, key: Key, wanted: Wanted) -> Stream:
-    """For a stage that keeps the elements `[first::step]`, as `skip` and `shard` do."""
-    needed = Wanted(first + step * wanted.start, first + step * wanted.picks)
+def stride(seek: Seek, first: int, step: int, key: PassKey, wanted: Selection) -> Stream:
+    """Seeks through a stage that keeps the elements `[first::step]`, as `skip` and `shard` do."""
+    needed = Selection(first + step * wanted.start, first + step * wanted.picks)
     with contextlib.closing(seek(key, needed)) as blocks:
-        reader = Reader(blocks)
+        reader = BlockReader(blocks)
         yield from reader.take(len(wanted.picks))
         yield from streams.shard(reader.rest(), step, 0)
 
 
-def zipped(tree: PyTreeDef, seeks: Sequence[Seek], key: Key, wanted: Wanted) -> Stream:
+def zipped(tree: PyTreeDef, seeks: Sequence[Seek], key: PassKey, wanted: Selection) -> Stream:
     return streams.zip_streams(tree, [seek(key.salted(i), wanted) for i, seek in enumerate(seeks)])
 
 
-def concatenated(first: Seek, length: float, second: Seek, key: Key, wanted: Wanted) -> Stream:
+def concatenated(
+    first: Seek, length: float, second: Seek, key: PassKey, wanted: Selection
+) -> Stream:
     yield from first(key.salted(0), wanted)
     yield from second(key.salted(1), wanted.within(int(length), np.inf))
 
@@ -95,13 +95,16 @@ def concatenated(first: Seek, length: float, second: Seek, key: Key, wanted: Wan
 def repeat(
     seek: Seek,
     length: float,
-    epochs_from: Callable[[Key, int], Stream],
+    epochs_from: Callable[[PassKey, int], Stream],
     times: int | None,
     replays_first: bool,
-    key: Key,
-    wanted: Wanted,
+    key: PassKey,
+    wanted: Selection,
 ) -> Stream:
-    """Visits only the epochs that hold a wanted element, and the first if `replays_first`."""
+    """Seeks through `repeat`, opening only the epochs that contain a selected element.
+
+    `replays_first` also reads the whole first epoch, to fill a cache in that epoch's order.
+    """
     if length == np.inf:
         yield from seek(key.in_epoch(0), wanted)
         return
@@ -110,7 +113,7 @@ def repeat(
     visited = {last, *np.unique(wanted.picks // size).tolist()}
     if replays_first:
         visited.discard(0)
-        yield from select(seek(key.in_epoch(0), Wanted(0)), wanted)
+        yield from select(seek(key.in_epoch(0), Selection(0)), wanted)
     for epoch in sorted(visited - {times}):
         yield from seek(key.in_epoch(epoch), wanted.within(epoch * size, size))
     if last != times:
@@ -121,11 +124,11 @@ def shuffle(
     seek: Seek,
     length: float,
     size: int,
-    make_rng: Callable[[Key], np.random.Generator],
-    key: Key,
-    wanted: Wanted,
+    make_rng: Callable[[PassKey], np.random.Generator],
+    key: PassKey,
+    wanted: Selection,
 ) -> Stream:
-    """Works out what the buffer holds at the start, fetches that, and goes on from there."""
+    """Seeks through `shuffle`: fetches what its buffer holds at the start position, and resumes."""
     size = int(min(size, length))
     evictions = length - size  # After these the input has ended, and the buffer is emptied.
     stop = int(min(wanted.start, evictions))
@@ -136,17 +139,17 @@ def shuffle(
         evicted = np.concatenate([evicted, held[rng.permutation(size)]])
         held = evicted[wanted.start - first :]
     needed = np.concatenate([evicted[wanted.picks - first], held])
-    with contextlib.closing(seek(key.salted(0), Wanted(stop + size, np.sort(needed)))) as blocks:
-        reader = Reader(blocks)
+    with contextlib.closing(seek(key.salted(0), Selection(stop + size, np.sort(needed)))) as blocks:
+        reader = BlockReader(blocks)
         fetched = _arranged(list(reader.take(len(needed))), needed)
         if is_emptying:
             yield from fetched
             return
-        reader = Reader(itertools.chain(fetched, reader.rest()))
+        reader = BlockReader(itertools.chain(fetched, reader.rest()))
         yield from reader.take(len(wanted.picks))
         yield from shuffling.shuffle(reader.rest(), size, rng)
 
 
 def _arranged(blocks: list[Block], numbers: np.ndarray) -> Iterator[Block]:
-    """Puts elements that were fetched in ascending order into the order of their `numbers`."""
+    """Reorders elements that were fetched by ascending position into the order of `numbers`."""
     return shuffling.permute(blocks, np.argsort(np.argsort(numbers)))

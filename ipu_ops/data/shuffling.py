@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipu_ops.data.blocks import Block, Reader, join
+from ipu_ops.data.blocks import Block, BlockReader, join
 from ipu_ops.data.streams import BLOCK_SIZE, Stream
 
 
-class Key(NamedTuple):
-    """All that decides the order of one pass over a dataset. Each stage hands one to its inputs.
+class PassKey(NamedTuple):
+    """Seeds all the shuffles in one pass over a dataset. Each stage derives its inputs' keys.
 
     Attributes:
-        entropy: A random integer, followed by the salts of the stages that it came through.
-        epochs: The number of the pass, followed by the epoch of each `repeat` on the way.
+        entropy: A random integer, followed by a salt for each stage that the key passed through.
+        epochs: The number of the pass, followed by the current epoch of each enclosing `repeat`.
         step: The training step at which the pass began, so that a shuffle with its own seed has a
             new order in each call of `train`.
     """
@@ -24,10 +24,10 @@ class Key(NamedTuple):
     epochs: tuple[int, ...]
     step: int = 0
 
-    def salted(self, salt: int) -> "Key":
+    def salted(self, salt: int) -> "PassKey":
         return self._replace(entropy=(*self.entropy, salt))
 
-    def in_epoch(self, epoch: int) -> "Key":
+    def in_epoch(self, epoch: int) -> "PassKey":
         return self._replace(epochs=(*self.epochs, epoch))
 
     def generator(self, seed: int | None, reshuffle: bool) -> np.random.Generator:
@@ -42,16 +42,18 @@ class Key(NamedTuple):
 
 
 def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Stream:
-    """Fills a buffer, lets each further element evict a random one, then empties it at random.
+    """Shuffles through a buffer of `size` elements: each new element evicts a random older one.
 
     The order depends on `rng` alone, not on how the stream is cut into blocks.
     """
-    reader = Reader(blocks)
+    reader = BlockReader(blocks)
     buffer = list(reader.take(size))
     for block in reader.rest():
         slots = _draw(rng, block.size, size)
-        # Joining copies the whole buffer's indices, which only a large block pays for.
-        if block.size > max(len(buffer) // 4, size // 1000, 1) and _can_join([block, *buffer]):
+        # Joining copies the whole buffer's indices, which is worthwhile only for a large block.
+        if block.size > max(len(buffer) // 4, size // 1000, 1) and _are_cheap_to_join(
+            [block, *buffer]
+        ):
             pool = join([*buffer, block])
             evicted, kept = _evict(slots, size)
             buffer = [pool[kept]]
@@ -66,7 +68,7 @@ def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Str
 
 
 def permute(blocks: list[Block], order: np.ndarray) -> Stream:
-    if blocks and _can_join(blocks):
+    if blocks and _are_cheap_to_join(blocks):
         yield join(blocks)[order]
     else:
         singles = _singles(blocks)
@@ -76,12 +78,15 @@ def permute(blocks: list[Block], order: np.ndarray) -> Stream:
 def fast_forward(
     rng: np.random.Generator, size: int, first: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Takes a new `rng` past `stop` evictions, at a cost that does not depend on `first`.
+    """Computes the state of a shuffle buffer after `stop` evictions, without running them all.
+
+    `rng` must be unused, and is advanced past those evictions. The cost does not depend on `first`.
 
     Returns:
-        The input's numbers for the evictions from `first`, and for the buffer after them.
+        The input positions of the elements that evictions `first` to `stop` yield, and of the
+        elements that are then in the buffer.
     """
-    # A slot holds whatever landed in it last. So look back until each slot has been hit.
+    # A slot holds the last element written to it, so search backwards until every slot has one.
     held, end = np.arange(size), first
     while end and held.min() < size:
         begin = max(end - max(size, BLOCK_SIZE), 0)
@@ -94,7 +99,7 @@ def fast_forward(
 
 
 def _draw(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Chooses slots, with exactly one step of the generator for each."""
+    """Returns `count` random slots below `size`, using exactly one step of `rng` for each."""
     return (rng.random(count) * size).astype(np.intp)
 
 
@@ -104,8 +109,8 @@ def _advance(rng: np.random.Generator, steps: int) -> np.random.Generator:
     return rng
 
 
-def _can_join(blocks: list[Block]) -> bool:
-    return blocks[0].is_light and all(map(blocks[0].is_like, blocks))
+def _are_cheap_to_join(blocks: list[Block]) -> bool:
+    return blocks[0].is_cheap_to_copy and all(map(blocks[0].can_join, blocks))
 
 
 def _singles(blocks: list[Block]) -> list[Block]:
@@ -113,17 +118,19 @@ def _singles(blocks: list[Block]) -> list[Block]:
 
 
 def _evict(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Puts newcomer `size + i` in `slots[i]`, for all i at once, of a buffer of `range(size)`.
+    """Simulates many evictions at once, from a buffer that starts as `range(size)`.
+
+    New element `size + i` replaces the element in `slots[i]`.
 
     Returns:
-        What each newcomer evicted, and what the buffer holds in the end.
+        The element that each new element evicted, and the final contents of the buffer.
 
     >>> _evict(np.array([1, 0, 1]), size=3)
     (array([1, 0, 3]), array([4, 5, 2]))
     """
-    # Sorted by slot, then by arrival, everyone comes just after the one that they evict.
-    homes = np.concatenate([np.arange(size), slots])
-    queue = np.argsort(homes.astype(np.min_scalar_type(size)), kind="stable")
-    predecessor = np.empty_like(queue)
-    predecessor[queue[1:]] = queue[:-1]
-    return predecessor[size:], queue[np.bincount(homes).cumsum() - 1]
+    # Sorted by slot and then by arrival, each element directly follows the one that it evicts.
+    all_slots = np.concatenate([np.arange(size), slots])
+    order = np.argsort(all_slots.astype(np.min_scalar_type(size)), kind="stable")
+    predecessor = np.empty_like(order)
+    predecessor[order[1:]] = order[:-1]
+    return predecessor[size:], order[np.bincount(all_slots).cumsum() - 1]

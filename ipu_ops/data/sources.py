@@ -1,4 +1,4 @@
-"""Plans for the places that data comes from: arrays, ranges, generators and other iterables."""
+"""Plans for the sources of datasets: arrays, ranges, generators and other iterables."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -21,10 +21,10 @@ from ipu_ops.data.elements import (
     flatten,
     flatten_like,
     from_loader,
-    misfits,
+    out_of_range,
 )
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan, no_signature
-from ipu_ops.data.shuffling import Key
+from ipu_ops.data.shuffling import PassKey
 from ipu_ops.data.streams import Stream
 
 _Shape = tuple[int | None, ...] | None
@@ -46,7 +46,7 @@ def from_slices(tensors: Nest) -> DatasetPlan:
 def from_block(block: Block) -> DatasetPlan:
     block = block.indexed()
 
-    def open(key: Key) -> Stream:
+    def open(key: PassKey) -> Stream:
         if block.size:
             yield block
 
@@ -62,7 +62,7 @@ def from_block(block: Block) -> DatasetPlan:
 
 
 def from_range(numbers: range, dtype: np.dtype) -> DatasetPlan:
-    if numbers and misfits(np.array([numbers[0], numbers[-1]]), dtype) is not None:
+    if numbers and out_of_range(np.array([numbers[0], numbers[-1]]), dtype) is not None:
         raise ValueError(f"{numbers} does not fit in {dtype}. Use a wider `output_type`.")
     signature = Signature(jax.tree.structure(0), (ArraySpec((), dtype),))
     return DatasetPlan(
@@ -81,9 +81,9 @@ def from_iterable(
     convert: Callable[[Any], Block] = lambda element: Block.of_element(from_loader(element)),
     declared: Signature | None = None,
 ) -> DatasetPlan:
-    def open(key: Key) -> Stream:
-        # Only the loop refers to the iterator. So leaving it closes a generator that was made for
-        # this pass, and spares one that the user still holds.
+    def open(key: PassKey) -> Stream:
+        # Only the loop refers to the iterator, so leaving the loop closes a generator unless the
+        # user also holds it.
         for element in make():
             yield convert(element)
 
@@ -91,7 +91,7 @@ def from_iterable(
     def infer() -> Signature:
         if declared:
             return declared
-        # Asking the plan would make a cycle, which keeps a generator open until it is collected.
+        # `plan.first()` would make a reference cycle, which delays closing the generator.
         for element in make():
             return convert(element).signature
         raise no_signature()
@@ -158,7 +158,7 @@ def _conform_leaf(value: Any, dtype: np.dtype, shape: _Shape) -> np.ndarray:
         )
     if array.dtype.hasobject and not dtype.hasobject:
         raise TypeError(f"The generator yielded {value!r} where {dtype} was declared.")
-    if (outside := misfits(array, dtype)) is not None:
+    if (outside := out_of_range(array, dtype)) is not None:
         raise ValueError(f"The generator yielded {array[outside][0]}, which does not fit {dtype}.")
     with np.errstate(invalid="ignore"):
         cast = array[None].astype(dtype, order="C")

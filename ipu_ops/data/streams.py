@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.data.blocks import Block, Reader, join
+from ipu_ops.data.blocks import Block, BlockReader, join
 from ipu_ops.data.elements import Nest, call
 
 Stream = Generator[Block, None, None]
+Transform = Callable[[Stream], Iterable[Block]]
 
 BLOCK_SIZE = 4096
-"""How many elements go in a block where we are free to choose."""
+"""The number of elements in a block that `range` or `repeat` generates."""
 
 
 def count(numbers: range, dtype: np.dtype) -> Stream:
@@ -33,7 +34,7 @@ def numbers_at(numbers: range, index: np.ndarray, dtype: np.dtype) -> Block:
 
 
 def take(blocks: Iterator[Block], count: int) -> Iterator[Block]:
-    return Reader(blocks).take(count)
+    return BlockReader(blocks).take(count)
 
 
 def skip(blocks: Iterator[Block], count: int) -> Stream:
@@ -51,7 +52,7 @@ def shard(blocks: Iterator[Block], num_shards: int, index: int) -> Stream:
 
 
 def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: bool) -> Stream:
-    """Chains epochs until one is empty. `is_fixed` promises that they are all the same."""
+    """Chains `count` epochs, stopping at an empty one. `is_fixed` means that all are identical."""
     for epoch in itertools.count() if count is None else range(count):
         num_blocks = 0
         with contextlib.closing(open_epoch(epoch)) as blocks:
@@ -60,13 +61,13 @@ def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: 
                 yield block
         if num_blocks == 0:
             return
-        if is_fixed and num_blocks == 1 and block.is_light:
+        if is_fixed and num_blocks == 1 and block.is_cheap_to_copy:
             yield from _tile(block, None if count is None else count - epoch - 1)
             return
 
 
 def _tile(block: Block, count: int | None) -> Iterator[Block]:
-    """Repeats a block many times at once, so that tiny epochs cost no Python each."""
+    """Repeats a block in large chunks, to avoid Python overhead for each tiny epoch."""
     copies = max(BLOCK_SIZE // block.size, 1)
     tiles = itertools.repeat(block[np.tile(np.arange(block.size), copies)])
     return tiles if count is None else take(tiles, count * block.size)
@@ -95,29 +96,33 @@ def select(blocks: Iterator[Block], predicate: Callable[..., Any]) -> Stream:
 
 
 def zip_streams(tree: PyTreeDef, streams: Sequence[Stream]) -> Stream:
-    """Puts an element of each stream at the leaves of `tree`, until one stream ends."""
+    """Yields nests shaped like `tree` with one element of each stream, until any stream ends."""
     with contextlib.ExitStack() as stack:
-        readers = [Reader(stack.enter_context(contextlib.closing(s))) for s in streams]
+        readers = [BlockReader(stack.enter_context(contextlib.closing(s))) for s in streams]
         while all(reader.peek() for reader in readers):
             size = min(block.size for reader in readers if (block := reader.peek()))
             parts = [reader.read(size) for reader in readers]
             columns = [column for part in parts for column in part.columns]
-            yield Block(graft(tree, [part.tree for part in parts]), columns, size)
+            yield Block(nest_trees(tree, [part.tree for part in parts]), columns, size)
 
 
-def graft(tree: PyTreeDef, subtrees: Sequence[PyTreeDef]) -> PyTreeDef:
+def nest_trees(tree: PyTreeDef, subtrees: Sequence[PyTreeDef]) -> PyTreeDef:
+    """Returns the structure of `tree` with each leaf replaced by one of `subtrees`."""
     return jax.tree.structure(tree.unflatten(t.unflatten([0] * t.num_leaves) for t in subtrees))
 
 
 def interleave(streams: Iterator[Stream], cycle_length: int, block_length: int) -> Stream:
-    """Takes turns among open streams. One that ends passes, and is replaced on its next turn."""
-    slots: dict[int, tuple[Stream, Reader]] = {}
+    """Reads `block_length` elements in turn from each of `cycle_length` open streams.
+
+    A stream that ends is replaced by the next of `streams` when its turn comes again.
+    """
+    slots: dict[int, tuple[Stream, BlockReader]] = {}
     has_more = True
     try:
         for turn in itertools.cycle(range(cycle_length)):
             if turn not in slots and has_more:
                 if stream := next(streams, None):
-                    slots[turn] = stream, Reader(stream)
+                    slots[turn] = stream, BlockReader(stream)
                 else:
                     has_more = False
             if turn in slots:
@@ -135,7 +140,7 @@ def interleave(streams: Iterator[Stream], cycle_length: int, block_length: int) 
 
 
 class Cache:
-    """Keeps the first complete pass over a stream, as tables that later passes index."""
+    """Stores the first complete pass over a stream in memory, and replays it in later passes."""
 
     def __init__(self) -> None:
         self._blocks: list[Block] | None = None
@@ -148,11 +153,11 @@ class Cache:
         if self._blocks is not None:
             yield from self._blocks
             return
-        runs: list[list[Block]] = []
+        groups: list[list[Block]] = []
         for block in blocks:
-            if not runs or not block.is_like(runs[-1][0]):
-                runs.append([])
-            runs[-1].append(block)
+            if not groups or not block.can_join(groups[-1][0]):
+                groups.append([])
+            groups[-1].append(block)
             yield block
         if self._blocks is None:
-            self._blocks = [join(run).indexed() for run in runs]
+            self._blocks = [join(group).indexed() for group in groups]

@@ -19,8 +19,8 @@ from ipu_ops import errors
 from ipu_ops.data import plans, sources
 from ipu_ops.data.dataset import Dataset, plan_of
 from ipu_ops.data.fingerprints import fingerprint, known_length
-from ipu_ops.data.seeking import Wanted
-from ipu_ops.data.shuffling import Key
+from ipu_ops.data.seeking import Selection
+from ipu_ops.data.shuffling import PassKey
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import iterators, readahead
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
@@ -146,7 +146,7 @@ class Prefetcher:
             assert self._log is not None
             plan = _plan_iterable(self._log, position if is_there else 0, buffer)
         # The thread does any replaying itself, so that closing can interrupt it.
-        blocks = plan.read(self.key, Wanted(position)) if plan.seek else plan.open(self.key)
+        blocks = plan.read(self.key, Selection(position)) if plan.seek else plan.open(self.key)
         skip = 0 if is_there else position
         self._fill = functools.partial(
             readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64
@@ -252,7 +252,7 @@ class Prefetcher:
 
     def reorder(self, order: dict[str, int]) -> None:
         """Sets `order`. If that changes it, a dataset starts again from its first element."""
-        key = Key((order["entropy"],), (order.get("pass", 0),), order.get("step", 0))
+        key = PassKey((order["entropy"],), (order.get("pass", 0),), order.get("step", 0))
         is_new, self.key = key != self.key, key
         if is_new and isinstance(self.source, Dataset):
             self._halt()
@@ -510,10 +510,10 @@ def _remedy(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
     return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
 
 
-def _first_key(source: object, entropy: int | None) -> Key:
+def _first_key(source: object, entropy: int | None) -> PassKey:
     if entropy is None and isinstance(source, Dataset):
         return plan_of(source).new_pass()
-    return Key((entropy or 0,), (0,))
+    return PassKey((entropy or 0,), (0,))
 
 
 def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.DatasetPlan:
@@ -524,7 +524,7 @@ def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> pl
         with buffer.changed:
             return buffer.position
 
-    return sources.from_iterable(lambda: log.read(position, consumed)).but(infer=refuse)
+    return sources.from_iterable(lambda: log.read(position, consumed)).replace(infer=refuse)
 
 
 def _stop(

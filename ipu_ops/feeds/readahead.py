@@ -15,7 +15,7 @@ import jax
 
 from ipu_ops import errors
 from ipu_ops.data import streams
-from ipu_ops.data.blocks import Block, Reader, join
+from ipu_ops.data.blocks import Block, BlockReader, join
 from ipu_ops.data.plans import DatasetPlan
 from ipu_ops.data.streams import Stream
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager
@@ -163,7 +163,7 @@ def fill(
 
 def _pump(buffer: Buffer, blocks: Stream, skip: int, stager: Stager, *, in_memory: bool) -> None:
     while_open = itertools.takewhile(lambda _: not buffer.ended, blocks)
-    reader = Reader(streams.skip(while_open, skip))
+    reader = BlockReader(streams.skip(while_open, skip))
     while (room := buffer.wait_for_room()) and reader.peek():
         run = [reader.read(room)]
         try:
@@ -175,10 +175,10 @@ def _pump(buffer: Buffer, blocks: Stream, skip: int, stager: Stager, *, in_memor
                 buffer.put(chunk)
 
 
-def _extend(run: list[Block], reader: Reader, size: int) -> None:
+def _extend(run: list[Block], reader: BlockReader, size: int) -> None:
     """Adds the next blocks, such as those of the next epoch, that one gather can also cover."""
     room = size - run[0].size
-    while room and (block := reader.peek()) and block.is_like(run[0]):
+    while room and (block := reader.peek()) and block.can_join(run[0]):
         run.append(reader.read(room))
         room -= run[-1].size
 
