@@ -1,4 +1,4 @@
-"""The same objects under Graphcore's module paths, so that a port changes little but its imports.
+"""This library's objects under Graphcore's module paths, so that a port changes few imports.
 
 >>> from ipu_estimator import ipu
 >>> from ipu_estimator.ipu.loops import repeat
@@ -20,6 +20,7 @@ from ipu_ops import optimizers as _optimizers
 from ipu_ops import profiling as _profiling
 
 __path__: list[str] = []  # With this, Python takes the file for a package that has submodules.
+__all__ = ["control_dependencies", "device", "outlined_function"]  # `_register` adds the modules.
 
 
 def control_dependencies(control_inputs: object) -> contextlib.AbstractContextManager[None]:
@@ -27,33 +28,35 @@ def control_dependencies(control_inputs: object) -> contextlib.AbstractContextMa
     return contextlib.nullcontext()
 
 
-def _offer(path: str, module: ModuleType) -> ModuleType:
+def _register(path: str, module: ModuleType) -> ModuleType:
     """Makes `module` importable as `ipu.<path>`, and an attribute of its parent there."""
     name = f"{__name__}.{path}"
     parent, _, child = name.rpartition(".")
     sys.modules[name] = module
     setattr(sys.modules[parent], child, module)
+    if parent == __name__:
+        __all__.append(child)
     return module
 
 
 def _module(path: str, *members: Any, **aliases: Any) -> ModuleType:
-    """Makes `ipu.<path>`, holding functions and classes under their own names."""
+    """Creates the module `ipu.<path>`, with each of `members` under its own `__name__`."""
     module = module_from_spec(ModuleSpec(f"{__name__}.{path}", None, is_package=True))
     contents = {member.__name__: member for member in members} | aliases
     vars(module).update(contents, __all__=list(contents))
-    return _offer(path, module)
+    return _register(path, module)
 
 
 def _nested(path: str, *members: Any) -> ModuleType:
-    """Makes a module such as `ipu.ops.nn_ops`, which is also `ipu.nn_ops`."""
-    return _offer(path.rpartition(".")[2], _module(path, *members))
+    """Creates a module such as `ipu.ops.nn_ops`, and also registers it as `ipu.nn_ops`."""
+    return _register(path.rpartition(".")[2], _module(path, *members))
 
 
 device = ipu_ops.ipu_scope
 outlined_function = _nn.outlined_function
 
 # Configuration and placement.
-utils = _offer("utils", ipu_ops.utils)
+utils = _register("utils", ipu_ops.utils)
 config = _module(
     "config",
     ipu_ops.IPUConfig,
@@ -137,43 +140,3 @@ map_gradient_optimizer = _nested(
     "optimizers.map_gradient_optimizer", _optimizers.MapGradientOptimizer
 )
 sharded_optimizer = _nested("optimizers.sharded_optimizer", _optimizers.ShardedOptimizer)
-
-__all__ = [
-    "all_to_all_op",
-    "autoshard",
-    "config",
-    "control_dependencies",
-    "cross_replica_ops",
-    "cross_replica_optimizer",
-    "dataset_benchmark",
-    "device",
-    "embedding_ops",
-    "functional_ops",
-    "gen_ipu_ops",
-    "gradient_accumulation_optimizer",
-    "internal_ops",
-    "ipu_compiler",
-    "ipu_estimator",
-    "ipu_infeed_queue",
-    "ipu_outfeed_queue",
-    "ipu_pipeline_estimator",
-    "ipu_run_config",
-    "ipu_session_run_hooks",
-    "ipu_strategy",
-    "loops",
-    "map_gradient_optimizer",
-    "nn_ops",
-    "normalization_ops",
-    "ops",
-    "optimizers",
-    "outlined_function",
-    "pipelining_ops",
-    "rand_ops",
-    "reduce_scatter_op",
-    "replication_ops",
-    "scopes",
-    "sharded_optimizer",
-    "summary_ops",
-    "trace_pb2",
-    "utils",
-]

@@ -15,7 +15,7 @@ from ipu_ops.training.instructions import instructing
 
 
 class ReduceOp(enum.Enum):
-    """How values are combined. Wherever one is asked for, its name will do, in any case."""
+    """How values are combined over replicas. A string such as `"sum"` is accepted in its place."""
 
     SUM = "SUM"
     MEAN = "MEAN"
@@ -58,12 +58,12 @@ class IPUStrategy:
 
     @property
     def num_replicas_in_sync(self) -> int:
-        """Always 1, whatever the device has, so that code which divides a loss by it is inert."""
+        """Always 1, so that ported code can divide its loss by this number with no effect."""
         return 1
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Makes this strategy's device the default, and `iter(dataset)` an infeed."""
+        """Makes this strategy's device the default, and makes `iter(dataset)` return an infeed."""
         with self._device.scope():
             yield
 
@@ -93,9 +93,9 @@ class IPUStrategy:
     experimental_run_v2 = run
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
-        """The sum or mean of a nest of `run`'s results, over all replicas and along any `axis`.
+        """Returns the sum or mean of `run`'s results over all replicas, and over `axis` if given.
 
-        A value that a collective has combined already counts once, as does one from the host.
+        A value from the host or from a collective counts once, and not once per replica.
         """
         is_mean = _parse(reduce_op) is ReduceOp.MEAN
         combine = functools.partial(Device.reduce, mean=is_mean, axis=axis)
@@ -106,7 +106,7 @@ IPUStrategyV1 = IPUStrategy
 
 
 class ReplicaContext:
-    """What `get_replica_context` returns."""
+    """Lets a function under `IPUStrategy.run` combine values across replicas."""
 
     def all_reduce(self, reduce_op: ReduceOp | str, value: Any) -> Any:
         """Gives every replica the sum or mean, over all replicas, of each array in a nest."""
@@ -116,7 +116,7 @@ class ReplicaContext:
 
 
 def get_replica_context() -> ReplicaContext:
-    """The running replica's view of the others. On the host there are no others."""
+    """Returns a `ReplicaContext`. On the host, it acts as if there were one replica."""
     return ReplicaContext()
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 Check = Callable[[str, Any], Any]
 
-# A card cage of 16 IPUs numbers its singles, then its pairs, fours and eights, then the whole.
+# The IPUs that each hardware id selects on a 16-IPU machine: singles, pairs, fours, eights, all.
 IPUS_BY_ID = (1,) * 16 + (2,) * 8 + (4,) * 4 + (8,) * 2 + (16,)
 
 
@@ -44,7 +44,7 @@ def path(name: str, value: object) -> str:
 
 
 def integer(name: str, value: Any, minimum: float = -math.inf) -> int:
-    """Takes whatever can be an index, such as an array with no axes."""
+    """Returns `value` as an int. It accepts any object with `__index__`, such as a 0-d array."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -54,7 +54,7 @@ def integer(name: str, value: Any, minimum: float = -math.inf) -> int:
     return number
 
 
-def size(name: str, value: Any, minimum: int = 0) -> int:
+def size(name: str, value: Any, minimum: float = 0) -> int:
     if not _is_int(value):
         raise wrong_type(name, "an int", value)
     return integer(name, value, minimum)

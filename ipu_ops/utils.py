@@ -95,23 +95,23 @@ __all__ = [
 
 
 def configure_ipu_system(config: IPUConfig, device: str = "cpu") -> None:
-    """Applies a snapshot of `config`, replacing any other configuration. Variables survive.
+    """Applies a copy of `config` to the process. Variables keep their values.
 
     Args:
         config: From `IPUConfig()` or `create_ipu_config()`.
-        device: The host that does the configuring. Any valid device name gives the same result.
+        device: Must be a valid device name, and has no other effect.
     """
     system.parse_device(device)
     system.require_config(config).configure_ipu_system()
 
 
 def reset_ipu_configuration() -> None:
-    """Returns to the unconfigured system, which has one IPU. Variables survive."""
+    """Returns to the unconfigured system, which has one IPU. Variables keep their values."""
     system.reset()
 
 
 def get_ipu_config() -> list[IPUConfig]:
-    """Copies of the applied configuration, one for each `/device:IPU:i`."""
+    """Returns copies of the applied configuration, one for each `/device:IPU:i`."""
     current = system.System.current()
     if not current.is_configured:
         raise RuntimeError("No IPU devices are configured. Call `configure_ipu_system` first.")
@@ -119,7 +119,7 @@ def get_ipu_config() -> list[IPUConfig]:
 
 
 def get_num_of_ipus_in_device(name: str) -> int:
-    """The number of IPUs in a device such as `"/device:IPU:0"`."""
+    """Returns the number of IPUs in a device such as `"/device:IPU:0"`."""
     ordinal = system.parse_device(name)
     if ordinal is None:
         raise ValueError(f"Expected an IPU device such as '/device:IPU:0', but got {name!r}.")

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import math
 import numbers
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -34,16 +35,16 @@ class IPURunConfig(_IPURunFields):
     100
 
     Attributes:
-        iterations_per_loop: Steps in each trip to the device. Hooks run between trips.
+        iterations_per_loop: Steps in each run of the device loop. Hooks run between those runs.
         ipu_options: Applied at the start of each `train`, `evaluate` and `predict`. `None` leaves
             the system as it is.
         num_replicas: Copies of the model, each with its own batch at every step.
         num_shards: IPUs in each copy. `num_replicas * num_shards` must be the device's IPU count.
         ordinal: Selects `/device:IPU:<ordinal>`.
-        prefetch_depth: Checked as an infeed queue's is, and has no effect.
+        prefetch_depth: Must be from 0 to 255, and has no effect.
         compile_summary: Whether `train` writes the compile report for TensorBoard. It needs
             profiling.
-        autosharding: Lets a model that names no shards occupy `num_shards` IPUs.
+        autosharding: Lets a model without `ipu_shard` scopes occupy `num_shards` IPUs.
     """
 
     __slots__ = ()
@@ -107,9 +108,7 @@ class IPURunConfig(_IPURunFields):
             )
 
     def _check_compile_summary(self) -> None:
-        if not self.compile_summary:
-            return
-        if self.ipu_options is None or not self.ipu_options.reports.profiling:
+        if self.compile_summary and not (self.ipu_options and self.ipu_options.reports.profiling):
             raise ValueError("`compile_summary` needs `ipu_options` with profiling turned on.")
 
 
@@ -131,7 +130,7 @@ class RunConfig:
 
     Args:
         ipu_run_config: `None` means `IPURunConfig()`.
-        master: Only this process: `None`, `""` or `"local"`.
+        master: Remote servers are not supported, so it must be `None`, `""` or `"local"`.
 
     Keyword Args:
         model_dir: The directory for checkpoints and summaries. It is made absolute.
@@ -141,13 +140,13 @@ class RunConfig:
         save_checkpoints_secs: Seconds between checkpoints. Set at most one of the two intervals.
             Giving neither means 600 seconds, and giving only `None` or 0 saves no checkpoints.
         keep_checkpoint_max: How many recent checkpoints stay, by default 5. 0 or `None` keeps all.
-        keep_checkpoint_every_n_hours: One older checkpoint stays for each such period.
+        keep_checkpoint_every_n_hours: Also keeps one older checkpoint for each such period.
         log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. With
             summaries on, the speed is logged and written as often.
-        session_config: Tunes TensorFlow's threads and memory, so it has no effect.
+        session_config: Accepted for ported programs, and has no effect.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.
-        progress_bar: Whether to show one. `None` shows it on a terminal.
+        progress_bar: Whether to show a progress bar. `None` shows it on a terminal.
     """
 
     ipu_run_config: IPURunConfig = _setting("ipu_run_config")
@@ -185,7 +184,7 @@ class RunConfig:
 
 def _updated(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     for name in changes.keys() - _SETTINGS.keys():
-        _check_foreign_keyword(name, changes[name])
+        _check_unknown_keyword(name, changes[name])
     changes = {
         name: None if changes[name] is None else check(name, changes[name])
         for name, (_, check) in _SETTINGS.items()
@@ -198,7 +197,7 @@ def _updated(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     return updated | {"ipu_run_config": updated["ipu_run_config"] or IPURunConfig()}
 
 
-def _check_foreign_keyword(name: str, value: object) -> None:
+def _check_unknown_keyword(name: str, value: object) -> None:
     if name not in _DISTRIBUTION_KEYWORDS:
         (nearest,) = difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0)
         owner = "Pass it to IPURunConfig." if name in IPURunConfig._fields else None
@@ -217,12 +216,6 @@ def _instance(name: str, value: object, kind: type) -> object:
     return value
 
 
-def _seed(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise arguments.wrong_type(name, "an int", value)
-    return int(value)
-
-
 def _step_interval(name: str, value: object) -> int | None:
     return arguments.size(name, value) or None
 
@@ -230,7 +223,7 @@ def _step_interval(name: str, value: object) -> int | None:
 def _time_interval(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise arguments.wrong_type(name, "a number", value)
-    if not 0 <= float(value) < float("inf"):
+    if not 0 <= float(value) < math.inf:
         raise ValueError(f"`{name}` must be finite and at least 0, or None, but got {value}.")
     return (int(value) if isinstance(value, numbers.Integral) else float(value)) or None
 
@@ -255,7 +248,7 @@ _SETTINGS: Mapping[str, tuple[Any, arguments.Check]] = {
     "ipu_run_config": (None, partial(_instance, kind=IPURunConfig)),
     "master": (None, _master),
     "model_dir": (None, _directory),
-    "tf_random_seed": (None, _seed),
+    "tf_random_seed": (None, partial(arguments.size, minimum=-math.inf)),
     "save_summary_steps": (100, arguments.size),
     "save_checkpoints_steps": (None, _step_interval),
     "save_checkpoints_secs": (None, _time_interval),

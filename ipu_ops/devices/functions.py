@@ -1,4 +1,4 @@
-"""The function style of building an `IPUConfig`, from Graphcore's SDK 1.4.
+"""The functions that build an `IPUConfig` in the style of Graphcore's SDK 1.4.
 
 Every function that takes `opts` changes it in place and returns it. Dictionaries of options are
 added to those already set.
@@ -104,11 +104,11 @@ def set_floating_point_behaviour_options(
     esr: bool = True,
     nanoo: bool = True,
 ) -> IPUConfig:
-    """Sets `floating_point_behaviour`.
+    """Sets whether NaNs and infinities raise errors (`floating_point_behaviour`).
 
     Args:
         inv: A NaN that reaches a variable, an outfeed or a result raises `FloatingPointError`.
-        div0: So does an infinity.
+        div0: An infinity in those places raises `FloatingPointError`.
         oflo: The same as `div0`.
         esr: Has no effect. Optimizers always keep the updates that half precision would round away.
         nanoo: Has no effect. An overflow always gives an infinity, and never a finite number.
@@ -119,7 +119,7 @@ def set_floating_point_behaviour_options(
 
 
 def set_norm_options(opts: IPUConfig, use_stable_statistics: bool = False) -> IPUConfig:
-    """Sets a hint. The statistics of normalization are always computed in the stable way."""
+    """Stores an option that has no effect: normalization always uses stable statistics."""
     return _set(opts, "norms.", use_stable_statistics=use_stable_statistics)
 
 
@@ -129,7 +129,7 @@ def set_ipu_model_options(
     tiles_per_ipu: int | None = None,
     ipu_model_version: str | None = None,
 ) -> IPUConfig:
-    """Sets the `ipu_model` hints."""
+    """Sets the `ipu_model` options. The tiles and version describe the IPU in memory reports."""
     return _set(
         opts,
         "ipu_model.",
@@ -142,29 +142,29 @@ def set_ipu_model_options(
 def set_matmul_options(
     opts: IPUConfig, matmul_options: Strings = None, clear_pass_type: bool = False
 ) -> IPUConfig:
-    """Sets the `matmuls` hints."""
+    """Stores the `matmuls` options, which have no effect on programs."""
     return _set(opts, "matmuls.", poplar_options=matmul_options, clear_pass_type=clear_pass_type)
 
 
 def set_convolution_options(opts: IPUConfig, convolution_options: Strings = None) -> IPUConfig:
-    """Adds to the `convolutions.poplar_options` hints."""
+    """Stores the `convolutions` options, which have no effect on programs."""
     return _set(opts, "convolutions.", poplar_options=convolution_options)
 
 
 def set_pooling_options(opts: IPUConfig, pooling_options: Strings = None) -> IPUConfig:
-    """Adds to the `pooling.poplar_options` hints."""
+    """Stores the `pooling` options, which have no effect on programs."""
     return _set(opts, "pooling.", poplar_options=pooling_options)
 
 
 def set_compilation_options(opts: IPUConfig, compilation_options: Strings = None) -> IPUConfig:
-    """Adds to the `compilation_poplar_options` hints."""
+    """Adds to `compilation_poplar_options`, which has no effect on programs."""
     return _set(opts, "", compilation_poplar_options=compilation_options)
 
 
 def set_gcl_options(
     opts: IPUConfig, gcl_options: Strings = None, *, num_io_tiles: int | None = None
 ) -> IPUConfig:
-    """Adds to the `gcl_poplar_options` hints."""
+    """Adds to `gcl_poplar_options`, which has no effect on programs."""
     return _set(opts, "", gcl_poplar_options=gcl_options, **{"io_tiles.num_io_tiles": num_io_tiles})
 
 
@@ -184,7 +184,7 @@ def set_optimization_options(
     cholesky_block_size: int = 0,
     enable_fast_math: bool = False,
 ) -> IPUConfig:
-    """Sets the `optimizations` hints."""
+    """Stores the `optimizations` options, which have no effect on programs."""
     return _set(
         opts,
         "optimizations.",
@@ -206,7 +206,7 @@ def set_optimization_options(
 def set_io_tile_options(
     opts: IPUConfig, num_io_tiles: int, place_ops_on_io_tiles: bool | None = None
 ) -> IPUConfig:
-    """Sets the `io_tiles` hints."""
+    """Stores the `io_tiles` options, which have no effect on programs."""
     return _set(
         opts, "io_tiles.", num_io_tiles=num_io_tiles, place_ops_on_io_tiles=place_ops_on_io_tiles
     )
@@ -218,7 +218,7 @@ def set_ipu_connection_type(
     ipu_version: int | str | None = None,
     enable_remote_buffers: bool = False,
 ) -> IPUConfig:
-    """Sets the `device_connection` hints. An `ipu_version` of 2 stands for `"ipu2"`."""
+    """Stores the `device_connection` options, which have no effect. Version 2 means `"ipu2"`."""
     return _set(
         opts,
         "device_connection.",
@@ -234,7 +234,7 @@ def set_report_options(
     graph_options: Strings = None,
     execution_options: Strings = None,
 ) -> IPUConfig:
-    """Adds to the `reports` hints. `report_options` go to both kinds of report."""
+    """Stores Poplar report options, which have no effect. `report_options` adds to both kinds."""
     for graph, execution in (report_options, report_options), (graph_options, execution_options):
         _set(opts, "reports.", graph_poplar_options=graph, execution_poplar_options=execution)
     return opts
@@ -251,7 +251,7 @@ def _select(opts: IPUConfig, name: str, selection: object) -> IPUConfig:
 
 
 def _set(opts: IPUConfig, prefix: str, **given: Any) -> IPUConfig:
-    """Sets the options under `prefix`. `None` leaves one as it is, and dictionaries accumulate."""
+    """Sets the options under `prefix`, skipping `None` values and merging dictionaries."""
     changes = {prefix + name: value for name, value in given.items() if value is not None}
     for name, value in changes.items():
         if isinstance(earlier := lookup(opts, name), dict):

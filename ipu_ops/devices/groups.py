@@ -9,7 +9,7 @@ _GROUPS = {name[:i] for name in OPTIONS for i, character in enumerate(name) if c
 
 
 class _UnknownOptionError(ValueError, AttributeError):
-    """A ValueError for Graphcore's programs, and an AttributeError so that `hasattr` works."""
+    """Both a ValueError, as Graphcore raises, and an AttributeError, so that `hasattr` works."""
 
 
 class OptionGroup:
@@ -66,7 +66,7 @@ class OptionGroup:
 
 def _unknown_option(name: str) -> _UnknownOptionError:
     def similarity(known: str) -> tuple[float, float]:
-        # Comparing the last parts too finds an option that was sought in the wrong group.
+        # Also comparing the last parts finds an option that was looked up in the wrong group.
         whole = difflib.SequenceMatcher(a=name, b=known).ratio()
         last = difflib.SequenceMatcher(a=name.split(".")[-1], b=known.split(".")[-1]).ratio()
         return max(whole, last), whole

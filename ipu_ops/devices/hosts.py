@@ -1,6 +1,8 @@
-"""Agreement between the processes of a `jax.distributed` job, and arrays that span them.
+"""Communication between the processes of a `jax.distributed` job, and arrays that span them.
 
-Every process must make the same calls in the same order. With one process they cost nothing.
+Front ends use `is_chief` to write files once, and `from_chief`, `highest` and `meet` to keep the
+processes in agreement. Every process must make those three calls in the same order. With a single
+process they return at once.
 """
 
 import functools
@@ -17,34 +19,34 @@ T = TypeVar("T")
 
 
 def count() -> int:
-    """The number of processes. Outside a job, asking starts no backend."""
+    """Returns the number of processes. Outside a distributed job it starts no JAX backend."""
     return len(_connect()) if jax.distributed.is_initialized() else 1
 
 
 def is_chief() -> bool:
-    """Whether this is the one process that writes files."""
+    """Whether this is process 0, the only one that writes files."""
     return count() == 1 or jax.process_index() == 0
 
 
 def highest(*numbers: int) -> list[int]:
-    """The highest value that any process has for each number."""
+    """Returns the maximum of each number over all processes. Every process must call it."""
     if count() == 1:
         return list(numbers)
     return _exchange(np.array(numbers, np.int32)).max(axis=0).tolist()
 
 
 def entropy() -> int:
-    """A random number. In a job it is one that all processes share, so it waits for none."""
+    """Returns a random seed. In a distributed job, all processes share one fixed seed."""
     return secrets.randbits(63) if count() == 1 else int(_connect()[0, 0])
 
 
 def meet() -> None:
-    """Waits for every process to get here."""
+    """Blocks until every process has called it: a barrier."""
     highest(0)
 
 
 def from_chief(value: T) -> T:
-    """The chief's value, which must be one that JSON can hold."""
+    """Broadcasts process 0's `value`, which must be JSON-serializable, and returns it."""
     if count() == 1:
         return value
     data: Any = np.frombuffer(json.dumps(value if is_chief() else None).encode(), np.uint8)
@@ -54,7 +56,7 @@ def from_chief(value: T) -> T:
 
 
 def devices_of_each(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
-    """Sorts devices by the process that has them."""
+    """Groups devices by process: item `i` lists those of process `i`."""
     if count() == 1:
         return [list(devices)]
     return [[device for device in devices if device.process_index == i] for i in range(count())]
@@ -62,17 +64,17 @@ def devices_of_each(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
 
 def is_spread(value: Any) -> bool:
     """Whether a value is an array that is partly on the devices of other processes."""
-    is_job = jax.distributed.is_initialized()  # It is far quicker to ask than the array is.
+    is_job = jax.distributed.is_initialized()  # Much faster than `is_fully_addressable`.
     return is_job and isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
 def own_part(value: Any) -> Any:
-    """What this process's first device holds of a spread array. It waits for no other process."""
+    """Returns the first local shard of an array that spans processes, or else `value`."""
     return value.addressable_data(0) if is_spread(value) else value
 
 
 def gather(value: Any) -> Any:
-    """Brings the whole of an array to this process."""
+    """Returns the whole of an array that spans processes, or else `value`. It is a collective."""
     if not is_spread(value):
         return value
     if not value.is_fully_replicated:
@@ -86,7 +88,7 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
         return jax.device_put(gather(value), sharding)
     places = sharding.addressable_devices_indices_map(np.shape(value))
     held = value.addressable_shards if is_spread(value) else ()
-    if [shard.index for shard in held] == list(places.values()):  # As from stage to stage.
+    if [shard.index for shard in held] == list(places.values()):  # As between pipeline stages.
         parts = [shard.data for shard in held]
     else:
         whole = gather(value) if isinstance(value, jax.Array) else np.asarray(value)
@@ -97,14 +99,14 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
 
 @functools.cache
 def _connect() -> np.ndarray:
-    """A random number from each process."""
+    """Connects the processes on the first call, and returns a random number from each."""
     # Gloo allows 30 seconds to connect, but half an hour for each later wait. So connect before
     # anything, such as a slow input, can hold one process back.
     return _exchange(np.array([secrets.randbits(31)], np.int32))
 
 
 def _exchange(row: Any) -> np.ndarray:
-    """Stacks each process's row, at once even while a program is being traced."""
+    """Returns every process's `row`, stacked. It runs eagerly, even during tracing."""
     with jax.core.eval_context():
         rows = np.broadcast_to(row, (jax.process_count(), *row.shape))
         return np.asarray(gather(put(rows, _row_each())))

@@ -1,4 +1,4 @@
-"""Which JAX device hosts which replica."""
+"""Assigns the replicas of a program to JAX devices."""
 
 import dataclasses
 import functools
@@ -35,9 +35,9 @@ def count_replicas(*, ipus: int, shards: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Replicas spread evenly, in order, over JAX devices.
+    """An assignment of replicas to JAX devices, in order and equally many to each device.
 
-    With several processes each has an equal share. A single replica is run by every one of them.
+    Each process of a distributed job has an equal share. If there is one replica, they all run it.
     """
 
     replicas: int
@@ -46,7 +46,7 @@ class Layout:
     @classmethod
     @functools.cache
     def fit(cls, replicas: int, available: Sequence[jax.Device]) -> Self:
-        """Uses as many of the available devices as can hold equal numbers of replicas."""
+        """Returns the layout with the most devices that can hold equal numbers of replicas."""
         groups = _by_process(replicas, available)
         share, most = replicas // len(groups), min(map(len, groups))
         used = max(n for n in range(1, most + 1) if share % n == 0)
@@ -56,7 +56,7 @@ class Layout:
     def spread(
         cls, replicas: int, shards: Sequence[int], available: Sequence[jax.Device]
     ) -> dict[int, Self]:
-        """Gives each of a pipeline's shards devices of its own, or none if there are too few.
+        """Returns a layout on separate devices for each pipeline shard, or `{}` if too few exist.
 
         All the shards of one replica are in one process.
         """
@@ -87,7 +87,7 @@ class Layout:
 
     @staticmethod
     def partition(replica_axis: int | None) -> PartitionSpec:
-        """Splits `replica_axis` over the devices. With `None`, each device has the whole array."""
+        """Returns the spec that shards `replica_axis` over the devices, or replicates if `None`."""
         if replica_axis is None:
             return PartitionSpec()
         return PartitionSpec(*[None] * replica_axis, DEVICE_AXIS)
@@ -100,7 +100,7 @@ class Layout:
 
 
 def _by_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
-    """The devices of each process that takes a share of the replicas."""
+    """Returns the devices of each process that runs a share of the replicas."""
     groups, processes = hosts.devices_of_each(available), hosts.count()
     if not all(groups):
         raise ValueError(

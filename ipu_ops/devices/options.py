@@ -8,7 +8,7 @@ from ipu_ops import arguments
 
 
 class SelectionOrder(enum.Enum):
-    """The order in which a program's shards take physical IPUs. It never changes results."""
+    """The order in which a program's shards are assigned to IPUs. It never changes results."""
 
     AUTO = 0
     ZIGZAG = 1
@@ -17,7 +17,7 @@ class SelectionOrder(enum.Enum):
 
 
 class ExecutionProfileType(enum.Enum):
-    """The detail of an execution report."""
+    """How much detail an execution report has."""
 
     NO_PROFILE = 0
     DEVICE_PROFILE = 1
@@ -26,7 +26,7 @@ class ExecutionProfileType(enum.Enum):
 
 
 class DeviceConnectionType(enum.Enum):
-    """When to attach to the hardware. A hint: emulated IPUs are always there."""
+    """When to attach to the hardware. It has no effect, since the IPUs are emulated."""
 
     ALWAYS = 0
     ON_DEMAND = 1
@@ -135,5 +135,5 @@ DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.
 
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Validates values by dotted name, and returns copies that share nothing with them."""
+    """Validates a dict from dotted option names to values, and returns an independent copy."""
     return {name: OPTIONS[name].check(name, value) for name, value in values.items()}

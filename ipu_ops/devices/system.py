@@ -47,8 +47,8 @@ class IPUConfig(OptionGroup):
 
     Attributes:
         auto_select_ipus: The number of IPUs, or a list with one number per device.
-        select_ipus: The same by hardware id: 0-15 are single IPUs, 16-23 pairs, 24-27 fours,
-            28-29 eights and 30 all sixteen.
+        select_ipus: Selects IPUs by hardware id instead: 0-15 are single IPUs, 16-23 pairs,
+            24-27 fours, 28-29 eights and 30 all sixteen.
         jax_devices: The JAX devices to run on: `None` for all, an int for the first few, or a
             sequence of `jax.Device`.
         allow_recompute: Whether activations may be recomputed to save memory.
@@ -58,7 +58,7 @@ class IPUConfig(OptionGroup):
         super().__init__(checked(DEFAULTS), prefix="")
 
     def configure_ipu_system(self) -> None:
-        """Applies a snapshot of this configuration, replacing any other. Variables survive."""
+        """Applies a copy of this configuration to the process. Variables keep their values."""
         global _process_system
         _process_system = System(self)
 
@@ -76,7 +76,7 @@ class IPUConfig(OptionGroup):
 
 
 def update(config: IPUConfig, changes: Mapping[str, Any]) -> IPUConfig:
-    """Sets options by dotted name, either all of them or none, and returns `config`."""
+    """Sets options by dotted name and returns `config`. If any value is invalid, none is set."""
     require_config(config)._values.update(checked(changes))
     return config
 
@@ -155,7 +155,7 @@ class System:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Makes this the system of the code inside, on this thread only.
+        """Makes this the current system within the block, on this thread only.
 
         >>> config = IPUConfig()
         >>> config.auto_select_ipus = 4
@@ -190,12 +190,12 @@ def is_watched() -> bool:
 
 
 def active_config() -> IPUConfig:
-    """The current system's configuration. It is not a copy, so do not change it."""
+    """Returns the current system's configuration. It is not a copy, so do not change it."""
     return System.current().config
 
 
 def ipu_count(ordinal: int) -> int:
-    """The number of IPUs in `/device:IPU:<ordinal>` under the active configuration."""
+    """Returns the number of IPUs in `/device:IPU:<ordinal>` of the current system."""
     counts = System.ipu_counts(active_config())
     if not 0 <= ordinal < len(counts):
         raise ValueError(
@@ -207,7 +207,7 @@ def ipu_count(ordinal: int) -> int:
 
 
 def jax_devices() -> tuple[jax.Device, ...]:
-    """The JAX devices that the active configuration lets programs use."""
+    """Returns the JAX devices that the current system lets programs use."""
     chosen = active_config().jax_devices
     if isinstance(chosen, list):
         return tuple(chosen)
@@ -215,7 +215,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
 
 
 def trace_settings(ordinal: int) -> Hashable:
-    """All that a trace for `/device:IPU:<ordinal>` takes from the system. Every call asks."""
+    """Returns the IPU and JAX settings that affect tracing, as a cache key. It must be fast."""
     of_jax = [setting.value for setting in _JAX_SETTINGS]
     return _trace_settings(ordinal, System.current(), get_backend()), keeps_dtypes(), *of_jax
 
@@ -229,7 +229,7 @@ def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashabl
 
 
 def parse_device(name: str) -> int | None:
-    """The ordinal in an IPU device's name, or `None` if it names the CPU.
+    """Returns the ordinal in an IPU device's name, or `None` if the name is the CPU's.
 
     >>> [parse_device(name) for name in ("/device:IPU:1", "ipu:0", "/device:CPU:0", "cpu")]
     [1, 0, None, None]
@@ -244,7 +244,7 @@ def parse_device(name: str) -> int | None:
 
 
 def _applicable_copy(config: IPUConfig) -> IPUConfig:
-    """Checks options against each other and against the machine, and makes folders absolute."""
+    """Returns a copy with absolute paths, after checking that the options suit this machine."""
     config = copy.copy(require_config(config))
     System.ipu_counts(config)
     check_reports(config)

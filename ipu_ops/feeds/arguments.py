@@ -1,4 +1,4 @@
-"""Checks the arguments of the queues, which may be in the order of either Graphcore SDK."""
+"""Checks the queues' arguments, which old and new Graphcore SDKs take in different orders."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ _LIMITS = {
 def queue_options(
     args: Sequence[Any], kwargs: Mapping[str, Any], *, old: Sequence[str], new: Sequence[str]
 ) -> dict[str, Any]:
-    """Names and checks the options that were given. A leading string means the old order."""
+    """Returns the given options by name, checked. A string first argument selects the old order."""
     order = old if args and isinstance(args[0], str) else new
     others = [name for name in dict.fromkeys([*old, *new]) if name not in order]
     parameter: Callable[..., inspect.Parameter] = inspect.Parameter
@@ -38,7 +38,7 @@ def queue_options(
 
 
 def check_source(source: object) -> None:
-    """Raises if it is already clear, without running any of it, that `source` cannot be fed."""
+    """Raises if `source` cannot feed an infeed, as far as can be told without iterating it."""
     kind = type(source)
     is_iterable = isinstance(source, Iterable) or hasattr(kind, "__getitem__")
     if not is_iterable or isinstance(source, str | bytes) or getattr(source, "shape", None) == ():

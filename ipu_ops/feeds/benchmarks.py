@@ -1,4 +1,4 @@
-"""How fast the host can supply data, with no program reading it."""
+"""Measures how fast the host can supply data, without running a program."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.prefetch import Prefetcher
 
 _Read: TypeAlias = Callable[[int], tuple[int, int]]
-"""Consumes up to so many elements. Returns their number, which is 0 at the end, and their bytes."""
+"""Consumes up to a given number of elements. Returns how many (0 at the end) and their bytes."""
 
 _END = object()
 
@@ -59,10 +59,10 @@ def infeed_benchmark(
     elements_per_epochs: int,
     print_stats: bool = True,
 ) -> str:
-    """Like `dataset_benchmark`, but reads as a program does: ahead, stacked and in device dtypes.
+    """Like `dataset_benchmark`, but includes the queue's prefetching, stacking and casting.
 
-    It makes a pass of its own over the queue's dataset, so the queue keeps its position, unless the
-    dataset is an iterator that can be read only once.
+    It reads the queue's dataset separately, so the queue keeps its position, unless the dataset is
+    an iterator that can be read only once.
     """
     if not isinstance(infeed_queue, IPUInfeedQueue):
         raise TypeError(
@@ -114,7 +114,6 @@ def _benchmark(read: _Read, epochs: int, length: int, print_stats: bool) -> str:
 
 
 def _time_epoch(read: _Read, length: int) -> dict[str, float]:
-    """Reads `length` elements, or as many as there are."""
     elements, total_bytes, began = 0, 0, perf_counter()
     while elements < length:
         count, size = read(length - elements)

@@ -8,7 +8,8 @@ from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.feeds.arguments import check_replication_factor, check_source, queue_options
-from ipu_ops.feeds.prefetch import Elements, Prefetcher
+from ipu_ops.feeds.prefetch import Prefetcher, PrefetchingQueue
+from ipu_ops.feeds.reader import Elements
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.tracing.calls import spread
@@ -16,11 +17,11 @@ from ipu_ops.tracing.frames import Feed, current_frame
 from ipu_ops.tracing.values import Op
 
 
-class IPUInfeedQueue:
+class IPUInfeedQueue(PrefetchingQueue):
     """Feeds a dataset to device code, reading ahead on a background thread.
 
-    Step t of replica r gets element `t * replicas + r`. The position lasts over loops, programs
-    and runs, and reading ahead never loses an element.
+    Step t of replica r gets element `t * replicas + r`. The queue keeps its position across
+    loops, programs and runs, and reading ahead never loses an element.
 
     >>> from ipu_ops import Dataset, compile, repeat
     >>> queue = IPUInfeedQueue(Dataset.range(100))
@@ -29,8 +30,8 @@ class IPUInfeedQueue:
 
     The arguments after `dataset` are `(device_ordinal, prefetch_depth, optimise_latency)`, or in
     the older form `(feed_name, device_ordinal, replication_factor, data_to_prefetch,
-    prefetch_depth)`. A `replication_factor` is checked against the program. The others are labels
-    and hints.
+    prefetch_depth)`. A `replication_factor` is checked against the program. The name appears in
+    errors, and the others have no effect.
 
     Args:
         dataset: A `Dataset`, or any iterable of nests of arrays.
@@ -60,9 +61,9 @@ class IPUInfeedQueue:
 
     @property
     def initializer(self) -> Op:
-        """Reading this starts the queue from the first element. It is optional the first time.
+        """Reading this property restarts the queue from the first element. It is optional at first.
 
-        An iterator cannot start again, so it goes on from the next unconsumed element.
+        An iterator cannot restart, so it continues from its next unconsumed element.
         """
         if self._prefetcher is not None:
             self._prefetcher.release()
@@ -71,7 +72,7 @@ class IPUInfeedQueue:
 
     @property
     def deleter(self) -> Op:
-        """Reading this stops the queue, and frees what it has read ahead and can read again."""
+        """Reading this property stops the queue's thread and frees its buffer."""
         if self._prefetcher is None:
             raise errors.NotFoundError(
                 f"{self._label} is not running, so there is nothing to delete."
@@ -82,7 +83,7 @@ class IPUInfeedQueue:
 
     @property
     def number_of_tuple_elements(self) -> int:
-        """How many arguments an element supplies to a loop body."""
+        """The number of arguments that each element supplies to a loop body."""
         spec = self._reader().spec
         args, keywords = spread(spec.tree.unflatten(spec.leaves))
         return len(args) + len(keywords)
@@ -115,7 +116,7 @@ class IPUInfeedQueue:
         return self._dequeue()
 
     def _reader(self, replicas: int | None = None, *, entropy: int | None = None) -> Prefetcher:
-        """The running queue, checked against a program's replica count if one is given.
+        """Returns the queue's prefetcher, starting it if needed. Checks `replicas` if it is given.
 
         `entropy` decides the order of unseeded shuffles, if the queue is not yet running.
         """
@@ -137,8 +138,8 @@ class IPUInfeedQueue:
 
 
 def started_infeed(dataset: Iterable[Any]) -> IPUInfeedQueue:
-    """What `iter(dataset)` gives in a strategy's scope."""
-    if current_frame():  # A `for` would be traced for ever, since an infeed's end is not known yet.
+    """Returns a running infeed of `dataset`. `iter(dataset)` calls it in a strategy's scope."""
+    if current_frame():  # A `for` loop would be traced for ever: an infeed has no known end.
         raise RuntimeError(
             "A dataset cannot be iterated inside `strategy.run`. Pass `iter(dataset)` in as an "
             "argument, and read it with `next` or as the `infeed_queue` of `repeat`."
@@ -149,7 +150,14 @@ def started_infeed(dataset: Iterable[Any]) -> IPUInfeedQueue:
 
 
 def dequeue(queue: object, feed: Feed, spec: ElementSpec) -> Any:
-    """Adds the reading of one element to the program."""
+    """Reads one element in device code, and returns it as a nest of traced arrays.
+
+    Args:
+        queue: Identifies the input. All reads with the same object share one stream of elements.
+        feed: An object whose `connect(replicas)`, called before each run, returns the elements,
+            usually as `Prefetcher.elements(spec)`.
+        spec: The structure, shapes and dtypes of one replica's element.
+    """
     frame = current_frame()
     assert frame is not None
     frame.require_innermost("read an infeed")

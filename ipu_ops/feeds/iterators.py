@@ -1,7 +1,7 @@
-"""Iterators that can be read only once, and the one reader that each of them has.
+"""Gives each one-shot iterator a single prefetcher, shared by all the code that reads it.
 
-What a reader has taken ahead exists nowhere else. So the reader is kept for as long as the user
-holds the iterator, and whichever queue or call is given that iterator next goes on with it.
+Elements that were read ahead exist only in the prefetcher's buffer. So the prefetcher lives as long
+as the user holds the iterator, and the next queue or call that gets the iterator reuses it.
 """
 
 import functools
@@ -12,14 +12,14 @@ from typing import Any, Self, TypeGuard, TypeVar
 
 T = TypeVar("T")
 
-_readers: dict[int, tuple["Borrowed", Any]] = {}
+_readers: dict[int, tuple["WeakIterator", Any]] = {}
 
 
 def is_one_shot(source: object) -> TypeGuard[Iterator[Any]]:
-    """Whether `iter(source)` goes on from where the source stands.
+    """Whether `source` is an iterator that `iter(source)` does not rewind.
 
-    Some loaders are their own iterators, and rewind themselves in `__iter__`. One that only returns
-    `self` uses no other name.
+    Some loaders are their own iterators, and rewind in `__iter__`. An `__iter__` that refers to no
+    global or attribute is taken to be just `return self`.
     """
     if not isinstance(source, Iterator):
         return False
@@ -27,20 +27,24 @@ def is_one_shot(source: object) -> TypeGuard[Iterator[Any]]:
     return code is None or not code.co_names
 
 
-class Borrowed:
-    """Stands for an iterator without keeping it alive, so a dropped generator is closed at once."""
+class WeakIterator:
+    """Forwards to an iterator without keeping it alive, so a dropped generator closes at once."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self._get: Callable[[], Any]
         try:
             self._get = weakref.ref(iterator, functools.partial(_readers.pop, id(iterator)))
         except TypeError:  # Such as a `map` or a list's iterator.
-            self._get = _Counted(iterator)
+            self._get = _RefcountedReference(iterator)
 
     @property
     def is_dropped(self) -> bool:
-        """Whether nobody else holds the iterator."""
-        return self._get.is_alone if isinstance(self._get, _Counted) else self._get() is None
+        """Whether the user no longer holds the iterator."""
+        return (
+            self._get.is_last
+            if isinstance(self._get, _RefcountedReference)
+            else self._get() is None
+        )
 
     def __iter__(self) -> Self:
         return self
@@ -55,8 +59,8 @@ class Borrowed:
         return getattr(self._get(), name)
 
 
-class _Counted:
-    """In place of a weak reference: a strong one that can tell when it is the last."""
+class _RefcountedReference:
+    """A strong reference that knows when it is the last, for types without weak references."""
 
     def __init__(self, value: object) -> None:
         self._value, self._unshared = value, object()
@@ -65,20 +69,20 @@ class _Counted:
         return self._value
 
     @property
-    def is_alone(self) -> bool:
+    def is_last(self) -> bool:
         return sys.getrefcount(self._value) <= sys.getrefcount(self._unshared)
 
 
-def reader_of(iterator: Iterator[Any], make: Callable[[Borrowed], T]) -> T:
-    """The iterator's reader, which is made the first time. The caller must hold the iterator."""
+def reader_of(iterator: Iterator[Any], make: Callable[[WeakIterator], T]) -> T:
+    """Returns the prefetcher of `iterator`, calling `make` if it has none yet."""
     forget_dropped()
     if id(iterator) not in _readers:
-        borrowed = Borrowed(iterator)
-        _readers[id(iterator)] = borrowed, make(borrowed)
+        weak = WeakIterator(iterator)
+        _readers[id(iterator)] = weak, make(weak)
     return _readers[id(iterator)][1]
 
 
 def forget_dropped() -> None:
-    for key, (borrowed, _) in _readers.copy().items():
-        if borrowed.is_dropped:
+    for key, (weak, _) in _readers.copy().items():
+        if weak.is_dropped:
             _readers.pop(key, None)

@@ -30,7 +30,7 @@ class IPUOutfeedMode(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class _Entries:
-    """Consecutive entries, as leaves of shape `[entries, replicas, ...]`."""
+    """Consecutive outfeed entries, stacked into arrays of shape `[entries, replicas, ...]`."""
 
     tree: PyTreeDef
     leaves: list[np.ndarray]
@@ -42,7 +42,7 @@ class _Entries:
         return dataclasses.replace(self, leaves=[leaf[rows] for leaf in self.leaves])
 
     @property
-    def form(self) -> Any:
+    def layout(self) -> Any:
         return self.tree, [(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
 
 
@@ -56,9 +56,10 @@ class IPUOutfeedQueue:
     {'x': array([1, 2, 4], dtype=int32)}
 
     The arguments are `(outfeed_mode, device_ordinal, buffer_depth, optimise_latency)`, or in the
-    older form `(feed_name, outfeed_mode, outfeed_all, device_ordinal, replication_factor,
+    older layout `(feed_name, outfeed_mode, outfeed_all, device_ordinal, replication_factor,
     io_batch_size)`. The mode is `IPUOutfeedMode.ALL` by default, and `outfeed_all=False` means
-    `LAST`. A `replication_factor` is checked against the program. The others are labels and hints.
+    `LAST`. A `replication_factor` is checked against the program. The name appears in errors,
+    and the others have no effect.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -87,11 +88,11 @@ class IPUOutfeedQueue:
         self._replication_factor = options.get("replication_factor")
         self._lock = threading.Lock()
         self._waiting: deque[_Entries] = deque()
-        self._port: _Port | None = None
+        self._sink: _OutfeedSink | None = None
         self._replicas = 1
 
     def enqueue(self, tensors: Any) -> Op:
-        """Adds one entry, any nest of arrays, in device code. A program may do so in one place."""
+        """Adds a nest of arrays as one entry, in device code. A program may have one such call."""
         tracing = require_frame("`enqueue`").tracing
         if self in tracing.feeds:
             raise ValueError(
@@ -107,17 +108,17 @@ class IPUOutfeedQueue:
             raise errors.InvalidArgumentError(
                 f"{self._label} cannot carry an empty array, but got shapes {shapes}."
             )
-        self._port = _Port(self, tree, tuple(map(jax.typeof, leaves)))
+        self._sink = _OutfeedSink(self, tree, tuple(map(jax.typeof, leaves)))
         if self._mode is IPUOutfeedMode.LAST:
             leaves.append(np.True_)  # It stays false for a replica that never gets here.
-        return enqueue(self, self._port, leaves, Keep[self._mode.name])
+        return enqueue(self, self._sink, leaves, Keep[self._mode.name])
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
-        """Drains the queue, on the host. Another thread may call it during a run.
+        """Removes and returns the waiting entries, on the host. It is safe to call during a run.
 
         A leaf of shape `s` comes back as `[entries, replicas, *s]`, oldest first. Mode `LAST` has
-        no axis for entries, and one replica has none for replicas. If the entries change shape,
-        as after a short batch, each call returns the oldest run of like ones.
+        no axis for entries, and one replica has none for replicas. If entries differ in shape, as
+        after a short batch, each call returns the oldest consecutive ones with equal shapes.
 
         Args:
             wait_for_completion: Whether to wait first for a program that another thread is running
@@ -125,28 +126,29 @@ class IPUOutfeedQueue:
         """
         if current_frame():
             raise RuntimeError("Call an outfeed's `dequeue` on the host, after the program.")
-        if self._port is None:
+        if self._sink is None:
             raise ValueError(
                 f"{self._label} cannot be dequeued before a program has an `enqueue` for it."
             )
         if wait_for_completion:
             wait_for_runs(self)
         with self._lock:
-            run = [self._waiting.popleft()] if self._waiting else []
-            while self._waiting and self._waiting[0].form == run[0].form:
-                run.append(self._waiting.popleft())
+            taken = [self._waiting.popleft()] if self._waiting else []
+            while self._waiting and self._waiting[0].layout == taken[0].layout:
+                taken.append(self._waiting.popleft())
         if self._mode is IPUOutfeedMode.LAST:
-            if not run:
+            if not taken:
                 raise errors.FailedPreconditionError(
                     f"{self._label} is empty. Run the program before each `dequeue`."
                 )
-            return self._present(run[0], 0)
-        run = run or [self._port.nothing(self._replicas)]
-        columns = zip(*(entries.leaves for entries in run), strict=True)
-        return self._present(_Entries(run[0].tree, list(map(np.concatenate, columns))), slice(None))
+            return self._unflatten(taken[0], 0)
+        taken = taken or [self._sink.no_entries(self._replicas)]
+        columns = zip(*(entries.leaves for entries in taken), strict=True)
+        joined = _Entries(taken[0].tree, list(map(np.concatenate, columns)))
+        return self._unflatten(joined, slice(None))
 
     def __iter__(self) -> Iterator[Any]:
-        """Takes one entry at a time, until the queue is empty."""
+        """Iterates over the entries, removing one at a time until the queue is empty."""
         if self._mode is IPUOutfeedMode.LAST:
             raise RuntimeError("Only an outfeed of mode ALL can be iterated. Use `dequeue`.")
         return self
@@ -159,28 +161,36 @@ class IPUOutfeedQueue:
             entries = self._waiting.popleft()
             if len(entries) > 1:
                 self._waiting.appendleft(entries[1:])
-        return self._present(entries, 0)
+        return self._unflatten(entries, 0)
 
     @property
     def enqueued(self) -> bool:
         """Whether any program has an `enqueue` for this queue."""
-        return self._port is not None
+        return self._sink is not None
 
     @property
     def deleter(self) -> Op:
-        """Reading this discards the waiting entries."""
+        """Reading this property discards the waiting entries."""
         with self._lock:
             self._waiting.clear()
         return Op()
 
-    def _present(self, entries: _Entries, rows: slice | int) -> Any:
+    def _unflatten(self, entries: _Entries, rows: slice | int) -> Any:
         replicas = slice(None) if max(self._replicas, entries.leaves[0].shape[1]) > 1 else 0
         leaves = (leaf[rows, replicas, ...].view(HostArray) for leaf in entries.leaves)
         return entries.tree.unflatten(leaves)
 
 
 def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
-    """Adds the writing of one entry to the program."""
+    """Sends one entry to the host, in device code.
+
+    Args:
+        queue: Identifies the output among the program's feeds.
+        feed: An object whose `connect(replicas)`, called before each run, returns a receiver. Its
+            `receive(leaves)` gets NumPy arrays of shape `[entries, replicas, ...]`.
+        leaves: The arrays of the entry.
+        keep: Which of the entries that a run writes reach the host.
+    """
     frame = require_frame("`enqueue`")
     frame.require_innermost("write to an outfeed or a summary")
     trap(leaves, "an outfeed, such as an estimator's loss or predictions")
@@ -189,8 +199,8 @@ def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Port:
-    """One program's `enqueue`, and the `Sink` for it."""
+class _OutfeedSink:
+    """Receives the entries of one program's `enqueue`, and adds them to the queue."""
 
     queue: IPUOutfeedQueue
     tree: PyTreeDef
@@ -209,12 +219,12 @@ class _Port:
                 self.queue._waiting.append(_Entries(self.tree, leaves))
 
     def _replace(self, entry: _Entries, *, absent: np.ndarray) -> None:
-        """Keeps only `entry`, in which replicas that enqueued nothing keep their earlier value."""
+        """Replaces the waiting entry. Replicas marked in `absent` keep their previous values."""
         waiting = self.queue._waiting
-        if waiting and (earlier := waiting.pop()).form == entry.form:
+        if waiting and (earlier := waiting.pop()).layout == entry.layout:
             for new, old in zip(entry.leaves, earlier.leaves, strict=True):
                 new[absent] = old[absent]
         waiting.append(entry)
 
-    def nothing(self, replicas: int) -> _Entries:
+    def no_entries(self, replicas: int) -> _Entries:
         return _Entries(self.tree, [np.empty((0, replicas, *a.shape), a.dtype) for a in self.avals])

@@ -22,29 +22,29 @@ from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager
 
 
 @dataclasses.dataclass
-class HeldError:
-    """An error that waits until the reader gets to it."""
+class DeferredError:
+    """An error from the background thread, raised when the consumer reaches its position."""
 
     error: BaseException
     traceback: TracebackType | None
 
     def throw(self) -> NoReturn:
-        raise self.error.with_traceback(self.traceback)  # Or each raise would lengthen it.
+        raise self.error.with_traceback(self.traceback)  # Each raise lengthens a traceback.
 
 
 class Buffer:
-    """The chunks that have been read but not consumed. Hold `changed` to use any of it.
+    """The elements that have been read ahead but not consumed. Lock `changed` for every access.
 
     Attributes:
         size: How many elements the chunks hold.
         end: The position of the next element that the thread will read.
         stride: How many elements the consumer takes at a time.
-        horizon: The position from which an element is read only once it is needed.
-        needed: How many elements the consumer is waiting to see.
-        reading_since: When the thread last turned to the source, or `None` while it rests.
-        first: The spec of the first element, or else of the one that is missing, or why not.
-        ended: Whether nothing more will arrive. If so, `failure` may say why.
-        is_end_known: Whether the consumer has met that end or failure.
+        limit: The position from which elements are read only on demand.
+        needed: How many elements the consumer is waiting for.
+        reading_since: When the thread last began to read the source, or `None` while it is idle.
+        first: The first element's spec (inferred if there is none), or the error that hid it.
+        ended: Whether no more elements will arrive. `failure` is the error that ended them, if any.
+        is_end_known: Whether the consumer has been told of that end or error.
     """
 
     def __init__(self, position: int) -> None:
@@ -53,26 +53,26 @@ class Buffer:
         self.size = 0
         self.end = position
         self.stride = 0
-        self.horizon = sys.maxsize
+        self.limit = sys.maxsize
         self.needed = 0
         self.last_arrival = 0.0
         self.reading_since: float | None = None
-        self.first: ElementSpec | HeldError | None = None
+        self.first: ElementSpec | DeferredError | None = None
         self.ended = self.is_end_known = False
-        self.failure: HeldError | None = None
+        self.failure: DeferredError | None = None
 
     def wait_for_room(self) -> int:
-        """Returns how many elements to read next, or 0 once the buffer is closed."""
+        """Waits until more elements are wanted, and returns how many, or 0 once it is closed."""
         with self.changed:
             while not self.ended:
                 self.reading_since = time.monotonic()
-                if self.size < 2 * self.stride and self.end < self.horizon:
+                if self.size < 2 * self.stride and self.end < self.limit:
                     # Chunks that end where the consumer's do can be handed over without a copy.
-                    return min(self.stride - self.size % self.stride, self.horizon - self.end)
+                    return min(self.stride - self.size % self.stride, self.limit - self.end)
                 if self.size < self.needed:
                     return self.needed - self.size
                 self.reading_since = None
-                if not self.stride:  # `Prefetcher.release` waits for the thread to rest.
+                if not self.stride:  # `Prefetcher.release` waits for the thread to be idle.
                     self.changed.notify_all()
                 # The garbage collector may close the buffer right here, on this very thread.
                 self.changed.wait(1.0)
@@ -92,7 +92,9 @@ class Buffer:
             self.first = self.first or chunk.spec
             self.last_arrival = time.monotonic()
 
-    def finish(self, failure: HeldError | None, first: ElementSpec | HeldError | None) -> None:
+    def finish(
+        self, failure: DeferredError | None, first: ElementSpec | DeferredError | None
+    ) -> None:
         with self.changed:
             if not self.ended:
                 self.ended, self.failure, self.first = True, failure, self.first or first
@@ -103,7 +105,7 @@ class Buffer:
         with self.changed:
             self.end = self.position
             self.chunks, self.size = collections.deque(), 0
-            self.ended, self.failure = True, HeldError(error, None)
+            self.ended, self.failure = True, DeferredError(error, None)
             self.first = self.first or self.failure
             self.changed.notify_all()
 
@@ -112,11 +114,11 @@ class Buffer:
         return self.chunks[0].start if self.chunks else self.end
 
     def quiet_seconds(self, began: float) -> float:
-        """How long a wait that started at `began` has gone without a new element."""
+        """Returns the seconds since the last element arrived, or since `began` if that is later."""
         return time.monotonic() - max(began, self.last_arrival)
 
     def leading(self, count: int) -> Iterator[Chunk]:
-        """Yields the first `count` elements, or as many as there are."""
+        """Yields chunks that hold the first `count` elements, or as many as there are."""
         for chunk in self.chunks:
             if count <= 0:
                 return
@@ -141,7 +143,7 @@ class Buffer:
         return popped
 
     def put_back(self, chunks: Sequence[Chunk]) -> None:
-        """Undoes the `pop` of these chunks."""
+        """Returns chunks that `pop` removed to the front of the buffer."""
         self.chunks.extendleft(reversed(chunks))
         self.size += sum(chunk.size for chunk in chunks)
 
@@ -149,43 +151,45 @@ class Buffer:
 def fill(
     buffer: Buffer, plan: DatasetPlan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
 ) -> None:
-    """The whole life of the thread. `x64` is passed since JAX's settings can be per thread."""
-    with jax.enable_x64(x64):
+    """Reads `blocks` into `buffer` until either ends. It is the background thread's function."""
+    with jax.enable_x64(x64):  # JAX's setting can differ by thread.
         try:
             with contextlib.closing(blocks):
-                _pump(buffer, blocks, skip, stager, in_memory=plan.in_memory)
+                _read_blocks(buffer, blocks, skip, stager, in_memory=plan.in_memory)
         except BaseException as error:
-            failure = HeldError(error, error.__traceback__)
+            failure = DeferredError(error, error.__traceback__)
             buffer.finish(failure, failure)
         else:
             buffer.finish(None, buffer.first or _spec_without_elements(plan, stager))
 
 
-def _pump(buffer: Buffer, blocks: Stream, skip: int, stager: Stager, *, in_memory: bool) -> None:
+def _read_blocks(
+    buffer: Buffer, blocks: Stream, skip: int, stager: Stager, *, in_memory: bool
+) -> None:
     while_open = itertools.takewhile(lambda _: not buffer.ended, blocks)
     reader = BlockReader(streams.skip(while_open, skip))
     while (room := buffer.wait_for_room()) and reader.peek():
-        run = [reader.read(room)]
+        parts = [reader.read(room)]
         try:
-            # Any other source might block, and must not hold back what it has already given.
+            # Other sources might block, which would delay the elements already read.
             if in_memory:
-                _extend(run, reader, room)
+                _extend(parts, reader, room)
         finally:
-            for chunk in stager.stage(join(run), buffer.end):
+            for chunk in stager.stage(join(parts), buffer.end):
                 buffer.put(chunk)
 
 
-def _extend(run: list[Block], reader: BlockReader, size: int) -> None:
-    """Adds the next blocks, such as those of the next epoch, that one gather can also cover."""
-    room = size - run[0].size
-    while room and (block := reader.peek()) and block.can_join(run[0]):
-        run.append(reader.read(room))
-        room -= run[-1].size
+def _extend(parts: list[Block], reader: BlockReader, size: int) -> None:
+    """Appends following blocks to `parts` while they can be joined, up to `size` elements."""
+    room = size - parts[0].size
+    while room and (block := reader.peek()) and block.can_join(parts[0]):
+        parts.append(reader.read(room))
+        room -= parts[-1].size
 
 
-def _spec_without_elements(plan: DatasetPlan, stager: Stager) -> ElementSpec | HeldError:
+def _spec_without_elements(plan: DatasetPlan, stager: Stager) -> ElementSpec | DeferredError:
     try:
         signature = plan.infer()
         return stager.spec(signature.tree, signature.nominal())
     except BaseException as error:
-        return HeldError(error, error.__traceback__)
+        return DeferredError(error, error.__traceback__)

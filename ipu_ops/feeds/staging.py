@@ -1,4 +1,4 @@
-"""Turns blocks into chunks: gathered arrays, in dtypes that a device accepts."""
+"""Converts blocks of a dataset to chunks: contiguous arrays in the dtypes that a device uses."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from ipu_ops.precision import (
 )
 
 _Layout = tuple[tuple[int, ...], np.dtype]
-_Loss = tuple[int, Any]  # An element's position, and a value of it that 32 bits would destroy.
+_LostValue = tuple[int, Any]  # An element's index, and its value that 32 bits would corrupt.
 
 _WIDE = {narrow: wide for wide, narrow in NARROW.items()}
 _SAMPLE_SIZE = 2**18  # How many values of an array in memory decide its dtype.
@@ -63,7 +63,7 @@ def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
 
 @dataclasses.dataclass(slots=True)
 class Chunk:
-    """Consecutive elements that are ready for the device, from position `start` of the data."""
+    """`size` stacked elements that are ready for the device, from position `start` of the data."""
 
     spec: ElementSpec
     arrays: list[np.ndarray]
@@ -76,31 +76,31 @@ class Chunk:
 
 
 class Stager:
-    """Stages the blocks of one infeed, and chooses a width for each leaf.
+    """Converts the blocks of one infeed to chunks, choosing 32 or 64 bits for each leaf.
 
-    A 64-bit leaf becomes 32-bit until an element comes whose values that would destroy. From there
-    on it is 64-bit. For an array in memory, a sample of the whole decides at the first element.
+    A 64-bit leaf is narrowed to 32 bits until an element has a value that narrowing would corrupt.
+    From then on it stays 64-bit. For an array in memory, a sample of the whole array decides.
 
     Attributes:
-        advice: If a leaf has been widened after the first element, why, and how to avoid that.
+        advice: Text for an error, once a leaf has become 64-bit after the first element.
     """
 
     def __init__(self) -> None:
         self._keeps_dtypes = keeps_dtypes()
-        self._widths: dict[PyTreeDef, list[_Width]] = {}
+        self._widths: dict[PyTreeDef, list[_LeafWidth]] = {}
         self.advice = ""
 
     def may_narrow(self, signature: Signature) -> bool:
-        """Whether the dtypes on the device depend on the values of such elements."""
+        """Whether any leaf is 64-bit, so that its dtype on the device depends on its values."""
         return not self._keeps_dtypes and any(leaf.dtype in NARROW for leaf in signature.leaves)
 
     def spec(self, tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
-        """Describes an element as a device would see it now, or raises if it cannot be fed."""
+        """Returns the device's spec for leaves of these shapes and dtypes. Rejects non-numbers."""
         pairs = zip(self._widths_of(tree), layouts, strict=True)
         return _element_spec(tree, tuple((shape, w.dtype(dtype)) for w, (shape, dtype) in pairs))
 
     def stage(self, block: Block, start: int) -> Iterator[Chunk]:
-        """Yields a block as one chunk, or as several if a leaf is widened within it."""
+        """Yields a block as one chunk, or as several if a leaf must become 64-bit partway."""
         widths = self._widths_of(block.tree)
         for width, column in zip(widths, block.columns, strict=True):
             if not width.has_started:
@@ -126,20 +126,20 @@ class Stager:
         )
         yield from self.stage(block[size:], start + size)
 
-    def _widths_of(self, tree: PyTreeDef) -> "list[_Width]":
+    def _widths_of(self, tree: PyTreeDef) -> "list[_LeafWidth]":
         if tree not in self._widths:
-            self._widths[tree] = [_Width(self._keeps_dtypes) for _ in range(tree.num_leaves)]
+            self._widths[tree] = [_LeafWidth(self._keeps_dtypes) for _ in range(tree.num_leaves)]
         return self._widths[tree]
 
 
 @dataclasses.dataclass(slots=True)
-class _Width:
-    """What is known about one leaf of an infeed.
+class _LeafWidth:
+    """Decides whether one leaf of an infeed is fed in 32 or 64 bits.
 
     Attributes:
-        is_wide: Whether it has held a value that needs 64 bits.
-        whole: Which of its columns started with whole numbers, and so may yet hold ids or times.
-            The others are measurements, which can only overflow.
+        is_wide: Whether the leaf has held a value that needs 64 bits.
+        whole: Which float columns began with whole numbers. They may be ids or timestamps, which
+            must stay exact. The other columns are checked only for overflow.
     """
 
     keeps_dtype: bool
@@ -168,8 +168,8 @@ class _Width:
             columns = as_columns(first)
             self.whole = ((columns == np.rint(columns)) | np.isnan(columns)).all(0)
 
-    def cast(self, given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, _Loss | None]:
-        """Converts elements, and finds the first that this destroys."""
+    def cast(self, given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, _LostValue | None]:
+        """Casts elements to `dtype`, and also returns the first value that the cast corrupts."""
         if given.dtype == dtype:
             return given, None
         cast = aligned_array(given.shape, dtype)
@@ -177,13 +177,15 @@ class _Width:
             with np.errstate(over="raise"):  # NumPy raises once it has converted them all.
                 np.copyto(cast, given, casting="unsafe")
         except FloatingPointError:
-            return cast, _first_loss(given)
+            return cast, _first_lost_value(given)
         if cast.itemsize >= given.itemsize or dtype.kind == "c":
             return cast, None
-        return cast, _first_loss(self._suspects(given, cast) if dtype.kind == "f" else given)
+        return cast, _first_lost_value(
+            self._integer_columns(given, cast) if dtype.kind == "f" else given
+        )
 
-    def _suspects(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
-        """Those columns of float elements that may hold ids or times. Most often there are none."""
+    def _integer_columns(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
+        """Returns the float columns that may hold whole numbers too large for float32."""
         whole = np.ones(1, bool) if self.whole is None else self.whole
         if not whole.any() or max(map(abs, extremes(cast))) < WHOLE_LIMIT:
             return given[:0]
@@ -192,7 +194,7 @@ class _Width:
         return given[..., whole] if given.shape[2:][-1:] == whole.shape else given[:0]
 
 
-def _first_loss(elements: np.ndarray) -> _Loss | None:
+def _first_lost_value(elements: np.ndarray) -> _LostValue | None:
     losses = enumerate(map(lost_value, elements if lost_value(elements) is not None else ()))
     return next((loss for loss in losses if loss[1] is not None), None)
 
@@ -203,7 +205,7 @@ def _path(tree: PyTreeDef, leaf: int) -> str:
 
 
 def stack(chunks: list[Chunk], spec: ElementSpec) -> tuple[int, list[np.ndarray]]:
-    """Counts and concatenates the elements of some chunks. A single chunk is not copied."""
+    """Returns the number of elements in `chunks`, and their arrays concatenated leaf by leaf."""
     if len(chunks) == 1:
         return chunks[0].size, list(chunks[0].arrays)
     size = sum(chunk.size for chunk in chunks)

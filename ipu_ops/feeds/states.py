@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 State = dict[str, Any]
-"""An iterator's state as JSON: `{"json": text}`, `{"bytes": base64}` or `{"problem": why not}`."""
+"""An iterator's state as JSON: `{"json": text}`, `{"bytes": base64}` or `{"problem": error}`."""
 
 
 class StateLog:
-    """Iterates over a source, and notes its state before each element that is not yet consumed.
+    """Iterates over a source, and records its iterator's state before each unconsumed element.
 
-    The iterator itself is always ahead of the consumer, so it is too late to ask it when a
-    checkpoint is written.
+    Reading ahead takes the iterator past the consumer, so a checkpoint needs an earlier state.
 
     Attributes:
         iterator: The source's iterator, once it is known to have `get_state` and `set_state`.
@@ -29,16 +28,16 @@ class StateLog:
         self._states: collections.deque[tuple[int, State]] = collections.deque()
 
     def read(self, position: int, consumed: Callable[[], int]) -> Iterator[Any]:
-        """Goes on from `position`, where `restore` has left the iterator, or else from 0."""
+        """Returns an iterator that starts at 0, or at the `position` that `restore` has set."""
         iterator = iter(self.source) if self.iterator is None else self.iterator
         if not (hasattr(iterator, "get_state") and hasattr(iterator, "set_state")):
             return iterator
         self.iterator = iterator
         self.initial = self.initial or _state_of(iterator)
-        return self._noting(position, consumed)
+        return self._recording(position, consumed)
 
     def at(self, position: int) -> State | None:
-        """The state from which the element at `position` comes next, if there is one."""
+        """Returns the state recorded just before the element at `position`, or `None`."""
         return dict(self._states.copy()).get(position)
 
     def restore(self, state: State, position: int) -> None:
@@ -48,7 +47,7 @@ class StateLog:
             self.iterator.set_state(json.loads(state["json"]))
         self._states = collections.deque([(position, state)])
 
-    def _noting(self, position: int, consumed: Callable[[], int]) -> Iterator[Any]:
+    def _recording(self, position: int, consumed: Callable[[], int]) -> Iterator[Any]:
         states, end = self._states, object()
         while (element := next(self.iterator, end)) is not end:
             position += 1
@@ -60,7 +59,7 @@ class StateLog:
 
 
 def _state_of(iterator: Any) -> State:
-    """Copies the state at once, since the iterator may go on to change it."""
+    """Returns a JSON snapshot of `iterator.get_state()`, or the reason why that failed."""
     try:
         state = iterator.get_state()
         if isinstance(state, bytes | bytearray):
@@ -68,6 +67,6 @@ def _state_of(iterator: Any) -> State:
         text = json.dumps(state, default=operator.index)
         if json.loads(text) != state:
             raise TypeError("JSON would change its tuples or its keys")
-    except Exception as error:  # Only a checkpoint needs the state, so the data goes on.
+    except Exception as error:  # Only a checkpoint needs the state, so reading continues.
         return {"problem": f"{type(error).__name__}: {error}"}
     return {"json": text}

@@ -1,4 +1,4 @@
-"""`compile` and `function`: from a Python function to results on the host."""
+"""`compile` and `function`, which trace a Python function, run it and return its results."""
 
 import dataclasses
 import enum
@@ -26,7 +26,8 @@ from ipu_ops.state.names import current_scope
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.device_scope import current_ordinal
-from ipu_ops.tracing.frames import current_frame, require_plain_host
+from ipu_ops.tracing.frames import current_frame
+from ipu_ops.tracing.host import require_plain_host
 from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.values import Op, is_op, to_host
 
@@ -40,7 +41,7 @@ class EstimatorSpecBase:
 
 
 def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Any:
-    """Runs `computation(*inputs)` on the IPU device, at once.
+    """Compiles and immediately runs `computation(*inputs)` on the IPU device.
 
     It traces on every call, so it sees the current queues, closures and globals. If the traced
     program equals an earlier one, nothing is compiled.
@@ -86,7 +87,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
     """
     _check_callable(fn)
-    traces = _Traces(fn)
+    traces = _TraceCache(fn)
 
     @functools.wraps(fn)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -99,7 +100,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
-    """Traces and runs `fn`, or in device code just calls it."""
+    """Traces and runs `fn(*args)` without keeping the trace. In device code it just calls `fn`."""
     if current_frame():
         return fn(*args)
     call, arrays = Call.of(args, {})
@@ -107,7 +108,7 @@ def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
 
 
 def trace_context() -> Hashable:
-    """What a trace depends on, apart from the function and its arguments."""
+    """Returns a cache key for the scopes and settings that affect how a function is traced."""
     scope = current_scope()
     return current_store(), scope.name, scope.reuse, trace_settings(current_ordinal())
 
@@ -117,16 +118,16 @@ def run(program: Program[PyTreeDef], arrays: Sequence[Any]) -> Any:
 
 
 class Call(NamedTuple):
-    """A call's arguments, less the contents of its arrays."""
+    """The signature of a call: its arguments, with each array replaced by its shape and dtype."""
 
     tree: PyTreeDef
     leaves: tuple[Any, ...]
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Self, list[Any]]:
-        """Returns the description, and the arrays."""
+        """Splits arguments into their hashable `Call` and a flat list of their arrays."""
         require_plain_host("run a program")
-        leaves, tree = jax.tree_util.tree_flatten((args, kwargs), _is_whole)
+        leaves, tree = jax.tree_util.tree_flatten((args, kwargs), _is_leaf)
         arrays: list[Any] = []
         described: list[Any] = []
         for leaf in leaves:
@@ -139,13 +140,13 @@ class Call(NamedTuple):
         return cls(tree, tuple(described)), arrays
 
     def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The positional and keyword arguments, with a type in place of each array."""
+        """Returns the positional and keyword arguments, with an abstract value for each array."""
         return self.tree.unflatten(
             x.value if isinstance(x, Static) else array_type(*x) for x in self.leaves
         )
 
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
-        """The arguments by `fn`'s names for them, with a type in place of each array."""
+        """Returns the arguments by parameter name, with an abstract value for each array."""
         leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
         return by_parameter(fn, *self.tree.unflatten(leaves))
 
@@ -163,7 +164,7 @@ class Call(NamedTuple):
 
 
 class _Trace:
-    """A function's program for one kind of call, with the guards that tell if it is still right."""
+    """A function's program for one call signature, with the guards that detect when it is stale."""
 
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         _refuse_host_iterators(call)
@@ -179,42 +180,42 @@ class _Trace:
 
 
 @dataclasses.dataclass
-class _Slot:
+class _CacheEntry:
     trace: _Trace | None = None
     changes_in_a_row: int = 0
 
 
-class _Traces:
-    """The traces of one function, each kept while its guards hold."""
+class _TraceCache:
+    """The cache of one function's traces. A trace is replaced when its guards report a change."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
         self._last: Call | None = None
-        self._slot_for = functools.lru_cache(maxsize=128)(lambda *_: _Slot())
+        self._entry_for = functools.lru_cache(maxsize=128)(lambda *_: _CacheEntry())
 
     def current(self, call: Call) -> _Trace:
-        fn, slot = self._fn, self._slot_for(call, trace_context())
-        if (trace := slot.trace) is not None:
+        fn, entry = self._fn, self._entry_for(call, trace_context())
+        if (trace := entry.trace) is not None:
             if (change := trace.guards.change()) is None:
-                slot.changes_in_a_row = 0
+                entry.changes_in_a_row = 0
                 return trace
-            slot.changes_in_a_row += 1
-            log_change(_logger, fn, change, slot.changes_in_a_row)
+            entry.changes_in_a_row += 1
+            log_change(_logger, fn, change, entry.changes_in_a_row)
         elif self._last is not None:
             reason = "the arguments' structure, the variable store, a scope or a setting changed"
             log_retrace(_logger, fn, self._last.inputs(fn), call.inputs(fn), otherwise=reason)
-        slot.trace = trace = _Trace(fn, call)
+        entry.trace = trace = _Trace(fn, call)
         self._last = call
         return trace
 
 
 def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:
-    """The arrays in a nest, with `None` in place of each op."""
+    """Flattens a function's results to arrays and a structure, replacing each op with `None`."""
     return jax.tree.flatten(jax.tree.map(lambda x: None if is_op(x) else as_arrays(x), results))
 
 
 class Static(Identity):
-    """An argument that is not an input. It is compared by value if it can be."""
+    """A cache key for a non-array argument. It compares by value if hashable, else by identity."""
 
     def __hash__(self) -> int:
         try:
@@ -229,8 +230,8 @@ class Static(Identity):
         return mine is theirs or (is_hashable(mine) and is_hashable(theirs) and mine == theirs)
 
 
-def _is_whole(node: Any) -> bool:
-    """Whether something that JAX might take apart is one argument."""
+def _is_leaf(node: Any) -> bool:
+    """Whether to treat a pytree node as a single argument, such as a list of numbers."""
     if type(node) in _COMMON_NODES:
         return False
     return isinstance(node, Variable | Iterator) or is_array_data(node)

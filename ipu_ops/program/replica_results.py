@@ -1,7 +1,7 @@
-"""Sums and means over replicas of a program's results, on the host or in device code.
+"""Sums and means of a program's results over replicas, on the host or in device code.
 
-A value that a collective has made the same everywhere already stands for all replicas, so it counts
-once. Any other counts once for each replica, even if they all agree on it.
+A value that comes from a collective already represents all replicas, so it counts once. Any other
+value counts once for each replica, even if it is equal on all of them.
 """
 
 from collections.abc import Sequence
@@ -27,37 +27,37 @@ from ipu_ops.tracing.values import HostArray, to_host
 _COLLECTIVES = (all_reduce_p, all_gather_p)
 
 
-class _FirstOfSeveral(HostArray):
-    """Replica 0's result, with every replica's in `rows`. What is computed from it has none."""
+class _ReplicatedResult(HostArray):
+    """Replica 0's result, with all replicas' results in `rows`. Derived arrays have no `rows`."""
 
     rows: np.ndarray | None = None
 
 
 def copies_of_results(program: Program[Any]) -> list[int]:
-    """How many times each result counts, if it is the same on all replicas."""
-    body, replicas = program._graph.body, program.layout.replicas
-    outvars = body.outvars[len(program._graph.writes) :]
+    """Returns how often each result counts in a sum: once after a collective, else per replica."""
+    body, replicas = program.graph.body, program.layout.replicas
+    outvars = body.outvars[len(program.graph.writes) :]
     return [1 if contains(body.slice([x]).eqns, _COLLECTIVES) else replicas for x in outvars]
 
 
 def to_host_with_replicas(result: Stored, copies: int) -> Any:
-    """Like `to_host`, but `over_replicas` can find the other replicas' values."""
+    """Returns replica 0's result on the host, with the others attached for `over_replicas`."""
     if (copies == 1 and not result.per_replica) or is_key(result.array):
         return to_host(result)
     array = np.array(hosts.gather(result.array))
-    first = (array[0, ...] if result.per_replica else array).view(_FirstOfSeveral)
+    first = (array[0, ...] if result.per_replica else array).view(_ReplicatedResult)
     first.rows = array if result.per_replica else np.broadcast_to(array, (copies, *array.shape))
     return first
 
 
 def over_replicas(value: Any, *, mean: bool, axis: int | Sequence[int] | None) -> Any:
-    """The sum or mean over replicas and `axis`, of a device value or of a `function`'s result."""
+    """Sums or averages a traced value, or a `function`'s result, over replicas and `axis`."""
     if frame := current_frame():
         array = as_array(value)
         if not _is_combined(array, frame):
             array = cross_replica_mean(array) if mean else cross_replica_sum(array)
         return array if axis is None else (jnp.mean if mean else jnp.sum)(array, axis)
-    if not isinstance(value, _FirstOfSeveral):
+    if not isinstance(value, _ReplicatedResult):
         return value if axis is None else _reduce(np.asarray(as_array(value))[None], mean, axis)
     if value.rows is None:
         raise ValueError(
@@ -68,11 +68,11 @@ def over_replicas(value: Any, *, mean: bool, axis: int | Sequence[int] | None) -
 
 
 def _reduce(rows: np.ndarray, mean: bool, axis: int | Sequence[int]) -> HostArray:
-    """It computes in 64 bits. Floats keep their dtype, and a mean of integers is float32."""
-    is_whole, reduction = rows.dtype.kind in "biu", np.mean if mean else np.sum
+    """Reduces axis 0 and `axis` in 64 bits. Floats keep their dtype; integer means are float32."""
+    is_integer, reduction = rows.dtype.kind in "biu", np.mean if mean else np.sum
     axes = (0, *(i + 1 for i in normalize_axis_tuple(axis, rows.ndim - 1)))
-    total = reduction(rows if is_whole else rows.astype(np.result_type(rows, np.float64)), axes)
-    dtype = rows.dtype if not is_whole else np.float32 if mean else None
+    total = reduction(rows if is_integer else rows.astype(np.result_type(rows, np.float64)), axes)
+    dtype = rows.dtype if not is_integer else np.float32 if mean else None
     return np.asarray(total, dtype).view(HostArray)
 
 
@@ -80,10 +80,12 @@ def _is_combined(value: Any, frame: Frame) -> bool:
     if not (isinstance(value, jax.core.Tracer) and (owner := frame.owner_of(value))):
         return False
     eqns, atoms = probe(owner, [value])
-    since_collectives = _behind(atoms, [eqn for eqn in eqns if eqn.primitive not in _COLLECTIVES])
+    since_collectives = _dependencies(
+        atoms, [eqn for eqn in eqns if eqn.primitive not in _COLLECTIVES]
+    )
     differs = contains(since_collectives, [dequeue_p, replica_index_p])
-    return contains(_behind(atoms, eqns), _COLLECTIVES) and not differs
+    return contains(_dependencies(atoms, eqns), _COLLECTIVES) and not differs
 
 
-def _behind(atoms: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
+def _dependencies(atoms: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
     return Body([], eqns, atoms).slice(atoms).eqns

@@ -23,11 +23,11 @@ EdgeFilter = Callable[[tuple[str, str]], bool]
 
 @contextlib.contextmanager
 def ipu_shard(index: int) -> Iterator[None]:
-    """Places the enclosed work on one IPU of each replica. The innermost scope wins.
+    """Places the enclosed operations on IPU `index` of each replica. The innermost scope wins.
 
     Gradients follow their forward operation, and other operations follow their inputs. A program
-    with S shards gives each replica S IPUs, rounded up to a power of two. That number of replicas
-    is the only way in which shards change a result.
+    with S shards gives each replica S IPUs, rounded up to a power of two. Shards affect results
+    only by changing the number of replicas that fit on the device.
     """
     index = operator.index(index)
     if index < 0:
@@ -39,7 +39,7 @@ def ipu_shard(index: int) -> Iterator[None]:
 
 
 def ipu_autoshard() -> contextlib.AbstractContextManager[Any]:
-    """Limits `automatic_sharding` to the enclosed work."""
+    """Returns a scope that limits `automatic_sharding` to the operations inside it."""
     return Tag.AUTOSHARD.scope(0)
 
 
@@ -50,9 +50,9 @@ def automatic_sharding(
     edge_filter: EdgeFilter | None = None,
     frozen_inference: bool = False,
 ) -> None:
-    """Cuts the work from `input_ts` to `loss_ts` into consecutive shards of about equal memory.
+    """Splits the operations from `input_ts` to `loss_ts` into shards of about equal memory.
 
-    Call it in device code, once the loss is computed. Memory is that of the weights and of the
+    Call it in device code, once the loss is computed. Memory counts the weights and the
     activations that the backward pass needs. If there are too few places to cut, shards stay empty.
 
     Args:
@@ -88,7 +88,7 @@ def _device_values(name: str, given: Any) -> list[Any]:
 def _costs(
     forward: Sequence[JaxprEqn], inputs: Sequence[Atom], *, activations: bool
 ) -> tuple[list[JaxprEqn], list[int]]:
-    """The equations to cut, and the bytes of each one's results and newly used weights."""
+    """Returns the equations to shard, and the bytes of each one's outputs and new weights."""
     is_limited = any(Tag.AUTOSHARD.of(eqn) is not None for eqn in forward)
     downstream, uncharged = set(variables(inputs)), dict[Var, int]()
     chain, costs = [], []
@@ -108,24 +108,24 @@ def _costs(
 def _cut_points(
     chain: Sequence[JaxprEqn], forward: Sequence[JaxprEqn], edge_filter: EdgeFilter | None
 ) -> list[int]:
-    """The positions before which a cut parts neither a filtered edge nor the uses of a weight."""
-    weights = _weights_behind(forward, chain)
+    """Returns where a shard may start without splitting a filtered edge or the uses of a weight."""
+    weights = _source_weights(forward, chain)
     is_kept = edge_filter or (lambda _: False)
-    is_open = np.ones(len(chain), bool)
+    may_cut = np.ones(len(chain), bool)
     first_seen: dict[Var, int] = {}
     for position, eqn in enumerate(chain):
         for var in variables(eqn.invars):
             if var in weights:
                 first = min(first_seen.setdefault(weight, position) for weight in weights[var])
-                is_open[first + 1 : position + 1] = False
+                may_cut[first + 1 : position + 1] = False
             elif var in first_seen and is_kept((_name(chain[first_seen[var]]), _name(eqn))):
-                is_open[first_seen[var] + 1 : position + 1] = False
+                may_cut[first_seen[var] + 1 : position + 1] = False
         first_seen |= dict.fromkeys(eqn.outvars, position)
-    return [position for position in range(1, len(chain)) if is_open[position]]
+    return [position for position in range(1, len(chain)) if may_cut[position]]
 
 
-def _weights_behind(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> dict[Var, set[Var]]:
-    """Which weights each value is computed from off the chain, as a cast or a transpose is."""
+def _source_weights(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> dict[Var, set[Var]]:
+    """Maps each value computed outside `chain`, such as a cast weight, to the weights it reads."""
     on_chain, weights = set(map(id, chain)), dict[Var, set[Var]]()
     for eqn in forward:
         found = {w for var in variables(eqn.invars) for w in weights.get(var, ())}

@@ -1,4 +1,4 @@
-"""Which IPU device a program runs on."""
+"""`ipu_scope`, which selects the IPU device that programs run on."""
 
 import contextlib
 import contextvars

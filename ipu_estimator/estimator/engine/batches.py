@@ -1,4 +1,4 @@
-"""The size and form of a batch."""
+"""Infers the number of examples in a batch from its shapes, and checks its structure."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from ipu_ops.feeds.staging import ElementSpec
 
 
 def check_batch(found: ElementSpec, first: ElementSpec) -> None:
-    """Raises unless two elements hold the same entries. Their shapes and dtypes may differ."""
+    """Raises unless two batches have the same structure. Their shapes and dtypes may differ."""
     if found.tree != first.tree:
         raise ValueError(
             f"The data's elements must all have one structure, but {first} is followed by {found}. "
@@ -19,16 +19,16 @@ def check_batch(found: ElementSpec, first: ElementSpec) -> None:
 
 
 def examples_in(element: ElementSpec) -> int:
-    """The likeliest size of a batch: the commonest first axis, of its labels if it has any."""
+    """Guesses a batch's size: the most common first dimension of its labels, or of all arrays."""
     votes = Counter(size for (size,) in _first_axes([element]))
     return max(votes, key=lambda size: (votes[size], size), default=1)
 
 
 def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
-    """The sizes by which batches count in a mean. Only their ratios are sure to be right.
+    """Returns each batch's weight in a mean, which is proportional to its number of examples.
 
-    An array whose first axis is the same in all of them, such as a table that comes with every
-    batch, says nothing about those ratios.
+    It ignores an array whose first dimension is the same in all the batches, such as a lookup
+    table.
     """
     distinct = list(dict.fromkeys(elements))
     changing = sorted({axis for axis in _first_axes(distinct) if len(set(axis)) > 1})
@@ -43,7 +43,7 @@ def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
 
 
 def _first_axes(elements: Sequence[ElementSpec]) -> list[tuple[int, ...]]:
-    """For each array that may have a row for each example, its length in each element."""
+    """Returns, for each label array (or each array, if none), its length in each of the batches."""
     nests: list[Any] = [element.tree.unflatten(element.leaves) for element in elements]
     is_pair = isinstance(nests[0], tuple) and len(nests[0]) == 2
     return (_lengths([nest[1] for nest in nests]) if is_pair else []) or _lengths(nests)

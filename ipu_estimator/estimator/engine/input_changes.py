@@ -1,7 +1,7 @@
-"""Tells whether an input is the one that a checkpoint was trained on.
+"""Detects whether the input has changed since a checkpoint was written.
 
-A leaf that differs between two readings is random, and is no sign of a change. What matters then is
-whether the examples still come in the same order.
+A leaf that differs between two fresh readings is random, as with augmentation, and is ignored. The
+other leaves must then show that the examples still come in the same order.
 """
 
 import logging
@@ -23,7 +23,7 @@ _SEED_IT = "give its shuffle a seed, or make its `tf.data` dataset inside `input
 
 
 def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
-    """Says how two fingerprints differ, in what both of them know."""
+    """Describes how two fingerprints differ, or returns `None`. Unknown fields are ignored."""
     for name, message in _FINGERPRINT_CHANGES.items():
         old, new = saved.get(name), found[name]
         if None not in (old, new) and _without_widths(old) != _without_widths(new):
@@ -33,16 +33,17 @@ def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | No
 
 
 def _without_widths(value: Any) -> Any:
-    """Whether a 64-bit array is narrowed depends on its values and on settings, so is no change."""
+    """Rewrites 64-bit dtypes in a description as 32-bit, since narrowing is not a data change."""
     return re.sub(r"(int|float)64\[", r"\g<1>32[", value) if isinstance(value, str) else value
 
 
 class BatchCheck:
-    """Compares a source's batches with the checksums of those that were trained on.
+    """Compares a source's batches with the checksums that a checkpoint saved.
 
     Args:
-        reader: At the start of the source. It is left anywhere up to the place.
-        read_again: Gives a reader of a new pass, or `None` if the source has only one.
+        place: The checkpoint's position in the data, from `Input.place`.
+        reader: Must be at the start of the source. The check may advance it as far as `place`.
+        read_again: Returns a reader at the start of the source, or `None` if it cannot restart.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class BatchCheck:
 
     def change(self) -> str | None:
         change = self._change_in_head()
-        if change or self._reader.can_jump or self._has_state:
+        if change or self._reader.can_seek or self._has_state:
             return change
         return self._change_in_replay()
 
@@ -91,20 +92,20 @@ class BatchCheck:
         return None
 
     def _change_in_replay(self) -> str | None:
-        trail = self._replay()
+        history = self._replay()
         if self._reader.position < self._position:
             return f"it ends after {self._reader.position} of the {self._position} batches"
-        if not (differing := trail.differing(self._saved["totals"]) - self._random):
+        if not (differing := history.differing(self._saved["totals"]) - self._random):
             return None
-        totals = list(trail.totals)
+        totals = list(history.totals)
         shows_order = bool(self._varying - self._random - differing)
         if shows_order and (not self._reopen() or differing <= self._replay().differing(totals)):
-            return None  # An augmentation that is rare enough to have spared the first batches.
+            return None  # A random augmentation, too rare to have shown in the first batches.
         return f"some of its first {self._position} batches are different, or in another order"
 
     def _replay(self) -> Any:
-        self._reader.read_on(self._position)
-        return self._reader.trail
+        self._reader.skip_to(self._position)
+        return self._reader.history
 
     def _reopen(self) -> bool:
         reader = self._read_again()

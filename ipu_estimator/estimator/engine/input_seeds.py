@@ -1,4 +1,4 @@
-"""Makes an input that takes its order from another library's random numbers start the same way.
+"""Makes an input reproducible if it shuffles with Python, NumPy, PyTorch or TensorFlow.
 
 TensorFlow and PyTorch are used only if the program has imported them.
 """
@@ -18,85 +18,85 @@ import numpy as np
 _TORCH = "torch"
 
 
-class _Stream(NamedTuple):
-    """A random generator, with its state as text."""
+class _Generator(NamedTuple):
+    """Gets and sets the state of a random number generator, as text."""
 
     get: Callable[[], str]
     set: Callable[[str], object]
 
 
 class InputSeeds:
-    """Notes the random numbers with which one source starts, or gives it those that were noted.
+    """Records the random state with which an input starts, or replays a recorded state.
 
-    The state of a global generator is noted only if the source draws from it. One that had to be
-    changed gets the user's state back in `close`.
+    A global generator is recorded only if the input draws from it. If its state has to be replaced,
+    `close` restores the user's state.
 
     Args:
-        seed: Decides the orders that nothing else has seeded.
+        seed: Seeds the shuffles that the user has not seeded.
         seeds_torch: Whether `seed` also replaces the state of PyTorch's global generator.
-        saved: What `noted` gave in the run that is being resumed.
+        saved: What `record` returned in the run that is being resumed.
     """
 
     def __init__(self, seed: str, *, seeds_torch: bool, saved: dict[str, Any]) -> None:
         self._seed, self._seeds_torch, self._saved = seed, seeds_torch, saved
-        self._streams: dict[str, tuple[_Stream, str]] = {}
-        self._users_states: dict[str, str] = {}
+        self._generators: dict[str, tuple[_Generator, str]] = {}
+        self._user_states: dict[str, str] = {}
         self._tf_seeds: list[int] = []
 
     def make(self, make_source: Callable[[], Any]) -> Any:
-        """Calls `input_fn`."""
-        self._take_over(_global_streams())
+        """Calls `input_fn` with the random generators prepared, and returns its result."""
+        self._control(_global_generators())
         source = None
         if "tensorflow" not in sys.modules:
             source = make_source()
-        if tf := sys.modules.get("tensorflow"):  # If `input_fn` imported it, that was too late.
+        if tf := sys.modules.get("tensorflow"):  # If `input_fn` imported it, call that again.
             with _seeding_datasets(tf, self._next_tf_seed):
                 source = make_source()
-        self._take_over(_global_streams() | _loader_streams(source))
+        self._control(_global_generators() | _loader_generators(source))
         return source
 
-    def noted(self) -> dict[str, Any]:
-        """To be called once the source has given an element. The result is for a checkpoint."""
-        noted: dict[str, Any] = {"tf.data": self._tf_seeds} if self._tf_seeds else {}
-        for name, (stream, start) in self._streams.items():
-            if stream.get() != start:
-                noted[name] = start
+    def record(self) -> dict[str, Any]:
+        """Returns the starting states, for a checkpoint. Call it after reading one element."""
+        record: dict[str, Any] = {"tf.data": self._tf_seeds} if self._tf_seeds else {}
+        for name, (generator, start) in self._generators.items():
+            if generator.get() != start:
+                record[name] = start
             else:
-                self._give_back(name)
-        return noted
+                self._restore(name)
+        return record
 
     def close(self) -> None:
-        for name in list(self._users_states):
-            self._give_back(name)
+        for name in list(self._user_states):
+            self._restore(name)
 
-    def _take_over(self, streams: dict[str, _Stream]) -> None:
-        for name in streams.keys() - self._streams.keys():
-            stream = streams[name]
-            start = users = stream.get()
+    def _control(self, generators: dict[str, _Generator]) -> None:
+        for name in generators.keys() - self._generators.keys():
+            generator = generators[name]
+            start = user_value = generator.get()
             if name in self._saved:
                 start = self._saved[name]
             elif name == _TORCH and self._seeds_torch:
-                seeded = sys.modules[_TORCH].Generator().manual_seed(_number(self._seed))
-                start = _torch_stream(seeded).get()
-            self._streams[name] = stream, start
-            if start != users:
-                stream.set(start)
-                if not name.startswith("loader"):  # A loader's own goes on to its next epoch.
-                    self._users_states[name] = users
+                seeded = sys.modules[_TORCH].Generator().manual_seed(_seed_from(self._seed))
+                start = _torch_generator(seeded).get()
+            self._generators[name] = generator, start
+            if start != user_value:
+                generator.set(start)
+                if not name.startswith("loader"):  # A loader's generator is not restored.
+                    self._user_states[name] = user_value
 
-    def _give_back(self, name: str) -> None:
-        if name in self._users_states:
-            self._streams[name][0].set(self._users_states.pop(name))
+    def _restore(self, name: str) -> None:
+        if name in self._user_states:
+            self._generators[name][0].set(self._user_states.pop(name))
 
-    def _next_tf_seed(self, users: int | None, reshuffles: bool) -> int:
-        """`users` is what TensorFlow would take from a global seed that the user has set."""
+    def _next_tf_seed(self, user_value: int | None, reshuffles: bool) -> int:
+        """Chooses the next `tf.data` seed. `user_value` derives from the user's global seed."""
         index, saved = len(self._tf_seeds), self._saved.get("tf.data", ())
         if index < len(saved):
             seed = saved[index]
-        elif users is not None:
-            seed = users
+        elif user_value is not None:
+            seed = user_value
         else:  # One order for all calls keeps a split by `take` and `skip` disjoint.
-            seed = _number(f"{self._seed}/{index}") if reshuffles else 0
+            seed = _seed_from(f"{self._seed}/{index}") if reshuffles else 0
         self._tf_seeds.append(seed)
         return seed
 
@@ -136,21 +136,21 @@ def _seeding_datasets(tf: Any, next_seed: Callable[[int | None, bool], int]) -> 
         dataset.shuffle, dataset.random = shuffle, staticmethod(sample)
 
 
-def _global_streams() -> dict[str, _Stream]:
-    streams = {
-        "random": _Stream(lambda: json.dumps(random.getstate()), _set_python_state),
-        "numpy": _Stream(
+def _global_generators() -> dict[str, _Generator]:
+    generators = {
+        "random": _Generator(lambda: json.dumps(random.getstate()), _set_python_state),
+        "numpy": _Generator(
             lambda: json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist),
             lambda state: np.random.set_state(json.loads(state)),
         ),
     }
     if torch := sys.modules.get(_TORCH):
-        streams[_TORCH] = _torch_stream(torch.default_generator)
-    return streams
+        generators[_TORCH] = _torch_generator(torch.default_generator)
+    return generators
 
 
-def _loader_streams(source: Any) -> dict[str, _Stream]:
-    """The generators that were given to a PyTorch loader or to its sampler."""
+def _loader_generators(source: Any) -> dict[str, _Generator]:
+    """Returns the generators that the user gave to a PyTorch loader or to its sampler."""
     torch = sys.modules.get(_TORCH)
     if not torch or not isinstance(source, torch.utils.data.DataLoader):
         return {}
@@ -161,7 +161,7 @@ def _loader_streams(source: Any) -> dict[str, _Stream]:
     }
     generators = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
     names = {g: name for name, g in generators.items() if isinstance(g, torch.Generator)}
-    return {name: _torch_stream(generator) for generator, name in names.items()}
+    return {name: _torch_generator(generator) for generator, name in names.items()}
 
 
 def _set_python_state(state: str) -> None:
@@ -169,13 +169,13 @@ def _set_python_state(state: str) -> None:
     random.setstate((version, tuple(words), gauss))
 
 
-def _torch_stream(generator: Any) -> _Stream:
+def _torch_generator(generator: Any) -> _Generator:
     def set_state(state: str) -> None:
         data = np.frombuffer(base64.b64decode(state), np.uint8).copy()
         generator.set_state(sys.modules[_TORCH].from_numpy(data))
 
-    return _Stream(lambda: base64.b64encode(generator.get_state().numpy()).decode(), set_state)
+    return _Generator(lambda: base64.b64encode(generator.get_state().numpy()).decode(), set_state)
 
 
-def _number(text: str) -> int:
+def _seed_from(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest()) >> 1

@@ -1,4 +1,4 @@
-"""The data of one call of `train`, `evaluate` or `predict`."""
+"""The input data of one call of `train`, `evaluate` or `predict`."""
 
 import contextlib
 import secrets
@@ -19,23 +19,24 @@ from ipu_ops.devices import hosts
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
 
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never meet.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never collide.
 
 
 class Input:
-    """Reads what an `input_fn` returns, and knows how to come back to a place in it.
+    """Reads the batches that an `input_fn` returns, and saves and restores the position in them.
 
-    Unless it is given a place, a queue or an iterator that the user holds goes on from its first
-    unconsumed batch. A queue that has been used up starts again.
+    A "place" is the JSON dict that a checkpoint stores for that purpose. Without one, a queue or
+    iterator that the user holds continues from its first unconsumed batch, and an exhausted queue
+    restarts.
 
     Args:
-        steps: The most that the call will run. No batch for a later step is read ahead.
-        first_step: The global step at which training begins. Each has its own order of shuffles.
+        steps: The most steps that the call will run. No batch for a later step is read ahead.
+        first_step: The global step at which training begins. It changes the order of shuffles.
 
     Attributes:
-        element: The form of a full batch.
-        is_on_demand: Whether a batch may depend on the answers to those before it, as when a
-            generator feeds `predict`. The reader then reads only what it is asked for.
+        element: The structure, shapes and dtypes of a full batch.
+        is_on_demand: Whether reading ahead is off because a batch may depend on earlier results,
+            as when a generator feeds `predict`.
     """
 
     reader: Prefetcher
@@ -53,16 +54,16 @@ class Input:
         self._make_source, self._config, self.mode = make_source, config, mode
         self._first_step = first_step
         self._batches = steps and steps * config.ipu_run_config.num_replicas
-        self._source: Any = None  # Its reader does not keep an iterator alive.
+        self._source: Any = None  # Keeps an iterator alive, which the prefetcher does not.
         self._cleanup = contextlib.ExitStack()
         self._fingerprint: dict[str, Any] | None = None
-        self._noted_seeds: dict[str, Any] = {}
-        self._may_come_again = self._has_warned = False
+        self._recorded_seeds: dict[str, Any] = {}
+        self._may_be_reused = self._has_warned = False
         if (depth := config.ipu_run_config.prefetch_depth) is not None:
-            IPUInfeedQueue((), prefetch_depth=depth)  # It is only a hint, but a queue checks it.
+            IPUInfeedQueue((), prefetch_depth=depth)  # Validates the otherwise unused option.
 
     def open(self, place: dict[str, Any] | None = None) -> None:
-        """Calls `input_fn`, and goes to the place that a checkpoint noted, or to the start."""
+        """Calls `input_fn`, and moves to a checkpoint's `place` in the data if one is given."""
         self._connect(place)
         self.element, self._fingerprint = self.reader.spec, None
         if place:
@@ -71,8 +72,8 @@ class Input:
         self.reader.limit_read_ahead(0 if self.is_on_demand else self._batches)
 
     def place(self) -> dict[str, Any]:
-        """Where training stands in the data, as JSON values that `open` can return to."""
-        reader, trail = self.reader, self.reader.trail
+        """Returns the current position in the data, as a JSON dict that `open` accepts."""
+        reader, history = self.reader, self.reader.history
         state = reader.state
         if state and "problem" in state:
             self._warn_of_replay(state["problem"])
@@ -81,13 +82,13 @@ class Input:
             **reader.order,
             "position": reader.position,
             "state": state,
-            "fingerprint": self._identify(),
-            "checksums": trail and trail.checksums(),
-            "seeds": trail and trail.origin,
+            "fingerprint": self._current_fingerprint(),
+            "checksums": history and history.checksums(),
+            "seeds": history and history.origin,
         }
 
     def stop_waiting(self) -> None:
-        """Lets a source that is quiet for a second count as ended. Safe in a signal handler."""
+        """Treats a source that yields nothing for a second as ended. Safe in a signal handler."""
         if hasattr(self, "reader"):
             self.reader.waits_for_source = False
 
@@ -101,10 +102,10 @@ class Input:
         self._cleanup.close()
 
     def _connect(self, place: dict[str, Any] | None) -> None:
-        """Calls `input_fn`, and starts its source in the order that `place` was noted in."""
+        """Calls `input_fn` and starts reading, with the shuffle order saved in `place` if any."""
         self.close()
         order = place or self._new_order()
-        if self.mode == ModeKeys.PREDICT:  # It may stay open, so it leaves global state alone.
+        if self.mode == ModeKeys.PREDICT:  # It may stay open, so it must not set global seeds.
             self._source = _without_own_read_ahead(self._make_source())
             self._start(order, is_resuming=False)
             return
@@ -115,22 +116,22 @@ class Input:
         )
         self._cleanup.callback(seeds.close)
         self._source = seeds.make(self._make_source)
-        self._may_come_again = self._is_source_shared()
+        self._may_be_reused = self._is_source_shared()
         self._start(order, is_resuming=bool(place))
         if not self.reader.is_in_memory:
             self.reader.preview(1)  # A loader draws its order when it is first read.
-        self._noted_seeds = seeds.noted()
-        if self.mode == ModeKeys.TRAIN and not (self.reader.position and self.reader.trail):
-            self._track()
+        self._recorded_seeds = seeds.record()
+        if self.mode == ModeKeys.TRAIN and not (self.reader.position and self.reader.history):
+            self._start_history()
 
     def _is_source_shared(self) -> bool:
-        """Whether anything else holds the source, so that `input_fn` may return it again."""
+        """Whether other code holds the source, so that `input_fn` may return it again."""
         unshared = types.SimpleNamespace(value=object())
         is_held = sys.getrefcount(self._source) > sys.getrefcount(unshared.value)
         return is_held or isinstance(self._source, IPUInfeedQueue)
 
-    def _track(self) -> None:
-        self.reader.track(self._noted_seeds, may_go_back=self._may_come_again)
+    def _start_history(self) -> None:
+        self.reader.start_history(self._recorded_seeds, may_rewind=self._may_be_reused)
 
     def _new_order(self) -> dict[str, int]:
         seed, step = self._config.tf_random_seed, self._first_step
@@ -166,12 +167,12 @@ class Input:
         if _is_used_up(reader):
             _ = queue.initializer
             reader = Prefetcher.of_queue(queue, replicas)
-        # Its `initializer` chose an order that neither the seed nor the other processes know of.
+        # The queue's `initializer` chose an order without the seed or the other processes.
         if not reader.position and (hosts.count() > 1 or not reader.has_started):
             reader.reorder(order | {"pass": reader.order["pass"]})
         return reader
 
-    def _identify(self) -> dict[str, Any]:
+    def _current_fingerprint(self) -> dict[str, Any]:
         if self._fingerprint is None:
             self._fingerprint = {
                 "element": _describe(self.element),
@@ -181,7 +182,7 @@ class Input:
 
     def _resume(self, place: dict[str, Any]) -> None:
         is_fresh = not self.reader.position
-        change = fingerprint_change(place.get("fingerprint", {}), self._identify())
+        change = fingerprint_change(place.get("fingerprint", {}), self._current_fingerprint())
         if not change and is_fresh and place.get("checksums") and not self.reader.is_in_memory:
             self.reader.limit_read_ahead(place["position"])
             change = BatchCheck(place, self.reader, lambda: self._read_again(place)).change()
@@ -194,31 +195,31 @@ class Input:
             )
 
     def _seek(self, place: dict[str, Any]) -> str | None:
-        """Goes to the place, or says why it cannot."""
+        """Moves to `place`. Returns the reason if the iterator refuses, and otherwise `None`."""
         try:
             self.reader.seek(place["position"], place.get("state"))
         except Prefetcher.StateError as error:
             return f"its iterator refuses the saved state with {error}"
-        if self.reader.trail:
-            self.reader.trail.restore(place.get("checksums"))
+        if self.reader.history:
+            self.reader.history.restore(place.get("checksums"))
         return None
 
     def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
-        """A reader at the start of a new pass in the same order, if the source has another."""
+        """Returns a reader at the start of the data, in the same order, or `None` if it cannot."""
         before = self.reader
         self._connect(place)
         if self.reader is before:
             if not before.restart():
                 return None
-            self._track()
+            self._start_history()
         return self.reader
 
     def _start_over(self, place: dict[str, Any], *, is_fresh: bool) -> None:
         if not is_fresh and self.reader.is_one_shot:
-            return  # Earlier calls have used its first batches.
+            return  # Earlier calls have consumed the iterator's first batches.
         if self.reader.position and not self._read_again(place):
             self.reader.seek(0)
-        self._track()
+        self._start_history()
 
     def _warn_of_replay(self, problem: str) -> None:
         if not self._has_warned:
@@ -231,7 +232,7 @@ class Input:
 
 
 def _without_own_read_ahead(source: Any) -> Any:
-    """`tf.data` reads ahead unasked, so that an open `predict` would answer an earlier request."""
+    """Turns off `tf.data`'s automatic prefetching, which would give `predict` stale requests."""
     tf = sys.modules.get("tensorflow")
     if not tf or not isinstance(source, tf.data.Dataset) or source.cardinality() >= 0:
         return source
@@ -246,7 +247,7 @@ def _is_used_up(reader: Prefetcher) -> bool:
 
 
 def _describe(element: ElementSpec) -> str:
-    """Like `str`, but never the `repr` of a user's class, which may hold an address."""
+    """Formats a spec for a fingerprint. Unlike `str`, it never includes an object's address."""
     leaves = jax.tree.leaves_with_path(element.tree.unflatten(element.leaves))
     parts = (f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves)
     return ", ".join(part.strip() for part in parts)

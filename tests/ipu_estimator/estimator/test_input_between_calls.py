@@ -119,7 +119,7 @@ def test_a_new_iterator_resumes_after_the_batches_of_all_earlier_calls(tmp_path)
 
 
 def test_an_iterator_that_is_too_far_past_the_checkpoint_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("ipu_ops.feeds.trails._KEPT_CHUNKS", 2)
+    monkeypatch.setattr("ipu_ops.feeds.history._KEPT_CHUNKS", 2)
     iterator, (model, _) = itertools.count(), recording(tmp_path)
     with pytest.raises(Crash):
         model.train(lambda: iterator, [CrashAt(3)])
@@ -274,7 +274,7 @@ def test_consumed_batches_are_kept_only_for_an_iterator_that_the_user_holds():
         with contextlib.closing(Input(make, RunConfig())) as data:
             data.open()
             consume(data.reader, 3)
-            assert len(data.reader.trail.kept) == kept
+            assert len(data.reader.history.kept) == kept
 
 
 def test_an_open_predict_turns_off_the_read_ahead_that_tf_data_adds(tmp_path, monkeypatch):

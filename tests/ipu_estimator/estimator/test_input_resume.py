@@ -189,7 +189,7 @@ def test_training_resumes_under_another_replica_count(tmp_path):
 
 
 def test_a_stalled_source_can_be_given_up_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr("ipu_ops.feeds.prefetch._GIVE_UP_SECONDS", 0.05)
+    monkeypatch.setattr("ipu_ops.feeds.reader._GIVE_UP_SECONDS", 0.05)
     gate = threading.Event()
 
     def generate():

@@ -202,9 +202,9 @@ def test_any_budget_gives_what_a_plain_loop_gives(set_budget, block, slots, layo
 
 def test_buffers_stay_within_the_budget_however_long_the_loop(set_budget, monkeypatch):
     set_budget(1000 * SLOT)
-    sizes, peek = [], ipu_ops.feeds.prefetch.Elements.peek
+    sizes, peek = [], ipu_ops.feeds.reader.Elements.peek
     monkeypatch.setattr(
-        ipu_ops.feeds.prefetch.Elements,
+        ipu_ops.feeds.reader.Elements,
         "peek",
         lambda self, count, at_least: sizes.append(count) or peek(self, count, at_least),
     )

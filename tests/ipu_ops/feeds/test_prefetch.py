@@ -182,7 +182,7 @@ def test_a_source_that_waits_for_results_does_not_deadlock():
 
 @pytest.mark.parametrize("wait", [lambda p: head(p, 2, at_least=2), lambda p: p.spec_at(1)])
 def test_a_long_wait_is_explained_once(wait, monkeypatch, caplog):
-    monkeypatch.setattr("ipu_ops.feeds.prefetch._WARN_SECONDS", 0.0)
+    monkeypatch.setattr("ipu_ops.feeds.reader._WARN_SECONDS", 0.0)
 
     def generate():
         yield 1

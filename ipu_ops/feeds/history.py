@@ -1,6 +1,6 @@
-"""A record of the elements that were consumed, by which a resumed run recognises its data.
+"""Checksums of consumed elements, with which a resumed run detects that its data has changed.
 
-Each leaf has its own checksums, so labels can show the order of images that are randomly augmented.
+Each leaf has its own checksums, so labels can confirm the order of randomly augmented images.
 """
 
 import collections
@@ -17,37 +17,37 @@ _HEAD_LENGTH = 8
 _SAMPLE_SIZE = 256
 _KEPT_BYTES, _KEPT_CHUNKS = 64 << 20, 4096
 
-Sums = Sequence[int]
+Checksums = Sequence[int]
 """A checksum for each leaf."""
 
 
-class Trail:
-    """Follows the elements of a source as they are consumed.
+class InputHistory:
+    """Records the elements that are consumed from a source.
 
     Attributes:
         head: The checksums of each of the first few elements.
-        totals: The checksums of all the elements together.
-        is_whole: Whether those cover every element so far. If not, they are no longer computed.
-        origin: JSON values that say how to make the source start in the same way again.
-        kept: The last chunks, if they are being kept because the source cannot make them again.
+        totals: The running checksums of all the consumed elements.
+        has_checksums: Whether `head` and `totals` cover every element, and are still updated.
+        origin: The random seeds with which the source started, as JSON values.
+        kept: The most recent chunks, if the source cannot produce them again.
     """
 
-    def __init__(self, origin: dict[str, Any], *, is_whole: bool, keeps_chunks: bool) -> None:
-        self.is_whole = is_whole
-        self.head: list[Sums] = []
+    def __init__(self, origin: dict[str, Any], *, has_checksums: bool, keeps_chunks: bool) -> None:
+        self.has_checksums = has_checksums
+        self.head: list[Checksums] = []
         self.totals: list[int] = []
         self.origin = origin
         self.kept: collections.deque[Chunk] = collections.deque()
         self._keeps_chunks, self._kept_bytes = keeps_chunks, 0
 
     def add(self, chunk: Chunk) -> None:
-        if self.is_whole:
+        if self.has_checksums:
             self._sum(chunk)
         if self._keeps_chunks:
             self._keep(chunk)
 
     def take_back(self, position: int) -> list[Chunk] | None:
-        """Gives up the chunks from `position` on, or `None` if they are no longer all here."""
+        """Removes and returns the kept chunks from `position` on, or `None` if some are gone."""
         if not self.kept or self.kept[0].start > position:
             return None
         chunks = []
@@ -57,22 +57,24 @@ class Trail:
         return chunks[::-1]
 
     def checksums(self) -> dict[str, Any] | None:
-        return {"head": list(self.head), "totals": list(self.totals)} if self.is_whole else None
+        return (
+            {"head": list(self.head), "totals": list(self.totals)} if self.has_checksums else None
+        )
 
     def restore(self, checksums: dict[str, Any] | None) -> None:
-        """Goes on from saved checksums, or without any."""
+        """Continues from a checkpoint's checksums. With `None`, stops computing checksums."""
         if checksums:
             self.head, self.totals = list(checksums["head"]), list(checksums["totals"])
         else:
-            self.is_whole = False
+            self.has_checksums = False
 
-    def differing(self, totals: Sums) -> set[int]:
-        """The leaves whose totals are not these."""
+    def differing(self, totals: Checksums) -> set[int]:
+        """Returns the indices of the leaves whose running checksums differ from `totals`."""
         return _differing([self.totals], [totals])
 
     def _sum(self, chunk: Chunk) -> None:
         if chunk.start < _HEAD_LENGTH:
-            self.head += _each_sums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
+            self.head += _element_checksums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
         self.totals += [0] * (len(chunk.arrays) - len(self.totals))
         for leaf, array in enumerate(chunk.arrays):
             self.totals[leaf] = zlib.crc32(_sample(array), self.totals[leaf])
@@ -85,45 +87,45 @@ class Trail:
 
 
 class Preview:
-    """Some leading elements, to compare with a trail's head or with another reading of them."""
+    """The next few elements of a source, with their checksums, for comparing two readings."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:
         self._chunks = list(chunks)
-        self.sums = [sums for chunk in self._chunks for sums in _each_sums(chunk)]
+        self.sums = [sums for chunk in self._chunks for sums in _element_checksums(chunk)]
 
-    def differing(self, sums: Sequence[Sums]) -> set[int]:
-        """The leaves in which any element lacks the checksum that is given for it."""
+    def differing(self, sums: Sequence[Checksums]) -> set[int]:
+        """Returns the indices of the leaves whose checksum differs from `sums` in any element."""
         return _differing(self.sums, sums)
 
     def varying(self) -> set[int]:
-        """The leaves that tell the elements apart."""
+        """Returns the indices of the leaves that are not the same in all the elements."""
         return _differing(self.sums[1:], self.sums[:-1])
 
     def is_shuffle_of(self, other: "Preview", leaf: int) -> bool:
-        """Whether the two share more examples at different places than at the same place."""
-        ours, theirs = self._examples(leaf), other._examples(leaf)
+        """Whether most examples of `leaf` that both previews contain are at different positions."""
+        ours, theirs = self.example_checksums(leaf), other.example_checksums(leaf)
         known = set(theirs)
         stayed = sum(a == b for a, b in zip(ours, theirs, strict=False))
         return sum(example in known for example in ours) > 2 * stayed
 
-    def _examples(self, leaf: int) -> list[int]:
+    def example_checksums(self, leaf: int) -> list[int]:
         arrays = (array for chunk in self._chunks for array in chunk.arrays[leaf : leaf + 1])
         batches = (np.atleast_1d(batch) for array in arrays for batch in array)
         return [zlib.crc32(example.tobytes()) for batch in batches for example in batch]
 
 
-def _differing(ours: Sequence[Sums], theirs: Sequence[Sums]) -> set[int]:
+def _differing(ours: Sequence[Checksums], theirs: Sequence[Checksums]) -> set[int]:
     pairs = itertools.zip_longest(ours, theirs, fillvalue=())
     leaves = (enumerate(itertools.zip_longest(*pair)) for pair in pairs)
     return {leaf for element in leaves for leaf, (a, b) in element if a != b}
 
 
-def _each_sums(chunk: Chunk) -> list[Sums]:
+def _element_checksums(chunk: Chunk) -> list[Checksums]:
     return [[zlib.crc32(_sample(x[i : i + 1])) for x in chunk.arrays] for i in range(chunk.size)]
 
 
 def _sample(elements: np.ndarray) -> bytes:
-    """All of each small element, or evenly spaced values of each large one."""
+    """Returns the bytes of each small element, or of evenly spaced values of each large one."""
     rows = elements.reshape(len(elements), -1)
     return rows[:, :: (rows.shape[1] // _SAMPLE_SIZE) | 1].tobytes()
 

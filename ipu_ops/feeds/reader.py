@@ -1,0 +1,304 @@
+"""Reads a dataset, or any iterable, ahead of the device on a background thread."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from ipu_ops import errors
+from ipu_ops.data import plans, sources
+from ipu_ops.data.dataset import Dataset, plan_of
+from ipu_ops.data.seeking import Selection
+from ipu_ops.data.shuffling import PassKey
+from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
+from ipu_ops.feeds import readahead
+from ipu_ops.feeds.history import InputHistory
+from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
+from ipu_ops.feeds.states import StateLog
+from ipu_ops.state.store import current_store
+from ipu_ops.tracing.source_threads import source_context
+
+_logger = logging.getLogger("ipu_ops")
+
+_QUIET_SECONDS = 0.1  # The longest single wait, so that Ctrl-C works on every platform.
+JOIN_SECONDS = 1.0
+_GIVE_UP_SECONDS = 1.0
+_WARN_SECONDS = 30.0
+_MAX_LENGTH_WITHOUT_THREAD = 2  # A thread would read this many ahead anyway.
+
+
+class BackgroundReader:
+    """The part of `Prefetcher` that runs the thread, and waits for the elements that it reads."""
+
+    waits_for_source = True
+    history: InputHistory | None = None
+    _has_warned = False
+    _fill: Callable[[], None] | None  # The thread's function, until it has been started.
+
+    def __init__(self, source: Dataset | Iterable[Any], key: PassKey, position: int) -> None:
+        self.source, self._key = source, key
+        self._log = None if isinstance(source, Dataset) else StateLog(source)
+        self._declared = plan_of(source).declared if isinstance(source, Dataset) else None
+        self._x64, self.stager = jax.enable_x64.value, Stager()
+        self._open(position)
+
+    @property
+    def spec(self) -> ElementSpec:
+        """The `ElementSpec` of a full batch: the dataset's declared one, or the first element's."""
+        declared = self._declared
+        if not declared or declared.has_unknown_dimension:
+            first = self._first()
+            if isinstance(first, readahead.DeferredError):
+                self._buffer.is_end_known = True
+                first.throw()
+            return first
+        if self.stager.may_narrow(declared):
+            self._first()  # The first element's values decide whether 64 bits are needed.
+        return self.stager.spec(declared.tree, declared.nominal())
+
+    @property
+    def position(self) -> int:
+        """The index in the source of the next element to be consumed."""
+        with self._buffer.changed:
+            return self._buffer.position
+
+    @property
+    def has_started(self) -> bool:
+        return self._fill is None
+
+    def elements(self, spec: ElementSpec, label: str = "The infeed") -> "Elements":
+        """Returns the object that a feed's `connect` gives a program, to supply these elements.
+
+        The program raises an error that starts with `label` if an element does not match `spec`.
+        """
+        return Elements(self, spec, label)
+
+    def limit_read_ahead(self, count: int | None) -> None:
+        """Reads ahead only for the next `count` elements, then on demand. `None` means no limit."""
+        with self._buffer.changed:
+            self._buffer.stride = 0  # Until the next `peek`.
+            self._buffer.limit = sys.maxsize if count is None else self.position + count
+
+    def peek(
+        self, count: int, spec: ElementSpec, at_least: int | None = None
+    ) -> tuple[int, list[np.ndarray]]:
+        """Stacks up to `count` next elements that match `spec`, without consuming them.
+
+        It waits until it has them all, or reaches the end, an error or an element of another spec.
+
+        Args:
+            count: The most to return. The thread then reads up to twice this many ahead.
+            spec: The spec that each element must have.
+            at_least: Return with only this many if the source pauses, as it does when it is
+                waiting for the device's results.
+
+        Returns:
+            The number of elements, and an array for each leaf. Do not write to them.
+        """
+        buffer, began = self._buffer, time.monotonic()
+        with buffer.changed:
+            buffer.stride, buffer.needed = count, 0
+            self._request(count)
+            while True:
+                chunks = self._leading(count, spec)
+                size = sum(chunk.size for chunk in chunks)
+                if size == count or size < buffer.size or self._has_ended():
+                    break
+                timeout = _QUIET_SECONDS
+                if at_least is not None and size >= at_least:
+                    timeout -= buffer.quiet_seconds(began)
+                if timeout <= 0:
+                    break
+                self._wait(began, timeout)
+        with timed(Part.INPUT):
+            return stack(chunks, spec)
+
+    def spec_at(self, offset: int) -> ElementSpec | None:
+        """Waits for the element `offset` places ahead, and returns its spec, or `None` at the end.
+
+        If the source raised an error before that element, every call raises that error.
+        """
+        buffer = self._buffer
+        with buffer.changed:
+            self._wait_for(offset)
+            if offset < buffer.size:
+                return list(buffer.leading(offset + 1))[-1].spec
+            buffer.is_end_known = buffer.ended
+            if buffer.failure:
+                buffer.failure.throw()
+            return None
+
+    def arrived(self, count: int, spec: ElementSpec) -> int:
+        """Requests `count` elements, and returns how many that match `spec` are ready now."""
+        with self._buffer.changed:
+            self._request(count)
+            return sum(chunk.size for chunk in self._leading(count, spec))
+
+    def stalled(self, offset: int) -> bool:
+        """Whether the element `offset` places ahead (or the end, or an error) is still awaited."""
+        with self._buffer.changed:
+            self._request(offset + 1)
+            return offset >= self._buffer.size and not self._has_ended()
+
+    def advance(self, count: int) -> None:
+        """Consumes `count` elements that `peek` has returned."""
+        with self._buffer.changed:
+            chunks = self._buffer.pop(count)
+        if self.history:
+            for chunk in chunks:
+                self.history.add(chunk)
+
+    def close(self) -> None:
+        """Stops the thread and frees the buffer. It abandons a thread that is blocked."""
+        self._halt()
+        self.source, self._log = iter(()), None  # So the source can free its files and workers.
+
+    def _open(self, position: int, first: Any = None, *, is_positioned: bool = False) -> None:
+        """Makes a new buffer and thread. `is_positioned` means that the source is at `position`."""
+        buffer = self._buffer = readahead.Buffer(position)
+        buffer.first = first
+        if isinstance(self.source, Dataset):
+            plan = plan_of(self.source)
+            is_positioned = plan.seek is not None
+        else:
+            assert self._log is not None
+            plan = _plan_iterable(self._log, position if is_positioned else 0, buffer)
+        # The thread skips the earlier elements, so that `close` can interrupt the skipping.
+        blocks = plan.read(self._key, Selection(position)) if plan.seek else plan.open(self._key)
+        skip = 0 if is_positioned else position
+        self._fill = functools.partial(
+            readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64
+        )
+        self._context = source_context()
+        self._thread = threading.Thread(
+            target=self._context.run, args=[self._fill], name="ipu-prefetch", daemon=True
+        )
+        self._is_tiny = plan.in_memory and plan.length <= _MAX_LENGTH_WITHOUT_THREAD
+        if type(self.source) is list:
+            self._is_tiny = len(self.source) <= _MAX_LENGTH_WITHOUT_THREAD
+        # Weak references, since a deferred error's traceback leads from the buffer back to `self`.
+        self._stop = weakref.finalize(self, _stop, weakref.ref(buffer), weakref.ref(self._thread))
+
+    def _halt(self) -> None:
+        self._buffer.close()
+        self._stop()
+
+    def _first(self) -> ElementSpec | readahead.DeferredError:
+        buffer, began = self._buffer, time.monotonic()
+        with buffer.changed:
+            if buffer.first is None:
+                self._request(1)
+            while buffer.first is None:
+                self._wait(began)
+            return buffer.first
+
+    def _wait_for(self, offset: int) -> None:
+        began = time.monotonic()
+        with self._buffer.changed:
+            while self.stalled(offset):
+                self._wait(began)
+
+    def _wait(self, began: float, seconds: float = _QUIET_SECONDS) -> None:
+        """Waits for the thread. A long wait only warns, since the source may just be slow."""
+        wait_for_input(self._buffer.changed, seconds)
+        if not self._has_warned and self._buffer.quiet_seconds(began) >= _WARN_SECONDS:
+            self._has_warned = True
+            _logger.warning(
+                "Still waiting for input: the source has given nothing for %g seconds. If it is "
+                "waiting for the program's results, they will never come. It must first supply a "
+                "whole iteration of the outermost loop, for all replicas.",
+                _WARN_SECONDS,
+            )
+
+    def _has_ended(self) -> bool:
+        since = self._buffer.reading_since
+        if self._buffer.ended or self.waits_for_source or since is None:
+            return self._buffer.ended
+        return time.monotonic() - since >= _GIVE_UP_SECONDS
+
+    def _request(self, count: int) -> None:
+        buffer = self._buffer
+        buffer.needed = max(buffer.needed, count)
+        buffer.changed.notify_all()
+        if self._fill is None or buffer.ended:
+            return
+        fill, self._fill = self._fill, None
+        if self._is_tiny:  # Starting a thread would take longer than reading it all.
+            buffer.needed = sys.maxsize
+            fill()
+        else:
+            self._context.run(current_store().__enter__)
+            self._thread.start()
+
+    def _leading(self, count: int, spec: ElementSpec) -> list[Chunk]:
+        return list(itertools.takewhile(lambda c: c.spec == spec, self._buffer.leading(count)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Elements:
+    """Supplies a running program with a reader's elements, which must all match `spec`."""
+
+    reader: BackgroundReader
+    spec: ElementSpec
+    label: str = "The infeed"
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        return self.reader.peek(count, self.spec, at_least)
+
+    def advance(self, count: int) -> None:
+        self.reader.advance(count)
+
+    def stalled(self, offset: int) -> bool:
+        return self.reader.stalled(offset)
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        found = self.reader.spec_at(offset)
+        if found is None:
+            raise errors.OutOfRangeError(
+                f"{self.label} ran out: the program needs {needed} elements, and "
+                f"{consumed + offset} were available. Repeat the dataset, run fewer iterations, or "
+                "read the queue's `initializer` to start it again."
+            )
+        if found != self.spec:
+            raise ValueError(
+                f"{self.label} needs elements of one static shape and dtype, {self.spec}, but met "
+                f"{found}. {_advice(self.spec, found, self.reader.stager.advice)}"
+            )
+
+
+def _advice(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
+    if found.tree != expected.tree:
+        return "Give every element the same structure."
+    if [x.dtype for x in found.leaves] != [x.dtype for x in expected.leaves]:
+        return widening or "Cast each element, or give `from_generator` its `output_types`."
+    return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
+
+
+def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.DatasetPlan:
+    def refuse() -> NoReturn:  # Inferring the signature would iterate the source twice.
+        raise plans.no_signature()
+
+    def consumed() -> int:
+        with buffer.changed:
+            return buffer.position
+
+    return sources.from_iterable(lambda: log.read(position, consumed)).replace(infer=refuse)
+
+
+def _stop(
+    buffer_ref: weakref.ref[readahead.Buffer], thread_ref: weakref.ref[threading.Thread]
+) -> None:
+    if buffer := buffer_ref():
+        buffer.close()
+    thread = thread_ref()
+    if thread and thread.is_alive() and thread is not threading.current_thread():
+        thread.join(JOIN_SECONDS)
