@@ -1,4 +1,4 @@
-"""`Body`, the form in which passes hold a jaxpr, and ways to look through one."""
+"""`Body`, an editable jaxpr, and helpers for searching its equations."""
 
 import dataclasses
 import functools
@@ -23,10 +23,9 @@ CALLS: Mapping[Primitive, str] = {
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Body:
-    """A list of equations with inputs and outputs.
+    """A jaxpr that compiler passes can slice and rebuild: equations, inputs and outputs.
 
-    It is a jaxpr that passes are free to cut and reassemble: JAX's own class has a constructor
-    that differs between releases.
+    JAX's own class is not used because its constructor differs between releases.
     """
 
     invars: Sequence[Atom]
@@ -64,7 +63,7 @@ class Body:
         return self.replace(eqns=kept[::-1], consts=consts)
 
     def slice(self, outvars: Sequence[Atom]) -> Self:
-        """What computes some variables, effects aside. The cost is that of the part alone."""
+        """Returns a body with only the equations that `outvars` depend on, ignoring effects."""
         waiting, positions, consts = list(variables(outvars)), set[int](), {}
         while waiting:
             if (var := waiting.pop()) in self.consts:
@@ -84,17 +83,17 @@ class Body:
 
 
 def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
-    """Leaves out the literals, which cannot be hashed."""
+    """Yields the atoms that are variables, skipping literals, which cannot be hashed."""
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
 def refs(atoms: Iterable[Atom]) -> list[Var]:
-    """Those that are a `jax.Ref`, through which data flows where no result shows it."""
+    """Returns the atoms of type `jax.Ref`. An equation can write to one without any output."""
     return [atom for atom in atoms if isinstance(atom.aval, jax.ref.AbstractRef)]
 
 
 def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
-    """The variables that `eqns` use but do not define, in order of first use."""
+    """Returns the variables that `eqns` use but do not define, in order of first use."""
     defined = {var for eqn in eqns for var in eqn.outvars}
     used = (var for eqn in eqns for var in variables(eqn.invars) if var not in defined)
     return list(dict.fromkeys(used))
@@ -109,7 +108,7 @@ def is_jaxpr(value: object) -> bool:
 
 
 def inner_bodies(eqn: JaxprEqn) -> Iterator[Body]:
-    """The bodies among an equation's parameters."""
+    """Yields the jaxprs in an equation's parameters, such as a loop's body, as `Body` objects."""
     for param in eqn.params.values():
         for item in param if isinstance(param, tuple) else (param,):
             if is_jaxpr(item):
@@ -117,7 +116,7 @@ def inner_bodies(eqn: JaxprEqn) -> Iterator[Body]:
 
 
 def map_jaxprs(transform: Callable[[Any], Any], param: Any) -> Any:
-    """Transforms the jaxprs in one parameter, and returns any other parameter as it is."""
+    """Applies `transform` to the jaxprs in an equation's parameter, leaving other values alone."""
     if is_jaxpr(param):
         return transform(param)
     if isinstance(param, tuple) and any(map(is_jaxpr, param)):
@@ -126,12 +125,12 @@ def map_jaxprs(transform: Callable[[Any], Any], param: Any) -> Any:
 
 
 def callee(eqn: JaxprEqn) -> Body:
-    """The body that one of `CALLS` runs."""
+    """Returns the body that a call equation, such as `jit` or `checkpoint`, runs."""
     return Body.of(eqn.params[CALLS[eqn.primitive]])
 
 
 def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """Yields the equations and, at any depth, those inside them."""
+    """Yields the equations, and recursively the equations of their inner jaxprs."""
     for eqn in eqns:
         yield eqn
         for body in inner_bodies(eqn):

@@ -1,4 +1,4 @@
-"""The device's side of feeds, prints and checks: buffers, cursors and the order of output."""
+"""Implements infeeds, outfeeds and prints inside a compiled kernel. Each of them is a channel."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ CONSOLE = -1  # The channel of prints. Feeds are numbered from zero.
 
 
 def channels_of(eqns: Iterable[JaxprEqn]) -> set[int]:
-    """The channels that the equations use, at any depth."""
+    """Returns the ids of the feeds that the equations use, and `CONSOLE` if they print."""
     uses = (eqn for eqn in walk(eqns) if eqn.primitive in (dequeue_p, enqueue_p, print_p))
     return {eqn.params.get("feed", CONSOLE) for eqn in uses}
 
@@ -27,10 +27,10 @@ def infeeds_of(eqn: JaxprEqn) -> set[int]:
 
 
 class Channels:
-    """What one run of a kernel has read and written so far.
+    """The feed buffers and their cursors while a kernel is being traced.
 
     A buffer is `[capacity, replicas of this device, ...]`. It stays outside the `vmap` over those
-    replicas, which would turn each access into a gather or a scatter.
+    replicas, because `vmap` would turn each access into a gather or a scatter.
 
     Attributes:
         counts: How often each channel has been used.
@@ -52,7 +52,7 @@ class Channels:
         self.counts = {channel: jnp.int32(0) for channel in (CONSOLE, *infeeds, *outfeeds)}
 
     def save(self, used: set[int]) -> Any:
-        """The state of some channels, to be carried through a loop or a branch."""
+        """Returns the state of the `used` channels, as a pytree to carry through control flow."""
         return (
             {channel: self.counts[channel] for channel in used},
             {channel: self.outfeeds[channel] for channel in used & self.outfeeds.keys()},
@@ -65,8 +65,8 @@ class Channels:
         self.outfeeds.update(outfeeds)
         self.failure.restore(record)
 
-    def take_back(self, flag: Any, state: Any) -> None:
-        """If `flag` holds, drops what has been enqueued since `state` was saved."""
+    def roll_back(self, flag: Any, state: Any) -> None:
+        """If `flag` is true, discards the outfeed entries enqueued since `state` was saved."""
         counts, outfeeds, _ = state
         for feed, buffers in outfeeds.items():
             self.counts[feed] = jnp.where(flag, counts[feed], self.counts[feed])
@@ -76,8 +76,8 @@ class Channels:
                 for old, new in zip(buffers, self.outfeeds[feed], strict=True)
             ]
 
-    def side_by_side(self, feeds: set[int], *sides: Callable[[], Any]) -> list[Any]:
-        """Runs alternatives that each start at the same step of the feeds, and ends at the last."""
+    def run_branches(self, feeds: set[int], *sides: Callable[[], Any]) -> list[Any]:
+        """Runs each branch from the same feed cursors, then keeps each feed's furthest cursor."""
         start = {feed: self.counts[feed] for feed in feeds}
         end, results = start, []
         for side in sides:
@@ -91,7 +91,7 @@ class Channels:
         return self.element(feed, self._count(feed))
 
     def element(self, feed: int, cursor: Any) -> list[Any]:
-        """What an infeed holds at a position."""
+        """Returns the arrays of the infeed element at `cursor`, without consuming it."""
         return [self._replicas.unstack_fold(_row(buffer, cursor)) for buffer in self._infeeds[feed]]
 
     def enqueue(self, values: Sequence[Any], active: Any, *, feed: int, keep: Keep) -> list[Any]:

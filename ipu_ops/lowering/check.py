@@ -1,4 +1,4 @@
-"""The `check` marker, and what it does where no program lowers it."""
+"""The `check` primitive, a runtime assertion, and its rules for eager mode and plain `jax.jit`."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ class Check:
     """The static description of a `check`, whose operands are (ok, *details, *guarded).
 
     Attributes:
-        message: What to say on failure, with `{name}` in place of each detail.
+        message: The error message, with a `{name}` placeholder for each detail (a value to report).
         details: The name and the dtype of each detail. They all have the shape of `ok`.
         error: Makes the exception from the finished message.
     """
@@ -42,7 +42,7 @@ class Check:
         return ok, rest[: len(self.details)], rest[len(self.details) :]
 
     def exception(self, values: Sequence[Any]) -> Exception:
-        """The error for one element's details."""
+        """Returns the exception to raise, with the failing element's details in its message."""
         message = self.message  # `str.format` would trip over the braces in a name.
         for (name, _), value in zip(self.details, values, strict=True):
             message = message.replace(f"{{{name}}}", str(value))
@@ -64,14 +64,14 @@ def _with_callback(*operands: Any, check: Check) -> list[Any]:
 
 
 def _under_plain_jit(context: Any, *operands: Any, check: Check) -> Sequence[Any]:
-    """Raises from a callback, which runs only on failure.
+    """Lowers a check under plain `jax.jit` to a host callback that runs only on failure.
 
-    `jax.export` cannot store one, and on several devices the others would wait for the one that
-    raised. There the check is left out.
+    The check is dropped under `jax.export`, which cannot store a callback, and on several devices,
+    where the others would wait forever for the device that raised.
     """
     module = context.module_context
-    is_alone = getattr(module.axis_context, "num_devices", None) == 1
-    if module.lowering_parameters.for_export or not is_alone:
+    is_one_device = getattr(module.axis_context, "num_devices", None) == 1
+    if module.lowering_parameters.for_export or not is_one_device:
         return check.split(operands)[2]
     with x64_if(any(aval.dtype in NARROW for aval in context.avals_in)):
         return mlir.lower_fun(_with_callback)(context, *operands, check=check)

@@ -1,7 +1,7 @@
-"""Sums a weight's gradient over the replicas of a device inside the product that computes it.
+"""Fuses the sum of a gradient over a device's replicas into the matmul or convolution for it.
 
 Otherwise each of those replicas would materialise a whole gradient, only for them to be added up.
-A product sums over an axis already, so the replicas' operands are joined along that axis.
+A product already contracts an axis, so the replicas' operands are concatenated along that axis.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from ipu_ops.lowering.bodies import Body, variables
 from ipu_ops.lowering.primitives import all_reduce_p
 
-# Keys for the lowering's rules. They stand in equations that are interpreted, and never bound.
+# Keys for the lowering's rules. They are only interpreted, and never bound.
 joint_product_p = Primitive("ipu_joint_product")
 finish_reduction_p = Primitive("ipu_finish_reduction")
 
@@ -22,7 +22,7 @@ _REARRANGEMENTS = (primitives.transpose_p, primitives.reshape_p, primitives.sque
 
 
 def contract_replicas(body: Body) -> Body:
-    """Marks each product that feeds only a sum or mean over all replicas, and that reduction."""
+    """Marks for fusion each matmul or convolution whose only use is a reduction over replicas."""
     reductions = [e for e in body.eqns if e.primitive is all_reduce_p and not e.params["group"]]
     if not reductions:
         return body
@@ -51,7 +51,7 @@ def join(stacked: Any, axis: int) -> Any:
 
 
 def _summed_axes(eqn: JaxprEqn) -> tuple[int, int] | None:
-    """An axis of each operand that the equation sums over, if it is such a product."""
+    """Returns a contracted axis of each operand of a matmul or convolution, or else `None`."""
     result: Any = eqn.outvars[0].aval
     if result.dtype not in (jnp.float32, jnp.float64):  # A narrower sum could overflow.
         return None

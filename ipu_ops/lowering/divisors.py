@@ -1,4 +1,4 @@
-"""Passes over the `divisor` markers, which stand for the counts that weighted losses divide by."""
+"""Passes over `divisor` markers, each of which is the total weight that a loss divides by."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def count_divisors(body: Body) -> int:
 
 
 class Divisors(Interpreter):
-    """Puts `replace(this replica's count, the mean count of all replicas)` for each marker."""
+    """Replaces each `divisor` marker with `replace(this replica's count, the replicas' mean)`."""
 
     def __init__(self, replace: Callable[[Any, Any], Any]) -> None:
         super().__init__()
@@ -35,10 +35,10 @@ class Divisors(Interpreter):
 
 
 def counting_part(body: Body, state: Mapping[Var, Atom]) -> tuple[list[JaxprEqn], list[Var]]:
-    """The part of a step that computes its counts. Most often it reads only the weights.
+    """Returns the equations of a step that compute the divisors of its weighted losses.
 
     Args:
-        state: For each input that a step takes from the step before, the result that it takes.
+        state: Maps each loop-carried input of the step to the output that gives its next value.
 
     Returns:
         The equations, and the state that they must carry from step to step.

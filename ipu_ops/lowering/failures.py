@@ -1,4 +1,4 @@
-"""Carries the first check that fails out of compiled code, as data.
+"""Returns the first failed runtime check from compiled code to the host, as a failure record.
 
 A record is a vector of uint32. Its first word is zero, or else the number of the failed check,
 counted from 1. The rest are the bits of that check's details.
@@ -23,7 +23,7 @@ _WORD = np.dtype(np.uint32)
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
-    """The distinct checks of some code, which give a record its meaning. It is false if empty."""
+    """The distinct checks in some equations, as a failure record numbers them. False if empty."""
 
     items: tuple[Check, ...] = ()
 
@@ -36,12 +36,12 @@ class Checks:
         return bool(self.items)
 
     def blank(self) -> np.ndarray | None:
-        """The record of no failure. Code with no checks needs none."""
+        """Returns a failure record that says that nothing failed, or `None` without checks."""
         sizes = [sum(dtype.itemsize for _, dtype in check.details) for check in self.items]
         return np.zeros(1 + max(sizes) // _WORD.itemsize, _WORD) if sizes else None
 
     def error_in(self, record: Any) -> Exception | None:
-        """Waits for a record, and returns its error if it has one."""
+        """Fetches a failure record from the device, and returns its exception or `None`."""
         words = np.asarray(record)
         if not words[0]:
             return None
@@ -53,7 +53,7 @@ class Checks:
 
 
 class Failure:
-    """The record of one kernel run so far, as one replica sees it."""
+    """Tracks one replica's failure record while a kernel is being traced."""
 
     def __init__(self, checks: Checks, replicas: Replicas, record: Any) -> None:
         self.checks, self._replicas = checks, replicas
@@ -61,7 +61,7 @@ class Failure:
         self._is_shared = True
 
     def note(self, check: Check, ok: Any, details: Sequence[Any]) -> None:
-        """Records the first element of `ok` that is false, unless a failure came earlier."""
+        """Records a failure of `check` at the first false element of `ok`, if none came earlier."""
         flags = jnp.ravel(ok)
         first = jnp.argmin(flags)
         number = np.array([self.checks.items.index(check) + 1], _WORD)
@@ -71,12 +71,12 @@ class Failure:
         self.adopt(words, unless=_item(flags, first))
 
     def adopt(self, record: Any, *, unless: Any) -> None:
-        """Takes a record that may be this replica's alone, if no failure came earlier."""
+        """Sets this replica's failure record, except if `unless` or if a check failed earlier."""
         self.record = jnp.where(unless | (self.record[0] != 0), self.record, record)
         self._is_shared = False
 
     def shared(self) -> Any:
-        """Makes the record that of the first replica that failed. Every replica must ask."""
+        """Returns the failure record of the first replica that failed. This is a collective."""
         if not self._is_shared and self._replicas.count > 1:
             records = self._replicas.all_gather(self.record, group=self._replicas.count)
             first = jnp.argmax(records[:, 0] != 0)
@@ -84,16 +84,19 @@ class Failure:
         return self.record
 
     def restore(self, shared: Any) -> None:
-        """Goes on from a record that all replicas have."""
+        """Sets the failure record to one that is known to be equal on all replicas."""
         self.record, self._is_shared = shared, True
 
     def happened(self) -> Any:
-        """Whether a check has failed on any replica."""
+        """Returns a traced flag that is true if a check has failed on any replica."""
         return self.shared()[0] != 0
 
 
 def checks_first(body: Body) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-    """Splits equations into the checks, with their inputs and earlier effects, and the rest."""
+    """Splits a body's equations into those needed to run its checks, and all the others.
+
+    The first list includes every effect that precedes the last check.
+    """
     positions = [i for i, eqn in enumerate(body.eqns) if Checks.of([eqn])]
     results = [var for i in positions for var in body.eqns[i].outvars]
     first = Body(body.invars, body.eqns[: positions[-1] + 1], results).prune().eqns

@@ -1,4 +1,4 @@
-"""A key that is equal for two traces exactly when they may share an executable."""
+"""Computes the compilation cache's key, which is equal for traces that can share an executable."""
 
 import hashlib
 import itertools
@@ -14,12 +14,12 @@ from ipu_ops.arrays import is_key
 from ipu_ops.lowering.bodies import Atom, Body, is_jaxpr
 from ipu_ops.lowering.tags import Tag
 
-# Their other parameters are derivative rules: new objects in each trace, and spent by now.
+# Only their `call_jaxpr` counts. Their derivative rules differ in each trace, and are now unused.
 _CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 class Identity:
-    """Makes any object a key that equals only itself, and keeps it alive meanwhile."""
+    """Wraps an object as a dict key that compares by identity and keeps the object alive."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -32,7 +32,7 @@ class Identity:
 
 
 def is_hashable(value: object) -> bool:
-    """Unlike `isinstance(value, Hashable)`, this is false for a tuple that holds a list."""
+    """Returns whether `hash(value)` succeeds. It fails for a tuple that holds a list."""
     try:
         hash(value)
     except TypeError:
@@ -41,7 +41,10 @@ def is_hashable(value: object) -> bool:
 
 
 def fingerprint(body: Body) -> Hashable:
-    """Describes a body whose gradients are resolved, with its variables numbered."""
+    """Returns a hashable key that is equal for bodies that differ only in variable names.
+
+    The body must have no `gradients` markers left, since the key ignores custom derivative rules.
+    """
     numbers: dict[Atom, int] = defaultdict(itertools.count().__next__)
 
     def atom(value: Atom) -> Hashable:
@@ -90,6 +93,7 @@ def _param(value: Any) -> Hashable:
 
 
 def contents(value: Any) -> Hashable:
+    """Returns a hashable summary of an array: its shape, its dtype and a hash of its bytes."""
     if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)

@@ -1,4 +1,4 @@
-"""Turns "the gradient of this value" into `jax.vjp` of the equations that computed it."""
+"""Replaces each `gradients` marker with `jax.vjp` of the equations that computed its loss."""
 
 import dataclasses
 from collections import ChainMap
@@ -16,14 +16,14 @@ from ipu_ops.lowering.primitives import assign_p, detach_p, gradients_p, loop_p
 
 
 @dataclasses.dataclass(frozen=True)
-class Path:
-    """What lies between some values and a loss, along which a gradient can flow."""
+class GradientPath:
+    """The equations and variables through which a gradient flows from a loss to its inputs."""
 
     eqns: list[JaxprEqn]
     variables: set[Var]
 
 
-def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Path:
+def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> GradientPath:
     """Finds the equations that depend differentiably on `xs`, and on which `loss` depends."""
     tracked = set(_differentiable(xs))
     for eqn in eqns:
@@ -38,7 +38,7 @@ def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Path:
             if sources:
                 between.append(eqn)
                 needed |= sources
-    return Path(between[::-1], needed)
+    return GradientPath(between[::-1], needed)
 
 
 def _differentiable(atoms: Iterable[Atom]) -> Iterable[Var]:
@@ -46,7 +46,7 @@ def _differentiable(atoms: Iterable[Atom]) -> Iterable[Var]:
 
 
 def _differentiable_results(eqn: JaxprEqn) -> Iterable[Var]:
-    """No gradient flows back through an assignment, in a loop or out of one."""
+    """Returns the outputs that a gradient can flow back from. Variable assignments block it."""
     if eqn.primitive in (assign_p, primitives.stop_gradient_p):
         return ()
     assigned = len(eqn.params["form"].cells) if eqn.primitive is loop_p else 0
@@ -62,7 +62,8 @@ class GradientResolver(Interpreter):
     merges the copies.
 
     Args:
-        on_assign: Is told each cell's index and new value, for derivative rules that read it.
+        on_assign: Called with a cell's index and new value at each assignment, so that custom
+            derivative rules that read the cell see that value.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class GradientResolver(Interpreter):
         return lookup(env, body.outvars)
 
     def _differentiate(self, marker: JaxprEqn, pending: Sequence[JaxprEqn], env: Env) -> None:
-        """Adds the results of `pending`, and then the marker's, to `env`."""
+        """Runs the `pending` equations under `jax.vjp`, storing results and gradients in `env`."""
         operands: Sequence[Atom] = marker.invars
         loss, *xs = operands
         path = find_path(self._body.eqns, xs, loss)
@@ -108,7 +109,7 @@ class GradientResolver(Interpreter):
                     Native(silent=id(eqn) not in fresh).execute([eqn], local)
                 else:
                     self._execute_detached(eqn, perturbed, local)
-                # The gradient for a value made here is that for a zero added to it.
+                # For an intermediate value, add a zero to it and differentiate by that.
                 for var in seed_of.keys() & eqn.outvars:
                     local[var] = local[var] + seed_of[var]
             return local[loss], lookup(local, wanted)
@@ -128,7 +129,7 @@ class GradientResolver(Interpreter):
         return results
 
     def _execute_detached(self, eqn: JaxprEqn, perturbed: set[Var], env: Env) -> None:
-        """Evaluates an equation that is off the path, and may have no derivative at all."""
+        """Evaluates an equation that the gradient does not pass, without differentiating it."""
         tracked = (var for var in _differentiable(eqn.invars) if var in perturbed)
         results: dict[Var, Any] = {}
         detached = {var: detach_p.bind(env[var]) for var in tracked}
@@ -136,7 +137,7 @@ class GradientResolver(Interpreter):
         env.update(results)
 
 
-def _check_no_ref_is_written(eqns: Sequence[JaxprEqn], path: Path) -> None:
+def _check_no_ref_is_written(eqns: Sequence[JaxprEqn], path: GradientPath) -> None:
     writers = (eqn for eqn in eqns if eqn.primitive is not primitives.get_p)
     if any(ref in path.variables for eqn in writers for ref in refs(eqn.invars)):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The evaluator that every pass extends."""
+"""The jaxpr interpreter that the compiler passes subclass."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
@@ -22,22 +22,22 @@ def lookup(env: Env, atoms: Iterable[Atom]) -> list[Any]:
 
 
 def abstract(atom: Atom) -> ShapedArray:
-    """A stand-in with the atom's type, for tracing. JAX would narrow a `ShapeDtypeStruct`."""
+    """Returns an atom's type, to trace with. JAX would narrow a 64-bit `ShapeDtypeStruct`."""
     aval = atom.aval
     return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
 
 def forward(_: JaxprEqn, value: Any) -> Any:
-    """The rule of a marker that stands for its operand."""
+    """An interpreter rule that returns the equation's only operand unchanged."""
     return value
 
 
 class Interpreter:
-    """Evaluates a body, with `rules` in place of some of its primitives.
+    """Evaluates a body, calling `rules[primitive]` in place of each primitive that has a rule.
 
     Attributes:
-        active: Where code runs on every replica but should act on only some, whether this replica
-            is one of those. Otherwise `None`.
+        active: In a branch or loop that all replicas execute but only some have taken, a flag that
+            is true on the replicas that took it. Elsewhere it is `None`.
     """
 
     def __init__(self) -> None:
@@ -66,17 +66,17 @@ class Interpreter:
         return self.run(callee(eqn), args)
 
     def retrace(self, jaxpr: Any) -> Any:
-        """Applies the rules to a jaxpr that is a parameter of one of JAX's own primitives."""
+        """Returns a new jaxpr in which the rules have been applied to the equations of `jaxpr`."""
         body = Body.of(jaxpr)
         closed = jax.make_jaxpr(lambda *args: self.run(body, args))(*map(abstract, body.invars))
         return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
 
-    def narrowed(self, flag: Any) -> Any:
-        """Whether `flag` holds and this replica is active."""
+    def and_active(self, flag: Any) -> Any:
+        """Returns a flag that is true if `flag` is true and this replica is active."""
         return flag if self.active is None else jnp.logical_and(self.active, flag)
 
-    def excused(self, ok: Any) -> Any:
-        """Whether `ok` holds or this replica is not active."""
+    def or_inactive(self, ok: Any) -> Any:
+        """Returns a flag that is true if `ok` is true or this replica is inactive."""
         return ok if self.active is None else jnp.logical_or(jnp.logical_not(self.active), ok)
 
     @contextlib.contextmanager
@@ -89,6 +89,6 @@ class Interpreter:
 
     @staticmethod
     def origin(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
-        """Credits new equations to the source line and the named scopes of `eqn`."""
+        """Returns a context that gives new equations the source line and name scopes of `eqn`."""
         scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
         return source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)

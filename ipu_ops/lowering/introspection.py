@@ -1,8 +1,7 @@
-"""Questions about a trace that is still open.
+"""Reads the equations of a JAX trace that has not finished yet.
 
-`gradients` must say at once which of its arguments reach the loss, which takes the equations
-traced so far. JAX exports no function for that, so these read attributes of its tracers.
-They are the only such place in the library.
+`gradients` needs them to tell at once which of its arguments the loss depends on. JAX has no public
+function for this, so this module, and no other, reads undocumented attributes of its traces.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,15 +11,15 @@ from jax.extend.core import JaxprEqn, Var
 
 
 def trace_of(tracer: Any) -> Any:
-    """The trace that made a tracer."""
+    """Returns the JAX trace that a tracer belongs to."""
     return tracer._trace
 
 
 def equations_so_far(trace: Any) -> Sequence[JaxprEqn]:
-    """What a `make_jaxpr` trace has recorded."""
+    """Returns the equations that an unfinished `make_jaxpr` trace has recorded."""
     return trace.frame.get_eqns()
 
 
 def captures_so_far(trace: Any) -> Mapping[Var, Any]:
-    """The values that a `make_jaxpr` trace has closed over, by the variables for them."""
+    """Returns the values that an unfinished `make_jaxpr` trace closes over, by jaxpr variable."""
     return trace.frame.constvar_to_val

@@ -1,4 +1,4 @@
-"""Evaluates JAX's own `scan`, `while` and `cond` anew, with a record of failure in their state."""
+"""Rebuilds JAX's `scan`, `while` and `cond` so that they carry a record of failed checks."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ipu_ops.lowering.bodies import Body, inner_bodies
 Evaluate: TypeAlias = Callable[[Body, Sequence[Any], Any], tuple[list[Any], Any]]
 """Takes a body, its arguments and the record, and returns its results and the new record.
 
-The record is `None` where the checks stay as they are.
+The record is the failure record of `failures.py`, or `None` if checks are not being lowered.
 """
 
 
@@ -75,4 +75,4 @@ THREADED: Mapping[Primitive, Callable[[Evaluate, JaxprEqn, Sequence[Any], Any], 
     primitives.while_p: _while,
     primitives.cond_p: _cond,
 }
-"""Each returns the equation's results and the last record."""
+"""For each primitive, a function that returns the equation's results and the failure record."""

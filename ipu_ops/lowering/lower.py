@@ -1,4 +1,4 @@
-"""The last pass: one replica's view of a program, in plain JAX."""
+"""The last compiler pass, which turns a program's marker primitives into plain JAX operations."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,10 +27,10 @@ def _with_params(rule: Callable[..., Any]) -> Rule:
 
 
 class PureLowering(Interpreter):
-    """Lowers what may stand anywhere, inside JAX's own `scan`, `cond` and `while_loop` too.
+    """Lowers the markers that may also occur inside `jax.lax` control flow, such as collectives.
 
     Args:
-        failure: Where checks are recorded. If it knows none, they stay as they are.
+        failure: Records failed checks. If its `checks` is empty, `check` markers are not lowered.
     """
 
     def __init__(self, layout: Layout, failure: Failure) -> None:
@@ -68,23 +68,23 @@ class PureLowering(Interpreter):
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
         if self._failure.checks and eqn.primitive in THREADED and Checks.of([eqn]):
-            return self._carrying_failure(eqn, args)
+            return self._control_flow_with_checks(eqn, args)
         if any(contains(body.eqns, self.rules) for body in inner_bodies(eqn)):
             lower = self._inner(Failure(Checks(), self.replicas, None)).retrace
             eqn = eqn.replace(params={k: map_jaxprs(lower, v) for k, v in eqn.params.items()})
         return super().default(eqn, *args)
 
     def _inner(self, failure: Failure) -> "PureLowering":
-        """What lowers the inside of one of JAX's own primitives."""
+        """Returns the lowering for the inner jaxprs of a JAX primitive such as `scan`."""
         return PureLowering(self._layout, failure)
 
     def _check(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
         ok, details, guarded = eqn.params["check"].split(operands)
-        self._failure.note(eqn.params["check"], self.excused(ok), details)
+        self._failure.note(eqn.params["check"], self.or_inactive(ok), details)
         return guarded
 
-    def _carrying_failure(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        """Runs JAX's own control flow with a record of its own, which varies as its inputs do."""
+    def _control_flow_with_checks(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        """Lowers a JAX `scan`, `while` or `cond` that has checks, carrying a failure record."""
         checks = self._failure.checks
 
         def evaluate(body: Body, inputs: Sequence[Any], record: Any) -> tuple[list[Any], Any]:
@@ -92,7 +92,7 @@ class PureLowering(Interpreter):
             return self._inner(failure).run(body, inputs), failure.record
 
         results, record = THREADED[eqn.primitive](evaluate, eqn, args, checks.blank())
-        self._failure.adopt(record, unless=self.excused(False))
+        self._failure.adopt(record, unless=self.or_inactive(False))
         return results
 
     def _joint_product(self, eqn: JaxprEqn, *operands: Any) -> Any:
@@ -111,7 +111,7 @@ class PureLowering(Interpreter):
 
 
 class Lowering(PureLowering):
-    """Also lowers the library's loops and branches, threading the feeds and prints through them.
+    """Lowers a whole program for one replica, including its loops, branches, feeds and prints.
 
     Replicas stay in step. Where a predicate differs between them, the code runs if any replica
     needs it, and the others discard the results. So a collective never waits for an absent
@@ -129,14 +129,16 @@ class Lowering(PureLowering):
             markers.branch_p: self._branch,
             markers.dequeue_p: lambda eqn: channels.dequeue(eqn.params["feed"]),
             markers.enqueue_p: lambda eqn, *xs: channels.enqueue(xs, self.active, **eqn.params),
-            markers.print_p: lambda eqn, x, on: channels.print(x, self.narrowed(on), **eqn.params),
+            markers.print_p: lambda eqn, x, on: channels.print(
+                x, self.and_active(on), **eqn.params
+            ),
         }
 
     def step(self, body: Body, args: Sequence[Any], before: Mapping[int, Any]) -> list[Any]:
-        """Runs a body, which enqueues nothing and keeps its old state if a check fails.
+        """Lowers one step so that, if a check fails, it keeps its old state and enqueues nothing.
 
-        The checks go first, and the rest is one side of a branch. So it updates weights in place,
-        whereas a choice between old and new weights would need a copy of each.
+        The checks run first, and the rest runs in a `cond` on their result. XLA can then update the
+        weights in place, whereas selecting between old and new weights would copy them.
 
         Args:
             before: The old state, by position among the results.
@@ -163,12 +165,12 @@ class Lowering(PureLowering):
                 dequeued.append((eqn, self._channels.counts[eqn.params["feed"]]))
             self.execute([eqn], env)
         failed = self._failure.happened()
-        results = self._either(rest, ~failed, finish, undo) if before else finish()
-        self._channels.take_back(failed, channel_state)
+        results = self._cond(rest, ~failed, finish, undo) if before else finish()
+        self._channels.roll_back(failed, channel_state)
         return results
 
     def loop(self, eqn: JaxprEqn, start: Any, *operands: Any) -> tuple[Any, list[Any]]:
-        """Runs a loop from iteration `start`, and returns where it stopped and the carry."""
+        """Runs a loop from iteration `start`, and returns the next iteration and the carry."""
         body, form = eqn.params["body"], eqn.params["form"]
         stop, constants, initial = form.split(operands)
         diverges = form.conditional and eqn.outvars[0] in self._variation
@@ -180,12 +182,14 @@ class Lowering(PureLowering):
             running = (index < stop) & ~failure.happened() if failure.checks else index < stop
             if not form.conditional:
                 return running
-            return running & (self.replicas.any(self.narrowed(carry[0])) if diverges else carry[0])
+            return running & (
+                self.replicas.any(self.and_active(carry[0])) if diverges else carry[0]
+            )
 
         def iterate(state: Any) -> Any:
             index, carry, channel_state = state
             self._channels.restore(channel_state)
-            with self.only_where(self.narrowed(carry[0]) if diverges else self.active):
+            with self.only_where(self.and_active(carry[0]) if diverges else self.active):
                 results = self.step(body, [index, *constants, *carry], dict(enumerate(carry)))
             if diverges:
                 results = _select(carry[0], results, carry)
@@ -212,25 +216,25 @@ class Lowering(PureLowering):
         diverges = eqn.invars[0] in self._variation
         # XLA updates a buffer in place only on the true side. On the other it copies all of it.
         if not diverges and not contains(eqn.params["branches"][0].eqns, [markers.enqueue_p]):
-            return self._either([eqn], predicate, on_true, on_false)
+            return self._cond([eqn], predicate, on_true, on_false)
 
         def nothing() -> list[Any]:
             return list(map(_zeros, eqn.outvars))
 
         def if_any(flag: Any, side: Callable[[], list[Any]]) -> list[Any]:
             if not diverges:
-                return self._either([eqn], flag, side, nothing)
-            with self.only_where(self.narrowed(flag)):
-                return self._either([eqn], self.replicas.any(self.active), side, nothing)
+                return self._cond([eqn], flag, side, nothing)
+            with self.only_where(self.and_active(flag)):
+                return self._cond([eqn], self.replicas.any(self.active), side, nothing)
 
-        results = self._channels.side_by_side(
+        results = self._channels.run_branches(
             channels_of([eqn]) - {CONSOLE},
             lambda: if_any(predicate, on_true),
             lambda: if_any(jnp.logical_not(predicate), on_false),
         )
         return _select(predicate, *results)
 
-    def _either(
+    def _cond(
         self, eqns: Sequence[JaxprEqn], uniform: Any, *sides: Callable[[], list[Any]]
     ) -> list[Any]:
         used = channels_of(eqns)

@@ -1,4 +1,4 @@
-"""Loops and branches as JAX's own control flow, which JAX can differentiate and batch."""
+"""Converts `loop` and `branch` markers to `jax.lax` control flow, for JAX to transform."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from ipu_ops.lowering.primitives import (
 
 
 class Native(Interpreter):
-    """Expands `loop` and `branch` for use under a JAX transformation.
+    """Evaluates `loop` and `branch` markers with `jax.lax`, so that JAX can differentiate them.
 
     Args:
         silent: Leave out prints, because these equations have already run once.
@@ -44,13 +44,13 @@ class Native(Interpreter):
             dequeue_p: self._refuse_feed,
             enqueue_p: self._refuse_feed,
             print_p: self._print,
-            check_p: lambda eqn, ok, *rest: self.default(eqn, self.excused(ok), *rest),
+            check_p: lambda eqn, ok, *rest: self.default(eqn, self.or_inactive(ok), *rest),
             primitives.jit_p: self._call,
             primitives.remat_p: self._call,
         }
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
-        if eqn.primitive in THREADED and self._must_excuse(eqn):
+        if eqn.primitive in THREADED and self._has_masked_checks(eqn):
             return THREADED[eqn.primitive](self._stateless, eqn, args, None)[0]
         if any(contains(body.eqns, [print_p]) for body in inner_bodies(eqn)):
             retrace = Native(silent=self._silent).retrace
@@ -61,7 +61,7 @@ class Native(Interpreter):
         stop, constants, initial = form.split(operands)
 
         def advance(index: Any, carry: list[Any]) -> list[Any]:
-            with self.only_where(self.narrowed(carry[0]) if form.conditional else self.active):
+            with self.only_where(self.and_active(carry[0]) if form.conditional else self.active):
                 return self.run(body, [index, *constants, *carry])
 
         def advance_if_running(index: Any, carry: list[Any]) -> list[Any]:
@@ -79,27 +79,27 @@ class Native(Interpreter):
 
     def branch(self, predicate: Any, *operands: Any, branches: tuple[Body, Body]) -> list[Any]:
         def take(side: bool) -> list[Any]:
-            with self.only_where(self.narrowed(predicate == side)):
+            with self.only_where(self.and_active(predicate == side)):
                 return self.run(branches[side], operands)
 
         return lax.cond(predicate, lambda: take(True), lambda: take(False))
 
     def _print(self, eqn: JaxprEqn, value: Any, active: Any) -> list[Any]:
-        return [] if self._silent else self.default(eqn, value, self.narrowed(active))
+        return [] if self._silent else self.default(eqn, value, self.and_active(active))
 
     def _call(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         """Inlines a `jit` or `checkpoint` that prints, since recomputing it would print again."""
         if eqn.effects:
             return self.inline(eqn, *args)
-        if not self._must_excuse(eqn):
+        if not self._has_masked_checks(eqn):
             return self.default(eqn, *args)
         call: Callable[..., Any] = functools.partial(self.inline, eqn)
         if eqn.primitive is primitives.remat_p:
             call = jax.checkpoint(call, policy=eqn.params["policy"])
         return call(*args)
 
-    def _must_excuse(self, eqn: JaxprEqn) -> bool:
-        """Whether it has checks on a side that `vmap` would run even where it is not taken."""
+    def _has_masked_checks(self, eqn: JaxprEqn) -> bool:
+        """Returns whether `eqn` has checks in a branch that `vmap` may run without taking it."""
         return self.active is not None and contains([eqn], [check_p])
 
     def _stateless(self, body: Body, args: Sequence[Any], _: None) -> tuple[list[Any], None]:

@@ -1,4 +1,4 @@
-"""Gives every equation and variable of a program its shard."""
+"""Assigns every equation and variable of a program to a shard."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,11 @@ from ipu_ops.lowering.tags import Tag
 
 
 class ShardPlacement:
-    """Where a body's work is done and its values are kept.
+    """The shard on which each equation of a body runs and each of its values is stored.
 
-    An equation goes where its `ipu_shard` or its pipeline stage says, and else follows its largest
-    input. What has no input to follow goes where it is first used. So optimizer state joins the
-    gradients of its weight, and the update with them. All the rest is on shard 0.
+    An equation runs on the shard of its `ipu_shard` scope or pipeline stage, else on that of its
+    largest input, else on the shard that first uses its result, else on shard 0. This puts a
+    weight's optimizer state and update on the same shard as its gradient.
     """
 
     def __init__(self, body: Body) -> None:
@@ -25,23 +25,23 @@ class ShardPlacement:
         self._visit(body, enclosing=None)
 
     def home(self, atom: Atom) -> int:
-        """The shard that keeps a value."""
+        """Returns the shard that stores a value."""
         return self._known(atom) or 0
 
     def shard(self, eqn: JaxprEqn) -> int:
         return self._shards.get(id(eqn), 0)
 
     def has(self, eqn: JaxprEqn) -> bool:
-        """Whether the equation has a shard of its own. One inside a jitted helper has not."""
+        """Returns whether `eqn` was assigned a shard. Equations inside a `jit` call are not."""
         return id(eqn) in self._shards
 
     def is_scattered(self, eqn: JaxprEqn) -> bool:
-        """Whether the work inside a loop or a branch is on several shards."""
+        """Returns whether the equations inside a loop or a branch are on several shards."""
         inner = (item for body in inner_bodies(eqn) for item in body.eqns)
         return len({self._shards.get(id(item)) for item in inner} - {None}) > 1
 
     def split(self, eqns: Sequence[JaxprEqn]) -> list[tuple[int, list[JaxprEqn]]]:
-        """Groups equations by shard, in few groups, each of which needs only earlier ones."""
+        """Returns (shard, equations) groups, ordered so that each depends only on earlier ones."""
         groups: dict[tuple[int, int], list[JaxprEqn]] = defaultdict(list)
         made_in: dict[Var | None, tuple[int, int]] = {}  # `None` stands for the order of effects.
         for eqn in eqns:
@@ -60,7 +60,7 @@ class ShardPlacement:
                 self._visit_pipeline(eqn)
             elif eqn.primitive in (loop_p, branch_p):
                 self._visit_inside(eqn, shard)
-            self._assign(eqn, self._followed(eqn) if shard is None else shard)
+            self._assign(eqn, self._shard_of_largest_input(eqn) if shard is None else shard)
         for eqn in reversed(body.eqns):
             if id(eqn) not in self._shards:
                 uses = (self._homes[var] for var in eqn.outvars if var in self._homes)
@@ -71,20 +71,20 @@ class ShardPlacement:
         for task in split_stages(body, eqn.params["form"]):
             self._shards |= dict.fromkeys(map(id, task.body.eqns), task.shard)
             self._homes |= dict.fromkeys(task.body.outvars, task.shard)
-            self._settle(task.body.invars, task.shard)
-        self._share(body.outvars, eqn.outvars)
-        self._share(body.invars, eqn.invars)
+            self._set_default_home(task.body.invars, task.shard)
+        self._copy_homes(body.outvars, eqn.outvars)
+        self._copy_homes(body.invars, eqn.invars)
 
     def _visit_inside(self, eqn: JaxprEqn, shard: int | None) -> None:
         operands = eqn.invars if eqn.primitive is loop_p else eqn.invars[1:]
         for body in inner_bodies(eqn):
-            self._share(operands, body.invars)
+            self._copy_homes(operands, body.invars)
             self._visit(body, shard)
-            self._share(body.outvars, eqn.outvars)
-            self._share(body.invars, operands)
+            self._copy_homes(body.outvars, eqn.outvars)
+            self._copy_homes(body.invars, operands)
 
-    def _followed(self, eqn: JaxprEqn) -> int | None:
-        """The home of the largest input that has one. A scalar does not draw arrays to itself."""
+    def _shard_of_largest_input(self, eqn: JaxprEqn) -> int | None:
+        """Returns the shard of the largest placed input. Scalars count only in scalar equations."""
         atoms: list[Atom] = [*eqn.invars, *eqn.outvars]
         least = 2 if any(atom.aval.size > 1 for atom in atoms) else 0
         known = [x for x in atoms[: len(eqn.invars)] if self._known(x) is not None]
@@ -94,22 +94,22 @@ class ShardPlacement:
     def _assign(self, eqn: JaxprEqn, shard: int | None) -> None:
         if shard is not None:
             self._shards[id(eqn)] = shard
-            self._settle([*eqn.invars, *eqn.outvars], shard)
+            self._set_default_home([*eqn.invars, *eqn.outvars], shard)
 
-    def _settle(self, atoms: Iterable[Atom], shard: int) -> None:
+    def _set_default_home(self, atoms: Iterable[Atom], shard: int) -> None:
         for var in variables(atoms):
             self._homes.setdefault(var, shard)
 
-    def _share(self, sources: Sequence[Atom], others: Sequence[Atom]) -> None:
+    def _copy_homes(self, sources: Sequence[Atom], others: Sequence[Atom]) -> None:
         for source, other in zip(sources, others, strict=True):
             if (home := self._known(source)) is not None:
-                self._settle([other], home)
+                self._set_default_home([other], home)
 
     def _known(self, atom: Atom) -> int | None:
         return None if isinstance(atom, Literal) else self._homes.get(atom)
 
 
 def pipeline_shards(body: Body) -> list[int]:
-    """The shards that the body's pipelines use."""
+    """Returns the sorted shards that the body's pipelines use."""
     forms = (eqn.params["form"].pipeline for eqn in walk(body.eqns) if is_pipeline(eqn))
     return sorted({shard for form in forms for _, shard in form.parts})

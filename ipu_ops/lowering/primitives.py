@@ -1,7 +1,7 @@
 """The marker primitives that device code leaves in its jaxpr.
 
-Only `check` can be run or compiled by JAX. Each records what the program asked for, and a later
-pass replaces it. Cells and feeds are named by their index in the program, so that two traces of
+A marker records what the program asked for, and a later pass replaces it. JAX itself can run only
+`check`. Cells and feeds are named by their index in the program, so that two traces of
 the same code give equal equations.
 
 | Primitive | Operands | Parameters | Replaced by |
@@ -43,7 +43,7 @@ _EFFECTS = frozenset({jax.debug.DebugEffect()})
 
 
 class Keep(enum.Enum):
-    """What an outfeed keeps of the values that are enqueued."""
+    """What an outfeed keeps of the values that device code enqueues: all, the last or their sum."""
 
     ALL = "all"
     LAST = "last"
@@ -56,13 +56,13 @@ class LoopForm:
 
     Attributes:
         constants: How many operands stay the same in every iteration.
-        cells: The cells whose values end the carry.
-        bound: The most iterations that it can run, if that is known.
+        cells: The indices of the cells that the loop assigns. Their values come last in the carry.
+        bound: The maximum number of iterations, if it is known while tracing.
         conditional: Whether the carry starts with a flag that stops the loop when false.
-        drain: If positive, the loop ends quietly where its infeed does, after a multiple of this
-            many iterations. Otherwise a lack of data is an error.
-        pipeline: If its iterations are micro-batches, how they may overlap on several devices.
-        looks_ahead: Whether it leaves what it dequeues in the infeeds, for the loop that follows.
+        drain: If positive, the loop stops without an error when its infeed runs out, after a
+            multiple of this many iterations. Otherwise running out of data is an error.
+        pipeline: The stages and schedule, if each iteration is a micro-batch of a pipeline.
+        looks_ahead: Whether it only peeks at its infeeds, so the next loop gets the same data.
     """
 
     constants: int
@@ -79,7 +79,7 @@ class LoopForm:
         return count, rest[: self.constants], rest[self.constants :]
 
     def by_cell(self, carry: Sequence[T]) -> dict[int, T]:
-        """The cells' items in a list that ends as the carry does."""
+        """Maps each cell that the loop assigns to its value, taken from the end of `carry`."""
         return dict(zip(self.cells, carry[len(carry) - len(self.cells) :], strict=True))
 
 
@@ -145,7 +145,7 @@ CHECKPOINT = "ipu_recomputation_checkpoint"
 
 
 def is_checkpoint(eqn: JaxprEqn) -> bool:
-    """Whether the equation comes from `recomputation_checkpoint`."""
+    """Returns whether the equation comes from `recomputation_checkpoint`."""
     return eqn.primitive is name_p and eqn.params["name"] == CHECKPOINT
 
 

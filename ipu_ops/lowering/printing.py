@@ -12,7 +12,7 @@ from ipu_ops.lowering.replicas import Replicas
 
 
 def show(value: Any, *, label: str, replica: int | None = None, stderr: bool = False) -> None:
-    """Writes one value to standard output, or to standard error."""
+    """Prints a value with its label and replica, on the host."""
     heading = label if replica is None else f"{label} (replica {replica})".lstrip()
     line = f"{heading}: {np.asarray(value)}" if heading else np.asarray(value)
     print(line, file=sys.stderr if stderr else sys.stdout, flush=True)
@@ -42,12 +42,12 @@ def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, **st
 
 
 def print_unordered(replicas: Replicas, value: Any, active: Any, **style: Any) -> list[Any]:
-    """Prints from inside JAX's own control flow, through which no token can be threaded."""
+    """Prints from inside `jax.lax` control flow, where the order of prints is not guaranteed."""
     count = replicas.count
-    is_echo = count == 1 and not hosts.is_chief()  # Every process runs a single replica.
+    is_duplicate = count == 1 and not hosts.is_chief()  # Every process runs a single replica.
 
     def callback(value: Any, active: Any, replica: Any) -> None:
-        if active and not is_echo:
+        if active and not is_duplicate:
             show(value, replica=int(replica) if count > 1 else None, **style)
 
     jax.debug.callback(callback, value, active, replicas.index())

@@ -1,4 +1,4 @@
-"""Replicas as a `shard_map` over devices around a `vmap` over those that share a device."""
+"""Runs replicas as a `shard_map` over devices, around a `vmap` over each device's replicas."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ FOLD_AXIS = "ipu_fold"
 
 
 class Replicas:
-    """Maps a function over a layout's replicas, and offers the collectives to that function.
+    """Maps a function over the replicas of a layout, and implements the collectives among them.
 
     Whenever there are several replicas there is a `vmap`, even over one replica per device. Thus
     JAX treats a per-replica value alike in every layout.
@@ -26,7 +26,7 @@ class Replicas:
         self._is_sharded = len(layout.devices) > 1
 
     def over_devices(self, fn: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-        """Runs `fn` on each device. `inputs` and `outputs` are nests of replica axes."""
+        """Maps `fn` over devices. `inputs` and `outputs` give each array's replica axis."""
         if not self._is_sharded:
             return fn
         in_specs, out_specs = jax.tree.map(
@@ -36,7 +36,7 @@ class Replicas:
         return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def over_fold(self, fn: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-        """Runs `fn` for each replica of this device."""
+        """Maps `fn` with `vmap` over the replicas that share one device (the device's fold)."""
         if self.count == 1:
             return fn
         return jax.vmap(fn, inputs, outputs, axis_name=FOLD_AXIS, axis_size=self.fold)
@@ -65,7 +65,7 @@ class Replicas:
         return groups[0] if group == self.count else self._of_group(groups, group)
 
     def any(self, flag: Any) -> Any:
-        """Whether the flag holds on any replica."""
+        """Returns whether `flag` is true on any replica."""
         return self.all_reduce(flag.astype(jnp.int32), group=None, mean=False) > 0
 
     def sum_devices(self, partial: Any) -> Any:
@@ -73,11 +73,11 @@ class Replicas:
         return lax.psum(partial, DEVICE_AXIS) if self._is_sharded else partial
 
     def stack_fold(self, x: Any) -> Any:
-        """Stacks the values of this device's replicas."""
+        """Stacks the values of `x` from all replicas on this device along a new leading axis."""
         return jnp.asarray(x)[None] if self.count == 1 else lax.all_gather(x, FOLD_AXIS)
 
     def unstack_fold(self, stacked: Any) -> Any:
-        """Hands each of this device's replicas its own row."""
+        """Returns this replica's row of an array that has one row per replica on this device."""
         return stacked[0] if self.count == 1 else _own_row(stacked, lax.axis_index(FOLD_AXIS))
 
     def _sum(self, x: Any, size: int) -> Any:

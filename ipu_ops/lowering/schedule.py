@@ -1,4 +1,4 @@
-"""The order in which a pipeline's stages work, as one table."""
+"""Pipeline schedules: which stage works on which micro-batch at each time step (tick)."""
 
 import dataclasses
 import enum
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class PipelineSchedule(enum.IntEnum):
-    """When each of K stages runs which micro-batch. It changes memory and time, but no result.
+    """The order in which K pipeline stages run micro-batches. It affects only memory and time.
 
     Attributes:
         Grouped: All stages take a forward step, and then all take a backward step. Stage k keeps
@@ -22,7 +22,7 @@ class PipelineSchedule(enum.IntEnum):
 
 
 class Recompute(enum.Enum):
-    """What a stage keeps between its forward and its backward step."""
+    """Which activations a pipeline stage recomputes in its backward pass instead of storing."""
 
     NOTHING = "keeps its activations"
     FROM_INPUTS = "keeps its inputs"
@@ -30,7 +30,7 @@ class Recompute(enum.Enum):
 
 
 class Slot(NamedTuple):
-    """One stage's step on one micro-batch."""
+    """One entry of a pipeline's schedule: a stage's forward or backward pass on a micro-batch."""
 
     stage: int
     backward: bool
@@ -39,7 +39,7 @@ class Slot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PipelineForm:
-    """What makes a loop over micro-batches a pipeline.
+    """The static description of a pipeline: its stages, their shards and its schedule.
 
     Attributes:
         parts: The stage and the shard of each stage function, in order. A stage may have several.
@@ -67,13 +67,13 @@ class PipelineForm:
         B1:1
         B0:1
         """
-        period, starts = self._rhythm()
+        period, starts = self._timing()
         for tick in range(max(starts.values()) + period * (micro_batches - 1) + 1):
             due = ((step, *divmod(tick - start, period)) for step, start in starts.items())
             yield [Slot(*step, m) for step, m, rest in due if not rest and 0 <= m < micro_batches]
 
-    def _rhythm(self) -> tuple[int, dict[tuple[int, bool], int]]:
-        """The ticks between two micro-batches, and the tick of each step of the first one."""
+    def _timing(self) -> tuple[int, dict[tuple[int, bool], int]]:
+        """Returns the ticks between micro-batches, and the tick of each pass of the first one."""
         forward = [(stage, False) for stage in range(self.stages)]
         backward = [(stage, True) for stage in reversed(range(self.stages))]
         steps = forward + backward if self.training else forward

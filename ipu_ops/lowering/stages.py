@@ -1,8 +1,8 @@
 """Cuts the body of a pipeline's loop into a forward and a backward task for each stage function.
 
 Tasks are numbered in the order in which one micro-batch meets them. With P functions, function p
-has task p and, in training, task `2 * (P - 1) - p`. So the last has one task for both directions,
-which every schedule runs back to back.
+has task p and, in training, task `2 * (P - 1) - p`. The last function has a single task for both
+directions, since every schedule runs them back to back.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from ipu_ops.lowering.tags import Tag
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What one stage function does for one micro-batch, in one direction.
+    """The forward or backward pass of one pipeline stage function on one micro-batch.
 
     The inputs of its `body` are the loop's own, or outputs of earlier tasks. Those that a backward
     task takes from its forward task are the stashed activations.
@@ -32,7 +32,7 @@ class Task:
 
 
 def split_stages(body: Body, form: LoopForm) -> list[Task]:
-    """Returns the tasks that have work to do, in order."""
+    """Splits a pipeline loop's body into its non-empty tasks, in execution order."""
     assert form.pipeline is not None
     return _Splitter(body, form).tasks(form.pipeline.parts, form.pipeline.recompute)
 
@@ -72,7 +72,7 @@ class _Splitter:
         return 2 * self._last - number
 
     def _computed_from(self, sources: Iterable[Var]) -> set[int]:
-        """The equations without effects that depend on nothing but `sources`."""
+        """Returns the ids of the effect-free equations that depend only on `sources`."""
         known, found = set(sources), set()
         for eqn in self._body.eqns:
             if not eqn.effects and known.issuperset(variables(eqn.invars)):
@@ -81,22 +81,24 @@ class _Splitter:
         return found
 
     def _counters(self, carry: Sequence[Var], constants: Sequence[Var]) -> set[int]:
-        """The equations that advance a counter, such as the random stream's or the global step.
+        """Returns the ids of the equations that advance a counter, such as the global step.
 
-        Stages take turns to advance these. If each did its own share, the first could not start on
-        a micro-batch until the last had finished the one before.
+        These belong to no task, and each task that needs them recomputes them. Otherwise the first
+        stage could not start a micro-batch until the last stage had finished the previous one.
         """
         found, fixed = set[int](), set(constants)
         for before, after in zip(carry, self._body.outvars, strict=True):
             if not after.aval.shape and jnp.issubdtype(after.aval.dtype, jnp.integer):
                 update = self._body.slice([after]).eqns
-                is_alone = all(var is before or var in fixed for var in free_variables(update))
-                if is_alone and not any(eqn.effects for eqn in update):
+                is_independent = all(
+                    var is before or var in fixed for var in free_variables(update)
+                )
+                if is_independent and not any(eqn.effects for eqn in update):
                     found.update(map(id, update))
         return found
 
     def _place_early(self, floating: set[int]) -> None:
-        """Gives each equation the first task, of its own function if any, that has its inputs."""
+        """Puts each equation in the earliest task that has its inputs, preferably its stage's."""
         for eqn in self._body.eqns:
             sources = (self._producer.get(var) for var in variables(eqn.invars))
             after = [self._task[id(source)] for source in sources if id(source) in self._task]
@@ -107,7 +109,7 @@ class _Splitter:
             self._task[id(eqn)] = next((task for task in own if task >= earliest), earliest)
 
     def _place_late(self) -> None:
-        """Moves to the backward task what only it needs, which would otherwise be stashed."""
+        """Moves equations that only the backward pass needs into it, to store fewer activations."""
         needed_by = dict.fromkeys(variables(self._body.outvars), 0)
         for eqn in reversed(self._body.eqns):
             if (task := self._task.get(id(eqn))) is None:
@@ -119,7 +121,7 @@ class _Splitter:
                 needed_by[var] = min(task, needed_by.get(var, task))
 
     def _equations(self, number: int, results: set[Var], recompute: Recompute) -> list[JaxprEqn]:
-        """A task's own equations, with those that it computes again rather than receive."""
+        """Returns a task's equations, including those that it recomputes instead of receiving."""
 
         def is_repeated(eqn: JaxprEqn) -> bool:
             if (task := self._task.get(id(eqn))) is None:

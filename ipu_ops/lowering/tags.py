@@ -1,4 +1,4 @@
-"""Which shard, and which part of a pipeline, an equation belongs to.
+"""Tags that record which shard and which pipeline stage function an equation belongs to.
 
 A tag is a `jax.named_scope`. JAX copies those from a forward equation to its derivatives, and
 every interpreter here enters them again, so tags last through all the passes.
@@ -21,16 +21,16 @@ class Tag(enum.Enum):
     PERIOD = "period"  # A branch that is taken once in this many steps. Only reports read it.
 
     def scope(self, number: int) -> contextlib.AbstractContextManager[Any]:
-        """Tags the equations that are traced inside."""
+        """Returns a context that tags every equation traced in it with `number`."""
         return jax.named_scope(self._text(number))
 
     def of(self, eqn: JaxprEqn) -> int | None:
-        """The number in an equation's innermost tag of this kind."""
+        """Returns the number in an equation's innermost tag of this kind, or `None`."""
         found = re.findall(rf"<ipu {self.value} (\d+)>", str(eqn.source_info.name_stack))
         return int(found[-1]) if found else None
 
     def around(self, eqn: JaxprEqn, number: int) -> JaxprEqn:
-        """Tags an equation that has been traced already. Its own tags stay innermost."""
+        """Returns a copy of `eqn` with this tag added outside the tags that it already has."""
         outer = source_info_util.new_name_stack(self._text(number))
         source_info = eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack)
         return eqn.replace(source_info=source_info)

@@ -21,7 +21,7 @@ from ipu_ops.lowering.primitives import (
 
 
 class Variation:
-    """The variables of a program that may differ between replicas. The set only ever grows."""
+    """The set of a program's jaxpr variables whose values may differ between replicas."""
 
     def __init__(self, replicas: int) -> None:
         self._replicas = replicas
@@ -34,7 +34,7 @@ class Variation:
         return [atom in self for atom in atoms]
 
     def visit(self, body: Body, inputs: Sequence[bool]) -> list[bool]:
-        """Marks a body's variables, given which inputs vary, and returns which outputs do."""
+        """Records a body's varying values, given which inputs vary. Returns which outputs do."""
         if self._replicas > 1:
             self._mark(body.invars, inputs)
             for eqn in body.eqns:

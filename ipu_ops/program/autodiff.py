@@ -13,7 +13,7 @@ from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
 from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
 from ipu_ops.lowering.primitives import gradients_p
-from ipu_ops.state.variables import Variable
+from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.calls import as_list
 from ipu_ops.tracing.frames import Frame, require_frame
 
@@ -27,11 +27,11 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
 
     Args:
         loss: A computed value of any shape, or a list of them.
-        xs: Variables, inputs or intermediate values. A lone one counts as a list of one.
+        xs: Variables, inputs or intermediate values. A single one need not be in a list.
 
     Returns:
         A list with `None` wherever no differentiable path leads from that `x` to `loss`. As in
-        TensorFlow, a complex gradient points uphill, so it is the conjugate of `jax.grad`'s.
+        TensorFlow, the gradient for a complex `x` is the conjugate of `jax.grad`'s.
     """
     frame = require_frame("`gradients`, like an optimizer's `minimize` and `compute_gradients`,")
     _check_not_callable(loss)
@@ -58,7 +58,7 @@ def scale_loss(loss: Any, scale: float | Variable) -> tuple[Any, Any]:
     frame = require_frame("Loss scaling")
     owner = frame.owner_of(loss)
     with owner.resumed() if owner else contextlib.nullcontext():
-        value = (owner or frame).read(scale._cell) if isinstance(scale, Variable) else scale
+        value = (owner or frame).read(cell_of(scale)) if isinstance(scale, Variable) else scale
         scaled = [as_float(jnp.asarray(part)) * value for part in as_list(loss)]
     return scaled if isinstance(loss, list | tuple) else scaled[0], value
 
@@ -82,9 +82,9 @@ def _innermost_owner(frame: Frame, losses: Sequence[Any]) -> Frame:
 
 
 def _values_of(x: Any, frame: Frame) -> list[Any]:
-    """A variable may have had several values. The loss can depend on any of them."""
+    """Returns `[x]` for an array, or every value that a variable has had in the frame."""
     if isinstance(x, Variable):
-        return frame.history.get(x._cell, [])
+        return frame.history.get(cell_of(x), [])
     if not isinstance(x, jax.Array):
         raise TypeError(
             f"Gradients are taken with respect to variables and device values, got "
@@ -94,7 +94,7 @@ def _values_of(x: Any, frame: Frame) -> list[Any]:
 
 
 def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
-    """Returns a body's equations so far, and what the values are called in them."""
+    """Returns the equations that a frame has traced so far, and the jaxpr atoms for `values`."""
     with frame.resumed():
         gradients_p.bind(*values)  # Its results go unused, so it is pruned.
     *eqns, marker = equations_so_far(frame.trace)
@@ -102,7 +102,10 @@ def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Ato
 
 
 def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None:
-    """A body is differentiated alone, so it would miss a path through a value from outside."""
+    """Raises if `loss` depends on `xs` through a value computed outside its loop or `cond`.
+
+    Each body is differentiated separately, so that part of the gradient would be lost.
+    """
     if (parent := frame.parent) is None:
         return
     eqns, (loss_atom,) = probe(frame, [loss])

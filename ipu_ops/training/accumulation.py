@@ -1,4 +1,4 @@
-"""One update for several mini-batches."""
+"""Gradient accumulation: one weight update from the gradients of several mini-batches."""
 
 import dataclasses
 import enum
@@ -15,7 +15,7 @@ from ipu_ops import errors
 from ipu_ops.arrays import as_dtype
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
-from ipu_ops.state.variables import Variable
+from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.collectives import cross_replica_mean
@@ -24,14 +24,14 @@ from ipu_ops.training.optimizer import GradsAndVars, merged
 from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper
 
 _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
-"""For each body and counter, the sets of variables that have had the current mini-batch."""
+"""By frame and mini-batch counter, the sets of variables already passed in this mini-batch."""
 
 
 class GradientAccumulationReductionMethod(enum.Enum):
-    """How the gradients of a window of n mini-batches are combined.
+    """How the gradients of n accumulated mini-batches are combined.
 
     `MEAN` adds `g / n` each time. `RUNNING_MEAN` holds the mean so far, which keeps a float16
-    buffer in range. Wherever a method is asked for, its name will do, in any case.
+    buffer in range. A method can also be given by its name, in upper or lower case.
     """
 
     SUM = 0
@@ -96,12 +96,12 @@ def accumulate(
     index: Any,
     count: Any,
 ) -> jax.Array:
-    """Adds the gradient of mini-batch `index`, out of `count`, to a buffer."""
+    """Returns `total` combined with the gradient of mini-batch `index` out of `count`."""
     dtype = total.dtype
     wide = jnp.promote_types(dtype, grad.dtype)
     total, grad = total.astype(wide), grad.astype(wide)
     if uneven := require_frame("Accumulation").uneven:
-        # Only now is it known how many examples each replica has, so their mean cannot wait.
+        # The replicas' batch sizes differ from step to step, so average over replicas each step.
         grad = cross_replica_mean(grad)
         if method is not GradientAccumulationReductionMethod.SUM:
             grad = grad * uneven.share(count)
@@ -113,9 +113,10 @@ def accumulate(
 
 
 def buffer_dtype(dtype: Any, like: Any) -> Any:
-    """Reads a `dtype` argument: a dtype, a function of `like`, or `None` for a safe one.
+    """Returns the dtype in which to accumulate values such as `like`.
 
-    That is `like`'s own, but of at least 32 bits. A narrower sum soon stops growing, or wraps.
+    `dtype` is a dtype, a function from `like` to a dtype, or `None`. `None` means the dtype of
+    `like`, widened to at least 32 bits so that the sum neither loses small terms nor overflows.
     """
     if callable(dtype) and not isinstance(dtype, type):
         dtype = dtype(like)
@@ -135,16 +136,16 @@ def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
 
 
 class GradientAccumulationOptimizerV2(Wrapper):
-    """Updates once in `num_mini_batches` steps, with their combined gradients.
+    """Accumulates gradients for `num_mini_batches` steps, then updates the weights once.
 
-    It must run in `repeat` or an estimator, for a whole number of such windows. It does nothing
-    across replicas.
+    Those steps are called a window. The optimizer must run in `repeat` or an estimator, for a whole
+    number of windows. It does not combine the gradients of different replicas.
 
     Args:
         offload_weight_update_variables: Has no effect.
         replicated_optimizer_state_sharding: Has no effect.
-        dtype: That of the buffers and of the gradients passed on, or a function from a variable to
-            it. By default, each variable's own, but at least float32.
+        dtype: The dtype of the accumulated gradients, or a function from a variable to that dtype.
+            By default it is each variable's dtype, but at least float32.
         reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.
     """
 
@@ -173,7 +174,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
     def _inner(opt: Any) -> Any:
         return opt
 
-    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+    def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         frame = current_frame()
         if frame is None:
             raise errors.FailedPreconditionError(
@@ -181,11 +182,11 @@ class GradientAccumulationOptimizerV2(Wrapper):
                 "the host. Put the training step in `ipu_ops.repeat` or an estimator."
             )
         pairs = merged(pairs)
-        # Without `verify_usage` a window is no concern of the loop's, and the data never ends it.
+        # Without `verify_usage`, a window is independent of the loop and outlasts the data's end.
         uneven = frame.uneven if self._verify_usage else None
         is_cut_short = uneven.is_last if uneven else False
         updated = frozenset(var for grad, var in pairs if grad is not None)
-        index = self._mini_batch(frame, updated, is_cut_short)
+        index = self._count_mini_batch(frame, updated, is_cut_short)
         is_last = (index + 1 >= self._count) | is_cut_short
         buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer)
         totals = buffers.add(pairs, index, clear_if=is_last)
@@ -202,15 +203,15 @@ class GradientAccumulationOptimizerV2(Wrapper):
         frame.windows = others | own if self._verify_usage else others
 
     def _buffer(self, var: Variable, dtype: Any) -> Cell:
-        return self._slot(var, "total", dtype=dtype)._cell
+        return cell_of(self._slot(var, "total", dtype=dtype))
 
-    def _mini_batch(
+    def _count_mini_batch(
         self, frame: Frame, variables: frozenset[Variable], is_cut_short: Any
     ) -> jax.Array:
-        """Counts a mini-batch, and returns its index in the window.
+        """Advances the mini-batch counter, and returns this mini-batch's index in the window.
 
-        A step may make several calls, each for other variables. They count once, or the window
-        would always end on the same call, and the other calls' variables would never be updated.
+        A step may call `apply_gradients` several times with different variables. Those calls count
+        as one mini-batch. Otherwise only the call that ends the window would ever update.
         """
         counter = self._counter("mini_batch")
         index = jnp.asarray(counter)
@@ -224,16 +225,17 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
 
 class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):
-    """Accumulates on each replica, and then applies the mean over replicas."""
+    """Accumulates gradients on each replica, then updates with their mean over replicas."""
 
     _inner = staticmethod(CrossReplicaOptimizer)
 
 
 class GradientAccumulationOptimizer(GradientAccumulationOptimizerV2):
-    """The older form of `GradientAccumulationOptimizerV2`, which always sums.
+    """Like `GradientAccumulationOptimizerV2`, but always sums the gradients.
 
     Args:
-        verify_usage: If false, a window may span loops and calls, and no loop length is checked.
+        verify_usage: If false, a loop's length need not be a multiple of `num_mini_batches`, and
+            accumulation continues in the next loop or call.
     """
 
     def __init__(
@@ -248,6 +250,6 @@ class GradientAccumulationOptimizer(GradientAccumulationOptimizerV2):
 
 
 class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
-    """Sums on each replica, and then applies the mean over replicas."""
+    """Sums mini-batch gradients on each replica, then updates with their mean over replicas."""
 
     _inner = staticmethod(CrossReplicaOptimizer)

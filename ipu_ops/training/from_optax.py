@@ -1,4 +1,4 @@
-"""An optax transformation as an optimizer."""
+"""Adapts an optax transformation to the `Optimizer` interface."""
 
 import dataclasses
 import weakref
@@ -11,34 +11,34 @@ from ipu_ops.arrays import as_float, is_key
 from ipu_ops.state.initializers import Start, starts_from
 from ipu_ops.state.names import current_namespace
 from ipu_ops.state.store import VariableStore, current_store
-from ipu_ops.state.variables import Variable
+from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.training.optimizer import GradsAndVars, Optimizer, is_half, merged
 
 
 @dataclasses.dataclass
-class _Group:
+class _VariableGroup:
     """The state of the transformation for one set of variables.
 
     Attributes:
-        sets: The names of the variables, and those of earlier traces, which had more or fewer.
-        last_user: The trace that used it last, or `None` for the host.
-        state: The variable for each leaf's path.
+        sets: Each set of variable names that has used this state. Freezing a variable adds a set.
+        last_trace: The namespace of the last trace that used this state, or `None` for the host.
+        state: The variable that stores each leaf of the optax state, by the leaf's path.
     """
 
     number: int
     sets: list[frozenset[str]] = dataclasses.field(default_factory=list)
-    last_user: object = None
+    last_trace: object = None
     state: dict[str, Variable] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
-    """How variables make up the transformation's state.
+class _StateLayout:
+    """The variables that store an optax state, and how to rebuild the pytree from them.
 
     Attributes:
         key_kinds: For each leaf that is a random key, its implementation.
-        injected: By position, the leaves that `inject_hyperparams` keeps. Each has a variable for
-            the value that the program last gave it.
+        injected: For the position of each `inject_hyperparams` leaf, a variable with the value that
+            the transformation was last constructed with.
     """
 
     slots: list[Variable]
@@ -51,9 +51,9 @@ class OptaxOptimizer(Optimizer):
     """Updates variables with an optax transformation.
 
     The transformation sees a flat `{variable name: array}` dict of the variables that have a
-    gradient, in float32 or wider, so masks go by name. Its schedules count updates, and its state
-    is saved as `<name>/<leaf path>`. Each set of variables that it updates has state of its own. A
-    wrapper that is given a bare transformation makes one of these.
+    gradient, in float32 or wider, so masks use names. Its schedules count updates, and its state
+    is saved as `<name>/<leaf path>`. Each set of variables that it updates has separate state. A
+    wrapper that is given a bare transformation puts it in an `OptaxOptimizer`.
     """
 
     def __init__(self, transformation: Any, name: str = "Optax") -> None:
@@ -64,12 +64,12 @@ class OptaxOptimizer(Optimizer):
             )
         super().__init__(name=name)
         self._transformation = transformation
-        self._layouts: dict[frozenset[Variable], _Layout] = {}
-        self._groups = weakref.WeakKeyDictionary[VariableStore, list[_Group]]()
+        self._layouts: dict[frozenset[Variable], _StateLayout] = {}
+        self._groups = weakref.WeakKeyDictionary[VariableStore, list[_VariableGroup]]()
 
     @property
     def learning_rate(self) -> Variable:
-        """The variable in which `optax.inject_hyperparams` keeps the rate, once it has run."""
+        """The variable for the rate of `optax.inject_hyperparams`, made by the first update."""
         return self._rates()[0]
 
     @learning_rate.setter
@@ -98,7 +98,7 @@ class OptaxOptimizer(Optimizer):
         variables = {var.name: var for _, var in pairs}
         layout, weights = self._layout(variables), _values(variables)
         if layout.injected:
-            _follow_program(layout, jax.tree.leaves(self._transformation.init(weights)))
+            _refresh_hyperparams(layout, jax.tree.leaves(self._transformation.init(weights)))
         state = layout.tree.unflatten(
             jax.random.wrap_key_data(jnp.asarray(slot), impl=kind) if kind else jnp.asarray(slot)
             for slot, kind in zip(layout.slots, layout.key_kinds, strict=True)
@@ -110,7 +110,7 @@ class OptaxOptimizer(Optimizer):
         for name, var in variables.items():
             self._add(var, updates[name])
 
-    def _layout(self, variables: dict[str, Variable]) -> _Layout:
+    def _layout(self, variables: dict[str, Variable]) -> _StateLayout:
         group, key = self._group(frozenset(variables)), frozenset(variables.values())
 
         def initialize() -> tuple[list[Any], Any]:
@@ -123,69 +123,72 @@ class OptaxOptimizer(Optimizer):
             names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
             slots = [self._leaf(group, *leaf) for leaf in zip(names, starts, strict=True)]
             injected = {
-                i: self._declare_beside(slots[i], f"{slots[i].name}/given", starts[i])
+                i: self._declare_with_fallback(slots[i], f"{slots[i].name}/given", starts[i])
                 for i, path in enumerate(paths)
                 if path[-2:-1] == (jax.tree_util.GetAttrKey("hyperparams"),)
             }
-            self._layouts[key] = _Layout(slots, kinds, injected, tree)
+            self._layouts[key] = _StateLayout(slots, kinds, injected, tree)
         return self._layouts[key]
 
-    def _group(self, names: frozenset[str]) -> _Group:
-        """Freezing or unfreezing some variables between two traces keeps the state."""
-        groups, user = self._groups.setdefault(current_store(), []), current_namespace()
+    def _group(self, names: frozenset[str]) -> _VariableGroup:
+        """Returns the state for these variables, reusing an earlier trace's subset or superset."""
+        groups, trace = self._groups.setdefault(current_store(), []), current_namespace()
         same = [group for group in groups if names in group.sets]
         nested = [
             group
             for group in groups
-            if (user is None or group.last_user is not user)
+            if (trace is None or group.last_trace is not trace)
             and any(names < other or names > other for other in group.sets)
         ]
         if not (same or nested):
-            groups.append(_Group(len(groups)))
+            groups.append(_VariableGroup(len(groups)))
         group = (*same, *nested, groups[-1])[0]
         group.sets += [] if same else [names]
-        group.last_user = user
+        group.last_trace = trace
         return group
 
-    def _leaf(self, group: _Group, path: str, start: Start) -> Variable:
-        """A leaf is named by its path, and by its group too if another group has that path."""
+    def _leaf(self, group: _VariableGroup, path: str, start: Start) -> Variable:
+        """Returns the variable for one leaf of a group's optax state, declaring it if it is new."""
         others = [g.state[path] for g in self._groups[current_store()] if path in g.state]
         if path not in group.state and others:
             name = f"{self._state_name}/set_{group.number}/{path}".rstrip("/")
-            group.state[path] = self._declare_beside(others[0], name, start)
+            group.state[path] = self._declare_with_fallback(others[0], name, start)
         elif path not in group.state:
             group.state[path] = self._declare(f"{self._state_name}/{path}".rstrip("/"), start)
         return group.state[path]
 
-    def _declare_beside(self, other: Variable, name: str, start: Start) -> Variable:
-        """Declares state that starts from `other`'s saved value, if only that was saved."""
+    def _declare_with_fallback(self, other: Variable, name: str, start: Start) -> Variable:
+        """Declares state that starts from `other`'s restored value if a checkpoint lacks it."""
         aval, first_value = start
 
         def initial_value() -> Any:
-            stored = other._cell.stored
+            stored = cell_of(other).stored
             is_saved = stored.origin is not None and other.shape == aval.shape
             return stored.merged if is_saved else first_value()
 
         variable = self._declare(name, (aval, initial_value))
-        variable._may_be_unsaved = True
+        cell_of(variable).is_optional = True
         return variable
 
 
-def _follow_program(layout: _Layout, fresh_leaves: list[Any]) -> None:
-    """Takes on each injected value that the program has changed, and keeps those set by hand."""
+def _refresh_hyperparams(layout: _StateLayout, fresh_leaves: list[Any]) -> None:
+    """Stores the injected hyperparameters that the code has changed since the last update.
+
+    The others keep their stored values, which the user may have assigned.
+    """
     for position, given in layout.injected.items():
         slot, value = layout.slots[position], fresh_leaves[position]
         slot.assign(jnp.where(given == value, jnp.asarray(slot), value))
         given.assign(value)
 
 
-def _is_scheduled(path: str, group: _Group) -> bool:
+def _is_scheduled(path: str, group: _VariableGroup) -> bool:
     counter = path.replace("hyperparams/", "hyperparams_states/")
     return any(other.startswith(counter) for other in group.state)
 
 
 def as_optimizer(optimizer: Any) -> Optimizer:
-    """Accepts an optimizer or an optax transformation."""
+    """Returns an `Optimizer` unchanged, and wraps an optax transformation in `OptaxOptimizer`."""
     if isinstance(optimizer, Optimizer):
         return optimizer
     if _is_transformation(optimizer):

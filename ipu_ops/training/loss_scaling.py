@@ -1,4 +1,4 @@
-"""Keeps small gradients from vanishing in float16."""
+"""Loss scaling, which keeps small float16 gradients from underflowing to zero."""
 
 import functools
 import numbers
@@ -23,7 +23,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class LossScaleOptimizer(Wrapper):
-    """Differentiates a multiple of the loss, and skips each update that is not finite.
+    """Scales the loss before differentiating, and skips updates with non-finite gradients.
 
     Gradients are divided by the scale again at once, in float32, so other wrappers and your own
     clipping see true values. A skipped update changes no weight, slot or step count on any replica.
@@ -41,7 +41,7 @@ class LossScaleOptimizer(Wrapper):
     Args:
         loss_scale: A fixed number, or `"dynamic"`. A dynamic scale halves at each skipped update,
             though not below 1, and doubles after `growth_interval` updates in a row.
-        initial_scale: Where a dynamic scale starts.
+        initial_scale: The first value of a dynamic scale.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class LossScaleOptimizer(Wrapper):
 
     @property
     def loss_scale(self) -> Variable:
-        """The current scale: the float32 variable `<name>/loss_scale`."""
+        """The current loss scale, as the float32 variable `<name>/loss_scale`."""
         return self._declare(
             f"{self._state_name}/loss_scale", filled((), self._initial_scale, np.float32)
         )
@@ -81,7 +81,7 @@ class LossScaleOptimizer(Wrapper):
         with instructing(differentiate=functools.partial(self._differentiate, outer)):
             return super().compute_gradients(loss, var_list, **options)
 
-    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+    def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         # Only the innermost update is skipped, so that accumulation still counts this mini-batch.
         with instructing(guard=self._apply_if_finite):
             apply(pairs)
@@ -101,7 +101,7 @@ class LossScaleOptimizer(Wrapper):
             cond(finite, update, lambda: None)
         elif finite:
             update()
-        # A fixed scale is assigned too, since a checkpoint may have held another.
+        # A fixed scale is assigned too, since a checkpoint may have restored another value.
         self.loss_scale.assign(
             self._next_scale(finite) if self._is_dynamic else self._initial_scale
         )
@@ -116,7 +116,7 @@ class LossScaleOptimizer(Wrapper):
 
 
 def _unscaled(grad: jax.Array, scale: Any) -> jax.Array:
-    # Clipping would turn an infinity into a plausible number, but it leaves a NaN for the check.
+    # Overflow becomes NaN, which survives gradient clipping. An infinity would be clipped away.
     return jnp.where(jnp.isfinite(grad), as_float(grad) / scale, jnp.nan)
 
 

@@ -1,4 +1,4 @@
-"""What all optimizers share."""
+"""The base class of optimizers, and helpers for (gradient, variable) pairs."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from ipu_ops.program.autodiff import scale_loss
 from ipu_ops.program.settings import FixedSettings
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name, current_namespace
-from ipu_ops.state.variables import Variable, declare, trainable_variables
+from ipu_ops.state.variables import Variable, cell_of, declare, trainable_variables
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.collectives import cross_replica_sum
 from ipu_ops.tracing.frames import current_frame, require_frame
@@ -45,7 +45,7 @@ class Optimizer(FixedSettings):
 
     Args:
         use_locking: Has no effect.
-        name: The prefix of its state. A second optimizer with the same one gets a number.
+        name: The prefix of its variables' names. A name that is taken gets a numeric suffix.
     """
 
     _category = Category.OPTIMIZER_STATE
@@ -65,7 +65,7 @@ class Optimizer(FixedSettings):
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None
     ) -> GradsAndVars:
-        """Returns `(gradient, variable)` pairs, with `None` where the loss does not reach.
+        """Returns `(gradient, variable)` pairs, with `None` for a variable that `loss` ignores.
 
         Args:
             loss: A computed value. If it is not a scalar, its sum is differentiated.
@@ -93,7 +93,7 @@ class Optimizer(FixedSettings):
     ) -> Op:
         """Updates each variable that has a gradient, in device code or on the host.
 
-        Under `strategy.run` it first sums the gradients over replicas.
+        Under `strategy.run`, the gradients are first summed over replicas.
 
         Args:
             global_step: A variable to add one to.
@@ -117,19 +117,19 @@ class Optimizer(FixedSettings):
         global_step: Variable | None = None,
         var_list: Iterable[Variable] | None = None,
     ) -> Op:
-        """`compute_gradients`, then `apply_gradients`."""
+        """Computes the gradients of `loss` and updates the variables with them."""
         pairs = self.compute_gradients(loss, var_list=var_list)
         return self.apply_gradients(pairs, **given(global_step=global_step))
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
-        """The state called `name` that this optimizer keeps for `var`, if there is one."""
+        """Returns the slot (per-variable state, such as `"momentum"`) of `var`, or `None`."""
         return self._slots.get(name, {}).get(var.name)
 
     def get_slot_names(self) -> list[str]:
         return sorted(self._slots)
 
     def variables(self) -> list[Variable]:
-        """All of this optimizer's state so far."""
+        """Returns the state variables that this optimizer has created so far."""
         return list(self._state.values())
 
     # The library's own optimizers, and those of its front ends, build on the methods below.
@@ -155,14 +155,14 @@ class Optimizer(FixedSettings):
         return f"{var.name}/{self._state_name}/{name}"
 
     def _add(self, var: Variable, update: Any) -> None:
-        """Adds to a weight. What half precision rounds away is kept for the next update."""
+        """Adds `update` to a weight. Half-precision rounding error carries over to the next one."""
         if not is_half(var.dtype):
             var.assign_add(update)
             return
         remainder = self._slot(var, "remainder")
-        remainder._may_be_unsaved = True
+        cell_of(remainder).is_optional = True
         old, update = as_float(var), remainder + update
-        # XLA would otherwise skip the rounding, and find that nothing remains.
+        # Without the barrier XLA skips the rounding, and the remainder is always zero.
         new = jax.lax.optimization_barrier((old + update).astype(var.dtype))
         var.assign(new)
         remainder.assign(jnp.where(jnp.isfinite(new), update - (as_float(new) - old), 0))
@@ -178,7 +178,7 @@ class Optimizer(FixedSettings):
 
 
 def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:
-    """Lists the pairs, with each gradient as an array of its variable's shape, or `None`."""
+    """Validates (gradient, variable) pairs, and converts each gradient to an array or `None`."""
     pairs = []
     for pair in grads_and_vars:
         if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[1], Variable)):
@@ -207,12 +207,12 @@ def merged(pairs: GradsAndVars) -> GradsAndVars:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The options that are not `None`, since a user's override may not accept the others."""
+    """Drops the options that are `None`, which a user's overriding method may not accept."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any], jax.Array]:
-    """Scales arrays so that their joint L2 norm is at most `clip_norm`. A `None` stays.
+    """Scales arrays so that their joint L2 norm is at most `clip_norm`, skipping any `None`.
 
     >>> clipped, norm = clip_by_global_norm([3.0, None, 4.0], 2.5)
     >>> float(clipped[0]), clipped[1], float(norm)
@@ -231,12 +231,12 @@ def clip_by_global_norm(t_list: Iterable[Any], clip_norm: Any) -> tuple[list[Any
 def _joint_norm(arrays: list[jax.Array]) -> jax.Array:
     sizes = [jnp.abs(as_float(array)) for array in arrays]
     largest = jnp.array([jnp.max(x, initial=0) for x in sizes]).max(initial=0)
-    unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # It keeps the squares from overflowing.
+    unit = jnp.where(largest > 2.0**32, 2.0**80, 1.0)  # Keeps the squares from overflowing.
     return unit * jnp.sqrt(sum(jnp.sum((x / unit) ** 2) for x in sizes))
 
 
 def _precise(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Keeps JAX from narrowing 64-bit values, as it would on the host."""
+    """Returns a context that enables JAX's 64-bit mode on the host if any value is 64-bit."""
     return x64_if(current_frame() is None and any(value.dtype in NARROW for value in values))
 
 
@@ -246,7 +246,7 @@ def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def is_half(dtype: Any) -> bool:
-    """Whether it is a floating-point type narrower than float32."""
+    """Returns whether `dtype` is a floating-point type narrower than float32."""
     return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
 
 
@@ -277,6 +277,6 @@ def _variables(var_list: Any) -> list[Variable]:
 
 
 def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
-    """The start of a variable whose elements are all `fill`."""
+    """Returns the type and initializer, as `declare` takes them, of an array full of `fill`."""
     dtype = as_dtype(dtype)
     return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)

@@ -1,4 +1,4 @@
-"""TensorFlow's optimizers, with its formulas. Any rate may be a device value or a function."""
+"""TensorFlow's optimizers. A learning rate may be a number, a device value or a function."""
 
 import inspect
 import numbers
@@ -16,20 +16,20 @@ from ipu_ops.training.optimizer import GradsAndVars, Optimizer
 
 
 class _Elementwise(Optimizer):
-    """Updates each variable by itself, in at least float32."""
+    """An optimizer that updates each variable independently, computing in at least float32."""
 
     def __init__(self, learning_rate: Any, name: str) -> None:
         _check_rate(learning_rate)
         super().__init__(name=name)
-        self._made_in = _place()
+        self._made_in = _current_frame_ref()
         if current_frame() is None and isinstance(learning_rate, numbers.Real):
-            with VariableStore():  # A store of its own keeps it out of checkpoints.
+            with VariableStore():  # A separate store keeps the rate out of checkpoints.
                 learning_rate = Variable(float(learning_rate), False, "learning_rate")
         self._learning_rate = learning_rate
 
     @property
     def learning_rate(self) -> Any:
-        """The rate. For an optimizer made on the host with a number, a variable that holds it."""
+        """The learning rate. A number passed to the constructor on the host becomes a variable."""
         return self._learning_rate
 
     @learning_rate.setter
@@ -38,7 +38,7 @@ class _Elementwise(Optimizer):
         old = vars(self).get("_learning_rate")  # A subclass may set it before `__init__`.
         if isinstance(old, Variable) and not (callable(rate) or isinstance(rate, Variable)):
             old.assign(rate)
-        elif old is None or self._made_in == _place():
+        elif old is None or self._made_in == _current_frame_ref():
             self._learning_rate = rate
         else:
             raise ValueError(
@@ -52,32 +52,35 @@ class _Elementwise(Optimizer):
         rate = self._rate()
         for grad, var in pairs:
             grad = grad.astype(jnp.promote_types(var.dtype, jnp.float32))
-            self._add(var, -self._descent(grad, var, rate))
+            self._add(var, -self._step(grad, var, rate))
 
     def _rate(self) -> Any:
         rate = self._learning_rate() if callable(self._learning_rate) else self._learning_rate
         # A Python number takes on the precision of each weight.
         return float(rate) if isinstance(rate, numbers.Real) else as_array(rate)
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
-        """Updates the state for `var`, and returns what to subtract from it."""
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        """Updates the slots of `var`, and returns the amount to subtract from `var`."""
         raise NotImplementedError
 
 
 class GradientDescentOptimizer(_Elementwise):
-    """`w -= rate * g`."""
+    """Plain gradient descent: `w -= rate * g`."""
 
     def __init__(
         self, learning_rate: Any, use_locking: bool = False, name: str = "GradientDescent"
     ) -> None:
         super().__init__(learning_rate, name)
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         return rate * grad
 
 
 class MomentumOptimizer(_Elementwise):
-    """`a = momentum * a + g`, then `w -= rate * a`. Nesterov's step is `g + momentum * a`."""
+    """Gradient descent with momentum: `a = momentum * a + g`, then `w -= rate * a`.
+
+    With `use_nesterov`, the update is `w -= rate * (g + momentum * a)`.
+    """
 
     def __init__(
         self,
@@ -90,14 +93,14 @@ class MomentumOptimizer(_Elementwise):
         super().__init__(learning_rate, name)
         self._momentum, self._use_nesterov = momentum, use_nesterov
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         slot = self._slot(var, "momentum")
         slot.assign(velocity := self._momentum * slot + grad)
         return rate * (grad + self._momentum * velocity if self._use_nesterov else velocity)
 
 
 class SGD(_Elementwise):
-    """Keras' form of momentum: `a = momentum * a - rate * g`, then `w += a`."""
+    """Gradient descent with momentum as in Keras: `a = momentum * a - rate * g`, `w += a`."""
 
     momentum: Any
 
@@ -111,7 +114,7 @@ class SGD(_Elementwise):
         super().__init__(learning_rate, name)
         self.momentum, self._nesterov = momentum, nesterov
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         if isinstance(self.momentum, int | float) and not self.momentum:
             return rate * grad
         slot = self._slot(var, "momentum")
@@ -120,7 +123,7 @@ class SGD(_Elementwise):
 
 
 class AdamOptimizer(_Elementwise):
-    """`w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
+    """Adam: `w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
 
     Unlike in optax, `epsilon` is added to the root of the uncorrected `v`.
     """
@@ -147,17 +150,17 @@ class AdamOptimizer(_Elementwise):
 
         return super()._rate() * jnp.sqrt(correction(self._beta2)) / correction(self._beta1)
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         m = _average(self._slot(var, "m"), grad, self._beta1)
         v = _average(self._slot(var, "v"), _squared(grad), self._beta2)
         return rate * m / (jnp.sqrt(v) + self._epsilon)
 
 
 class RMSPropOptimizer(_Elementwise):
-    """`a = momentum * a + rate * g / sqrt(s + epsilon)`, then `w -= a`.
+    """RMSProp: `a = momentum * a + rate * g / sqrt(s + epsilon)`, then `w -= a`.
 
     `s` is the moving average of `g**2`, and unlike in optax it starts at 1. If `centered`, the
-    square of the moving average of `g` is taken from it.
+    square of the moving average of `g` is subtracted from `s`.
     """
 
     def __init__(
@@ -174,7 +177,7 @@ class RMSPropOptimizer(_Elementwise):
         self._decay, self._momentum = decay, momentum
         self._epsilon, self._centered = epsilon, centered
 
-    def _descent(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
         spread = _average(self._slot(var, "rms", fill=1), _squared(grad), self._decay)
         if self._centered:
             spread -= _squared(_average(self._slot(var, "mg"), grad, self._decay))
@@ -183,8 +186,8 @@ class RMSPropOptimizer(_Elementwise):
         return step
 
 
-def _place() -> object:
-    """Stands for the body being traced, without keeping it alive. It is `None` on the host."""
+def _current_frame_ref() -> object:
+    """Returns a weak reference to the frame that is being traced, or `None` on the host."""
     frame = current_frame()
     return frame and weakref.ref(frame)
 

@@ -1,4 +1,4 @@
-"""Optimizers that change the gradients on their way to another."""
+"""Optimizers that wrap another optimizer and transform the gradients that it receives."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given
 
 
 class Wrapper(Optimizer):
-    """Passes everything on to an inner optimizer or optax transformation."""
+    """An optimizer that delegates to an inner optimizer or optax transformation."""
 
     def __init__(self, opt: Any, name: str) -> None:
         self._opt = as_optimizer(opt)
@@ -20,12 +20,12 @@ class Wrapper(Optimizer):
 
     @property
     def learning_rate(self) -> Any:
-        """That of the inner optimizer."""
+        """The inner optimizer's learning rate."""
         return self._opt.learning_rate  # type: ignore[attr-defined]
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        _ = self.learning_rate  # It raises if the inner optimizer has no rate.
+        _ = self.learning_rate  # Raises if the inner optimizer has no rate.
         self._opt.learning_rate = rate  # type: ignore[attr-defined]
 
     lr = learning_rate
@@ -43,7 +43,9 @@ class Wrapper(Optimizer):
         **options: Any,
     ) -> Op:
         options |= given(global_step=global_step, name=name)
-        self._pass_on(checked(grads_and_vars), lambda pairs: self._apply_inner(pairs, options))
+        self._process_gradients(
+            checked(grads_and_vars), lambda pairs: self._apply_inner(pairs, options)
+        )
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
@@ -55,7 +57,7 @@ class Wrapper(Optimizer):
     def variables(self) -> list[Variable]:
         return [*self._opt.variables(), *super().variables()]
 
-    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+    def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
 
     def _apply_inner(self, pairs: GradsAndVars, options: dict[str, Any]) -> None:
@@ -81,18 +83,18 @@ def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> Gr
 
 
 class CrossReplicaOptimizer(Wrapper):
-    """Applies the mean of the replicas' gradients, so that their weights stay equal."""
+    """Averages gradients over replicas before the update, so all keep the same weights."""
 
     def __init__(self, opt: Any, name: str = "CrossReplicaOptimizer") -> None:
         super().__init__(opt, name)
 
-    def _pass_on(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
+    def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         with instructing(sum_replicas=False):  # A strategy must not reduce them a second time.
             apply(map_gradients(lambda grad, _: cross_replica_mean(grad), pairs))
 
 
 class ShardedOptimizer(Wrapper):
-    """Changes nothing, since a gradient is always computed on the shard of its forward pass."""
+    """Acts exactly as `optimizer` does: gradients always use their forward pass's shard."""
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer, "ShardedOptimizer")
@@ -101,8 +103,8 @@ class ShardedOptimizer(Wrapper):
 class MapGradientOptimizer(Wrapper):
     """Replaces each gradient with `gradient_mapping_function(gradient, variable)`.
 
-    This happens in `compute_gradients`. So it sees each mini-batch and replica apart, before any
-    accumulation or averaging, however the wrappers are nested.
+    The function is called in `compute_gradients`, so it receives the gradient of one mini-batch on
+    one replica, before any accumulation or averaging, however the wrappers are nested.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The optimizers that users make. They only describe an update, which `Updater` carries out."""
+"""PopART's optimizer classes. They only describe an update, which `Updater` carries out."""
 
 import contextlib
 import dataclasses
@@ -93,7 +93,7 @@ class Optimizer:
         self._spec = OptimizerSpec(self._DEFAULTS, {None: given}, groups, settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
-        """Gives one weight its own values. Keys lack `default`, as in `learningRate`."""
+        """Sets hyperparameters for one weight. Keys have no `default` prefix: `learningRate`."""
         parsed = self._parsed(values, {name: name for name in self._DEFAULTS})
         self._spec.given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
 
@@ -121,16 +121,16 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """`v = mm * v + vs * (1 - dm) * (g + wd * w)`, then `w -= lr / vs * v`.
+    """SGD with momentum: `v = mm * v + vs * (1 - dm) * (g + wd * w)`, then `w -= lr / vs * v`.
 
-    Its own keys are `defaultMomentum` (mm), `defaultDampening` (dm), `defaultVelocityScaling` (vs)
-    and `nesterov`, whose step is `lr * (g + wd * w + mm * v / vs)`. Unlike in PyTorch, dampening
-    applies on the first step, and without momentum.
+    Its extra keys are `defaultMomentum` (mm), `defaultDampening` (dm), `defaultVelocityScaling`
+    (vs) and `nesterov`, whose step is `lr * (g + wd * w + mm * v / vs)`. Unlike in PyTorch,
+    dampening also applies on the first step and when there is no momentum.
 
     Args:
         accumulatorAndMomentum: With `Combined`, a new momentum or weight decay acts a step late.
         accumType: The `DataType` in which gradients are summed. By default, at least float32.
-        accl1Type: That of `v`. By default, the weight's.
+        accl1Type: The `DataType` of the velocity `v`. By default, the weight's.
     """
 
     _DEFAULTS: ClassVar = {
@@ -166,7 +166,7 @@ class SGD(Optimizer):
 
 
 class ConstSGD(SGD):
-    """`w -= learning_rate * (g + weight_decay * w)`, with nothing that can be changed later."""
+    """SGD with constant hyperparameters: `w -= learning_rate * (g + weight_decay * w)`."""
 
     def __init__(
         self,
@@ -186,15 +186,15 @@ class ConstSGD(SGD):
 class Adam(Optimizer):
     """Adam, AdaMax or Lamb. By default, weight decay is as in AdamW.
 
-    Its own keys are `defaultBeta1`, `defaultBeta2`, `defaultEps` and, for Lamb,
+    Its extra keys are `defaultBeta1`, `defaultBeta2`, `defaultEps` and, for Lamb,
     `defaultMaxWeightNorm`.
 
     Args:
         accum_type: The `DataType` in which gradients are summed. By default, at least float32.
-        accl1_type: That of the first moment.
-        accl2_type: That of the second.
+        accl1_type: The `DataType` of the first moment.
+        accl2_type: The `DataType` of the second moment.
         scaled_optimizer_state: Store the moments of the gradient times `lossScaling`,
-            so that small ones survive in half precision.
+            so that small moments do not underflow in half precision.
     """
 
     _DEFAULTS: ClassVar = {
@@ -235,13 +235,13 @@ class Adam(Optimizer):
 class Adaptive(Optimizer):
     """AdaGrad, RMSProp or AdaDelta, with momentum.
 
-    Its own keys are `defaultAlpha`, the decay of its averages, `defaultMomentum` and `defaultEps`.
+    Its extra keys are `defaultAlpha` (the decay of averages), `defaultMomentum` and `defaultEps`.
 
     Args:
         accum_type: The `DataType` in which gradients are summed. By default, at least float32.
-        accl1_type: That of the mean square.
-        accl2_type: That of the second average, which `CenteredRMSProp` and `AdaDelta` keep.
-        accl3_type: That of the velocity.
+        accl1_type: The `DataType` of the mean square.
+        accl2_type: The `DataType` of the second average in `CenteredRMSProp` and `AdaDelta`.
+        accl3_type: The `DataType` of the velocity.
         rmsprop_tf_variant: As in TensorFlow, the mean square starts at 1, `eps` goes inside the
             root, and the velocity includes the learning rate.
     """
@@ -285,12 +285,12 @@ class Adaptive(Optimizer):
 
 
 def default_key(name: str) -> str:
-    """The key that sets a hyperparameter for all weights."""
+    """Returns the key that sets a hyperparameter for all weights, such as `defaultMomentum`."""
     return name if name in ("lossScaling", "nesterov") else f"default{capitalized(name)}"
 
 
 def _dtypes(**types: Any) -> dict[str, np.dtype | None]:
-    """Each `DataType`, or its name, as a dtype. `None` stands for that of the weight."""
+    """Converts each `DataType` or type name to a dtype. An unspecified type becomes `None`."""
     return {option: _dtype(option, given) for option, given in types.items()}
 
 

@@ -1,4 +1,4 @@
-"""The hyperparameters of a compiled optimizer, and what may replace them."""
+"""Stores a session's hyperparameters, and checks that a new optimizer is compatible."""
 
 import copy
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _LOSS_SCALING: Key = ("lossScaling", None)
 
 
 def kind_of(optimizer: Any) -> type[Optimizer]:
-    """Which of the three algorithms this is. `ConstSGD` is an `SGD`."""
+    """Returns `SGD`, `Adam` or `Adaptive`, whichever `optimizer` is an instance of."""
     for kind in (SGD, Adam, Adaptive):
         if isinstance(optimizer, kind):
             return kind
@@ -62,12 +62,12 @@ class Hyperparameters:
         Constant ones are Python floats, and the others are NumPy scalars.
         """
         if replacement is None:
-            return self._of(weight_id, lambda key: np.asarray(self._numbers[key]))
-        return self._of(weight_id, lambda key: np.asarray(self._wanted(replacement, key)))
+            return self._namespace(weight_id, lambda key: np.asarray(self._numbers[key]))
+        return self._namespace(weight_id, lambda key: np.asarray(self._new_value(replacement, key)))
 
     def on_device(self, weight_id: str | None, dtype: Any = None) -> SimpleNamespace:
         """Returns one weight's hyperparameters in device code. Constant ones are Python floats."""
-        return self._of(weight_id, lambda key: jnp.asarray(self._variables[key], dtype))
+        return self._namespace(weight_id, lambda key: jnp.asarray(self._variables[key], dtype))
 
     def check(self, replacement: Optimizer) -> None:
         """Raises if switching to `replacement` would need the program to be compiled again."""
@@ -82,18 +82,21 @@ class Hyperparameters:
         if old.specific != new.specific:
             _refuse("the ids given to insertSpecific", old.specific, new.specific)
         for key, number in self._numbers.items():
-            if key not in self._variables and (wanted := self._wanted(replacement, key)) != number:
+            if (
+                key not in self._variables
+                and (wanted := self._new_value(replacement, key)) != number
+            ):
                 field = f"the constant {key[0]}" + (f" of {key[1]!r}" if key[1] else "")
                 _refuse(field, number, wanted, " To change a value, start it with isConst False.")
 
     def load(self, replacement: Optimizer) -> None:
-        """Takes the values of a replacement that has been checked."""
+        """Sets the non-constant hyperparameters to those of an optimizer that passed `check`."""
         for key, variable in self._variables.items():
-            self._numbers[key] = self._wanted(replacement, key)
+            self._numbers[key] = self._new_value(replacement, key)
             variable.assign(np.asarray(self._numbers[key], variable.dtype))
 
-    def _wanted(self, replacement: Optimizer, key: Key) -> float:
-        """The value that a replacement asks for. A constant that it omits stays as it is."""
+    def _new_value(self, replacement: Optimizer, key: Key) -> float:
+        """Returns a hyperparameter's value under `replacement`. An omitted constant is kept."""
         (name, weight_id), old, new = key, self.spec, spec_of(replacement)
         for id in (weight_id, None):
             if name in new.given[id]:
@@ -102,7 +105,7 @@ class Hyperparameters:
                 return old.value(name, id).val()
         return new.value(*key).val()
 
-    def _of(self, weight_id: str | None, read: Callable[[Key], Any]) -> SimpleNamespace:
+    def _namespace(self, weight_id: str | None, read: Callable[[Key], Any]) -> SimpleNamespace:
         owner = weight_id if weight_id in self.spec.given else None
         keys = [*((name, owner) for name in self.spec.defaults), _LOSS_SCALING]
         return SimpleNamespace(

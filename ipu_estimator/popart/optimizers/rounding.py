@@ -1,4 +1,4 @@
-"""Stochastic rounding, by which updates that are too small for half precision still add up."""
+"""Stochastic rounding, which lets updates that are too small for half precision add up."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from ipu_ops import Variable
 
 
 class StochasticRounding:
-    """A random stream of its own, which is the same on all replicas, so they stay in step."""
+    """The random stream for rounding. All replicas share it, so their weights stay equal."""
 
     def __init__(self) -> None:
         self._key = Variable(np.zeros(2, np.uint32), False, "stochasticRoundingKey___")
@@ -18,14 +18,14 @@ class StochasticRounding:
         self._key.assign(np.array(divmod(seed % 2**64, 2**32), np.uint32))
 
     def next_key(self) -> jax.Array:
-        """Advances the stream, in device code."""
+        """Returns a new random key and advances the stream, in device code."""
         key = jax.random.wrap_key_data(jnp.asarray(self._key), impl="threefry2x32")
         self._key.assign(jax.random.key_data(jax.random.fold_in(key, 0)))
         return jax.random.fold_in(key, 1)
 
 
 def round_stochastically(key: jax.Array, x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Picks one of the two nearest values of `dtype`, so that the mean is `x`.
+    """Rounds `x` up or down to `dtype` at random, so that the expected result is `x`.
 
     >>> x = jnp.full(10_000, 2048.5)
     >>> round(float(round_stochastically(jax.random.key(0), x, np.float16).mean(dtype="f4")), 1)

@@ -1,4 +1,4 @@
-"""Each optimizer's formulas, as pure functions of one weight.
+"""The update formulas of PopART's optimizers, as pure functions of one weight.
 
 A hyperparameter is a Python number if it is constant, and otherwise a scalar on the device. So a
 term with a constant factor of zero is left out while tracing, and so is state that only it needs.
@@ -24,11 +24,11 @@ Hyper: TypeAlias = SimpleNamespace
 """One weight's hyperparameters, under names such as `learningRate`."""
 
 State: TypeAlias = dict[str, jax.Array]
-"""One weight's state, by the prefix of its id."""
+"""One weight's optimizer state, by slot name: the prefix of the tensor id, such as `Accl1___`."""
 
 
 class SlotSpec(NamedTuple):
-    """A piece of state. Without a dtype or a shape, it has the weight's."""
+    """Describes one state tensor of a weight. A dtype or shape of `None` means the weight's."""
 
     dtype: np.dtype | None
     fill: float = 0
@@ -51,11 +51,11 @@ class SGDRule:
 
     @property
     def algorithm(self) -> str:
-        """Rules of one algorithm give their state the same meaning."""
+        """A name shared by the rules that can load each other's saved state."""
         return "SGD"
 
     def scales(self, h: Hyper) -> dict[str, float]:
-        """The factors that the slots are stored times, where those need not be 1."""
+        """Returns, for each slot that is stored scaled, the factor that it is multiplied by."""
         return dict.fromkeys(self.slots(h), float(h.velocityScaling))
 
     def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
@@ -79,7 +79,7 @@ class SGDRule:
         return h.momentum * state[ACCL1] + gain * _plus(g, h.weightDecay, w)
 
     def stored_decay(self, h: Hyper) -> Any:
-        """The multiple of the weight that combined state holds, ready for the next step."""
+        """Returns the weight's coefficient in `Combined` state: the next step's weight decay."""
         if _is_zero(h.weightDecay):
             return 0.0
         return h.velocityScaling * (1 - h.dampening) * h.weightDecay
@@ -168,7 +168,7 @@ class AdaptiveRule:
         return w - rate * _plus(step, decay, w), new
 
     def _normalized(self, h: Hyper, g: jax.Array, state: State) -> tuple[jax.Array, State]:
-        """The gradient divided by its usual size, and the averages that measure that."""
+        """Returns the gradient divided by its root mean square, and the updated averages."""
         if self.mode is AdaptiveMode.AdaGrad:
             square = state[ACCL1] + g * g
         else:
@@ -192,7 +192,7 @@ def _is_zero(value: Any) -> bool:
 
 
 def _plus(x: jax.Array, factor: Any, y: jax.Array) -> jax.Array:
-    """`x + factor * y`. XLA would keep a product with zero, in case `y` is not finite."""
+    """Returns `x + factor * y`, skipping a constant zero factor, which XLA would not remove."""
     return x if _is_zero(factor) else x + factor * y
 
 
@@ -203,7 +203,7 @@ def _average(old: jax.Array, sample: jax.Array, decay: Any) -> jax.Array:
 def _regularized(
     mode: WeightDecayMode, h: Hyper, w: jax.Array, g: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """The gradient with its share of the weight decay, and the decay that is left for the step."""
+    """Returns the gradient with any L2 term added, and the decoupled weight decay (or zero)."""
     if mode is WeightDecayMode.L2Regularization:
         return _plus(g, h.weightDecay, w), 0.0
     return g, h.weightDecay

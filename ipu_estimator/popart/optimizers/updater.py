@@ -23,7 +23,9 @@ _RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adapt
 
 
 class Updater(optimizers.Optimizer):
-    """A PopART optimizer as one of the runtime's. Make it on the host, in the weights' store.
+    """The `ipu_ops` optimizer that implements a PopART optimizer.
+
+    Create it on the host, in the store that holds the weights.
 
     `compute_gradients` multiplies the loss by `lossScaling`. The gradients stay scaled while they
     are summed over micro-batches and replicas, and `apply_gradients` divides them again.
@@ -37,11 +39,11 @@ class Updater(optimizers.Optimizer):
     Args:
         weights: The variables to train, each named by its tensor id.
         divisor: What to divide the gradients by, besides the loss scaling.
-        rounding: For results that are stored in half precision. By default, to the nearest.
+        rounding: Rounds half-precision results stochastically. By default they round to nearest.
 
     Attributes:
         kind: "SGD", "Adam" or "Adaptive".
-        algorithm: A name for what the state means.
+        algorithm: A name shared by the optimizers that can load each other's saved state.
         state: The variables that are saved with the weights, by tensor id.
     """
 
@@ -55,16 +57,18 @@ class Updater(optimizers.Optimizer):
     ) -> None:
         self.kind = kind_of(optimizer).__name__
         super().__init__(name=self.kind)
-        self._hyper = Hyperparameters(optimizer, _wide(*(w.dtype for w in weights.values())))
+        self._hyper = Hyperparameters(
+            optimizer, _compute_dtype(*(w.dtype for w in weights.values()))
+        )
         self._rule = _RULES[kind_of(optimizer)](**self._hyper.spec.settings)
         self.algorithm, self.rounding, self.state = self._rule.algorithm, rounding, self._state
         self._weights, self._divisor = dict(weights), divisor
         self._loss_dtypes: set[np.dtype] = set()
         self._check_weights("insertSpecific", self._hyper.spec.specific)
         self._groups = self._clip_groups()
-        self._layout = {id: self._rule.slots(self._hyper.on_host(id)) for id in weights}
+        self._slot_specs = {id: self._rule.slots(self._hyper.on_host(id)) for id in weights}
         for id, weight in weights.items():
-            for prefix, (dtype, fill, shape) in self._layout[id].items():
+            for prefix, (dtype, fill, shape) in self._slot_specs[id].items():
                 self._slot(weight, prefix, fill=fill, dtype=dtype or weight.dtype, shape=shape)
         for id, value in self._decayed_state(self._weights).items():
             self.state[id].assign(value)
@@ -85,8 +89,12 @@ class Updater(optimizers.Optimizer):
         self._check_loss_scaling()
 
     def accumulator_dtype(self, variable: Variable) -> np.dtype:
-        """The dtype in which to sum a weight's gradients."""
-        return _wide(variable.dtype) if self._rule.accum_type is None else self._rule.accum_type
+        """Returns the dtype in which to accumulate a weight's gradients."""
+        return (
+            _compute_dtype(variable.dtype)
+            if self._rule.accum_type is None
+            else self._rule.accum_type
+        )
 
     def check(self, replacement: Optimizer) -> None:
         """Raises unless `replacement` differs only in values that are not constant."""
@@ -96,10 +104,10 @@ class Updater(optimizers.Optimizer):
     def load(
         self, replacement: Optimizer, copies: Mapping[str, np.ndarray] | None = None
     ) -> dict[str, np.ndarray]:
-        """Takes on the values of `replacement`, on the host. Nothing compiles.
+        """Switches to the hyperparameters of `replacement`, on the host and without recompiling.
 
-        The state keeps its meaning, so it is rescaled if its scaling changes. So is any state
-        among `copies`, and the new arrays are returned.
+        State whose scale factor changes is rescaled. `copies` holds host copies of the state by
+        id. Returns the rescaled versions of those that are affected.
         """
         self.check(replacement)
         old, new = self.scales(), self.scales(replacement)
@@ -113,20 +121,23 @@ class Updater(optimizers.Optimizer):
         return rescaled
 
     def scales(self, replacement: Optimizer | None = None) -> dict[str, float]:
-        """The factor of each piece of state that is stored scaled, now or under `replacement`."""
+        """Returns the scale factor of each scaled state tensor, now or under `replacement`."""
         return {
             prefix + id: scale
-            for id in self._layout
+            for id in self._slot_specs
             for prefix, scale in self._rule.scales(self._hyper.on_host(id, replacement)).items()
         }
 
     def unrecorded_scales(self) -> dict[str, float]:
-        """Those of a file of ours that lists none, where Adam's state follows only a constant."""
+        """Returns the scale factors to assume for a model that this library saved without any.
+
+        In such a model, Adam's state is scaled only if `lossScaling` is constant.
+        """
         is_constant = isinstance(self._hyper.on_host(None).lossScaling, float)
         return self.scales() if is_constant or isinstance(self._rule, SGDRule) else {}
 
     def rescaled(self, id: str, value: Any, factor: float) -> np.ndarray:
-        """A multiple of a value, in the dtype of the state `id`."""
+        """Returns `value * factor` in the dtype of the state tensor `id`. Raises on overflow."""
         value = np.asarray(value)
         return narrowed(
             value if factor == 1 else value.astype(np.float64) * factor,
@@ -135,25 +146,25 @@ class Updater(optimizers.Optimizer):
             "Use a smaller scaling, or a wider type for that state.",
         )
 
-    def other_velocity(self, id: str, velocity: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """SGD's state for a weight, from the same in the other of its two forms."""
+    def converted_velocity(self, id: str, velocity: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Converts a saved SGD velocity from `Separate` to this updater's `Combined`, or back."""
         assert isinstance(self._rule, SGDRule)
         h, velocity = self._hyper.on_host(id), velocity.astype(np.float64)
         decay = self._rule.stored_decay(h) * weight.astype(np.float64)
-        if names.ACCL in self._layout[id]:
+        if names.ACCL in self._slot_specs[id]:
             return h.momentum * velocity + decay
         return (velocity - decay) / h.momentum if h.momentum else np.zeros_like(velocity)
 
     def initial_state(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """All of `state` as it should be before the first update of these weights."""
+        """Returns the value of each state tensor before the first update of `weights`."""
         return {
             prefix + id: np.full((x := self.state[prefix + id]).shape, slot.fill, x.dtype)
-            for id, slots in self._layout.items()
+            for id, slots in self._slot_specs.items()
             for prefix, slot in slots.items()
         } | self._decayed_state(weights)
 
     def tensors(self) -> dict[str, Callable[[], jax.Array]]:
-        """For each hyperparameter tensor's id, a function that gives it in device code."""
+        """Maps each hyperparameter's tensor id to a function that reads it in device code."""
         dtypes = {w.dtype for w in self._weights.values()} | {np.dtype(np.float32)}
         types = {type_name(dtype): dtype for dtype in dtypes}
         specific = self._hyper.spec.specific
@@ -164,20 +175,20 @@ class Updater(optimizers.Optimizer):
         tensors = {
             name + suffix: (name, id, dtype)
             for suffix, id, dtype in owners
-            for name in self._with_compounds(self._hyper.on_host(id)).keys() - {"lossScaling"}
+            for name in self._with_derived(self._hyper.on_host(id)).keys() - {"lossScaling"}
         }
         tensors |= {names.LOSS_SCALING + t: ("lossScaling", None, types[t]) for t in types}
         return {id: functools.partial(self._tensor, *how) for id, how in sorted(tensors.items())}
 
     def velocity(self, weight_id: str, running_sum: jax.Array) -> jax.Array | None:
-        """The velocity that SGD would step by if `running_sum` were the whole gradient.
+        """Returns the velocity that SGD would use if `running_sum` were the whole gradient.
 
-        Call it in device code, before the update. Without momentum, it is the sum itself. Other
-        optimizers give `None`.
+        Call it in device code, before the update. Without momentum the result is `running_sum`.
+        For optimizers other than SGD it is `None`.
         """
         if not isinstance(self._rule, SGDRule):
             return None
-        if not self._layout[weight_id]:
+        if not self._slot_specs[weight_id]:
             return running_sum
         h, w, state = self._read(weight_id)
         (prefix,) = state
@@ -216,32 +227,34 @@ class Updater(optimizers.Optimizer):
             narrowed(scaling, dtype, "`lossScaling`", "Lower it, or compute the loss in float32.")
 
     def _read(self, id: str) -> tuple[Any, jax.Array, State]:
-        """A weight's hyperparameters, value and state, in the dtype to compute in."""
-        dtype = _wide(self._weights[id].dtype)
-        state = {prefix: jnp.asarray(self.state[prefix + id], dtype) for prefix in self._layout[id]}
+        """Returns a weight's hyperparameters, value and slots, in at least float32."""
+        dtype = _compute_dtype(self._weights[id].dtype)
+        state = {
+            prefix: jnp.asarray(self.state[prefix + id], dtype) for prefix in self._slot_specs[id]
+        }
         return self._hyper.on_device(id, dtype), jnp.asarray(self._weights[id], dtype), state
 
     def _unscaled(self, id: str, grad: jax.Array) -> jax.Array:
-        dtype = _wide(self._weights[id].dtype)
+        dtype = _compute_dtype(self._weights[id].dtype)
         return grad.astype(dtype) / (self._divisor * self._hyper.on_device(id, dtype).lossScaling)
 
     def _decayed_state(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The state that does not start as a fill: combined SGD holds the first step's decay."""
+        """Returns the initial `Combined` SGD state, which holds the first step's weight decay."""
         if not isinstance(self._rule, SGDRule):
             return {}
         return {
             names.ACCL + id: np.asarray(
                 decay * np.asarray(weights[id], np.float64), self.state[names.ACCL + id].dtype
             )
-            for id, slots in self._layout.items()
+            for id, slots in self._slot_specs.items()
             if names.ACCL in slots and (decay := self._rule.stored_decay(self._hyper.on_host(id)))
         }
 
     def _tensor(self, name: str, weight_id: str | None, dtype: np.dtype) -> jax.Array:
-        return jnp.asarray(self._with_compounds(self._hyper.on_device(weight_id))[name], dtype)
+        return jnp.asarray(self._with_derived(self._hyper.on_device(weight_id))[name], dtype)
 
-    def _with_compounds(self, h: Any) -> dict[str, Any]:
-        """The hyperparameters, and for SGD the two products that its plain update needs."""
+    def _with_derived(self, h: Any) -> dict[str, Any]:
+        """Returns the hyperparameters by name, plus the two that PopART derives for SGD."""
         if not isinstance(self._rule, SGDRule):
             return vars(h)
         rate = h.learningRate * (1 - h.dampening)
@@ -283,6 +296,5 @@ class Accumulator(optimizers.GradientAccumulationOptimizerV2):
             variable.assign(np.zeros(variable.shape, variable.dtype))
 
 
-def _wide(*dtypes: np.dtype) -> np.dtype:
-    """The dtype to compute in: at least float32."""
+def _compute_dtype(*dtypes: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)

@@ -1,4 +1,4 @@
-"""What an optimizer is made of: hyperparameters, clipping and modes."""
+"""The arguments of PopART's optimizers: hyperparameter values, clipping settings and modes."""
 
 import dataclasses
 import numbers
@@ -12,7 +12,10 @@ from ipu_estimator.popart.errors import popart_exception
 
 
 class SGDAccumulatorAndMomentum(Enum):
-    """What SGD stores: the next step's velocity less its gradient, or the last step's velocity."""
+    """How SGD stores its momentum.
+
+    `Separate` stores the last velocity. `Combined` stores the next velocity without its gradient.
+    """
 
     Combined = 0
     Separate = 1
@@ -26,7 +29,7 @@ class WeightDecayMode(Enum):
 
 
 class AdamMode(Enum):
-    """The variants of `Adam`. Those without bias leave out both of its corrections."""
+    """The variants of `Adam`. The `NoBias` variants skip the bias correction of both moments."""
 
     Adam = 0
     AdamNoBias = 1
@@ -45,7 +48,7 @@ class AdaptiveMode(Enum):
 
 
 class OptimizerValue:
-    """A hyperparameter. One that is constant is compiled in, and cannot be changed afterwards."""
+    """A hyperparameter's value. A constant value is compiled in and cannot be changed later."""
 
     def __init__(self, val: float = 0.0, isConst: bool = True) -> None:
         self._value, self._is_const = float(val), bool(isConst)
@@ -85,7 +88,7 @@ class ClipNormSettings:
     """A group of weights whose gradients are scaled down to a joint L2 norm of at most `maxNorm`.
 
     Attributes:
-        weightIds: Their ids, or `None` for all weights.
+        weightIds: The ids of the weights, or `None` for all weights.
     """
 
     weightIds: Iterable[str] | None
@@ -108,7 +111,7 @@ class ClipNormSettings:
 
 
 def hyperparameter(key: str, given: Any) -> OptimizerValue:
-    """Checks a `(value, isConst)` pair. A number by itself is a constant."""
+    """Validates a `(value, isConst)` pair, or a number meant as a constant, and converts it."""
     match given:
         case OptimizerValue():
             value = given

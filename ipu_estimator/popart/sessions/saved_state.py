@@ -1,4 +1,4 @@
-"""An optimizer's state, as extra initializers of a model."""
+"""Saves and loads an optimizer's state as extra initializers of an ONNX model."""
 
 import dataclasses
 import json
@@ -23,11 +23,11 @@ _FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class SavedState:
-    """The state in a model, and what the model says about it.
+    """The optimizer state that was saved in an ONNX model.
 
     Attributes:
-        note: Empty in PopART's own files. Else it has the class of the "optimizer", and may have
-            its "algorithm" and the "scales" of its state.
+        note: The model's metadata about the state, which is empty in files that PopART wrote. It
+            names the "optimizer" class, and may give its "algorithm" and the state's "scales".
     """
 
     arrays: Mapping[str, np.ndarray]
@@ -35,7 +35,7 @@ class SavedState:
 
     @classmethod
     def take_from(cls, model: onnx.ModelProto) -> Self:
-        """Removes the state from a self-contained model."""
+        """Removes the optimizer state from a model without external data, and returns it."""
         tensors = (tensor for tensor in model.graph.initializer if is_state(tensor.name))
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
         remove_named(arrays, model.graph.initializer, model.graph.input)
@@ -44,9 +44,10 @@ class SavedState:
     def usable_by(
         self, updater: Updater | None, weights: Mapping[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        """The state in the updater's own form, scale and dtype, given the weights saved with it.
+        """Returns the saved state, converted to the updater's tensor ids, scaling and dtypes.
 
-        Algorithms give the same ids other meanings, so with another's state one starts afresh.
+        `weights` are the weights that were saved with it. If another algorithm saved the state, the
+        result is the updater's initial state.
         """
         if not (updater and updater.state and self.arrays):
             return {}
@@ -60,10 +61,8 @@ class SavedState:
             if id in updater.state:
                 factor = wanted.get(id, 1) / saved.get(name, saved.get(id, 1))
                 if id != name and array.shape == weights[weight].shape:
-                    array, factor = (
-                        updater.other_velocity(weight, array * factor, weights[weight]),
-                        1,
-                    )
+                    array = updater.converted_velocity(weight, array * factor, weights[weight])
+                    factor = 1
                 state[id] = updater.rescaled(id, array, factor)
         return state
 
@@ -76,7 +75,7 @@ class SavedState:
         return self.note.get("optimizer", updater.kind) == updater.kind and differing <= {ACCL3}
 
     def _scales(self, updater: Updater) -> Mapping[str, float]:
-        """Where the model does not say, its state is taken to be from a like optimizer."""
+        """Returns the saved state's scale factors, assuming the updater's if none were saved."""
         if "scales" in self.note:
             return self.note["scales"]
         return updater.unrecorded_scales() if self.note else updater.scales()
@@ -85,7 +84,11 @@ class SavedState:
 def ready_for(
     model: onnx.ModelProto, values: Mapping[str, np.ndarray], updater: Updater
 ) -> onnx.ModelProto:
-    """A copy that names the optimizer, and has no state but what `values` can replace as it is."""
+    """Returns a copy of `model` into which the optimizer state in `values` can be written.
+
+    The copy's metadata describes the optimizer. State initializers that are missing from `values`,
+    or have another shape or dtype there, are removed.
+    """
 
     def is_stale(tensor: onnx.TensorProto) -> bool:
         value = values.get(tensor.name)
@@ -117,12 +120,12 @@ def _note_of(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The prefix of a piece of state, and the id of its weight."""
+    """Splits a state tensor's id into its slot prefix and the id of its weight."""
     slot, separator, weight = name.partition("___")
     return slot + separator, weight
 
 
 def _own_slot(slot: str, updater: Updater) -> str:
-    """The updater's name for a saved slot. SGD keeps its velocity under one of two."""
+    """Returns the updater's prefix for a saved slot. SGD's velocity has two possible prefixes."""
     is_velocity = updater.kind == "SGD" and slot in (ACCL, ACCL1)
     return _split(next(iter(updater.state)))[0] if is_velocity else slot
