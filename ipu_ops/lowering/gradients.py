@@ -66,9 +66,7 @@ class GradientResolver(Interpreter):
             derivative rules that read the cell see that value.
     """
 
-    def __init__(
-        self, body: Body, on_assign: Callable[[int, Any], None] = lambda cell, value: None
-    ) -> None:
+    def __init__(self, body: Body, on_assign: Callable[[int, Any], None]) -> None:
         super().__init__()
         self._body, self._on_assign = body, on_assign
         self.rules = dict.fromkeys((assign_p, loop_p), self._assign)

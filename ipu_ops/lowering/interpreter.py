@@ -71,7 +71,7 @@ class Interpreter:
         closed = jax.make_jaxpr(lambda *args: self.run(body, args))(*map(abstract, body.invars))
         return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
 
-    def and_active(self, flag: Any) -> Any:
+    def masked(self, flag: Any) -> Any:
         """Returns a flag that is true if `flag` is true and this replica is active."""
         return flag if self.active is None else jnp.logical_and(self.active, flag)
 

@@ -129,9 +129,7 @@ class Lowering(PureLowering):
             markers.branch_p: self._branch,
             markers.dequeue_p: lambda eqn: channels.dequeue(eqn.params["feed"]),
             markers.enqueue_p: lambda eqn, *xs: channels.enqueue(xs, self.active, **eqn.params),
-            markers.print_p: lambda eqn, x, on: channels.print(
-                x, self.and_active(on), **eqn.params
-            ),
+            markers.print_p: lambda eqn, x, on: channels.print(x, self.masked(on), **eqn.params),
         }
 
     def step(self, body: Body, args: Sequence[Any], before: Mapping[int, Any]) -> list[Any]:
@@ -182,14 +180,12 @@ class Lowering(PureLowering):
             running = (index < stop) & ~failure.happened() if failure.checks else index < stop
             if not form.conditional:
                 return running
-            return running & (
-                self.replicas.any(self.and_active(carry[0])) if diverges else carry[0]
-            )
+            return running & (self.replicas.any(self.masked(carry[0])) if diverges else carry[0])
 
         def iterate(state: Any) -> Any:
             index, carry, channel_state = state
             self._channels.restore(channel_state)
-            with self.only_where(self.and_active(carry[0]) if diverges else self.active):
+            with self.only_where(self.masked(carry[0]) if diverges else self.active):
                 results = self.step(body, [index, *constants, *carry], dict(enumerate(carry)))
             if diverges:
                 results = _select(carry[0], results, carry)
@@ -224,7 +220,7 @@ class Lowering(PureLowering):
         def if_any(flag: Any, side: Callable[[], list[Any]]) -> list[Any]:
             if not diverges:
                 return self._cond([eqn], flag, side, nothing)
-            with self.only_where(self.and_active(flag)):
+            with self.only_where(self.masked(flag)):
                 return self._cond([eqn], self.replicas.any(self.active), side, nothing)
 
         results = self._channels.run_branches(

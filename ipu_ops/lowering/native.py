@@ -61,7 +61,7 @@ class Native(Interpreter):
         stop, constants, initial = form.split(operands)
 
         def advance(index: Any, carry: list[Any]) -> list[Any]:
-            with self.only_where(self.and_active(carry[0]) if form.conditional else self.active):
+            with self.only_where(self.masked(carry[0]) if form.conditional else self.active):
                 return self.run(body, [index, *constants, *carry])
 
         def advance_if_running(index: Any, carry: list[Any]) -> list[Any]:
@@ -79,13 +79,13 @@ class Native(Interpreter):
 
     def branch(self, predicate: Any, *operands: Any, branches: tuple[Body, Body]) -> list[Any]:
         def take(side: bool) -> list[Any]:
-            with self.only_where(self.and_active(predicate == side)):
+            with self.only_where(self.masked(predicate == side)):
                 return self.run(branches[side], operands)
 
         return lax.cond(predicate, lambda: take(True), lambda: take(False))
 
     def _print(self, eqn: JaxprEqn, value: Any, active: Any) -> list[Any]:
-        return [] if self._silent else self.default(eqn, value, self.and_active(active))
+        return [] if self._silent else self.default(eqn, value, self.masked(active))
 
     def _call(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         """Inlines a `jit` or `checkpoint` that prints, since recomputing it would print again."""

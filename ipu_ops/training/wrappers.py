@@ -1,6 +1,6 @@
 """Optimizers that wrap another optimizer and transform the gradients that it receives."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ipu_ops.state.variables import Variable
@@ -57,6 +57,10 @@ class Wrapper(Optimizer):
     def variables(self) -> list[Variable]:
         return [*self._opt.variables(), *super().variables()]
 
+    def _wraps(self, kind: type) -> bool:
+        inner = self._opt
+        return isinstance(inner, kind) or (isinstance(inner, Wrapper) and inner._wraps(kind))
+
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
 
@@ -70,12 +74,6 @@ class Wrapper(Optimizer):
         else:
             with instructing(guard=None):
                 guard(pairs, apply)
-
-
-def inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """Yields the optimizers that are nested in a wrapper, from the outermost to the innermost."""
-    while isinstance(optimizer, Wrapper):
-        yield (optimizer := optimizer._opt)
 
 
 def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> GradsAndVars:

@@ -38,10 +38,15 @@ class OptimizerSpec:
         settings: The modes and dtypes, which are the arguments of the optimizer's update rule.
     """
 
+    cls: type["Optimizer"]
     defaults: Mapping[str, float]
     given: dict[str | None, dict[str, OptimizerValue]]
     clipping: list[ClipNormSettings]
     settings: Mapping[str, Any]
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in (SGD, Adam, Adaptive) if issubclass(self.cls, kind)).__name__
 
     @property
     def specific(self) -> list[str]:
@@ -54,8 +59,10 @@ class OptimizerSpec:
         return self.given.get(weight_id, {}).get(name, self.given[None].get(name, default))
 
 
-def spec_of(optimizer: "Optimizer") -> OptimizerSpec:
-    return optimizer._spec
+def spec_of(value: Any) -> OptimizerSpec:
+    if not isinstance(value, SGD | Adam | Adaptive):
+        raise TypeError(f"Expected a popart SGD, ConstSGD, Adam or Adaptive, got {value!r:.80}.")
+    return value._spec
 
 
 def _map_of(name: str) -> Callable[["Optimizer"], OptimizerValueMap]:
@@ -90,7 +97,7 @@ class Optimizer:
             converted("Each of clip_norm_settings", ClipNormSettings, group)
             for group in converted("clip_norm_settings", list, clipping)
         ]
-        self._spec = OptimizerSpec(self._DEFAULTS, {None: given}, groups, settings)
+        self._spec = OptimizerSpec(type(self), self._DEFAULTS, {None: given}, groups, settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
         """Sets hyperparameters for one weight. Keys have no `default` prefix: `learningRate`."""

@@ -1,6 +1,7 @@
 """Stores a session's hyperparameters, and checks that a new optimizer is compatible."""
 
 import copy
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeAlias
@@ -10,28 +11,13 @@ import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.names import DEFAULT, SPECIFIC
-from ipu_estimator.popart.optimizers.descriptions import (
-    SGD,
-    Adam,
-    Adaptive,
-    Optimizer,
-    OptimizerSpec,
-    spec_of,
-)
+from ipu_estimator.popart.optimizers.descriptions import OptimizerSpec
 from ipu_ops import Variable
 
 Key: TypeAlias = tuple[str, str | None]
 """A hyperparameter's name, and the id of its weight, or `None` for the default."""
 
 _LOSS_SCALING: Key = ("lossScaling", None)
-
-
-def kind_of(optimizer: Any) -> type[Optimizer]:
-    """Returns `SGD`, `Adam` or `Adaptive`, whichever `optimizer` is an instance of."""
-    for kind in (SGD, Adam, Adaptive):
-        if isinstance(optimizer, kind):
-            return kind
-    raise TypeError(f"Expected a popart SGD, ConstSGD, Adam or Adaptive, got {optimizer!r:.80}.")
 
 
 class Hyperparameters:
@@ -41,39 +27,35 @@ class Hyperparameters:
         spec: A copy of what the optimizer specified when the session was made.
     """
 
-    def __init__(self, optimizer: Optimizer, dtype: np.dtype) -> None:
-        self._class, self._kind = type(optimizer), kind_of(optimizer)
-        self.spec = spec = copy.deepcopy(spec_of(optimizer))
+    def __init__(self, spec: OptimizerSpec, dtype: np.dtype) -> None:
+        self.spec = copy.deepcopy(spec)
         keys = [(name, id) for id in spec.given for name in spec.defaults]
         values = {key: spec.value(*key) for key in (*keys, _LOSS_SCALING)}
         self._numbers = {key: value.val() for key, value in values.items()}
         self._variables = {
-            key: Variable(np.asarray(value.val(), dtype), False, _name(key))
+            key: Variable(np.asarray(value.val(), dtype), False, _name(*key))
             for key, value in values.items()
             if not value.isConst()
         }
         self.loss_scale = self._variables.get(_LOSS_SCALING, self._numbers[_LOSS_SCALING])
 
-    def on_host(
-        self, weight_id: str | None, replacement: Optimizer | None = None
-    ) -> SimpleNamespace:
-        """Returns one weight's hyperparameters, as they are or as `replacement` would set them.
+    def on_host(self, weight_id: str | None, new: OptimizerSpec | None = None) -> SimpleNamespace:
+        """Returns one weight's hyperparameters, as they are or as `new` would set them.
 
         Constant ones are Python floats, and the others are NumPy scalars.
         """
-        if replacement is None:
-            return self._namespace(weight_id, lambda key: np.asarray(self._numbers[key]))
-        return self._namespace(weight_id, lambda key: np.asarray(self._new_value(replacement, key)))
+        value = functools.partial(self._new_value, new) if new else self._numbers.get
+        return self._namespace(weight_id, lambda key: np.asarray(value(key)))
 
     def on_device(self, weight_id: str | None, dtype: Any = None) -> SimpleNamespace:
         """Returns one weight's hyperparameters in device code. Constant ones are Python floats."""
         return self._namespace(weight_id, lambda key: jnp.asarray(self._variables[key], dtype))
 
-    def check(self, replacement: Optimizer) -> None:
-        """Raises if switching to `replacement` would need the program to be compiled again."""
-        if kind_of(replacement) is not self._kind:
-            _refuse("the class", self._class.__name__, type(replacement).__name__)
-        old, new = self.spec, spec_of(replacement)
+    def check(self, new: OptimizerSpec) -> None:
+        """Raises if switching to `new` would need the program to be compiled again."""
+        old = self.spec
+        if new.kind != old.kind:
+            _refuse("the class", old.cls.__name__, new.cls.__name__)
         for name, setting in old.settings.items():
             if str(setting) != str(new.settings[name]):  # To NumPy, `None` equals float64.
                 _refuse(name, setting, new.settings[name])
@@ -82,22 +64,19 @@ class Hyperparameters:
         if old.specific != new.specific:
             _refuse("the ids given to insertSpecific", old.specific, new.specific)
         for key, number in self._numbers.items():
-            if (
-                key not in self._variables
-                and (wanted := self._new_value(replacement, key)) != number
-            ):
+            if key not in self._variables and (wanted := self._new_value(new, key)) != number:
                 field = f"the constant {key[0]}" + (f" of {key[1]!r}" if key[1] else "")
                 _refuse(field, number, wanted, " To change a value, start it with isConst False.")
 
-    def load(self, replacement: Optimizer) -> None:
+    def load(self, new: OptimizerSpec) -> None:
         """Sets the non-constant hyperparameters to those of an optimizer that passed `check`."""
         for key, variable in self._variables.items():
-            self._numbers[key] = self._new_value(replacement, key)
+            self._numbers[key] = self._new_value(new, key)
             variable.assign(np.asarray(self._numbers[key], variable.dtype))
 
-    def _new_value(self, replacement: Optimizer, key: Key) -> float:
-        """Returns a hyperparameter's value under `replacement`. An omitted constant is kept."""
-        (name, weight_id), old, new = key, self.spec, spec_of(replacement)
+    def _new_value(self, new: OptimizerSpec, key: Key) -> float:
+        """Returns a hyperparameter's value under `new`. An omitted constant is kept."""
+        (name, weight_id), old = key, self.spec
         for id in (weight_id, None):
             if name in new.given[id]:
                 break
@@ -113,8 +92,7 @@ class Hyperparameters:
         )
 
 
-def _name(key: Key) -> str:
-    name, weight_id = key
+def _name(name: str, weight_id: str | None) -> str:
     return name + (DEFAULT if weight_id is None else SPECIFIC + weight_id)
 
 

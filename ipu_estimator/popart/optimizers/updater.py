@@ -13,13 +13,13 @@ from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import type_name
 from ipu_estimator.popart.narrowing import narrowed
-from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer
-from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters, kind_of
+from ipu_estimator.popart.optimizers.descriptions import Optimizer, OptimizerSpec, spec_of
+from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters
 from ipu_estimator.popart.optimizers.rounding import StochasticRounding, round_stochastically
 from ipu_estimator.popart.optimizers.rules import AdamRule, AdaptiveRule, Rule, SGDRule, State
 from ipu_ops import Variable, optimizers
 
-_RULES: dict[type[Optimizer], type[Rule]] = {SGD: SGDRule, Adam: AdamRule, Adaptive: AdaptiveRule}
+_RULES: dict[str, type[Rule]] = {"SGD": SGDRule, "Adam": AdamRule, "Adaptive": AdaptiveRule}
 
 
 class Updater(optimizers.Optimizer):
@@ -30,6 +30,7 @@ class Updater(optimizers.Optimizer):
     `compute_gradients` multiplies the loss by `lossScaling`. The gradients stay scaled while they
     are summed over micro-batches and replicas, and `apply_gradients` divides them again.
 
+    >>> from ipu_estimator.popart import SGD
     >>> w = Variable(1.0, name="weight")
     >>> updater = Updater(SGD({"lossScaling": (8, True)}), {w.name: w}, divisor=2)
     >>> _ = updater.apply_gradients([(80.0, w)])
@@ -44,6 +45,7 @@ class Updater(optimizers.Optimizer):
     Attributes:
         kind: "SGD", "Adam" or "Adaptive".
         algorithm: A name shared by the optimizers that can load each other's saved state.
+        loss_scale: `lossScaling`, as a number if it is constant and otherwise as a variable.
         state: The variables that are saved with the weights, by tensor id.
     """
 
@@ -55,16 +57,15 @@ class Updater(optimizers.Optimizer):
         divisor: int,
         rounding: StochasticRounding | None = None,
     ) -> None:
-        self.kind = kind_of(optimizer).__name__
-        super().__init__(name=self.kind)
-        self._hyper = Hyperparameters(
-            optimizer, _compute_dtype(*(w.dtype for w in weights.values()))
-        )
-        self._rule = _RULES[kind_of(optimizer)](**self._hyper.spec.settings)
+        wide = _compute_dtype(*(w.dtype for w in weights.values()))
+        self._hyper = Hyperparameters(spec := spec_of(optimizer), wide)
+        super().__init__(name=spec.kind)
+        self.kind, self.loss_scale = spec.kind, self._hyper.loss_scale
+        self._rule = _RULES[spec.kind](**spec.settings)
         self.algorithm, self.rounding, self.state = self._rule.algorithm, rounding, self._state
         self._weights, self._divisor = dict(weights), divisor
         self._loss_dtypes: set[np.dtype] = set()
-        self._check_weights("insertSpecific", self._hyper.spec.specific)
+        self._check_weights("insertSpecific", spec.specific)
         self._groups = self._clip_groups()
         self._slot_specs = {id: self._rule.slots(self._hyper.on_host(id)) for id in weights}
         for id, weight in weights.items():
@@ -78,11 +79,6 @@ class Updater(optimizers.Optimizer):
         self.check_loss_dtype(loss_dtype)
         return 1.0 if self._weights else self._hyper.on_device(None).lossScaling
 
-    @property
-    def loss_scale(self) -> float | Variable:
-        """The value of `lossScaling`: a number if it is constant, and otherwise a variable."""
-        return self._hyper.loss_scale
-
     def check_loss_dtype(self, dtype: np.dtype) -> None:
         """Raises if `lossScaling` overflows a loss's dtype. Replacements are checked for it too."""
         self._loss_dtypes.add(dtype)
@@ -90,16 +86,12 @@ class Updater(optimizers.Optimizer):
 
     def accumulator_dtype(self, variable: Variable) -> np.dtype:
         """Returns the dtype in which to accumulate a weight's gradients."""
-        return (
-            _compute_dtype(variable.dtype)
-            if self._rule.accum_type is None
-            else self._rule.accum_type
-        )
+        return self._rule.accum_type or _compute_dtype(variable.dtype)
 
     def check(self, replacement: Optimizer) -> None:
         """Raises unless `replacement` differs only in values that are not constant."""
-        self._hyper.check(replacement)
-        self._check_loss_scaling(replacement)
+        self._hyper.check(new := spec_of(replacement))
+        self._check_loss_scaling(new)
 
     def load(
         self, replacement: Optimizer, copies: Mapping[str, np.ndarray] | None = None
@@ -110,17 +102,17 @@ class Updater(optimizers.Optimizer):
         id. Returns the rescaled versions of those that are affected.
         """
         self.check(replacement)
-        old, new = self.scales(), self.scales(replacement)
+        old, new = self.scales(), self.scales(spec_of(replacement))
         factors = {id: new[id] / old[id] for id in old if new[id] != old[id]}
         state = {id: self.rescaled(id, self.state[id], factor) for id, factor in factors.items()}
         given = (copies or {}).items()
         rescaled = {id: self.rescaled(id, x, factors[id]) for id, x in given if id in factors}
-        self._hyper.load(replacement)
+        self._hyper.load(spec_of(replacement))
         for id, value in state.items():
             self.state[id].assign(value)
         return rescaled
 
-    def scales(self, replacement: Optimizer | None = None) -> dict[str, float]:
+    def scales(self, replacement: OptimizerSpec | None = None) -> dict[str, float]:
         """Returns the scale factor of each scaled state tensor, now or under `replacement`."""
         return {
             prefix + id: scale
@@ -147,7 +139,7 @@ class Updater(optimizers.Optimizer):
         )
 
     def converted_velocity(self, id: str, velocity: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """Converts a saved SGD velocity from `Separate` to this updater's `Combined`, or back."""
+        """Converts a saved SGD velocity to this updater's form, `Combined` or `Separate`."""
         assert isinstance(self._rule, SGDRule)
         h, velocity = self._hyper.on_host(id), velocity.astype(np.float64)
         decay = self._rule.stored_decay(h) * weight.astype(np.float64)
@@ -211,17 +203,15 @@ class Updater(optimizers.Optimizer):
         for id, grad in grads.items():
             h, w, state = self._read(id)
             w, state = self._rule.update(h, w, grad, state)
-            results += [
-                (self._weights[id], w),
-                *((self.state[p + id], x) for p, x in state.items()),
-            ]
+            results.append((self._weights[id], w))
+            results += [(self.state[prefix + id], value) for prefix, value in state.items()]
         key = self.rounding.next_key() if self.rounding else None
         for index, (variable, value) in enumerate(results):
             if key is not None and variable.dtype.itemsize == 2:
                 value = round_stochastically(jax.random.fold_in(key, index), value, variable.dtype)
             variable.assign(value.astype(variable.dtype))
 
-    def _check_loss_scaling(self, replacement: Optimizer | None = None) -> None:
+    def _check_loss_scaling(self, replacement: OptimizerSpec | None = None) -> None:
         scaling = self._hyper.on_host(None, replacement).lossScaling
         for dtype in self._loss_dtypes:
             narrowed(scaling, dtype, "`lossScaling`", "Lower it, or compute the loss in float32.")
@@ -229,9 +219,7 @@ class Updater(optimizers.Optimizer):
     def _read(self, id: str) -> tuple[Any, jax.Array, State]:
         """Returns a weight's hyperparameters, value and slots, in at least float32."""
         dtype = _compute_dtype(self._weights[id].dtype)
-        state = {
-            prefix: jnp.asarray(self.state[prefix + id], dtype) for prefix in self._slot_specs[id]
-        }
+        state = {p: jnp.asarray(self.state[p + id], dtype) for p in self._slot_specs[id]}
         return self._hyper.on_device(id, dtype), jnp.asarray(self._weights[id], dtype), state
 
     def _unscaled(self, id: str, grad: jax.Array) -> jax.Array:
