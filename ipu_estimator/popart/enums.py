@@ -15,7 +15,7 @@ class _Spellings(enum.EnumType):
 
 
 class Enum(enum.Enum, metaclass=_Spellings):
-    """A member is also found in upper case, as older programs spell it, and through any other.
+    """An enum whose members are also found in upper case, and as attributes of one another.
 
     >>> class Kind(Enum):
     ...     All = 0

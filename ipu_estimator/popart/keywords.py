@@ -1,4 +1,4 @@
-"""The older names of keyword arguments."""
+"""Accepts the keyword arguments of older PopART releases."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def old_keywords(**current: str) -> Callable[[F], F]:
-    """Makes a decorator that lets arguments be passed as `old=`, for each `old="current"` here.
+    """Returns a decorator that renames keyword arguments, given as `old_name="current_name"`.
 
     >>> old_keywords(passes="patterns")(lambda patterns: patterns)(passes=["InPlace"])
     ['InPlace']

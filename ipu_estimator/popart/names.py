@@ -19,7 +19,7 @@ STEP = "Step___"
 RESTORED = "Restored___"
 LOSS_SCALING = "lossScaling_"
 
-# What joins a hyperparameter's name to the type of the weights, or to one weight's id.
+# The separators between a hyperparameter's name and a type of weight, or one weight's id.
 DEFAULT = "___default___"
 SPECIFIC = "___specific___"
 
@@ -40,7 +40,6 @@ _HYPERPARAMETERS = (
 
 
 def capitalized(name: str) -> str:
-    """`learningRate` as it is spelt after another word: `LearningRate`."""
     return name[0].upper() + name[1:]
 
 
@@ -77,5 +76,5 @@ PREFIX_FUNCTIONS: dict[str, Callable[[], str]] = {
 
 
 def is_state(id: str) -> bool:
-    """Whether an id is that of an optimizer's saved state."""
+    """Returns whether a tensor id names optimizer state, such as a momentum or a step count."""
     return id.startswith((ACCL, ACCL1, ACCL2, ACCL3, STEP))

@@ -1,4 +1,4 @@
-"""Conversions of arrays, which may round but never wrap, overflow or drop a mask."""
+"""Array conversions that raise instead of overflowing or dropping a NumPy mask."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ipu_ops.arrays import as_numpy
 
 
 def narrowed(value: Any, dtype: np.dtype, what: str, remedy: str) -> np.ndarray:
-    """Casts a value, or raises with a message that starts with `what` and ends with `remedy`.
+    """Casts a value to `dtype`. If it overflows, raises an error made of `what` and `remedy`.
 
     >>> narrowed([1.0, 7e4], np.dtype(np.float16), "The sum", "Use float32.")
     Traceback (most recent call last):
@@ -30,7 +30,7 @@ fit in float16. Use float32.
 
 
 def unmasked(what: str, value: Any) -> np.ndarray:
-    """A value as a plain array, unless that would bare masked elements."""
+    """Returns a value as a NumPy array, and raises if the value has masked elements."""
     try:
         return as_numpy(value)
     except ValueError as error:

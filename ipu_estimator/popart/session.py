@@ -1,4 +1,4 @@
-"""The names that PopART keeps in `popart.session`."""
+"""PopART's module `popart.session`, which exports the sessions and their exceptions."""
 
 from ipu_estimator.popart.errors import OutOfMemoryException
 from ipu_estimator.popart.sessions.session import InferenceSession, Session, TrainingSession

@@ -1,5 +1,5 @@
-"""The names that PopART keeps in `popart.writer`."""
+"""PopART's module `popart.writer`, which exports `NetWriter`."""
 
-from ipu_estimator.popart.pytorch.writers import NetWriter
+from ipu_estimator.popart.torch.writers import NetWriter
 
 __all__ = ["NetWriter"]

@@ -12,7 +12,7 @@ import numpy as np
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.plan import Plan
-from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.target import Target
 from ipu_ops.lowering.bodies import Atom, Body
 from ipu_ops.lowering.fingerprint import fingerprint
@@ -98,7 +98,7 @@ class Executable:
             None if var in variation else target.layout.sharding(None)
             for var, target in zip(cell_vars.values(), self._targets, strict=True)
         ]
-        self._result_varies = variation.flags(graph.body.outvars)
+        self._distributions = list(map(self._target.distribution, graph.body.outvars))
 
     def compile(self) -> list[jax.stages.Compiled]:
         return [kernel.executable for kernel in self._plan.kernels]
@@ -114,14 +114,15 @@ class Executable:
         inputs = [
             # Most often a cell is the same in all replicas, and is already on the right devices.
             stored.array
-            if not stored.per_replica and getattr(stored.array, "sharding", 0) is self._shardings[i]
+            if stored.distribution is Distribution.REPLICATED
+            and getattr(stored.array, "sharding", 0) is self._shardings[i]
             else _load(
                 run, reads[i], stored, invars[i], self._targets[i], reads[i] in self._written
             )
             for i, stored in enumerate(cells)
         ]
         values = self._plan(run, [*inputs, *args])
-        results = list(map(Stored, values, self._result_varies))
+        results = list(map(Stored, values, self._distributions))
         with STATE_LOCK:
             for cell, stored in zip(graph.writes, results, strict=False):
                 run.commit(cell, stored)
@@ -144,7 +145,7 @@ def _load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_wri
         value = hosts.put(np.array(value), target.layout.sharding(axis))
     if is_same_form and value is not stored.array and run.is_alone():
         # A written cell's buffer may be donated, so it no longer matches its checkpoint.
-        run.commit(cell, Stored(value, stored.per_replica, None if is_written else stored.origin))
+        run.commit(cell, Stored(value, stored.distribution, None if is_written else stored.origin))
     return value
 
 

@@ -54,7 +54,7 @@ class Kernel:
     ) -> None:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
         self._donated, self._put_all = sorted(donated), target.make_put_all(inputs)
-        self._commits = [(cell, i, outputs[i] in target.variation) for cell, i in commits.items()]
+        self._commits = [(cell, i, target.distribution(outputs[i])) for cell, i in commits.items()]
         self._layout, self._traffic, self._checks = target.layout, traffic, checks
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
@@ -89,8 +89,8 @@ class Kernel:
             dispatched(counts[CONSOLE])
             if may_run_out:
                 self._check_enough_data(run, peeked, counts)
-            for cell, position, varies in self._commits:
-                run.commit(cell, Stored(outputs[position], varies))
+            for cell, position, distribution in self._commits:
+                run.commit(cell, Stored(outputs[position], distribution))
         for feed in peeked:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
             run.feeds[feed].advance(steps * self._layout.replicas)

@@ -58,7 +58,7 @@ class MultiDevicePipeline:
             start += count
         env.update(zip(eqn.outvars, carry, strict=True))
         for cell, var in self._written.items():
-            run.commit(cell, Stored(env[var], var in target.variation))
+            run.commit(cell, Stored(env[var], target.distribution(var)))
 
     def _next_count(self, run: Run, wanted: int) -> int:
         """Returns how many micro-batches to run before the pipeline is next flushed."""

@@ -65,7 +65,7 @@ class Segment:
         }
         checks = Checks.of(part.eqns)
         self._deferred = {
-            cell: (var, var in target.variation)
+            cell: (var, target.distribution(var))
             for cell, var in part.written.items()
             if checks and cell not in donated
         }
@@ -99,9 +99,9 @@ class Segment:
             run, args, peeked, dequeues=dequeues if exact else None, may_run_out=is_short
         )
         env.update(zip(self._body.outvars, results, strict=True))
-        for cell, (var, varies) in self._deferred.items():
+        for cell, (var, distribution) in self._deferred.items():
             with STATE_LOCK:
-                run.commit(cell, Stored(env[var], varies))
+                run.commit(cell, Stored(env[var], distribution))
 
 
 class ChunkedLoop:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
+from ipu_ops.execution.run import Distribution
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.variation import Variation
@@ -61,6 +62,9 @@ class Target:
 
     def axis(self, atom: Atom) -> int | None:
         return 0 if atom in self.variation else None
+
+    def distribution(self, atom: Atom) -> Distribution:
+        return Distribution.of(varies=atom in self.variation)
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
         """Returns `source`'s value for `destination`, with a replica axis if that needs one."""

@@ -1,4 +1,4 @@
-"""What a `Builder` records on nodes besides their operators: placement, recomputation and hints."""
+"""The node attributes that a `Builder` sets for placement, recomputation and compiler hints."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ RECOMPUTE = "__recompute_output_in_backward_pass"
 _PARTIALS_TYPE = "__partials_type"
 
 UNCAST = "Int64___"
-"""In the id of ONNX's result, where PopART's is int32. That node and its `Cast` count as one."""
+"""Marks the id of an int64 result that is cast to PopART's int32. Both nodes share attributes."""
 
 Outputs: TypeAlias = str | Iterable[str]
 Scope: TypeAlias = contextlib.AbstractContextManager[None]
@@ -44,21 +44,21 @@ def _getter(kind: int) -> Any:
 
 
 def _placement(key: str, scope: str) -> tuple[Any, Any, Any]:
-    """The methods `x`, `hasX` and `getX` for one kind of placement."""
+    """Returns a setter, a test and a getter for one placement attribute, such as the IPU."""
 
     def place(self: "Annotations", nodeOutputNames: Any = 0, value: int | None = None) -> Any:
-        """`(outputs, n)` tags a node. `(n)` is a context that tags the nodes added in it."""
+        """Given `(outputs, n)`, sets one node's number. Given `(n)`, returns a scope that does."""
         if not isinstance(nodeOutputNames, int | np.integer):
             return self._write(nodeOutputNames, key, value or 0, AttributeProto.INT)
         number = nodeOutputNames if value is None else value
-        return self._tagging(make_attribute(key, number, AttributeProto.INT))
+        return self._attribute_scope(make_attribute(key, number, AttributeProto.INT))
 
     def has(self: "Annotations") -> bool:
-        """Whether such a context is open."""
+        """Returns whether a scope for this kind of placement is open."""
         return key in self._tags
 
     def get(self: "Annotations", nodeOutputNames: Outputs | None = None) -> int:
-        """The number of a node, or else that of the innermost open context."""
+        """Returns the number set on a node or, without a node, that of the innermost scope."""
         if nodeOutputNames is not None:
             return self._read(key, nodeOutputNames, AttributeProto.INT)
         if key not in self._tags:
@@ -75,7 +75,7 @@ class Annotations:
     """
 
     def __init__(self, nodes: Iterable[onnx.NodeProto]) -> None:
-        self._makers = {name: node for node in nodes for name in node.output if name}
+        self._producers = {name: node for node in nodes for name in node.output if name}
         self._tags: dict[str, AttributeProto] = {}
 
     virtualGraph, hasVirtualGraph, getVirtualGraph = _placement(VIRTUAL_GRAPH, "virtualGraph")
@@ -118,8 +118,8 @@ class Annotations:
         self._write(nodeOutputNames, RECOMPUTE, int(value))
 
     def recomputeOutput(self, value: RecomputeType = RecomputeType.Recompute) -> Scope:
-        """A context that marks the nodes added in it."""
-        return self._tagging(make_attribute(RECOMPUTE, int(value)))
+        """Returns a context that sets whether the nodes added in it are recomputed."""
+        return self._attribute_scope(make_attribute(RECOMPUTE, int(value)))
 
     def setAvailableMemoryProportion(
         self, nodeOutputName: Outputs, availableMemoryProportion: float
@@ -153,16 +153,18 @@ class Annotations:
         self._write(nodeOutputName, "__exclude_patterns", names, AttributeProto.STRINGS)
 
     def schedulePriority(self, value: float = 0.0) -> Scope:
-        return self._tagging(make_attribute("__schedule_priority", value, AttributeProto.FLOAT))
+        return self._attribute_scope(
+            make_attribute("__schedule_priority", value, AttributeProto.FLOAT)
+        )
 
     def outlineAttributes(self, attributes: Mapping[str, str]) -> Scope:
         key = "__outline_attribute"
         outer = attribute_value(self._tags[key]) if key in self._tags else []
         pairs = [str(text) for pair in attributes.items() for text in pair]
-        return self._tagging(make_attribute(key, outer + pairs, AttributeProto.STRINGS))
+        return self._attribute_scope(make_attribute(key, outer + pairs, AttributeProto.STRINGS))
 
     @contextlib.contextmanager
-    def _tagging(self, tag: AttributeProto) -> Iterator[None]:
+    def _attribute_scope(self, tag: AttributeProto) -> Iterator[None]:
         outer, self._tags = self._tags, self._tags | {tag.name: tag}
         try:
             yield
@@ -170,16 +172,16 @@ class Annotations:
             self._tags = outer
 
     def _nodes(self, outputs: Outputs) -> list[onnx.NodeProto]:
-        """The node with these outputs, after the one whose result it only casts, if any."""
+        """Returns the node with these outputs, preceded by the int64 node that it casts, if any."""
         wanted = {outputs} if isinstance(outputs, str) else set(outputs)
-        node = self._makers.get(min(wanted, default=""))
+        node = self._producers.get(min(wanted, default=""))
         if node is None or set(node.output) - {""} != wanted:
             raise popart_exception(
                 f"No node has exactly the outputs {sorted(wanted)}. All of a node's outputs are "
                 "needed to find it" + (f": did you mean {list(node.output)}?" if node else ".")
             )
         is_cast = node.op_type == "Cast" and UNCAST in node.input[0]
-        return [self._makers[node.input[0]], node] if is_cast else [node]
+        return [self._producers[node.input[0]], node] if is_cast else [node]
 
     def _attribute(self, name: str, outputs: Outputs) -> AttributeProto:
         attributes = {attribute.name: attribute for attribute in self._nodes(outputs)[0].attribute}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -16,8 +16,8 @@ from ipu_estimator.popart.models.annotations import Annotations, RecomputeType
 from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.checks import check_windows
 from ipu_estimator.popart.models.graphcore import AiGraphcore
-from ipu_estimator.popart.models.namespace import Namespace, defaultAiOnnxOpset
-from ipu_estimator.popart.models.opsets import Opset
+from ipu_estimator.popart.models.namespace import ModelNamespace, defaultAiOnnxOpset
+from ipu_estimator.popart.models.opsets import NodeAdder, Opset
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
 from ipu_estimator.popart.models.tensors import is_float, make_tensor
 from ipu_ops.files import PathLike
@@ -28,7 +28,7 @@ _INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape")
 
 
 class Builder(Annotations):
-    """Makes a model, or annotates and extends one. Tensors are known by their ids.
+    """Builds an ONNX model, or annotates and extends one. Tensors are named by string ids.
 
     >>> builder = Builder()
     >>> x = builder.addInputTensor("FLOAT", [8, 3])
@@ -39,7 +39,7 @@ class Builder(Annotations):
 
     Args:
         modelProtoOrFilename: A model to start from, as bytes or a path.
-        opsets: Versions for "ai.onnx", "ai.onnx.ml" and "ai.graphcore". A loaded model's own win.
+        opsets: Versions for "ai.onnx", "ai.onnx.ml" and "ai.graphcore", unless the model has them.
     """
 
     def __init__(
@@ -53,36 +53,36 @@ class Builder(Annotations):
         else:
             self._model, self._folder = files.read_model(modelProtoOrFilename)
         self._graph = self._model.graph
-        self._namespace = Namespace(self._model, opsets or {})
-        self._parent: Builder | None = None
-        self._borrowed: set[str] = set()
+        self._namespace = ModelNamespace(self._model, opsets or {})
+        self._is_subgraph = False
+        self._parent_inputs: set[str] = set()
         self._prefix = ""
         super().__init__(self._graph.node)
 
     @property
     def aiOnnx(self) -> Opset:
-        """The operators of the chosen opset. `aiOnnxOpset11` and the like choose one."""
-        return Opset(self, "", self._namespace.choose(""))
+        """ONNX's operators, in the model's opset. Use `aiOnnxOpset11` or the like to choose it."""
+        return Opset(self._adder, "", self._namespace.choose(""))
 
     @property
     def aiOnnxMl(self) -> Opset:
-        return Opset(self, "ai.onnx.ml", self._namespace.choose("ai.onnx.ml"))
+        return Opset(self._adder, "ai.onnx.ml", self._namespace.choose("ai.onnx.ml"))
 
     @property
     def aiGraphcore(self) -> AiGraphcore:
         """Graphcore's own operators, such as the losses."""
-        return AiGraphcore(self)
+        return AiGraphcore(self._adder)
 
     aiGraphcoreOpset1 = aiGraphcore
 
     def __getattr__(self, name: str) -> Opset:
         if match := re.fullmatch(r"ai(Onnx|OnnxMl)Opset(\d+)", name):
             domain = _DOMAINS[match[1]]
-            return Opset(self, domain, self._namespace.choose(domain, int(match[2])))
+            return Opset(self._adder, domain, self._namespace.choose(domain, int(match[2])))
         raise AttributeError(f"Builder has no attribute {name!r}.", name=name, obj=self)
 
     def __deepcopy__(self, _: Any) -> "Builder":
-        return Builder(self.getModelProto())  # Copied singly, the graph would leave the model.
+        return Builder(self.getModelProto())  # A deep copy would detach `_graph` from `_model`.
 
     @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
@@ -104,30 +104,30 @@ class Builder(Annotations):
         id = tensor.name = self._new_id(debugContext or "init_input")
         self._add_input(onnx.helper.make_tensor_value_info(id, tensor.data_type, tensor.dims))
         self._graph.initializer.append(tensor)
-        self._tensors[id] = shapes.initialized(self._graph.initializer[-1], self._folder)
+        self._tensors[id] = shapes.from_initializer(self._graph.initializer[-1], self._folder)
         return id
 
     @old_debug_keywords
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
         """Adds an input to a subgraph, which takes its type and shape from its caller."""
-        if self._parent is None:
+        if not self._is_subgraph:
             raise popart_exception("Only a subgraph can have an untyped input. Use addInputTensor.")
         return self._add_input(onnx.ValueInfoProto(name=self._new_id(debugContext or "input")))
 
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
         """Makes a tensor of an enclosing graph an input of this one, with the same id."""
-        if self._parent is None:
+        if not self._is_subgraph:
             raise popart_exception(f"Cannot take {tensorId!r} from a parent: this is no subgraph.")
-        self._graph.input.append(self._parent._value_info(tensorId))
-        self._borrowed.add(tensorId)
+        self._graph.input.append(shapes.value_info(self._tensors.parents, tensorId))
+        self._parent_inputs.add(tensorId)
 
     def addOutputTensor(self, outputName: str) -> None:
-        self._graph.output.append(self._value_info(outputName))
+        self._graph.output.append(shapes.value_info(self._tensors, outputName))
 
     def createSubgraphBuilder(self) -> "Builder":
-        """A builder for a branch, a loop's body or a callee. It can read this one's tensors."""
+        """Returns a builder for a branch, loop body or callee, which can read this graph's ids."""
         child = Builder()
-        child._parent, child._namespace = self, self._namespace
+        child._is_subgraph, child._namespace = True, self._namespace
         child._tensors = self._tensors.new_child()
         child.setGraphName(self._namespace.graphs.take("subgraph"))
         return child
@@ -137,7 +137,7 @@ class Builder(Annotations):
 
     @contextlib.contextmanager
     def nameScope(self, name: str) -> Iterator[None]:
-        """A context that puts `name/` before new ids and the names of new nodes."""
+        """Returns a context that prefixes new tensor ids and node names with `name/`."""
         outer, self._prefix = self._prefix, f"{self._prefix}{name}/"
         try:
             yield
@@ -149,7 +149,7 @@ class Builder(Annotations):
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
         """Returns copies of tensors that the backward pass keeps and never recomputes."""
-        ids = self._checked_ids(nodeOutputNames, "checkpointOutput")
+        ids = self._check_ids(nodeOutputNames, "checkpointOutput")
         with self.recomputeOutput(RecomputeType.Checkpoint):
             return [self.aiOnnx.identity([id]) for id in ids]
 
@@ -182,11 +182,11 @@ class Builder(Annotations):
         )
 
     def getModelProto(self) -> bytes:
-        self._namespace.stamp(self._model)
+        self._namespace.write_opsets(self._model)
         return files.serialize(self._model, self._folder)
 
     def saveModelProto(self, filename: PathLike) -> None:
-        self._namespace.stamp(self._model)
+        self._namespace.write_opsets(self._model)
         files.save_model(self._model, self._folder, filename)
 
     def saveInitializersExternally(self, ids: Iterable[str], filename: PathLike) -> None:
@@ -194,7 +194,7 @@ class Builder(Annotations):
         files.save_externally(self._model, self._folder, ids, filename)
 
     def getInputTensorIds(self) -> list[str]:
-        """The graph's inputs in order, initializers included."""
+        """Returns the ids of the graph's inputs in order, including the initializers."""
         values = *self._graph.input, *self._graph.initializer
         return list(dict.fromkeys(value.name for value in values))
 
@@ -202,11 +202,11 @@ class Builder(Annotations):
         return [value.name for value in self._graph.output]
 
     def getValueTensorIds(self) -> list[str]:
-        """The outputs of all nodes."""
-        return list(self._makers)
+        """Returns the ids of the outputs of all nodes."""
+        return list(self._producers)
 
     def getTrainableTensorIds(self) -> list[str]:
-        """The float initializers, except the running statistics of batch normalizations."""
+        """Returns the ids of the float initializers, except batch-norm running statistics."""
         norms = (node for node in self._graph.node if node.op_type == "BatchNormalization")
         running = {name for node in norms for name in node.input[3:]}
         return [t.name for t in self._graph.initializer if is_float(t) and t.name not in running]
@@ -215,16 +215,20 @@ class Builder(Annotations):
         return any(tensor.name == id for tensor in self._graph.initializer)
 
     def getTensorShape(self, id: str) -> list[int]:
-        """A tensor's shape, with -1 for a size that a loaded model leaves symbolic."""
+        """Returns a tensor's shape, with -1 for a size that a loaded model leaves symbolic."""
         return list(self._known(id, "shape"))
 
     def getTensorDtypeString(self, id: str) -> str:
-        """NumPy's name for a tensor's type, such as "float32"."""
+        """Returns NumPy's name for a tensor's type, such as "float32"."""
         return self._known(id, "dtype").name
 
+    @property
+    def _adder(self) -> NodeAdder:
+        return NodeAdder(self._add_node, self._check_ids)
+
     @functools.cached_property
-    def _tensors(self) -> shapes.Tensors:
-        # Found on first use, so a model that is loaded only to be annotated is never traced.
+    def _tensors(self) -> shapes.TensorTypes:
+        # Inferred on first use, so a model that is loaded only to be annotated is never traced.
         return shapes.of_graph(self._graph, self._namespace.opsets, self._folder)
 
     def _add_node(
@@ -238,16 +242,16 @@ class Builder(Annotations):
         debug_context: str = "",
         stem: str = "",
     ) -> list[str]:
-        """Adds a node and returns its outputs' ids. A node that is refused leaves no trace.
+        """Adds a node and returns its outputs' ids. An invalid node leaves the graph unchanged.
 
-        Attributes that are `None` are left out, and one that is a `Builder` becomes a graph. The
-        ids start with `stem`, or else with the type.
+        Attributes that are `None` are omitted, and a `Builder` becomes a subgraph. The ids start
+        with `stem`, or else with `op_type`.
         """
-        inputs = self._checked_ids(inputs, op_type)
+        inputs = self._check_ids(inputs, op_type)
         node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
         for key, value in {**self._tags, **attributes}.items():
             if isinstance(value, Builder):
-                value = value._as_graph(op_type, 0 if op_type == "If" else len(inputs))
+                value = self._as_graph(value, op_type, 0 if op_type == "If" else len(inputs))
             if value is not None:
                 is_made = isinstance(value, onnx.AttributeProto)
                 node.attribute.append(value if is_made else make_attribute(key, value))
@@ -260,15 +264,15 @@ class Builder(Annotations):
         opsets = {"": defaultAiOnnxOpset} | self._namespace.opsets
         self._tensors.update(shapes.infer(node, opsets, self._tensors))
         self._graph.node.append(node)
-        self._makers |= dict.fromkeys(node.output, self._graph.node[-1])
+        self._producers |= dict.fromkeys(node.output, self._graph.node[-1])
         return list(node.output)
 
-    def _as_graph(self, caller: str, num_arguments: int) -> onnx.GraphProto:
-        """A copy of the graph. It reads from its parent the borrowed inputs that are not passed."""
+    def _as_graph(self, callee: Self, caller: str, num_arguments: int) -> onnx.GraphProto:
+        """Copies a callee's graph, dropping inputs from its parent graph that are not passed."""
         graph = onnx.GraphProto()
-        graph.CopyFrom(self._graph)
-        inputs = [value for value in self._graph.input if not self.isInitializer(value.name)]
-        own = [value for value in inputs if value.name not in self._borrowed]
+        graph.CopyFrom(callee._graph)
+        inputs = [value for value in callee._graph.input if not callee.isInitializer(value.name)]
+        own = [value for value in inputs if value.name not in callee._parent_inputs]
         if caller != "Scan" and num_arguments not in (len(inputs), len(own)):
             raise popart_exception(
                 f"{caller} passes {num_arguments} inputs to the graph {graph.name!r}, "
@@ -279,48 +283,29 @@ class Builder(Annotations):
         return graph
 
     def _add_input(self, info: onnx.ValueInfoProto) -> str:
-        self._tensors[info.name] = shapes.declared(info)
+        self._tensors[info.name] = shapes.from_value_info(info)
         self._graph.input.append(info)
         return info.name
 
     def _new_id(self, stem: str) -> str:
         return self._namespace.ids.take(f"{self._prefix}{stem}")
 
-    def _checked_ids(self, ids: Iterable[str], user: str) -> list[str]:
+    def _check_ids(self, ids: Iterable[str], caller: str) -> list[str]:
         if isinstance(ids, str):
-            raise popart_exception(f"{user} takes a list of tensor ids. Pass [{ids!r}].")
+            raise popart_exception(f"{caller} takes a list of tensor ids. Pass [{ids!r}].")
         if not isinstance(ids, Iterable):
-            raise popart_exception(f"{user} takes a list of tensor ids, but got {ids!r}.")
+            raise popart_exception(f"{caller} takes a list of tensor ids, but got {ids!r}.")
         ids = list(ids)
         for id in ids:
             if not isinstance(id, str) or id:  # "" skips an optional input.
-                self._tensor(id)
+                shapes.find(self._tensors, id)
         return ids
 
-    def _tensor(self, id: str) -> shapes.Tensor:
-        if isinstance(id, list):
-            raise popart_exception(
-                f"Expected one id, got the list {id!r:.200}. Some operators always return a list "
-                "of outputs: take one of them, as with `[0]`."
-            )
-        if not isinstance(id, str) or id not in self._tensors:
-            raise popart_exception(
-                f"Unknown tensor {id!r:.200}. The valid ids are {list(self._tensors)}."
-            )
-        return self._tensors[id]
-
     def _known(self, id: str, what: str) -> Any:
-        tensor = self._tensor(id)
+        tensor = shapes.find(self._tensors, id)
         if (answer := getattr(tensor, what)) is None:
             raise popart_exception(f"The {what} of {id!r} is not known: {tensor.problem}")
         return answer
-
-    def _value_info(self, id: str) -> onnx.ValueInfoProto:
-        tensor = self._tensor(id)
-        if tensor.dtype is None:
-            return onnx.ValueInfoProto(name=id)
-        shape = tensor.shape and [size if size >= 0 else None for size in tensor.shape]
-        return onnx.helper.make_tensor_value_info(id, element_type(tensor.dtype), shape)
 
 
 @old_debug_keywords
@@ -328,7 +313,7 @@ def reshape_const(
     aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
 ) -> str:
     """Adds an int64 `Constant` that holds the shape, and a `Reshape` of `args[0]` to it."""
-    ids = aiOnnx._builder._checked_ids(args, "reshape_const")
+    ids = aiOnnx.adder.check_ids(args, "reshape_const")
     name = debugContext and f"{debugContext}_const"
     constant = aiOnnx.constant(np.array(shape, np.int64), debugContext=name)
     return aiOnnx.reshape([*ids, constant], debugContext=debugContext)

@@ -1,4 +1,4 @@
-"""The mistakes that are refused as a node is added. A session finds the others."""
+"""The checks that `Builder` makes when a node is added. A session makes the remaining checks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.models.shapes import Tensors
+from ipu_estimator.popart.models.shapes import TensorTypes
 from ipu_ops.onnx.node import attribute_value
 
 _UNBOUNDED = 2**31 - 1
@@ -14,7 +14,7 @@ _WINDOWED = ("Conv", "ConvTranspose", "ConvInteger", "MaxPool", "AveragePool", "
 
 
 def check_count(op_type: str, what: str, given: int, least: int, most: int) -> None:
-    """Checks the number of a node's "inputs" or "outputs"."""
+    """Raises unless a node has `least` to `most` of `what`, which is "inputs" or "outputs"."""
     if not least <= given <= most:
         allowed = f"{least} to {most}" if most < _UNBOUNDED else f"at least {least}"
         raise popart_exception(
@@ -22,7 +22,7 @@ def check_count(op_type: str, what: str, given: int, least: int, most: int) -> N
         )
 
 
-def check_windows(node: onnx.NodeProto, tensors: Tensors) -> None:
+def check_windows(node: onnx.NodeProto, tensors: TensorTypes) -> None:
     """Checks the geometry of a convolution or a pool, if the shapes of its inputs are known."""
     if node.domain or node.op_type not in _WINDOWED:
         return
@@ -47,7 +47,7 @@ def check_windows(node: onnx.NodeProto, tensors: Tensors) -> None:
     kernel = weights[0][2:] if weights else given["kernel_shape"]
     is_padded_to_fit = given.get("auto_pad", "").startswith("SAME")
     if node.op_type != "ConvTranspose" and len(kernel) == rank and not is_padded_to_fit:
-        shape = [x[0], weights[0][0] if weights else x[1], *_steps(x[2:], kernel, given)]
+        shape = [x[0], weights[0][0] if weights else x[1], *_output_sizes(x[2:], kernel, given)]
         if min(shape) < 0:
             raise popart_exception(
                 f"{node.op_type}: the output would have the shape {shape}, with a negative size. "
@@ -55,7 +55,9 @@ def check_windows(node: onnx.NodeProto, tensors: Tensors) -> None:
             )
 
 
-def _steps(sizes: Sequence[int], kernel: Sequence[int], given: Mapping[str, Any]) -> list[int]:
+def _output_sizes(
+    sizes: Sequence[int], kernel: Sequence[int], given: Mapping[str, Any]
+) -> list[int]:
     rank = len(sizes)
     strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = given.get("pads", [0] * 2 * rank)

@@ -1,7 +1,7 @@
 """Reads and writes models and their external data. Every file is replaced atomically.
 
-A model travels with the folder of its file, which is where its relative locations start. One that
-came as bytes has no folder, and they start in the working directory.
+The `folder` arguments are the directory of a model's file, to which the paths of its external data
+are relative. It is `None` for a model given as bytes, whose paths start in the working directory.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from ipu_ops.onnx import loading
 
 
 def read_model(source: loading.ModelSource) -> tuple[ModelProto, Path | None]:
-    """A new message, unchecked and with its external data unread, and its folder."""
+    """Returns a parsed model and its folder, without validating it or reading external data."""
     try:
         return loading.parse_model(source)
     except (errors.OpError, TypeError, OSError) as error:
@@ -34,13 +34,13 @@ def read_model(source: loading.ModelSource) -> tuple[ModelProto, Path | None]:
 
 @as_popart_errors()
 def completed(proto: ModelProto, folder: Path | None) -> ModelProto:
-    """A checked copy to run, with its functions inlined and its external data read in."""
+    """Returns a validated copy of a model, with functions inlined and external data read in."""
     return loading.load_model(proto, _base(folder))
 
 
 @as_popart_errors()
 def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
-    """A tensor's value, wherever that is kept."""
+    """Returns a tensor's value, whether it is stored in the model or in an external file."""
     copy = TensorProto()
     copy.CopyFrom(tensor)
     loading.complete_tensor(copy, _base(folder))
@@ -66,12 +66,12 @@ def remove_named(names: Collection[str], *fields: MutableSequence[Any]) -> None:
 
 
 def serialize(proto: ModelProto, folder: Path | None) -> bytes:
-    """The model as bytes. They have no folder, so a folder that it had goes into its locations."""
+    """Returns a model as bytes, with the paths of its external data made absolute if necessary."""
     return _relocated(proto, folder, None).SerializeToString()
 
 
 def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
-    """Writes a model whose external data stays where it is."""
+    """Writes a model to a file. Its external data is referred to, and not copied."""
     target = model_destination(proto, folder, path)
     model = _relocated(proto, folder, target.parent)
     with writing(target) as temporary:
@@ -79,7 +79,7 @@ def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
 
 
 def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) -> Path:
-    """The file to save a model in, unless the model keeps data there."""
+    """Returns the path at which to save a model. Raises if that file holds its external data."""
     target = _destination(path)
     if any(file_of(tensor, folder) == target.resolve() for tensor in external_tensors(proto)):
         raise popart_exception(f"{str(path)!r} holds the model's external data. Use another path.")
@@ -110,9 +110,9 @@ def save_externally(
 def write_data(
     tensors: Sequence[TensorProto], arrays: Iterable[np.ndarray], target: Path, location: str
 ) -> None:
-    """Writes arrays in a file, and makes each tensor refer to one of them."""
+    """Writes arrays to one file, and points each tensor at its array as external data."""
     with writing(target) as temporary, temporary.open("wb") as file:
-        lengths = [file.write(_raw(array)) for array in arrays]
+        lengths = [file.write(onnx.numpy_helper.from_array(array).raw_data) for array in arrays]
     offset = 0
     for tensor, length in zip(tensors, lengths, strict=True):
         tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
@@ -130,7 +130,7 @@ def append_initializer(model: ModelProto, tensor: TensorProto) -> None:
 
 
 def _relocated(proto: ModelProto, old: Path | None, new: Path | None) -> ModelProto:
-    """A copy that finds its external data from the folder `new`."""
+    """Returns a copy of a model whose external data paths are valid from the folder `new`."""
     model = ModelProto()
     model.CopyFrom(proto)
     for tensor in external_tensors(model) if old != new else ():
@@ -152,7 +152,7 @@ def external_tensors(proto: ModelProto) -> Iterator[TensorProto]:
 
 
 def file_of(tensor: TensorProto, folder: Path | None) -> Path:
-    """The file that an external tensor names, whether or not it exists."""
+    """Returns the path of an external tensor's file, whether or not the file exists."""
     return (_base(folder) / _entries(tensor).get("location", "")).resolve()
 
 
@@ -166,12 +166,8 @@ def _data_file(tensor: TensorProto, folder: Path | None) -> Path:
     return loading.data_file(tensor.name, location, _base(folder)).resolve()
 
 
-def _raw(array: np.ndarray) -> bytes:
-    return onnx.numpy_helper.from_array(array).raw_data
-
-
 def _destination(path: PathLike) -> Path:
-    """If that is a link, the link is replaced, since the file that it leads to is another's."""
+    """Validates a path to write. If it is a symlink, the link itself will be replaced."""
     try:
         given = Path(local_path("path", path))
     except ValueError as error:
@@ -188,7 +184,7 @@ def _destination(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Gives a temporary file, which replaces `path` if the block ends without an error."""
+    """Yields a temporary path, whose file replaces `path` if the block ends without an error."""
     try:
         with replacing(path) as temporary:
             yield temporary

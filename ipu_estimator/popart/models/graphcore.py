@@ -1,19 +1,17 @@
-"""`builder.aiGraphcore`: the calls that add Graphcore's own operators."""
+"""`builder.aiGraphcore`: the methods that add Graphcore's own operators."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import check_type, popart_exception
 from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models.checks import check_count
+from ipu_estimator.popart.models.opsets import NodeAdder
 from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_estimator.popart.settings.option_types import ReductionType
 from ipu_ops.onnx.registry import GRAPHCORE
-
-if TYPE_CHECKING:
-    from ipu_estimator.popart.models.builder import Builder
 
 T = TypeVar("T")
 Ids = Sequence[str]
@@ -31,7 +29,7 @@ class ScatterReduction(Enum):
 
 
 class CommGroupType(Enum):
-    """Which replicas form a group: all, neighbours, evenly spaced ones, or each by itself."""
+    """Which replicas form a group: all, consecutive ones, evenly spaced ones, or each alone."""
 
     All = 0
     Consecutive = 1
@@ -47,8 +45,8 @@ class CommGroup:
     replicaGroupSize: int = 0
 
 
-def _plain(op_type: str, inputs: int) -> Any:
-    """The call for an operator that has one output and no attributes."""
+def _simple_operator(op_type: str, inputs: int) -> Any:
+    """Returns the method for an operator that has one output and no attributes."""
 
     def add(self: "AiGraphcore", args: Ids, debugContext: Any = "") -> str:
         return self._add(op_type, args, inputs, debugContext)[0]
@@ -58,7 +56,7 @@ def _plain(op_type: str, inputs: int) -> Any:
     return add
 
 
-def _missing(name: str, instead: str) -> Any:
+def _unsupported(name: str, instead: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise popart_exception(f"aiGraphcore.{name} is not supported. {instead}.")
 
@@ -80,36 +78,36 @@ class AiGraphcore:
     several. docs/popart-operators.md says what each computes.
     """
 
-    def __init__(self, builder: "Builder") -> None:
-        self._builder = builder
+    def __init__(self, adder: NodeAdder) -> None:
+        self._adder = adder
 
-    atan2 = _plain("Atan2", 2)
-    bitwiseand = _plain("BitwiseAnd", 2)
-    bitwisenot = _plain("BitwiseNot", 1)
-    bitwiseor = _plain("BitwiseOr", 2)
-    bitwisexnor = _plain("BitwiseXnor", 2)
-    bitwisexor = _plain("BitwiseXor", 2)
-    copyvarupdate = _plain("CopyVarUpdate", 2)
-    detach = _plain("Detach", 1)
-    expm1 = _plain("Expm1", 1)
-    fmod = _plain("Fmod", 2)
-    gelu = _plain("Gelu", 1)
-    geluerf = _plain("GeluErf", 1)
-    log1p = _plain("Log1p", 1)
-    nop = _plain("Nop", 1)
-    remainder = _plain("Remainder", 2)
-    round = _plain("Round", 1)
-    swish = _plain("Swish", 1)
-    ctcbeamsearchdecoder = _missing(
+    atan2 = _simple_operator("Atan2", 2)
+    bitwiseand = _simple_operator("BitwiseAnd", 2)
+    bitwisenot = _simple_operator("BitwiseNot", 1)
+    bitwiseor = _simple_operator("BitwiseOr", 2)
+    bitwisexnor = _simple_operator("BitwiseXnor", 2)
+    bitwisexor = _simple_operator("BitwiseXor", 2)
+    copyvarupdate = _simple_operator("CopyVarUpdate", 2)
+    detach = _simple_operator("Detach", 1)
+    expm1 = _simple_operator("Expm1", 1)
+    fmod = _simple_operator("Fmod", 2)
+    gelu = _simple_operator("Gelu", 1)
+    geluerf = _simple_operator("GeluErf", 1)
+    log1p = _simple_operator("Log1p", 1)
+    nop = _simple_operator("Nop", 1)
+    remainder = _simple_operator("Remainder", 2)
+    round = _simple_operator("Round", 1)
+    swish = _simple_operator("Swish", 1)
+    ctcbeamsearchdecoder = _unsupported(
         "ctcbeamsearchdecoder", "Anchor the log-probabilities and decode them on the host"
     )
-    packedDataBlock = _missing("packedDataBlock", "Unpack the sequences with sequenceslice")
+    packedDataBlock = _unsupported("packedDataBlock", "Unpack the sequences with sequenceslice")
 
     def identityloss(
         self, args: Ids, reduction: ReductionType = ReductionType.Mean, debugContext: Any = ""
     ) -> str:
-        """`x`, reduced over all its elements."""
-        return self._add("IdentityLoss", args, 1, debugContext, reduction=_spelled(reduction))[0]
+        """Adds a loss that reduces `[x]` over all its elements."""
+        return self._loss("IdentityLoss", args, 1, debugContext, reduction)
 
     def l1loss(
         self,
@@ -118,9 +116,8 @@ class AiGraphcore:
         reduction: ReductionType = ReductionType.Mean,
         debugContext: Any = "",
     ) -> str:
-        """`lambda_ * abs(x)`, reduced over all its elements."""
-        attributes: dict[str, Any] = {"lambda": float(lambda_), "reduction": _spelled(reduction)}
-        return self._add("L1", args, 1, debugContext, **attributes)[0]
+        """Adds the loss `lambda_ * abs(x)` of `[x]`, reduced over all its elements."""
+        return self._loss("L1", args, 1, debugContext, reduction, **{"lambda": float(lambda_)})
 
     def nllloss(
         self,
@@ -130,13 +127,9 @@ class AiGraphcore:
         inputIsLogProbability: bool = False,
         debugContext: Any = "",
     ) -> str:
-        """`-log(p[label])` of `[p, labels]`, where `p` holds probabilities with classes last."""
-        attributes: dict[str, Any] = {
-            "reduction": _spelled(reduction),
-            "ignoreIndex": ignoreIndex,
-            "inputIsLogProbability": int(inputIsLogProbability),
-        }
-        return self._add("Nll", args, 2, debugContext, **attributes)[0]
+        """Adds the loss `-log(p[label])` of `[p, labels]`. `p` has probabilities, classes last."""
+        options = {"ignoreIndex": ignoreIndex, "inputIsLogProbability": int(inputIsLogProbability)}
+        return self._loss("Nll", args, 2, debugContext, reduction, **options)
 
     def ctcloss(
         self,
@@ -146,23 +139,19 @@ class AiGraphcore:
         outDataType: str = "UNDEFINED",
         debugContext: Any = "",
     ) -> str:
-        """The CTC loss of `[logp[T, N, C], targets[N, S], lengths[N], target_lengths[N]]`."""
-        attributes: dict[str, Any] = {
-            "reduction": _spelled(reduction),
-            "blank": blank,
-            "outDataType": element_type(outDataType),
-        }
-        return self._add("Ctc", args, 4, debugContext, **attributes)[0]
+        """Adds the CTC loss of `[logp[T, N, C], targets[N, S], lengths[N], target_lengths[N]]`."""
+        kind = element_type(outDataType)
+        return self._loss("Ctc", args, 4, debugContext, reduction, blank=blank, outDataType=kind)
 
     def groupnormalization(
         self, args: Ids, num_groups: int, epsilon: float = 1e-5, debugContext: Any = ""
     ) -> list[str]:
-        """Takes `[x, scale, bias]`, and gives `[y, mean, inverse standard deviation]`."""
+        """Normalizes `[x, scale, bias]` by group. Returns `[y, mean, 1 / standard deviation]`."""
         attributes = {"num_groups": num_groups, "epsilon": float(epsilon)}
         return self._add("GroupNormalization", args, 3, debugContext, 3, **attributes)
 
     def lstm(self, args: Ids, outputFullSequence: int = 1, debugContext: Any = "") -> list[str]:
-        """Takes `[x, weights, bias?, state?, lengths?]`, and gives `[y, final cell state]`."""
+        """Adds an LSTM of `[x, weights, bias?, state?, lengths?]`. Returns `[y, cell state]`."""
         full = int(outputFullSequence)
         return self._add("LSTM", args, (2, 5), debugContext, 2, output_full_sequence=full)
 
@@ -183,7 +172,7 @@ class AiGraphcore:
         debugContext: Any = "",
     ) -> list[str]:
         """Convolves each `[x, w, bias?]`. The arguments after `strides` have no effect."""
-        convolutions = [self._counted("MultiConv", ids, (2, 3)) for ids in args]
+        convolutions = [self._check_inputs("MultiConv", ids, (2, 3)) for ids in args]
         inputs = [name for ids in convolutions for name in (*ids, "")[:3]]  # "" skips the bias.
         lists = {"dilations": dilations, "inDilations": inDilations, "strides": strides}
         lists |= {"pads": pads, "outPads": outPads}
@@ -194,20 +183,20 @@ class AiGraphcore:
         )
 
     def scale(self, args: Ids, scale: float, debugContext: Any = "") -> str:
-        """`scale * x`."""
+        """Multiplies `[x]` by the number `scale`."""
         return self._add("Scale", args, 1, debugContext, scale=float(scale))[0]
 
     def scaledadd(
         self, args: Ids, scale0: float = 1.0, scale1: float = 1.0, debugContext: Any = ""
     ) -> str:
-        """`scale0 * a + scale1 * b`. A third and a fourth input replace the scales."""
+        """Computes `scale0 * a + scale1 * b` of `[a, b]`. Two more inputs replace the scales."""
         scales = {"scale0": float(scale0), "scale1": float(scale1)}
         return self._add("ScaledAdd", args, (2, 4), debugContext, 1, **scales)[0]
 
     def shapeddropout(
         self, args: Ids, shape: Ints, ratio: float = 0.5, debugContext: Any = ""
     ) -> str:
-        """Dropout with a mask of `shape`, which is broadcast."""
+        """Applies dropout to `[x]`, with a mask of `shape` that is broadcast over `x`."""
         return self._add("ShapedDropout", args, 1, debugContext, shape=shape, ratio=float(ratio))[0]
 
     def init(
@@ -218,7 +207,7 @@ class AiGraphcore:
         batch_axis: Any = -1,
         debugContext: Any = "",
     ) -> str:
-        """A tensor of zeros."""
+        """Adds a tensor of zeros with the given shape and type."""
         if isinstance(batch_axis, str):  # PopART has a second form, without the axis.
             batch_axis, debugContext = -1, batch_axis
         types = {"data_type": element_type(data_type), "init_type": int(init_type)}
@@ -227,11 +216,11 @@ class AiGraphcore:
         )[0]
 
     def reshape(self, arg: str, shape: Ints, debugContext: Any = "") -> str:
-        """Reshapes one tensor, whose id is not in a list."""
+        """Reshapes the tensor `arg`, which is given as a single id and not as a list."""
         return self._add("Reshape", [arg], 1, debugContext, shape=shape)[0]
 
     def subsample(self, args: Ids, strides: Ints, debugContext: Any = "") -> str:
-        """`x[::strides[0], ::strides[1], ...]`."""
+        """Takes strided elements of `[x]`: `x[::strides[0], ::strides[1], ...]`."""
         if any(stride < 1 for stride in strides):
             raise popart_exception(f"Subsample's strides must be positive, but got {strides}.")
         return self._add("Subsample", args, 1, debugContext, strides=strides)[0]
@@ -243,33 +232,33 @@ class AiGraphcore:
     def depthtospace(
         self, args: Ids, blocksize: int, mode: str = "DCR", debugContext: Any = ""
     ) -> str:
-        """ONNX's `DepthToSpace` of opset 11."""
+        """Adds ONNX's `DepthToSpace` of opset 11, which moves channels into spatial blocks."""
         return self._add("DepthToSpace", args, 1, debugContext, blocksize=blocksize, mode=mode)[0]
 
     def dynamicslice(
         self, args: Ids, axes: Ints, sizes: Ints, noOverlap: int = 0, debugContext: Any = ""
     ) -> str:
-        """Reads a window of `[x, offsets]`."""
+        """Takes `[x, offsets]`, and returns the slice of `sizes` along `axes` at the offsets."""
         window = {"axes": axes, "sizes": sizes, "noOverlap": int(noOverlap)}
         return self._add("DynamicSlice", args, 2, debugContext, 1, **window)[0]
 
     def dynamicupdate(
         self, args: Ids, axes: Ints, sizes: Ints, noOverlap: int = 0, debugContext: Any = ""
     ) -> str:
-        """Replaces a window of `[x, offsets, y]` with `y`."""
+        """Takes `[x, offsets, y]`, and returns `x` with `y` written at the offsets."""
         window = {"axes": axes, "sizes": sizes, "noOverlap": int(noOverlap)}
         return self._add("DynamicUpdate", args, 3, debugContext, 1, **window)[0]
 
     def dynamicadd(self, args: Ids, axes: Ints, sizes: Ints, debugContext: Any = "") -> str:
-        """Adds `y` to a window of `[x, offsets, y]`."""
+        """Takes `[x, offsets, y]`, and returns `x` with `y` added to the slice at the offsets."""
         return self._add("DynamicAdd", args, 3, debugContext, axes=axes, sizes=sizes)[0]
 
     def dynamiczero(self, args: Ids, axes: Ints, sizes: Ints, debugContext: Any = "") -> str:
-        """Zeroes a window of `[x, offsets]`."""
+        """Takes `[x, offsets]`, and returns `x` with the slice at the offsets set to zero."""
         return self._add("DynamicZero", args, 2, debugContext, axes=axes, sizes=sizes)[0]
 
     def sequenceslice(self, args: Ids, zeroUnused: int = 0, debugContext: Any = "") -> str:
-        """Copies runs of rows: `[source, target, lengths, source starts, target starts]`."""
+        """Copies row ranges: `[source, target, lengths, source starts, target starts]`."""
         return self._add("SequenceSlice", args, 5, debugContext, zeroUnused=int(zeroUnused))[0]
 
     def scatterreduce(
@@ -280,21 +269,19 @@ class AiGraphcore:
         reduction: ScatterReduction = ScatterReduction.Sum,
         debugContext: Any = "",
     ) -> str:
-        """Combines the elements of `[data, indices]` into `axis_size` places along `axis`."""
-        how = _spelled(reduction, ScatterReduction).lower()
+        """Takes `[data, indices]`, and reduces equal indices into `axis_size` bins along `axis`."""
+        how = _reduction_name(reduction, ScatterReduction).lower()
         attributes = {"axis_size": axis_size, "axis": axis, "reduction": how}
         return self._add("ScatterReduce", args, 2, debugContext, 1, **attributes)[0]
 
     def reducemedian(
         self, args: Ids, axes: Ints | None = None, keepdims: int = 1, debugContext: Any = ""
     ) -> list[str]:
-        """Gives `[values, indices]` of the lower median."""
+        """Returns `[values, indices]` of the lower median of `[x]` along `axes`."""
         return self._add("ReduceMedian", args, 1, debugContext, 2, axes=axes, keepdims=keepdims)
 
-    def call(
-        self, args: Ids, num_outputs: int, callee: "Builder", debugContext: Any = ""
-    ) -> list[str]:
-        """Runs the graph of the builder `callee`, and gives its outputs."""
+    def call(self, args: Ids, num_outputs: int, callee: Any, debugContext: Any = "") -> list[str]:
+        """Calls the graph of the `Builder` `callee` on `args`, and returns its outputs."""
         inputs = [name for name in callee.getInputTensorIds() if not callee.isInitializer(name)]
         if (outputs := len(callee.getOutputTensorIds())) != num_outputs:
             raise popart_exception(
@@ -305,7 +292,7 @@ class AiGraphcore:
     def replicatedallreduce(
         self, args: Ids, commGroup: CommGroup | None = None, debugContext: Any = ""
     ) -> str:
-        """The sum of `x` over this replica's group, which by default is all replicas."""
+        """Sums `[x]` over this replica's group, which by default is all replicas."""
         group = commGroup and [int(commGroup.type), commGroup.replicaGroupSize]
         attributes = {"__collectiveCommGroup": group}
         return self._add("ReplicatedAllReduce", args, 1, debugContext, 1, **attributes)[0]
@@ -313,14 +300,17 @@ class AiGraphcore:
     def printtensor(
         self, args: Ids, print_gradient: int = 1, debugContext: Any = "", title: str = ""
     ) -> str:
-        """Gives `x`, and prints it to standard error under `title`, or else under its id."""
-        title = title or self._counted("PrintTensor", args, 1)[0]
+        """Returns `[x]` unchanged, and prints it to standard error under `title` or its id."""
+        title = title or self._check_inputs("PrintTensor", args, 1)[0]
         attributes = {"print_gradient": int(print_gradient), "title": title}
         return self._add("PrintTensor", args, 1, debugContext, 1, **attributes)[0]
 
     def abort(self, args: Ids = (), debugContext: Any = "") -> None:
         """Makes `run` raise `poplar_runtime_error`: always, or when the input is not zero."""
         self._add("Abort", args, (0, 1), debugContext, 0)
+
+    def _loss(self, op: str, args: Ids, inputs: int, name: Any, reduction: Any, **more: Any) -> str:
+        return self._add(op, args, inputs, name, reduction=_reduction_name(reduction), **more)[0]
 
     def _add(
         self,
@@ -332,19 +322,18 @@ class AiGraphcore:
         /,
         **attributes: Any,
     ) -> list[str]:
-        ids = self._counted(op_type, args, inputs)
-        return self._builder._add_node(
+        ids = self._check_inputs(op_type, args, inputs)
+        return self._adder.add_node(
             op_type, ids, outputs, attributes, domain=GRAPHCORE, debug_context=debug_context
         )
 
-    def _counted(self, op_type: str, args: Ids, allowed: int | tuple[int, int]) -> list[str]:
-        ids = self._builder._checked_ids(args, op_type)
+    def _check_inputs(self, op_type: str, args: Ids, allowed: int | tuple[int, int]) -> list[str]:
+        ids = self._adder.check_ids(args, op_type)
         least, most = (allowed, allowed) if isinstance(allowed, int) else allowed
         check_count(op_type, "inputs", len(ids), least, most)
         return ids
 
 
-def _spelled(reduction: Any, kind: type[Enum] = ReductionType) -> str:
-    """A reduction as a node's attribute has it."""
+def _reduction_name(reduction: Any, kind: type[Enum] = ReductionType) -> str:
     check_type("reduction", reduction, kind)
     return "None" if reduction.name == "NoReduction" else reduction.name

@@ -1,4 +1,4 @@
-"""What a builder shares with the builders of its subgraphs: the names in use, and the opsets."""
+"""The names and opsets of a model, which a builder shares with the builders of its subgraphs."""
 
 from collections.abc import Iterable, Mapping
 
@@ -20,10 +20,10 @@ VERSIONS = {
 }
 
 
-class Names:
-    """Hands out each name once.
+class UniqueNames:
+    """Makes names unique, by adding a numeric suffix to a name that is already taken.
 
-    >>> names = Names(["x/1"])
+    >>> names = UniqueNames(["x/1"])
     >>> [names.take("x") for _ in range(3)]
     ['x', 'x/2', 'x/3']
     """
@@ -40,8 +40,8 @@ class Names:
         return name
 
 
-class Namespace:
-    """The names and opsets of one model. The opsets that it already has win over those asked for.
+class ModelNamespace:
+    """A model's names and opset versions. `opsets` applies only to domains that the model lacks.
 
     Attributes:
         opsets: The versions that are fixed so far. ONNX's own domain is "".
@@ -51,16 +51,16 @@ class Namespace:
         graphs = list(find_messages(model, onnx.GraphProto))
         nodes = [node for graph in graphs for node in graph.node]
         given = [value.name for graph in graphs for value in (*graph.input, *graph.initializer)]
-        self.ids = Names([*given, *(name for node in nodes for name in node.output)])
-        self.nodes = Names(node.name for node in nodes)
-        self.graphs = Names(graph.name for graph in graphs)
+        self.ids = UniqueNames([*given, *(name for node in nodes for name in node.output)])
+        self.nodes = UniqueNames(node.name for node in nodes)
+        self.graphs = UniqueNames(graph.name for graph in graphs)
         self.opsets = opsets_of(model.opset_import)
         for name, version in opsets.items():
             if (domain := "" if name == "ai.onnx" else name) not in self.opsets:
                 self.choose(domain, version)
 
     def choose(self, domain: str, version: int | None = None) -> int:
-        """Fixes a domain's version on its first use, and returns it."""
+        """Returns a domain's opset version, which the first call for that domain fixes."""
         name = domain or "ai.onnx"
         if domain not in self.opsets:
             if version is None:
@@ -77,8 +77,8 @@ class Namespace:
             )
         return self.opsets[domain]
 
-    def stamp(self, model: onnx.ModelProto) -> None:
-        """Writes the opsets into a model, with the oldest IR version that has them."""
+    def write_opsets(self, model: onnx.ModelProto) -> None:
+        """Writes the opsets into a model, and raises its IR version if the opsets require that."""
         opsets = {"": defaultAiOnnxOpset} | self.opsets
         imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
         model.ClearField("opset_import")

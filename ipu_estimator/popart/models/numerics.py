@@ -1,4 +1,4 @@
-"""Compares how two training runs moved the same weights."""
+"""Compares the changes that two training runs made to the same weights."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ class NumericsReport:
     """Compares run A, from the model `A0` to `A1`, with run B, from `B0` to `B1`.
 
     With `dA = A1 - A0` and `dB = B1 - B0`, the error of each float initializer of `A0` is
-    `|dA - dB|^2 / (|dA| |dB| + 1e-8)`. Others, such as a saved optimizer's state, are ignored.
+    `|dA - dB|^2 / (|dA| |dB| + 1e-8)`. Initializers that `A0` lacks are ignored.
     """
 
     def __init__(self, A0: ModelSource, A1: ModelSource, B0: ModelSource, B1: ModelSource) -> None:
@@ -33,7 +33,7 @@ class NumericsReport:
         return {id: _error(*norms) for id, norms in self._norms.items()}
 
     def report(self, id: str) -> str:
-        """One weight's error, and the norms that it comes from."""
+        """Returns a line of text with one weight's relative error and the norms behind it."""
         if id not in self._norms:
             raise popart_exception(f"There is no report on {id!r}, only on {list(self._norms)}.")
         a, b, gap = self._norms[id]

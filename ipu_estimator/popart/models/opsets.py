@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, defs
@@ -16,12 +16,9 @@ from ipu_estimator.popart.models.checks import check_count
 from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_ops.onnx.node import attribute_value
 
-if TYPE_CHECKING:
-    from ipu_estimator.popart.models.builder import Builder
-
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
 
-# PopART reduces nothing for `axes=[]`, where ONNX reduces everything. These do the same in both.
+# PopART reduces nothing for `axes=[]`, where ONNX reduces everything. These are used instead.
 _OVER_NO_AXES = {
     "ReduceL1": "Abs",
     "ReduceL2": "Abs",
@@ -36,6 +33,13 @@ _OVER_NO_AXES = {
 }
 
 
+class NodeAdder(NamedTuple):
+    """A builder's functions that add a node to its graph, and that validate a list of input ids."""
+
+    add_node: Callable[..., list[str]]
+    check_ids: Callable[[Iterable[str], str], list[str]]
+
+
 class Opset:
     """The operators of one version of a domain, as methods that add a node and return its ids.
 
@@ -43,8 +47,8 @@ class Opset:
     attributes in ASCII order. `help(builder.aiOnnx.conv)` shows one.
     """
 
-    def __init__(self, builder: "Builder", domain: str, version: int) -> None:
-        self._builder, self._domain, self.version = builder, domain, version
+    def __init__(self, adder: NodeAdder, domain: str, version: int) -> None:
+        self.adder, self._domain, self.version = adder, domain, version
 
     def __dir__(self) -> list[str]:
         return [*_schemas(self._domain, self.version), "version"]
@@ -78,28 +82,24 @@ class Opset:
     def _add(self, schema: defs.OpSchema, given: dict[str, Any]) -> str | list[str]:
         inputs, count = given.pop("args", []), given.pop("num_outputs", schema.max_output)
         name = given.pop("debugContext", "")
-        # A sparse constant has the same value as a dense one. A string here is a name, in the
-        # place that it has up to opset 10.
+        # A sparse constant has the same value as a dense one. A string here is the node's name,
+        # which has this position up to opset 10.
         if isinstance(sparse := given.pop("is_value_sparse", False), str):
             name = sparse
-        inputs = self._builder._checked_ids(inputs, schema.name)
+        inputs = self.adder.check_ids(inputs, schema.name)
         check_count(schema.name, "inputs", len(inputs), schema.min_input, schema.max_input)
         check_count(schema.name, "outputs", count, max(schema.min_output, 1), schema.max_output)
         if "num_outputs" in schema.attributes and not any(inputs[1:]):
             given["num_outputs"] = count
         attributes = {key: _attribute(schema, key, value) for key, value in given.items()}
-        add = functools.partial(self._builder._add_node, domain=self._domain, debug_context=name)
-        if (
-            schema.name in _OVER_NO_AXES
-            and given.get("axes") is not None
-            and not attributes["axes"]
-        ):
-            op_type = _OVER_NO_AXES[schema.name]
+        add = functools.partial(self.adder.add_node, domain=self._domain, debug_context=name)
+        has_empty_axes = given.get("axes") is not None and not attributes["axes"]
+        if has_empty_axes and (op_type := _OVER_NO_AXES.get(schema.name)):
             return add(op_type, inputs * (1 + (op_type == "Mul")), 1, {}, stem=schema.name)[0]
         if schema.name in ("ArgMax", "ArgMin"):
             wide = add(schema.name, inputs, 1, attributes, stem=UNCAST + schema.name)
             cast = {"to": TensorProto.INT32}
-            return self._builder._add_node("Cast", wide, 1, cast, stem=schema.name)[0]
+            return self.adder.add_node("Cast", wide, 1, cast, stem=schema.name)[0]
         ids = add(schema.name, inputs, count, attributes)
         return ids[0] if schema.max_output == 1 else ids
 
@@ -136,7 +136,7 @@ def _signature(schema: defs.OpSchema, version: int) -> inspect.Signature:
 
 
 def _attribute(schema: defs.OpSchema, name: str, value: Any) -> Any:
-    """The attribute in the type that ONNX gives it, or `None` for one that is to be left out."""
+    """Converts a value to the attribute type that the schema declares. `None` means to omit it."""
     declared = schema.attributes[name]
     kind = int(declared.type)  # type: ignore[call-overload]
     if kind == AttributeProto.GRAPH or (value is None and not declared.required):

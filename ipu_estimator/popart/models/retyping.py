@@ -10,7 +10,7 @@ from onnx import TensorProto, defs
 from onnx.helper import make_node
 
 from ipu_estimator.popart.models.files import read_tensor
-from ipu_estimator.popart.models.namespace import Namespace
+from ipu_estimator.popart.models.namespace import ModelNamespace
 from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
 from ipu_estimator.popart.models.tensors import make_tensor
 from ipu_estimator.popart.names import is_state
@@ -29,12 +29,12 @@ _NUMBER_TYPES = {
 def retyped(
     original: onnx.ModelProto, folder: Path | None, old: int, new: int, *, clip: bool
 ) -> onnx.ModelProto:
-    """A copy in which the type `old` is `new`, but for an optimizer's saved state."""
+    """Returns a copy of a model with the type `old` changed to `new`, except optimizer state."""
     model, opset = onnx.ModelProto(), opsets_of(original.opset_import).get("", 1)
     model.CopyFrom(original)
     for node in list(find_messages(model, onnx.NodeProto)):
         if node.domain in ("", "ai.onnx"):
-            _state_type(node, old, opset)
+            _make_type_explicit(node, old, opset)
         for attribute in node.attribute:
             if attribute.name in ("to", "dtype", "data_type") and attribute.i == old:
                 attribute.i = new
@@ -59,8 +59,8 @@ def _cast(value: np.ndarray, dtype: np.dtype, clip: bool, name: str) -> np.ndarr
     return narrowed(value, dtype, f"The tensor {name!r}", remedy)
 
 
-def _state_type(node: onnx.NodeProto, kind: int, opset: int) -> None:
-    """Rewrites a node that makes the type `kind` without naming it, so that it does name it."""
+def _make_type_explicit(node: onnx.NodeProto, kind: int, opset: int) -> None:
+    """Gives a node that outputs the type `kind` by default an attribute that states the type."""
     given = {attribute.name: attribute for attribute in node.attribute}
     if node.op_type == "Constant":
         for name in given.keys() & _NUMBER_TYPES.keys():
@@ -78,12 +78,12 @@ def _state_type(node: onnx.NodeProto, kind: int, opset: int) -> None:
 
 
 def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> None:
-    """`Shape`, `ArgMax` and others give only one type. It is cast where it meets the new one."""
-    ids, still_old = Namespace(model, {}).ids, set[str]()
+    """Casts the fixed-type outputs of nodes such as `Shape` where they meet the new type."""
+    ids, still_old = ModelNamespace(model, {}).ids, set[str]()
     for graph in list(find_messages(model, onnx.GraphProto)):
-        _interpose(
+        _insert_before_inputs(
             graph,
-            lambda node: _clashes(node, old, opset, still_old),
+            lambda node: _inputs_to_cast(node, old, opset, still_old),
             lambda name: make_node("Cast", [name], [ids.take("Cast:0")], to=new),
         )
 
@@ -91,8 +91,8 @@ def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> Non
 def _restore_floats(
     model: onnx.ModelProto, original: onnx.ModelProto, folder: Path | None, opset: int
 ) -> None:
-    """Some inputs can only be float32, as a `Resize`'s scales, whose rounding changes a shape."""
-    ids, constants = Namespace(model, {}).ids, _constants(original)
+    """Restores float32 for the inputs that ONNX requires to have it, such as `Resize`'s scales."""
+    ids, constants = ModelNamespace(model, {}).ids, _constants(original)
 
     def source(name: str) -> onnx.NodeProto:
         if name not in constants:
@@ -101,11 +101,11 @@ def _restore_floats(
         return make_node("Constant", [], [ids.take("Constant:0")], value=value)
 
     for graph in list(find_messages(model, onnx.GraphProto)):
-        _interpose(graph, lambda node: _only_float(node, opset), source)
+        _insert_before_inputs(graph, lambda node: _float32_inputs(node, opset), source)
 
 
 def _constants(model: onnx.ModelProto) -> dict[str, TensorProto]:
-    """Leaves out a name that is given twice, as it may be by two sides of a branch."""
+    """Returns a model's constants by id, except ids defined twice, as in two sides of a branch."""
     found, uses = dict[str, TensorProto](), Counter[str]()
     for graph in find_messages(model, onnx.GraphProto):
         own = {tensor.name: tensor for tensor in graph.initializer}
@@ -121,17 +121,17 @@ def _constants(model: onnx.ModelProto) -> dict[str, TensorProto]:
     return {name: tensor for name, tensor in found.items() if uses[name] == 1}
 
 
-def _only_float(node: onnx.NodeProto, opset: int) -> list[int]:
+def _float32_inputs(node: onnx.NodeProto, opset: int) -> list[int]:
     formals = _formals(node.input, schema.inputs) if (schema := _schema(node, opset)) else {}
     return [i for i, formal in formals.items() if formal.type_str == "tensor(float)"]
 
 
-def _interpose(
+def _insert_before_inputs(
     graph: onnx.GraphProto,
     chosen: Callable[[onnx.NodeProto], list[int]],
     source: Callable[[str], onnx.NodeProto],
 ) -> None:
-    """Feeds each chosen input from a new node, which is placed where its reader is."""
+    """Inserts the node `source(id)` in front of each input that `chosen` selects for a node."""
     added = []
     for position, node in enumerate(graph.node):
         for i in chosen(node):
@@ -148,8 +148,8 @@ def _schema(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(node.op_type, opset) if is_known else None
 
 
-def _clashes(node: onnx.NodeProto, old: int, opset: int, still_old: set[str]) -> list[int]:
-    """The positions of the inputs to cast. Results that keep the old type join `still_old`."""
+def _inputs_to_cast(node: onnx.NodeProto, old: int, opset: int, still_old: set[str]) -> list[int]:
+    """Returns the positions of a node's inputs to cast, and adds old-type ids to `still_old`."""
     if not (schema := _schema(node, opset)):
         return []
     # Inputs and outputs with one type variable, such as "T", must agree.
@@ -167,7 +167,7 @@ def _clashes(node: onnx.NodeProto, old: int, opset: int, still_old: set[str]) ->
 def _formals(
     names: Sequence[str], formals: Sequence[defs.OpSchema.FormalParameter]
 ) -> dict[int, defs.OpSchema.FormalParameter]:
-    """The schema's entry for each input or output, by position, if that says what its type is."""
+    """Maps each input's or output's position to its schema parameter, if that fixes its type."""
     last = len(formals) - 1  # It may be variadic.
     found = {i: formals[min(i, last)] for i, name in enumerate(names) if name and formals}
     return {i: formal for i, formal in found.items() if formal.is_homogeneous}

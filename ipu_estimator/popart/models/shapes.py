@@ -12,28 +12,28 @@ import jax
 import numpy as np
 import onnx
 
+from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.files import read_tensor
+from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_ops import VariableStore
 from ipu_ops.onnx.graph import GraphNode, Opsets
-from ipu_ops.tracing.bodies import dry_run
 
 
 @dataclasses.dataclass(eq=False)
-class Tensor:
-    """What is known of a tensor.
+class TensorType:
+    """A tensor's inferred dtype and shape, and its value if it is a constant.
 
     Attributes:
-        shape: A size that is symbolic is -1.
+        shape: The shape, with -1 for a symbolic size.
         problem: Why the type or the shape is not known.
-        compute: For a constant, gives its value from those of `sources`. It is called only when
-            some shape depends on that value.
+        compute: Computes a constant from the values of `sources`, if some shape depends on it.
     """
 
     dtype: np.dtype | None = None
     shape: tuple[int, ...] | None = None
     problem: str = ""
     compute: Callable[[dict[str, Any]], np.ndarray] | None = None
-    sources: Mapping[str, "Tensor"] = dataclasses.field(default_factory=dict)
+    sources: Mapping[str, "TensorType"] = dataclasses.field(default_factory=dict)
     value: np.ndarray | None = None
 
     @property
@@ -41,11 +41,11 @@ class Tensor:
         return self.compute is not None or self.value is not None
 
 
-Tensors = ChainMap[str, Tensor]
+TensorTypes = ChainMap[str, TensorType]
 
 
-def declared(info: onnx.ValueInfoProto) -> Tensor:
-    kind, tensor = info.type.tensor_type, Tensor()
+def from_value_info(info: onnx.ValueInfoProto) -> TensorType:
+    kind, tensor = info.type.tensor_type, TensorType()
     if kind.elem_type:
         tensor.dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     if kind.HasField("shape"):
@@ -55,72 +55,84 @@ def declared(info: onnx.ValueInfoProto) -> Tensor:
     return tensor
 
 
-def initialized(proto: onnx.TensorProto, folder: Path | None) -> Tensor:
+def from_initializer(proto: onnx.TensorProto, folder: Path | None) -> TensorType:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
-    return Tensor(dtype, tuple(proto.dims), compute=lambda _: read_tensor(proto, folder))
+    return TensorType(dtype, tuple(proto.dims), compute=lambda _: read_tensor(proto, folder))
 
 
-def of_graph(graph: onnx.GraphProto, opsets: Opsets, folder: Path | None) -> Tensors:
-    """Every tensor of a loaded graph. Where inference fails, what the graph declares stands."""
-    tensors = ChainMap({info.name: declared(info) for info in graph.input})
-    tensors.update({proto.name: initialized(proto, folder) for proto in graph.initializer})
-    stated = {info.name: declared(info) for info in (*graph.value_info, *graph.output)}
+def find(tensors: TensorTypes, id: str) -> TensorType:
+    if isinstance(id, list):
+        raise popart_exception(
+            f"Expected one id, got the list {id!r:.200}. Some operators always return a list "
+            "of outputs: take one of them, as with `[0]`."
+        )
+    if not isinstance(id, str) or id not in tensors:
+        raise popart_exception(f"Unknown tensor {id!r:.200}. The valid ids are {list(tensors)}.")
+    return tensors[id]
+
+
+def value_info(tensors: TensorTypes, id: str) -> onnx.ValueInfoProto:
+    tensor = find(tensors, id)
+    if tensor.dtype is None:
+        return onnx.ValueInfoProto(name=id)
+    shape = tensor.shape and [size if size >= 0 else None for size in tensor.shape]
+    return onnx.helper.make_tensor_value_info(id, element_type(tensor.dtype), shape)
+
+
+def of_graph(graph: onnx.GraphProto, opsets: Opsets, folder: Path | None) -> TensorTypes:
+    """Infers the type of every tensor in a graph. Where inference fails, uses the declared type."""
+    tensors = ChainMap({info.name: from_value_info(info) for info in graph.input})
+    tensors.update({proto.name: from_initializer(proto, folder) for proto in graph.initializer})
+    stated = {info.name: from_value_info(info) for info in (*graph.value_info, *graph.output)}
     for node in graph.node:
         for name, tensor in infer(node, opsets, tensors).items():
             tensors[name] = stated.get(name, tensor) if tensor.problem else tensor
     return tensors
 
 
-def infer(node: onnx.NodeProto, opsets: Opsets, tensors: Tensors) -> dict[str, Tensor]:
-    """A node's outputs. A failure is only recorded, since it is for a session to refuse a model."""
-    outputs = [name for name in node.output if name]
+def infer(node: onnx.NodeProto, opsets: Opsets, tensors: TensorTypes) -> dict[str, TensorType]:
+    """Infers the types of a node's outputs. A failure is not raised but kept in `problem`."""
     try:
-        step = GraphNode(node, opsets)
-        inputs = {name: tensors[name] for name in step.needs}
+        graph_node = GraphNode(node, opsets)
+        inputs = {name: tensors[name] for name in graph_node.needs}
         problem = next((tensor.problem for tensor in inputs.values() if tensor.problem), "")
         if not problem:
-            # The store takes the draws of random operators, which must not advance the user's.
+            # A new store keeps random operators from advancing the user's random stream.
             with jax.enable_x64(True), VariableStore():
-                return _trace(step, inputs, outputs)
+                return _trace(graph_node, inputs)
     except Exception as error:
         problem = getattr(error, "message", None) or f"{node.op_type} failed with {error!r}."
-    return {name: Tensor(problem=problem) for name in outputs}
+    return {name: TensorType(problem=problem) for name in node.output if name}
 
 
-def _trace(step: GraphNode, inputs: dict[str, Tensor], outputs: list[str]) -> dict[str, Tensor]:
+def _trace(node: GraphNode, inputs: dict[str, TensorType]) -> dict[str, TensorType]:
     # A constant condition can decide shapes too, as it does in `If` and `Loop`.
-    wanted = step.static_inputs() | {
+    wanted = node.static_inputs() | {
         name for name, t in inputs.items() if t.dtype == bool and t.shape in ((), (1,))
     }
-    constants = {name: _fold(t) for name, t in inputs.items() if name in wanted and t.is_constant}
+    constants = {
+        name: _constant_value(t) for name, t in inputs.items() if name in wanted and t.is_constant
+    }
     abstract = {name: jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in inputs.items()}
-    folds = all(tensor.is_constant for tensor in inputs.values())
+    is_constant = all(tensor.is_constant for tensor in inputs.values())
     found = {}
-
-    def run(traced: dict[str, Any]) -> None:
-        values = traced | constants
-        step(values, False)
-        for name in outputs:
-            result = values[name]
-            found[name] = tensor = Tensor(np.dtype(result.dtype), tuple(result.shape))
-            if isinstance(result, np.ndarray):
-                tensor.value = result
-            elif folds:
-                tensor.compute, tensor.sources = functools.partial(_run, step, name), inputs
-
-    # As device code, so that an operator may draw keys, print, or sum over replicas.
-    dry_run(lambda: ([], jax.eval_shape(run, abstract)))
+    for name, result in node.abstract_eval(abstract | constants).items():
+        found[name] = tensor = TensorType(np.dtype(result.dtype), tuple(result.shape))
+        if isinstance(result, np.ndarray):
+            tensor.value = result
+        elif is_constant:
+            tensor.compute, tensor.sources = functools.partial(_run, node, name), inputs
     return found
 
 
-def _run(step: GraphNode, output: str, values: dict[str, Any]) -> Any:
-    step(values, False)
+def _run(node: GraphNode, output: str, values: dict[str, Any]) -> Any:
+    node(values)
     return values[output]
 
 
-def _fold(tensor: Tensor) -> Any:
-    """Computes a constant, without recursion, since the chain that leads to it may be long."""
-    needs: dict[Tensor, list[Tensor]] = {}
+def _constant_value(tensor: TensorType) -> Any:
+    """Computes a constant. It avoids recursion, because the chain of sources may be long."""
+    needs: dict[TensorType, list[TensorType]] = {}
     stack = [tensor]
     while stack:
         if (top := stack.pop()) not in needs:

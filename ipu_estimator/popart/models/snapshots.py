@@ -1,4 +1,4 @@
-"""Saves a model with new weights, and changes no file that another model may read."""
+"""Saves a model with new weights, without changing any data file that another model may read."""
 
 import contextlib
 import glob
@@ -20,9 +20,9 @@ _MOST_INLINE_BYTES = 3 * 2**29  # Of weights. A whole ONNX file must stay below 
 def save_snapshot(
     proto: ModelProto, folder: Path, values: Mapping[str, np.ndarray], path: PathLike
 ) -> None:
-    """Writes a model that holds its own data, or if it is too large, has a new file of data.
+    """Saves a copy of a model with `values` as its initializers, adding any that the model lacks.
 
-    Initializers keep their places, and a value that has none is appended. `proto` is not changed.
+    The data is stored in the model's file or, if it is too large for that, in a new file beside it.
     """
     target = files.model_destination(proto, folder, path)
     model = ModelProto()
@@ -51,7 +51,7 @@ def save_snapshot(
 
 
 def _own_data(path: Path) -> set[Path]:
-    """The file of data that was written for the model now at `path`, if there is one."""
+    """Returns the data file that `save_snapshot` wrote for the model at `path`, as a set."""
     if candidates := set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data")):
         with contextlib.suppress(popart_exception):
             model, folder = files.read_model(path)

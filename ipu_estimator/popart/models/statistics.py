@@ -9,9 +9,9 @@ from ipu_ops.onnx.loading import find_messages
 
 
 def unshare_statistics(model: onnx.ModelProto) -> None:
-    """Exporters store equal initializers once, and copy them with `Identity` nodes.
+    """Replaces each `Identity` copy of a running statistic with an initializer of its own.
 
-    Training moves statistics apart from their equals, so such a copy becomes an initializer.
+    Exporters store equal initializers only once, but training must update each one separately.
     """
     graph, nodes = model.graph, list(find_messages(model.graph, onnx.NodeProto))
     norms = [node for node in nodes if node.op_type == "BatchNormalization"]

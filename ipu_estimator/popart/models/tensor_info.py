@@ -37,7 +37,7 @@ class DataType(Enum):
 
 
 def element_type(kind: Any) -> int:
-    """ONNX's number for a type, from its ONNX name, a `DataType` or a NumPy dtype.
+    """Returns ONNX's number for a type, from its ONNX name, a `DataType` or a NumPy dtype.
 
     >>> {element_type(kind) for kind in ("FLOAT", "float32", np.float32, DataType.FLOAT)}
     {1}
@@ -57,7 +57,7 @@ def element_type(kind: Any) -> int:
 
 
 def numpy_dtype(kind: Any) -> np.dtype:
-    """The NumPy dtype for anything that `element_type` takes."""
+    """Returns the NumPy dtype for anything that `element_type` takes."""
     try:
         return onnx.helper.tensor_dtype_to_np_dtype(element_type(kind))
     except KeyError:
@@ -65,12 +65,12 @@ def numpy_dtype(kind: Any) -> np.dtype:
 
 
 def type_name(kind: Any) -> str:
-    """ONNX's name, such as "FLOAT", for anything that `element_type` takes."""
+    """Returns ONNX's name, such as "FLOAT", for anything that `element_type` takes."""
     return TensorProto.DataType.Name(element_type(kind))
 
 
 class TensorInfo:
-    """A type and a shape, given as such or taken from an array.
+    """A tensor's element type and shape, which are given directly or taken from an array.
 
     >>> TensorInfo("FLOAT", [2, 3]) == TensorInfo(np.zeros((2, 3), np.float32))
     True
@@ -89,11 +89,11 @@ class TensorInfo:
         return list(self._shape)
 
     def data_type(self) -> str:
-        """ONNX's name for the type, such as "FLOAT"."""
+        """Returns ONNX's name for the type, such as "FLOAT"."""
         return type_name(self._dtype)
 
     def data_type_lcase(self) -> str:
-        """NumPy's name for the type, such as "float32"."""
+        """Returns NumPy's name for the type, such as "float32"."""
         return self._dtype.name
 
     def nelms(self) -> int:

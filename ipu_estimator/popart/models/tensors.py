@@ -14,11 +14,11 @@ _TYPED = (np.float32, np.float64, np.int32, np.int64)
 
 
 def make_tensor(value: Any, name: str = "", *, raw: bool | None = None) -> TensorProto:
-    """Copies an array of any memory layout.
+    """Copies an array, in any memory layout, into a `TensorProto`.
 
     Args:
-        raw: Whether to use `raw_data` or the type's own field, such as `float_data`. By default
-            only floats and signed integers of 32 or 64 bits use their own.
+        raw: Whether to use `raw_data` instead of a typed field such as `float_data`. By default,
+            only floats and signed integers of 32 or 64 bits use a typed field.
 
     >>> make_tensor(np.float32([[1, 2], [3, 4]]).T).float_data
     [1.0, 3.0, 2.0, 4.0]

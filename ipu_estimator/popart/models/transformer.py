@@ -6,7 +6,7 @@ import onnx
 from onnx import TensorProto
 
 from ipu_estimator.popart.models import files
-from ipu_estimator.popart.models.namespace import Namespace
+from ipu_estimator.popart.models.namespace import ModelNamespace
 from ipu_estimator.popart.models.retyping import retyped
 from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
 from ipu_ops.files import PathLike
@@ -15,7 +15,7 @@ from ipu_ops.onnx.loading import ModelSource, find_messages
 
 def _conversion(old: int, new: int) -> Callable[["GraphTransformer"], None]:
     def convert(self: "GraphTransformer") -> None:
-        self._convert(old, new)
+        self._model = retyped(self._model, self._folder, old, new, clip=False)
 
     convert.__doc__ = f"Retypes every {numpy_dtype(old)} tensor as {numpy_dtype(new)}."
     return convert
@@ -23,7 +23,7 @@ def _conversion(old: int, new: int) -> Callable[["GraphTransformer"], None]:
 
 def _narrowing(old: int, new: int) -> Callable[..., None]:
     def convert(self: "GraphTransformer", clip: bool = False) -> None:
-        self._convert(old, new, clip)
+        self._model = retyped(self._model, self._folder, old, new, clip=clip)
 
     convert.__doc__ = (
         f"Retypes every {numpy_dtype(old)} tensor as {numpy_dtype(new)}. A value that does not "
@@ -41,7 +41,6 @@ class GraphTransformer:
 
     def __init__(self, modelProtoOrFilename: ModelSource) -> None:
         self._model, self._folder = files.read_model(modelProtoOrFilename)
-        self._graph = self._model.graph
 
     def getModelProto(self) -> bytes:
         return files.serialize(self._model, self._folder)
@@ -58,34 +57,34 @@ class GraphTransformer:
 
     def convertInitializersToConstants(self, ids: Iterable[str]) -> None:
         """Replaces initializers with `Constant` nodes of the same ids, which are not trained."""
-        tensors = files.find_initializers(self._graph, ids)
+        tensors = files.find_initializers(self._model.graph, ids)
         for position, tensor in enumerate(tensors):
             node = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
-            self._graph.node.insert(position, node)
+            self._model.graph.node.insert(position, node)
         self._remove_inputs({tensor.name for tensor in tensors})
 
     def convertAllFixedPointInitializersToConstants(self) -> None:
-        """Does so for every integer and boolean initializer."""
-        kinds = {t.name: type_name(t.data_type) for t in self._graph.initializer}
+        """Replaces every integer and boolean initializer with a `Constant` node."""
+        kinds = {t.name: type_name(t.data_type) for t in self._model.graph.initializer}
         self.convertInitializersToConstants(
             name for name, kind in kinds.items() if "INT" in kind or kind == "BOOL"
         )
 
     def removeUnusedInputs(self) -> None:
         """Drops the inputs and initializers that no node reads and no graph returns."""
-        graphs = list(find_messages(self._graph, onnx.GraphProto))
+        graphs = list(find_messages(self._model.graph, onnx.GraphProto))
         used = {name for graph in graphs for node in graph.node for name in node.input}
         used |= {value.name for graph in graphs for value in graph.output}
-        self._remove_inputs({v.name for v in (*self._graph.input, *self._graph.initializer)} - used)
+        self._remove_inputs({v.name for v in (*graphs[0].input, *graphs[0].initializer)} - used)
 
     def prepareNodesForTraining(self) -> None:
         """Makes each `BatchNormalization` use the batch's statistics, by giving it five outputs.
 
-        From opset 14, ONNX says the same with three outputs and `training_mode`.
+        From opset 14, each node gets three outputs and the attribute `training_mode` instead.
         """
-        namespace = Namespace(self._model, {})
+        namespace = ModelNamespace(self._model, {})
         has_mode = namespace.choose("") >= 14
-        for node in list(find_messages(self._graph, onnx.NodeProto)):
+        for node in list(find_messages(self._model.graph, onnx.NodeProto)):
             if node.op_type == "BatchNormalization":
                 node.output.extend([""] * ((3 if has_mode else 5) - len(node.output)))
                 for i, name in enumerate(node.output):
@@ -99,8 +98,4 @@ class GraphTransformer:
         files.save_externally(self._model, self._folder, ids, filename)
 
     def _remove_inputs(self, names: Set[str]) -> None:
-        files.remove_named(names, self._graph.input, self._graph.initializer)
-
-    def _convert(self, old: int, new: int, clip: bool = False) -> None:
-        self._model = retyped(self._model, self._folder, old, new, clip=clip)
-        self._graph = self._model.graph
+        files.remove_named(names, self._model.graph.input, self._model.graph.initializer)

@@ -1,1 +1,1 @@
-"""Running a model on the runtime."""
+"""PopART's sessions, which compile an ONNX model and run it on `ipu_ops`."""

@@ -1,4 +1,4 @@
-"""How many micro-batches one run takes, and what each kind of anchor returns of them."""
+"""The number of micro-batches in one run, and the resulting shapes of the anchors' arrays."""
 
 import dataclasses
 from typing import Self
@@ -25,11 +25,11 @@ class Batching:
 
     @property
     def steps(self) -> int:
-        """The micro-batches of one replica."""
+        """The number of micro-batches that each replica processes in one run."""
         return self.batches * self.accumulation
 
     def leading(self, art: AnchorReturnType) -> tuple[int, ...]:
-        """The axes that an anchor's array has before the tensor's own."""
+        """Returns the sizes of the axes that precede the tensor's own in an anchor's array."""
         if art.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum):
             sizes = [self.replicas]
         else:

@@ -1,7 +1,7 @@
-"""Finds what a model does besides computing: it updates initializers, and it aborts.
+"""Finds a model's side effects: updates of initializers, and aborts.
 
 A session acts only on tensors of the main graph. So a subgraph's effects become extra outputs of
-its node, and a loop carries them from trip to trip.
+its node, and a loop carries those outputs from one iteration to the next.
 """
 
 import dataclasses
@@ -14,17 +14,17 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 from onnx.helper import make_node
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.models.namespace import Namespace
+from ipu_estimator.popart.models.namespace import ModelNamespace
 from ipu_estimator.popart.models.tensors import make_tensor
 
 
 @dataclasses.dataclass
-class _Scope:
-    """One graph's view of the variables, which are initializers and the flags of aborts.
+class _GraphState:
+    """The values that the variables (initializers and abort flags) have within one graph.
 
     Attributes:
-        aliases: The variable that each id stands for.
-        first: Gives the id of a variable's value as the graph starts.
+        aliases: The variable that each id refers to.
+        first: Returns the id of a variable's value on entry to the graph.
         latest: The id of the newest value of each variable that the graph has changed.
     """
 
@@ -37,35 +37,37 @@ class _Scope:
 
 
 class Effects:
-    """Rewrites a model so that all its effects show in its main graph.
+    """Rewrites a model so that every side effect is a tensor of the main graph.
 
     Attributes:
-        updates: The tensor that each micro-batch stores in an initializer.
-        aborts: For each tensor that stops the run unless it is zero, the id that `abort` was
-            given. Both are "" for an `abort` that always stops.
+        updates: For each initializer that a micro-batch updates, the id of its new value.
+        aborts: Maps each tensor that stops the run when nonzero to the id passed to `abort`. Both
+            ids are "" for an unconditional `abort`.
         statistics: The initializers that are running means and variances.
     """
 
     def __init__(self, model: onnx.ModelProto, *, training: bool) -> None:
         graph, self._training = model.graph, training
-        self._new_id = functools.partial(Namespace(model, {}).ids.take, "Effect___")
+        self._new_id = functools.partial(ModelNamespace(model, {}).ids.take, "Effect___")
         self._flags: dict[str, str] = {}
         self._constants: set[str] = set()
         self.statistics: set[str] = set()
         self.aborts = {_condition(n): _condition(n) for n in graph.node if n.op_type == "Abort"}
-        scope = _Scope({tensor.name: tensor.name for tensor in graph.initializer}, lambda id: id)
-        self._follow(graph, scope)
+        scope = _GraphState(
+            {tensor.name: tensor.name for tensor in graph.initializer}, lambda id: id
+        )
+        self._visit(graph, scope)
         for flag, condition in self._flags.items():
             graph.node.insert(0, _constant(flag, 0))
             self.aborts[scope.latest.pop(flag)] = condition
         self.updates = scope.latest
 
-    def _follow(self, graph: GraphProto, scope: _Scope) -> None:
+    def _visit(self, graph: GraphProto, scope: _GraphState) -> None:
         for node in graph.node:
             if node.op_type == "Identity" and node.input[0] in scope.aliases:
                 scope.aliases[node.output[0]] = scope.aliases[node.input[0]]
             elif node.op_type == "BatchNormalization":
-                self._normalization(node, scope)
+                self._visit_batch_norm(node, scope)
             elif node.op_type == "CopyVarUpdate":
                 if node.input[0] not in scope.aliases:
                     raise popart_exception(
@@ -74,35 +76,35 @@ class Effects:
                     )
                 scope.latest[scope.aliases[node.input[0]]] = node.output[0]
             elif node.op_type in ("Call", "If"):
-                self._once(node, scope)
+                self._visit_call_or_if(node, scope)
             elif node.op_type in ("Loop", "Scan"):
-                self._repeated(node, scope)
+                self._visit_loop(node, scope)
 
-    def _normalization(self, node: NodeProto, scope: _Scope) -> None:
-        """Statistics that several nodes share are moved by each in turn."""
+    def _visit_batch_norm(self, node: NodeProto, scope: _GraphState) -> None:
+        """Records a node's updates of running statistics. Nodes that share them update in turn."""
         for position, id in list(enumerate(node.input))[3:]:
-            is_moved = self._training and len(node.output) > position - 2
-            if is_moved and id in self._constants and id not in scope.aliases:
+            is_updated = self._training and len(node.output) > position - 2
+            if is_updated and id in self._constants and id not in scope.aliases:
                 raise popart_exception(
                     f"The running statistic {id!r} is an initializer of a subgraph, and so a "
                     "constant that training cannot update. Add it to the main graph instead."
                 )
             if variable := scope.aliases.get(id):
                 self.statistics.add(variable)
-                if is_moved:
+                if is_updated:
                     new = node.output[position - 2] = node.output[position - 2] or self._new_id()
                     node.input[position], scope.latest[variable] = scope.read(variable), new
 
-    def _once(self, node: NodeProto, scope: _Scope) -> None:
+    def _visit_call_or_if(self, node: NodeProto, scope: _GraphState) -> None:
         graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-        scopes = [self._enter(g, _arguments(node, g), scope, scope.read) for g in graphs]
+        scopes = [self._visit_subgraph(g, _arguments(node, g), scope, scope.read) for g in graphs]
         for variable in dict.fromkeys(id for inner in scopes for id in inner.latest):
             for graph, inner in zip(graphs, scopes, strict=True):
                 graph.output.add(name=inner.read(variable))
             scope.latest[variable] = self._new_id()
             node.output.append(scope.latest[variable])
 
-    def _repeated(self, node: NodeProto, scope: _Scope) -> None:
+    def _visit_loop(self, node: NodeProto, scope: _GraphState) -> None:
         attributes = {attribute.name: attribute for attribute in node.attribute}
         body, is_loop = attributes["body"].g, node.op_type == "Loop"
         # The state follows a Loop's trip count and condition, and precedes a Scan's sequences.
@@ -114,7 +116,7 @@ class Effects:
         carried = inputs - 2 * is_loop
         first = functools.cache(lambda variable: self._new_id())
         arguments = dict(list(_arguments(node, body).items())[inputs - carried : inputs])
-        inner = self._enter(body, arguments, scope, first)
+        inner = self._visit_subgraph(body, arguments, scope, first)
         for variable, last in inner.latest.items():
             node.input.extend([""] * (inputs - len(node.input)))
             node.input.insert(inputs, scope.read(variable))
@@ -123,27 +125,27 @@ class Effects:
             scope.latest[variable] = self._new_id()
             node.output.insert(carried, scope.latest[variable])
 
-    def _enter(
+    def _visit_subgraph(
         self,
         graph: GraphProto,
         arguments: Mapping[str, str],
-        outer: _Scope,
+        outer: _GraphState,
         first: Callable[[str], str],
-    ) -> _Scope:
+    ) -> _GraphState:
         constants = {tensor.name for tensor in graph.initializer}
         self._constants |= constants
         hidden = constants | {value.name for value in graph.input}
         aliases = {id: variable for id, variable in outer.aliases.items() if id not in hidden}
         aliases |= {id: outer.aliases[x] for id, x in arguments.items() if x in outer.aliases}
-        scope = _Scope(aliases, first)
-        self._follow(graph, scope)
+        scope = _GraphState(aliases, first)
+        self._visit(graph, scope)
         for node in [node for node in graph.node if node.op_type == "Abort"]:
-            graph.node.extend(self._raising_flag(_condition(node), scope))
+            graph.node.extend(self._flag_nodes(_condition(node), scope))
             graph.node.remove(node)
         return scope
 
-    def _raising_flag(self, condition: str, scope: _Scope) -> list[NodeProto]:
-        """Nodes that add to a new flag how many elements of `condition` are not zero."""
+    def _flag_nodes(self, condition: str, scope: _GraphState) -> list[NodeProto]:
+        """Returns nodes that add the number of nonzero elements of `condition` to a new flag."""
         flag, one, is_set, ones, count, total = (self._new_id() for _ in range(6))
         self._flags[flag] = condition
         before, scope.latest[flag] = scope.read(flag), total
@@ -165,7 +167,7 @@ def _constant(id: str, value: float) -> NodeProto:
 
 
 def _arguments(node: NodeProto, graph: GraphProto) -> dict[str, str]:
-    """What a node passes for each of its subgraph's inputs."""
+    """Maps each input of a subgraph to the id that the calling node passes for it."""
     defaults = {tensor.name for tensor in graph.initializer}
     parameters = (value.name for value in graph.input if value.name not in defaults)
     return dict(zip(parameters, node.input, strict=False))

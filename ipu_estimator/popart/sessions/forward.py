@@ -21,10 +21,10 @@ _NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "
 
 
 class Forward:
-    """Runs nodes on a table of values.
+    """Runs nodes of the forward pass, adding their outputs to a mapping from ids to values.
 
     Args:
-        watched: The ids whose gradients are wanted.
+        watched: The ids of the tensors whose gradients are wanted.
     """
 
     def __init__(
@@ -34,46 +34,51 @@ class Forward:
         watched: Collection[str],
         *,
         training: bool,
+        optimize_for_cpu: bool = True,
     ) -> None:
         self._placement, self._recomputation = placement, recomputation
         self._watched, self._training = frozenset(watched), training
+        self._optimize_for_cpu = optimize_for_cpu
 
     def __call__(self, steps: Sequence[GraphNode], values: Values) -> None:
         for ipu, on_ipu in itertools.groupby(steps, self._placement.ipus.get):
             with contextlib.nullcontext() if ipu is None else ipu_ops.ipu_shard(ipu):
                 marked = self._marked(list(on_ipu))
                 for is_recomputed, pairs in itertools.groupby(marked, operator.itemgetter(1)):
-                    run = self._recompute if is_recomputed else self._keep
+                    run = self._recompute if is_recomputed else self._run
                     run([step for step, _ in pairs], values)
 
     def watch(self, names: Collection[str], values: Values) -> None:
-        """Parts a tensor from its equals, such as an Identity's input, whose gradients differ."""
+        """Copies each watched tensor among `names`, so that it has a gradient of its own.
+
+        Otherwise an `Identity`'s input and output would be one JAX value, with one gradient.
+        """
         for name in names:
             if name in self._watched:
                 values[name] = jnp.copy(values[name])
 
-    def _keep(self, steps: Sequence[GraphNode], values: Values) -> None:
+    def _run(self, steps: Sequence[GraphNode], values: Values) -> None:
         for step in steps:
-            step(values, self._training)
+            step(values, self._training, optimize_for_cpu=self._optimize_for_cpu)
             self.watch(step.proto.output, values)
 
     def _recompute(self, steps: Sequence[GraphNode], values: Values) -> None:
         made: dict[str, Any] = {}
 
         def run() -> dict[str, Any]:
-            self._keep(steps, collections.ChainMap(made, values))
+            self._run(steps, collections.ChainMap(made, values))
             return {name: value for name, value in made.items() if isinstance(value, jax.Array)}
 
         results = jax.checkpoint(run)()
         values.update(made | results)  # Constants stay on the host.
 
     def _marked(self, steps: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, bool]]:
-        """Whether each step is recomputed. `Standard` keeps about the square root of them."""
+        """Yields each node and whether to recompute it. `Standard` keeps about √n of n nodes."""
         mode, stride = self._recomputation, math.isqrt(len(steps)) + 1
         for position, step in enumerate(steps, 1):
             node, mark = step.proto, tag(step, RECOMPUTE)
-            is_pinned = node.op_type == "PrintTensor" or not self._watched.isdisjoint(node.output)
-            if is_pinned or not self._training:
+            must_keep = node.op_type == "PrintTensor" or not self._watched.isdisjoint(node.output)
+            if must_keep or not self._training:
                 yield step, False
             elif mark:
                 yield step, mark == RecomputeType.Recompute.value

@@ -13,7 +13,7 @@ from ipu_ops.onnx.node import attribute_value
 
 
 def serialize(graph: Graph, placement: NodePlacement, types: Mapping[str, Type]) -> str:
-    """Lists the nodes of each graph in execution order. Every leaf is a string."""
+    """Returns JSON that lists each graph's nodes in execution order. Every value is a string."""
     graphs = {
         name: [_operation(step, placement, types) for step in inner.steps]
         for name, inner in _graphs("maingraph", graph)
@@ -52,9 +52,8 @@ def _operation(
 
 
 def _input(name: str, index: int, known: Type | None) -> dict[str, str]:
-    """A subgraph's own tensors have an empty shape and type."""
     entry = {"name": name, "shape": "", "type": "", "index": str(index)}
-    if known is not None:
+    if known is not None:  # The types of a subgraph's own tensors are not known.
         entry["shape"] = f"[{' '.join(map(str, known.shape))}]"
         entry["type"] = type_name(known.dtype)
     return entry

@@ -1,4 +1,4 @@
-"""Checks a session's arguments against each other, and gathers what its program is traced from."""
+"""Validates a session's arguments, and collects what is needed to trace its program."""
 
 import dataclasses
 import difflib
@@ -15,12 +15,12 @@ from ipu_estimator.popart.optimizers.rounding import StochasticRounding
 from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.sessions.losses import Loss, add_losses
-from ipu_estimator.popart.sessions.model import Model, Wanted
+from ipu_estimator.popart.sessions.model import Model, WantedTensors
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.weights import Weights
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy, ReductionType
-from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_estimator.popart.settings.options import SessionOptions, rounds_stochastically
 from ipu_ops.onnx.loading import find_messages
 
 _BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
@@ -28,14 +28,14 @@ _BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that a session's program is traced from, but for the placement.
+    """Everything needed to trace a session's program, except the placement of nodes on IPUs.
 
     Attributes:
-        loss_factor: The share of a mean over replicas that is applied to the loss.
+        loss_factor: The loss's multiplier: `1 / replicas` if that is how replicas are averaged.
     """
 
     model: Model
-    wanted: Wanted
+    wanted: WantedTensors
     weights: Weights
     flow: DataFlow
     batching: Batching
@@ -52,7 +52,7 @@ class Job:
         loss: str | Sequence[Loss],
         optimizer: Optimizer | None,
     ) -> Self:
-        """Changes `proto`, and makes its variables in the current store."""
+        """Builds a job. This modifies `proto`, and creates variables in the current store."""
         batching, state = Batching.of(flow, options), SavedState.take_from(proto)
         if optimizer is None:
             _check_inference(flow, options)
@@ -64,7 +64,9 @@ class Job:
             _stride_groups(proto.graph)
         parsed = list(map(parse_id, flow.anchors()))
         gradients = dict.fromkeys(name for kind, name in parsed if kind in _BACKWARD)
-        wanted = Wanted({name for _, name in parsed}, gradients, objective if optimizer else {})
+        wanted = WantedTensors(
+            {name for _, name in parsed}, gradients, objective if optimizer else {}
+        )
         model = Model(proto, wanted, shapes)
         _check_ids(model, wanted, flow, is_training=optimizer is not None)
 
@@ -74,7 +76,7 @@ class Job:
         divisor, loss_factor = _mean_factors(options, batching)
         if optimizer is not None:
             trained = {name: weights.variables[name] for name in model.trained}
-            rounding = StochasticRounding() if options._rounds_stochastically else None
+            rounding = StochasticRounding() if rounds_stochastically(options) else None
             weights.updater = Updater(optimizer, trained, divisor=divisor, rounding=rounding)
             weights.reset({}, state, ignore_unknown=False)
         return cls(model, wanted, weights, flow, batching, options, loss_factor)
@@ -107,7 +109,7 @@ def _check_inference(flow: DataFlow, options: SessionOptions) -> None:
         )
 
 
-def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: bool) -> None:
+def _check_ids(model: Model, wanted: WantedTensors, flow: DataFlow, *, is_training: bool) -> None:
     if is_training and not wanted.objective:
         raise popart_exception("A training session needs a `loss`: the id of a scalar.")
     if unknown := wanted.objective.keys() - model.ids:
@@ -119,7 +121,7 @@ def _check_ids(model: Model, wanted: Wanted, flow: DataFlow, *, is_training: boo
 
 
 def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, float]:
-    """What the optimizer divides the summed gradients by, and what the loss is multiplied by."""
+    """Returns the divisor of the summed gradients, and the multiplier of the loss."""
     if options.accumulationAndReplicationReductionType is not ReductionType.Mean:
         is_mean = options.accumulationReductionType is ReductionType.Mean
         return batching.accumulation if is_mean else 1, 1

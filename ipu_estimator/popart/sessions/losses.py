@@ -1,5 +1,7 @@
 """The loss objects of early PopART, which add nodes to a model when a session is made."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,8 +16,31 @@ from ipu_estimator.popart.settings.option_types import ReductionType
 _OBJECTIVE = "Objective___"
 
 
+@dataclasses.dataclass
+class LossSpec:
+    """The operator that a `Loss` adds to a model. `tags` place it on an IPU or a pipeline stage."""
+
+    op_type: str
+    inputs: list[str]
+    output: str
+    reduction: ReductionType
+    attributes: dict[str, Any]
+    tags: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def nodes(self, scalar: str) -> list[onnx.NodeProto]:
+        """Returns the nodes for the per-sample loss, and for its reduction to the id `scalar`."""
+        make = functools.partial(helper.make_node, domain="ai.graphcore", **self.tags)
+        loss = functools.partial(make, self.op_type, self.inputs, **self.attributes)
+        reduction = "Mean" if self.reduction is ReductionType.Mean else "Sum"
+        if reduction == "Mean" and self.attributes.get("ignoreIndex") is not None:
+            reduced = loss([scalar], reduction=reduction)  # Only the labels say what is ignored.
+        else:
+            reduced = make("IdentityLoss", [self.output], [scalar], reduction=reduction)
+        return [loss([self.output], reduction="Sample"), reduced]
+
+
 class Loss:
-    """Adds a tensor with one value for each sample. Its reduction only scales the gradient."""
+    """A loss whose output has one value for each sample. `reduction` only scales the gradient."""
 
     _op_type: str
 
@@ -23,40 +48,25 @@ class Loss:
         self, inputs: Sequence[str], output: str, reduction: ReductionType, **attributes: Any
     ) -> None:
         check_type("reduction", reduction, ReductionType)
-        self._inputs, self._output, self._reduction = list(inputs), output, reduction
-        self._attributes = attributes
-        self._tags: dict[str, int] = {}
+        self.spec = LossSpec(self._op_type, list(inputs), output, reduction, attributes)
 
     def input(self, index: int) -> str:
-        return self._inputs[index]
+        return self.spec.inputs[index]
 
     def output(self, index: int) -> str:
-        return [self._output][index]
+        return [self.spec.output][index]
 
     def virtualGraph(self, index: int) -> Self:
-        self._tags[VIRTUAL_GRAPH] = index
+        self.spec.tags[VIRTUAL_GRAPH] = index
         return self
 
     def pipelineStage(self, index: int) -> Self:
-        self._tags[PIPELINE_STAGE] = index
+        self.spec.tags[PIPELINE_STAGE] = index
         return self
-
-    def _node(
-        self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any
-    ) -> onnx.NodeProto:
-        attributes |= self._tags
-        return helper.make_node(op_type, inputs, [output], domain="ai.graphcore", **attributes)
-
-    def _per_sample(self) -> onnx.NodeProto:
-        attributes = self._attributes | {"reduction": "Sample"}
-        return self._node(self._op_type, self._inputs, self._output, **attributes)
-
-    def _reduced(self, output: str, reduction: str) -> onnx.NodeProto:
-        return self._node("IdentityLoss", [self._output], output, reduction=reduction)
 
 
 class NllLoss(Loss):
-    """`NllLoss(probabilities, labels, output[, ignore_index], reduction=Sum)`."""
+    """The negative log-likelihood of each label. `reduction` may be the fourth argument too."""
 
     _op_type = "Nll"
 
@@ -69,19 +79,12 @@ class NllLoss(Loss):
         reduction: ReductionType = ReductionType.Sum,
     ) -> None:
         if isinstance(ignore_index, ReductionType):
-            reduction = ignore_index
-            ignore_index = None
+            reduction, ignore_index = ignore_index, None
         super().__init__([probabilities, labels], output, reduction, ignoreIndex=ignore_index)
-
-    def _reduced(self, output: str, reduction: str) -> onnx.NodeProto:
-        if reduction == "Sum" or self._attributes["ignoreIndex"] is None:
-            return super()._reduced(output, reduction)
-        # The mean is over the samples that are kept, which only the labels tell.
-        return self._node("Nll", self._inputs, output, reduction=reduction, **self._attributes)
 
 
 class L1Loss(Loss):
-    """`L1Loss(input, output, lambda, reduction=Sum)`: `lambda * abs(input)`, summed by sample."""
+    """The sum of `lambda * abs(input)` over each sample. `lambda` is also accepted as a keyword."""
 
     _op_type = "L1"
 
@@ -100,7 +103,7 @@ class L1Loss(Loss):
 
 
 class IdentityLoss(Loss):
-    """`IdentityLoss(input, output, reduction=Sum)`: the input, summed by sample."""
+    """The sum of the input over each sample."""
 
     _op_type = "IdentityLoss"
 
@@ -111,7 +114,7 @@ class IdentityLoss(Loss):
 
 
 def add_losses(graph: onnx.GraphProto, losses: Sequence[Loss], replicas: int) -> dict[str, float]:
-    """Adds their nodes, and returns the weight in the objective of each scalar that they make."""
+    """Adds the losses' nodes to a graph. Returns each scalar loss's id and weight in the total."""
     ids, terms = tensor_ids(graph), {}
     for loss in losses:
         if not isinstance(loss, Loss):
@@ -119,18 +122,17 @@ def add_losses(graph: onnx.GraphProto, losses: Sequence[Loss], replicas: int) ->
                 f"A list of losses must hold Loss objects, got {loss!r:.80}. Give a tensor's id "
                 "by itself, and not in a list."
             )
-        if loss._output in ids:
+        if (output := loss.spec.output) in ids:
             raise popart_exception(
-                f"The id {loss._output!r} of a loss is taken by a tensor or by another loss. Give "
+                f"The id {output!r} of a loss is taken by a tensor or by another loss. Give "
                 "each loss an output of its own."
             )
-        ids.add(loss._output)
-        is_mean, term = loss._reduction is ReductionType.Mean, _OBJECTIVE + loss._output
-        graph.node.extend([loss._per_sample(), loss._reduced(term, "Mean" if is_mean else "Sum")])
-        terms[term] = 1 / replicas if is_mean else 1.0
-    for loss in losses:
-        if unknown := set(loss._inputs) - ids:
+        ids.add(output)
+        graph.node.extend(loss.spec.nodes(scalar := _OBJECTIVE + output))
+        terms[scalar] = 1 / replicas if loss.spec.reduction is ReductionType.Mean else 1.0
+    for spec in (loss.spec for loss in losses):
+        if unknown := set(spec.inputs) - ids:
             raise popart_exception(
-                f"The loss {loss._output!r} reads {min(unknown)!r}, which the model does not have."
+                f"The loss {spec.output!r} reads {min(unknown)!r}, which the model does not have."
             )
     return terms

@@ -1,7 +1,7 @@
 """The part of a model that a session runs, and the role of each of its tensors."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.sessions.effects import Effects
 from ipu_ops.onnx.graph import Graph, opsets_of
+from ipu_ops.onnx.loading import find_messages
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import fuse_log_sum_exp, fuse_softmax_losses
 
@@ -18,13 +19,13 @@ _NO_GRADIENT = ("Detach", "Shape", "Size")
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
-    """What a session needs of a model.
+class WantedTensors:
+    """The tensors that a session must compute.
 
     Attributes:
-        values: The ids that anchors may name. Those that the model lacks are ignored.
+        values: The anchored ids. Ids that the model lacks are ignored.
         gradients: The ids whose gradients are anchored.
-        objective: The weight of each scalar in the loss. It is empty in inference.
+        objective: The weight of each scalar in the total loss, by id. It is empty in inference.
     """
 
     values: Collection[str]
@@ -33,29 +34,29 @@ class Wanted:
 
 
 class Model:
-    """Drops the nodes that reach no anchor, update or side effect, and checks the rest.
+    """A model without the nodes that no anchor, loss, update or side effect depends on.
 
     Args:
-        proto: A self-contained model, which is changed.
+        proto: A self-contained model, which is modified.
 
     Attributes:
-        ids: Every tensor of the whole model.
+        ids: The id of every tensor, including those of dropped nodes.
         inputs: The type of each input that must be streamed.
-        streamable: Those and the unused inputs.
-        updates: The tensor that each micro-batch stores in an initializer.
-        aborts: See `Effects`.
-        floats: The float initializers that are read, but for those that decide a shape.
-        differentiated: The ids that have a path to the loss.
+        streamable: The ids of all inputs, including unused ones.
+        updates, aborts: See `Effects`.
+        floats: The float initializers that are read, except those that determine a shape.
+        differentiated: The ids that the loss depends on through differentiable nodes.
         trained: The initializers that the optimizer updates.
     """
 
     def __init__(
-        self, proto: onnx.ModelProto, wanted: Wanted, shapes: InputShapeInfo | None
+        self, proto: onnx.ModelProto, wanted: WantedTensors, shapes: InputShapeInfo | None
     ) -> None:
         graph, opsets = proto.graph, {"ai.graphcore": 1} | opsets_of(proto.opset_import)
         self.training = bool(wanted.objective)
         self.ids = tensor_ids(graph)
-        self.differentiated = _ancestors(graph.node, wanted.objective, _passes_gradients)
+        differentiable = (node for node in graph.node if node.op_type not in _NO_GRADIENT)
+        self.differentiated = _ancestors(differentiable, wanted.objective)
         fuse_log_sum_exp(graph, set(wanted.gradients))
         if self.training:
             fuse_softmax_losses(graph, opsets.get("", 0), set(wanted.gradients))
@@ -84,45 +85,29 @@ class Model:
 
 
 def tensor_ids(graph: onnx.GraphProto) -> set[str]:
-    """Every id of a graph, but not those of its subgraphs."""
+    """Returns the ids of a graph's tensors, without those of its subgraphs."""
     given = {value.name for value in (*graph.input, *graph.initializer)}
     return given | {name for node in graph.node for name in node.output if name}
 
 
-def _nodes_in(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """A node, and those of its subgraphs."""
-    yield node
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _nodes_in(inner)
-
-
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The ids that a node may read, some of which may be its subgraphs' own."""
-    for inner in _nodes_in(node):
+    """Yields the ids that a node or its subgraphs read."""
+    for inner in find_messages(node, onnx.NodeProto):
         yield from inner.input
         yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
 
 
 def _prints(node: onnx.NodeProto) -> bool:
-    return any(inner.op_type == "PrintTensor" for inner in _nodes_in(node))
+    return any(inner.op_type == "PrintTensor" for inner in find_messages(node, onnx.NodeProto))
 
 
-def _passes_gradients(node: onnx.NodeProto) -> bool:
-    return node.op_type not in _NO_GRADIENT
-
-
-def _ancestors(
-    nodes: Sequence[onnx.NodeProto],
-    roots: Iterable[str],
-    through: Callable[[onnx.NodeProto], bool] = lambda node: True,
-) -> set[str]:
-    makers = {name: node for node in filter(through, nodes) for name in node.output if name}
+def _ancestors(nodes: Iterable[onnx.NodeProto], roots: Iterable[str]) -> set[str]:
+    producers = {name: node for node in nodes for name in node.output if name}
     found, waiting = set[str](), list(roots)
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
-            waiting += _reads(makers[name]) if name in makers else ()
+            waiting += _reads(producers[name]) if name in producers else ()
     return found
 
 

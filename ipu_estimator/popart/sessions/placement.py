@@ -16,7 +16,7 @@ from ipu_ops.partitions import balanced_cuts
 
 @dataclasses.dataclass(frozen=True)
 class NodePlacement:
-    """A number for each node, under each feature that is on. Nodes on constants need none."""
+    """Each node's IPU, pipeline stage and execution phase. A mapping is empty if it is unused."""
 
     ipus: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
     stages: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
@@ -36,11 +36,11 @@ class NodePlacement:
 
 
 def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -> NodePlacement:
-    """Reads the nodes' tags, or in automatic modes chooses them.
+    """Places the nodes as their attributes say or, in the automatic modes, by balancing memory.
 
     Args:
         device_ipus: How many IPUs all the replicas have together.
-        trace: Gives the type of each tensor. It is called only if the graph has to be cut.
+        trace: Returns the type of each tensor. It is called only to balance memory.
     """
     model, options, replicas = job.model, job.options, job.batching.replicas
     ipus, extra = divmod(device_ipus, replicas)
@@ -56,16 +56,18 @@ def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -
         placement = NodePlacement(_tags(steps, VIRTUAL_GRAPH, "virtualGraph", "Manual placement"))
     elif mode is VirtualGraphMode.Auto:
         parts = _stage_tags(steps) if options.enablePipelining else {}
-        parts = parts or _cut(model, steps, trace(), ipus)
+        parts = parts or _balanced_split(model, steps, trace(), ipus)
         placement = NodePlacement({step: part % ipus for step, part in parts.items()})
     else:
         settings = options.executionPhaseSettings
         if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
             phases = _tags(steps, EXECUTION_PHASE, "executionPhase", "Phased execution")
         else:
-            phases = _cut(model, steps, trace(), max(settings.phases, 1))
-        turns = max(1, min(settings.stages, ipus))
-        placement = NodePlacement({step: n % turns for step, n in phases.items()}, phases=phases)
+            phases = _balanced_split(model, steps, trace(), max(settings.phases, 1))
+        ipus_used = max(1, min(settings.stages, ipus))
+        placement = NodePlacement(
+            {step: n % ipus_used for step, n in phases.items()}, phases=phases
+        )
     if options.enablePipelining:
         placement = dataclasses.replace(placement, stages=_stages(placement.ipus))
         _check_depth(job, len(placement.stage_ipus()))
@@ -81,7 +83,7 @@ def _describe(step: GraphNode) -> str:
 
 
 def _computing_steps(model: Model) -> list[GraphNode]:
-    """All but those that only work on constants, such as shapes."""
+    """Returns the nodes that need a placement: all except those that read only constants."""
     constants = model.graph.initializers.keys() - {*model.floats, *model.updates}
     steps = []
     for step in model.graph.steps:
@@ -110,10 +112,10 @@ def _stage_tags(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:
     return _tags(steps, PIPELINE_STAGE, "pipelineStage", "A partly tagged pipeline")
 
 
-def _cut(
+def _balanced_split(
     model: Model, steps: Sequence[GraphNode], types: Mapping[str, Type], parts: int
 ) -> dict[GraphNode, int]:
-    """Makes consecutive parts with about equal bytes of weights and activations."""
+    """Assigns the nodes to consecutive parts with about equal bytes of weights and activations."""
     weights, sizes = set(model.floats), {n: x.size * x.dtype.itemsize for n, x in types.items()}
     costs = [
         1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))
@@ -131,20 +133,20 @@ def _stages(ipus: Mapping[GraphNode, int]) -> dict[GraphNode, int]:
             "Pipelining needs nodes on more than one IPU, and a `virtualGraphMode` other than Off."
         )
     stages = _stage_tags(list(ipus)) or {step: used.index(ipu) for step, ipu in ipus.items()}
-    homes: dict[int, int] = {}
-    makers = {name: stage for step, stage in stages.items() for name in step.proto.output}
+    ipu_of: dict[int, int] = {}
+    stage_of = {name: stage for step, stage in stages.items() for name in step.proto.output}
     for step, stage in stages.items():
-        if homes.setdefault(stage, ipus[step]) != ipus[step]:
+        if ipu_of.setdefault(stage, ipus[step]) != ipus[step]:
             raise popart_exception(
-                f"Pipeline stage {stage} is split over the IPUs {homes[stage]} and {ipus[step]}. "
+                f"Pipeline stage {stage} is split over the IPUs {ipu_of[stage]} and {ipus[step]}. "
                 "Give its nodes one virtual graph, or make two stages of it."
             )
-        if late := sorted(name for name in step.needs if makers.get(name, 0) > stage):
+        if late := sorted(name for name in step.needs if stage_of.get(name, 0) > stage):
             raise popart_exception(
                 f"{_describe(step)} is in pipeline stage {stage}, but reads {late[0]!r} from stage "
-                f"{makers[late[0]]}. To return to an IPU, give that visit a later `pipelineStage`."
+                f"{stage_of[late[0]]}. To return to an IPU, use a later `pipelineStage`."
             )
-    for expected, stage in enumerate(sorted(homes)):
+    for expected, stage in enumerate(sorted(ipu_of)):
         if stage != expected:
             raise popart_exception(
                 f"Pipeline stage {expected} has no nodes. Number the stages from 0, with no gap."

@@ -32,7 +32,7 @@ from ipu_estimator.popart.sessions.placement import NodePlacement, place
 from ipu_estimator.popart.sessions.program import SessionProgram
 from ipu_estimator.popart.sessions.reports import Reports
 from ipu_estimator.popart.sessions.saved_state import SavedState, ready_for
-from ipu_estimator.popart.sessions.stepio import IStepIO, SyntheticIO
+from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIOCallback, SyntheticIO
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceInfo, DeviceType
@@ -46,7 +46,7 @@ _with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses
 
 
 class Session(Reports):
-    """The oldest form of `InferenceSession`, which gets its device from `setDevice`."""
+    """The base of the sessions. Used directly, it runs inference on a device from `setDevice`."""
 
     @_with_old_keywords
     def __init__(
@@ -68,12 +68,12 @@ class Session(Reports):
         check_type("loss", loss, str | list | tuple)
         self.dataFlow = dataFlow
         options = userOptions or SessionOptions()
-        logger = options.compilationProgressLogger  # A copy of it would report to no one.
+        logger = options.compilationProgressLogger  # The user's logger must not be copied.
         self._options = copy.deepcopy(options, {id(logger): logger})
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
         self._is_prepared = self._is_uploaded = self._is_seeded = False
-        self._awaited: set[str] = set()  # The methods that would upload what the host has changed.
+        self._pending_uploads: set[str] = set()  # The upload methods that the user must call.
         with self._entered():
             self._original, folder = read_model(fnModel)
             self._folder = folder or Path.cwd()
@@ -96,7 +96,7 @@ class Session(Reports):
         self._report, self._has_run = None, False
 
     def getInfo(self, id: str) -> TensorInfo:
-        """The type and shape of a tensor in one micro-batch."""
+        """Returns the type and shape that a tensor has in one micro-batch."""
         program, state = self._program, self._job.weights.stateful
         types: dict[str, Any] = {**state, **program.types, **program.streams.anchors}
         if id not in types:
@@ -104,7 +104,7 @@ class Session(Reports):
         return TensorInfo(types[id].dtype, list(types[id].shape))
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        """An array of zeros for each anchor, for `run` to fill."""
+        """Returns an array of zeros for each anchor, for `run` to fill."""
         streams = self._program.streams
         return {
             name: np.zeros(streams.anchor_shape(name), row.dtype)
@@ -145,15 +145,17 @@ class Session(Reports):
             )
         if not self._is_uploaded:
             raise popart_runtime_error("Call `weightsFromHost` before `run`.")
-        self._require_applied("run", self._awaited)
+        self._require_uploaded("run", self._pending_uploads)
         if self._options.syntheticDataMode is not SyntheticDataMode.Off:
             stepio = self._synthetic
+        # A callback's inputs may depend on the outputs of earlier micro-batches.
+        is_stepwise = isinstance(stepio, PyStepIOCallback) and self._job.batching.steps > 1
         with self._entered():
-            self._program_for(stepio).run(stepio)
+            (self._program.stepwise if is_stepwise else self._program).run(stepio)
         self._has_run = True
 
     def setRandomSeed(self, seedValue: int) -> None:
-        """Restarts the stream from which dropout and other random operators draw."""
+        """Seeds the random numbers that dropout and the other random operators use."""
         with self._entered():
             ipu_ops.utils.reset_ipu_seed(seedValue)
             if (updater := self._job.weights.updater) and updater.rounding:
@@ -170,7 +172,7 @@ class Session(Reports):
             # Training that resumes from a file must not draw the earlier session's numbers again.
             self.setRandomSeed(self._job.weights.checksum())
         self._is_uploaded = True
-        self._awaited.discard("weightsFromHost")
+        self._pending_uploads.discard("weightsFromHost")
 
     def weightsToHost(self) -> None:
         """Copies the device's weights and optimizer state to the host."""
@@ -178,25 +180,27 @@ class Session(Reports):
         self._download()
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
-        """Fills the arrays from the host's copy."""
+        """Fills the arrays of `weightsIo` from the host's weights. Call `weightsToHost` first."""
         check_type("weightsIo", weightsIo, PyWeightsIO)
         with self._entered():
             self._job.weights.read(weightsIo)
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
-        """Replaces weights in the host's copy. `weightsFromHost` then uploads them."""
+        """Replaces the host's weights with those in `weightsIo`. `weightsFromHost` uploads them."""
         check_type("weightsIo", weightsIo, PyWeightsIO)
         with self._entered():
             self._job.weights.write(weightsIo)
-        self._awaited.add("weightsFromHost")
+        self._pending_uploads.add("weightsFromHost")
 
     def modelToHost(self, fn: PathLike) -> None:
-        """Saves the original graph, with the current weights and optimizer state."""
+        """Saves the model to the ONNX file `fn`, with the current weights and optimizer state."""
         if self._is_uploaded:
-            self._require_applied("modelToHost", self._awaited & {"weightsFromHost"})
+            self._require_uploaded("modelToHost", self._pending_uploads & {"weightsFromHost"})
         self._download()
-        weights, saves_state = self._job.weights, self._options._saves_state
-        values = {name: x for name, x in weights.host.items() if saves_state or not is_state(name)}
+        weights, options = self._job.weights, self._options
+        omits_state = options.disableGradAccumulationTensorStreams
+        omits_state |= options.disableOptimizerStateTensorStreams
+        values = {id: x for id, x in weights.host.items() if not (omits_state and is_state(id))}
         model = self._original
         if weights.updater:
             model = ready_for(model, values, weights.updater)
@@ -207,7 +211,7 @@ class Session(Reports):
         modelProtoOrFilename: ModelSource,
         ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False,
     ) -> None:
-        """Replaces the host's copy with a model's initializers. `weightsFromHost` uploads them."""
+        """Replaces the host's weights with those of a model. `weightsFromHost` uploads them."""
         is_training = self._job.model.training
         if self._options.constantWeights and not is_training:
             raise popart_exception(
@@ -224,27 +228,22 @@ class Session(Reports):
                 ignore_unknown=ignoreWeightsInModelWithoutCorrespondingHostWeight,
             )
         self._is_uploaded &= not is_training
-        self._awaited.add("weightsFromHost")
+        self._pending_uploads.add("weightsFromHost")
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        """The forward nodes that the session runs, as JSON."""
+        """Returns the nodes of the session's forward pass as JSON."""
         check_type("format", format, IrSerializationFormat)
         return ir.serialize(self._job.model.graph, self._program.placement, self._program.types)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        """ONNX's 64-bit types are kept, and JAX's setting changes for this thread only."""
+        """Enters the session's variable store and 64-bit mode, and converts errors to PopART's."""
         with self._store, jax.enable_x64(True), as_popart_errors():
             yield
 
     @functools.cached_property
     def _synthetic(self) -> SyntheticIO:
         return SyntheticIO(self._options.syntheticDataMode, self._job.model.inputs)
-
-    def _program_for(self, stepio: IStepIO) -> SessionProgram:
-        if not stepio._may_read_outputs or self._job.batching.steps == 1:
-            return self._program
-        return self._program.stepwise
 
     def _log_progress(self, done: int) -> None:
         if callable(logger := self._options.compilationProgressLogger):
@@ -254,14 +253,14 @@ class Session(Reports):
         if self._is_uploaded:  # Until then, the host's copy is the newer one.
             with self._entered():
                 self._job.weights.download()
-            self._awaited.discard("weightsFromHost")
+            self._pending_uploads.discard("weightsFromHost")
 
     @staticmethod
-    def _require_applied(method: str, awaited: set[str]) -> None:
-        if awaited:
+    def _require_uploaded(method: str, pending: set[str]) -> None:
+        if pending:
             raise popart_runtime_error(
                 f"`{method}` would leave out changes that were made on the host. Call "
-                f"`{min(awaited)}` to apply them first."
+                f"`{min(pending)}` to apply them first."
             )
 
     def _require_prepared(self, method: str) -> None:
@@ -270,9 +269,9 @@ class Session(Reports):
 
 
 class InferenceSession(Session):
-    """Runs a model, a step of micro-batches at a time.
+    """Runs an ONNX model. Each `run` is one step, which may have many micro-batches.
 
-    Making one checks the model, the anchors and the options. `prepareDevice` compiles.
+    The constructor checks the model, the anchors and the options. `prepareDevice` compiles.
 
     Args:
         fnModel: A serialised model, or the path of one.
@@ -300,7 +299,7 @@ class InferenceSession(Session):
 
 
 class TrainingSession(Session):
-    """Trains every float initializer that has a path to the loss. See `InferenceSession`.
+    """Trains every float initializer that the loss depends on. See `InferenceSession`.
 
     Args:
         loss: The id of a scalar, or a list of loss objects.
@@ -328,21 +327,21 @@ class TrainingSession(Session):
         self._updater = self._job.weights.updater
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
-        """Changes hyperparameters that are not constant. The state stays, and nothing compiles."""
+        """Changes the non-constant hyperparameters, keeping the state and without recompiling."""
         self.updateOptimizer(optimizer)
         self.optimizerFromHost()
 
     def updateOptimizer(self, optimizer: Optimizer) -> None:
-        """Checks a replacement, which takes effect at `optimizerFromHost`."""
+        """Checks and stages a new optimizer, which takes effect at `optimizerFromHost`."""
         check_type("optimizer", optimizer, Optimizer)
         self._updater.check(optimizer)
         self._staged = copy.deepcopy(optimizer)
-        self._awaited.add("optimizerFromHost")
+        self._pending_uploads.add("optimizerFromHost")
 
     def optimizerFromHost(self) -> None:
         """Applies the optimizer from `updateOptimizer`, if there is one."""
         staged, self._staged = self._staged, None
-        self._awaited.discard("optimizerFromHost")
+        self._pending_uploads.discard("optimizerFromHost")
         if staged is not None:
             with self._entered():
                 self._job.weights.replace_optimizer(staged)

@@ -1,4 +1,4 @@
-"""Where a run's inputs come from, and where its anchors go."""
+"""The step IO classes, which supply a run's inputs and receive its anchors."""
 
 import abc
 import dataclasses
@@ -22,11 +22,11 @@ Type = jax.ShapeDtypeStruct
 
 @dataclasses.dataclass(frozen=True)
 class Streams:
-    """What one run moves. A row is one tensor of one micro-batch of one replica.
+    """The inputs and anchors of a run. A row is a tensor's value in one replica's micro-batch.
 
     Attributes:
         inputs, anchors: The type of a row, by id.
-        accepted: The ids of all the model's inputs, of which those that are unused may be left out.
+        accepted: The ids of all the model's inputs, including the unused ones, which are optional.
     """
 
     inputs: Mapping[str, Type]
@@ -40,30 +40,29 @@ class Streams:
 
 
 class IStepIO(abc.ABC):
-    """The base of what `session.run` takes."""
+    """The base class of the objects that supply `session.run` with inputs and receive anchors."""
 
     _asserts = True
-    _may_read_outputs = False  # Whether an input can depend on an earlier output of the same run.
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
-        """With `False`, an array of any size is a stream that wraps at its end."""
+        """Turns size checks on or off. Without them, reads and writes wrap at an array's end."""
         self._asserts = enable
 
     def _start(self, streams: Streams) -> None:
-        """Checks all that it can, before a run."""
+        """Prepares for a run, and raises if the inputs or outputs do not suit `streams`."""
         self._streams = streams
 
     @abc.abstractmethod
     def _read(self, count: int) -> list[np.ndarray]:
-        """The next rows of each input."""
+        """Returns the next `count` rows of each input."""
 
     @abc.abstractmethod
     def _write(self, name: str, rows: np.ndarray) -> None:
-        """Takes an anchor's next rows."""
+        """Receives an anchor's next rows."""
 
 
 class PyStepIO(IStepIO):
-    """Reads inputs from arrays and fills the anchors' arrays, to all of which it keeps references.
+    """Reads inputs from arrays and writes anchors into arrays. The arrays are not copied.
 
     An input is laid out as `[batches, accumulation, replicas, *shape]`, but only its number of
     elements is checked.
@@ -107,8 +106,8 @@ class PyStepIO(IStepIO):
         stacks = []
         for name, row in self._streams.inputs.items():
             flat = self._flat[name]
-            places = _advance(self._read_to, name, count * row.size, flat.size)
-            stacks.append(flat[places].reshape(count, *row.shape))
+            indices = _advance(self._read_to, name, count * row.size, flat.size)
+            stacks.append(flat[indices].reshape(count, *row.shape))
         return stacks
 
     def _write(self, name: str, rows: np.ndarray) -> None:
@@ -117,10 +116,10 @@ class PyStepIO(IStepIO):
 
 
 class PyStepIOCallback(IStepIO):
-    """Calls a pair of functions for each tensor, micro-batch and replica.
+    """Gets inputs and delivers anchors by callbacks, for each tensor, micro-batch and replica.
 
-    A micro-batch's inputs are asked for once the outputs of those before it have been given, so
-    they may depend on them. A pipeline that trains takes a whole batch's inputs at once.
+    A micro-batch's inputs are requested after the earlier micro-batches' outputs are delivered, so
+    inputs may depend on outputs. A training pipeline requests a whole batch's inputs at once.
 
     Args:
         input_callback: Takes an id and `False`, and returns one micro-batch.
@@ -128,8 +127,6 @@ class PyStepIOCallback(IStepIO):
         output_callback: Takes an id, and returns the array to fill.
         output_complete_callback: Takes the id, once that array is filled.
     """
-
-    _may_read_outputs = True
 
     def __init__(
         self,
@@ -164,7 +161,7 @@ class PyStepIOCallback(IStepIO):
 
 
 class SyntheticIO(IStepIO):
-    """Gives every micro-batch the same made-up inputs, and drops the anchors."""
+    """Gives every micro-batch the same generated inputs, and discards the anchors."""
 
     def __init__(self, mode: SyntheticDataMode, inputs: Mapping[str, Type]) -> None:
         rng = np.random.default_rng(0)
@@ -187,7 +184,7 @@ class SyntheticIO(IStepIO):
 
 
 def as_input(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    """An array of exactly this type. Only int64 is converted, to int32."""
+    """Returns a value as an array, which must have `dtype`. Only int64 is converted, to int32."""
     array = unmasked(f"The array for {name!r}", value)
     if (array.dtype, dtype) == (np.int64, np.int32):
         try:
@@ -238,7 +235,7 @@ def _check_names(
 
 
 def _advance(positions: dict[str, int], name: str, count: int, size: int) -> slice | np.ndarray:
-    """The next `count` places of a stream of `size` elements that wraps."""
+    """Returns the next `count` indices of an array of `size` elements, wrapping at its end."""
     start = positions[name]
     stop = start + count
     positions[name] = stop % max(size, 1)

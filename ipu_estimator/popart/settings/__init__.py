@@ -1,1 +1,1 @@
-"""What a session is told: its data flow, options and device."""
+"""A session's settings: its data flow, options, patterns and device."""

@@ -22,13 +22,13 @@ _PLAIN: dict[type, tuple[Any, Callable[[Any], Any]]] = {
 
 
 def new(make: Callable[[], Any]) -> Any:
-    """The default of an option that is changed in place, so that each owner needs its own."""
+    """Declares an option with a mutable default, which `make` creates for each instance."""
     return dataclasses.field(default_factory=make)
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 class Checked:
-    """A subclass is a dataclass, whose annotations are the table of its options.
+    """A base for groups of options. Subclasses are dataclasses that type-check assignments.
 
     >>> class Hints(Checked):
     ...     factor: int = 1
@@ -57,7 +57,7 @@ class Checked:
 
 
 def converted(name: str, annotation: Any, value: Any) -> Any:
-    """`value` as exactly the annotated type. A container is copied."""
+    """Returns `value` as the annotated type, or raises `TypeError`. Containers are copied."""
     kind = get_origin(annotation) or annotation
     accepted, convert = _PLAIN.get(kind, (kind, lambda same: same))
     if kind is set and isinstance(value, dict) and not value:  # How an empty set is often written.

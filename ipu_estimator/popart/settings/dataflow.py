@@ -27,8 +27,8 @@ class AnchorReturnType:
     AnchorReturnType('EveryN', 2)
 
     Args:
-        kind: In any case, "All" for every micro-batch's, "EveryN" for every Nth, "Final" for the
-            last, or "Sum" for their sum.
+        kind: "All" for the value in every micro-batch, "EveryN" for every Nth batch, "Final" for
+            the last value, or "Sum" for the sum of the values. Case is ignored.
         returnPeriod: The N of "EveryN".
     """
 
@@ -54,7 +54,7 @@ class AnchorReturnType:
         return self._id
 
     def rp(self) -> int:
-        """The return period, or 0 unless the kind is "EveryN"."""
+        """Returns the N of "EveryN", called the return period, or 0 for the other kinds."""
         return self._period
 
     def __eq__(self, other: object) -> bool:
@@ -76,7 +76,7 @@ class DataFlow:
 
     Args:
         anchorTensors: `{id: AnchorReturnType}`, or a list of ids.
-        anchorReturnType: That of every id in a list. The default is "All".
+        anchorReturnType: The return type of every id in a list. The default is "All".
         anchorIds: Another name for `anchorTensors`.
     """
 
@@ -111,7 +111,7 @@ class DataFlow:
         return tensorId in self._anchors
 
     def art(self, tensorId: str) -> AnchorReturnType:
-        """The return type of an anchor."""
+        """Returns an anchor's `AnchorReturnType`."""
         if tensorId not in self._anchors:
             raise popart_exception(f"{tensorId!r} is not among the anchors, {self.anchors()}.")
         return self._anchors[tensorId]

@@ -1,4 +1,4 @@
-"""Descriptions of IPU devices. Whichever one a session is given, it runs on JAX's devices."""
+"""Descriptions of IPU devices. A session runs on JAX's devices, whichever IPU it is given."""
 
 import dataclasses
 import numbers
@@ -16,7 +16,7 @@ _SIZES = [2**n for n in range(17) for _ in range(max(1, 16 >> n))]
 
 
 class DeviceType(Enum):
-    """What a device stands for. An `OfflineIpu` compiles but does not run."""
+    """The kind of a device. A session on an `OfflineIpu` can compile but cannot run."""
 
     IpuModel = 0
     Cpu = 1
@@ -34,14 +34,14 @@ class DeviceConnectionType(Enum):
 
 
 class DeviceSelectionCriterion(Enum):
-    """A hint: which of the free devices to take."""
+    """Which of the free devices to acquire. It has no effect."""
 
     First = 0
     Random = 1
 
 
 class SyncPattern(Enum):
-    """A hint: which IPUs wait for each other."""
+    """Which IPUs synchronize with each other. It has no effect."""
 
     Full = 0
     SinglePipeline = 1
@@ -66,7 +66,7 @@ class DeviceInfo:
         return self.tilesPerIPU
 
     def attach(self) -> bool:
-        """Returns whether the device is now attached, which an offline one never is."""
+        """Attaches the device, unless it is offline, and returns whether it is attached."""
         self.isAttached = self.connectionType is not DeviceConnectionType.Never
         return self.isAttached
 
@@ -85,7 +85,7 @@ class DeviceInfo:
 
 
 class DeviceManager:
-    """Hands out devices, and never runs out. There is one in a process.
+    """Creates and acquires devices, of which any number are available. It is a singleton.
 
     The `create` methods take a dict with `numIPUs`, `tilesPerIPU`, `ipuVersion` and
     `enforceMemory`, whose values may be strings. Other keys have no effect.
@@ -101,17 +101,17 @@ class DeviceManager:
         return cls._shared
 
     def createCpuDevice(self) -> DeviceInfo:
-        return _created(DeviceType.Cpu, None)
+        return _create_device(DeviceType.Cpu, None)
 
     def createIpuModelDevice(self, opts: Mapping[str, Any] | None = None) -> DeviceInfo:
-        return _created(DeviceType.IpuModel, opts)
+        return _create_device(DeviceType.IpuModel, opts)
 
     def createSimDevice(self, opts: Mapping[str, Any] | None = None) -> DeviceInfo:
-        return _created(DeviceType.Sim, opts)
+        return _create_device(DeviceType.Sim, opts)
 
     def createOfflineIPUDevice(self, opts: Mapping[str, Any] | None = None) -> DeviceInfo:
-        """A device for which a session can be prepared, but not run."""
-        return _created(DeviceType.OfflineIpu, opts)
+        """Returns a device on which a session can be prepared, but cannot run."""
+        return _create_device(DeviceType.OfflineIpu, opts)
 
     def acquireAvailableDevice(
         self,
@@ -121,7 +121,7 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo:
-        """A device of `numIpus` IPUs, a power of two. 0 tiles means a whole IPU."""
+        """Returns a device of `numIpus` IPUs, a power of two. `tilesPerIpu=0` means all tiles."""
         count = _count("numIpus", numIpus)
         if count not in _SIZES:
             raise popart_exception(
@@ -138,7 +138,7 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
-        """The device with an id that `enumerateDevices` gave."""
+        """Returns the device that has this id in the results of `enumerateDevices`."""
         connectionType = DeviceConnectionType(connectionType)
         if connectionType is DeviceConnectionType.Never:
             raise popart_exception(
@@ -159,7 +159,7 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         tilesPerIPU: int | None = 0,
     ) -> list[DeviceInfo]:
-        """The devices that have `numIpus` IPUs, not yet attached."""
+        """Returns the devices that have `numIpus` IPUs, without attaching them."""
         count, tiles = _count("numIpus", numIpus), _tiles(tilesPerIPU)
         ids = [id for id, size in enumerate(_SIZES) if size == count]
         return [DeviceInfo(deviceType, count, tiles, connectionType, id) for id in ids]
@@ -168,7 +168,7 @@ class DeviceManager:
         """Has no effect, as attaching never waits."""
 
 
-def _created(kind: DeviceType, options: Mapping[str, Any] | None) -> DeviceInfo:
+def _create_device(kind: DeviceType, options: Mapping[str, Any] | None) -> DeviceInfo:
     if not isinstance(options, Mapping | None):
         raise TypeError(
             f"A device's options are a dict, such as {{'numIPUs': 2}}: got {options!r}."
@@ -188,7 +188,7 @@ def _created(kind: DeviceType, options: Mapping[str, Any] | None) -> DeviceInfo:
 
 
 def is_true(value: Any) -> bool:
-    """Reads a switch among Poplar's options, which may be a string."""
+    """Parses a boolean Poplar option, which may be a string such as "true" or "1"."""
     return str(value).lower() in ("true", "1")
 
 

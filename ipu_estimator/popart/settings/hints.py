@@ -1,6 +1,6 @@
 """The session options that tune or debug Poplar's compiler. They are checked and stored.
 
-None changes what is computed. Those that allow an IPU to round more are met by rounding less.
+None changes what is computed. An option that permits lower precision on an IPU is ignored.
 """
 
 from dataclasses import KW_ONLY, field
@@ -20,7 +20,7 @@ from ipu_estimator.popart.settings.option_types import (
 
 
 class TensorLocation(Checked):
-    """Where a tensor is kept on an IPU system."""
+    """Where an IPU system would store a tensor. It has no effect."""
 
     storage: TensorStorage = TensorStorage.OnChip
     replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
@@ -31,7 +31,7 @@ class TensorLocation(Checked):
 
 
 class TensorLocationSettings(Checked):
-    """Where the tensors of one kind are kept, if they are large enough."""
+    """Where an IPU system would store the large tensors of one kind. It has no effect."""
 
     location: TensorLocation = field(default_factory=TensorLocation)
     minElementsForOffChip: int = 2
@@ -39,7 +39,7 @@ class TensorLocationSettings(Checked):
 
 
 class BatchSerializationSettings(Checked):
-    """A hint: the number of parts to compute a batch in."""
+    """The number of parts to compute a batch in. It has no effect."""
 
     factor: int = 0
     concatOnVirtualGraphChange: bool = True
@@ -51,20 +51,20 @@ class BatchSerializationSettings(Checked):
 
 
 class AccumulateOuterFragmentSettings(Checked):
-    """A hint: how to schedule the updates that follow accumulation."""
+    """How to schedule the updates that follow accumulation. It has no effect."""
 
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
     excludedVirtualGraphs: list[int] = field(default_factory=list)
 
 
 class AutodiffSettings(Checked):
-    """A hint: how a subgraph's backward pass gets its activations."""
+    """How a subgraph's backward pass gets its activations. It has no effect."""
 
     stitchStrategy: AutodiffStitchStrategy = AutodiffStitchStrategy.RecomputeAllNonInputs
 
 
 class ReplicatedCollectivesSettings(Checked):
-    """A hint: which exchanges between replicas to merge."""
+    """Which exchanges between replicas to merge. It has no effect."""
 
     prepareScheduleForMergingCollectives: bool = False
     mergeAllReduceCollectives: bool = False
@@ -73,13 +73,13 @@ class ReplicatedCollectivesSettings(Checked):
 
 
 class DeveloperSettings(Checked):
-    """A hint: which parts of compilation are timed in the log."""
+    """Which parts of compilation are timed in the log. It has no effect."""
 
     timePartitionLoggerThresholdPercentage: float = 1.0
 
 
 class Hints(Checked):
-    """The hints of `SessionOptions` that its constructor takes only by keyword."""
+    """The keyword-only options of `SessionOptions` that are stored but have no effect."""
 
     _: KW_ONLY
 

@@ -5,7 +5,7 @@ import logging
 from ipu_estimator.popart.errors import popart_exception
 
 VERSION = "2.3.0"
-"""The release of PopART whose behaviour this follows, where releases differ."""
+"""The release of PopART whose behaviour this package follows, where releases differ."""
 
 _LEVELS = {
     "TRACE": logging.DEBUG - 5,
@@ -21,7 +21,7 @@ _LEVELS = {
 
 
 class Logger:
-    """One of Python's loggers, with PopART's names for levels."""
+    """A wrapper of a Python logger that accepts PopART's names for log levels."""
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
@@ -29,7 +29,7 @@ class Logger:
         self.error, self.critical = logger.error, logger.critical
 
     def setLevel(self, level: str | int) -> None:
-        """Takes a name such as "TRACE", "INFO" or "OFF", in any case, or one of Python's levels."""
+        """Sets the level, from a Python level or a name such as "TRACE", "info" or "OFF"."""
         number = level if isinstance(level, int) else _LEVELS.get(str(level).upper())
         if number is None:
             raise popart_exception(f"Unknown log level {level!r}. Use one of {list(_LEVELS)}.")
@@ -37,11 +37,11 @@ class Logger:
 
 
 def getLogger(name: str = "all") -> Logger:
-    """Python's logger `ipu_estimator.popart`, or for a name other than "all", a child of it."""
+    """Returns the logger `ipu_estimator.popart`, or its child `name` if that is not "all"."""
     root = logging.getLogger("ipu_estimator.popart")
     return Logger(root if name == "all" else root.getChild(name))
 
 
 def versionString() -> str:
-    """The release of PopART that this follows."""
+    """Returns the version of PopART whose behaviour this package follows."""
     return f"{VERSION} (ipu-estimator)"

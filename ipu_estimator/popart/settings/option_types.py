@@ -4,7 +4,7 @@ from ipu_estimator.popart.enums import Enum
 
 
 class ReductionType(Enum):
-    """How a loss joins its elements, or training the gradients of micro-batches and replicas."""
+    """How to reduce a loss's elements, or the gradients of micro-batches and replicas."""
 
     Sum = 0
     Mean = 1
@@ -12,7 +12,7 @@ class ReductionType(Enum):
 
 
 class MeanReductionStrategy(Enum):
-    """Where a mean of gradients is divided. The update is the same."""
+    """When gradients are divided to make their mean. The weight update is the same."""
 
     Running = 0
     Post = 1
@@ -41,7 +41,7 @@ class RecomputationType(Enum):
 
 
 class SyntheticDataMode(Enum):
-    """What inputs are made on the device, in place of those from the host."""
+    """Which generated data, if any, replaces the inputs that `run` is given."""
 
     Off = 0
     Zeros = 1
@@ -50,7 +50,7 @@ class SyntheticDataMode(Enum):
 
 
 class Instrumentation(Enum):
-    """Whose cycles are counted: those of a whole run, or of each IPU's part of one batch."""
+    """Which cycles are counted: those of a whole run, or of each IPU's part of one batch."""
 
     Outer = 0
     Inner = 1
@@ -85,14 +85,14 @@ class InitType(Enum):
 
 
 class SubgraphCopyingStrategy(Enum):
-    """A hint: when the arguments of a subgraph are copied."""
+    """When the arguments of a subgraph are copied. It has no effect."""
 
     OnEnterAndExit = 0
     JustInTime = 1
 
 
 class MergeVarUpdateType(Enum):
-    """A hint: which weights are updated together."""
+    """Which weights are updated together. It has no effect."""
 
     Off = 0
     All = 1
@@ -102,7 +102,7 @@ class MergeVarUpdateType(Enum):
 
 
 class AccumulateOuterFragmentSchedule(Enum):
-    """A hint: the order of the updates that follow accumulation."""
+    """The order of the updates that follow accumulation. It has no effect."""
 
     Scheduler = 0
     Serial = 1
@@ -111,7 +111,7 @@ class AccumulateOuterFragmentSchedule(Enum):
 
 
 class DotCheck(Enum):
-    """A hint: a point in compilation at which to draw the graph."""
+    """A point in compilation at which to draw the graph. It has no effect."""
 
     Fwd0 = 0
     Fwd1 = 1
@@ -121,21 +121,21 @@ class DotCheck(Enum):
 
 
 class TileSet(Enum):
-    """A hint: which of an IPU's tiles hold a tensor."""
+    """Which of an IPU's tiles hold a tensor. It has no effect."""
 
     Compute = 0
     IO = 1
 
 
 class ExecutionPhaseIOSchedule(Enum):
-    """A hint: when a phase loads its tensors."""
+    """When an execution phase loads its tensors. It has no effect."""
 
     Preload = 0
     OnDemand = 1
 
 
 class ExecutionPhaseSchedule(Enum):
-    """A hint: the order of a phase's updates."""
+    """The order of an execution phase's weight updates. It has no effect."""
 
     Interleaving = 0
     Batch = 1
@@ -143,7 +143,7 @@ class ExecutionPhaseSchedule(Enum):
 
 
 class BatchSerializationTransformContext(Enum):
-    """A hint: whether a batch is cut before or after the backward pass is made."""
+    """Whether a batch is split before or after differentiation. It has no effect."""
 
     Fwd = 0
     Bwd = 1
@@ -152,7 +152,7 @@ class BatchSerializationTransformContext(Enum):
 
 
 class BatchSerializationMethod(Enum):
-    """A hint: whether the parts of a batch are unrolled or looped over."""
+    """Whether the parts of a split batch are unrolled or looped over. It has no effect."""
 
     UnrollDynamic = 0
     UnrollStatic = 1
@@ -160,7 +160,7 @@ class BatchSerializationMethod(Enum):
 
 
 class BatchSerializationBatchSchedule(Enum):
-    """A hint: the order of work among the parts of a batch."""
+    """The order of work among the parts of a split batch. It has no effect."""
 
     Scheduler = 0
     Isomorphic = 1
@@ -169,7 +169,7 @@ class BatchSerializationBatchSchedule(Enum):
 
 
 class AutodiffStitchStrategy(Enum):
-    """A hint: whether a subgraph's activations are returned or computed again."""
+    """Whether a subgraph's activations are returned or computed again. It has no effect."""
 
     RecomputeMinimal = 0
     RecomputeAllNonInputs = 1

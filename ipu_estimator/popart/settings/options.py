@@ -55,7 +55,7 @@ class ExecutionPhaseSettings(Checked):
 
 
 class AutomaticLossScalingSettings(Checked):
-    """Automatic loss scaling, which cannot be enabled."""
+    """Settings for automatic loss scaling, which is not supported. Enabling it raises an error."""
 
     enabled: bool = False
     toTrackTensors: object = None
@@ -72,7 +72,7 @@ class AutomaticLossScalingSettings(Checked):
 class SessionOptions(Hints):
     """The options of a session, which copies them when it is made.
 
-    The spellings of older releases show through the current ones, in any order of assignment.
+    Setting an option of an older PopART release also sets the option that replaced it.
 
     >>> options = SessionOptions()
     >>> options.enableVirtualGraphs = True
@@ -97,7 +97,7 @@ class SessionOptions(Hints):
     compileEngine: bool = True
     disableGradAccumulationTensorStreams: bool = False
 
-    # What `virtualGraphMode` and `syntheticDataMode` are worked out from.
+    # The properties `virtualGraphMode` and `syntheticDataMode` are computed from these.
     _virtual_graph_mode: VirtualGraphMode = VirtualGraphMode.Off
     enableVirtualGraphs: bool = False
     autoVirtualGraph: bool = False
@@ -106,7 +106,7 @@ class SessionOptions(Hints):
 
     enableStochasticRounding: bool = False
 
-    # These let an IPU round more than is done here.
+    # These permit lower precision on an IPU, and have no effect here.
     partialsTypeMatMuls: str = ""
     convolutionOptions: dict[str, str] = new(dict)
     enableStableNorm: bool = False
@@ -119,7 +119,7 @@ class SessionOptions(Hints):
     engineOptions: dict[str, str] = new(dict)
     executionPhaseSettings: ExecutionPhaseSettings = new(ExecutionPhaseSettings)
 
-    # On an IPU these would too, but here they are hints.
+    # These change memory use or reports on an IPU, and have no effect here.
     explicitRecomputation: bool = False
     reportOptions: dict[str, str] = new(dict)
     weightTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
@@ -127,7 +127,7 @@ class SessionOptions(Hints):
     activationTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
     accumulatorTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
 
-    # These are hints to Poplar.
+    # These tune Poplar's compiler, and have no effect here.
     enableOutlining: bool = True
     outlineThreshold: float = 1.0
     enableOutliningCopyCostPruning: bool = True
@@ -166,7 +166,7 @@ class SessionOptions(Hints):
     compilationProgressLogger: object = None
     compilationProgressTotal: int = 100
 
-    # These ask for what a session cannot do, unless they are left as they are.
+    # These features are not supported, so the options must keep their defaults.
     enableDistributedReplicatedGraphs: bool = False
     globalReplicationFactor: int = 1  # As in PopART, it counts only if the above is on.
     globalReplicaOffset: int = 0
@@ -180,7 +180,7 @@ class SessionOptions(Hints):
     updatableNamedBuffers: list[str] = new(list)
 
     def enableExplicitIR(self, enable: bool) -> None:
-        """Sets three hints together."""
+        """Sets `useHostCopyOps`, `enableExplicitMainLoops` and `explicitRecomputation`."""
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
     @property
@@ -214,19 +214,7 @@ class SessionOptions(Hints):
 
     @property
     def _checks_floats(self) -> bool:
-        by_engine = is_true(self.engineOptions.get("debug.floatPointOpException"))
-        return self.enableFloatingPointChecks or by_engine
-
-    @property
-    def _rounds_stochastically(self) -> bool:
-        by_engine = is_true(self.engineOptions.get("prng.enableStochasticRounding"))
-        return self.enableStochasticRounding or by_engine
-
-    @property
-    def _saves_state(self) -> bool:
-        return not (
-            self.disableGradAccumulationTensorStreams or self.disableOptimizerStateTensorStreams
-        )
+        return checks_floats(self)
 
     def _check(self, name: str, value: Any) -> None:
         if name == "compilationProgressLogger" and not (value is None or callable(value)):
@@ -237,3 +225,13 @@ class SessionOptions(Hints):
             raise popart_exception(f"{name} must be at least 1, got {value}.")
         if value is ReductionType.NoReduction:
             raise popart_exception(f"{name} must be Sum or Mean, got NoReduction.")
+
+
+def checks_floats(options: SessionOptions) -> bool:
+    by_engine = is_true(options.engineOptions.get("debug.floatPointOpException"))
+    return options.enableFloatingPointChecks or by_engine
+
+
+def rounds_stochastically(options: SessionOptions) -> bool:
+    by_engine = is_true(options.engineOptions.get("prng.enableStochasticRounding"))
+    return options.enableStochasticRounding or by_engine

@@ -1,4 +1,4 @@
-"""PopART's graph rewrites. XLA chooses its own, so these are only recorded."""
+"""PopART's graph optimizations, called patterns. They are stored but unused, as XLA optimizes."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -17,9 +17,9 @@ class PatternsLevel(Enum):
 
 
 class Patterns:
-    """A set of patterns, with any names. None of them changes a result.
+    """Records which of PopART's graph optimizations are enabled. None changes a result.
 
-    A pattern is also a boolean attribute, whose name starts with a capital.
+    Any name is accepted. Each pattern is also a boolean attribute, which starts with a capital.
 
     >>> patterns = Patterns(["InPlace"]).enablePattern("PreUniRepl", True)
     >>> patterns.InPlace, patterns.isPatternEnabled("PreUniRepl"), patterns.MatMulOp

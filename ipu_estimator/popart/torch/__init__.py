@@ -1,6 +1,6 @@
-"""Sessions that take PyTorch modules, optimizers and losses."""
+"""Sessions that take PyTorch modules, optimizers and losses. They import PyTorch on first use."""
 
-from ipu_estimator.popart.pytorch.sessions import InferenceSession, TrainingSession
+from ipu_estimator.popart.torch.sessions import InferenceSession, TrainingSession
 
 # This is relative, because the package may also be imported under the name `popart`.
 from . import torchwriter

@@ -1,5 +1,5 @@
-"""The names that PopART keeps in `popart.torch.torchwriter`."""
+"""PopART's module `popart.torch.torchwriter`, which exports `PytorchNetWriter`."""
 
-from ipu_estimator.popart.pytorch.writers import PytorchNetWriter
+from ipu_estimator.popart.torch.writers import PytorchNetWriter
 
 __all__ = ["PytorchNetWriter"]

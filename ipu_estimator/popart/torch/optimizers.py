@@ -1,4 +1,4 @@
-"""Describes PyTorch's optimizers as PopART's. No value is constant, so all can change later."""
+"""Converts PyTorch optimizers to PopART optimizers whose hyperparameters can change later."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -10,11 +10,11 @@ from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.optimizers.descriptions import SGD, Adam, Adaptive, Optimizer, default_key
 from ipu_estimator.popart.optimizers.values import AdaptiveMode, WeightDecayMode
-from ipu_estimator.popart.pytorch.export import Module, as_numpy, import_torch
+from ipu_estimator.popart.torch.export import Module, as_numpy, import_torch
 
 _KINDS = "SGD", "AdamW", "Adam", "RMSprop", "Adagrad", "Adadelta"  # AdamW is also an Adam.
 _UNSUPPORTED = "amsgrad", "maximize", "lr_decay", "initial_accumulator_value"
-_FIXED = "centered", "decoupled_weight_decay"
+_SAME_IN_ALL_GROUPS = "centered", "decoupled_weight_decay"
 _NAMES = {
     "lr": "learningRate",
     "weight_decay": "weightDecay",
@@ -29,7 +29,7 @@ _SLOTS = {
 
 
 def parameter_groups(optimizer: Any, module: Module) -> dict[str, Mapping[str, Any]]:
-    """The group of each parameter that the optimizer trains, by its name in the module."""
+    """Maps the name of each parameter that the optimizer trains to its parameter group."""
     _kind_of(optimizer)
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     parameters = module.named_parameters(remove_duplicate=False)
@@ -41,21 +41,21 @@ def parameter_groups(optimizer: Any, module: Module) -> dict[str, Mapping[str, A
     return found
 
 
-def describe(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimizer:
-    """The first group gives the defaults, and the others give values to their own weights."""
+def to_popart(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimizer:
+    """Returns the equivalent PopART optimizer, with the first group's values as the defaults."""
     first = optimizer.param_groups[0]
     for group in optimizer.param_groups:
         _check_group(group, first)
     defaults = {default_key(name): value for name, value in _values(first).items()}
-    description = _maker(_kind_of(optimizer), first)(defaults)
+    converted = _constructor(_kind_of(optimizer), first)(defaults)
     for name, group in groups.items():
         if group is not first:
-            description.insertSpecific(name, _values(group))
-    return description
+            converted.insertSpecific(name, _values(group))
+    return converted
 
 
 def state_of(optimizer: Any, module: Module) -> dict[str, np.ndarray]:
-    """A copy of what the optimizer has gathered so far, under PopART's ids."""
+    """Returns a copy of a PyTorch optimizer's state, such as momentum, under PopART's ids."""
     velocity = names.ACCL1 if _kind_of(optimizer) == "SGD" else names.ACCL3
     slots = _SLOTS | {"momentum_buffer": velocity}
     return {
@@ -76,7 +76,7 @@ def _kind_of(optimizer: Any) -> str:
     )
 
 
-def _maker(kind: str, group: Mapping[str, Any]) -> Callable[..., Optimizer]:
+def _constructor(kind: str, group: Mapping[str, Any]) -> Callable[..., Optimizer]:
     if kind == "SGD":
         return SGD
     is_decoupled = kind == "AdamW" or group.get("decoupled_weight_decay")
@@ -100,6 +100,6 @@ def _values(group: Mapping[str, Any]) -> dict[str, tuple[float, bool]]:
 def _check_group(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
     if key := next(filter(group.get, _UNSUPPORTED), None):
         raise popart_exception(f"PopART's optimizers have no `{key}`. Leave it at its default.")
-    for key in _FIXED:
+    for key in _SAME_IN_ALL_GROUPS:
         if group.get(key) != first.get(key):
             raise popart_exception(f"`{key}` must be the same in every parameter group.")

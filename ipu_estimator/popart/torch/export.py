@@ -12,7 +12,7 @@ import onnx
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import element_type
 
-# PyTorch is optional, so its types are known by name only.
+# PyTorch is optional, so these stand in for its types.
 Module: TypeAlias = Any
 Tensor: TypeAlias = Any
 
@@ -35,7 +35,7 @@ def check_module(name: str, module: Module) -> None:
 
 
 def as_list(values: Any) -> list[Any]:
-    """Where several values are allowed, so are one and `None`.
+    """Returns a list or tuple as a list, `None` as `[]`, and any other value as `[value]`.
 
     >>> as_list((1, 2)), as_list(1), as_list(None)
     ([1, 2], [1], [])
@@ -50,12 +50,12 @@ def as_numpy(value: Any) -> np.ndarray:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """A copy, because PyTorch takes no array that is read-only or runs backwards."""
+    """Copies an array into a PyTorch tensor. PyTorch cannot share a read-only or reversed array."""
     return import_torch().from_numpy(as_numpy(value).copy())
 
 
 def outputs_of(module: Module, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Calls a module, and leaves it as it was."""
+    """Returns a module's outputs in evaluation mode, without changing its buffers or its mode."""
     torch = import_torch()
     with _restoring(module), torch.no_grad():
         outputs = as_list(module.eval()(*inputs))
@@ -74,11 +74,11 @@ def export(
     training: bool,
     takes_list: bool = False,
 ) -> onnx.ModelProto:
-    """Traces a module, and leaves it as it was.
+    """Exports a module to ONNX by tracing it, without changing its buffers or its mode.
 
     Args:
-        training: Keep each layer's mode. Otherwise all are traced in evaluation mode.
-        takes_list: The module has one argument, which is the list of the inputs.
+        training: Whether each layer keeps its own mode. If not, all are traced in evaluation mode.
+        takes_list: Whether the module takes its inputs as one list.
     """
     torch, file = import_torch(), io.BytesIO()
     modes = torch.onnx.TrainingMode
@@ -103,7 +103,7 @@ def export(
         )
     model, buffers = onnx.load_from_string(file.getvalue()), dict(module.named_buffers())
     for tensor in model.graph.initializer:
-        if tensor.name in buffers:  # Tracing has moved the running statistics.
+        if tensor.name in buffers:  # Tracing has updated the running statistics.
             value = as_numpy(buffers[tensor.name])
             tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
     declare_inputs(model, inputs)
@@ -111,7 +111,7 @@ def export(
 
 
 def declare_inputs(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None:
-    """Adds those that the model lacks, such as the unused ones that the exporter drops."""
+    """Adds any of `inputs` that the model lacks, such as unused inputs that the exporter drops."""
     declared = {value.name for value in model.graph.input}
     model.graph.input.extend(
         onnx.helper.make_tensor_value_info(name, element_type(as_numpy(x).dtype), list(x.shape))
@@ -122,7 +122,7 @@ def declare_inputs(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None
 
 @contextlib.contextmanager
 def _restoring(module: Module) -> Iterator[None]:
-    """Puts back the buffers and each layer's mode."""
+    """Restores the module's buffers and each layer's training mode on exit."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     modes = {layer: layer.training for layer in module.modules()}
     try:

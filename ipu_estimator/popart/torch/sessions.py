@@ -11,8 +11,15 @@ from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.models.transformer import GraphTransformer
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
-from ipu_estimator.popart.pytorch import optimizers
-from ipu_estimator.popart.pytorch.export import (
+from ipu_estimator.popart.sessions import session
+from ipu_estimator.popart.sessions.losses import IdentityLoss, Loss, NllLoss
+from ipu_estimator.popart.sessions.saved_state import SavedState
+from ipu_estimator.popart.sessions.stepio import PyStepIO
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.devices import DeviceInfo
+from ipu_estimator.popart.settings.options import SessionOptions
+from ipu_estimator.popart.settings.patterns import Patterns
+from ipu_estimator.popart.torch.export import (
     Module,
     Tensor,
     as_list,
@@ -24,19 +31,12 @@ from ipu_estimator.popart.pytorch.export import (
     import_torch,
     outputs_of,
 )
-from ipu_estimator.popart.sessions import session
-from ipu_estimator.popart.sessions.losses import IdentityLoss, Loss, NllLoss
-from ipu_estimator.popart.sessions.saved_state import SavedState
-from ipu_estimator.popart.sessions.stepio import PyStepIO
-from ipu_estimator.popart.settings.dataflow import DataFlow
-from ipu_estimator.popart.settings.devices import DeviceInfo
-from ipu_estimator.popart.settings.options import SessionOptions
-from ipu_estimator.popart.settings.patterns import Patterns
+from ipu_estimator.popart.torch.optimizers import parameter_groups, state_of, to_popart
 
 
 @dataclasses.dataclass(frozen=True)
-class _Traced:
-    """A module and its losses, for one batch."""
+class _ExportedModule:
+    """A PyTorch module and its losses as an ONNX model of one batch."""
 
     model: onnx.ModelProto
     losses: list[Loss]
@@ -58,17 +58,17 @@ class _Traced:
         return cls(model, added, [*inputs, *targets], anchors)
 
 
-class _TakesTensors(session.Session):
+class _TorchSession(session.Session):
     _streams: list[str]
     _anchor_arrays: dict[str, np.ndarray] | None = None
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        """The arrays that each later `run` fills."""
+        """Creates and returns the anchors' arrays, which each later `run` fills."""
         self._anchor_arrays = super().initAnchorArrays()
         return self._anchor_arrays
 
     def run(self, debugName: str, *tensors: Tensor) -> None:  # type: ignore[override]
-        """Runs one step on the inputs and then the targets."""
+        """Runs one step. Pass the input tensors, followed by the target tensors."""
         if not isinstance(debugName, str) or len(tensors) != len(self._streams):
             raise popart_runtime_error(
                 f"`run` takes a name and then a tensor for each of {self._streams}, but got a "
@@ -78,15 +78,15 @@ class _TakesTensors(session.Session):
         super().run(PyStepIO(inputs, self._anchor_arrays or self.initAnchorArrays()), debugName)
 
 
-class InferenceSession(_TakesTensors, session.InferenceSession):
-    """Runs a module in evaluation mode.
+class InferenceSession(_TorchSession, session.InferenceSession):
+    """Runs a PyTorch module in evaluation mode.
 
     The ids are `input_0`, `output_0`, `target_0`, `loss_0` and so on, and all but the inputs are
     anchored. Weights are named as in the module's `state_dict`.
 
     Args:
         inputs: One sample tensor or several, of `batch_size * batches_per_step` rows.
-        targets: Samples of the same kind.
+        targets: Sample targets, in the same form as `inputs`.
         losses: One or several, each for the output and the target in its position. `nn.NLLLoss`
             means `popart.NllLoss`, which sums, if the output holds probabilities. A tensor means
             that the output is itself the loss. Any other loss is computed as in PyTorch.
@@ -106,26 +106,28 @@ class InferenceSession(_TakesTensors, session.InferenceSession):
         userOptions: SessionOptions | None = None,
         **old_keywords: Any,
     ) -> None:
-        traced = _Traced.of(torchModel, inputs, targets, losses, batch_size, training=False)
-        self._streams = traced.streams
+        exported = _ExportedModule.of(
+            torchModel, inputs, targets, losses, batch_size, training=False
+        )
+        self._streams = exported.streams
         super().__init__(
-            traced.model,
-            DataFlow(batches_per_step, traced.anchors),
+            exported.model,
+            DataFlow(batches_per_step, exported.anchors),
             deviceInfo,
             inputShapeInfo,
             old_keywords.pop("passes", patterns),
             userOptions,
-            loss=traced.losses,
+            loss=exported.losses,
             **old_keywords,
         )
 
 
-class TrainingSession(_TakesTensors, session.TrainingSession):
+class TrainingSession(_TorchSession, session.TrainingSession):
     """Trains a copy of a module's weights on the sum of the losses. See `InferenceSession`.
 
     Args:
         optimizer: PyTorch's SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta, or one of PopART's.
-            Training goes on from a copy of its state.
+            Training continues from a copy of the optimizer's state.
     """
 
     def __init__(
@@ -143,19 +145,21 @@ class TrainingSession(_TakesTensors, session.TrainingSession):
         userOptions: SessionOptions | None = None,
         **old_keywords: Any,
     ) -> None:
-        traced = _Traced.of(torchModel, inputs, targets, losses, batch_size, training=True)
-        self._module, self._streams = torchModel, traced.streams
+        exported = _ExportedModule.of(
+            torchModel, inputs, targets, losses, batch_size, training=True
+        )
+        self._module, self._streams = torchModel, exported.streams
         trained: Collection[str] = (
             [n for n, p in torchModel.named_parameters(remove_duplicate=False) if p.requires_grad]
             if isinstance(optimizer, Optimizer)
-            else optimizers.parameter_groups(optimizer, torchModel)
+            else parameter_groups(optimizer, torchModel)
         )
-        self._trained = {tensor.name for tensor in traced.model.graph.initializer} & set(trained)
+        self._trained = {tensor.name for tensor in exported.model.graph.initializer} & set(trained)
         super().__init__(
-            _frozen(traced.model, but=self._trained),
-            DataFlow(batches_per_step, traced.anchors),
-            traced.losses,
-            self._described(optimizer),
+            _freeze_initializers(exported.model, but=self._trained),
+            DataFlow(batches_per_step, exported.anchors),
+            exported.losses,
+            self._to_popart(optimizer),
             deviceInfo,
             inputShapeInfo,
             old_keywords.pop("passes", patterns),
@@ -164,18 +168,18 @@ class TrainingSession(_TakesTensors, session.TrainingSession):
         )
         if not isinstance(optimizer, Optimizer):
             note = {"algorithm": self._updater.algorithm, "scales": {}}
-            state = SavedState(optimizers.state_of(optimizer, torchModel), note)
+            state = SavedState(state_of(optimizer, torchModel), note)
             self._job.weights.reset({}, state, ignore_unknown=False)
 
     def updateOptimizer(self, optimizer: Any) -> None:
-        """Also takes a PyTorch optimizer, such as one whose rate a scheduler has changed."""
-        super().updateOptimizer(self._described(optimizer))
+        """Stages a PopART or PyTorch optimizer, which takes effect at `optimizerFromHost`."""
+        super().updateOptimizer(self._to_popart(optimizer))
 
-    def _described(self, optimizer: Any) -> Optimizer:
+    def _to_popart(self, optimizer: Any) -> Optimizer:
         if isinstance(optimizer, Optimizer):
             return optimizer
-        groups = optimizers.parameter_groups(optimizer, self._module)
-        return optimizers.describe(optimizer, {n: groups[n] for n in self._trained & set(groups)})
+        groups = parameter_groups(optimizer, self._module)
+        return to_popart(optimizer, {n: groups[n] for n in self._trained & set(groups)})
 
 
 def _one_batch(kind: str, samples: Any, size: int) -> dict[str, Tensor]:
@@ -200,7 +204,7 @@ def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[st
             raise popart_exception(f"{name} needs {needed}, but there are only {list(samples)}.")
     if torch.is_tensor(loss):
         return IdentityLoss(output, name)
-    # PopART's takes probabilities. Negative values are their logarithms, which PyTorch's takes.
+    # PopART's NllLoss takes probabilities. Negative outputs are log-probabilities, for PyTorch's.
     if isinstance(loss, torch.nn.NLLLoss) and not (samples[output] < 0).any():
         if loss.weight is not None:
             raise popart_exception("NllLoss has no class weights. Use `nn.CrossEntropyLoss`.")
@@ -213,22 +217,22 @@ def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[st
 
 
 def _export_loss(loss: Any, inputs: Mapping[str, Tensor]) -> onnx.ModelProto:
-    """A model from an output and a target to `value`, with no initializers."""
+    """Exports a PyTorch loss as a model without initializers, whose output is named `value`."""
     torch = import_torch()
 
     def forward(output: Tensor, target: Tensor) -> Tensor:
-        if isinstance(loss, torch.nn.L1Loss):  # The exporter lacks it.
+        if isinstance(loss, torch.nn.L1Loss):  # The exporter does not support L1Loss.
             errors = (output - target).abs()
             return errors if loss.reduction == "none" else getattr(errors, loss.reduction)()
         return loss(output, target.long() if target.dtype == torch.int32 else target)
 
     wrapper = torch.nn.Module()
     wrapper.loss, wrapper.forward = loss, forward
-    return _frozen(export(wrapper, inputs, ["value"], training=False))
+    return _freeze_initializers(export(wrapper, inputs, ["value"], training=False))
 
 
-def _frozen(model: onnx.ModelProto, but: Collection[str] = ()) -> onnx.ModelProto:
-    """Makes constants of initializers, because PopART would train them all, buffers included."""
+def _freeze_initializers(model: onnx.ModelProto, but: Collection[str] = ()) -> onnx.ModelProto:
+    """Turns initializers into constants, except for `but` and batch-norm running statistics."""
     norms = (node for node in model.graph.node if node.op_type == "BatchNormalization")
     kept = {*but, *(statistic for node in norms for statistic in node.input[3:])}
     transformer = GraphTransformer(model)

@@ -10,7 +10,8 @@ from ipu_estimator.popart.models import files
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.models.transformer import GraphTransformer
 from ipu_estimator.popart.optimizers.descriptions import SGD, Optimizer
-from ipu_estimator.popart.pytorch.export import (
+from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.torch.export import (
     Module,
     Tensor,
     as_list,
@@ -20,12 +21,11 @@ from ipu_estimator.popart.pytorch.export import (
     export,
     import_torch,
 )
-from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_ops.files import PathLike
 
 
 class NetWriter:
-    """The base of writers. It keeps what a session needs to know about the model."""
+    """The base class of writers, which save a model as ONNX and run it in its own framework."""
 
     def __init__(
         self,
@@ -43,19 +43,19 @@ class NetWriter:
         raise NotImplementedError(f"{type(self).__name__} does not define `saveModel`.")
 
     def train(self, inMap: Mapping[str, Any]) -> None:
-        """Makes one update for each batch of a step."""
+        """Trains the model on the arrays in `inMap`, with one update for each batch of a step."""
         raise NotImplementedError(f"{type(self).__name__} does not define `train`.")
 
     def infer(self, inMap: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
-        """The value of each output in each batch of a step."""
+        """Runs the model on the arrays in `inMap`, and returns each batch's outputs, by name."""
         raise NotImplementedError(f"{type(self).__name__} does not define `infer`.")
 
 
 class PytorchNetWriter(NetWriter):
-    """A writer for a module that takes a list of inputs. Its first output is the loss.
+    """A writer for a PyTorch module that takes a list of inputs and returns the loss first.
 
     Args:
-        optimizer: An `SGD`, whose default values `train` gives to PyTorch's own.
+        optimizer: A PopART `SGD`. `train` runs PyTorch's SGD with its default hyperparameters.
         inputShapeInfo: The type and shape of each input in one batch.
     """
 
@@ -75,7 +75,7 @@ class PytorchNetWriter(NetWriter):
         self._sgd: Any = None
 
     def saveModel(self, fnModel: PathLike) -> None:
-        """Exports in evaluation mode. If an input holds integers, int64 becomes int32."""
+        """Saves the module in evaluation mode. With integer inputs, int64 is saved as int32."""
         inputs = {
             name: self._tensor(name, np.zeros(self.inputShapeInfo.get(name).shape()))
             for name in self.inNames
@@ -102,7 +102,7 @@ class PytorchNetWriter(NetWriter):
         return {name: [as_numpy(row[i]) for row in outputs] for i, name in enumerate(self.outNames)}
 
     def _torch_sgd(self) -> Any:
-        """As in a session, the velocity lasts from step to step, and the values may change."""
+        """Returns PyTorch's SGD with the current hyperparameters. Its momentum persists."""
         if not isinstance(sgd := self.optimizer, SGD):
             raise popart_exception(f"`train` needs a popart SGD or ConstSGD, got {sgd!r:.80}.")
         self._sgd = self._sgd or import_torch().optim.SGD(self.module.parameters())
@@ -130,6 +130,6 @@ class PytorchNetWriter(NetWriter):
         return map(list, zip(*stacks, strict=True))
 
     def _tensor(self, name: str, array: np.ndarray) -> Tensor:
-        """Integers become int64, which is what PyTorch's indices and labels must be."""
+        """Converts an input to a tensor. Integers become int64, as PyTorch's indices must be."""
         dtype = np.dtype(self.inputShapeInfo.get(name).data_type_lcase())
         return as_tensor(array.astype(np.int64 if dtype.kind in "iu" else dtype))

@@ -1,1 +1,0 @@
-"""What `popart.torch` and `popart.writer` offer. PyTorch is imported on first use."""
