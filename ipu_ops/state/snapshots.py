@@ -152,9 +152,5 @@ StoreState = Snapshot
 copy_state = Snapshot.of
 
 
-def copy_variable(variable: Variable) -> Stored:
-    return Snapshot.of({"v": variable}).variables["v"]
-
-
 def load_state(store: VariableStore, state: Snapshot, idle: VariableStore | None = None) -> None:
     state.restore(store, reuse=idle)

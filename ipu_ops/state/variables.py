@@ -82,7 +82,7 @@ class Variable:
         return len(self.shape)
 
     def assign(self, value: Any) -> Op:
-        """Replaces the value with one of the same shape."""
+        """Sets the variable to `value`, which must have the variable's shape."""
         is_float = jnp.issubdtype(self.dtype, jnp.inexact)
         given, value = value, as_array(value)  # Floats are cast from `given`, to round once.
         if value.shape != self.shape:

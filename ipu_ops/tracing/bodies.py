@@ -28,7 +28,8 @@ from ipu_ops.lowering.tags import Tag
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import explicit_dtypes, x64_if
 from ipu_ops.tracing.cells import Cell
-from ipu_ops.tracing.frames import Deferred, Frame, Tracing, current_frame, on_host
+from ipu_ops.tracing.frames import Deferred, Frame, Tracing, current_frame
+from ipu_ops.tracing.host import on_host
 
 T = TypeVar("T")
 

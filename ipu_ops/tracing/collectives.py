@@ -42,7 +42,7 @@ def replication_index(name: str | None = None) -> jax.Array:
 
 
 def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
-    """Stacks `x` from each replica of a group of `replication_factor`. A list gives a list."""
+    """Stacks `x`, or each array in a list `x`, over a group of `replication_factor` replicas."""
     if isinstance(x, list | tuple) and not is_array_data(x):
         return [all_gather(item, replication_factor) for item in x]
     array, group = jnp.asarray(as_array(x)), _sized_group(replication_factor)
@@ -52,10 +52,10 @@ def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
 def reduce_scatter(
     x: Any, replication_factor: int, op: str = "COLLECTIVE_OP_ADD", name: str | None = None
 ) -> Any:
-    """Sums a vector over a group, and gives each member one chunk. A list gives a list.
+    """Sums a vector over a group, and gives each replica one chunk of the sum.
 
     The sum is padded with zeros to a multiple of the group's size. With two replicas, [1, 2, 3]
-    and [10, 20, 30] give [11, 22] and [33, 0].
+    and [10, 20, 30] give [11, 22] and [33, 0]. A list of vectors gives a list of chunks.
 
     Args:
         op: `"COLLECTIVE_OP_ADD"` or `"COLLECTIVE_OP_MEAN"`.

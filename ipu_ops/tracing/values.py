@@ -25,7 +25,7 @@ class Op:
 
 
 def is_op(value: Any) -> bool:
-    """Whether a value is an op, `None`, or a non-empty list or tuple of only those."""
+    """Returns whether a value is an op, `None`, or a non-empty list or tuple of only those."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(is_op, value))
     return value is None or isinstance(value, Op)
@@ -35,7 +35,7 @@ class HostArray(np.ndarray):
     """A result on the host: a NumPy array that also has TensorFlow's `numpy` method."""
 
     def numpy(self) -> Any:
-        """The value as a plain array, or as a NumPy scalar if it has no axes."""
+        """Returns a plain array, or as a NumPy scalar if it has no axes."""
         return np.asarray(self)[()]
 
     def __repr__(self) -> str:
