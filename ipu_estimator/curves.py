@@ -5,15 +5,15 @@ import functools
 import numpy as np
 
 _BUCKETS = 2**14
-_LOGITS = (-700, 37)  # Beyond these, float64 has next to no probabilities.
+_LOGITS = (-700, 37)  # Outside this range, a float64 probability is practically 0 or 1.
 _EVEN_UP_TO = 0.25
 
 
 @functools.cache
 def fine_thresholds() -> np.ndarray:
-    """Thresholds that tell probabilities apart wherever they crowd: near 0, 1/2 or 1.
+    """Returns the default thresholds of `auc`, which are dense near 0, 1/2 and 1.
 
-    Their logits are evenly spaced around 0, and further out each is 0.09% beyond the last.
+    Their logits are evenly spaced around 0. Further out, each logit is 0.09% beyond the last.
     """
     low, high = np.arcsinh(np.divide(_LOGITS, _EVEN_UP_TO))
     logits = _EVEN_UP_TO * np.sinh(np.linspace(low, high, _BUCKETS - 1))
@@ -21,7 +21,7 @@ def fine_thresholds() -> np.ndarray:
 
 
 def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
-    """The chance that a positive outscores a negative. In one bucket that is one half.
+    """Returns the probability that a positive outscores a negative. Ties count as one half.
 
     >>> print(area_under_roc(np.array([1.0, 1.0]), np.array([2.0, 0.0])))
     0.75
@@ -32,7 +32,7 @@ def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
 
 
 def area_under_pr(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
-    """The integral of precision over recall, with each bucket's two labels evenly mixed.
+    """Integrates precision over recall, assuming that each bucket mixes its labels evenly.
 
     Precision is then not linear across a bucket, so trapezoids would overstate the area.
 
@@ -45,6 +45,6 @@ def area_under_pr(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
     # (true_above + s * true) / (size_above + s * size). This is its mean over s.
     with np.errstate(divide="ignore", invalid="ignore"):
         own, growth = true / size, size / size_above
-        pull = np.where(size_above == 0, 0, (true_above / size_above - own) * np.log1p(growth))
-        precision = np.where(true == 0, 0, own + pull / growth)
+        shift = np.where(size_above == 0, 0, (true_above / size_above - own) * np.log1p(growth))
+        precision = np.where(true == 0, 0, own + shift / growth)
     return true @ precision / true.sum() if true.any() else np.float64(0)

@@ -1,9 +1,9 @@
-"""Metrics that are exact over any split of the data into batches and replicas.
+"""Metrics whose value does not depend on how the data is split into batches and replicas.
 
-A metric turns one batch into float64 sums. The estimator adds those up and divides only at the end.
-`weights` is a scalar, one number per example, or one per element; a weight of zero leaves the
-element out. A ratio of 0/0 is 0. Data that a metric is not defined for is counted, and makes
-`finalize` raise a `ValueError`.
+A metric turns one batch into float64 sums. The estimator adds up the sums and divides only at the
+end. `weights` is a scalar, one number per example, or one per element; a weight of zero leaves the
+element out. A ratio of 0/0 is 0. Invalid data, such as a NaN label in `accuracy`, makes `finalize`
+raise a `ValueError`.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ __all__ = [
 P = ParamSpec("P")
 _Sums = dict[str, Any]
 
-_FAULTS = {
+_INVALID_DATA_MESSAGES = {
     "nan": "{} labels or predictions were NaN. Look for the cause in the model or the data, and "
     "give a missing label a weight of zero.",
     "not_binary_labels": "{} labels were negative, fractional or NaN, where 0 means false and 1 "
@@ -52,7 +52,7 @@ _FAULTS = {
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Metric:
-    """One batch's share of a metric, and the way to turn all shares into its value.
+    """A metric's sums for one batch, and the function that turns the total sums into its value.
 
     >>> def geometric_mean(values):
     ...     state = {"logs": jnp.log(values).sum(), "count": jnp.float32(values.size)}
@@ -80,7 +80,7 @@ class Metric:
 
 
 def _in_64_bits(metric: Callable[P, Metric]) -> Callable[P, Metric]:
-    """In 32 bits, large labels would change, and so would a count beyond 2**24."""
+    """Runs a metric in 64-bit mode, so that large labels and counts above 2**24 stay exact."""
 
     @functools.wraps(metric)
     def wide(*args: P.args, **kwargs: P.kwargs) -> Metric:
@@ -92,7 +92,7 @@ def _in_64_bits(metric: Callable[P, Metric]) -> Callable[P, Metric]:
 
 @_in_64_bits
 def mean(values: Any, weights: Any = None) -> Metric:
-    """The weighted mean of all elements.
+    """Computes the weighted mean of all elements.
 
     >>> metric = mean([1, 2, 6], weights=[1, 1, 2])
     >>> print(metric.finalize(metric.state))
@@ -104,7 +104,7 @@ def mean(values: Any, weights: Any = None) -> Metric:
 
 @_in_64_bits
 def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The share of predictions that equal their label. It takes classes, not scores."""
+    """Computes the fraction of predictions that equal their label. Pass classes, not scores."""
     labels, predictions = match_shapes(_comparable(labels), _comparable(predictions))
     weights = _weights(weights, labels.shape)
     counts = _counts(
@@ -118,32 +118,35 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
 
 @_in_64_bits
 def precision(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The share of true predictions whose label is true. Any positive integer counts as true."""
-    labels, predictions, weights, faults = _binary(labels, predictions, weights)
-    return Metric(_sums(labels, weights * predictions) | faults, _ratio)
+    """Computes `true positives / (true positives + false positives)`.
+
+    In `labels` and `predictions`, 0 is negative and any greater integer is positive.
+    """
+    labels, predictions, weights, invalid = _binary(labels, predictions, weights)
+    return Metric(_sums(labels, weights * predictions) | invalid, _ratio)
 
 
 @_in_64_bits
 def recall(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The share of true labels whose prediction is true. Any positive integer counts as true."""
-    labels, predictions, weights, faults = _binary(labels, predictions, weights)
-    return Metric(_sums(predictions, weights * labels) | faults, _ratio)
+    """Computes `true positives / (true positives + false negatives)`. See also `precision`."""
+    labels, predictions, weights, invalid = _binary(labels, predictions, weights)
+    return Metric(_sums(predictions, weights * labels) | invalid, _ratio)
 
 
 @_in_64_bits
 def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The mean of `abs(predictions - labels)`."""
+    """Computes the mean of `abs(predictions - labels)`."""
     return mean(jnp.abs(_errors(labels, predictions)), weights)
 
 
 @_in_64_bits
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The mean of `(predictions - labels) ** 2`."""
+    """Computes the mean of `(predictions - labels) ** 2`."""
     return mean(jnp.square(_errors(labels, predictions)), weights)
 
 
 def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
-    """The root of the mean squared error of all the data, not the mean of each batch's root."""
+    """Computes the square root of the mean squared error over all batches together."""
     return Metric(mean_squared_error(labels, predictions, weights).state, _root_of_ratio)
 
 
@@ -151,7 +154,7 @@ def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) 
 def recall_at_k(
     labels: Any, predictions: Any, k: int, class_id: int | None = None, weights: Any = None
 ) -> Metric:
-    """The share of labels that are among their example's `k` best-scored classes.
+    """Computes the fraction of labels that are among their example's `k` top-scoring classes.
 
     >>> metric = recall_at_k([2, 0], [[0.5, 0.1, 0.4], [0.1, 0.5, 0.4]], k=2)
     >>> print(metric.finalize(metric.state))
@@ -159,9 +162,9 @@ def recall_at_k(
 
     Args:
         labels: One class id per example, `[...]`, or a set of them, `[..., ids]`. A repeated id
-            counts once, and one that is not a class is never found.
-        predictions: Scores, `[..., classes]`. Ties go to the lower class id, and with a NaN among
-            them nothing is found.
+            counts once, and an id that is not a class counts as a miss.
+        predictions: Scores, `[..., classes]`. Ties go to the lower class id, and an example
+            with a NaN score counts as a miss.
         k: How many classes to pick.
         class_id: If given, only labels of this class count.
         weights: A scalar, or one number per example.
@@ -174,8 +177,8 @@ def recall_at_k(
         _check_between("class_id", class_id, 0, scores.shape[-1] - 1)
         counted &= ids == class_id
     weights = _weights(weights, scores.shape[:-1])[..., None]
-    faults = _counts(weights, not_ids=~_is_whole(ids))
-    return Metric(_sums(_in_top_k(ids, scores, k), weights * counted) | faults, _ratio)
+    invalid = _counts(weights, not_ids=~_is_whole(ids))
+    return Metric(_sums(_in_top_k(ids, scores, k), weights * counted) | invalid, _ratio)
 
 
 @_in_64_bits
@@ -186,7 +189,7 @@ def auc(
     num_thresholds: int | None = None,
     curve: str = "ROC",
 ) -> Metric:
-    """The area under the ROC curve, or under the curve of precision against recall.
+    """Computes the area under the ROC curve or the precision-recall curve.
 
     >>> metric = auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     >>> print(metric.finalize(metric.state))
@@ -197,7 +200,7 @@ def auc(
         predictions: Probabilities. Any outside [0, 1] make `finalize` raise a `ValueError`.
         weights: A scalar, one number per example, or one per element.
         num_thresholds: A number of evenly spaced thresholds, both ends included, as in TensorFlow.
-            The default is far finer, above all near 0 and 1.
+            The default is about 16,000 thresholds, which are densest near 0 and 1.
         curve: `"ROC"` or `"PR"`.
     """
     areas = {"ROC": _area_under_roc, "PR": _area_under_pr}
@@ -214,8 +217,8 @@ def auc(
         "negatives": empty.at[buckets].add(weights * (labels == 0)),
     }
     is_probability = (predictions >= 0) & (predictions <= 1)
-    faults = _counts(weights, not_binary_labels=~_is_binary(labels), out_of_range=~is_probability)
-    return Metric(histograms | faults, areas[curve])
+    invalid = _counts(weights, not_binary_labels=~_is_binary(labels), out_of_range=~is_probability)
+    return Metric(histograms | invalid, areas[curve])
 
 
 def _float64(values: Any) -> jax.Array:
@@ -224,7 +227,7 @@ def _float64(values: Any) -> jax.Array:
 
 
 def _comparable(values: Any) -> jax.Array:
-    """Widens floats, which would otherwise round the integers that they are compared to."""
+    """Widens floats to float64, so that comparing them with large integers is exact."""
     array = jnp.asarray(as_array(values))
     return _float64(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
@@ -238,7 +241,7 @@ def _sums(values: jax.Array, weights: jax.Array) -> _Sums:
 
 
 def _counts(weights: jax.Array, **masks: jax.Array) -> _Sums:
-    """For each mask, the number of true elements that have a weight."""
+    """Counts the true elements of each mask, leaving out elements whose weight is zero."""
     return {name: jnp.sum(x & (weights != 0), dtype=jnp.float64) for name, x in masks.items()}
 
 
@@ -253,15 +256,15 @@ def _is_binary(values: jax.Array) -> jax.Array:
 def _binary(
     labels: Any, predictions: Any, weights: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array, _Sums]:
-    """Labels and predictions as bools, their weights, and the counts of those that are none."""
+    """Returns labels and predictions as bools, the weights, and counts of invalid values."""
     labels, predictions = match_shapes(_comparable(labels), _comparable(predictions))
     weights = _weights(weights, labels.shape)
-    faults = _counts(
+    invalid = _counts(
         weights,
         not_binary_labels=~_is_binary(labels),
         not_binary_predictions=~_is_binary(predictions),
     )
-    return labels != 0, predictions != 0, weights, faults
+    return labels != 0, predictions != 0, weights, invalid
 
 
 def _errors(labels: Any, predictions: Any) -> jax.Array:
@@ -296,18 +299,18 @@ def _label_sets(labels: jax.Array, scores_shape: tuple[int, ...]) -> jax.Array:
 
 
 def _in_top_k(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
-    """Counts the classes that beat each label, which is cheaper than sorting them."""
+    """Returns whether each id is in the top `k`, by counting higher scores instead of sorting."""
     classes = jnp.arange(scores.shape[-1])
     own = jnp.take_along_axis(scores, ids.astype(jnp.int32), axis=-1, mode="clip")
-    rivals = scores[..., None, :]
-    beaten = jnp.where(classes < ids[..., None], rivals >= own[..., None], rivals > own[..., None])
+    others = scores[..., None, :]
+    beaten = jnp.where(classes < ids[..., None], others >= own[..., None], others > own[..., None])
     is_class = (ids >= 0) & (ids <= classes[-1])
     return (beaten.sum(-1) < k) & is_class & ~jnp.isnan(scores).any(-1, keepdims=True)
 
 
 def _checked(state: _Sums) -> _Sums:
-    """The state as NumPy arrays, unless it has counted a fault in the data."""
-    for name, message in _FAULTS.items():
+    """Returns the state as NumPy arrays, or raises if the state has counted invalid data."""
+    for name, message in _INVALID_DATA_MESSAGES.items():
         if count := int(state.get(name, 0)):
             raise ValueError(message.format(count))
     return jax.tree.map(np.asarray, state)

@@ -1,4 +1,4 @@
-"""Users' data, in whatever form it comes, as arrays that JAX supports."""
+"""Converts user data (numbers, lists, arrays and data frames) to arrays that JAX supports."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -26,13 +26,13 @@ _ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uin
 
 
 def is_key(value: Any) -> bool:
-    """Whether an array, or its type, is that of JAX's typed random keys."""
+    """Returns whether an array, or an array type, has the dtype of a JAX random key."""
     # `issubdtype` would raise at a dtype of PyTorch's or TensorFlow's.
     return getattr(getattr(value, "dtype", None), "type", None) is jax.dtypes.prng_key
 
 
 def is_array_data(value: Any) -> bool:
-    """Whether a value is a list of numbers, nested or not, which stands for one array."""
+    """Returns whether a value is a list of numbers, possibly nested, to treat as one array."""
     return (
         isinstance(value, list)
         and bool(value)
@@ -41,23 +41,24 @@ def is_array_data(value: Any) -> bool:
 
 
 def has_dtype(value: Any) -> bool:
-    """Whether data comes with a dtype, unlike Python's numbers and lists of them."""
+    """Returns whether data carries a dtype. Python numbers and lists of them do not."""
     while isinstance(value, list | tuple | range) and value:
         value = value[0]
     return hasattr(value, "dtype") or hasattr(value, "dtypes")
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """The dtype that a user names. As in JAX, Python's `int` and `float` mean its defaults."""
+    """Converts to a NumPy dtype. Python's `int` and `float` mean JAX's default dtypes."""
     is_python = isinstance(dtype, type) and dtype in _PYTHON_NUMBERS
     return jax.dtypes.canonicalize_dtype(dtype) if is_python else np.dtype(dtype)
 
 
 def as_array(value: Any, dtype: Any = None) -> Any:
-    """Gives data the dtype that is asked for, or else the one that it has on the device.
+    """Converts data to an array of `dtype`, or by default of the dtype that the device would use.
 
-    64-bit data from the host becomes 32-bit, unless that would destroy its values. It is then a JAX
-    array, since JAX would narrow one of NumPy's. Other host data stays on the host.
+    64-bit host data becomes 32-bit, unless that would destroy a value (see `precision.lost_value`).
+    Data that stays 64-bit is returned as a JAX array, because JAX would narrow a NumPy array. Other
+    host data is returned as a NumPy array.
 
     >>> as_array([1, 2]).dtype, as_array(0.5).dtype, as_array(2**40).dtype
     (dtype('int32'), dtype('float32'), dtype('int64'))
@@ -73,7 +74,7 @@ def as_array(value: Any, dtype: Any = None) -> Any:
             f"Expected numbers or an array of them, got a dict with the keys {list(value)!s:.200}. "
             "Pass one of its entries."
         )
-    if dtype is not None and _is_kept_host_data(value):
+    if dtype is not None and _is_concrete_64_bit(value):
         value = np.asarray(value)
     if _is_on_device(value):
         with explicit_dtypes():
@@ -93,10 +94,10 @@ def as_array(value: Any, dtype: Any = None) -> Any:
 
 
 def as_input(value: Any, dtype: Any) -> Any:
-    """Like `as_array`, for a dtype that the user did not choose here, such as that of an export.
+    """Converts data to a dtype that is fixed elsewhere, such as an exported model's input dtype.
 
     Raises:
-        ValueError: If the dtype would destroy a value of host data, and not merely round it.
+        ValueError: If the cast would change a host value by more than rounding.
     """
     if _is_on_device(value):
         return as_array(value, dtype)
@@ -125,7 +126,7 @@ def as_arrays(nest: Any) -> Any:
 def aligned_array(
     shape: tuple[int, ...], dtype: np.dtype, allocate: Callable[..., np.ndarray] = np.empty
 ) -> np.ndarray:
-    """A new host array whose memory a CPU device shares, where it would copy any other."""
+    """Allocates a 64-byte-aligned NumPy array, which a CPU device can use without a copy."""
     if dtype.hasobject:
         return allocate(shape, dtype)
     memory = allocate(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
@@ -133,11 +134,11 @@ def aligned_array(
 
 
 def as_numpy(value: Any) -> np.ndarray:
-    """Like `np.asarray`, but it refuses to drop a mask or to change an integer."""
+    """Like `np.asarray`, but raises rather than drop a mask or round a large integer."""
     if type(value) is np.ndarray or type(value) in _PYTHON_NUMBERS:
         return np.asarray(value)
     if hasattr(value, "dtypes") and hasattr(value, "columns") and hasattr(value, "items"):
-        return _from_frame(value)
+        return _stack_columns(value)
     _refuse_missing(value)
     array = np.asarray(value)
     if isinstance(value, list | tuple) and _may_have_rounded(array):
@@ -149,8 +150,8 @@ def _is_on_device(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 
-def _is_kept_host_data(value: Any) -> bool:
-    """Whether it may be what `as_array` gave for 64-bit data, whose casts can still be checked."""
+def _is_concrete_64_bit(value: Any) -> bool:
+    """Returns whether a value is a concrete 64-bit JAX array, whose casts the host can check."""
     is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return is_concrete and value.dtype in NARROW
 
@@ -172,7 +173,7 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _lost_in(array: np.ndarray, dtype: np.dtype) -> Any:
-    """A value that a cast would destroy, if there is one."""
+    """Returns a value that a cast to `dtype` would destroy, or `None`."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = _cast(array, dtype)
     is_float = jnp.issubdtype(dtype, jnp.inexact)
@@ -182,8 +183,7 @@ def _lost_in(array: np.ndarray, dtype: np.dtype) -> Any:
     return lost_value(array.astype(np.result_type(array, np.float64), copy=False))
 
 
-def _from_frame(frame: Any) -> np.ndarray:
-    """Stacks the columns of a data frame."""
+def _stack_columns(frame: Any) -> np.ndarray:
     columns = [as_numpy(column) for _, column in frame.items()]
     if not columns or any(column.dtype.kind not in "biufc" for column in columns):
         return np.asarray(frame)
@@ -208,7 +208,7 @@ def _check_integers(parts: Sequence[Any], whole: str, remedy: str) -> None:
 
 
 def _refuse_missing(value: Any) -> None:
-    """A column of floats with missing values passes, since pandas gives NaN for them."""
+    """Raises on masked or missing values, except in float columns, where pandas uses NaN."""
     if isinstance(value, list | tuple):
         if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
             for item in value:

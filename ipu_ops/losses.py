@@ -1,10 +1,11 @@
 """Losses that reduce a batch to one number, as `tf.losses` does.
 
-Each gives `sum(weights * losses)` divided by the number of losses whose weight is not zero, or 0
+Each returns `sum(weights * losses)` divided by the number of losses whose weight is not zero, or 0
 if there are none. `weights` is a scalar, one number per example, or one per loss.
 
-That number is counted over all the batches of an update, or of an evaluation. So the mean over
-replicas, accumulated mini-batches or evaluation batches is the loss of one large batch.
+The nonzero weights are counted over all the batches of a weight update or of an evaluation. The
+mean over replicas, accumulated mini-batches or evaluation batches therefore equals the loss of one
+large batch.
 """
 
 import numbers
@@ -13,9 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_array, as_float
 from ipu_ops.nn.cross_entropy import (
-    as_float,
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
@@ -58,7 +58,7 @@ def softmax_cross_entropy(
 ) -> jax.Array:
     """Averages the cross-entropy of `[..., classes]` logits against labels of the same shape.
 
-    `label_smoothing` is the share of each label's probability to spread over all classes.
+    `label_smoothing` is the fraction of each label's probability to spread over all classes.
 
     >>> print(softmax_cross_entropy([[0, 1]], [[0, 0]], label_smoothing=0.5))
     0.6931472
@@ -73,16 +73,16 @@ def softmax_cross_entropy(
     return _reduce(softmax_cross_entropy_with_logits(labels, logits), weights)
 
 
-def _counts_all(weights: Any) -> bool:
+def _is_unmasked(weights: Any) -> bool:
     return weights is None or (isinstance(weights, numbers.Real) and weights != 0)
 
 
 def _masked(values: jax.Array, weights: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Zeroes what goes into a loss of weight 0. Masking the loss alone leaves NaN in its gradient.
+    """Zeroes the inputs of losses whose weight is 0, so that a NaN there cannot reach a gradient.
 
-    Values that do not fit the losses' `shape` are left as they are, for the loss to refuse.
+    Values that do not match the losses' `shape` are returned unchanged, for the loss to refuse.
     """
-    if _counts_all(weights) or values.shape[: len(shape)] != shape:
+    if _is_unmasked(weights) or values.shape[: len(shape)] != shape:
         return values
     is_left_out = broadcast_weights(weights, shape) == 0
     extra_axes = range(len(shape), values.ndim)
@@ -92,7 +92,7 @@ def _masked(values: jax.Array, weights: Any, shape: tuple[int, ...]) -> jax.Arra
 
 def _reduce(losses: jax.Array, weights: Any) -> jax.Array:
     each = broadcast_weights(weights, losses.shape)
-    if _counts_all(weights):
+    if _is_unmasked(weights):
         return jnp.sum(each * losses) / jnp.maximum(losses.size, 1)
     count = divisor(jnp.count_nonzero(each).astype(jnp.float32))
     return weighted_sum(losses, each) / jnp.where(count > 0, count, 1)

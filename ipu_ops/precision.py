@@ -1,8 +1,8 @@
-"""When data stays 64-bit, and the JAX settings under which it does.
+"""Decides when data stays 64-bit, and provides the JAX settings that keep it 64-bit.
 
-Device code is traced with JAX's usual defaults, float32 and int32, but a 64-bit dtype that is asked
-for by name is honoured. A program that then holds a 64-bit value is lowered and run in JAX's 64-bit
-mode. Every setting lasts for one call, on its own thread.
+Device code is traced with JAX's usual defaults, float32 and int32, but an explicit 64-bit dtype is
+honoured. A program that then holds a 64-bit value is lowered and run in JAX's 64-bit mode. Every
+setting applies only to the current call and thread.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ NARROW = {
 """The 32-bit counterpart of each 64-bit dtype."""
 
 WHOLE_LIMIT = 2.0**24
-"""float32 holds every whole number up to this, and not all beyond."""
+"""The limit up to which float32 represents every integer exactly."""
 
 _FLOAT32 = np.finfo(np.float32)
 _SMALLEST, _LARGEST = float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
@@ -32,7 +32,7 @@ _is_exact = contextvars.ContextVar("is_exact", default=False)
 
 
 def explicit_dtypes() -> contextlib.AbstractContextManager[None]:
-    """Makes JAX honour a 64-bit dtype that is named, or that an operand has."""
+    """Returns a context in which JAX keeps explicit 64-bit dtypes and 64-bit operands."""
     # JAX exports no context for this setting, and `config.update` would change every thread.
     setting: Any = jax.config._value_holders["jax_explicit_x64_dtypes"]
     return setting("allow")
@@ -42,8 +42,8 @@ def explicit_dtypes() -> contextlib.AbstractContextManager[None]:
 def exact_dtypes() -> Iterator[None]:
     """Keeps float64 and int64 arrays 64-bit on the device, whatever their values.
 
-    It applies to the arguments, infeeds, initial values and exports' inputs of all that runs inside
-    it. Python's numbers and JAX's default dtypes stay 32-bit.
+    Inside the `with` block, this applies to arguments, infeeds, initial values and the inputs of
+    exports. Python's numbers and JAX's default dtypes stay 32-bit.
 
     >>> from ipu_ops import compile
     >>> with exact_dtypes():
@@ -59,37 +59,37 @@ def exact_dtypes() -> Iterator[None]:
 
 
 def keeps_dtypes() -> bool:
-    """Whether 64-bit arrays stay so, whatever their values."""
+    """Returns whether `exact_dtypes` or JAX's 64-bit mode is on, so that nothing is narrowed."""
     return _is_exact.get() or jax.enable_x64.value
 
 
 def x64_if(is_wide: bool) -> contextlib.AbstractContextManager[None]:
-    """JAX's 64-bit mode if it is needed, and otherwise no change."""
+    """Returns a context that turns on JAX's 64-bit mode if `is_wide`, and else does nothing."""
     return jax.enable_x64(True) if is_wide else _NO_CHANGE
 
 
 def array_type(shape: Sequence[Any], dtype: Any) -> jax.ShapeDtypeStruct:
-    """A `ShapeDtypeStruct` that may be 64-bit, which JAX 0.12 would otherwise narrow."""
+    """Returns a `ShapeDtypeStruct` that keeps a 64-bit dtype, which JAX 0.12 would narrow."""
     with explicit_dtypes():
         return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def native(dtype: np.dtype) -> np.dtype:
-    """The same dtype in this machine's byte order."""
+    """Returns `dtype` in this machine's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
 def narrowest_dtype(array: np.ndarray) -> np.dtype:
-    """The 32-bit dtype for a 64-bit array, unless that would destroy one of its values."""
+    """Returns an array's 32-bit dtype, or its own dtype if narrowing would destroy a value."""
     dtype = native(array.dtype)
     return NARROW[dtype] if dtype in NARROW and lost_value(array) is None else dtype
 
 
 def lost_value(array: np.ndarray) -> Any:
-    """A value of a 64-bit array that 32 bits would destroy and not merely round, if there is one.
+    """Returns a value of a 64-bit array that narrowing to 32 bits would destroy, or `None`.
 
-    That is an integer or a float that is out of range, an id or a date beyond 2**24, a time since
-    1970, or one of several values that are so close that they would become equal.
+    Ordinary rounding does not count. These do: a value that is out of range, an id or a date above
+    2**24, a Unix timestamp, and distinct values that are so close that they would become equal.
 
     >>> lost_value(np.array([0.1, 3e7 + 0.25, 1e30])), lost_value(np.array([7.0, 20240103.0]))
     (None, 20240103.0)
@@ -115,19 +115,19 @@ def lost_value(array: np.ndarray) -> Any:
 
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
-    """The least and the greatest value, other than NaN, as Python numbers."""
+    """Returns the minimum and the maximum as Python numbers, ignoring NaNs."""
     if array.size == 1:
         return array.item(), array.item()
     return np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()
 
 
 def as_columns(array: np.ndarray) -> np.ndarray:
-    """A matrix with a column for each index of the last axis. A vector is one column."""
+    """Reshapes an array to a matrix that keeps its last axis. A vector becomes one column."""
     return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
 
 
 def sample(array: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` rows that are evenly spread, with the first and the last."""
+    """Returns at most `count` evenly spaced rows, including the first and the last."""
     if len(array) <= count:
         return array
     return array[np.linspace(0, len(array) - 1, count).astype(np.intp)]
@@ -136,7 +136,7 @@ def sample(array: np.ndarray, count: int) -> np.ndarray:
 def _lost_id_or_time(columns: np.ndarray) -> float | None:
     sizes = np.abs(columns)
     is_large, highest = sizes > WHOLE_LIMIT, np.fmax.reduce(sizes, 0)
-    # Beyond 2**53 every float64 is whole, so that says nothing.
+    # Beyond 2**53 every float64 is an integer, so being an integer does not suggest an id.
     are_ids = (highest <= 2.0**53) & ~(is_large & (columns != np.rint(columns))).any(0)
     # Times since 1970, in seconds to nanoseconds, lie close together. 0 and -1 stand for no time.
     lowest = np.where(sizes > 1, sizes, np.inf).min(0)

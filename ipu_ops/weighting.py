@@ -1,4 +1,4 @@
-"""How losses and metrics both read the shapes of labels, predictions and weights."""
+"""The shape rules for labels, predictions and weights that losses and metrics share."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ipu_ops.arrays import as_float
 
 
 def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Pairs labels with predictions, where NumPy would broadcast `[B, 1]` and `[B]` to `[B, B]`."""
+    """Gives labels and predictions the same shape, if they differ only by a last axis of size 1."""
     if labels.shape == (*predictions.shape, 1):
         return labels, predictions[..., None]
     if predictions.shape == (*labels.shape, 1):
@@ -24,7 +24,7 @@ def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, 
 
 
 def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Gives each element a weight. Axes line up from the left, so `[B]` is always per example."""
+    """Broadcasts weights to `shape` from the left, so that `[batch]` always means per example."""
     weights = as_float(1.0 if weights is None else weights)
     rank = max(weights.ndim, len(shape))
     given, wanted = ((*axes, *[1] * (rank - len(axes))) for axes in (weights.shape, shape))
@@ -37,5 +37,5 @@ def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums `weights * values`. A weight of zero leaves out its value, even one that is NaN."""
+    """Sums `weights * values`, leaving out values whose weight is zero, even NaNs."""
     return jnp.sum(weights * jnp.where(weights == 0, 0, values))

@@ -1,7 +1,7 @@
 """Hooks that act on the results of evaluations.
 
-They keep nothing that matters in memory. Whenever an evaluation's history changes they work out,
-from the whole of it, what should be the case, so a restart at any moment changes no decision.
+These hooks recompute their decisions from the whole evaluation history on disk each time that the
+history changes. A restart at any moment therefore changes no decision.
 """
 
 import logging
@@ -35,7 +35,10 @@ _HIGHER_IS_BETTER = re.compile(r"accuracy|precision|recall|(?<![a-z])(acc|auc|f1
 
 
 class MonitorHook(SessionRunHook):
-    """Follows one metric. Training calls it after the saver, whose listeners may evaluate."""
+    """The base class of hooks that watch one evaluation metric during training.
+
+    Training calls these hooks after the checkpoint saver, whose listeners may run an evaluation.
+    """
 
     def __init__(self, monitor: str, mode: str, eval_name: str | None) -> None:
         if not isinstance(monitor, str):
@@ -72,18 +75,19 @@ class MonitorHook(SessionRunHook):
         self._stamp: Hashable = None
 
     def _poll(self, step: int) -> bool:
-        """Acts on any new evaluation up to `step`, and tells whether to stop."""
-        news = hosts.from_chief(self._news(step) if hosts.is_chief() else None)
-        if not news:
+        """Acts on any new evaluation up to `step`, and returns whether training should stop."""
+        changed = hosts.from_chief(self._changed_scores(step) if hosts.is_chief() else None)
+        if not changed:
             return False
-        scores = dict(news)
+        scores = dict(changed)
         # An earlier run's evaluations may date from before the model had this metric.
         if max(scores) not in self._earlier:
             self._check_exists(scores)
         values = {s: each[self._monitor] for s, each in scores.items() if self._monitor in each}
         return bool(values) and self._act({s: self._sign * x for s, x in values.items()})
 
-    def _news(self, step: int) -> list[tuple[int, dict[str, float]]] | None:
+    def _changed_scores(self, step: int) -> list[tuple[int, dict[str, float]]] | None:
+        """Returns the scores by step, up to `step`, or `None` if the history is unchanged."""
         stamp, self._stamp = self._stamp, self._history.stamp()
         if stamp == self._stamp:
             return None
@@ -98,7 +102,7 @@ class MonitorHook(SessionRunHook):
 
     @property
     def _sign(self) -> int:
-        """What turns the metric into a cost."""
+        """1 if a lower value of the metric is better, and -1 if a higher value is better."""
         name, is_auto = self._monitor.lower(), self._mode == "auto"
         if self._mode == "min" or (is_auto and _LOWER_IS_BETTER.search(name)):
             return 1
@@ -110,21 +114,23 @@ class MonitorHook(SessionRunHook):
         )
 
     def _act(self, costs: dict[int, float]) -> bool:
-        """Takes the metric by step, signed so that lower is better, and tells whether to stop."""
+        """Returns whether to stop, given the metric by step, signed so that lower is better."""
         raise NotImplementedError
 
 
 class EarlyStoppingHook(MonitorHook):
-    """Stops training when a metric of the evaluations has stopped improving.
+    """Stops training when an evaluation metric has stopped improving.
 
     Args:
-        monitor: `"loss"`, or another scalar that `evaluate` returns.
-        min_delta: An improvement must beat the best so far by more than this.
-        patience: How many evaluations in a row may bring none. The last of them stops training.
-        mode: `"min"`, `"max"`, or `"auto"` to tell by the name.
-        baseline: An improvement renews the patience only if it beats this too.
-        start_from_step: Evaluations of earlier steps are ignored.
-        eval_name: The evaluations' `name`. In `train_and_evaluate`, the `EvalSpec`'s by default.
+        monitor: The metric to watch: `"loss"`, or another scalar that `evaluate` returns.
+        min_delta: A score counts as an improvement only if it beats the best by more than this.
+        patience: Training stops after this many evaluations in a row with no improvement.
+        mode: `"min"` if a lower score is better, `"max"` if a higher score is, or `"auto"` to infer
+            that from the metric's name.
+        baseline: An improvement resets the patience count only if it also beats this score.
+        start_from_step: Evaluations of earlier global steps are ignored.
+        eval_name: The `name` of the evaluations to watch. In `train_and_evaluate`, the default is
+            the `EvalSpec`'s name.
     """
 
     def __init__(
@@ -162,15 +168,15 @@ class EarlyStoppingHook(MonitorHook):
 
 
 class BestCheckpointHook(MonitorHook):
-    """Copies the checkpoints that scored best to where rotation does not reach them.
+    """Copies the best-scoring checkpoints to a directory that is safe from checkpoint rotation.
 
-    `latest_checkpoint` of that directory gives the best. Of equal scores the earlier wins.
+    `latest_checkpoint` of that directory returns the best checkpoint. The earlier checkpoint wins a
+    tie. `monitor`, `mode` and `eval_name` mean the same as in `EarlyStoppingHook`.
 
     Args:
-        monitor: As for `EarlyStoppingHook`, and so are `mode` and `eval_name`.
-        keep: How many stay.
-        directory: Relative to `model_dir`, unless it is absolute. One that holds another run's
-            checkpoints is refused.
+        keep: How many of the best checkpoints to keep.
+        directory: Where the copies go, relative to `model_dir` unless it is absolute. A directory
+            that holds another run's checkpoints is refused.
     """
 
     def __init__(
@@ -189,12 +195,8 @@ class BestCheckpointHook(MonitorHook):
         self._keep, self._directory = keep, Path(directory)
 
     def begin(self) -> None:
-        rivals = [
-            h
-            for h in running_session().hooks
-            if isinstance(h, BestCheckpointHook) and h is not self
-        ]
-        if any(rival._directory == self._directory for rival in rivals):
+        peers = (hook for hook in running_session().hooks if isinstance(hook, BestCheckpointHook))
+        if any(peer is not self and peer._directory == self._directory for peer in peers):
             raise ValueError(
                 f"Two BestCheckpointHooks use {self._directory}. Give each its own `directory`."
             )
@@ -210,27 +212,27 @@ class BestCheckpointHook(MonitorHook):
         claim_folder(self._target, model_dir)
 
     def _awaited(self) -> set[str]:
-        """The checkpoints that rotation must spare, since their scores are yet to be ranked."""
-        steps = self._history.announced()  # First, or a score that arrives in between is missed.
+        """Returns the checkpoints that rotation must keep, since this hook has yet to rank them."""
+        steps = self._history.announced()  # Read first, so that no new score is missed.
         steps |= {step for step, each in self._history.read().items() if self._monitor in each}
         return set(map(checkpoint_name, steps - self._ranked))
 
     def _act(self, costs: dict[int, float]) -> bool:
         self._ranked = set(costs)
         if hosts.is_chief():
-            await_write(self._source)  # Its rotation may delete an original.
+            await_write(self._source)  # A write in progress may delete old checkpoints.
             kept: list[int] = []
             for _, step in sorted((x, step) for step, x in costs.items() if not math.isnan(x)):
-                if len(kept) < self._keep and self._secure(step):
+                if len(kept) < self._keep and self._ensure_copy(step):
                     kept.append(step)
             if kept:
                 dropped = [checkpoint_name(step) for step in costs if step not in kept]
                 rank_checkpoints(self._target, [*map(checkpoint_name, kept)], dropped)
-        hosts.meet()  # The others wait here until the copies can be read.
+        hosts.meet()  # Other processes wait here until the copies can be read.
         return False
 
-    def _secure(self, step: int) -> bool:
-        """Makes sure of a copy, unless the original is gone."""
+    def _ensure_copy(self, step: int) -> bool:
+        """Copies a step's checkpoint if needed, and returns whether a copy now exists."""
         name = checkpoint_name(step)
         original, copy = self._source / name, index_path(self._target / name)
         # A copy that is there before its step has been trained comes from an abandoned run.

@@ -1,4 +1,4 @@
-"""The hook that asks for a report, and for traces of chosen steps."""
+"""`ProfilerHook`, which turns on the profiling report and traces chosen steps."""
 
 import contextlib
 import numbers
@@ -13,18 +13,19 @@ from ipu_ops.files import PathLike, local_path
 
 
 class ProfilerHook(SessionRunHook):
-    """Makes the call write its report, and captures `jax.profiler` traces of chosen steps.
+    """Turns on the profiling report, and captures `jax.profiler` traces of chosen steps.
 
-    A trace covers whole loops. It goes in a new folder under `<output_dir>/plugins/profile/`, for
-    TensorBoard's profile plugin, with a `perfetto_trace.json.gz` for Perfetto.
+    A trace covers whole device loops. It goes in a new folder in `<output_dir>/plugins/profile/`,
+    for TensorBoard's profile plugin, with a `perfetto_trace.json.gz` for Perfetto.
 
     Args:
-        save_steps: Trace the first loop, and then one after each such interval.
-        save_secs: The same, in seconds.
-        output_dir: For the traces. The default is the `model_dir`, where the report always goes.
+        save_steps: Trace the first loop, and then one loop every this many steps.
+        save_secs: Trace the first loop, and then one loop every this many seconds.
+        output_dir: Where the traces go. The default is `model_dir`, which always gets the report.
         show_dataflow: Has no effect.
         show_memory: Has no effect.
-        profile_batch: A step, or a first and a last one, counted from 1 in each call. 0 is none.
+        profile_batch: The step to trace, or a pair `(first, last)`. Steps count from 1 in each call
+            of the estimator, and 0 traces nothing.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class ProfilerHook(SessionRunHook):
         *,
         profile_batch: int | tuple[int, int] = 0,
     ) -> None:
-        self._first, self._last = _span(profile_batch)
+        self._first, self._last = _step_range(profile_batch)
         is_periodic = save_steps is not None or save_secs is not None
         if is_periodic and self._last:
             raise ValueError("Give `profile_batch`, or `save_steps` or `save_secs`, not both.")
@@ -68,7 +69,7 @@ class ProfilerHook(SessionRunHook):
     def _start(self, session: Any) -> None:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and so distort the report.
-        options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # By default, one a second.
+        options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # Unique within a second.
         directory = self._directory or session.config.model_dir
         trace = contextlib.ExitStack()
         trace.enter_context(
@@ -82,7 +83,7 @@ class ProfilerHook(SessionRunHook):
             trace.close()
 
 
-def _span(profile_batch: Any) -> tuple[int, int]:
+def _step_range(profile_batch: Any) -> tuple[int, int]:
     span = profile_batch if isinstance(profile_batch, list | tuple) else [profile_batch] * 2
     if len(span) != 2 or not all(isinstance(step, numbers.Integral) for step in span):
         raise TypeError(

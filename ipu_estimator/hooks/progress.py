@@ -10,12 +10,12 @@ from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionR
 from ipu_ops.devices import hosts
 
 _logger = logging.getLogger("ipu_estimator")
-# Every process has the same news, so one of them reports it.
+# Every process would log the same messages, so only the chief logs at INFO and below.
 _logger.addFilter(lambda record: record.levelno > logging.INFO or hosts.is_chief())
 
 
 class ProgressHook(SessionRunHook):
-    """Shows the step, the loss and the examples per second. As a context, it closes its bar."""
+    """Shows the step, loss and examples per second. Leaving a `with` block closes the bar."""
 
     def __init__(self, config: RunConfig) -> None:
         wanted = config.progress_bar

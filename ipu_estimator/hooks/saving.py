@@ -25,8 +25,8 @@ from ipu_estimator.hooks.base import (
 from ipu_estimator.hooks.monitoring import BestCheckpointHook
 from ipu_estimator.summaries.events import event_writer
 from ipu_ops.devices import hosts
-from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike, local_path
+from ipu_ops.profiling.measuring import Part, timed
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -40,9 +40,9 @@ class _TrainingHook(SessionRunHook):
 
 
 class SummarySaverHook(_TrainingHook):
-    """Writes the loss and the model's summaries to `output_dir`, by default the `model_dir`.
+    """Writes the loss and the model's summaries to `output_dir`, by default `model_dir`.
 
-    The loss is a loop's mean, labelled with the step at the loop's start.
+    The loss is the mean over a device loop, recorded under the global step at the loop's start.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class SummarySaverHook(_TrainingHook):
 
 
 class StepCounterHook(_TrainingHook):
-    """Writes and logs `global_step/sec`, from its second firing on."""
+    """Writes and logs `global_step/sec` at each interval, once a whole interval has passed."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class StepCounterHook(_TrainingHook):
 
 
 class CheckpointSaverListener:
-    """Told about each checkpoint. Override any of the methods."""
+    """Callbacks that run around each checkpoint save. Override any of the methods."""
 
     def begin(self) -> None:
         """Called before training starts."""
@@ -106,7 +106,7 @@ class CheckpointSaverListener:
         """Called before a checkpoint is written."""
 
     def after_save(self, session: Any, global_step_value: int) -> bool | None:
-        """Called once it can be read. A true result stops training."""
+        """Called once the checkpoint can be read. Return `True` to stop training."""
         return None
 
     def end(self, session: Any, global_step_value: int) -> None:
@@ -114,10 +114,11 @@ class CheckpointSaverListener:
 
 
 class CheckpointSaverHook(_TrainingHook):
-    """Saves when training starts, at each interval and at the end, in place of the default.
+    """Saves a checkpoint when training starts, at each interval, and when training ends.
 
-    Training goes on while a checkpoint is written, unless a listener waits for it. A
-    `checkpoint_dir` that holds another run's checkpoints is refused.
+    This hook replaces the estimator's default saver. Training continues while a checkpoint is
+    written, unless there are listeners. A `checkpoint_dir` that holds another run's checkpoints is
+    refused.
     """
 
     def __init__(
@@ -160,7 +161,7 @@ class CheckpointSaverHook(_TrainingHook):
         if self._announced_step != session.step:
             self._save(session)
         elif not self._saved_as_finished:
-            self._write(session)  # Or the next call would take this one for interrupted.
+            self._write(session)  # Or the next `train` would treat this call as interrupted.
         self._await_write()
         for listener in self._listeners:
             listener.end(session, session.step)
@@ -196,7 +197,7 @@ class CheckpointSaverHook(_TrainingHook):
         hosts.meet()
 
     def _finish_write(self) -> None:
-        """Raises the error of the background write, if it fails."""
+        """Waits for the background write, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             with timed(Part.CHECKPOINTS):

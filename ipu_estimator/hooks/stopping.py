@@ -20,14 +20,14 @@ from ipu_ops.lowering.primitives import Keep
 
 
 class NanLossDuringTrainingError(RuntimeError):
-    """The loss, or a weight, became NaN or infinite."""
+    """Raised when the loss or a weight becomes NaN or infinite."""
 
 
 class StopAtStepHook(SessionRunHook):
-    """Stops after the loop that reaches `last_step`, or that completes `num_steps` more steps.
+    """Stops after the device loop that reaches `last_step`, or completes `num_steps` more steps.
 
-    If training has reached that step already, no loop runs. In `evaluate` and `predict`, steps are
-    counted on from the checkpoint's.
+    If training has already reached that step, no loop runs. In `evaluate` and `predict`, the count
+    starts at the checkpoint's global step.
     """
 
     def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
@@ -48,10 +48,13 @@ class StopAtStepHook(SessionRunHook):
 
 
 class NanTensorHook(SessionRunHook):
-    """Raises, or only warns and stops, after a loop in which a value was NaN.
+    """Stops the run after a device loop in which `loss_tensor` was NaN.
 
-    Made in `model_fn`, it sees every step on every replica. Made outside, it sees a variable or a
-    fetch as the loop leaves it.
+    A hook created in `model_fn` checks every step on every replica. A hook created outside it
+    checks the value of a variable or a fetch at the end of each loop.
+
+    Args:
+        fail_on_nan_loss: Raise `NanLossDuringTrainingError`. If false, warn and stop normally.
     """
 
     def __init__(self, loss_tensor: Any, fail_on_nan_loss: bool = True) -> None:

@@ -28,9 +28,9 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 class _LoggingHook(SessionRunHook):
-    """Logs after loops 1, n + 1, 2n + 1 and so on, or by the clock, and perhaps at the end.
+    """The base class of hooks that log every n device loops, every n seconds, or at the end.
 
-    It also logs a loop that ends in a NaN, whatever the interval.
+    The first loop is logged, and so is any loop that ends in a NaN, whatever the interval.
     """
 
     def __init__(
@@ -77,17 +77,18 @@ class _LoggingHook(SessionRunHook):
             with np.printoptions(suppress=True):
                 _logger.info("%s", self._formatter(values))
             return
-        line = ", ".join(f"{key} = {_plain(value)}" for key, value in values.items())
+        line = ", ".join(f"{key} = {_format_value(value)}" for key, value in values.items())
         _logger.info("%s", f"{line} ({elapsed[1]:.3f} sec)" if elapsed else line)
 
 
 class LoggingTensorHook(_LoggingHook):
-    """Logs variables, or device values that it is given inside `model_fn`.
+    """Logs the values of variables, or of arrays that are passed to it inside `model_fn`.
 
     Args:
-        tensors: A dict, or a list in which a variable goes by its name and a value by position.
-        every_n_iter: Counts loops, not steps.
-        formatter: Turns the dict of values into the line.
+        tensors: A dict from labels to values, or a list. In a list, a variable is labelled with its
+            name and any other value with its position.
+        every_n_iter: The interval in device loops, not in steps.
+        formatter: A function from the dict of values to the line to log.
     """
 
     def __init__(
@@ -106,12 +107,12 @@ class LoggingTensorHook(_LoggingHook):
 
 
 class IPULoggingTensorHook(_LoggingHook):
-    """Logs the values that device code passes to `log`, from anywhere in the step.
+    """Logs the values that device code passes to this hook's `log`, from anywhere in the step.
 
     Args:
-        every_n_iter: Counts loops, not steps.
-        logging_mode: `LAST` shows the newest value, and `ALL` stacks all since the last line. With
-            several replicas there is also a replica axis.
+        every_n_iter: The interval in device loops, not in steps.
+        logging_mode: `LAST` logs the newest value. `ALL` stacks every value since the last log
+            line. With several replicas, values also have a replica axis.
         feed_name: Has no effect.
         replication_factor: Has no effect.
     """
@@ -134,12 +135,12 @@ class IPULoggingTensorHook(_LoggingHook):
         self._keep = Keep[logging_mode.name]
 
     def log(self, tensors: Any) -> Op:
-        """Sends a dict, a list or one array to the host. A program may call it in one place."""
+        """Sends a dict, a list or an array to the host. Call it only once in `model_fn`."""
         recorder = current_recorder()
         if not isinstance(recorder, DeviceRecorder):
             raise RuntimeError("Call an IPULoggingTensorHook's `log` inside `model_fn`.")
         values = _by_key(tensors)
-        recorder.log(self, _Entry(tuple(values), tuple(values.values())), self._keep)
+        recorder.log(self, _LogEntry(tuple(values), tuple(values.values())), self._keep)
         return Op()
 
     def begin(self) -> None:
@@ -169,8 +170,8 @@ class IPULoggingTensorHook(_LoggingHook):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Entry:
-    """A dict that keeps its order through JAX's tree functions, which sort a real one."""
+class _LogEntry:
+    """The keys and values of one `log` call, in order. JAX would sort the keys of a dict."""
 
     keys: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     values: tuple[Any, ...]
@@ -190,16 +191,16 @@ def _by_key(tensors: Any) -> dict[Any, Any]:
 
 
 def _stacked(blocks: tuple[np.ndarray, ...]) -> Any:
-    """All entries in one array, or in a list if a short batch gave them different shapes."""
+    """Joins logged values into one array, or into a list if their shapes differ."""
     if len({block.shape[1:] for block in blocks}) == 1:
         return np.concatenate(blocks)
     return [entry for block in blocks for entry in block]
 
 
-def _plain(value: Any) -> str:
-    """A value on one line, with no scientific notation."""
+def _format_value(value: Any) -> str:
+    """Formats an array on one line, with no scientific notation."""
     if isinstance(value, list):
-        return f"[{' '.join(map(_plain, value))}]"
+        return f"[{' '.join(map(_format_value, value))}]"
     formatter: Any = {"float_kind": lambda x: np.format_float_positional(x, trim="0")}
     if (array := np.asarray(value)).dtype == jax.dtypes.bfloat16:  # NumPy sees no float in it.
         array = array.astype(np.float32)

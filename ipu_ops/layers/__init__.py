@@ -1,4 +1,4 @@
-"""Layers: any Flax module or ONNX model, and Keras' common ones."""
+"""Layers: wrappers for any Flax module or ONNX model, and the common Keras layers."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

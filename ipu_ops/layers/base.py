@@ -1,15 +1,15 @@
-"""What every layer has."""
+"""The base class of all layers."""
 
 from typing import TYPE_CHECKING, NoReturn
 
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name
 from ipu_ops.state.store import current_store
-from ipu_ops.state.variables import Variable, declare
+from ipu_ops.state.variables import Variable, declare, declare_trainable
 
 
 class Layer:
-    """A name, and the variables that are made under it."""
+    """The base class of layers, which holds a name and the variables created under that name."""
 
     def __init__(self, kind: str, name: str | None) -> None:
         self._name = Name(kind, name)
@@ -28,13 +28,14 @@ class Layer:
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
+        """Whether the layer is trained. `False` freezes its weights and batch statistics."""
         self._trainable = bool(value)
         for variable in self._weight_variables.values():
-            variable.trainable = variable._declared_trainable = self._trainable
+            declare_trainable(variable, self._trainable)
 
     @property
     def variables(self) -> list[Variable]:
-        """The weights and statistics. There are none before the first call."""
+        """The layer's weights and statistics. The list is empty before the first call."""
         return list(self._variables.values())
 
     @property
@@ -42,7 +43,7 @@ class Layer:
         return [variable for variable in self.variables if variable.trainable]
 
     def _variable(self, name: str, start: Start, *, is_weight: bool) -> Variable:
-        """Makes or finds one of its variables. One that it has met before keeps its flag."""
+        """Creates or finds a variable. A variable already in use keeps its `trainable` flag."""
         is_known = name in self._variables and (
             self._variables[name] is current_store().variables.get(name)
         )

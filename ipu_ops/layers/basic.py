@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
+from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation
 from ipu_ops.nn.embedding import embedding_lookup
 from ipu_ops.state.initializers import Initializer
@@ -36,7 +36,7 @@ class Dense(KerasLayer):
         use_bias: bool = True,
         kernel_initializer: str | Initializer = "glorot_uniform",
         bias_initializer: str | Initializer = "zeros",
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self._activation = options.activation("activation", activation)
         self._options: dict[str, Any] = {
@@ -68,21 +68,21 @@ class Embedding(KerasLayer):
         input_dim: int,
         output_dim: int,
         embeddings_initializer: str | Initializer = "uniform",
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self._shape = options.size("input_dim", input_dim), options.size("output_dim", output_dim)
         self._initializer = options.initializer("embeddings_initializer", embeddings_initializer)
         super().__init__(**common)
 
     def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
-        # The parameter is `nn.Embed`'s, whose own look-up would count a negative id from the end.
+        # `nn.Embed` has the same parameter, but its lookup would count a negative id from the end.
         table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
         ids = x if jnp.issubdtype(x.dtype, jnp.integer) else _truncated(x)
         return embedding_lookup(table, ids, name=self.name)
 
 
 def _truncated(ids: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(ids), -1, ids.astype(jnp.int32))  # A NaN must not pass for id 0.
+    return jnp.where(jnp.isnan(ids), -1, ids.astype(jnp.int32))  # A NaN must not become id 0.
 
 
 class Flatten(KerasLayer):
@@ -90,7 +90,7 @@ class Flatten(KerasLayer):
 
     _default_name = "flatten"
 
-    def __init__(self, data_format: str | None = None, **common: Unpack[Common]) -> None:
+    def __init__(self, data_format: str | None = None, **common: Unpack[LayerOptions]) -> None:
         self._channels_first = options.is_channels_first(data_format)
         super().__init__(**common)
 
@@ -103,14 +103,14 @@ class Flatten(KerasLayer):
 
 
 class Dropout(KerasLayer):
-    """With `training=True`, zeroes a share `rate` of the values and divides the rest by `1 - rate`.
+    """Zeroes a random fraction `rate` of the values when it is called with `training=True`.
 
-    Each call, step and replica gets its own mask.
+    The other values are divided by `1 - rate`. Each call, step and replica gets its own mask.
 
     Args:
-        noise_shape: The mask's shape, with 1 along each axis that shares one draw. `None` stands
-            for the input's size.
-        seed: Is mixed into the keys from `next_rng_key`, to choose another sequence of masks.
+        noise_shape: The mask's shape, which is broadcast to the input's shape. An entry of `None`
+            means the input's size on that axis.
+        seed: Mixed into the keys from `next_rng_key`, to choose another sequence of masks.
     """
 
     _default_name = "dropout"
@@ -121,7 +121,7 @@ class Dropout(KerasLayer):
         rate: float,
         noise_shape: Sequence[int | None] | None = None,
         seed: int | None = None,
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self.rate = options.fraction("rate", rate)
         self._noise_shape = None if noise_shape is None else tuple(noise_shape)

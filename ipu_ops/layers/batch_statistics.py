@@ -13,7 +13,7 @@ from ipu_ops.tracing.collectives import cross_replica_sum
 
 
 class Moments(NamedTuple):
-    """For each feature, the mean and the biased variance of `size` values."""
+    """Each feature's mean and biased variance, and the number of values that they cover."""
 
     mean: jax.Array
     variance: jax.Array
@@ -21,12 +21,12 @@ class Moments(NamedTuple):
 
 
 def group_size() -> int:
-    """How many replicas normalize as one batch."""
+    """Returns the number of replicas that share their batch normalization statistics."""
     return active_config().norms.experimental.distributed_batch_norm_replica_group_size
 
 
 def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> Moments:
-    """Over the batches of this replica's group, which may differ in size, where `mask` is true."""
+    """Computes per-feature moments over this replica's group, from values where `mask` is true."""
     x = as_float(x)
     axes = tuple(np.setdiff1d(range(x.ndim), np.mod(feature_axes, x.ndim)).tolist())
     if mask is None:
@@ -44,5 +44,5 @@ def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> Moments
     return Moments(mean, mean_of((deviation * deviation.conj()).real), count)
 
 
-def moved(average: jax.Array, sample: jax.Array, momentum: float) -> jax.Array:
+def moving_average(average: jax.Array, sample: jax.Array, momentum: float) -> jax.Array:
     return (momentum * average + (1 - momentum) * sample).astype(average.dtype)

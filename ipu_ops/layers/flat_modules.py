@@ -50,7 +50,7 @@ class FlatModule(Protocol):
 
 
 def is_loss(name: str) -> bool:
-    """Whether the value that is sown as `"<collection>/<path>"` belongs in the loss.
+    """Returns whether the value sown under the name `"<collection>/<path>"` is a loss.
 
     >>> is_loss("losses/router/balance"), is_loss("aux/z_loss"), is_loss("aux/loss_head/logits")
     (True, True, False)
@@ -60,7 +60,7 @@ def is_loss(name: str) -> bool:
 
 
 def numbered(paths: Iterable[str]) -> list[str]:
-    """Tells apart the arrays of one Flax variable that holds several, as in a tuple.
+    """Appends an index to each repeated path, for Flax variables that hold several arrays.
 
     >>> numbered(["w", "carry", "carry"])
     ['w', 'carry/0', 'carry/1']

@@ -1,4 +1,4 @@
-"""Any Flax module as a layer whose state lives in variables."""
+"""`Flax`, which wraps a Flax module as a layer whose state lives in variables."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -41,8 +41,8 @@ class Flax(Layer):
 
     Args:
         module: A Linen module, an NNX module, or a factory `lambda rngs: Model(rngs=rngs)`. An NNX
-            module gives the initial values and is never changed. The others are initialised from
-            the seed and `name`, and a Linen module on zeros in place of its array arguments.
+            module supplies the initial values and is never changed. The other two are initialized
+            from the random seed and `name`. A Linen module's `init` gets zeros for array arguments.
         name: The prefix of its variables. The default comes from the module's class.
     """
 
@@ -54,7 +54,7 @@ class Flax(Layer):
 
     @property
     def sown(self) -> dict[str, Any]:
-        """What the module sowed in the last call, by `"<collection>/<path>"`, as Flax gives it."""
+        """The values that the module sowed in the last call, keyed by `"<collection>/<path>"`."""
         if namespace := current_namespace():
             unread = namespace.unread_losses
             unread[:] = [(sown, label) for sown, label in unread if sown is not self._sown]
@@ -62,7 +62,7 @@ class Flax(Layer):
 
     @property
     def losses(self) -> list[jax.Array]:
-        """The sum of each loss that the module sowed in the last call, to add to your own.
+        """The losses that the module sowed in the last call, each summed. Add them to your loss.
 
         A sown value is a loss if its collection or its name ends in "loss" or "losses".
         """
@@ -70,7 +70,7 @@ class Flax(Layer):
         return [jnp.sum(as_float(leaf)) for leaf in jax.tree.leaves(values)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Passes the arguments to the module. For NNX, `training=` also sets its mode.
+        """Calls the module. For NNX, `training=` also selects train or eval mode.
 
         `method=` names a method to run in place of `__call__`.
         """
@@ -98,8 +98,8 @@ class Flax(Layer):
         """Returns the current weights as a Linen variables dict, or as a new NNX module.
 
         Args:
-            *args: With `**kwargs`, an example call, which only a Linen module that this object has
-                never run needs.
+            *args: With `**kwargs`, the arguments of an example call. They are needed only for a
+                Linen module, and only if this layer has never been called.
             source: An estimator, whose newest checkpoint is read. The default is this layer's own
                 variables.
         """
@@ -174,7 +174,7 @@ def _flatten(module: Any) -> FlatModule:
 
 
 def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    """A list of numbers is data if it is passed by position, and else an option, like `axes=`."""
+    """Converts array arguments to JAX arrays. A list counts as one only if it is positional."""
     args = tuple(as_array(x) if is_array_data(x) else x for x in args)
     return _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
 

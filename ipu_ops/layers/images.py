@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
+from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation, Pair
 from ipu_ops.state.initializers import Initializer
 
 
 class _Sliding(KerasLayer):
-    """A layer that slides a window over images. `_slide` sees them with their channels last."""
+    """The base class of layers that slide a window. `_slide` gets channels-last images."""
 
     def __init__(
-        self, window: Sequence[int], padding: str, data_format: str | None, common: Common
+        self, window: Sequence[int], padding: str, data_format: str | None, common: LayerOptions
     ) -> None:
         self._window = tuple(window)
         self._padding = options.padding(padding)
@@ -39,7 +39,7 @@ class _Sliding(KerasLayer):
 
 
 class Conv2D(_Sliding):
-    """A convolution, with a `kernel` of shape `[*kernel_size, channels // groups, filters]`.
+    """A 2D convolution, with a `kernel` of shape `[*kernel_size, channels // groups, filters]`.
 
     >>> from ipu_ops import VariableStore
     >>> with VariableStore():
@@ -62,7 +62,7 @@ class Conv2D(_Sliding):
         use_bias: bool = True,
         kernel_initializer: str | Initializer = "glorot_uniform",
         bias_initializer: str | Initializer = "zeros",
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         kernel_size = options.pair("kernel_size", kernel_size)
         dilation_rate = options.pair("dilation_rate", dilation_rate)
@@ -103,7 +103,7 @@ class _Pooling(_Sliding):
         strides: Pair | None = None,
         padding: str = "valid",
         data_format: str | None = None,
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         window = options.pair("pool_size", pool_size)
         self._strides = window if strides is None else options.pair("strides", strides)
@@ -111,7 +111,7 @@ class _Pooling(_Sliding):
 
 
 class MaxPooling2D(_Pooling):
-    """The largest value in each window. `strides` defaults to `pool_size`."""
+    """Takes the maximum of each window of an image. `strides` defaults to `pool_size`."""
 
     _default_name = "max_pooling2d"
 
@@ -120,12 +120,12 @@ class MaxPooling2D(_Pooling):
 
 
 class AveragePooling2D(_Pooling):
-    """The mean of each window, not counting padding. `strides` defaults to `pool_size`."""
+    """Averages each window of an image, ignoring padding. `strides` defaults to `pool_size`."""
 
     _default_name = "average_pooling2d"
 
     def _slide(self, scope: LayerScope, images: jax.Array) -> jax.Array:
-        wide = images.astype(jnp.promote_types(images.dtype, "float32"))  # A half sum can overflow.
+        wide = images.astype(jnp.promote_types(images.dtype, "float32"))  # Float16 sums overflow.
         is_unpadded = self._padding == "VALID"  # Then every window has the same count.
         means = nn.avg_pool(wide, self._window, self._strides, self._padding, is_unpadded)
         return means.astype(images.dtype)

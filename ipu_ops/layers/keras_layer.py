@@ -1,4 +1,4 @@
-"""What the layers with Keras' arguments share."""
+"""The base class of the layers that take Keras' arguments."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypedDict
@@ -15,7 +15,7 @@ from ipu_ops.program.settings import FixedSettings
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 
 
-class Common(TypedDict, total=False):
+class LayerOptions(TypedDict, total=False):
     """The keywords that every layer takes. See `KerasLayer`."""
 
     name: str | None
@@ -34,13 +34,13 @@ class LayerScope(nn.Module):
 
     @nn.nowrap
     def inline(self, module: nn.Module) -> nn.Module:
-        """Keeps a submodule's name out of its variables' paths."""
+        """Returns `module`, set to create its variables directly under the layer's name."""
         nn.share_scope(self, module)
         return module
 
 
 class KerasLayer(FixedSettings, Flax):
-    """A layer that a subclass defines in Linen, by `_forward`.
+    """The base class of Keras-style layers. A subclass implements `_forward` with Linen.
 
     Args:
         name: The prefix of its variables. The default is Keras', such as `dense` or `dense_1`.
@@ -51,7 +51,7 @@ class KerasLayer(FixedSettings, Flax):
 
     _default_name: ClassVar[str]
     _keras_names: ClassVar[dict[str, str]] = {}
-    """Keras' name for each variable that Flax calls something else."""
+    """Maps Flax's variable names to Keras' names, where they differ."""
 
     def __init__(
         self, *, name: str | None = None, dtype: Any = None, trainable: bool = True
@@ -74,7 +74,7 @@ class KerasLayer(FixedSettings, Flax):
         return super().__call__(as_array(inputs), **options)
 
     def _cast(self, x: jax.Array) -> jax.Array:
-        """Gives an input the type in which the layer computes."""
+        """Casts an input to the layer's compute dtype."""
         if jnp.iscomplexobj(x):
             raise TypeError(
                 f"Layer {self.name!r} takes real numbers, got {x.dtype}. Pass the real and the "

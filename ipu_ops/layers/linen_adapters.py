@@ -1,4 +1,4 @@
-"""Makes Linen's own `BatchNorm` and `Embed` follow the rules of our layers."""
+"""Adds id checks to Linen's `Embed`, and freezing and replica groups to its `BatchNorm`."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import Any
 
 import flax.linen as nn
 
-from ipu_ops.layers.batch_statistics import group_size, moved, pooled_moments
+from ipu_ops.layers.batch_statistics import group_size, moving_average, pooled_moments
 from ipu_ops.nn.embedding import checked_flax_ids
 
 
 def adapting(*, is_frozen: bool) -> contextlib.AbstractContextManager[None]:
-    """Applies to the modules that run inside it, but not to subclasses with their own call."""
+    """Returns a context that adapts `Embed` and `BatchNorm`, unless `__call__` is overridden."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
@@ -44,7 +44,8 @@ def _batch_norm(
     if not is_frozen:
         mean, variance, _ = pooled_moments(x, norm.axis, mask)
         for name, sample in (("mean", mean), ("var", variance)):
-            norm.put_variable("batch_stats", name, moved(statistics[name], sample, norm.momentum))
+            average = moving_average(statistics[name], sample, norm.momentum)
+            norm.put_variable("batch_stats", name, average)
             statistics[name] = sample
     with_given_statistics = norm.clone(use_running_average=True, parent=None)
     return with_given_statistics.apply({**norm.variables, "batch_stats": statistics}, x)

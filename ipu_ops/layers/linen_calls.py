@@ -1,7 +1,7 @@
 """Runs a Linen module with every random stream and collection that it asks for.
 
-Linen serves a missing stream from "params", which `nn.scan` may not split, and drops what is sown
-into a collection that is not mutable. It tells neither, so the modules are watched as they run.
+Linen silently replaces a missing stream with "params", which `nn.scan` may not split, and silently
+drops values sown into an immutable collection. So `make_rng` and `sow` are intercepted.
 """
 
 import dataclasses
@@ -16,30 +16,30 @@ from flax.errors import InvalidRngError
 
 T = TypeVar("T")
 
-Place: TypeAlias = tuple[str, ...]
-"""Where a value is in a variables dict, starting with its collection."""
+KeyPath: TypeAlias = tuple[str, ...]
+"""The keys that lead to a value in a variables dict, starting with its collection."""
 
 
 @dataclasses.dataclass
-class Requests:
-    """What a module and its submodules have asked for.
+class UsageTracker:
+    """Records the random streams and collections that a Linen module and its submodules use.
 
     Attributes:
         streams: The names of the random streams.
-        sown: Each place that was sown into.
-        dropped: Those of them that Linen did not store, in the last run.
+        sown: The path of every value that was sown.
+        dropped: The sown paths that Linen did not store in the last run.
     """
 
     streams: set[str] = dataclasses.field(default_factory=lambda: {"params", "dropout"})
-    sown: set[Place] = dataclasses.field(default_factory=set)
-    dropped: set[Place] = dataclasses.field(default_factory=set)
+    sown: set[KeyPath] = dataclasses.field(default_factory=set)
+    dropped: set[KeyPath] = dataclasses.field(default_factory=set)
 
     @property
     def collections(self) -> set[str]:
         return {place[0] for place in self.sown}
 
     def run(self, call: Callable[[dict[str, jax.Array]], T], key: jax.Array) -> T:
-        """Gives `call` a key for each stream, and repeats it until it asks for nothing new."""
+        """Runs `call` with a key per stream, retrying until it uses no new stream or collection."""
         while True:
             given, self.dropped = (self.streams.copy(), self.collections), set()
             try:
@@ -72,7 +72,7 @@ class Requests:
         return make_rng(name)
 
     def _sow(
-        self, sow: Callable[..., bool], path: Place, col: str, name: str, *args: Any, **kwargs: Any
+        self, sow: Callable, path: KeyPath, col: str, name: str, *args: Any, **kwargs: Any
     ) -> bool:
         self.sown.add((col, *path, name))
         if not (is_stored := sow(col, name, *args, **kwargs)):

@@ -10,15 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.flat_modules import (
-    Applied,
-    Arguments,
-    DrawKey,
-    Role,
-    Structure,
-    is_loss,
-    numbered,
-)
+from ipu_ops.layers.flat_modules import Applied, Arguments, DrawKey, Role, is_loss, numbered
 from ipu_ops.layers.nnx_adapters import adapt
 from ipu_ops.state.names import naming
 from ipu_ops.tracing.bodies import dry_run
@@ -31,7 +23,7 @@ class FlatNnx:
         self.default_name = "module" if self._is_factory else type(module).__name__.lower()
         self.needs_example = False
 
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Structure]:
+    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
         module = self._module(nnx.Rngs(key)) if self._is_factory else self._module
         if not isinstance(module, nnx.Module):
             raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
@@ -55,7 +47,7 @@ class FlatNnx:
 
 @dataclasses.dataclass
 class _NnxStructure:
-    """The module's own random streams are not stored: each call gets new ones."""
+    """Rebuilds an NNX module. Its random streams are not stored: each call gets new keys."""
 
     graph: Any
     tree: Any
@@ -110,7 +102,7 @@ def _other_variables(module: nnx.Module) -> list[tuple[Any, nnx.Variable[Any]]]:
 
 
 def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
-    """What a call has added to a module, and its losses. None of it lasts to the next call."""
+    """Returns the values that a call sowed into `module`, and keeps them out of its state."""
     sown = {}
     for path, variable in _other_variables(module):
         name, value = "/".join(map(str, (type(variable).__name__, *path))), variable.get_value()
@@ -128,7 +120,7 @@ def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
-    """Runs a method given as in Linen, and passes `training` on if the method can take it."""
+    """Calls `method` (a name or a function) on the module, dropping `training` if not accepted."""
     fn = method if callable(method) else getattr(type(module), method or "__call__")
     if "training" in kwargs and not _accepts_training(fn, module, args, kwargs):
         del kwargs["training"]
@@ -136,7 +128,7 @@ def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
 
 
 def _accepts_training(fn: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> bool:
-    """Whatever a method hands its `**kwargs` on to decides, so it is tried on a copy."""
+    """Returns whether `fn` accepts `training`. If it takes `**kwargs`, a trial call decides."""
 
     def attempt() -> tuple[list[Any], None]:
         fn(nnx.clone(module), *args, **kwargs)

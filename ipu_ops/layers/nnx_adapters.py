@@ -1,16 +1,16 @@
-"""Makes NNX's own `BatchNorm` and `Embed` follow the rules of our layers."""
+"""Adds id checks to NNX's `Embed`, and freezing and replica groups to its `BatchNorm`."""
 
 import functools
 from typing import Any
 
 from flax import nnx
 
-from ipu_ops.layers.batch_statistics import group_size, moved, pooled_moments
+from ipu_ops.layers.batch_statistics import group_size, moving_average, pooled_moments
 from ipu_ops.nn.embedding import checked_flax_ids
 
 
 def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
-    """Changes the classes in a private copy of a module, but no subclass with its own call."""
+    """Adapts each `Embed` and `BatchNorm` in `module` in place, unless it overrides `__call__`."""
     for path, node in nnx.iter_graph(module):
         kind: Any = type(node)
         if kind.__call__ is nnx.Embed.__call__:
@@ -42,7 +42,7 @@ def _batch_norm(kind: Any, is_frozen: bool) -> type:
                 statistic.set_value(sample)
             y = super().__call__(x, use_running_average=True)
             for statistic, average, sample in zip(statistics, averages, samples, strict=True):
-                statistic.set_value(moved(average, sample, self.momentum))
+                statistic.set_value(moving_average(average, sample, self.momentum))
             return y
 
     return BatchNorm

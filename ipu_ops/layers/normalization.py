@@ -11,8 +11,8 @@ import numpy as np
 
 from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
-from ipu_ops.layers.batch_statistics import moved, pooled_moments
-from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
+from ipu_ops.layers.batch_statistics import moving_average, pooled_moments
+from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.state.initializers import Initializer
 
 
@@ -32,7 +32,7 @@ class _Normalization(KerasLayer):
         scale: bool,
         beta_initializer: str | Initializer,
         gamma_initializer: str | Initializer,
-        common: Common,
+        common: LayerOptions,
     ) -> None:
         self._axis = tuple(map(operator.index, np.atleast_1d(axis).tolist()))
         self._options: dict[str, Any] = {
@@ -53,10 +53,10 @@ class _Normalization(KerasLayer):
 class BatchNormalization(_Normalization):
     """Normalizes each feature along `axis`, then multiplies by `gamma` and adds `beta`.
 
-    With `training=True` it uses the mean and the biased variance of this replica's batch, or of its
-    group's if the configuration sets `distributed_batch_norm_replica_group_size`. `moving_mean` and
-    `moving_variance` then move by `1 - momentum` towards the means of those over all replicas.
-    Otherwise, or if the layer is not `trainable`, it uses the moving values.
+    With `training=True` the layer uses the mean and the biased variance of this replica's batch, or
+    of its replica group's if the configuration sets `distributed_batch_norm_replica_group_size`.
+    Those statistics, averaged over all replicas, update `moving_mean` and `moving_variance` with a
+    weight of `1 - momentum`. Otherwise, or if it is not `trainable`, it uses the moving statistics.
 
     As in Keras 2.15, `moving_variance` follows the unbiased variance if the input is a batch of
     images or volumes, with its channels first or last.
@@ -76,7 +76,7 @@ class BatchNormalization(_Normalization):
         gamma_initializer: str | Initializer = "ones",
         moving_mean_initializer: str | Initializer = "zeros",
         moving_variance_initializer: str | Initializer = "ones",
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self.momentum = options.fraction("momentum", momentum)
         self._statistics = {
@@ -104,7 +104,7 @@ class BatchNormalization(_Normalization):
             correction = count / jnp.maximum(count - 1, 1) if _is_fused(x, axes) else 1
             momentum = options.fraction("momentum", self.momentum)
             for statistic, sample in zip(moving, (mean, variance * correction), strict=True):
-                statistic.value = moved(statistic.value, sample, momentum)
+                statistic.value = moving_average(statistic.value, sample, momentum)
         factor = jax.lax.rsqrt(variance + self._options["epsilon"]) * gamma
         mean, factor, beta = (jnp.expand_dims(part, others) for part in (mean, factor, beta))
         return ((as_float(x) - mean) * factor + beta).astype(x.dtype)
@@ -139,7 +139,7 @@ class LayerNormalization(_Normalization):
         scale: bool = True,
         beta_initializer: str | Initializer = "zeros",
         gamma_initializer: str | Initializer = "ones",
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, common)
 

@@ -53,11 +53,11 @@ class Onnx(Layer):
         fuse_log_sum_exp(proto.graph)
         graph = self._graph = Graph(proto.graph, opsets_of(proto.opset_import))
         self._frozen_graph = graph
-        if any(statistic.moved for statistic in graph.statistics()):
+        if any(statistic.updated for statistic in graph.statistics()):
             freeze_statistics(frozen := copy.deepcopy(proto.graph))
             self._frozen_graph = Graph(frozen, opsets_of(proto.opset_import))
         self._inputs = {
-            value.name: _Input(value)
+            value.name: _DeclaredInput(value)
             for value in proto.graph.input
             if value.name not in graph.initializers
         }
@@ -69,9 +69,10 @@ class Onnx(Layer):
         """Returns the model's only output, or else a dict of its outputs by name.
 
         Args:
-            *inputs, **inputs_by_name: The graph's inputs, other than those with an initializer.
+            *inputs: The graph's inputs in order, other than those with an initializer.
+            **inputs_by_name: The same inputs, given by name.
             training: Whether to store new batch statistics, and to apply dropout where the model
-                does not say.
+                has no `training_mode` input to decide that.
         """
         with jax.enable_x64(True):
             given = {
@@ -86,7 +87,7 @@ class Onnx(Layer):
             if training:
                 _store_statistics(graph, values, variables)
             outputs = {name: jnp.asarray(values[name]) for name in self._graph.outputs}
-        outputs = jax.tree.map(_usable, outputs)
+        outputs = jax.tree.map(_keep_64_bit, outputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _bind(self, inputs: Sequence[Any], by_name: dict[str, Any]) -> dict[str, Any]:
@@ -111,8 +112,8 @@ class Onnx(Layer):
         return self._variable(f"{self.name}/{name}", start, is_weight=self._is_trainable[name])
 
 
-class _Input:
-    """What a graph declares about one of its inputs."""
+class _DeclaredInput:
+    """The dtype and shape that an ONNX graph declares for an input."""
 
     def __init__(self, value: onnx.ValueInfoProto) -> None:
         tensor = value.type.tensor_type
@@ -129,17 +130,17 @@ class _Input:
         self._dims = dims if tensor.HasField("shape") else None
 
     def convert(self, value: Any, *, is_static: bool) -> Any:
-        """Gives a JAX array, or a constant if the value decides a shape and is known already."""
+        """Checks and converts an input. If `is_static`, a concrete value becomes a NumPy array."""
         try:
-            array = as_input(self._fitting(value), self._dtype)
+            array = as_input(self._checked_cast(value), self._dtype)
         except (TypeError, ValueError) as error:
             raise type(error)(f"The input {self._name!r} must be {self._dtype}. {error}") from error
         self._check_shape(array.shape)
         is_constant = is_static and not isinstance(array, jax.core.Tracer)
         return np.asarray(array) if is_constant else jnp.asarray(array)
 
-    def _fitting(self, value: Any) -> Any:
-        """Checks integers on the device, which a cast to a narrower type would wrap."""
+    def _checked_cast(self, value: Any) -> Any:
+        """Casts a JAX integer array to the declared dtype, and raises if a value would wrap."""
         is_integer = isinstance(value, jax.Array) and value.dtype.kind in "iu"
         if not (is_integer and self._dtype.kind in "iu") or np.can_cast(value.dtype, self._dtype):
             return value
@@ -160,27 +161,27 @@ class _Input:
 
 
 def _store_statistics(graph: Graph, values: Values, variables: dict[str, Variable]) -> None:
-    """Every replica stores the mean of all their values, and so they stay equal."""
-    moving = [s for s in graph.statistics() if s.moved and s.name in variables]
+    """Assigns the updated running statistics, averaged so that all replicas stay equal."""
+    moving = [s for s in graph.statistics() if s.updated and s.name in variables]
     uses = Counter(statistic.name for statistic in moving)
-    for name, moved, is_direct in moving:
+    for name, updated, is_direct in moving:
         if not is_direct or uses[name] > 1:
             raise errors.UnimplementedError(
                 f"Training cannot update the running statistic {name!r}, since it is shared, "
                 "copied or used in a subgraph. Give each BatchNormalization of the main graph its "
                 "own initializers, export the model for inference, or use a PopART session."
             )
-        variables[name].assign(cross_replica_mean(values[moved]))
+        variables[name].assign(cross_replica_mean(values[updated]))
 
 
-def _usable(output: jax.Array) -> Any:
-    """On the host a 64-bit output is a NumPy array, since JAX's operators would narrow it."""
+def _keep_64_bit(output: jax.Array) -> Any:
+    """Returns a concrete 64-bit output as a NumPy array, since JAX operators would narrow it."""
     is_narrowed = output.dtype in NARROW and not jax.enable_x64.value
     return np.array(output) if is_narrowed and not isinstance(output, jax.core.Tracer) else output
 
 
 def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
-    """The initializers that become variables, and whether each is trainable."""
+    """Maps each initializer that becomes a variable to whether it is trainable."""
     statistics = {statistic.name for statistic in graph.statistics()}
     differentiable = _differentiable(graph)
     return {
@@ -193,21 +194,22 @@ def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
 
 
 def _differentiable(graph: Graph) -> set[str]:
-    """The names that are outputs, or have a use that ONNX does not mark as non-differentiable."""
+    """Returns the tensors that are graph outputs or feed a differentiable input of a node."""
     found = set(graph.outputs)
     for step in reversed(graph.steps):
         if step.proto.op_type != "Identity" or step.proto.output[0] in found:
-            fixed = _fixed_positions(step)
+            fixed = _non_differentiable_inputs(step)
             found.update(name for i, name in enumerate(step.proto.input) if i not in fixed)
         for inner in step.graphs.values():
             found |= _differentiable(inner) & inner.captured
     return found
 
 
-def _fixed_positions(step: GraphNode) -> set[int]:
-    """Schemas before opset 13 have no marks, so those of the newest apply too, by input name."""
+def _non_differentiable_inputs(step: GraphNode) -> set[int]:
+    """Returns the input positions that the node's schema marks as non-differentiable."""
     if step.schema is None:
         return set()
+    # Schemas before opset 13 have no marks, so those of the newest schema apply too.
     newest = onnx.defs.get_schema(step.schema.name, domain=step.schema.domain)
     mark = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
     formals = (*step.schema.inputs, *newest.inputs)

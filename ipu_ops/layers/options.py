@@ -1,4 +1,4 @@
-"""Keras' ways to write an activation, an initializer, a size or a rate."""
+"""Parses Keras-style layer arguments: activations, initializers, sizes and rates."""
 
 import functools
 import numbers
@@ -38,8 +38,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _by_fans(make: Callable[..., Initializer]) -> Initializer:
-    """Extends an initializer to vectors, which JAX refuses. In Keras both fans are the length."""
+def _allowing_vectors(make: Callable[..., Initializer]) -> Initializer:
+    """Extends a JAX initializer to vectors. As in Keras, fan-in and fan-out are the length."""
 
     def initialize(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
         fn = make(in_axis=(), out_axis=()) if len(shape) == 1 else make()
@@ -49,13 +49,13 @@ def _by_fans(make: Callable[..., Initializer]) -> Initializer:
 
 
 _INITIALIZERS: dict[str, Initializer] = {
-    "glorot_normal": _by_fans(initializers.glorot_normal),
-    "glorot_uniform": _by_fans(initializers.glorot_uniform),
-    "he_normal": _by_fans(initializers.he_normal),
-    "he_uniform": _by_fans(initializers.he_uniform),
+    "glorot_normal": _allowing_vectors(initializers.glorot_normal),
+    "glorot_uniform": _allowing_vectors(initializers.glorot_uniform),
+    "he_normal": _allowing_vectors(initializers.he_normal),
+    "he_uniform": _allowing_vectors(initializers.he_uniform),
     "identity": lambda _key, shape, dtype: np.eye(shape[0], shape[-1], dtype=dtype),
-    "lecun_normal": _by_fans(initializers.lecun_normal),
-    "lecun_uniform": _by_fans(initializers.lecun_uniform),
+    "lecun_normal": _allowing_vectors(initializers.lecun_normal),
+    "lecun_uniform": _allowing_vectors(initializers.lecun_uniform),
     "normal": initializers.normal(0.05),
     "ones": initializers.ones,
     "orthogonal": initializers.orthogonal(),
@@ -73,7 +73,7 @@ def activation(argument: str, value: str | Activation | None) -> Activation:
 
 
 def initializer(argument: str, value: str | Initializer) -> Initializer:
-    """Returns a function of `(key, shape, dtype)`, as Flax wants."""
+    """Resolves a Keras initializer name or a function to a function of `(key, shape, dtype)`."""
     fn = value if callable(value) else _choice(argument, value, _INITIALIZERS, "a function or ")
 
     def initialize(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
@@ -93,7 +93,7 @@ def size(argument: str, value: Any) -> int:
 
 
 def pair(argument: str, value: Pair) -> tuple[int, ...]:
-    """One size for the height and one for the width."""
+    """Returns `(height, width)` from one positive integer or two."""
     if np.shape(value) not in ((), (2,)):
         raise ValueError(f"`{argument}` must be one integer or two, got {value!r}.")
     return tuple(size(argument, item) for item in np.broadcast_to(value, 2).tolist())

@@ -1,7 +1,7 @@
 """`LSTM` and `GRU`.
 
-Flax's cells keep a matrix for each gate. These keep Keras' fused ones, so that Keras' initializers
-mean the same, its weights fit, and the inputs of all steps go through one product.
+Flax's cells keep one matrix per gate. These layers keep Keras' fused matrices, so Keras'
+initializers and weights carry over, and one matrix product covers the inputs of all time steps.
 """
 
 from typing import Any, ClassVar, TypeAlias, Unpack
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
-from ipu_ops.layers.keras_layer import Common, KerasLayer, LayerScope
+from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation
 from ipu_ops.state.initializers import Initializer
 from ipu_ops.state.randomness import next_rng_key
 
 State: TypeAlias = list[jax.Array]
-"""The output, then for an LSTM the cell. Each has shape `[batch, units]`."""
+"""The hidden state and, for an LSTM, the cell state. Each has shape `[batch, units]`."""
 
 
 class _Recurrent(KerasLayer):
@@ -26,31 +26,21 @@ class _Recurrent(KerasLayer):
     _states: ClassVar[int]
 
     def __init__(
-        self,
-        units: int,
-        activation: str | Activation | None,
-        recurrent_activation: str | Activation | None,
-        use_bias: bool,
-        kernel_initializer: str | Initializer,
-        recurrent_initializer: str | Initializer,
-        bias_initializer: str | Initializer,
-        dropout: float,
-        return_sequences: bool,
-        return_state: bool,
-        go_backwards: bool,
-        *,
-        common: Common,
+        self, dropout: float, sequences: bool, state: bool, backwards: bool, common: LayerOptions
     ) -> None:
+        self._dropout = options.fraction("dropout", dropout)
+        self._return_sequences, self._return_state, self._go_backwards = sequences, state, backwards
+        super().__init__(**common)
+
+    def _set_cell(self, units: int, activation: Any, gate_activation: Any, use_bias: bool) -> None:
         self._units, self._use_bias = options.size("units", units), use_bias
         self._activation = options.activation("activation", activation)
-        self._gate = options.activation("recurrent_activation", recurrent_activation)
-        self._kernel_init = options.initializer("kernel_initializer", kernel_initializer)
-        self._recurrent_init = options.initializer("recurrent_initializer", recurrent_initializer)
-        self._bias_init = options.initializer("bias_initializer", bias_initializer)
-        self._dropout = options.fraction("dropout", dropout)
-        self._return_sequences, self._return_state = return_sequences, return_state
-        self._go_backwards = go_backwards
-        super().__init__(**common)
+        self._gate = options.activation("recurrent_activation", gate_activation)
+
+    def _set_initializers(self, kernel: Any, recurrent: Any, bias: Any) -> None:
+        self._kernel_init = options.initializer("kernel_initializer", kernel)
+        self._recurrent_init = options.initializer("recurrent_initializer", recurrent)
+        self._bias_init = options.initializer("bias_initializer", bias)
 
     def __call__(  # type: ignore[override]
         self,
@@ -60,7 +50,7 @@ class _Recurrent(KerasLayer):
         mask: Any = None,
         training: bool | None = None,
     ) -> Any:
-        """Runs over inputs of shape `[batch, time, features]`.
+        """Runs the layer over inputs of shape `[batch, time, features]`.
 
         Args:
             initial_state: A list like the states that `return_state` gives. The default is zeros.
@@ -69,8 +59,8 @@ class _Recurrent(KerasLayer):
             training: Whether `dropout` applies.
 
         Returns:
-            The last output, or with `return_sequences` all of them in the order they were computed.
-            With `return_state`, a list of that and the last states.
+            The last output, or with `return_sequences` every output in the order of computation.
+            With `return_state`, a list of that result followed by the final states.
         """
         return self._run(
             inputs,
@@ -83,7 +73,7 @@ class _Recurrent(KerasLayer):
         raise NotImplementedError
 
     def _step(self, state: State, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> State:
-        """The next state, given one step's input times `kernel`, and the other two weights."""
+        """Returns the next state, from one step's projected input and the recurrent `kernel`."""
         raise NotImplementedError
 
     def _forward(
@@ -98,8 +88,7 @@ class _Recurrent(KerasLayer):
         kernel, recurrent_kernel, bias = self._parameters(scope, x)
 
         def step(old: State, item: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
-            """Carries the last output, followed by the state."""
-            (product, is_real), state = item, old[1:]
+            (product, is_real), state = item, old[1:]  # `old[0]` is the previous output.
             state = self._step(state, product, recurrent_kernel, bias)
             new = [state[0], *state]
             if is_real is not None:
@@ -138,10 +127,10 @@ class _Recurrent(KerasLayer):
 
 
 class LSTM(_Recurrent):
-    """A long short-term memory, whose states are the output and the cell.
+    """A long short-term memory layer. Its two states are the hidden state and the cell state.
 
-    The columns of `kernel`, `recurrent_kernel` and `bias` are the input gate's, the forget gate's,
-    the candidate's and the output gate's.
+    The columns of `kernel`, `recurrent_kernel` and `bias` hold, in order, the input gate, the
+    forget gate, the candidate and the output gate.
 
     >>> from ipu_ops import VariableStore
     >>> with VariableStore():
@@ -150,7 +139,7 @@ class LSTM(_Recurrent):
 
     Args:
         unit_forget_bias: Start the forget gate's bias at 1.
-        dropout: The share of input features that are dropped, the same at every step.
+        dropout: The fraction of input features to drop. All time steps use the same mask.
     """
 
     _default_name, _gates, _states = "lstm", 4, 2
@@ -170,23 +159,12 @@ class LSTM(_Recurrent):
         return_sequences: bool = False,
         return_state: bool = False,
         go_backwards: bool = False,
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self._unit_forget_bias = unit_forget_bias
-        super().__init__(
-            units,
-            activation,
-            recurrent_activation,
-            use_bias,
-            kernel_initializer,
-            recurrent_initializer,
-            bias_initializer,
-            dropout,
-            return_sequences,
-            return_state,
-            go_backwards,
-            common=common,
-        )
+        self._set_cell(units, activation, recurrent_activation, use_bias)
+        self._set_initializers(kernel_initializer, recurrent_initializer, bias_initializer)
+        super().__init__(dropout, return_sequences, return_state, go_backwards, common)
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         bias = self._bias_init(key, (4 * self._units,), dtype)
@@ -194,19 +172,19 @@ class LSTM(_Recurrent):
 
     def _step(self, state: State, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> State:
         output, cell = state
-        write, keep, candidate, read = jnp.split(x + output @ kernel + bias[None], 4, axis=-1)
-        cell = self._gate(keep) * cell + self._gate(write) * self._activation(candidate)
-        return [self._gate(read) * self._activation(cell), cell]
+        in_, forget, candidate, out = jnp.split(x + output @ kernel + bias[None], 4, axis=-1)
+        cell = self._gate(forget) * cell + self._gate(in_) * self._activation(candidate)
+        return [self._gate(out) * self._activation(cell), cell]
 
 
 class GRU(_Recurrent):
-    """A gated recurrent unit, whose one state is its output.
+    """A gated recurrent unit layer. Its only state is the hidden state, which is also its output.
 
-    The columns of `kernel`, `recurrent_kernel` and `bias` are the update gate's, the reset gate's
-    and the candidate's.
+    The columns of `kernel`, `recurrent_kernel` and `bias` hold, in order, the update gate, the
+    reset gate and the candidate.
 
     Args:
-        dropout: The share of input features that are dropped, the same at every step.
+        dropout: The fraction of input features to drop. All time steps use the same mask.
         reset_after: Apply the reset gate after the recurrent product rather than before. `bias`
             then has two rows, for the input and for that product.
     """
@@ -228,23 +206,12 @@ class GRU(_Recurrent):
         return_state: bool = False,
         go_backwards: bool = False,
         reset_after: bool = True,
-        **common: Unpack[Common],
+        **common: Unpack[LayerOptions],
     ) -> None:
         self._reset_after = reset_after
-        super().__init__(
-            units,
-            activation,
-            recurrent_activation,
-            use_bias,
-            kernel_initializer,
-            recurrent_initializer,
-            bias_initializer,
-            dropout,
-            return_sequences,
-            return_state,
-            go_backwards,
-            common=common,
-        )
+        self._set_cell(units, activation, recurrent_activation, use_bias)
+        self._set_initializers(kernel_initializer, recurrent_initializer, bias_initializer)
+        super().__init__(dropout, return_sequences, return_state, go_backwards, common)
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         width = 3 * self._units

@@ -1,4 +1,4 @@
-"""Operations on each element: activations and dropout."""
+"""Elementwise operations: activations and dropout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from ipu_ops.state.randomness import next_rng_key
 
 
 def gelu(x: Any, approximate: bool = True, name: str | None = None) -> jax.Array:
-    """Multiplies `x` by the normal distribution function at `x`, by default in its tanh form."""
+    """Computes the Gaussian error linear unit (GELU), by default with the tanh approximation."""
     return jax.nn.gelu(_inexact(x), approximate=approximate)
 
 
 def swish(x: Any, name: str | None = None) -> jax.Array:
-    """Gives `x * sigmoid(x)`."""
+    """Computes `x * sigmoid(x)`."""
     return jax.nn.silu(_inexact(x))
 
 
@@ -29,9 +29,9 @@ def dropout(
     seed: Any = None,
     name: str | None = None,
 ) -> jax.Array:
-    """Zeroes a share `rate` of the values, and divides the rest by `1 - rate`.
+    """Zeroes a random fraction `rate` of the values, and divides the rest by `1 - rate`.
 
-    It acts in every mode, so call it only in training. Each call, step and replica gets its own
+    Dropout always applies, so call this only in training. Each call, step and replica gets its own
     mask, and `reset_ipu_seed` makes the masks repeatable.
 
     >>> np.unique(dropout(np.ones(1000), rate=0.75))
@@ -39,8 +39,8 @@ def dropout(
 
     Args:
         rate: A number that is at least 0 and below 1.
-        noise_shape: The mask's shape, with 1 along each axis that shares one draw. `None` stands
-            for the input's size.
+        noise_shape: The mask's shape, which is broadcast to the input's shape. An entry of `None`
+            means the input's size on that axis.
         seed: An integer or an array of them. It is mixed into the key from `next_rng_key`, to
             choose another sequence of masks.
     """

@@ -13,7 +13,7 @@ _LABEL_ADVICE = "Number the classes from 0, add logits, or give the example a we
 
 
 def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Array:
-    """Gives minus the log-probability of each example's class.
+    """Computes the negative log-probability of each example's label under `softmax(logits)`.
 
     >>> print(sparse_softmax_cross_entropy_with_logits(labels=[1], logits=[[0, 0]]))
     [0.6931472]
@@ -46,7 +46,7 @@ def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Ar
 
 
 def softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> jax.Array:
-    """Gives the cross-entropy between each example's labels and the softmax of its logits.
+    """Computes the cross-entropy between each example's labels and the softmax of its logits.
 
     >>> print(softmax_cross_entropy_with_logits(labels=[[0.5, 0.5]], logits=[[0, 0]]))
     [0.6931472]

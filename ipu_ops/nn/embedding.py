@@ -1,4 +1,4 @@
-"""Looking rows up in a table."""
+"""Embedding lookups, with a range check of the ids."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def embedding_lookup(
     indices_are_sorted: bool = False,
     name: str | None = None,
 ) -> jax.Array:
-    """Gives `params[ids]`. The gradients of a repeated id add up.
+    """Returns `params[ids]`. The gradients of a repeated id are summed.
 
     >>> embedding_lookup([[0, 1], [2, 3], [4, 5]], [2, 0]).tolist()
     [[4, 5], [0, 1]]
@@ -30,7 +30,7 @@ def embedding_lookup(
         ids: Integers of any shape.
         serialization_factor: Has no effect.
         indices_are_sorted: Has no effect.
-        name: What that error calls the table. By default, the name of its variable.
+        name: The table's name in error messages. By default, the name of its variable.
     """
     table, ids = jnp.asarray(as_array(params)), as_array(ids)
     arguments.count("serialization_factor", serialization_factor)
@@ -39,21 +39,21 @@ def embedding_lookup(
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"`ids` must be integers, got {ids.dtype}. Cast them with `astype`.")
     name = name or (params.name if isinstance(params, Variable) else None)
-    rows = checked_range(ids, 0, len(table), _outside(len(table), name))
+    rows = checked_range(ids, 0, len(table), _out_of_range_message(len(table), name))
     return table.at[rows].get(mode="fill", wrap_negative_indices=False)
 
 
 def checked_flax_ids(ids: Any, rows: int, name: str | None = None) -> Any:
-    """Raises at the ids for which Flax's `Embed` gives NaN.
+    """Returns `ids`, and raises on any id for which Flax's `Embed` would return NaN.
 
-    It counts a negative id from the end, and gives a lone row for any id.
+    Flax counts a negative id from the end, and accepts any id if the table has only one row.
     """
     if rows == 1 or not jnp.issubdtype(ids.dtype, jnp.integer):  # Flax refuses other types itself.
         return ids
-    return checked_range(ids, -rows, rows, _outside(rows, name))
+    return checked_range(ids, -rows, rows, _out_of_range_message(rows, name))
 
 
-def _outside(rows: int, name: str | None) -> str:
+def _out_of_range_message(rows: int, name: str | None) -> str:
     table = f"the table {name!r}" if name else "a table"
     return (
         f"The id {{value}} is outside {table} of {rows} rows. Use ids from 0 to {rows - 1}, or a "

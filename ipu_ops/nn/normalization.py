@@ -31,7 +31,7 @@ def group_norm(
     scope: str | Scope | None = None,
     strided_channel_grouping: bool = True,
 ) -> jax.Array:
-    """Gives each group of channels in each example a mean of 0 and a variance of 1.
+    """Normalizes each group of channels in each example to a mean of 0 and a variance of 1.
 
     The result is then multiplied by the variable `gamma` and shifted by `beta`, which have one
     number per channel. Statistics are taken in float32 or wider.
@@ -42,19 +42,19 @@ def group_norm(
     [[-1.  1.  1. -1.]] ['GroupNorm/beta', 'GroupNorm/gamma']
 
     Args:
-        inputs: Has the batch on axis 0. Statistics span all the other axes.
+        inputs: An array with the batch on axis 0. Statistics span all the other axes.
         groups: Must divide the number of channels.
-        center: Whether there is a `beta`.
-        scale: Whether there is a `gamma`.
-        epsilon: Is added to the variance.
-        param_initializers: By the keys `"beta"` and `"gamma"`. They default to 0 and 1.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+        epsilon: Added to the variance.
+        param_initializers: A dict of initializers for `"beta"` and `"gamma"`, by default 0 and 1.
         reuse: As for `variable_scope`. `True` needs a `scope`.
         variables_collections: Has no effect.
         training: Has no effect.
-        scope: Prefixes the variables. By default each call in a program has its own, `GroupNorm`,
-            `GroupNorm_1` and so on, and finds it again in the next trace.
-        strided_channel_grouping: Channel c is in group `c % groups`. With `False` a group is a run
-            of neighbouring channels, as in Flax and PyTorch.
+        scope: The variable scope. By default each call in a program gets its own (`GroupNorm`,
+            `GroupNorm_1` and so on), which stays the same when the program is traced again.
+        strided_channel_grouping: Channel c is in group `c % groups`. With `False` a group has
+            consecutive channels, as in Flax and PyTorch.
     """
     x = _checked(inputs, channels_axis)
     channels = x.shape[channels_axis]
@@ -93,10 +93,10 @@ def layer_norm(
     trainable: bool = True,
     scope: str | Scope | None = None,
 ) -> jax.Array:
-    """`group_norm` with one group, under the default scope `LayerNorm`.
+    """Applies `group_norm` with one group, under the default scope `LayerNorm`.
 
-    Statistics span every axis but the batch. For those of the last axis alone, as in a transformer,
-    use `layers.LayerNormalization`.
+    Statistics span every axis but the batch. To normalize over the last axis alone, as in a
+    transformer, use `layers.LayerNormalization`.
     """
     scope = _scope_or_default(scope, reuse, "LayerNorm")
     return group_norm(groups=1, **locals())
@@ -115,13 +115,13 @@ def instance_norm(
     trainable: bool = True,
     scope: str | Scope | None = None,
 ) -> jax.Array:
-    """`group_norm` with a group for each channel, under the default scope `InstanceNorm`."""
+    """Applies `group_norm` with one group per channel, under the default scope `InstanceNorm`."""
     scope = _scope_or_default(scope, reuse, "InstanceNorm")
     return group_norm(groups=_checked(inputs, channels_axis).shape[channels_axis], **locals())
 
 
 def _standardize(x: jax.Array, groups: int, epsilon: float, *, strided: bool) -> jax.Array:
-    """Normalises `[batch, ..., channels]`."""
+    """Normalizes each group of `x[batch, ..., channels]` to mean 0 and variance 1."""
     *leading, channels = x.shape
     split = (channels // groups, groups) if strided else (groups, channels // groups)
     grouped = x.reshape(*leading, *split)

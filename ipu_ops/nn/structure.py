@@ -1,4 +1,4 @@
-"""Operations that concern the structure of a program, and not its numbers."""
+"""`outlined_function` and the iteration counter of device loops."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -20,7 +20,7 @@ def outlined_function(  # type: ignore[misc]
     keep_input_layouts: bool | None = None,
     name: str | None = None,
 ) -> Any:
-    """A decorator, with or without arguments, that returns the function as it is.
+    """A decorator, usable with or without arguments, that returns the function unchanged.
 
     On an IPU it makes all calls share one copy of the code. Here the body is traced at each call,
     so it may do whatever other device code may, and the arguments after `func` have no effect.
@@ -41,10 +41,10 @@ def outlined_function(  # type: ignore[misc]
 
 
 def get_current_iteration_counter(name: str | None = None) -> jax.Array:
-    """Gives the int32 index, from 0, of the innermost loop's iteration or of the micro-batch.
+    """Returns the innermost loop's iteration or micro-batch index, as an int32 counted from 0.
 
-    It restarts with each loop, and with each window of a pipeline. In a `model_fn`, count steps
-    with `get_global_step` instead.
+    The index restarts with each loop, and in a pipeline every `gradient_accumulation_count`
+    micro-batches. In a `model_fn`, count steps with `get_global_step` instead.
 
     >>> from ipu_ops import compile, repeat
     >>> compile(lambda: repeat(4, lambda total: total + get_current_iteration_counter(), [0]))

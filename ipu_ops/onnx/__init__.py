@@ -1,4 +1,4 @@
-"""An ONNX graph as a differentiable JAX function."""
+"""Runs ONNX graphs as differentiable JAX functions."""
 
 import importlib.util
 

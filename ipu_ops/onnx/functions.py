@@ -1,10 +1,12 @@
-"""Operators that ONNX defines as functions of others."""
+"""Expands the operators that ONNX defines as functions of other operators."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
+
+from ipu_ops.onnx.loading import find_messages
 
 STATIC_INPUTS: Mapping[str, Sequence[int]] = {
     "BlackmanWindow": [0],
@@ -13,11 +15,11 @@ STATIC_INPUTS: Mapping[str, Sequence[int]] = {
     "HannWindow": [0],
     "Unpack": [1],
 }
-"""The positions of the inputs that decide a shape inside a function."""
+"""For each function operator, the positions of the inputs whose values determine a shape."""
 
 
 def function_version(schema: Any, opset: int) -> int | None:
-    """The newest definition that suits an opset, if the operator is a function at all."""
+    """Returns the version of an operator's function body for `opset`, or `None` if it has none."""
     versions = schema.all_function_opset_versions if schema else ()
     return max((version for version in versions if version <= opset), default=None)
 
@@ -29,7 +31,7 @@ def expand(
     attributes: Mapping[str, onnx.AttributeProto],
     inputs: Sequence[Any],
 ) -> tuple[onnx.GraphProto, Sequence[onnx.OperatorSetIdProto]]:
-    """The graph that a node stands for, given its inputs, and the opsets that the graph uses."""
+    """Returns the body of a function operator for these inputs, and the opsets that it uses."""
     version = function_version(schema, opset)
     if version in schema.function_opset_versions:
         data = schema.get_function_with_opset_version(version)
@@ -39,8 +41,8 @@ def expand(
         build = schema.get_context_dependent_function_with_opset_version
         data = build(version, call.SerializeToString(), types)
     function = onnx.FunctionProto.FromString(data)
-    for node in _all_nodes(function.node):
-        _fill_in(node, attributes)
+    for node in find_messages(function, onnx.NodeProto):
+        _resolve_references(node, attributes)
     made = {name for node in function.node for name in node.output}
     # A function leaves out the outputs that its caller skips. Any value can hold their places.
     outputs = [name if name in made else function.input[0] for name in function.output]
@@ -57,15 +59,8 @@ def _type_of(value: Any) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
-def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
-
-
-def _fill_in(node: onnx.NodeProto, callers: Mapping[str, onnx.AttributeProto]) -> None:
-    """Replaces the attributes that refer to those of a function's caller."""
+def _resolve_references(node: onnx.NodeProto, callers: Mapping[str, onnx.AttributeProto]) -> None:
+    """Replaces a node's attribute references with the attributes of the function's caller."""
     for attribute in list(node.attribute):
         if not (reference := attribute.ref_attr_name):
             continue

@@ -16,40 +16,41 @@ from ipu_ops.onnx.node import KeySource, Node, attribute_value, key_from_store
 from ipu_ops.onnx.registry import Operator, find_operator
 from ipu_ops.precision import array_type
 from ipu_ops.tracing.bodies import dry_run
-from ipu_ops.tracing.frames import on_host
+from ipu_ops.tracing.host import on_host
 
 Values = MutableMapping[str, Any]
 Opsets = Mapping[str, int]
 
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """Maps each domain in a model's `opset_import` to its version. The default domain is `""`."""
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
 class Statistic(NamedTuple):
-    """A running mean or variance.
+    """The running mean or variance of a `BatchNormalization` node.
 
     Attributes:
-        moved: The name of its new value, or "" if the node gives none.
-        is_direct: Whether a node of the graph itself reads it, and not a copy of it.
+        updated: The name of the output that holds its new value, or "" if the node has none.
+        is_direct: Whether the node is in the main graph and reads the tensor itself, not a copy.
     """
 
     name: str
-    moved: str
+    updated: str
     is_direct: bool
 
 
 class Graph:
-    """A graph, a subgraph or the body of a function, checked and put in order.
+    """A callable ONNX graph, subgraph or function body, with its nodes in execution order.
 
-    A value that is a NumPy array is a constant. So the arithmetic on shapes that exporters emit is
-    done while tracing.
+    NumPy arrays count as constants, and nodes whose inputs are all constants run on the host. The
+    shape arithmetic that exporters emit is therefore done while tracing.
 
     Attributes:
-        inputs, outputs: Their names, in order.
-        initializers: Constants by name. Those that are also inputs are defaults.
+        inputs, outputs: The tensor names, in order.
+        initializers: Constants by name. An initializer that is also an input is its default value.
         parameters: The inputs that have no default.
-        captured: The names that it takes from an enclosing graph.
+        captured: The names of the tensors that the graph reads from an enclosing graph.
     """
 
     def __init__(self, proto: onnx.GraphProto, opsets: Opsets) -> None:
@@ -59,7 +60,7 @@ class Graph:
         self.outputs = [value.name for value in proto.output]
         self.initializers = {t.name: onnx.numpy_helper.to_array(t) for t in proto.initializer}
         self.parameters = [name for name in self.inputs if name not in self.initializers]
-        self.steps = _in_order([GraphNode(node, opsets) for node in proto.node])
+        self.steps = _topological_order([GraphNode(node, opsets) for node in proto.node])
         made = {*self.inputs, *self.initializers, *(n for s in self.steps for n in s.proto.output)}
         self.captured = {*self.outputs, *(name for s in self.steps for name in s.needs)} - made
 
@@ -74,14 +75,14 @@ class Graph:
         return values
 
     def static_values(self, wanted: Iterable[str] = ()) -> set[str]:
-        """The names whose values, and not only whose shapes, decide a shape or one of `wanted`."""
+        """Returns the tensors that must be constants for all shapes, and `wanted`, to be known."""
         found = set(wanted)
         for step in reversed(self.steps):
             found |= step.static_inputs(must_fold=not found.isdisjoint(step.proto.output))
         return found
 
     def statistics(self) -> Iterator[Statistic]:
-        """The running mean and variance of each batch normalization, at any depth."""
+        """Yields the running mean and variance of each batch normalization, in subgraphs too."""
         copies: dict[str, str] = {}  # Exporters store equal initializers once, and copy them.
         for step in self.steps:
             node = step.proto
@@ -94,14 +95,14 @@ class Graph:
                 passed = dict(zip(inner.parameters, node.input, strict=False))
                 for statistic in inner.statistics():
                     name: str = passed.get(statistic.name, statistic.name)
-                    yield Statistic(copies.get(name, name), statistic.moved, is_direct=False)
+                    yield Statistic(copies.get(name, name), statistic.updated, is_direct=False)
 
 
 _SHAPE_READERS = ("Shape", "Size")
 
 
 class GraphNode:
-    """One node, with its implementation or else the function by which ONNX defines it."""
+    """A callable ONNX node. `needs` names the tensors that it or its subgraphs read."""
 
     needs: set[str]
 
@@ -139,7 +140,7 @@ class GraphNode:
         training: bool = False,
         *,
         optimize_for_cpu: bool = True,
-        next_key: KeySource = key_from_store,
+        key_source: KeySource = key_from_store,
     ) -> None:
         """Reads the node's inputs from `values`, and adds its outputs to `values`.
 
@@ -147,9 +148,9 @@ class GraphNode:
             training: Whether dropout applies, for operators that have no input to say so.
             optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest
                 there. Turn it off to trace a program for an IPU memory estimate.
-            next_key: Gives random operators their keys.
+            key_source: Gives random operators their keys.
         """
-        node = self._node(values, training, optimize_for_cpu, next_key)
+        node = self._node(values, training, optimize_for_cpu, key_source)
         inputs = [values[name] if name else None for name in self.proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -184,7 +185,7 @@ class GraphNode:
         return outputs
 
     def static_inputs(self, *, must_fold: bool = False) -> set[str]:
-        """The names that must be constants. With `must_fold`, its outputs must be constants too."""
+        """Returns the inputs that must be constants. `must_fold` asks for constant outputs too."""
         op, names = self._operator, self.proto.input
         positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())
         if must_fold and self.proto.op_type not in _SHAPE_READERS:
@@ -238,9 +239,9 @@ class GraphNode:
 
 
 def _schema(op_type: str, opset: int, domain: str) -> defs.OpSchema | None:
-    """An operator that is newer than its model gets its first schema, and so its defaults.
+    """Returns an operator's schema, or its earliest schema if the operator is newer than `opset`.
 
-    onnxruntime's optimizer writes `LayerNormalization` into such models.
+    onnxruntime's optimizer writes `LayerNormalization` into models with an older opset.
     """
     for version in (opset, *range(opset + 1, defs.onnx_opset_version() + 1)):
         if defs.has(op_type, version, domain):
@@ -256,10 +257,12 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _in_order(steps: list[GraphNode]) -> list[GraphNode]:
-    """Keeps an order that works, as ONNX requires of a file, and otherwise finds one."""
-    makers = {name: i for i, step in enumerate(steps) for name in step.proto.output if name}
-    sources = {i: {makers[n] for n in step.needs if n in makers} for i, step in enumerate(steps)}
+def _topological_order(steps: list[GraphNode]) -> list[GraphNode]:
+    """Sorts nodes so that producers come first. An order that is already valid is kept."""
+    producers = {name: i for i, step in enumerate(steps) for name in step.proto.output if name}
+    sources = {
+        i: {producers[n] for n in step.needs if n in producers} for i, step in enumerate(steps)
+    }
     if all(source < i for i, earlier in sources.items() for source in earlier):
         return steps
     try:

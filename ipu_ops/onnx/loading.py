@@ -1,4 +1,4 @@
-"""Reads an ONNX model into one checked, self-contained message."""
+"""Loads and validates ONNX models, including their external data."""
 
 import graphlib
 import math
@@ -11,7 +11,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
-from ipu_ops import errors
+from ipu_ops.errors import InvalidArgumentError, NotFoundError
 from ipu_ops.files import PathLike
 
 T = TypeVar("T")
@@ -19,13 +19,13 @@ ModelSource: TypeAlias = bytes | PathLike | onnx.ModelProto
 
 
 def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProto:
-    """Returns a new message, with its local functions inlined and its external data read in.
+    """Returns a new `ModelProto`, with local functions inlined and external data read in.
 
     External data must be inside the model's folder once links are followed, or else be named by an
     absolute path.
 
     Args:
-        model: A serialised model, the path of one, or a message, which is not changed.
+        model: A serialised model, the path of one, or a `ModelProto`, which is not changed.
         folder: Where the external data is, for a model that is not given by its path.
     """
     proto, own_folder = parse_model(model)
@@ -37,17 +37,13 @@ def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProt
     return proto
 
 
-def _invalid(message: str) -> errors.InvalidArgumentError:
-    return errors.InvalidArgumentError(message)
-
-
 def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """A new message, as it was written, and the folder of its file if it has one."""
+    """Returns a new, unprocessed `ModelProto`, and its file's folder if `model` is a path."""
     proto, folder, origin = onnx.ModelProto(), None, "The data given"
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         if not path.is_file():
-            raise errors.NotFoundError(f"There is no ONNX file at {str(path)!r:.300}.")
+            raise NotFoundError(f"There is no ONNX file at {str(path)!r:.300}.")
         model, folder, origin = path.read_bytes(), path.parent.resolve(), f"The file {str(path)!r}"
     if isinstance(model, onnx.ModelProto):
         proto.CopyFrom(model)
@@ -55,17 +51,21 @@ def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         try:
             proto.ParseFromString(bytes(model))
         except DecodeError as error:
-            raise _invalid(f"{origin} is not an ONNX model, or is cut short.") from error
+            raise InvalidArgumentError(
+                f"{origin} is not an ONNX model, or is cut short."
+            ) from error
     else:
         raise TypeError(f"Expected bytes, a path or an `onnx.ModelProto`, got {model!r:.80}.")
     if not (proto.HasField("graph") and proto.opset_import):
         missing = "opset" if proto.HasField("graph") else "graph"
-        raise _invalid(f"{origin} is not an ONNX model, or is empty or cut short: no {missing}.")
+        raise InvalidArgumentError(
+            f"{origin} is not an ONNX model, or is empty or cut short: no {missing}."
+        )
     return proto, folder
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inliner drops default attributes, so it gets a level of calls at a time, with them."""
+    """Inlines local functions one call depth at a time, adding the defaults that ONNX drops."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     order = graphlib.TopologicalSorter[tuple[str, str, str]]()
     for key, function in functions.items():
@@ -85,7 +85,9 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
             proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
             order.done(*level)
     except (graphlib.CycleError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise _invalid(f"The model's local functions cannot be inlined: {error}") from error
+        raise InvalidArgumentError(
+            f"The model's local functions cannot be inlined: {error}"
+        ) from error
     return proto
 
 
@@ -106,11 +108,13 @@ def _check_sources(graph: onnx.GraphProto, outer: Set[str]) -> None:
                 _check_sources(attribute.g, known)
     for name, reader in readers.items():
         if name not in known:
-            raise _invalid(f"No input, initializer or node produces {name!r}, which is {reader}.")
+            raise InvalidArgumentError(
+                f"No input, initializer or node produces {name!r}, which is {reader}."
+            )
 
 
 def find_messages(message: Any, kind: type[T]) -> Iterator[T]:
-    """The messages of one kind at any depth, so those in attributes and subgraphs too."""
+    """Yields every protobuf message of type `kind` nested in `message`, at any depth."""
     if isinstance(message, kind):
         yield message
     if isinstance(message, onnx.TensorProto):
@@ -122,7 +126,7 @@ def find_messages(message: Any, kind: type[T]) -> Iterator[T]:
 
 
 def complete_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
-    """Moves a tensor's data into it, and checks that the data fills its shape."""
+    """Reads a tensor's external data into the tensor, and checks the data against its shape."""
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.raw_data = _external_data(tensor, folder)
@@ -130,7 +134,7 @@ def complete_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
             tensor.ClearField("external_data")
         onnx.numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
-        raise _invalid(
+        raise InvalidArgumentError(
             f"The tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: {error}."
         ) from error
 
@@ -145,7 +149,7 @@ def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
     most = math.prod(tensor.dims) * itemsize
     length = int(entries.get("length", min(most, available) if itemsize == 1 else most))
     if offset < 0 or not 0 <= length <= available:
-        raise _invalid(
+        raise InvalidArgumentError(
             f"The tensor {tensor.name!r} needs {length} bytes from offset {offset} of "
             f"{str(path)!r}, which has {available + offset}. Copy or download that file again."
         )
@@ -155,18 +159,20 @@ def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
 
 
 def data_file(name: str, location: str, folder: Path | None) -> Path:
-    """The file that holds a tensor's external data, once that is known to be a proper place."""
+    """Returns the path of a tensor's external data. A relative path must stay inside `folder`."""
     where = f"The tensor {name!r} keeps its data in {location!r}"
     path = Path(location)
     if not path.is_absolute():
         if folder is None:
-            raise _invalid(f"{where}, beside the model's file. Pass the path of that file.")
+            raise InvalidArgumentError(
+                f"{where}, beside the model's file. Pass the path of that file."
+            )
         path = Path(os.path.realpath(folder / path))
         if not path.is_relative_to(folder):
-            raise _invalid(
+            raise InvalidArgumentError(
                 f"{where}, which leads outside the model's folder {str(folder)!r}. Put the file "
                 "itself, and not a link to it, in that folder."
             )
     if not path.is_file():
-        raise errors.NotFoundError(f"{where}, but there is no regular file at {str(path)!r}.")
+        raise NotFoundError(f"{where}, but there is no regular file at {str(path)!r}.")
     return path

@@ -25,7 +25,7 @@ class Node:
     Attributes:
         outputs: How many outputs the node lists, skipped ones included.
         values: The tensors of the enclosing graph by name, which a subgraph may read.
-        training, optimize_for_cpu, next_key: See `GraphNode.__call__`.
+        training, optimize_for_cpu, key_source: See `GraphNode.__call__`.
     """
 
     op_type: str
@@ -36,14 +36,18 @@ class Node:
     values: Mapping[str, Any]
     training: bool
     optimize_for_cpu: bool
-    next_key: KeySource
+    key_source: KeySource
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes.get(attribute)
 
     def get(self, attribute: str, default: Any) -> Any:
-        """An attribute of an operator that has no schema to give its default."""
+        """Returns an attribute, or `default`. For operators that have no schema with defaults."""
         return self.attributes.get(attribute, default)
+
+    def next_key(self) -> jax.Array:
+        """Draws a new random key, seeded by the node's `seed` attribute if it has one."""
+        return self.key_source(self["seed"])
 
     def run(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
         """Runs a subgraph on `inputs`, with this node's options, and returns its outputs."""
@@ -53,7 +57,7 @@ class Node:
             given,
             training=self.training,
             optimize_for_cpu=self.optimize_for_cpu,
-            next_key=self.next_key,
+            key_source=self.key_source,
         )
         return [results[name] for name in graph.outputs]
 
@@ -61,11 +65,11 @@ class Node:
         return f"{self.op_type}-{self.opset} (node {self.name!r})"
 
     def invalid(self, problem: str) -> errors.InvalidArgumentError:
-        """The error for a node that breaks ONNX's rules."""
+        """Returns the error to raise when this node breaks ONNX's rules."""
         return errors.InvalidArgumentError(f"{self}: {problem}.")
 
     def unsupported(self, feature: str) -> errors.UnimplementedError:
-        """The error for a valid node that cannot be run."""
+        """Returns the error to raise when this node uses a feature that is not implemented."""
         return errors.UnimplementedError(f"{self} is not supported with {feature}.")
 
 
@@ -75,7 +79,7 @@ def key_from_store(seed: Seed) -> jax.Array:
 
 
 def device_dtype(element_type: int) -> np.dtype:
-    """The dtype for an ONNX type."""
+    """Returns the NumPy dtype for an ONNX element type. Strings are not supported."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
     if dtype == np.dtype(object):
         raise errors.UnimplementedError("ONNX string tensors are not supported.")

@@ -12,7 +12,7 @@ GRAPHCORE = "ai.graphcore"
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """One implementation. See `operator`."""
+    """An operator's implementation, with the options that the `operator` decorator was given."""
 
     fn: Callable[..., Any]
     since: int
@@ -33,13 +33,13 @@ def operator(
     """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.
 
     An input that is skipped is `None`, and trailing ones are not passed. An input is a NumPy array
-    if it is a constant, and else a JAX array. It runs in JAX's 64-bit mode.
+    if it is a constant, and else a JAX array. `fn` runs in JAX's 64-bit mode.
 
     Args:
-        since: The first opset that it serves. It serves those up to the next registration.
+        since: The first opset that `fn` implements, until a registration with a later `since`.
         static: The positions of inputs that decide shapes. They must be constants, and arrive as
             NumPy arrays.
-        folds: Whether to compute it on the host when all its inputs are constants.
+        folds: Whether to run `fn` on the host when all its inputs are constants.
     """
 
     def register(fn: F) -> F:

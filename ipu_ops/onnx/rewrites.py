@@ -1,4 +1,4 @@
-"""Edits to a graph that improve its accuracy, or freeze its statistics."""
+"""In-place rewrites of an ONNX graph, for numerical accuracy and to freeze batch statistics."""
 
 from collections.abc import Set
 
@@ -12,12 +12,12 @@ from ipu_ops.onnx.registry import GRAPHCORE
 def fuse_softmax_losses(graph: onnx.GraphProto, opset: int, keep: Set[str]) -> None:
     """Sends the gradient of each `Nll` that follows a `Softmax` straight to the logits, in place.
 
-    They then get `p - onehot` even where `p` underflows, which would otherwise stop learning on
-    the very samples that are most wrong. No node is added: `Nll` takes the logits as a third input.
+    The logits then get the gradient `p - onehot` even where `p` underflows, which would otherwise
+    stop learning on the worst samples. No node is added: `Nll` takes the logits as a third input.
 
     Args:
         opset: The model's version of `ai.onnx`.
-        keep: Probabilities whose own gradient is wanted, so that it must not bypass them.
+        keep: Softmax outputs to leave unfused, because their own gradients are requested.
     """
     softmaxes = {
         node.output[0]: node
@@ -40,20 +40,18 @@ def fuse_softmax_losses(graph: onnx.GraphProto, opset: int, keep: Set[str]) -> N
 def fuse_log_sum_exp(graph: onnx.GraphProto, keep: Set[str] = frozenset()) -> None:
     """Turns each `Log(ReduceSum(Exp(x)))` into a `ReduceLogSumExp(x)`, in place.
 
-    That neither overflows nor rounds a result near zero away. The other two nodes stay.
-
-    Args:
-        keep: Tensors whose own gradient is wanted, so that it must not bypass them.
+    The fused operator does not overflow, and is accurate near zero. The `Exp` and `ReduceSum` nodes
+    stay in the graph. Tensors in `keep` are left unfused, because their gradients are requested.
     """
-    makers = {
+    producers = {
         (node.op_type, node.output[0]): node
         for node in graph.node
         if node.domain in ("", "ai.onnx") and node.input and node.output
         if node.op_type == "Log" or node.output[0] not in keep
     }
-    for log in (node for (op_type, _), node in makers.items() if op_type == "Log"):
-        total = makers.get(("ReduceSum", log.input[0]))
-        if total and (exp := makers.get(("Exp", total.input[0]))):
+    for log in (node for (op_type, _), node in producers.items() if op_type == "Log"):
+        total = producers.get(("ReduceSum", log.input[0]))
+        if total and (exp := producers.get(("Exp", total.input[0]))):
             log.op_type = "ReduceLogSumExp"
             log.input[:] = [exp.input[0], *total.input[1:]]
             log.attribute.extend(a for a in total.attribute if a.name in _REDUCTION_ATTRIBUTES)
@@ -62,7 +60,7 @@ def fuse_log_sum_exp(graph: onnx.GraphProto, keep: Set[str] = frozenset()) -> No
 
 
 def freeze_statistics(graph: onnx.GraphProto) -> None:
-    """Makes each `BatchNormalization` use its running statistics and leave them be, in place."""
+    """Makes each `BatchNormalization` use its running statistics without updating them."""
     for node in list(graph.node):
         for attribute in node.attribute:
             if attribute.HasField("g"):

@@ -18,7 +18,7 @@ def compiler_options(jaxpr: Any) -> dict[str, Any]:
 
 
 def convolution_options() -> dict[str, Any]:
-    """Leaves convolutions to Eigen. XLA's default, YNNPACK, is slower and may use a single core."""
+    """Returns XLA options that run convolutions with Eigen, which is faster than YNNPACK."""
     if not _HAS_LIBRARY_CHOICE:
         return {}
     kept = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"

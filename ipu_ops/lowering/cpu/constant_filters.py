@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.lowering.cpu import winograd
-from ipu_ops.lowering.cpu.fallback import shortcut_if
+from ipu_ops.lowering.cpu.branches import shortcut_if
 
 
 def convolve(
@@ -20,9 +20,9 @@ def convolve(
     rhs_dilation: Sequence[int],
     feature_group_count: int,
 ) -> jax.Array:
-    """Like `lax.conv_general_dilated` of `x[batch, feature, *space]` and `w[output, feature, ...]`.
+    """Convolves `x[batch, feature, *space]` with a constant `w[output, feature, *space]`.
 
-    XLA cancels the transpositions between one layer and the next.
+    The convolution runs channels-last, and XLA cancels the transposes between consecutive layers.
     """
     x, kernel = jnp.moveaxis(x, 1, -1), np.moveaxis(w, (0, 1), (-1, -2)).copy()
     last = x.ndim - 1
@@ -50,5 +50,5 @@ def convolve(
             winograd.is_accurate(*how), lambda: winograd.convolve(*how), lambda: direct(x)
         )
 
-    tiled.defjvps(lambda tangent, *_: direct(tangent))  # Transposed, the tiles' slices are slow.
+    tiled.defjvps(lambda tangent, *_: direct(tangent))  # The tiled form has a slow gradient.
     return jnp.moveaxis(tiled(x), -1, 1)

@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core.primitives import conv_general_dilated_p
 
 from ipu_ops.lowering.cpu import filter_gradient
-from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
+from ipu_ops.lowering.cpu.windows import FEW_CHANNELS, Axis, pad, view
 
 _MAX_UNROLLED = 64  # The most slices written out for one convolution, to bound compile time.
 _SHORT_CHUNK = 16  # With fewer examples than this in a chunk, XLA's routine gathers slowly.
@@ -60,24 +60,24 @@ def _batch_groups_as_features(x: jax.Array, groups: int) -> jax.Array:
 
 
 def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
-    """Picks the fastest method for a channels-last convolution."""
+    """Computes a channels-last convolution by the method that is fastest for its shape."""
     for index, axis in enumerate(axes):
         if axis.input_dilation > 1 and axis.stride == axis.kernel_dilation == 1:
             return _by_phase(x, kernel, axes, groups, index)
 
     *window, features, _ = kernel.shape
     taps, positions = math.prod(window), math.prod(axis.size for axis in axes)
-    if taps * features <= _MAX_UNROLLED and (features <= FEW or groups > 1):
+    if taps * features <= _MAX_UNROLLED and (features <= FEW_CHANNELS or groups > 1):
         return _sum_of_shifts(x, kernel, axes, groups)
     if taps <= positions:
         return _xla_routine(x, kernel, axes, groups)
     # A kernel larger than the result marks a filter gradient. Its "features" are the examples,
     # and its rows are the layer's input channels.
-    gathers_slowly = len(x) <= FEW or _CHUNK_PRODUCTS // taps < _SHORT_CHUNK
+    gathers_slowly = len(x) <= FEW_CHANNELS or _CHUNK_PRODUCTS // taps < _SHORT_CHUNK
     if gathers_slowly and groups == 1 and positions <= _MAX_UNROLLED:
         y = filter_gradient.correlate(x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), axes)
         return jnp.moveaxis(y, -2, 0)
-    if len(x) <= FEW and positions <= _MAX_UNROLLED:
+    if len(x) <= FEW_CHANNELS and positions <= _MAX_UNROLLED:
         chunk_size = _CHUNK_PATCHES // (groups * len(x) * positions * taps)
         return _in_chunks(_patch_product, chunk_size, x, kernel, axes, groups)
     return _in_chunks(_xla_routine, _CHUNK_PRODUCTS // taps, x, kernel, axes, groups)
@@ -86,7 +86,7 @@ def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) ->
 def _by_phase(
     x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int, index: int
 ) -> jax.Array:
-    """Removes one axis's input dilation, which the input gradient of a strided layer has.
+    """Convolves without one axis's input dilation, as in the input gradient of a strided layer.
 
     An input dilated by `d` is mostly zeros, and a position of the result meets only every
     `d`th tap. So compute the `d` phases as extra outputs of a shorter kernel, and interleave them.
@@ -95,12 +95,12 @@ def _by_phase(
     steps, grouped = math.ceil(size / phases), _split_groups(kernel, groups)
 
     def reach(phase: int) -> range:
-        """The elements of `x` that a phase reads, counted from its position."""
+        """Returns the offsets into `x` that one phase reads."""
         return range(
             -((low - phase) // phases), (kernel.shape[index] - 1 - low + phase) // phases + 1
         )
 
-    def together(offsets: range, alike: list[int]) -> jax.Array:
+    def compute(offsets: range, alike: list[int]) -> jax.Array:
         if not offsets:
             sizes = [steps if i == index else axis.size for i, axis in enumerate(axes)]
             return jnp.zeros_like(x, shape=(len(x), *sizes, groups, len(alike), grouped.shape[-1]))
@@ -112,7 +112,7 @@ def _by_phase(
 
     # Filling out the shorter phases with zero taps would let a NaN into results that never read it.
     runs = itertools.groupby(range(phases), reach)
-    parts = [jnp.moveaxis(together(offsets, list(run)), -2, index + 2) for offsets, run in runs]
+    parts = [jnp.moveaxis(compute(offsets, list(run)), -2, index + 2) for offsets, run in runs]
     y = lax.collapse(lax.collapse(jnp.concatenate(parts, index + 2), -2), index + 1, index + 3)
     return lax.slice_in_dim(y, 0, size, axis=index + 1)
 
@@ -177,7 +177,7 @@ def _patch_product(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: in
 
 
 def _xla_routine(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
-    """Calls XLA's tuned convolution, in a way that neither XLA nor `vmap` can spoil."""
+    """Calls XLA's tuned convolution, keeping it channels-last under XLA's rewrites and `vmap`."""
     rank = len(axes)
     activations = (0, rank + 1, *range(1, rank + 1))
     layout = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)

@@ -1,8 +1,8 @@
 """The gradient of a convolution's filter, as matrix products over a few examples at a time.
 
-Each tap's gradient is the product of the layer's input, shifted, with the cotangent, summed over
-examples and positions. Copies of the input with every shift would make that one product. Moving one
-axis's shifts to the cotangent makes it a squarer one, with 3 + 3 copies for 3x3 taps instead of 9.
+The gradient of each tap (filter position) is the shifted input times the cotangent, summed over
+examples and positions. Stacking every shift of the input turns that into one matrix product.
+Shifting the cotangent along one axis instead needs only 3 + 3 copies for a 3x3 filter, not 9.
 """
 
 import math
@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.lowering.cpu.fallback import shortcut_if
-from ipu_ops.lowering.cpu.windows import FEW, Axis, pad, view
+from ipu_ops.lowering.cpu.branches import shortcut_if
+from ipu_ops.lowering.cpu.windows import FEW_CHANNELS, Axis, pad, view
 
 _CHUNK_ELEMENTS = 2**19  # In the shifted copies of one chunk, which should stay in the cache.
 _CHUNK_POSITIONS = 2**10  # With fewer, adding up the chunks' results takes too long.
 
 
 def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Gives `[*taps, feature, output]` from arrays that are `[example, *space, channel]`.
+    """Computes the gradient `[*taps, feature, output]` from `[example, *space, channel]` arrays.
 
     The axes describe a convolution of `x` that has the cotangent as its kernel.
     """
@@ -38,17 +38,18 @@ def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.A
         return result.reshape(*(axis.size for axis in axes), features, outputs)
 
     direct = partial(total, _shift_input, copied)
-    if features <= FEW or {first.kernel_dilation, first.input_dilation} != {1} or shared > copied:
+    is_dilated = {first.kernel_dilation, first.input_dilation} != {1}
+    if features <= FEW_CHANNELS or is_dilated or shared > copied:
         return direct()
     # The zeros around the shifted cotangent would carry a NaN in `x` to taps that never read it.
-    quick = total(_shift_both, shared)
-    return shortcut_if(jnp.isfinite(quick).all(), lambda: quick, direct)
+    fast = total(_shift_both, shared)
+    return shortcut_if(jnp.isfinite(fast).all(), lambda: fast, direct)
 
 
 def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
-    """Adds up `fn` of up to `most` examples at a time.
+    """Sums `fn` over chunks of at most `most` examples.
 
-    The loop slices the arrays as they are. If they were reshaped, XLA would compute them again.
+    The loop slices the arrays without reshaping them, since XLA would recompute reshaped arrays.
     """
     examples = len(arrays[0])
     most = min(most, examples)
@@ -70,9 +71,9 @@ def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> 
 
 def _shift_input(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     x, window = pad(x, axes), cotangent.shape[1:-1]
-    if x.shape[-1] > FEW:
+    if x.shape[-1] > FEW_CHANNELS:
         return _product(jnp.concatenate(_shifts(x, window, axes), -1), cotangent)
-    # So few channels are too short a run to copy quickly, so they go first.
+    # A short last axis is slow to copy, so the channels move to the front.
     matrix = jnp.stack(_shifts(jnp.moveaxis(x, -1, 0), window, axes, first_axis=2))
     return matrix.reshape(len(matrix) * x.shape[-1], -1) @ lax.collapse(cotangent, 0, -1)
 
@@ -93,7 +94,7 @@ def _shift_both(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax
 def _shifts(
     x: jax.Array, window: Sequence[int], axes: Sequence[Axis], first_axis: int = 1
 ) -> list[jax.Array]:
-    """For each tap in turn, the elements of a padded `x` that it multiplied."""
+    """Returns, for each filter position, the slice of the padded `x` that it multiplies."""
     views = []
     for tap in np.ndindex(*(axis.size for axis in axes)):
         along = zip(tap, window, axes, strict=True)

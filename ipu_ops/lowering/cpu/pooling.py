@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 from ipu_ops.arrays import as_float
-from ipu_ops.lowering.cpu.fusion import unfused
+from ipu_ops.lowering.cpu.branches import unfused
 
 # The most slices written out for one axis and for one window, to bound compile time.
 _MAX_UNROLLED_AXIS = 16
@@ -33,7 +33,7 @@ REDUCTIONS = {
 
 
 def pool(primitive: Primitive, x: jax.Array, **params: Any) -> jax.Array:
-    """Computes one of `REDUCTIONS`. The sum is both average pooling and its gradient."""
+    """Computes one of the `REDUCTIONS`. The sum serves average pooling and also its gradient."""
     original = partial(primitive.bind, **params)
     window = params["window_dimensions"]
     if not _are_floats(x, jax.eval_shape(original, x)) or _is_already_fast(x.shape, window):
@@ -51,13 +51,13 @@ def pool(primitive: Primitive, x: jax.Array, **params: Any) -> jax.Array:
 def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
     """Computes `select_and_scatter_add_p`, the gradient of max- and min-pooling.
 
-    Each window sends its cotangent to its first extreme element in row-major order. Where it
-    goes is unspecified if the window holds a NaN.
+    Each window sends its cotangent to its first extreme element in row-major order. If the window
+    holds a NaN, which element gets the cotangent is unspecified.
     """
     window, padding = params["window_dimensions"], params["padding"]
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, padding, strict=True))
     along = zip(cotangent.shape, window, params["window_strides"], strict=True)
-    strides = [n if count == 1 else stride for count, n, stride in along]  # A lone window tiles.
+    strides = [n if count == 1 else stride for count, n, stride in along]  # One window: no overlap.
     overlapping = any(n > stride for n, stride in zip(window, strides, strict=True))
     too_large = overlapping and math.prod(window) > _MAX_UNROLLED_WINDOW
     if not _are_floats(x, cotangent) or too_large or math.prod(shape) >= _NOWHERE:
@@ -65,26 +65,26 @@ def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
 
     scores = x if params["select_prim"] is lax.ge_p else -x
     scores = lax.pad(scores, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
-    search = _winners if overlapping or math.prod(window) <= _TINY_WINDOW else _winners_of_tiles
+    search = _argmax if overlapping or math.prod(window) <= _TINY_WINDOW else _argmax_disjoint
     # Fused, the search and all that feeds it would be repeated for each element of a window.
-    winners = unfused(lambda: search(scores, window, strides))
+    indices = unfused(lambda: search(scores, window, strides))
     if overlapping:
         updates = as_float(cotangent).ravel()
-        total = jax.ops.segment_sum(updates, winners.ravel(), scores.size)
+        total = jax.ops.segment_sum(updates, indices.ravel(), scores.size)
         gradient = total.reshape(shape).astype(x.dtype)
     else:
-        won = _spread(winners, strides, shape) == _flat_indices(shape, shape)
-        gradient = jnp.where(won, _spread(cotangent, strides, shape), 0)
+        is_max = _upsample(indices, strides, shape) == _flat_indices(shape, shape)
+        gradient = jnp.where(is_max, _upsample(cotangent, strides, shape), 0)
     return lax.pad(gradient, np.zeros((), x.dtype), [(-low, -high, 0) for low, high in padding])
 
 
 def _are_floats(*arrays: jax.Array) -> bool:
-    """Whether the arrays hold floats, and at least one each."""
+    """Returns whether every array is floating-point and not empty."""
     return all(jnp.issubdtype(array.dtype, jnp.floating) and array.size for array in arrays)
 
 
 def _is_already_fast(shape: Sequence[int], window: Sequence[int]) -> bool:
-    """Spots tiny windows, and the gradient of a global average, which XLA makes a broadcast."""
+    """Returns whether XLA is fast anyway: a tiny window, or the gradient of a global average."""
     is_broadcast = all(n == 1 or size == 2 * n - 1 for size, n in zip(shape, window, strict=True))
     return math.prod(window) <= _TINY_WINDOW or is_broadcast
 
@@ -97,7 +97,7 @@ def _by_axis(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> jax.Array:
-    """Reduces windows one axis after the other: `2 * k` passes for `k` by `k`, not `k * k`."""
+    """Reduces windows one axis at a time: `2 * k` passes for a `k` by `k` window, not `k * k`."""
     for axis, (taps, stride, dilation) in enumerate(zip(window, strides, dilations, strict=True)):
         if taps <= _MAX_UNROLLED_AXIS:
             reach = x.shape[axis] - (taps - 1) * dilation
@@ -112,30 +112,29 @@ def _by_axis(
     return x
 
 
-def _winners(scores: jax.Array, window: Sequence[int], strides: Sequence[int]) -> jax.Array:
-    """The flat index of each window's first maximum, found by trying its elements in turn."""
+def _argmax(scores: jax.Array, window: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    """Returns the flat index of each window's first maximum, by one pass per window element."""
     reach = np.subtract(scores.shape, window) + 1
     best = lax.slice(scores, [0] * scores.ndim, reach.tolist(), strides)
     offsets = jnp.zeros(best.shape, np.int32)
     for tap in list(np.ndindex(*window))[1:]:
-        rival = lax.slice(scores, tap, (reach + tap).tolist(), strides)
-        offsets = jnp.where(rival > best, int(np.ravel_multi_index(tap, scores.shape)), offsets)
-        best = lax.max(best, rival)
+        candidate = lax.slice(scores, tap, (reach + tap).tolist(), strides)
+        offsets = jnp.where(candidate > best, int(np.ravel_multi_index(tap, scores.shape)), offsets)
+        best = lax.max(best, candidate)
     return _flat_indices(best.shape, scores.shape, strides) + offsets
 
 
-def _winners_of_tiles(
-    scores: jax.Array, window: Sequence[int], strides: Sequence[int]
-) -> jax.Array:
-    """Like `_winners`, in two passes, for windows of any size that do not overlap."""
+def _argmax_disjoint(scores: jax.Array, window: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    """Returns the flat index of each window's first maximum, for windows that do not overlap."""
     shape, undilated = scores.shape, [1] * scores.ndim
     best = _by_axis(lax.max, np.array(-np.inf, scores.dtype), scores, window, strides, undilated)
-    tied = jnp.where(scores == _spread(best, strides, shape), _flat_indices(shape, shape), _NOWHERE)
+    is_max = scores == _upsample(best, strides, shape)
+    tied = jnp.where(is_max, _flat_indices(shape, shape), _NOWHERE)
     return _by_axis(lax.min, _NOWHERE, tied, window, strides, undilated)
 
 
-def _spread(pooled: jax.Array, strides: Sequence[int], shape: Sequence[int]) -> jax.Array:
-    """Gives each element the value of the last window to start, or zero beyond the last stride."""
+def _upsample(pooled: jax.Array, strides: Sequence[int], shape: Sequence[int]) -> jax.Array:
+    """Upsamples `pooled` by repeating it `strides` times, then zero-pads or crops it to `shape`."""
     for axis, stride in enumerate(strides):
         pooled = jnp.repeat(pooled, stride, axis)
     margins = [(0, wanted - n, 0) for wanted, n in zip(shape, pooled.shape, strict=True)]
@@ -145,7 +144,7 @@ def _spread(pooled: jax.Array, strides: Sequence[int], shape: Sequence[int]) -> 
 def _flat_indices(
     grid: Sequence[int], shape: Sequence[int], strides: Sequence[int] | None = None
 ) -> jax.Array:
-    """Row-major indices of a strided grid of elements in an array of `shape`."""
+    """Returns the row-major indices of a strided grid of elements in an array of `shape`."""
     # Unlike a reshaped `arange`, a sum of iotas fuses into its consumers without a division.
     indices = jnp.zeros(grid, np.int32)
     for axis, stride in enumerate(strides or [1] * len(grid)):

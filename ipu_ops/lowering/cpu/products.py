@@ -1,9 +1,9 @@
-"""Products of arrays with more than two axes, arranged so that no last axis has to move.
+"""Lays out `dot_general` on arrays of more than two axes so that the last axis never moves.
 
 XLA copies the operands of such a product into stacks of matrices in a fixed order, and `einsum`
-often transposes the result. A copy that keeps the last axis moves whole rows, and one that does not
-goes element by element, several times as slowly. But a matrix product can read either operand
-transposed, and swapping them transposes its result, so the slow copies are never needed.
+often transposes the result. A copy that moves the last axis goes element by element, several times
+slower than one that moves whole rows. A matrix product can read either operand transposed, and
+swapping the operands transposes its result, so the slow copies can always be avoided.
 """
 
 import math
@@ -23,7 +23,7 @@ oriented_product_p = Primitive("ipu_oriented_product")
 
 
 def orient(body: Body) -> Body:
-    """Notes on each product which axes are last in memory, looking through transpositions."""
+    """Annotates each batched product in `body` with its operands' innermost axes in memory."""
     products = {id(eqn) for eqn in body.eqns if _needs_copies(eqn)}
     if not products:
         return body
@@ -53,7 +53,7 @@ def orient(body: Body) -> Body:
 
 
 def _wanted_last(eqns: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> dict[Atom, int]:
-    """The axis of each variable that will be last when one of `eqns` computes with it."""
+    """Maps each variable to the axis that its consumers in `eqns` want innermost in memory."""
     wanted: dict[Atom, int] = dict.fromkeys(variables(outputs), -1)
     for eqn in reversed(eqns):
         if eqn.primitive is not primitives.transpose_p or not eqn.params["permutation"]:
@@ -74,7 +74,7 @@ def _needs_copies(eqn: JaxprEqn) -> bool:
 def multiply(
     lhs: jax.Array, rhs: jax.Array, *, last: Sequence[int], swap: bool, **params: Any
 ) -> jax.Array:
-    """Computes `dot_general_p`, given the axis that is last in each operand."""
+    """Computes `dot_general_p`, given each operand's innermost axis in memory as `last`."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = params.pop("dimension_numbers")
     left, left_axis, rows = _as_matrices(lhs, lhs_batch, lhs_summed, last[0])
     right, right_axis, columns = _as_matrices(rhs, rhs_batch, rhs_summed, last[1])
@@ -97,7 +97,7 @@ def multiply(
 def _as_matrices(
     x: jax.Array, batch: Sequence[int], summed: Sequence[int], last: int
 ) -> tuple[jax.Array, int, list[int]]:
-    """A stack of matrices, their summed axis, and the sizes of the axes merged into the other."""
+    """Returns `x` as a stack of matrices, their contracted axis, and the sizes of the free axes."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     is_summed_last = last not in free
     groups = (free, summed) if is_summed_last else (summed, free)

@@ -5,7 +5,7 @@ filter have been transformed. Over two axes, tiles of 4x4 results take a quarter
 Transforming a filter costs more than that saves, so this is for filters known on the host.
 
 Rounding errors are a few times those of the direct sum, but in proportion to a whole tile's input.
-So a NaN or a huge value would spoil results that do not read it, which `is_accurate` foresees.
+So a NaN or a huge value would spoil results that do not read it, which `is_accurate` detects.
 """
 
 import functools
@@ -18,20 +18,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.lowering.cpu.fusion import unfused
+from ipu_ops.lowering.cpu.branches import unfused
 
 Padding = Sequence[tuple[int, int]]
 
-# Where polynomials are evaluated, by the side of a tile. These round less than 1 and 2 would.
+# The interpolation points for each tile size. They give smaller rounding errors than 1 and 2.
 _POINTS = {4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 2: (0, 1, -1)}
 _MIN_CHANNELS = 32  # With fewer, transforming the data takes longer than the products saved.
-_MIN_TILES = {4: 32, 2: 16}  # With fewer, reading the larger filter does.
-_MAX_ELEMENTS = 2**23  # Transformed. With more, passes over memory do.
-_MAX_CONTRAST = 16  # Between the norm of a tile's average window and that of its faintest.
+_MIN_TILES = {4: 32, 2: 16}  # With fewer, reading the transformed filter costs too much.
+_MAX_ELEMENTS = 2**23  # With a larger transformed input, memory traffic costs too much.
+_MAX_CONTRAST = 16  # The largest ratio of a tile's mean window norm to its smallest.
 
 
 def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
-    """The side of the fastest tile, or `None` if the direct sum is better."""
+    """Returns the fastest tile size, or `None` if a direct convolution is better."""
     if kernel.shape[:-2] != (3, 3) or min(kernel.shape[-2:]) < _MIN_CHANNELS:
         return None
     if not x.dtype == kernel.dtype == np.float32 or x.shape[-1] != kernel.shape[-2]:
@@ -46,7 +46,7 @@ def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
 
 
 def is_accurate(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> jax.Array:
-    """Whether `x` is finite, and no result shares a tile with far larger inputs than its own.
+    """Returns whether `x` is finite, and no tile mixes inputs of very different magnitudes.
 
     >>> x, ones = jnp.ones((1, 6, 6, 1)), np.ones((3, 3, 1, 1), np.float32)
     >>> [bool(is_accurate(x.at[0, 0, 0].set(v), ones, [(0, 0)] * 2, 4)) for v in (9, -9999)]
@@ -73,21 +73,22 @@ def convolve(x: jax.Array, kernel: np.ndarray, padding: Padding, tile: int) -> j
     of_input, of_filter, of_result = _transforms(tile)
     height, width = sizes = _sizes(x, padding)
     margins = [(low, high + -n % tile) for (low, high), n in zip(padding, sizes, strict=True)]
-    rows = _strands(jnp.pad(x, [(0, 0), *margins, (0, 0)]), tile, axis=1)
+    rows = _tile_slices(jnp.pad(x, [(0, 0), *margins, (0, 0)]), tile, axis=1)
 
     def band(part: np.ndarray) -> jax.Array:
-        """Some rows of every transformed tile, multiplied, and transformed back along each row."""
+        """Transforms rows `part` of each tile, applies the filter, and transforms them back."""
         both_axes = np.kron(of_filter[part], of_filter).astype(kernel.dtype)
         filters = np.einsum("nt,tfo->nfo", both_axes, kernel.reshape(-1, *kernel.shape[2:]))
-        half = _mix(of_input[part], rows, axis=0)
-        tiles = unfused(lambda: _mix(of_input, _strands(half, tile, axis=3), axis=1))
+        half = _transform(of_input[part], rows, axis=0)
+        tiles = unfused(lambda: _transform(of_input, _tile_slices(half, tile, axis=3), axis=1))
         products = tiles.reshape(len(filters), -1, x.shape[-1]) @ filters
-        return _mix(of_result, jnp.unstack(products.reshape(*tiles.shape[:-1], -1), axis=1), axis=4)
+        columns = jnp.unstack(products.reshape(*tiles.shape[:-1], -1), axis=1)
+        return _transform(of_result, columns, axis=4)
 
     # XLA may keep a batch of small products on one core, but it runs separate batches side by side.
     parts = np.array_split(np.arange(tile + 2), min(tile + 2, os.cpu_count() or 1))
     lines = [line for part in parts for line in band(part)]
-    y = unfused(lambda: _mix(of_result, lines, axis=2))
+    y = unfused(lambda: _transform(of_result, lines, axis=2))
     return lax.collapse(lax.collapse(y, 3, 5), 1, 3)[:, :height, :width]
 
 
@@ -96,7 +97,7 @@ def _sizes(x: jax.Array, padding: Padding) -> list[int]:
 
 
 def _transforms(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The matrices for the input, the filter and the result.
+    """Returns the Winograd transform matrices for the input, the filter and the result.
 
     Filtering is the transpose of multiplying two polynomials, which can be done by evaluating
     both at some points and at infinity, multiplying the values, and interpolating.
@@ -108,14 +109,14 @@ def _transforms(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T
 
 
-def _strands(x: jax.Array, tile: int, axis: int) -> list[jax.Array]:
-    """The first element of every overlapping tile along an axis, then the second, and so on."""
+def _tile_slices(x: jax.Array, tile: int, axis: int) -> list[jax.Array]:
+    """Returns `tile + 2` slices of `x`. Slice i has element i of every tile along `axis`."""
     reach = x.shape[axis] - tile - 1
     return [lax.slice_in_dim(x, start, start + reach, tile, axis) for start in range(tile + 2)]
 
 
-def _mix(matrix: np.ndarray, arrays: Sequence[jax.Array], axis: int) -> jax.Array:
-    """Weights and adds `arrays` by each row of `matrix`, along a new axis, in one fused pass."""
+def _transform(matrix: np.ndarray, arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """Multiplies `matrix` by the stack of `arrays` on a new `axis`, in one fused pass."""
     others = [other for other in range(arrays[0].ndim + 1) if other != axis]
     terms = (
         lax.mul(lax.expand_dims(array, [axis]), np.expand_dims(column, others).astype(array.dtype))

@@ -1,4 +1,4 @@
-"""Keeps sums accurate, and gradients defined at zero."""
+"""Numerically safe forms of `abs`, log-sum-exp and roots."""
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,12 @@ from ipu_ops.arrays import as_float
 
 
 def magnitude(x: ArrayLike) -> jax.Array:
-    """The absolute value, whose derivative at 0 is 0, where that of `jnp.abs` is 1."""
+    """Computes `abs(x)` with a derivative of 0 at 0, where `jnp.abs` has a derivative of 1."""
     return jnp.where(x == 0, 0, jnp.abs(x))
 
 
 def log_sum_exp(x: ArrayLike, axes: int | tuple[int, ...]) -> jax.Array:
-    """Keeps the axes, and a result near zero, which `log(1 + tiny)` would round away."""
+    """Computes `log(sum(exp(x)))` over `axes`, with `keepdims`, and accurately near zero."""
     x = as_float(x)
     top = jax.lax.stop_gradient(x.max(axes, keepdims=True, initial=-jnp.inf))
     top = jnp.where(jnp.isfinite(top), top, 0)
@@ -25,7 +25,7 @@ def log_sum_exp(x: ArrayLike, axes: int | tuple[int, ...]) -> jax.Array:
 
 
 def root(total: jax.Array, p: float) -> jax.Array:
-    """The `p`th root of a sum of powers, whose derivative at 0 is 0 and not infinite."""
+    """Computes the `p`th root of `total`, with a derivative of 0, not infinity, at 0."""
     is_zero = total == 0
     safe = jnp.where(is_zero, 1, total)
     return jnp.where(is_zero, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))

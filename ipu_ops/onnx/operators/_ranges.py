@@ -11,10 +11,9 @@ from ipu_ops.tracing.checks import checked, checked_range
 
 
 def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> Any:
-    """Returns integers from `start` to `stop - 1`, and raises at any other. Constants stay so.
+    """Returns `values`, and raises if one is outside `[start, stop)`. Constants stay constants.
 
-    Args:
-        problem: What to say, with `{value}` in place of the first that is outside.
+    `problem` is the error message, in which `{value}` stands for the first value out of range.
     """
     if not isinstance(values, np.ndarray):
         return checked_range(values, start, stop, node.invalid(problem).message)
@@ -23,8 +22,12 @@ def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> An
     return values
 
 
+def checked_lengths(node: Node, lengths: Any, most: int) -> Any:
+    return in_range(node, lengths, 0, most + 1, f"the length {{value}} is not from 0 to {most}")
+
+
 def divisor(node: Node, values: Any) -> Any:
-    """Raises at an integer zero, since integers have no infinity or NaN to give."""
+    """Returns `values`, and raises if they are integers and one of them is zero."""
     if not jnp.issubdtype(values.dtype, jnp.integer):
         return values
     error = node.invalid("an integer is divided by zero")
@@ -38,7 +41,7 @@ def divisor(node: Node, values: Any) -> Any:
 def class_labels(
     node: Node, labels: Any, classes: int, ignored: int | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The labels, with 0 in place of those that are ignored, and which of them are kept."""
+    """Checks labels. Returns them with 0 for each ignored label, and a mask of the others."""
     is_kept = jnp.ones(labels.shape, bool) if ignored is None else jnp.asarray(labels != ignored)
     problem = f"the label {{value}} is not one of the {classes} classes"
     return in_range(node, jnp.where(is_kept, labels, 0), 0, classes, problem), is_kept

@@ -35,16 +35,16 @@ class Window:
 
     @property
     def spread(self) -> int:
-        """The length that `size` steps cover, which is what a transposed operator makes."""
+        """The output length of a transposed operator on this axis, before padding is removed."""
         return (self.size - 1) * self.stride + self.span
 
     def taps(self) -> np.ndarray:
-        """The position that each step reads with each element of the kernel: `[steps, kernel]`."""
+        """Returns the input position of each kernel element at each step, as `[steps, kernel]`."""
         starts = np.arange(self.steps) * self.stride - self.before
         return np.add.outer(starts, np.arange(self.kernel) * self.dilation)
 
     def padded_by(self, total: int, auto_pad: str) -> Self:
-        """Shares padding between the ends. Only SAME_UPPER puts an odd element last.
+        """Splits `total` padding between both ends. Only SAME_UPPER puts the odd element last.
 
         A negative total, which lengthens a transposed convolution, all goes at the end.
         """
@@ -53,7 +53,7 @@ class Window:
         return dataclasses.replace(self, before=before, after=total - before)
 
     def rounded_up(self) -> Self:
-        """Pads for a last, partial step, unless that would start beyond the input."""
+        """Pads for a last, partial step (`ceil_mode`), unless it would start beyond the input."""
         steps = -((self.span - self.before - self.size - self.after) // self.stride) + 1
         steps -= (steps - 1) * self.stride >= self.before + self.size
         after = (steps - 1) * self.stride + self.span - self.before - self.size
@@ -61,7 +61,7 @@ class Window:
 
 
 def is_for_cpu(node: Node) -> bool:
-    """Whether programs run on the CPU, where windows slide fastest with the channels last."""
+    """Returns whether to use the forms of convolution and pooling that are fastest on a CPU."""
     return node.optimize_for_cpu and _allows_cpu_forms.get() and jax_devices()[0].platform == "cpu"
 
 
@@ -76,7 +76,7 @@ def without_cpu_forms() -> Iterator[None]:
 
 
 def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    """A window for each spatial axis, with only the padding that `pads` states."""
+    """Returns a `Window` per spatial axis, padded by `pads` alone, without SAME padding."""
     rank = len(sizes)
     strides, dilations = node["strides"] or [1] * rank, node["dilations"] or [1] * rank
     pads = node["pads"] or [0] * 2 * rank
@@ -102,7 +102,7 @@ def pads_to_same(node: Node) -> bool:
 
 
 def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    """A window for each spatial axis, with the padding of `pads` or `auto_pad`."""
+    """Returns a `Window` per spatial axis, padded as `pads` or `auto_pad` says."""
     windows = stated_windows(node, sizes, kernel)
     if pads_to_same(node):
         return [

@@ -76,7 +76,7 @@ def prelu(node: Node, x: Any, slope: Any) -> jax.Array:
 
 @operator("PRelu")
 def prelu_by_channel(node: Node, x: Any, slope: Any) -> jax.Array:
-    """Before opset 7, a vector has one slope for each channel."""
+    """Implements `PRelu` before opset 7, where a 1-D `slope` has one value per channel."""
     return prelu(node, x, aligned(slope, 1, x.ndim) if slope.ndim == 1 < x.ndim else slope)
 
 
@@ -87,7 +87,7 @@ def along_an_axis(node: Node, x: Any) -> jax.Array:
 
 @operator(*_ALONG_AN_AXIS)
 def along_trailing_axes(node: Node, x: Any) -> jax.Array:
-    """Before opset 13, `axis` and all those after it count as one."""
+    """Implements the softmax family before opset 13, which flattens the axes from `axis` on."""
     axis = normalize_axis_index(node["axis"], x.ndim)
     rows = jnp.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return _ALONG_AN_AXIS[node.op_type](rows, -1).reshape(x.shape)

@@ -11,7 +11,7 @@ from ipu_ops.onnx.registry import operator
 
 
 def converted(node: Node, x: Any, dtype: np.dtype) -> jax.Array:
-    """`x` as `dtype`, under the node's `saturate` and `round_mode`."""
+    """Casts `x` to `dtype`, following the node's `saturate` and `round_mode` attributes."""
     if any(t.name.startswith("float6_") for t in (x.dtype, dtype)):
         raise node.unsupported("6-bit floats")
     x = jnp.asarray(x)
@@ -55,7 +55,7 @@ def _saturated(node: Node, x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _power_of_two(node: Node, x: jax.Array) -> jax.Array:
-    """Rounds a float32 to its 8 exponent bits, which are a FLOAT8E8M0. All ones is NaN."""
+    """Converts float32 to FLOAT8E8M0, which keeps only the 8 exponent bits. 255 is NaN."""
     carry = {"up": 2**23 - 1, "nearest": 2**22, "down": 0}.get(node["round_mode"])
     if carry is None:
         raise node.invalid(f"round_mode must be up, down or nearest, not {node['round_mode']!r}")

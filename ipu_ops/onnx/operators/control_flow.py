@@ -13,7 +13,7 @@ from jax import lax
 from ipu_ops.onnx.node import Node, Seed, key_from_store
 from ipu_ops.onnx.registry import operator
 
-# Exporters write a `while` as a loop with a huge trip count, which must not be counted out.
+# Exporters write a `while` as a loop with a huge trip count, which a masked scan would run in full.
 _MOST_MASKED_TRIPS = 2**16
 _MOST_UNROLLED_TRIPS = 1024
 
@@ -37,7 +37,7 @@ def if_(node: Node, condition: Any) -> tuple[Any, ...]:
 
 @operator("Loop", static=[0], folds=False)
 def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) -> tuple[Any, ...]:
-    """Only a loop that may stop early and has no modest trip count lacks a reverse derivative."""
+    """Implements `Loop`. With a run-time condition, gradients need a trip count up to 2**16."""
     if count is None and condition is None:
         raise node.invalid("it has neither a trip count nor a condition, so it would never end")
     limit = np.iinfo(np.int64).max
@@ -59,7 +59,7 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
 
 
 class _LoopBody:
-    """Maps (iteration, state) to (whether to go on, state, scan outputs)."""
+    """A `Loop`'s body, as a function of the iteration index and the loop-carried state."""
 
     def __init__(self, node: Node, condition: Any) -> None:
         self.node, self._is_counted = node, condition is None
@@ -77,7 +77,7 @@ class _LoopBody:
         return jnp.asarray(going), _next_state(self.node, state, after), _arrays(outputs)
 
     def constant_condition(self, state: list[Any]) -> bool | None:
-        """The condition that the body returns, or `None` if that is known only at run time."""
+        """Returns the body's output condition, or `None` if it is known only at run time."""
         if self._is_counted:
             return True
         found = []
@@ -108,7 +108,7 @@ def _conditional(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> t
 
 
 def _unrolled(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tuple[Any, ...]:
-    """Traces each trip by itself, for a body in which the iteration or the state decides shapes."""
+    """Unrolls a loop whose iteration index or state determines a shape in the body."""
     why = "a body whose inputs decide shapes"
     rows: list[list[Any]] = []
     while len(rows) < trips:
@@ -165,17 +165,17 @@ def _with_loop_keys(node: Node) -> Callable[[Any], Node]:
     A loop's body is traced only once, so one key for each seed is drawn here, before the loop.
     """
     seeds = dict.fromkeys(_seeds(node["body"], node.training))
-    keys = {seed: node.next_key(seed) for seed in seeds}
+    keys = {seed: node.key_source(seed) for seed in seeds}
 
     def node_at(index: Any) -> Node:
         draws = itertools.count()
 
-        def next_key(seed: Seed) -> jax.Array:
+        def key_source(seed: Seed) -> jax.Array:
             if seed not in keys:
                 return key_from_store(seed)
             return jax.random.fold_in(jax.random.fold_in(keys[seed], index), next(draws))
 
-        return dataclasses.replace(node, next_key=next_key)
+        return dataclasses.replace(node, key_source=key_source)
 
     return node_at
 

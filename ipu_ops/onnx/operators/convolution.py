@@ -84,7 +84,7 @@ def qlinear_conv(node: Node, *inputs: Array) -> Array:
 
 
 def _tap_by_tap(x: Array, w: Array, windows: list[Window], groups: int) -> Array:
-    """A convolution as a sum of matrix products, because a GPU convolves no 32-bit integers."""
+    """Convolves by one matrix product per kernel element, since GPUs cannot convolve int32."""
     x = lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * 2 + [(a.before, a.after, 0) for a in windows])
     x, w = x.reshape(len(x), groups, -1, *x.shape[2:]), w.reshape(groups, -1, *w.shape[1:])
 
@@ -105,7 +105,7 @@ def _kernel_shape(node: Node, w: Array) -> tuple[int, ...]:
 
 
 def _cropped(node: Node, windows: list[Window], extras: Sequence[int]) -> list[Window]:
-    """The windows whose padding, taken off a transposed convolution, leaves the size asked for."""
+    """Sets each window's padding so that a transposed convolution has the requested size."""
     if node["output_shape"]:
         sizes = node["output_shape"][-len(windows) :]
     elif pads_to_same(node):

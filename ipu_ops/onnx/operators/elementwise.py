@@ -16,12 +16,12 @@ from ipu_ops.onnx.registry import operator
 
 
 def _divide(x: Any, y: Any) -> jax.Array:
-    """Integers round towards zero, as in C."""
+    """Divides elementwise. Integer results round towards zero, as in C."""
     return lax.div(*jnp.broadcast_arrays(x, y))
 
 
 def _power(x: Any, y: Any) -> jax.Array:
-    """The exponent may have any type, and the result has that of the base."""
+    """Computes `x ** y` in the dtype of `x`. The exponent may have any dtype."""
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.issubdtype(y.dtype, jnp.integer):
         is_fraction = (y < 0) & (jnp.abs(x) > 1)
         return jnp.where(is_fraction, 0, jnp.power(x, jnp.abs(y))).astype(x.dtype)
@@ -105,7 +105,7 @@ def aligned(y: Any, axis: int, rank: int) -> Any:
 
 
 def check_same_type(node: Node, *inputs: Any) -> None:
-    """ONNX never promotes, and JAX would do so silently."""
+    """Raises unless the inputs have one dtype. ONNX forbids the promotion that JAX would do."""
     if len(names := {x.dtype.name for x in inputs}) > 1:
         raise node.invalid(f"its inputs must have one type, not {sorted(names)}. Insert a Cast")
 
@@ -181,6 +181,6 @@ def clip_by_attributes(node: Node, x: Any) -> Any:
 
 
 def _same_rank(*arrays: Any) -> list[Any]:
-    """Spells out ONNX's broadcasting, so that it works where JAX's rank promotion is off."""
+    """Prepends axes of size 1, so that broadcasting works when JAX's rank promotion is off."""
     rank = max(x.ndim for x in arrays)
     return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in arrays]

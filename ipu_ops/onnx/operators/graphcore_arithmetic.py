@@ -73,15 +73,14 @@ def shaped_dropout(node: Node, x: Array) -> Array:
         raise node.invalid(f"a mask of shape {list(shape)} does not broadcast to {list(x.shape)}")
     if not (node.training and ratio):
         return x
-    mask = jax.random.bernoulli(
-        node.next_key(None), np.float32(1 - ratio), (1,) * (x.ndim - len(shape)) + shape
-    )
+    shape = (1,) * (x.ndim - len(shape)) + shape
+    mask = jax.random.bernoulli(node.key_source(None), np.float32(1 - ratio), shape)
     return jnp.where(mask, jnp.asarray(x) / (1 - ratio), 0)
 
 
 @operator("GroupNormalization", domain=GRAPHCORE)
 def group_normalization(node: Node, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
-    """`y` is followed by each group's mean and inverse standard deviation."""
+    """Returns the normalized input, and each group's mean and inverse standard deviation."""
     groups = node["num_groups"]
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise node.invalid(f"axis 1 of shape {list(x.shape)} does not divide into {groups} groups")
@@ -104,7 +103,7 @@ def group_normalization(node: Node, x: Array, scale: Array, bias: Array) -> tupl
 def lstm(
     node: Node, x: Array, w: Array, bias: Any = None, state: Any = None, lengths: Any = None
 ) -> tuple[Array, Array]:
-    """Beyond a sequence's length, its outputs are zero and its state stays as it is."""
+    """Runs Graphcore's LSTM. Past a sequence's length, outputs are 0 and the state is kept."""
     if x.ndim != 3 or w.ndim != 3:
         raise node.invalid(
             f"it takes x[T, N, I] and w[4, I + H, H], not {list(x.shape)} and {list(w.shape)}"
@@ -120,23 +119,23 @@ def lstm(
     _check_shape(node, "lengths", lengths, (batch,))
     x, lengths = zero_padded(node, x, lengths)
     # The inputs' share of the gates is one large product, outside the loop.
-    driven = jnp.einsum("tni,gih->tgnh", x, w[:, :width]) + bias[None, :, None]
+    projected = jnp.einsum("tni,gih->tgnh", x, w[:, :width]) + bias[None, :, None]
     is_live = jnp.arange(steps, dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
 
     def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        (h, c), (drive, live) = state, inputs
-        forget, admit, candidate, emit = drive + jnp.einsum("nj,gjh->gnh", h, w[:, width:])
-        c = jax.nn.sigmoid(forget) * c + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
-        h = jax.nn.sigmoid(emit) * jnp.tanh(c)
+        (h, c), (x, live) = state, inputs
+        forget, in_, candidate, out = x + jnp.einsum("nj,gjh->gnh", h, w[:, width:])
+        c = jax.nn.sigmoid(forget) * c + jax.nn.sigmoid(in_) * jnp.tanh(candidate)
+        h = jax.nn.sigmoid(out) * jnp.tanh(c)
         return jnp.where(live[None], jnp.stack([h, c]), state), jnp.where(live, h, 0)
 
-    (h, c), outputs = lax.scan(step, jnp.asarray(state), (driven, is_live))
+    (h, c), outputs = lax.scan(step, jnp.asarray(state), (projected, is_live))
     return outputs if node.get("output_full_sequence", 1) else h, c
 
 
 @operator("MultiConv", domain=GRAPHCORE)
 def multi_conv(node: Node, *inputs: Any) -> tuple[Array, ...]:
-    """Each convolution has three inputs, and its stretch of each attribute."""
+    """Runs several convolutions. Each takes three inputs and its slice of each list attribute."""
     if any(n != 1 for n in node.get("inDilations", ())) or any(node.get("outPads", ())):
         raise node.unsupported("inDilations or outPads")
     results, start = [], 0

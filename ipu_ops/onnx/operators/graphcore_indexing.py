@@ -58,7 +58,7 @@ def dynamic_update(node: Node, x: Array, offsets: Array, y: Any = None) -> Array
 
 
 def _window(node: Node, x: Array, offsets: Array) -> tuple[list[Any], list[int]]:
-    """The start and the size on every axis."""
+    """Returns the start and the size of a dynamic slice on every axis of `x`."""
     axes, lengths = normalize_axis_tuple(node["axes"], x.ndim), node["sizes"]
     if not len(axes) == len(lengths) == offsets.size:
         raise node.invalid(
@@ -78,15 +78,13 @@ def _window(node: Node, x: Array, offsets: Array) -> tuple[list[Any], list[int]]
 
 @operator("SequenceSlice", domain=GRAPHCORE)
 def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Array:
-    """Copies runs of rows, given as their lengths, their starts in `source` and in `target`."""
+    """Copies ranges of rows. `runs` is their lengths, source starts and target starts."""
     check_same_type(node, source, target)
     lengths, origins, starts = (signed(jnp.asarray(x))[None] for x in runs)
     if source.shape[1:] != target.shape[1:]:
         raise node.invalid(f"the rows of {list(source.shape)} and {list(target.shape)} differ")
-    origins, starts = (
-        _fitting(node, origins, lengths, source),
-        _fitting(node, starts, lengths, target),
-    )
+    origins = _checked_starts(node, origins, lengths, source)
+    starts = _checked_starts(node, starts, lengths, target)
     places = jnp.arange(len(target), dtype=jnp.int32)[:, None] - starts
     is_inside = (places >= 0) & (places < lengths)
     rows = jnp.where(is_inside, origins + places, -1).max(1, initial=-1)
@@ -94,7 +92,7 @@ def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Ar
     return jnp.where(is_copied, jnp.take(source, rows, 0), 0 if node["zeroUnused"] else target)
 
 
-def _fitting(node: Node, starts: Array, lengths: Array, x: Array) -> Array:
+def _checked_starts(node: Node, starts: Array, lengths: Array, x: Array) -> Array:
     fits = (lengths == 0) | ((lengths > 0) & (starts >= 0) & (lengths <= len(x) - starts))
     error = node.invalid(f"a run of {{length}} rows at {{start}} overhangs {list(x.shape)}")
     return checked(starts, fits, error.message, length=lengths, start=starts)
@@ -102,7 +100,7 @@ def _fitting(node: Node, starts: Array, lengths: Array, x: Array) -> Array:
 
 @operator("ScatterReduce", domain=GRAPHCORE)
 def scatter_reduce(node: Node, x: Array, indices: Array) -> Array:
-    """A place that no index names holds 0, or 1 in a product."""
+    """Scatters `x` with a reduction. Elements that get no value are 0, or 1 for a product."""
     axis, size, reduction = node.get("axis", -1), node["axis_size"], node.get("reduction", "sum")
     if not -x.ndim <= axis < x.ndim:
         raise node.invalid(f"axis must be in [{-x.ndim}, {x.ndim - 1}], but got {axis}")
@@ -120,14 +118,14 @@ def scatter_reduce(node: Node, x: Array, indices: Array) -> Array:
         return scatter_elements(like_onnx, into, indices, x)
 
     start = jnp.full(shape, reduction == "mul", x.dtype)
-    if reduction in ("max", "min"):  # Any of a place's own values will do to start from.
+    if reduction in ("max", "min"):  # Start each element from one of the values scattered to it.
         start = scattered(start, "none")
     return scattered(start, "add" if reduction == "sum" else reduction)
 
 
 @operator("ReduceMedian", domain=GRAPHCORE)
 def reduce_median(node: Node, x: Array) -> tuple[Array, Array]:
-    """The lower median, and its position among the reduced elements in row-major order."""
+    """Returns the lower median, and its row-major position among the reduced elements."""
     axes = sorted(normalize_axis_tuple(node.get("axes", range(x.ndim)), x.ndim))
     count, kept = math.prod(x.shape[axis] for axis in axes), x.ndim - len(axes)
     rows = jnp.moveaxis(x, axes, range(kept, x.ndim))

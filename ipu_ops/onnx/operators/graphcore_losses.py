@@ -15,7 +15,7 @@ from jax import Array, lax
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude
-from ipu_ops.onnx.operators._ranges import class_labels, in_range
+from ipu_ops.onnx.operators._ranges import checked_lengths, class_labels
 from ipu_ops.onnx.registry import GRAPHCORE, operator
 from ipu_ops.tracing.checks import signed
 
@@ -33,7 +33,7 @@ def l1_loss(node: Node, x: Array) -> Array:
 
 @operator("Nll", domain=GRAPHCORE)
 def nll_loss(node: Node, p: Array, labels: Array, logits: Array | None = None) -> Array:
-    """The gradient bypasses `p` if there are `logits`, which `fuse_softmax_losses` adds."""
+    """Computes the negative log-likelihood. If `logits` are given, the gradient goes to them."""
     if p.ndim == 0 or labels.shape != p.shape[:-1]:
         raise node.invalid(
             f"for probabilities of shape {list(p.shape)}, with the classes last, the labels must "
@@ -60,7 +60,7 @@ def nll_loss(node: Node, p: Array, labels: Array, logits: Array | None = None) -
 def ctc_loss(
     node: Node, log_p: Array, targets: Array, lengths: Array, target_lengths: Array
 ) -> tuple[Array, ...]:
-    """A second output is the derivative of each item's loss with respect to `log_p`."""
+    """Computes the CTC loss and, optionally, the gradient of each example's loss in `log_p`."""
     batch, blank = log_p.shape[1:2], node.get("blank", 0)
     shapes = [list(x.shape) for x in (log_p, targets, lengths, target_lengths)]
     if (log_p.ndim, targets.ndim) != (3, 2) or any(
@@ -69,8 +69,9 @@ def ctc_loss(
         raise node.invalid(f"it takes the shapes [T, N, C], [N, S], [N] and [N], not {shapes}")
     if not 0 <= blank < log_p.shape[2]:
         raise node.invalid(f"blank must be in [0, {log_p.shape[2]}), but got {blank}")
-    lengths = _lengths(node, lengths, len(log_p))
-    target_lengths = _lengths(node, target_lengths, targets.shape[1])
+    lengths = checked_lengths(node, _integers(node, "lengths", lengths), len(log_p))
+    target_lengths = _integers(node, "lengths", target_lengths)
+    target_lengths = checked_lengths(node, target_lengths, targets.shape[1])
     is_padding = jnp.indices(targets.shape, jnp.int32)[1] >= target_lengths[:, None]
     targets = jnp.where(is_padding, blank, _integers(node, "targets", targets))
     targets, _ = class_labels(node, targets, log_p.shape[2], None)
@@ -82,16 +83,16 @@ def ctc_loss(
     if node.get("reduction", "Mean") == "Mean":
         losses /= jnp.maximum(target_lengths, 1).astype(losses.dtype)
     dtype = device_dtype(node["outDataType"]) if node["outDataType"] else log_p.dtype
-    slopes = [jax.grad(lambda x: of_items(x).sum())(as_float(log_p))] if node.outputs > 1 else []
-    return tuple(y.astype(dtype) for y in (_reduced(node, losses), *slopes))
+    gradients = [jax.grad(lambda x: of_items(x).sum())(as_float(log_p))] if node.outputs > 1 else []
+    return tuple(y.astype(dtype) for y in (_reduced(node, losses), *gradients))
 
 
 def _ctc(log_p: Array, targets: Array, lengths: Array, target_lengths: Array, blank: int) -> Array:
-    """Each item's negative log-likelihood, which is infinite if its target cannot fit."""
-    never = np.asarray(-1e30, log_p.dtype)  # Finite, so that gradients are never NaN.
+    """Returns each example's CTC loss, which is infinite if its target is too long to align."""
+    log_zero = np.asarray(-1e30, log_p.dtype)  # Finite, so that gradients are log_zero NaN.
     # An alignment walks along the target with a blank before and after each label.
     states = lax.pad(targets.astype(np.int32), np.int32(blank), [(0, 0, 0), (1, 1, 1)])
-    emissions = jnp.maximum(jnp.take_along_axis(log_p, states[None], 2), never)
+    emissions = jnp.maximum(jnp.take_along_axis(log_p, states[None], 2), log_zero)
 
     def earlier(x: Array, by: int, fill: Any) -> Array:
         return jnp.pad(x, [(0, 0), (by, 0)], constant_values=fill)[:, :-by]
@@ -100,15 +101,15 @@ def _ctc(log_p: Array, targets: Array, lengths: Array, target_lengths: Array, bl
 
     def advance(alpha: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
         time, emission = step
-        skipped = jnp.where(may_skip, earlier(alpha, 2, never), never)
-        arrived = jax.nn.logsumexp(jnp.stack([alpha, earlier(alpha, 1, never), skipped]), 0)
+        skipped = jnp.where(may_skip, earlier(alpha, 2, log_zero), log_zero)
+        arrived = jax.nn.logsumexp(jnp.stack([alpha, earlier(alpha, 1, log_zero), skipped]), 0)
         return jnp.where(time < lengths[:, None], arrived + emission, alpha), None
 
-    start = jnp.full(states.shape, never).at[:, 0].set(0)
+    start = jnp.full(states.shape, log_zero).at[:, 0].set(0)
     alpha, _ = lax.scan(advance, start, (jnp.arange(len(log_p), dtype=jnp.int32), emissions))
-    endings = jnp.logaddexp(alpha, earlier(alpha, 1, never))
+    endings = jnp.logaddexp(alpha, earlier(alpha, 1, log_zero))
     losses = -_picked(endings, 2 * target_lengths)
-    return jnp.where(losses > -never / 2, jnp.inf, losses)
+    return jnp.where(losses > -log_zero / 2, jnp.inf, losses)
 
 
 def _reduced(node: Node, losses: Array, count: Any = None) -> Array:
@@ -129,11 +130,6 @@ def _integers(node: Node, what: str, values: Array) -> Array:
     if not jnp.issubdtype(values.dtype, jnp.integer):
         raise node.invalid(f"its {what} must be integers, not {values.dtype}")
     return signed(jnp.asarray(values))
-
-
-def _lengths(node: Node, lengths: Array, most: int) -> Array:
-    problem = f"the length {{value}} is not from 0 to {most}"
-    return in_range(node, _integers(node, "lengths", lengths), 0, most + 1, problem)
 
 
 def _picked(scores: Array, labels: Array) -> Array:

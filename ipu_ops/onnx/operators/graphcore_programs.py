@@ -32,7 +32,7 @@ def call(node: Node, *inputs: Any) -> tuple[Any, ...]:
 
 @operator("CopyVarUpdate", domain=GRAPHCORE, folds=False)
 def copy_var_update(node: Node, variable: Array, x: Array) -> Array:
-    """Gives the variable's new value, for whoever runs the graph to store."""
+    """Returns the variable's new value. The caller of the graph must store it."""
     if (x.dtype, x.shape) != (variable.dtype, variable.shape):
         raise node.invalid(
             f"a {variable.dtype}{list(variable.shape)} cannot store a {x.dtype}{list(x.shape)}"
@@ -49,7 +49,7 @@ def replicated_all_reduce(node: Node, x: Array) -> Array:
 
 
 def _strided_sum(node: Node, x: Array, size: int) -> Array:
-    """The sum over a group of `size` replicas that are spread evenly among all."""
+    """Sums `x` over this replica's orthogonal group: `size` replicas at an equal stride."""
     frame = current_frame()
     if frame is None or frame.tracing.single_replica:
         return jnp.asarray(x)

@@ -1,4 +1,4 @@
-"""Operators that read or write a tensor at indices. One that is out of range is an error."""
+"""Gather, scatter and other operators that take indices. An index out of range raises an error."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._ranges import in_range
+from ipu_ops.onnx.operators._ranges import checked_lengths, in_range
 from ipu_ops.onnx.operators.shapes import namespace
 from ipu_ops.onnx.registry import operator
 
@@ -75,8 +75,7 @@ def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
     xp = namespace(x, lengths)
     sequences = xp.moveaxis(x, axes, (0, 1))
     batch, time = np.indices(sequences.shape[:2], np.int32, sparse=True)
-    problem = f"the length {{value}} is not from 0 to {time.size}"
-    lengths = in_range(node, lengths.reshape(batch.shape), 0, time.size + 1, problem)
+    lengths = checked_lengths(node, lengths.reshape(batch.shape), time.size)
     source = xp.where(time < lengths, lengths - 1 - time, time)
     return xp.moveaxis(_read(sequences, (batch, source)), (0, 1), axes)
 
@@ -87,7 +86,7 @@ def _checked(node: Node, indices: Any, length: int) -> Any:
 
 
 def _element_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
-    """Each element's own position, except on the node's axis."""
+    """Returns the index arrays for `GatherElements` and `ScatterElements`, one per axis."""
     if indices.ndim != x.ndim:
         raise node.invalid(f"its indices have rank {indices.ndim}, but its data has rank {x.ndim}")
     coordinates = list(np.indices(indices.shape, np.int32, sparse=True))
@@ -96,7 +95,7 @@ def _element_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
 
 
 def _slice_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
-    """The position in the batch, if there is one, and then what the last axis of `indices` has."""
+    """Returns the index arrays for `GatherND` and `ScatterND`, with any batch axes first."""
     batch = np.indices(indices.shape[:-1], np.int32, sparse=True)[: node["batch_dims"] or 0]
     coordinates = (*batch, *(indices[..., i] for i in range(indices.shape[-1])))
     if not indices.shape[-1]:
@@ -129,7 +128,7 @@ def _write(node: Node, x: Any, coordinates: Coordinates, updates: Any) -> jax.Ar
 
 
 def _average_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:
-    """The mean of each element and its updates. Dividing first keeps the sum from overflowing."""
+    """Averages each element with its updates, dividing first so that the sum cannot overflow."""
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     dtype = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float else np.int32
     counts = jnp.ones(x.shape, dtype).at[coordinates].add(1, mode="drop")
@@ -142,7 +141,7 @@ def _average_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Arr
 
 
 def _multiply_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:
-    """JAX differentiates this only without repeated indices, so those are multiplied first."""
+    """Scatter-multiplies, merging repeated indices first because JAX cannot differentiate them."""
     leading = x.shape[: len(coordinates)]
     count = math.prod(leading)
     targets = jnp.arange(count).reshape(leading).at[coordinates].get(mode="fill", fill_value=count)

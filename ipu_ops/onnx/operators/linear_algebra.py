@@ -39,7 +39,7 @@ def einsum(node: Node, *operands: Any) -> jax.Array:
 
 @operator("Det")
 def det(node: Node, x: Any) -> jax.Array:
-    return _determinant(as_float(x)).astype(x.dtype)  # LAPACK has no halves.
+    return _determinant(as_float(x)).astype(x.dtype)  # LAPACK has no float16.
 
 
 @jax.custom_jvp
@@ -49,7 +49,7 @@ def _determinant(x: jax.Array) -> jax.Array:
 
 @_determinant.defjvp
 def _determinant_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
-    """The derivative is the matrix of cofactors. Some JAX versions lose it at a singular matrix."""
+    """Differentiates through the cofactors, which is also correct for a singular matrix."""
     u, values, vt = jnp.linalg.svd(*primals, full_matrices=False)
     is_self = jnp.broadcast_to(jnp.eye(u.shape[-1], dtype=bool), u.shape)
     others = jnp.where(is_self, 1, values[..., None, :]).prod(-1)
@@ -58,5 +58,5 @@ def _determinant_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> t
 
 
 def _scaled(x: jax.Array, factor: float) -> jax.Array:
-    """A factor of one leaves integers exact."""
+    """Multiplies by `factor`, unless it is 1, so that integers stay exact."""
     return x if factor == 1 else factor * x

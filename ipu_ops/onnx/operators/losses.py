@@ -1,4 +1,4 @@
-"""ONNX's classification loss, on which `SoftmaxCrossEntropyLoss` is defined too."""
+"""`NegativeLogLikelihoodLoss`, on which ONNX also builds `SoftmaxCrossEntropyLoss`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ipu_ops.onnx.registry import operator
 
 @operator("NegativeLogLikelihoodLoss")
 def nll_loss(node: Node, log_p: Any, labels: Any, class_weights: Any = None) -> jax.Array:
-    """ONNX's own definition would count a negative label from the end."""
+    """Computes the loss, and refuses a negative label, which ONNX's function body would wrap."""
     if log_p.ndim < 2 or labels.shape != log_p.shape[:1] + log_p.shape[2:]:
         raise node.invalid(
             f"it takes scores [N, C, ...] and labels [N, ...], not {list(log_p.shape)} and "

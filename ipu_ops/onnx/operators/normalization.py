@@ -13,17 +13,11 @@ from ipu_ops.onnx.registry import operator
 
 
 @operator("BatchNormalization")
-def batch_normalization(
-    node: Node, x: Array, scale: Array, bias: Array, mean: Array, variance: Array
-) -> Array | tuple[Array, ...]:
-    """In training, `y` is followed by the new running statistics, and then by the batch's."""
+def batch_normalization(node: Node, x: Array, *parameters: Array) -> tuple[Array, ...]:
+    """Returns `y` and, in training, the new running mean and variance and those of the batch."""
     if x.ndim == 1:  # ONNX reads this as one channel.
-        y, *rest = _batch_normalization(node, x[:, None], scale, bias, mean, variance)
+        y, *rest = batch_normalization(node, x[:, None], *parameters)
         return y[:, 0], *rest
-    return _batch_normalization(node, x, scale, bias, mean, variance)
-
-
-def _batch_normalization(node: Node, x: Array, *parameters: Array) -> tuple[Array, ...]:
     features = x.shape[1:] if node["spatial"] == 0 else x.shape[1:2]
     axes = (0, *range(1 + len(features), x.ndim))
     scale, bias, *running = (_per_feature(node, p, features, axes) for p in parameters)
@@ -78,7 +72,7 @@ def local_response_normalization(node: Node, x: Array) -> Array:
 
 
 def _moments(x: Array, axes: Sequence[int]) -> list[Array]:
-    """The mean and the biased variance."""
+    """Returns the mean and the biased variance over `axes`."""
     return [moment(as_float(x), tuple(axes), keepdims=True) for moment in (jnp.mean, jnp.var)]
 
 

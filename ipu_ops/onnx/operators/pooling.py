@@ -1,4 +1,4 @@
-"""Pools over sliding windows and whole images, and the operators that scatter windows back."""
+"""Pooling operators, and `MaxUnpool` and `Col2Im`, which scatter windows back into an image."""
 
 import dataclasses
 import functools
@@ -77,7 +77,7 @@ def global_lp_pool(node: Node, x: Array) -> Array:
 
 @operator("MaxUnpool", static=[2])
 def max_unpool(node: Node, x: Array, indices: Array, output_shape: Any = None) -> Array:
-    """Indices count the elements of the output, as those of MaxPool count its input's."""
+    """Scatters `x` into zeros. `indices` are flat positions in the whole output, as in MaxPool."""
     windows = stated_windows(node, x.shape[2:], node["kernel_shape"])
     inferred = [*x.shape[:2], *(w.spread - w.before - w.after for w in windows)]
     shape = inferred if output_shape is None else output_shape.tolist()
@@ -121,7 +121,7 @@ def _reduce(node: Node, x: Array, neutral: Any, combine: Callable, windows: list
 
 
 def _positions(windows: Sequence[Window]) -> Array:
-    """Where each tap is in a flattened image, `[*steps, taps]`. Padding is one past its end."""
+    """Returns each window's flat image indices, `[*steps, taps]`. Padding is one past the end."""
     rank, flat, inside = len(windows), jnp.zeros((), np.int64), jnp.array(True)
     for axis, window in enumerate(windows):
         others = [i for i in range(2 * rank) if i not in (axis, rank + axis)]
@@ -131,7 +131,7 @@ def _positions(windows: Sequence[Window]) -> Array:
 
 
 def _argmax(x: Array, lowest: np.ndarray, windows: Sequence[Window]) -> Array:
-    """The position in its flattened image of each window's first maximum."""
+    """Returns the flat index, within its image, of each window's first maximum."""
     positions, images = _positions(windows), _flat(lax.stop_gradient(x))
     taps = jnp.pad(images, [(0, 0), (0, 0), (0, 1)], constant_values=lowest)[:, :, positions]
     is_best = (taps == taps.max(axis=-1, keepdims=True)) | jnp.isnan(taps)

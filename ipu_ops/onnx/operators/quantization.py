@@ -16,19 +16,19 @@ _FLOAT32 = np.dtype(np.float32)
 
 @operator("QuantizeLinear")
 def quantize_linear(node: Node, x: Any, scale: Any, zero_point: Any = None) -> jax.Array:
-    dtype = _chosen(node["output_dtype"], np.uint8 if zero_point is None else zero_point.dtype)
+    dtype = _dtype_or(node["output_dtype"], np.uint8 if zero_point is None else zero_point.dtype)
     is_divisible = jnp.issubdtype(scale.dtype, jnp.floating) and scale.dtype.itemsize > 1
-    precision = _chosen(node["precision"], scale.dtype if is_divisible else _FLOAT32)
-    steps = jnp.asarray(x).astype(precision) / _spread(node, scale, x).astype(precision)
-    return _quantized(node, steps, 0 if zero_point is None else _spread(node, zero_point, x), dtype)
+    precision = _dtype_or(node["precision"], scale.dtype if is_divisible else _FLOAT32)
+    steps = jnp.asarray(x).astype(precision) / _expand(node, scale, x).astype(precision)
+    return _quantized(node, steps, 0 if zero_point is None else _expand(node, zero_point, x), dtype)
 
 
 @operator("DequantizeLinear")
 def dequantize_linear(node: Node, x: Any, scale: Any, zero_point: Any = None) -> jax.Array:
     steps = converted(node, x, _FLOAT32)
     if zero_point is not None:
-        steps -= _spread(node, zero_point, x)
-    return (steps * _spread(node, scale, x)).astype(_chosen(node["output_dtype"], scale.dtype))
+        steps -= _expand(node, zero_point, x)
+    return (steps * _expand(node, scale, x)).astype(_dtype_or(node["output_dtype"], scale.dtype))
 
 
 @operator("MatMulInteger")
@@ -49,7 +49,7 @@ def qlinear_matmul(node: Node, *inputs: Any) -> jax.Array:
     return _quantized(node, product * (a_scale * b_scale / y_scale), zero, y_zero.dtype)
 
 
-def _chosen(element_type: int | None, default: Any) -> np.dtype:
+def _dtype_or(element_type: int | None, default: Any) -> np.dtype:
     return device_dtype(element_type) if element_type else np.dtype(default)
 
 
@@ -61,8 +61,8 @@ def _quantized(node: Node, steps: jax.Array, zero_point: Any, dtype: np.dtype) -
     return jnp.clip(jnp.round(steps) + zero_point, limits.min, limits.max).astype(dtype)
 
 
-def _spread(node: Node, parameter: Any, x: Any) -> jax.Array:
-    """Makes a scale or a zero point, per tensor, slice or block, broadcast against `x`."""
+def _expand(node: Node, parameter: Any, x: Any) -> jax.Array:
+    """Shapes a per-tensor, per-axis or per-block scale or zero point to broadcast against `x`."""
     if parameter.dtype != np.float64:
         parameter = converted(node, parameter, _FLOAT32)
     axis, block_size = node["axis"] or 0, node["block_size"]
@@ -74,7 +74,7 @@ def _spread(node: Node, parameter: Any, x: Any) -> jax.Array:
 
 
 def _by_row(parameter: Any) -> Any:
-    """A vector has one value for each row."""
+    """Reshapes a 1-D scale or zero point to a column, so that it applies per row."""
     if parameter is None or parameter.ndim != 1:
         return parameter
     return aligned(parameter, 0, 2)

@@ -36,7 +36,7 @@ _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [Fals
 
 
 class Direction(NamedTuple):
-    """What a cell needs in one direction. `weights` and `bias` are those of the hidden state."""
+    """The recurrent weights, recurrent bias, peepholes and activations of one direction."""
 
     weights: Array
     bias: Array
@@ -56,10 +56,10 @@ def _gru_cell(node: Node, direction: Direction, x: Array, h: Array) -> State:
     )
     update, reset = jnp.split(f(_clipped(node, x_gates + h @ w_gates + b_gates)), 2, axis=1)
     if node["linear_before_reset"]:
-        recalled = reset * (h @ w_new + b_new)
+        recurrent = reset * (h @ w_new + b_new)
     else:
-        recalled = (reset * h) @ w_new + b_new
-    return ((1 - update) * g(_clipped(node, x_new + recalled)) + update * h,)
+        recurrent = (reset * h) @ w_new + b_new
+    return ((1 - update) * g(_clipped(node, x_new + recurrent)) + update * h,)
 
 
 def _lstm_cell(node: Node, direction: Direction, x: Array, h: Array, c: Array) -> State:
@@ -70,30 +70,30 @@ def _lstm_cell(node: Node, direction: Direction, x: Array, h: Array, c: Array) -
         seen = 0 if direction.peepholes is None else direction.peepholes[index, None] * cell
         return f(_clipped(node, gates[index] + seen))
 
-    admit = gate(0, c)
-    keep = 1 - admit if node["input_forget"] else gate(2, c)
-    c = keep * c + admit * g(_clipped(node, new))
+    input_gate = gate(0, c)
+    forget_gate = 1 - input_gate if node["input_forget"] else gate(2, c)
+    c = forget_gate * c + input_gate * g(_clipped(node, new))
     return gate(1, c) * squash(c), c
 
 
-class Kind(NamedTuple):
+class CellType(NamedTuple):
     cell: Callable[..., State]
     gates: int
     states: int
     activations: list[str]
 
 
-_KINDS = {
-    "RNN": Kind(_rnn_cell, 1, 1, ["Tanh"]),
-    "GRU": Kind(_gru_cell, 3, 1, ["Sigmoid", "Tanh"]),
-    "LSTM": Kind(_lstm_cell, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
+_CELL_TYPES = {
+    "RNN": CellType(_rnn_cell, 1, 1, ["Tanh"]),
+    "GRU": CellType(_gru_cell, 3, 1, ["Sigmoid", "Tanh"]),
+    "LSTM": CellType(_lstm_cell, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
 }
 
 
-@operator(*_KINDS)
+@operator(*_CELL_TYPES)
 def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State:
     bias, lengths, h, c, peepholes = optional + (None,) * (5 - len(optional))
-    kind, backwards = _KINDS[node.op_type], _RUNS_BACKWARDS.get(node["direction"])
+    kind, backwards = _CELL_TYPES[node.op_type], _RUNS_BACKWARDS.get(node["direction"])
     if backwards is None:
         raise node.invalid(f"direction must be in {[*_RUNS_BACKWARDS]}, not {node['direction']!r}")
 
@@ -101,7 +101,7 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
         return jnp.swapaxes(array, 0, 1) if node["layout"] and array is not None else array
 
     def checked(name: str, array: Array | None, *shape: int) -> Array:
-        """An input with a row for each direction, which is zero if it is skipped."""
+        """Checks the shape of a per-direction input. A skipped input becomes zeros."""
         shape = (len(backwards), *shape)
         if array is not None and array.shape != shape:
             raise node.invalid(f"{name} must have the shape {shape}, not {array.shape}")
@@ -125,7 +125,7 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
 
 
 def zero_padded(node: Node, x: Array, lengths: Array) -> tuple[Array, Array]:
-    """Checks the lengths, and clears the padding of `x[T, N, I]`, which gradients would read."""
+    """Checks `lengths`, and zeroes the padding of `x[T, N, I]` to keep it out of gradients."""
     problem = f"the sequence length {{value}} is not from 0 to {len(x)}"
     lengths = in_range(node, lengths, 0, len(x) + 1, problem)
     is_live = jnp.arange(len(x), dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
@@ -153,7 +153,7 @@ def _scan(
 
 
 def _activations(node: Node, defaults: list[str], directions: int) -> list[list[Activation]]:
-    """The functions for each direction. Those with parameters take them from the lists in turn."""
+    """Returns each direction's activations, which consume the alphas and betas in order."""
     names, count = node["activations"] or defaults * directions, len(defaults)
     if len(names) < count * directions:
         raise node.invalid(f"it needs {count * directions} activations, but got {names}")

@@ -18,7 +18,7 @@ Axes = tuple[int, ...]
 
 
 def _limits(dtype: np.dtype) -> tuple[Any, Any]:
-    """The maximum and the minimum of no values."""
+    """Returns a dtype's lowest and highest values, the identities of `max` and `min`."""
     if jnp.issubdtype(dtype, jnp.integer):
         return dtype.type(jnp.iinfo(dtype).min), dtype.type(jnp.iinfo(dtype).max)
     return (False, True) if dtype == np.bool_ else (-math.inf, math.inf)
@@ -52,13 +52,13 @@ _RUNNING: dict[str, tuple[Callable[..., jax.Array], int]] = {
 
 @operator(*_REDUCTIONS, static=[1])
 def reduce(node: Node, x: Any, given_axes: np.ndarray | None = None) -> jax.Array:
-    """The axes are an attribute in older opsets, and an input in newer ones."""
+    """Implements the `Reduce*` operators. `axes` is an attribute or, in newer opsets, an input."""
     listed = node["axes"] if given_axes is None else given_axes.ravel().tolist()
     default = () if node["noop_with_empty_axes"] else range(x.ndim)
     axes = tuple({normalize_axis_index(axis, x.ndim) for axis in listed or default})
     if node.op_type == "ReduceL2" and jnp.issubdtype(x.dtype, jnp.integer):
         return reduce(node, x.astype(np.float64), given_axes).astype(x.dtype)  # Squares would wrap.
-    # Squares and partial sums overflow a half long before the result does.
+    # Squares and partial sums overflow float16 long before the result does.
     wide = jnp.asarray(x, jnp.float32 if x.dtype in (jnp.float16, jnp.bfloat16) else None)
     result = _REDUCTIONS[node.op_type](wide, axes).astype(x.dtype)
     return jnp.expand_dims(result, axes) if node["keepdims"] else result

@@ -1,4 +1,4 @@
-"""Operators that read an image at coordinates that are computed at run time, or make those."""
+"""Operators that sample images at run-time coordinates: grid sampling and regions of interest."""
 
 import functools
 
@@ -18,7 +18,7 @@ Taps = tuple[Array, Array]
 
 @operator("AffineGrid", since=20, static=[1])
 def affine_grid(node: Node, theta: Array, size: np.ndarray) -> Array:
-    """ONNX's own function for this fails on a batch of one."""
+    """Implements `AffineGrid` directly, because ONNX's function body fails on a batch of one."""
     batch, _, *sizes = size.tolist()
     if theta.shape != (shape := (batch, len(sizes), len(sizes) + 1)):
         raise node.invalid(f"theta must have the shape {shape}, not {theta.shape}")
@@ -121,7 +121,7 @@ def _aligned_bins(node: Node, image: Array, start: Array, end: Array, bins: int)
 def _bin_samples(
     node: Node, start: Array, end: Array, bins: int, size: int
 ) -> tuple[Array, Array, Array]:
-    """Positions as `[bins, slots]`, which slots are in use, and the number of samples in a bin."""
+    """Returns sample positions `[bins, slots]`, a mask of used slots, and the samples per bin."""
     if node["coordinate_transformation_mode"] == "half_pixel":
         start, width = start - 0.5, (end - start) / bins
     else:
@@ -157,7 +157,7 @@ def max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
 
 
 def _weighted(pixels: Array, weights: Array) -> Array:
-    """Their product, in which a weight of zero also hides a NaN or an infinity."""
+    """Computes `pixels * weights`, where a weight of zero gives zero even for a NaN or infinity."""
     return jnp.where(jnp.isfinite(pixels) | (weights != 0), pixels, 0) * weights
 
 
@@ -167,7 +167,7 @@ def _images(node: Node, x: Array, indices: Array) -> Array:
 
 
 def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:
-    """Whether each bin overlaps each pixel: `[bins, size]`."""
+    """Returns a `[bins, size]` mask of the pixels that each bin overlaps."""
     length, number = jnp.maximum(last - first + 1, 1), jnp.arange(bins)[:, None]
     offset = jnp.arange(size)[None] - first
     return ((offset + 1) * bins > number * length) & (offset * bins < (number + 1) * length)

@@ -1,4 +1,4 @@
-"""Resize and Upsample. Where to sample, and with what weights, is worked out while tracing."""
+"""Resize and Upsample. The sample positions and their weights are computed while tracing."""
 
 import dataclasses
 import math
@@ -19,8 +19,8 @@ _BEFORE_OPSET_11 = "simple"  # onnxruntime's name for rounding up to shrink, and
 
 
 @dataclasses.dataclass(frozen=True)
-class _Axis:
-    """How one axis goes from `old` elements to `new`. `start` and `end` crop it, as fractions."""
+class _Scaling:
+    """One axis resized from `old` to `new` elements. `start` and `end` are crop fractions."""
 
     old: int
     new: int
@@ -29,7 +29,7 @@ class _Axis:
     end: float
 
     def positions(self, node: Node) -> np.ndarray:
-        """Where each element of the result lies in the input."""
+        """Returns the input coordinate of each output element."""
         i, last = np.arange(self.new), self.old - 1
         # Float32 hides the error in a scale such as 0.6, which would otherwise decide ties.
         precision: Any = np.float32 if node["mode"] == "nearest" else np.float64
@@ -78,12 +78,12 @@ def resize(node: Node, x: Any, roi: Any = None, scales: Any = None, sizes: Any =
         raise node.unsupported(f"{node['mode']} interpolation of {x.dtype}")
     y = jnp.asarray(x) if is_nearest else as_float(x)
     outside = np.zeros((1,) * x.ndim, bool)
-    for axis, plan in _plan(node, x.shape, roi, scales, sizes).items():
-        if (plan.new, plan.scale, plan.start, plan.end) == (plan.old, 1, 0, 1):
+    for axis, scaling in _scalings(node, x.shape, roi, scales, sizes).items():
+        if (scaling.new, scaling.scale, scaling.start, scaling.end) == (scaling.old, 1, 0, 1):
             continue
-        positions = plan.positions(node)
-        y = (_nearest if is_nearest else _interpolate)(node, y, axis, positions, plan.scale)
-        outside = outside | aligned((positions < 0) | (positions > plan.old - 1), axis, x.ndim)
+        positions = scaling.positions(node)
+        y = (_nearest if is_nearest else _interpolate)(node, y, axis, positions, scaling.scale)
+        outside = outside | aligned((positions < 0) | (positions > scaling.old - 1), axis, x.ndim)
     if _crops(node):
         y = jnp.where(outside, np.asarray(node["extrapolation_value"], y.dtype), y)
     return y.astype(x.dtype)
@@ -93,7 +93,7 @@ def _crops(node: Node) -> bool:
     return bool(node["coordinate_transformation_mode"] == "tf_crop_and_resize")
 
 
-def _plan(node: Node, shape: Any, roi: Any, scales: Any, sizes: Any) -> dict[int, _Axis]:
+def _scalings(node: Node, shape: Any, roi: Any, scales: Any, sizes: Any) -> dict[int, _Scaling]:
     axes = normalize_axis_tuple(node["axes"] or range(len(shape)), len(shape))
     old = np.array([shape[axis] for axis in axes])
     given = [x for x in (scales, sizes) if x is not None and x.size]
@@ -110,7 +110,7 @@ def _plan(node: Node, shape: Any, roi: Any, scales: Any, sizes: Any) -> dict[int
         raise node.unsupported(f"the aspect ratio policy {policy!r}")
     starts, ends = np.reshape(roi if _crops(node) else np.repeat([0, 1], len(axes)), (2, len(axes)))
     columns = (column.tolist() for column in (old, new, scales, starts, ends))
-    return dict(zip(axes, map(_Axis, *columns), strict=True))
+    return dict(zip(axes, map(_Scaling, *columns), strict=True))
 
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -136,7 +136,7 @@ def _nearest(node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: 
 def _interpolate(
     node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: float
 ) -> jax.Array:
-    """A weighted sum of each position's neighbours. Beyond the edge, the last element repeats."""
+    """Interpolates `x` at `positions` along `axis`, repeating the edge elements outside."""
     is_cubic, stretch = node["mode"] == "cubic", max(1 / scale, 1) if node["antialias"] else 1
     reach = math.ceil((2 if is_cubic else 1) * stretch)
     taps = np.floor(positions).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
@@ -155,6 +155,6 @@ def _interpolate(
 
 
 def _cubic(d: np.ndarray, a: float) -> np.ndarray:
-    """Keys' cubic convolution kernel, at distances `d`."""
+    """Evaluates Keys' cubic convolution kernel at distances `d`."""
     near, far = ((a + 2) * d - (a + 3)) * d**2 + 1, a * (d - 1) * (d - 2) ** 2
     return np.select([d <= 1, d < 2], [near, far])

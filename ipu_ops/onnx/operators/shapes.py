@@ -16,12 +16,12 @@ from ipu_ops.onnx.registry import operator
 
 
 def namespace(*arrays: Any) -> Any:
-    """NumPy if all are constants. Exporters emit hundreds of those, and JAX would compile each."""
+    """Returns `np` if all arrays are constants, which avoids compiling, and otherwise `jnp`."""
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
 
 
 def integers(node: Node, attribute: str, value: np.ndarray | None) -> Any:
-    """A list that is an attribute in older opsets and an input in newer ones, or else `None`."""
+    """Returns integers from the input `value` (newer opsets) or from `attribute`, or `None`."""
     return node[attribute] if value is None else value.ravel().tolist()
 
 
@@ -127,7 +127,7 @@ def pad(
 
 
 def _cropped(x: Any, widths: np.ndarray) -> Any:
-    """Removes the elements that negative widths of padding stand for."""
+    """Crops `x` wherever the padding `widths` are negative."""
     return x[tuple(slice(-before, after or None) for before, after in widths.clip(max=0).tolist())]
 
 

@@ -1,4 +1,4 @@
-"""Fourier transforms. ONNX keeps the real part, and the imaginary one if any, on the last axis."""
+"""Fourier transforms. The last axis of a signal holds its real and optional imaginary parts."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ def dft(node: Node, x: Any, length: Any = None, axis: Any = None) -> jax.Array:
     axis = normalize_axis_index(default if axis is None else axis.item(), x.ndim)
     forward, inverse = (jnp.fft.rfft, jnp.fft.irfft) if node["onesided"] else _TWO_SIDED
     transform = inverse if node["inverse"] else forward
-    y = transform(_joined(node, x), None if length is None else length.item(), axis)
-    return _parts(y).astype(x.dtype)
+    y = transform(_from_parts(node, x), None if length is None else length.item(), axis)
+    return _to_parts(y).astype(x.dtype)
 
 
 _TWO_SIDED = (jnp.fft.fft, jnp.fft.ifft)
@@ -32,10 +32,10 @@ def stft(node: Node, x: Any, step: np.ndarray, window: Any = None, length: Any =
     if step.item() < 1 or not 0 < size <= total:
         raise node.invalid(f"{total} samples have no frames of {size} at a step of {step.item()}")
     starts = np.arange(0, total - size + 1, step.item())
-    frames = _joined(node, x)[:, starts[:, None] + np.arange(size)]
+    frames = _from_parts(node, x)[:, starts[:, None] + np.arange(size)]
     if window is not None:
         frames = frames * window.reshape(1, 1, size)
-    return _parts((jnp.fft.rfft if node["onesided"] else jnp.fft.fft)(frames)).astype(x.dtype)
+    return _to_parts((jnp.fft.rfft if node["onesided"] else jnp.fft.fft)(frames)).astype(x.dtype)
 
 
 @operator("MelWeightMatrix", static=range(5))
@@ -52,12 +52,12 @@ def mel_weight_matrix(node: Node, *inputs: np.ndarray) -> np.ndarray:
     return (1 - abs(offsets) / widths).clip(0).astype(dtype)
 
 
-def _joined(node: Node, x: Any) -> jax.Array:
+def _from_parts(node: Node, x: Any) -> jax.Array:
     if x.shape[-1] not in (1, 2):
         raise node.invalid(f"the last axis must have 1 or 2 parts of a number, not {x.shape[-1]}")
     x = jnp.asarray(x, float)  # The widest that is enabled, since terms that cancel leave noise.
     return x[..., 0] if x.shape[-1] == 1 else jax.lax.complex(x[..., 0], x[..., 1])
 
 
-def _parts(y: jax.Array) -> jax.Array:
+def _to_parts(y: jax.Array) -> jax.Array:
     return jnp.stack([y.real, y.imag], -1) if jnp.iscomplexobj(y) else y[..., None]
