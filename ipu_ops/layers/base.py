@@ -23,12 +23,11 @@ class Layer:
 
     @property
     def trainable(self) -> bool:
-        """Set it to `False` to freeze the weights and the batch statistics."""
+        """Whether the layer is trained. `False` freezes its weights and batch statistics."""
         return self._trainable
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        """Whether the layer is trained. `False` freezes its weights and batch statistics."""
         self._trainable = bool(value)
         for variable in self._weight_variables.values():
             declare_trainable(variable, self._trainable)

@@ -116,7 +116,7 @@ class BatchNormalization(_Normalization):
 
 
 def _is_fused(x: jax.Array, axes: tuple[int, ...]) -> bool:
-    """Whether Keras would use TensorFlow's fused kernel, which applies Bessel's correction."""
+    """Returns whether Keras would use TensorFlow's fused kernel, with its unbiased variance."""
     return x.ndim in (4, 5) and axes in ((1,), (x.ndim - 1,)) and x.dtype != np.float64
 
 

@@ -140,7 +140,7 @@ def _in_chunks(
     axes: list[Axis],
     groups: int,
 ) -> jax.Array:
-    """Applies `method` to a few features at a time, so that its copies stay in the cache."""
+    """Convolves by `method` in chunks of features, so that temporary arrays fit in the cache."""
     features = kernel.shape[-2]
     count = math.ceil(features / max(chunk_size, 1))
     if count == 1:

@@ -135,7 +135,7 @@ def zero_padded(node: Node, x: Array, lengths: Array) -> tuple[Array, Array]:
 def _scan(
     cell: Callable[..., State], xs: Array, start: State, lengths: Array | None, reverse: bool
 ) -> State:
-    """Returns the outputs and then the final state. Beyond a sequence's length, outputs are 0."""
+    """Runs `cell` over time. Returns the outputs (0 past a sequence's end) and the final state."""
 
     def step(state: State, item: tuple[Array, Array]) -> tuple[State, Array]:
         time, x = item
