@@ -11,6 +11,7 @@ from benchmarks.workloads import CNN, MLP, cross_entropy
 from pipelined_transformer import CHARACTERS, CONTEXT, WIDTH, Block
 
 import ipu_ops
+from ipu_ops.profiling.report import make_report
 from ipu_ops.program.program import Program
 
 
@@ -67,7 +68,7 @@ def peak_bytes(compiled: Any) -> int:
 def ratios(name: str) -> Iterator[float]:
     program = library_step(*MODELS[name])
     params, state, plain = plain_step(*MODELS[name])
-    report = program.report(name)
+    report = make_report(program, name)
     (ipu,) = report["memory"]["byIPU"]
     yield ipu["categories"]["weights"] / nbytes(params)
     yield ipu["categories"]["optimizerState"] / nbytes(state)

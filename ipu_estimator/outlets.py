@@ -1,4 +1,4 @@
-"""The estimator's own outfeeds."""
+"""The outfeeds through which an estimator's steps send values to the host."""
 
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from ipu_ops.lowering.primitives import Keep
 
 
 class Outlet:
-    """Carries one nest of arrays out of each step. Leaves arrive as `[steps, replicas, ...]`."""
+    """Enqueues a nest of arrays in each step, and collects them as `[steps, replicas, ...]`."""
 
     def __init__(self, nest: Any, keep: Keep = Keep.ALL) -> None:
         self._tree: Any
@@ -26,7 +26,7 @@ class Outlet:
         self._blocks.append(leaves)
 
     def take(self) -> Any:
-        """Removes and returns all that has arrived, or `None` if nothing has."""
+        """Removes and returns the arrays that have arrived, or `None` if there are none."""
         blocks, self._blocks = self._blocks, []
         if not blocks:
             return None

@@ -1,4 +1,4 @@
-"""`IPUEstimator`."""
+"""The estimator's public methods. `engine/` does the work of each call."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from ipu_estimator.checkpoints import (
     read_newest,
     training_alone,
 )
-from ipu_estimator.checkpoints.state import SavedState, to_state, to_weights
+from ipu_estimator.checkpoints.state import to_state, to_weights
 from ipu_estimator.checkpoints.warm_start import WarmStart, WarmStartSettings
 from ipu_estimator.estimator.engine import evaluation, inference
 from ipu_estimator.estimator.engine.functions import UserCode, copy_containers
@@ -43,14 +43,14 @@ from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_ops import VariableStore, arguments, errors
 from ipu_ops.devices import hosts
-from ipu_ops.devices.system import System, current_system
+from ipu_ops.devices.system import System
 from ipu_ops.execution.run import Stored
-from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.state.snapshots import StoreState, load_state
+from ipu_ops.profiling.measuring import Part, Stopwatch, timed
+from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.store import current_store
 
-S = TypeVar("S", bound=EstimatorSession)
+S = TypeVar("S", bound=EstimatorSession[Any])
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -65,10 +65,10 @@ class IPUEstimator:
         model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
         config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.
-        warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. It gives the
-            weights for as long as `model_dir` has no checkpoint.
-        train_batch_size: A size for all replicas together. In training, `params["batch_size"]` is
-            then one replica's share.
+        warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. The weights
+            start from there if `model_dir` has no checkpoint.
+        train_batch_size: The batch size of all replicas together. In training,
+            `params["batch_size"]` is then the batch size of one replica.
         eval_batch_size: The same, for `evaluate`.
         predict_batch_size: The same, for `predict`.
     """
@@ -132,15 +132,18 @@ class IPUEstimator:
         return latest_checkpoint(self.model_dir)
 
     def eval_dir(self, name: str | None = None) -> str:
-        """Where the evaluation called `name` writes its events."""
+        """Returns the folder to which the evaluation called `name` writes its events."""
         return str(eval_directory(self.model_dir, name))
 
     def get_variable_names(self) -> list[str]:
-        """The names in the newest checkpoint, with optimizer state and `global_step`."""
+        """Lists the newest checkpoint's variables, including optimizer state and `global_step`."""
         return sorted(self._newest().variables)
 
     def get_variable_value(self, name: str) -> Any:
-        """A variable's value in the newest checkpoint. Floats of several replicas are averaged."""
+        """Returns a variable's value in the newest checkpoint.
+
+        If the replicas have different values of a float variable, the result is their mean.
+        """
         variables = to_weights(self._newest()).variables
         if name not in variables:
             message = f"The checkpoint has no variable {name!r}. It has {sorted(variables)}."
@@ -155,7 +158,7 @@ class IPUEstimator:
         max_steps: int | None = None,
         saving_listeners: Iterable[CheckpointSaverListener] | None = None,
     ) -> Self:
-        """Trains on from the newest checkpoint.
+        """Trains the model, starting from the newest checkpoint if there is one.
 
         Args:
             input_fn: Takes any of `mode`, `params` and `config`. It returns a `Dataset`, an
@@ -186,13 +189,13 @@ class IPUEstimator:
             state = to_state(checkpoint) if checkpoint else None
             place = _place(checkpoint, resume)
             data = self._input(input_fn, ModeKeys.TRAIN, steps, step)
-            with self._session(TrainingSession, data, hooks, watch, state, place) as session:
-                session.restored = checkpoint
+            with self._call(TrainingSession, data, hooks, watch, state, place) as call:
+                call.session.restored = checkpoint
                 if hosts.is_chief():
                     rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
-                session.train(steps, listeners, may_restart=bool(resume))
-                is_saved = session.savers or not session.steps_run
-                self._unsaved_step = 0 if is_saved else session.step
+                call.train(steps, listeners, may_restart=bool(resume))
+                is_saved = call.session.savers or not call.session.steps_run
+                self._unsaved_step = 0 if is_saved else call.session.step
         return self
 
     def evaluate(
@@ -208,7 +211,7 @@ class IPUEstimator:
         The loss is a NumPy float32, the step an int64, and each built-in metric a float64.
 
         Args:
-            steps: The most steps to run. By default all the data is used, each example once.
+            steps: The largest number of steps. By default all the data is used, each example once.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
             name: Keeps this evaluation's events apart from those of others.
         """
@@ -220,12 +223,12 @@ class IPUEstimator:
             if step is not None:
                 History(directory).announce(step)
             data = self._input(input_fn, ModeKeys.EVAL, steps)
-            with self._session(InferenceSession, data, hooks, watch, weights) as session:
-                results = evaluation.evaluate(session, steps)
+            with self._call(InferenceSession, data, hooks, watch, weights) as call:
+                results = evaluation.evaluate(call, steps)
         if step is not None:
             History(directory).record(step, results)
         for tag, value in scalars_of(results).items():
-            event_writer(directory).scalar(tag, value, session.step)
+            event_writer(directory).scalar(tag, value, call.session.step)
         return results
 
     def predict(
@@ -241,9 +244,9 @@ class IPUEstimator:
 
         Args:
             predict_keys: The entries to keep, if the predictions are a dict.
-            yield_single_examples: If false, each item is a whole step's, with a leading replica
-                axis if there are several replicas.
-            num_predictions: The most items to yield.
+            yield_single_examples: If false, each item holds the predictions of a whole step, with a
+                leading replica axis if there are several replicas.
+            num_predictions: The largest number of items to yield.
         """
         limit = checked_steps("num_predictions", num_predictions, least=0)
         checked, watch = checked_hooks("hooks", hooks), Stopwatch()
@@ -253,11 +256,11 @@ class IPUEstimator:
         def generate() -> Generator[Any, None, None]:
             weights = self._weights(path, stacklevel=4)
             data = self._input(input_fn, ModeKeys.PREDICT)
-            with self._session(InferenceSession, data, checked, watch, weights) as session:
-                items = inference.predictions(session, keys, single_examples=yield_single_examples)
+            with self._call(InferenceSession, data, checked, watch, weights) as call:
+                items = inference.predictions(call, keys, single_examples=yield_single_examples)
                 yield from itertools.islice(items, limit)
                 if limit != 0:
-                    session.end()
+                    call.end()
 
         return timing(generate(), watch)
 
@@ -299,13 +302,13 @@ class IPUEstimator:
         return Input(make_source, self.config, mode, steps, first_step)
 
     @contextlib.contextmanager
-    def _session(
+    def _call(
         self,
-        session_type: type[S],
+        call_type: type[S],
         data: Input,
         hooks: Sequence[SessionRunHook],
         watch: Stopwatch,
-        saved: SavedState | None,
+        saved: Snapshot | None,
         place: dict[str, Any] | None = None,
     ) -> Iterator[S]:
         mode, system = data.mode, self._system()
@@ -314,7 +317,7 @@ class IPUEstimator:
                 with timed(Part.INPUT), self._input_store:
                     data.open(place)
                 model = TracedModel(self._code, mode, data.element, hooks)
-            state = StoreState()
+            state = Snapshot()
             if saved is not None:
                 state = model.state_from(saved)
             elif self._warm_start:
@@ -325,35 +328,34 @@ class IPUEstimator:
                 )
             if mode != ModeKeys.TRAIN and self.config.tf_random_seed is None:
                 state = _with_new_random_numbers(state)
-            load_state(model.store, state, self._idle_stores.pop(mode, None))
-            session = session_type(model, data, self.config, hooks, state)
-            with contextlib.closing(session), reporting(session, watch, self.model_dir):
-                yield session
+            state.restore(model.store, reuse=self._idle_stores.pop(mode, None))
+            call = call_type(model, data, self.config, hooks, _step_of(state))
+            with call.session.cleanup, reporting(call, watch, self.model_dir):
+                yield call
             if mode != ModeKeys.TRAIN:  # The next call finds its weights on the device.
                 self._idle_stores[mode] = model.store
 
     def _system(self) -> System:
-        """The IPUs of one call, which no other code sees or changes."""
+        """Returns the IPU configuration for one call, without changing the global one."""
         run_config = self.config.ipu_run_config
         if run_config.ipu_options is None:
-            return current_system()
+            return System.current()
         run_config._check_ipu_count()  # The options may have been edited since.
         return System(run_config.ipu_options)
 
     def _first_step(self) -> int:
         return self._warm_start.first_step() if self._warm_start else 0
 
-    def _own_step(self, path: PathLike | None, weights: StoreState | None) -> int | None:
-        """The step of the weights, if they are from a checkpoint in `model_dir`."""
+    def _own_step(self, path: PathLike | None, weights: Snapshot | None) -> int | None:
+        """Returns the global step of the weights if they come from `model_dir`, or else `None`."""
         if weights is None:
             return None
-        saved = weights.variables.get(GLOBAL_STEP)
-        step = 0 if saved is None else int(saved.array)
+        step = _step_of(weights)
         own = Path(self.model_dir, checkpoint_name(step))
         return step if path is None or Path(path).resolve() == own.resolve() else None
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
-        """For a call that all processes make, which must all use the same checkpoint."""
+        """Reads the checkpoint at `path`, or else the newest one that every process can see."""
         read = self._checkpoints.read
         return read_agreed(self.model_dir, read) if path is None else read_at(path, read)
 
@@ -362,7 +364,7 @@ class IPUEstimator:
             return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
-    def _weights(self, path: PathLike | None, *, stacklevel: int) -> SavedState | None:
+    def _weights(self, path: PathLike | None, *, stacklevel: int) -> Snapshot | None:
         checkpoint = self._checkpoint(path)
         if path is None and self._unsaved_step > (checkpoint.step if checkpoint else 0):
             raise ValueError(
@@ -396,14 +398,19 @@ def _checked_path(path: PathLike | None) -> str | None:
     return None if path is None else local_path("checkpoint_path", path)
 
 
-def _with_new_random_numbers(state: StoreState) -> StoreState:
+def _step_of(state: Snapshot) -> int:
+    saved = state.variables.get(GLOBAL_STEP)
+    return 0 if saved is None else int(saved.array)
+
+
+def _with_new_random_numbers(state: Snapshot) -> Snapshot:
     """Starts the random stream at a random place, which all processes share."""
     draws = np.asarray(hosts.from_chief(secrets.randbits(32)), np.uint32)
     return dataclasses.replace(state, draws=Stored(draws))
 
 
 def _place(checkpoint: Checkpoint | None, resume: bool | None) -> dict[str, Any] | None:
-    """The place in the data that training goes on from, or `None` for the start."""
+    """Returns the saved position in the data to resume from, or `None` to start over."""
     saved = checkpoint.extras.get("input") if checkpoint else None
     return saved if saved and (saved["interrupted"] if resume is None else resume) else None
 

@@ -1,4 +1,4 @@
-"""`IPUPipelineEstimator`."""
+"""The estimator whose `model_fn` returns pipeline stages and never sees the data."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -11,13 +11,13 @@ from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import Spec
 from ipu_ops.files import PathLike
-from ipu_ops.training.micro_batch import MicroBatch
+from ipu_ops.training.pipeline_options import PipelineOptions
 
 
 class _PipelineCode(UserCode):
     """A `model_fn` that does not see the data."""
 
-    def _feeds_first_stage(self, batch: MicroBatch) -> bool:
+    def _feeds_first_stage(self, options: PipelineOptions) -> bool:
         return True
 
     def _call_model(self, element: Any, mode: str) -> Spec:
@@ -43,8 +43,8 @@ class IPUPipelineEstimator(IPUEstimator):
 
     Args:
         model_fn: Takes any of `mode`, `params` and `config`, and returns an
-            `IPUPipelineEstimatorSpec`. The data goes to the first stage, labels and all: a tuple is
-            spread, and a dict becomes keywords.
+            `IPUPipelineEstimatorSpec`. The first stage gets each batch with its labels: a tuple as
+            positional arguments, or a dict as keywords.
     """
 
     _code_type = _PipelineCode

@@ -1,4 +1,4 @@
-"""What a `model_fn` returns to run as a pipeline."""
+"""The spec of a model that runs as a pipeline."""
 
 import dataclasses
 import inspect
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, ModeKeys, Spec, check_metrics
+from ipu_estimator.estimator.specs import ModeKeys, Spec
 from ipu_ops.optimizers import GradientAccumulationReductionMethod
 from ipu_ops.training.pipeline_options import PipelineOptions
 
@@ -26,9 +26,10 @@ class IPUPipelineEstimatorSpec(Spec):
         eval_metrics_fn: For EVAL. After each loop it gets the last stage's outputs on the host, as
             `[steps, replicas, ...]` without the axis for a single replica. It returns a dict of
             metrics, and under `"loss"` an array whose elements are averaged.
-        optimizer_function: For TRAIN.
+        optimizer_function: For TRAIN. Takes the last stage's outputs, and returns an
+            `OptimizerFunctionOutput`.
         loss_accumulator_dtype: Has no effect. The logged loss is averaged in float64.
-        **pipeline_op_kwargs: Other arguments of `ipu_ops.pipeline`, which explains those above too.
+        **pipeline_op_kwargs: Other arguments of `ipu_ops.pipeline`.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class IPUPipelineEstimatorSpec(Spec):
         return type(self)(**fields.pop("pipeline_op_kwargs") | fields | changes)
 
     def _options(self, num_shards: int) -> PipelineOptions:
-        """The checked pipeline of this spec's mode."""
+        """Returns the validated options of the pipeline for this spec's mode."""
         self._check_shards(num_shards)
         arguments: dict[str, Any] = {"optimizer_function": self.optimizer_function}
         arguments |= self.pipeline_op_kwargs
@@ -123,7 +124,7 @@ class IPUPipelineEstimatorSpec(Spec):
 
 
 def needs_element(options: PipelineOptions) -> bool:
-    """Whether the first stage cannot do with `inputs` alone. Its defaults stay as they are."""
+    """Returns whether the first stage has required arguments that `inputs` does not fill."""
     signature, inputs = inspect.signature(options.stages[0][0]), options.inputs
     if type(inputs) not in (list, tuple):
         inputs = [] if inputs is None else [inputs]
@@ -133,17 +134,3 @@ def needs_element(options: PipelineOptions) -> bool:
         return True
     # `*args` and `**kwargs` would otherwise get nothing at all.
     return not inputs and any(p.default is p.empty for p in signature.parameters.values())
-
-
-def split_loss(results: Any) -> tuple[float, dict[str, Any]]:
-    """Takes the mean loss out of what an `eval_metrics_fn` returned."""
-    if not isinstance(results, Mapping):
-        raise TypeError(f"`eval_metrics_fn` must return a dict, got {type(results).__name__}.")
-    if LOSS_METRIC_KEY not in results:
-        raise KeyError(f"`eval_metrics_fn` must return a 'loss', but has only {list(results)}.")
-    metrics = dict(results)
-    loss = np.asarray(metrics.pop(LOSS_METRIC_KEY))
-    if loss.dtype == object:
-        raise TypeError("The 'loss' from `eval_metrics_fn` must be a plain array, not a Metric.")
-    check_metrics("the result of `eval_metrics_fn`", metrics)
-    return float(loss.mean(dtype=np.float64)), metrics

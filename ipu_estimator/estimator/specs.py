@@ -1,4 +1,4 @@
-"""What a `model_fn` returns."""
+"""The specs that a `model_fn` returns, and their validation."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,7 +9,6 @@ from ipu_estimator.hooks.chief import on_chief
 from ipu_estimator.metrics import Metric
 from ipu_ops.arrays import as_array
 from ipu_ops.optimizers import Optimizer
-from ipu_ops.program.compiling import EstimatorSpecBase
 
 
 class ModeKeys:
@@ -29,8 +28,8 @@ _HOOK_FIELDS = {
 }
 
 
-class Spec(EstimatorSpecBase):
-    """What every kind of spec has: a mode, and hooks for it. Other modes' fields are ignored."""
+class Spec:
+    """The base of all specs: a mode and its hooks. The fields of other modes are ignored."""
 
     mode: str
 
@@ -49,12 +48,12 @@ class Spec(EstimatorSpecBase):
                 raise ValueError(f"{type(self).__name__} needs `{field}` in mode {self.mode!r}.")
 
     def _replace(self, **changes: Any) -> Any:
-        """A changed copy, as from the named tuple that TensorFlow's spec is."""
+        """Returns a copy with some fields changed, as TensorFlow's named tuple does."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 class StepSpec(Spec):
-    """A spec whose values are those of one step."""
+    """The base of the specs that hold a step's device values, as opposed to pipeline stages."""
 
     predictions: Any
     loss: Any
@@ -93,13 +92,13 @@ class StepSpec(Spec):
 class EstimatorSpec(StepSpec):
     """One step of a model, with the fields of `tf.estimator.EstimatorSpec`.
 
-    `IPUEstimatorSpec` explains those that it shares.
+    The fields that are not listed here mean the same as in `IPUEstimatorSpec`.
 
     Attributes:
         export_outputs: What an export returns in place of `predictions`: an array, a dict of
             arrays, or TensorFlow's dict of signatures.
-        training_chief_hooks: They run before `training_hooks`, and in a job of several processes
-            only on the chief.
+        training_chief_hooks: Hooks that run before `training_hooks`. In a job of several processes,
+            only the first process runs them.
         scaffold: Must be `None`.
     """
 

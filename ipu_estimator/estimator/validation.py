@@ -1,7 +1,6 @@
-"""`train_and_evaluate`."""
+"""Trains a model and evaluates its checkpoints in turn: `train_and_evaluate` and its specs."""
 
 import dataclasses
-import itertools
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,12 +17,17 @@ from ipu_estimator.hooks import (
     SessionRunContext,
     SessionRunHook,
 )
-from ipu_estimator.hooks.base import Timer, checked_hooks, running_session
+from ipu_estimator.hooks.base import Timer, checked_hooks
 from ipu_estimator.hooks.monitoring import MonitorHook
+from ipu_estimator.hooks.session import (
+    HookSession,
+    TrainingHookSession,
+    require_training,
+    running_session,
+)
 from ipu_estimator.summaries.history import History, eval_directory
-from ipu_ops import IPUInfeedQueue
-from ipu_ops.data.fingerprints import fingerprint
 from ipu_ops.devices import hosts
+from ipu_ops.feeds.prefetch import Prefetcher
 
 _STEPS_IF_ENDLESS = 100
 _MOST_STEPS_IF_UNKNOWN = 10_000
@@ -52,14 +56,15 @@ class EvalSpec:
     """How, and how often, `train_and_evaluate` evaluates.
 
     Attributes:
-        input_fn, name, hooks: For `evaluate`.
-        steps: The most steps, or `None` for all the data. `"auto"` scores all of a finite set, and
-            100 steps of data that is known to repeat for ever. It raises if data of unknown length
-            has not ended after 10,000 steps.
+        input_fn, name, hooks: The arguments of `evaluate` with these names.
+        steps: The largest number of steps, or `None` for all the data. `"auto"` evaluates all of a
+            finite dataset, and 100 steps of one that is known to repeat for ever. It raises if data
+            of unknown length has not ended after 10,000 steps.
         exporters: Objects with a `name`, and a method `export(estimator, export_path,
             checkpoint_path, eval_result, is_the_final_export)` to call after each evaluation.
-        start_delay_secs: How long training runs before any evaluation but the last.
-        throttle_secs: The least time between the starts of two evaluations, but for the last.
+        start_delay_secs: How long training runs before the first evaluation.
+        throttle_secs: The shortest time between the starts of two evaluations. The final checkpoint
+            is always evaluated, whatever these two times are.
     """
 
     input_fn: Callable[..., Any]
@@ -88,7 +93,7 @@ def train_and_evaluate(
 ) -> tuple[dict[str, Any], list[Any]]:
     """Trains, and evaluates the checkpoints as they are written.
 
-    Called again after a crash it goes on where it was, and evaluates no step twice.
+    A second call, such as after a crash, resumes training and evaluates no checkpoint twice.
 
     Returns:
         The last checkpoint's metrics, and what each exporter returned for it.
@@ -119,10 +124,12 @@ def train_and_evaluate(
 
 
 class _Evaluator(SessionRunHook, CheckpointSaverListener):
-    """Evaluates as a listener. It exports as a hook, once it is known that training goes on.
+    """Evaluates each checkpoint as a saver's listener, and runs the exporters as a hook.
+
+    The export waits for the next `before_run`, which shows that the checkpoint is not the last.
 
     Attributes:
-        step, results: Of the last evaluation.
+        step, results: The global step and the metrics of the last evaluation.
     """
 
     def __init__(self, estimator: IPUEstimator, spec: EvalSpec) -> None:
@@ -134,7 +141,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         self.results: dict[str, Any] = {}
 
     def begin(self) -> None:
-        session = running_session()
+        session = require_training(self, running_session())
         session.eval_name = self._spec.name
         self._not_before = time.monotonic() + self._spec.start_delay_secs
         directory = next(iter(session.savers))._directory  # The first has the call's listeners.
@@ -144,12 +151,13 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
                 f"first CheckpointSaverHook writes to {directory}. Give it the `model_dir`."
             )
 
-    def after_save(self, session: Any, global_step_value: int) -> None:
+    def after_save(self, session: TrainingHookSession, global_step_value: int) -> None:
         step, restored = global_step_value, session.restored
         is_first = step == session.first_step
         if is_first and not (restored and step and step == session.scheduled_step):
             return  # An unbroken run skips the initial checkpoint, and has none from a signal.
-        was_completed = is_first and not restored.extras.get("input", {}).get("interrupted")
+        position = restored.extras.get("input", {}) if restored else {}
+        was_completed = is_first and not position.get("interrupted")
         if was_completed and self._recorded(step):
             return  # An earlier call ended here, and left nothing to do.
         if hosts.from_chief(time.monotonic() >= self._not_before and self._timer.fires(step)):
@@ -159,13 +167,13 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         if not self._is_exported:
             self.export(is_final=False)
 
-    def end(self, session: Any, global_step_value: int | None = None) -> None:
-        """Called as a hook, and then as a listener, when the last checkpoint has been written."""
+    def end(self, session: HookSession, global_step_value: int | None = None) -> None:
+        """Evaluates the final checkpoint. Only the call as a listener passes a step."""
         if global_step_value is not None and global_step_value != self.step:
             self._evaluate(global_step_value)
 
     def finish_earlier_run(self, monitors: list[MonitorHook]) -> None:
-        """Does what may be left of a run that has reached `max_steps`, as `train` does nothing."""
+        """Evaluates the newest checkpoint when `train` ran nothing, having reached `max_steps`."""
         if (newest := self._estimator._checkpoint(None)) is None:
             raise ValueError("The warm start's `global_step` has already reached `max_steps`.")
         for monitor in monitors:
@@ -200,7 +208,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
             )
         source = self._estimator._code.make_input(spec.input_fn, ModeKeys.EVAL)
         steps = None
-        if (length := _length(source)) == -1:
+        if (length := Prefetcher.length_of(source)) == -1:
             steps = _STEPS_IF_ENDLESS
         elif length is None:
             steps, hooks = _MOST_STEPS_IF_UNKNOWN + 1, [_MustEnd(), *hooks]
@@ -219,27 +227,15 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
 
 
 class _MustEnd(SessionRunHook):
-    """Keeps a score of only part of the data from being recorded."""
+    """Raises if the evaluation stopped at the step limit, before the end of its data."""
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         if session.steps_run > _MOST_STEPS_IF_UNKNOWN:
             raise ValueError(
                 f"The evaluation's data has not ended after {_MOST_STEPS_IF_UNKNOWN:,} steps, and "
                 "its length is unknown. If it is endless, give the EvalSpec a number of `steps`. "
                 "If it is finite, pass `steps=None`."
             )
-
-
-def _length(source: Any) -> int | None:
-    """The number of batches: -1 if they are endless, and `None` if only reading them would tell."""
-    if hasattr(source, "cardinality"):  # Our datasets and TensorFlow's.
-        length = int(source.cardinality())
-        return None if length == -2 else length
-    if isinstance(source, IPUInfeedQueue):
-        return _length(source._dataset)
-    if isinstance(source, itertools.cycle):
-        return -1
-    return fingerprint(source)["length"]
 
 
 def _set(spec: TrainSpec | EvalSpec, **fields: Iterable[Any]) -> None:

@@ -14,6 +14,7 @@ from ipu_estimator.hooks.saving import (
     StepCounterHook,
     SummarySaverHook,
 )
+from ipu_estimator.hooks.session import HookSession
 from ipu_estimator.hooks.stopping import NanLossDuringTrainingError, NanTensorHook, StopAtStepHook
 from ipu_estimator.hooks.tensor_logging import IPULoggingTensorHook, LoggingTensorHook
 
@@ -22,6 +23,7 @@ __all__ = [
     "CheckpointSaverHook",
     "CheckpointSaverListener",
     "EarlyStoppingHook",
+    "HookSession",
     "IPULoggingTensorHook",
     "LoggingTensorHook",
     "NanLossDuringTrainingError",

@@ -1,28 +1,36 @@
 """The protocol between an estimator and its hooks."""
 
-import contextlib
-import contextvars
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from ipu_estimator.hooks.session import (  # noqa: F401
+    HookSession,
+    TrainingHookSession,
+    require_training,
+    running_session,
+)
 
 
 class SessionRunArgs(NamedTuple):
-    """What `before_run` asks for: any nest that `session.run` takes."""
+    """The values that `before_run` asks for: any nest that `HookSession.run` takes."""
 
     fetches: Any
 
 
 class SessionRunValues(NamedTuple):
-    """The values of a hook's fetches after the loop. The global step is that at its start."""
+    """The values that `before_run` asked for, read after the loop.
+
+    The global step is the exception: it has the value that it had before the loop.
+    """
 
     results: Any
 
 
 class SessionRunContext:
-    """Lets a hook reach the session, and stop it."""
+    """Gives `before_run` and `after_run` the `HookSession`, and a way to stop the call."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: HookSession) -> None:
         self.session = session
         self.stop_requested = False
 
@@ -32,15 +40,14 @@ class SessionRunContext:
 
 
 class SessionRunHook:
-    """Host code that runs around each device loop. Override any of the methods.
+    """Host code that runs around each device loop. Override any of the methods."""
 
-    A `session` has one method, `run`, which maps nests of variables to NumPy values.
-    """
+    __slots__ = ()
 
     def begin(self) -> None:
         """Called first, once the model is traced and its variables exist."""
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         """Called once the variables are restored."""
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
@@ -50,15 +57,15 @@ class SessionRunHook:
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         """Called after each loop, when the global step has advanced."""
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         """Called after a normal stop or the end of the data, but not after an exception."""
 
-    def _after_failed_run(self, session: Any) -> None:
+    def _after_failed_run(self, session: HookSession) -> None:
         """Called in place of `after_run` for a loop whose loss is not finite."""
 
 
 class Timer:
-    """Fires on first use, and then each time that some steps or seconds have passed.
+    """Tells a hook when to act: at first use, and then after each interval of steps or seconds.
 
     Args:
         intervals: The hook's two arguments, steps and then seconds, by name. One must be `None`.
@@ -99,24 +106,11 @@ def checked_hooks(argument: str, hooks: Any, kind: type = SessionRunHook) -> lis
     return items
 
 
-def is_training(session: Any) -> bool:
-    return hasattr(session, "checkpoint")
+def is_training(session: HookSession) -> bool:
+    return isinstance(session, TrainingHookSession)
 
 
-def require_training(hook: SessionRunHook, session: Any) -> None:
-    if not is_training(session):
-        raise ValueError(f"{type(hook).__name__} works only in `train`.")
-
-
-_session = contextvars.ContextVar[Any]("session")
-running_session = _session.get
-"""The session whose hooks are being called, for `begin`, which is not given one."""
-
-
-@contextlib.contextmanager
-def running(session: Any) -> Iterator[None]:
-    token = _session.set(session)
-    try:
-        yield
-    finally:
-        _session.reset(token)
+def notify_failed_loop(session: HookSession) -> None:
+    """Lets the logging hooks show the values of a loop whose loss was not finite."""
+    for hook in session.hooks:
+        hook._after_failed_run(session)

@@ -8,14 +8,17 @@ from ipu_estimator.hooks.base import (
     SessionRunHook,
     SessionRunValues,
 )
+from ipu_estimator.hooks.session import HookSession
 from ipu_ops.devices import hosts
+from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.store import current_store
 
 
 def on_chief(hook: SessionRunHook) -> SessionRunHook:
-    """The form of `hook` for every process's list.
+    """Wraps a hook so that only the chief, which is the job's first process, calls it.
 
-    A standard hook stays as it is. It writes and logs only on the chief, and may need the others.
+    Built-in hooks are not wrapped. They already write only on the chief, and some of them need
+    every process to take part.
     """
     bases = (base for base in type(hook).__mro__ if base is not SessionRunHook)
     is_standard = any(base.__module__.startswith(f"{__package__}.") for base in bases)
@@ -23,7 +26,7 @@ def on_chief(hook: SessionRunHook) -> SessionRunHook:
 
 
 class _ChiefOnly(SessionRunHook):
-    """Holds the hook in every process, so that all trace the same outputs for it."""
+    """Calls a hook on the chief. Every process holds it, so that all trace the same fetches."""
 
     def __init__(self, hook: SessionRunHook) -> None:
         self._hook = hook
@@ -31,7 +34,7 @@ class _ChiefOnly(SessionRunHook):
     def begin(self) -> None:
         self._call("begin")
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         self._call("after_create_session", session, coord)
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
@@ -40,18 +43,17 @@ class _ChiefOnly(SessionRunHook):
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         self._call("after_run", run_context, run_values)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         self._call("end", session)
 
     def _call(self, method: str, *args: Any) -> Any:
         if not hosts.is_chief():
             return None
-        before = {name: v._cell.stored for name, v in current_store().variables.items()}
+        before = Snapshot.view(current_store())
         result = getattr(self._hook, method)(*args)
-        for name, stored in before.items():
-            if current_store().variables[name]._cell.stored is not stored:
-                raise ValueError(
-                    f"{type(self._hook).__name__} assigns {name!r} on the chief alone, so the "
-                    "other processes would keep the old value. List it in `training_hooks`."
-                )
+        for name in before.changed_in(current_store()):
+            raise ValueError(
+                f"{type(self._hook).__name__} assigns {name!r} on the chief alone, so the other "
+                "processes would keep the old value. List it in `training_hooks`."
+            )
         return result

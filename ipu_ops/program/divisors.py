@@ -31,7 +31,7 @@ _on_host = contextvars.ContextVar[Callable[[float], float] | None]("divisor", de
 
 
 def divisor(count: jax.Array) -> Any:
-    """What a loss divides by, given how many of this batch's weights are not zero."""
+    """Returns the divisor of a weighted loss, given this batch's number of nonzero weights."""
     if frame := current_frame():
         is_alone = frame.tracing.frozen or frame.uneven  # The host then adds the counts up.
         return divisor_p.bind(count, count if is_alone else cross_replica_mean(count))
@@ -52,10 +52,12 @@ def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
 def run_steps(
     step: Traced[Any], count: Any, carry: Sequence[Any], *, bound: int, drain: bool = False
 ) -> list[Any]:
-    """Adds a loop of `count` steps, which are whole windows of any accumulating optimizer.
+    """Adds a loop of `count` steps to the program, and returns the last carried values.
+
+    If the step accumulates gradients, `count` must be a multiple of the accumulation count.
 
     Args:
-        drain: End quietly where the infeed does, between two windows.
+        drain: If the infeed runs out, end after the last whole weight update, with no error.
     """
     size = math.lcm(*step.windows)
     if size == 1 or not count_divisors(step.body):
@@ -79,7 +81,10 @@ def run_steps(
 def over_window(
     step: Traced[T], length: Any, carry: Sequence[Any], *, bound: int | None
 ) -> Traced[T]:
-    """Counts the weights of the next `length` steps, and returns the step that divides by that."""
+    """Rewrites a step to divide its weighted losses by their mean count over `length` steps.
+
+    A loop that reads ahead in the infeed to find those counts is added to the program first.
+    """
     if bound == 1 or not count_divisors(step.body):
         return step
     means = iter(list(_count_ahead(step, length, carry, bound) / length))
@@ -91,12 +96,12 @@ def over_window(
 
 
 def with_terms(step: Traced[T], send: Callable[[Any, Any], None]) -> Traced[T]:
-    """Makes a step that returns values tell how much of each is due to each weighted loss.
+    """Rewrites a step to report how much each weighted loss contributes to each of its results.
 
     Evaluation needs this, because it knows the total counts only at the end of the data.
 
     Args:
-        step: A loop's body that carries nothing.
+        step: A loop body without carried values.
         send: If there are weighted losses, it gets their counts, `[losses]`, and the terms,
             `[values, losses]`. A value that is not a single float has no terms.
 
@@ -121,7 +126,10 @@ def with_terms(step: Traced[T], send: Callable[[Any, Any], None]) -> Traced[T]:
 
 
 def _terms(value: Any, counts: Sequence[Any]) -> jax.Array:
-    """A term `c * sum / count` has the derivative `-term / count`, whatever `c` is."""
+    """Returns the part of `value` that each weighted loss contributes.
+
+    A part `c * sum / count` has the derivative `-part / count`, whatever the factor `c` is.
+    """
     slopes = gradients(value, counts) if jnp.size(value) == 1 else [None] * len(counts)
     return -jnp.stack(counts) * jnp.array([0 if s is None else s for s in slopes], np.float32)
 

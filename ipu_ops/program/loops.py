@@ -1,4 +1,4 @@
-"""`repeat`, `while_loop` and `cond`."""
+"""Control flow in device code: `repeat`, `while_loop` and `cond`."""
 
 import dataclasses
 import operator
@@ -47,7 +47,7 @@ def repeat(
         n: A Python integer, or an integer scalar computed on the device.
         body: Takes the carried values and then one infeed element. A tuple element is spread, and
             a dict becomes keywords. Returns the new carried values, followed by any ops.
-        inputs: The first carried values: a list, a tuple or a lone value.
+        inputs: The first carried values: a list, a tuple or a single value.
         use_while_v1: Has no effect.
 
     Returns:
@@ -78,10 +78,11 @@ def while_loop(
     maximum_iterations: Any = None,
     use_while_v1: bool = True,
 ) -> Any:
-    """Runs `body` for as long as `condition(*carried values)` holds. See `repeat` for the rest.
+    """Runs `body` for as long as `condition(*carried values)` holds.
 
-    Replicas stay in step: until the last has finished, the others keep their values, skip their
-    infeed elements and enqueue zeros.
+    The other arguments and the result are those of `repeat`. All replicas run the same number of
+    iterations. A replica that has finished early keeps its values, skips its infeed elements and
+    enqueues zeros.
 
     Args:
         maximum_iterations: An upper limit. A gradient through the loop needs a Python integer.
@@ -97,8 +98,8 @@ def while_loop(
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
     """Returns `true_fn()` if `pred` holds, and else `false_fn()`.
 
-    The two take no arguments, and must return the same structure, shapes and dtypes. They may
-    assign variables, use feeds and print, which happens only on the side that is taken.
+    Both functions take no arguments, and must return the same structure, shapes and dtypes. They
+    may assign variables, use feeds and print, which happens only on the side that is taken.
     """
     for name, fn in (("true_fn", true_fn), ("false_fn", false_fn)):
         check_arguments(fn, f"`{name}`", (), (), {})
@@ -136,7 +137,7 @@ class _Loop:
         self.leaves, self._tree = jax.tree.flatten(values)
 
     def trace(self, step: Callable[..., Any], *front: Any) -> Traced[None]:
-        """Traces `step(*front, *leaves)`, and again whenever that shows a leaf to need 64 bits."""
+        """Traces `step(*front, *leaves)`, and retraces if it widens a carried value to 64 bits."""
         feeds, same_names = require_frame("A loop").tracing.feeds, naming_as_now()
         known, leaves = len(feeds), self.leaves
         traced = control.trace_loop(step, [*front, *leaves])
@@ -170,7 +171,7 @@ class _Loop:
         return results
 
     def run_while(self, condition: Callable[..., Any], *, limit: Any) -> Any:
-        """Runs with a flag at the front of the carry, which each iteration works out anew."""
+        """Adds a loop whose first carried value is `condition`, recomputed in each iteration."""
         is_static = isinstance(limit, int | None)
         same_names = naming_as_now()  # The condition is traced before the loop and again in it.
 
@@ -220,7 +221,7 @@ def _as_wide_as(value: Any, other: Any) -> Any:
 
 
 def _widened(side: Traced[PyTreeDef], other: Traced[PyTreeDef]) -> Traced[PyTreeDef]:
-    """Casts those results of one side of a `cond` that are 64-bit on the other."""
+    """Casts a result of one branch of a `cond` to 64 bits if the other branch's has 64 bits."""
     body = side.body
     for i, like in enumerate(other.body.outvars):
         if _wider(like.aval, body.outvars[i].aval):
@@ -239,7 +240,7 @@ def _without_trailing_ops(returned: list[Any]) -> list[Any]:
 
 
 def iterations(name: str, value: Any, least: int = 0) -> Any:
-    """A count as a Python integer, or as a scalar if only the device knows it."""
+    """Validates a loop count. Returns a Python integer, or the tracer if it is a device value."""
     count: Any = value if type(value) is int else as_array(value)
     if type(value) is not int and (count.shape or count.dtype.kind not in "iu"):
         raise TypeError(f"`{name}` must be one integer, got {value!r}.")

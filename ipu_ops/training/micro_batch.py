@@ -2,7 +2,7 @@
 
 A pipeline is a loop over windows. Each window is a loop over micro-batches, which adds to the
 gradient buffers, followed by the update. On one JAX device those are ordinary loops. The inner one
-also carries a `PipelineForm`, by which the runtime can spread it over several.
+also carries a `PipelineForm`, which lets the runtime spread the stages over several devices.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ from ipu_ops.lowering.primitives import dequeue_p
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.divisors import over_window
-from ipu_ops.state.store import current_store
-from ipu_ops.state.variables import Variable
+from ipu_ops.state.registry import current_registry
+from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
 from ipu_ops.tracing.calls import as_list, check_arguments, spread
@@ -44,7 +44,13 @@ _WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as 
 
 
 class MicroBatch:
-    """Made, and then called in the order of its methods, in the body of the inner loop."""
+    """One micro-batch's pass through a pipeline, traced as the body of the inner loop.
+
+    A step calls `run_stages`, then `optimize` if it trains, and then `enqueue`.
+
+    Attributes:
+        after_window: Functions to trace at the end of each window, after the weight update.
+    """
 
     def __init__(self, options: PipelineOptions) -> None:
         self.options = options
@@ -57,15 +63,22 @@ class MicroBatch:
         self._scratch: list[Cell] = []
         self._update: Traced[Any] | None = None
         self._last_values: dict[Any, Cell] = {}
-        self._enqueue_sums: Callable[[], Any] | None = None
+        self.after_window: list[Callable[[], Any]] = []
+
+    @property
+    def trains(self) -> bool:
+        """Whether `optimize` has added a weight update."""
+        return self._update is not None
 
     def run_stages(self, element: tuple[Any, ...]) -> Any:
-        """Returns the last stage's outputs: a dict, or else a list.
+        """Traces all the stages, and returns the last one's outputs as a dict or a list.
 
         Args:
             element: The infeed's element, as a tuple of one, or an empty tuple for no infeed.
         """
-        values = jax.tree.map(self._held, [as_arrays(x) for x in as_list(self.options.inputs)])
+        values = jax.tree.map(
+            self._at_window_start, [as_arrays(x) for x in as_list(self.options.inputs)]
+        )
         fed, keywords = spread(*element) if element else ((), {})
         users: dict[Cell, tuple[int, int]] = {}
         parts = iter(range(self._last_part + 1))
@@ -116,7 +129,7 @@ class MicroBatch:
         return task.loss
 
     def enqueue(self, outputs: Any, loss: Any) -> None:
-        """Sends this micro-batch's entry to the outfeed, or adds it to the window's."""
+        """Sends the outputs or the loss to the outfeed, or adds them to the window's sums."""
         queue, entry = self.options.outfeed_queue, self._entry(outputs, loss)
         if not jax.tree.leaves(entry):
             return
@@ -130,33 +143,35 @@ class MicroBatch:
                 queue.enqueue(entry)
                 return
             sums = jax.tree.map(self._summed, as_arrays(entry))
-        self._enqueue_sums = lambda: queue.enqueue(jax.tree.map(Cell.read, sums))
+        self.after_window.append(lambda: queue.enqueue(jax.tree.map(Cell.read, sums)))
 
     def updates(self, variable: Variable) -> bool:
-        """Whether the update assigns a variable."""
-        return self._update is not None and variable._cell in self._update.writes
+        """Returns whether the weight update assigns `variable`."""
+        return self._update is not None and cell_of(variable) in self._update.writes
 
-    def run_window(self, traced: Traced[Any], count: Any, *, bound: int | None, drain: int) -> None:
+    def run_window(
+        self, traced: Traced[Any], count: Any, *, bound: int | None, drain: bool
+    ) -> None:
         """Adds a loop of `count` micro-batches, then the update, to the body being traced."""
         if traced.windows or (self._update and self._update.windows):
             raise accumulates_twice()
         frame = require_frame("A pipeline")
         for cell in self._scratch:
             frame.expose(cell, jnp.zeros(cell.aval.shape, cell.aval.dtype))
-        form = self.options.form(training=self._update is not None)
+        form = self.options.form(training=self.trains)
         if self._update:
             traced = over_window(traced, count, [], bound=bound)
-        control.run_loop(traced, count, [], bound=bound, drain=drain, pipeline=form)
+        control.run_loop(traced, count, [], bound=bound, drain=int(drain), pipeline=form)
         if self._update:
             last = {var: cell.read() for var, cell in self._last_values.items()}
             control.run_inline(self._update, self._update.captures | last)
-        if self._enqueue_sums:
-            self._enqueue_sums()
+        for action in self.after_window:
+            action()
         for cell in self._scratch:
             frame.revert(cell)
 
     def run_windows(
-        self, traced: Traced[Any], repeats: Any, *, bound: int | None, drain: int
+        self, traced: Traced[Any], repeats: Any, *, bound: int | None, drain: bool
     ) -> None:
         """Adds a loop of whole windows to the body being traced."""
         window = self.options.window
@@ -165,13 +180,16 @@ class MicroBatch:
             repeats, bound = jnp.where(window > 0, repeats, 0), None
 
         def body() -> tuple[list[Any], None]:
-            self.run_window(traced, as_arrays(window), bound=size, drain=0)
+            self.run_window(traced, as_arrays(window), bound=size, drain=False)
             return [], None
 
-        control.run_loop(control.trace_loop(body, []), repeats, [], bound=bound, drain=drain)
+        control.run_loop(control.trace_loop(body, []), repeats, [], bound=bound, drain=int(drain))
 
     def _end_window_if(self, is_last: Any, update: Traced[Any]) -> None:
-        """In an uneven window each micro-batch is a program of its own, and the last updates."""
+        """Updates the weights and clears the buffers if this step is the last of its window.
+
+        This replaces the loop when the batches of a window differ in shape.
+        """
         control.run_branch(is_last, update, control.trace_branch(lambda: ([], None)))
         for cell in self._scratch:
             cell.write(jnp.where(is_last, jnp.zeros((), cell.aval.dtype), cell.read()))
@@ -191,7 +209,7 @@ class MicroBatch:
         for cell in self._frame.touched:
             first, home = users.setdefault(cell, (stage, shard))
             is_counter = not cell.aval.shape and jnp.issubdtype(cell.aval.dtype, jnp.integer)
-            if home != shard and not is_counter and cell is not current_store()._stream:
+            if home != shard and not is_counter and cell is not current_registry().seed_cell:
                 raise errors.UnimplementedError(
                     f"Stage {first} on shard {home} and stage {stage} on shard {shard} both use "
                     f"{cell.label}. Put them on one shard with `device_mapping`. If a stage calls "
@@ -199,8 +217,8 @@ class MicroBatch:
                     "NNX module, give each stage a `Flax` layer of its own part."
                 )
 
-    def _held(self, value: Any) -> Any:
-        """Keeps an input, such as the global step, as it was at the start of the window."""
+    def _at_window_start(self, value: Any) -> Any:
+        """Returns the value that an input, such as the global step, had at the window's start."""
         if self._index is None or self._frame.owner_of(value) is not self._frame:
             return value  # It is the same throughout. An export's micro-batch has no loop at all.
         eqns, atoms = probe(self._frame, [value])
@@ -226,7 +244,7 @@ class MicroBatch:
         return total
 
     def _new_scratch(self, like: Any, dtype: Any = None) -> Cell:
-        """State that is zero at the start of each window, and does not outlast it."""
+        """Makes a buffer that is zero at the start of each window, and is dropped at its end."""
         aval = ShapedArray(like.shape, like.dtype if dtype is None else dtype)
         cell = Cell(aval, lambda: np.zeros(aval.shape, aval.dtype), "a pipeline's buffer")
         if self._uneven:
@@ -279,7 +297,7 @@ def _types(nest: Any) -> str:
 
 
 def _outputs_of(returned: Any) -> Any:
-    """A stage's values, less any ops. A variable becomes its value, read in this stage.
+    """Returns a stage's results without its ops, and with each variable read as an array.
 
     A `None` before a value stays, so that the value reaches the argument that it is meant for.
     """

@@ -1,4 +1,4 @@
-"""`pipeline`."""
+"""The public functions `pipeline` and `recomputation_checkpoint`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,18 +14,17 @@ from ipu_ops.lowering.primitives import CHECKPOINT
 from ipu_ops.lowering.schedule import PipelineSchedule
 from ipu_ops.program.compiling import run_once
 from ipu_ops.program.loops import iterations
-from ipu_ops.tracing import control
 from ipu_ops.tracing.calls import as_list, check_infeed
 from ipu_ops.tracing.frames import current_frame
 from ipu_ops.tracing.values import Op
 from ipu_ops.training.accumulation import GradientAccumulationReductionMethod
-from ipu_ops.training.micro_batch import MicroBatch
 from ipu_ops.training.pipeline_options import (
     OptimizerFunctionOutput,
     PipelineOptions,
     PipelineStageOptions,
     RecomputationMode,
 )
+from ipu_ops.training.steps import StepContext, StepLoop
 
 
 def pipeline(
@@ -77,19 +76,19 @@ def pipeline(
 
     Args:
         computational_stages: At least two functions. The first takes `inputs` and then an infeed
-            element, and each other takes the outputs of the one before. A stage may be a list of
-            functions, which take the same arguments and whose outputs are joined.
-        gradient_accumulation_count: An integer, or a device scalar. Its older name is
-            `pipeline_depth`.
-        gradient_accumulation_dtype: That of the gradient buffers, or a function from a variable to
-            it. By default, each variable's own, but at least float32.
+            element, and each later stage takes the outputs of the one before. A stage may be a list
+            of functions, which take the same arguments and whose outputs are joined.
+        gradient_accumulation_count: The number of micro-batches in a window: an integer or a device
+            scalar. `pipeline_depth` is another name for it.
+        gradient_accumulation_dtype: The dtype of the gradient buffers, or a function that maps a
+            variable to it. The default is each variable's dtype, but at least float32.
         repeat_count: How many windows to run.
         batch_serialization_iterations: Multiplies the length of a window. Above 1 it needs one
             shard, the `Sequential` schedule and the reduction method SUM.
         outfeed_queue: Gets the last stage's outputs for each micro-batch. In training they are
             always a list.
-        optimizer_function: Takes the last stage's outputs. `apply_gradients` sees the values of
-            the window's last micro-batch.
+        optimizer_function: Takes the last stage's outputs and returns an `OptimizerFunctionOutput`.
+            A learning rate that it computes is taken from the window's last micro-batch.
         device_mapping: Each stage's shard. By default stage i is on shard i. Stages that share a
             variable must share a shard.
         outfeed_loss: Enqueue only the loss.
@@ -107,17 +106,15 @@ def pipeline(
     repeats = iterations("repeat_count", repeat_count)
     check_infeed(infeed_queue)
 
-    def trace_micro_batch() -> tuple[list[Any], MicroBatch]:
-        batch = MicroBatch(options)
-        outputs = batch.run_stages(() if infeed_queue is None else (infeed_queue._dequeue(),))
+    def micro_batch(context: StepContext) -> None:
+        batch = context.pipeline(options)
+        outputs = batch.run_stages(() if infeed_queue is None else (next(infeed_queue),))
         batch.enqueue(outputs, batch.optimize(outputs) if optimizer_function else None)
-        return [], batch
 
     def add_to_program() -> None:
         options.inputs = [as_arrays(value) for value in as_list(inputs)]  # Read variables now.
-        traced = control.trace_loop(trace_micro_batch, [])
         bound = repeats if isinstance(repeats, int) else None
-        traced.extra.run_windows(traced, as_arrays(repeats), bound=bound, drain=0)
+        StepLoop(micro_batch).add_windows(as_arrays(repeats), bound=bound)
 
     if frame := current_frame():
         frame.require_innermost("run a pipeline")
@@ -128,6 +125,7 @@ def pipeline(
 def recomputation_checkpoint(tensors: Any, name: str | None = None) -> Any:
     """Returns a nest of arrays unchanged, and marks them to be stored rather than recomputed.
 
-    It acts in a stage under `RecomputationMode.RecomputeAndBackpropagateInterleaved`.
+    It has an effect only inside a pipeline stage, and only with
+    `RecomputationMode.RecomputeAndBackpropagateInterleaved`.
     """
     return jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT), as_arrays(tensors))

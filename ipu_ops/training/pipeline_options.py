@@ -1,4 +1,4 @@
-"""What describes a pipeline, and the checks on it."""
+"""The options of a pipeline, and their validation."""
 
 import dataclasses
 import enum
@@ -24,9 +24,11 @@ class RecomputationMode(enum.IntEnum):
     """How stages recompute their activations, if the configuration has `allow_recompute`.
 
     Attributes:
-        Auto: The interleaved mode for the `Sequential` schedule, and else the other.
-        RecomputeThenBackpropagate: A stage keeps only its inputs.
-        RecomputeAndBackpropagateInterleaved: It also keeps what `recomputation_checkpoint` marks.
+        Auto: `RecomputeAndBackpropagateInterleaved` with the `Sequential` schedule, and
+            `RecomputeThenBackpropagate` with any other.
+        RecomputeThenBackpropagate: A stage keeps only its inputs for the backward pass.
+        RecomputeAndBackpropagateInterleaved: A stage also keeps the arrays that
+            `recomputation_checkpoint` marks.
     """
 
     Auto = 0
@@ -54,9 +56,9 @@ class OptimizerFunctionOutput:
     Attributes:
         opt: An optimizer or an optax transformation. The pipeline accumulates gradients for it.
         loss: One micro-batch's loss.
-        compute_gradients_args, compute_gradients_kwargs: Passed after the loss.
-        apply_gradients_args, apply_gradients_kwargs: Passed after the gradients.
-        variables: Those to train. The default is all trainable ones.
+        compute_gradients_args, compute_gradients_kwargs: More arguments for `compute_gradients`.
+        apply_gradients_args, apply_gradients_kwargs: More arguments for `apply_gradients`.
+        variables: The variables to train. The default is all trainable variables.
         tape: Has no effect, since gradients need no tape.
     """
 
@@ -93,7 +95,13 @@ def accumulates_twice() -> ValueError:
 
 @dataclasses.dataclass(kw_only=True)
 class PipelineOptions:
-    """The arguments of `pipeline` that describe one window, checked. See there for each."""
+    """The validated arguments of `ipu_ops.pipeline`, apart from its infeed and `repeat_count`.
+
+    Attributes:
+        stages: The functions of each stage.
+        shards: The shard of each of those functions.
+        window: The number of micro-batches in one weight update.
+    """
 
     computational_stages: Any
     gradient_accumulation_count: Any = None
@@ -195,7 +203,7 @@ class PipelineOptions:
         return shards
 
     def _window(self) -> Any:
-        """The number of micro-batches for each update, which only the device may know."""
+        """Returns the number of micro-batches in one update: an integer or a device scalar."""
         counts = self.gradient_accumulation_count, self.pipeline_depth
         given = [count for count in counts if count is not None]
         if len(given) != 1:

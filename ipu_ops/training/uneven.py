@@ -13,7 +13,7 @@ from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.executable import ProgramGraph
 from ipu_ops.execution.lockstep import Progress, Replica, Routine, check_can_meet, run_in_lockstep
-from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.lowering.divisors import count_divisors, counting_part
 from ipu_ops.lowering.variation import Variation
@@ -22,21 +22,17 @@ from ipu_ops.program.program import Program
 from ipu_ops.state.store import VariableStore
 from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.cells import Cell
-from ipu_ops.tracing.frames import Tracing, on_host, require_frame
+from ipu_ops.tracing.frames import require_frame
+from ipu_ops.tracing.host import on_host
 from ipu_ops.tracing.windows import UnevenWindow
+from ipu_ops.training.steps import StepContext
 
 _State: TypeAlias = dict[Cell, Stored]
 _DivideBy: TypeAlias = Callable[[float], float]
 
 
 class ReplicaProgram(Program[Any]):
-    """One replica's step for one shape of batch, which `run_uneven` runs beside the others'.
-
-    Args:
-        step: Takes arrays of the types `shared`, which all replicas get, and then of `batch`.
-        window: The steps over which gradients accumulate.
-        buffers: The same dict for the programs of all shapes.
-    """
+    """One replica's training step for one shape of batch. `UnevenSteps.trace` makes it."""
 
     def __init__(
         self,
@@ -52,74 +48,109 @@ class ReplicaProgram(Program[Any]):
         def in_window(examples: Any, number: Any, *args: Any) -> tuple[list[Any], None]:
             frame = require_frame("A step")
             frame.uneven = UnevenWindow(examples, number, buffers)
-            step(*args)
-            frame.windows.clear()  # They need no loop, since `run_uneven` sees them to their end.
+            step(StepContext(), *args)
+            frame.windows.clear()  # They need no loop, since `UnevenSteps.run` completes them.
             return [], None
 
-        self.window, self._buffers, self._batch_arrays = window, buffers, len(batch)
+        self._buffers, self._batch_arrays = buffers, len(batch)
         place = jax.ShapeDtypeStruct((window,), np.float32), jax.ShapeDtypeStruct((), np.int32)
         types = [*place, *shared, *batch]
-        super().__init__(in_window, types, tracing=Tracing(replicas=replicas), **naming)
+        super().__init__(in_window, types, replicas=replicas, **naming)
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         shared = self._buffers.values()
         return [pair for pair in super().foreign_cells(store) if pair[0] not in shared]
 
     @functools.cached_property
-    def whole(self) -> "_Step":
-        return _Step(self, self._graph)
+    def whole(self) -> "_CompiledStep":
+        return _CompiledStep(self, self.graph)
 
     @functools.cached_property
-    def counting(self) -> "_Step":
-        """The part that computes the counts of weighted losses."""
-        body, reads, writes = self._graph.body, self._graph.reads, self._graph.writes
+    def counting(self) -> "_CompiledStep":
+        """The part of the step that computes the counts of weighted losses."""
+        body, reads, writes = self.graph.body, self.graph.reads, self.graph.writes
         inputs = dict(zip(reads, body.invars, strict=False))
         outputs = dict(zip(writes, body.outvars, strict=True))
         eqns, carried = counting_part(body, {inputs[i]: outputs[i] for i in writes if i in inputs})
         kept = tuple(i for i in writes if inputs.get(i) in carried)
         part = body.replace(eqns=eqns, outvars=[outputs[i] for i in kept])
-        return _Step(self, ProgramGraph(part, reads, kept))
+        return _CompiledStep(self, ProgramGraph(part, reads, kept))
 
 
 class Batch(NamedTuple):
-    """One replica's part of a step."""
+    """One replica's batch in a step, with the program for its shape and its number of examples."""
 
     program: ReplicaProgram
     arrays: Sequence[np.ndarray]
     examples: float
 
 
-def check_uneven(programs: Sequence[ReplicaProgram]) -> None:
-    """Raises unless the programs, one for each replica that has a batch, can make a step."""
-    check_can_meet([program.whole.body for program in programs])
+class UnevenSteps:
+    """Runs a weight update whose batches differ in shape, or do not fill every replica.
 
+    One XLA program cannot do that. So the step is traced for one replica and each shape of batch,
+    and the host runs the replicas in turn and completes their collectives.
 
-def run_uneven(steps: Sequence[Sequence[Batch]], shared: Sequence[Any]) -> Iterator[None]:
-    """Runs the steps of one update, which may be fewer than a window, and yields after each.
-
-    Every example has the same weight in a cross-replica mean, and a replica without a batch takes
-    no part in a step.
+    Args:
+        window: The number of steps over which gradients accumulate.
     """
-    examples = np.zeros(steps[0][0].program.window, np.float32)
-    examples[: len(steps)] = [sum(batch.examples for batch in step) for step in steps]
-    args = [[examples, np.asarray(number, np.int32), *shared] for number in range(len(steps))]
-    rates = [total / examples.sum(dtype=float) for total in _total_counts(steps, args)]
 
-    def divide_by(batch: Batch) -> _DivideBy:
-        remaining = iter(rates)
-        return lambda _count: next(remaining) * batch.examples
+    def __init__(self, *, window: int, replicas: int) -> None:
+        self._window, self._replicas = window, replicas
+        self._buffers: dict[Hashable, Any] = {}  # A pipeline's, which all shapes share.
 
-    for step, step_args in zip(steps, args, strict=True):
-        parts = [(batch, batch.program.whole, divide_by(batch)) for batch in step]
-        written = _run_step(parts, step_args, {})
-        with STATE_LOCK:
-            for cell, stored in written.items():
-                cell.stored = stored
-        yield
+    def trace(
+        self, step: Callable[..., None], shared: Sequence[Any], batch: Sequence[Any], **naming: Any
+    ) -> ReplicaProgram:
+        """Traces the step for one shape of batch.
+
+        Args:
+            step: Takes a `StepContext`, then the shared arrays, and then those of the batch.
+            shared: The types of the arrays that are the same for all replicas.
+            batch: The types of one replica's batch.
+            **naming: The `owner` and `name` of the `Program`.
+        """
+        layout: Any = {"window": self._window, "buffers": self._buffers, "replicas": self._replicas}
+        return ReplicaProgram(step, shared, batch, **layout, **naming)
+
+    def check(self, programs: Sequence[ReplicaProgram]) -> None:
+        """Raises unless the programs of one step's replicas have matching collectives."""
+        check_can_meet([program.whole.body for program in programs])
+
+    def run(
+        self,
+        batches: Sequence[Sequence[tuple[ReplicaProgram, Sequence[np.ndarray], float]]],
+        shared: Sequence[Any],
+    ) -> Iterator[None]:
+        """Runs the steps of one update, which may be fewer than a window, and yields after each.
+
+        Every example has the same weight in a cross-replica mean, and a replica without a batch
+        takes no part in a step.
+
+        Args:
+            batches: For each step and replica, the tuple (program, arrays, number of examples).
+        """
+        steps = [[Batch(*batch) for batch in step] for step in batches]
+        examples = np.zeros(self._window, np.float32)
+        examples[: len(steps)] = [sum(batch.examples for batch in step) for step in steps]
+        args = [[examples, np.asarray(number, np.int32), *shared] for number in range(len(steps))]
+        rates = [total / examples.sum(dtype=float) for total in _total_counts(steps, args)]
+
+        def divide_by(batch: Batch) -> _DivideBy:
+            remaining = iter(rates)
+            return lambda _count: next(remaining) * batch.examples
+
+        for step, step_args in zip(steps, args, strict=True):
+            parts = [(batch, batch.program.whole, divide_by(batch)) for batch in step]
+            written = _run_step(parts, step_args, {})
+            with STATE_LOCK:
+                for cell, stored in written.items():
+                    cell.stored = stored
+            yield
 
 
 def _total_counts(steps: Sequence[Sequence[Batch]], args: Sequence[Sequence[Any]]) -> list[float]:
-    """Each weighted loss's count in all the steps. No variable changes."""
+    """Returns each weighted loss's count, summed over the steps, and changes no variable."""
     totals = collections.defaultdict[int, float](float)
 
     def recorder() -> _DivideBy:
@@ -140,9 +171,9 @@ def _total_counts(steps: Sequence[Sequence[Batch]], args: Sequence[Sequence[Any]
 
 
 def _run_step(
-    parts: Sequence[tuple[Batch, "_Step", _DivideBy]], args: Sequence[Any], state: _State
+    parts: Sequence[tuple[Batch, "_CompiledStep", _DivideBy]], args: Sequence[Any], state: _State
 ) -> _State:
-    """Returns the new values of cells, which start from `state` or else from their own."""
+    """Runs one step and returns the cells' new values. `state` overrides their current values."""
     batches, steps, _ = zip(*parts, strict=True)
     replicas = batches[0].program.replicas
     with on_host(), timed(Part.COMPUTE):
@@ -152,7 +183,7 @@ def _run_step(
             step.start(index, divide_by, before, [*args, *batch.arrays])
             for index, (batch, step, divide_by) in enumerate(parts)
         ]
-        with x64_if(any(batch.program._is_wide for batch in batches)):
+        with x64_if(any(batch.program.is_wide for batch in batches)):
             results = run_in_lockstep(running, [batch.examples for batch in batches])
     varying = set().union(*(step.varying_writes(before) for step in set(steps)))
     written: _State = {}
@@ -167,27 +198,30 @@ def _run_step(
 
 
 def _loaded(cell: Cell, stored: Stored, replicas: int) -> Stored:
-    """Gradient buffers are merged, or an update would miss those of a replica without a batch."""
+    """Copies a cell's value to the host.
+
+    Gradient buffers are merged, so that the update includes those of a replica without a batch.
+    """
     if stored.copies != replicas or cell.category is Category.ACCUMULATORS:
         return Stored(stored.merged)
-    return Stored(np.asarray(hosts.gather(stored.array)), per_replica=True)
+    return Stored(np.asarray(hosts.gather(stored.array)), Distribution.PER_REPLICA)
 
 
 def _copy_each(stored: Stored, replicas: int) -> Stored:
     rows = stored.array if stored.per_replica else [stored.array] * replicas
-    return Stored(np.array(rows), per_replica=True)
+    return Stored(np.array(rows), Distribution.PER_REPLICA)
 
 
-class _Step:
-    """A graph of a program, ready for one replica to run."""
+class _CompiledStep:
+    """All or part of a `ReplicaProgram`, compiled for one replica."""
 
     def __init__(self, program: ReplicaProgram, graph: ProgramGraph) -> None:
         self._program, self.body = program, graph.body
-        self._reads = [program._cells[index] for index in graph.reads]
-        self.writes = [program._cells[index] for index in graph.writes]
-        self.cells = [*program._made, *self._reads, *self.writes]
+        self._reads = [program.cells[index] for index in graph.reads]
+        self.writes = [program.cells[index] for index in graph.writes]
+        self.cells = [*program.created_cells, *self._reads, *self.writes]
         with timed(Part.COMPILE):
-            self._routine = Routine(graph.body, Layout.fit(1, program._pool), program.name)
+            self._routine = Routine(graph.body, Layout.fit(1, program.devices), program.name)
         self._varying: dict[tuple[bool, ...], set[Cell]] = {}
 
     def start(
@@ -197,11 +231,11 @@ class _Step:
         values = [
             stored.array[index, ...] if stored.per_replica else stored.array for stored in held
         ]
-        replica = Replica(index, Run(self._program._connect(), lambda *_: None), divide_by)
-        return self._routine(replica, [*values, *self._program._constants, *args])
+        replica = Replica(index, Run(self._program.connect_feeds(), lambda *_: None), divide_by)
+        return self._routine(replica, [*values, *self._program.constants, *args])
 
     def varying_writes(self, state: Mapping[Cell, Stored]) -> set[Cell]:
-        """The cells to which the replicas may give different values."""
+        """Returns the cells to which the replicas may give different values."""
         cells = tuple(state[cell].per_replica for cell in self._reads)
         if cells not in self._varying:
             arrays = self._program._batch_arrays

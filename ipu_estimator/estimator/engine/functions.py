@@ -2,14 +2,21 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
+from ipu_estimator.estimator.engine.protocol import StepResult
+from ipu_estimator.estimator.hook_values import hook_values
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
 from ipu_estimator.estimator.run_config import RunConfig
-from ipu_estimator.estimator.specs import ModeKeys, Spec
-from ipu_ops import IPUInfeedQueue
-from ipu_ops.training.micro_batch import MicroBatch
+from ipu_estimator.estimator.specs import ModeKeys, Spec, StepSpec
+from ipu_estimator.estimator.step_results import result_of_pipeline, result_of_step
+from ipu_estimator.hooks.base import SessionRunHook
+from ipu_ops import IPUInfeedQueue, automatic_sharding
+from ipu_ops.training.pipeline_options import PipelineOptions
+from ipu_ops.training.steps import StepContext
 
 CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {
@@ -25,7 +32,7 @@ _NO_LABELS = (
 
 @dataclasses.dataclass(frozen=True)
 class UserCode:
-    """A `model_fn`, with all that it and an `input_fn` may ask for.
+    """A JAX `model_fn` as the engine's `StepModel`, with the arguments that it may ask for.
 
     Attributes:
         batch_sizes: The global batch size of each mode, or `None`.
@@ -47,6 +54,7 @@ class UserCode:
                 self._check_batch_size(_BATCH_SIZE_ARGUMENTS[mode], size)
 
     def make_input(self, input_fn: Callable[..., Any], mode: str) -> Any:
+        """Calls `input_fn`, and checks that it returns an iterable of batches."""
         wanted = arguments_of(input_fn, "input_fn", CONTEXT, others_may_default=True)
         if self.batch_sizes.get(mode) is not None and "params" not in wanted:
             raise ValueError(
@@ -65,6 +73,25 @@ class UserCode:
             )
         return source
 
+    def step(
+        self, element: Any, mode: str, context: StepContext, hooks: Sequence[SessionRunHook]
+    ) -> StepResult:
+        spec = self.make_spec(element, mode)
+        if isinstance(spec, IPUPipelineEstimatorSpec):
+            result = result_of_pipeline(spec, context, self._run_stages(spec, element, context))
+        else:
+            assert isinstance(spec, StepSpec)
+            result = result_of_step(spec)
+            if self.config.ipu_run_config.autosharding:
+                self._shard(spec, element)
+        own_hooks = spec._hooks()
+        fetches = hook_values([*own_hooks, *hooks], context)
+
+        def fetch_name(item: Any) -> str | None:
+            return next((name for name, value in fetches.items() if value is item), None)
+
+        return dataclasses.replace(result, hooks=own_hooks, fetches=fetches, fetch_name=fetch_name)
+
     def make_spec(self, element: Any, mode: str) -> Spec:
         """Calls `model_fn` on one element of the data."""
         spec = self._call_model(element, mode)
@@ -72,14 +99,30 @@ class UserCode:
             raise ValueError(f"`model_fn` was called for {mode!r} but returned {spec.mode!r}.")
         return spec
 
-    def run_stages(self, spec: IPUPipelineEstimatorSpec, element: Any) -> tuple[MicroBatch, Any]:
-        """Traces one element through a pipeline, which also gives the last stage's outputs."""
-        batch = MicroBatch(spec._options(self.config.ipu_run_config.num_shards))
-        return batch, batch.run_stages((element,) if self._feeds_first_stage(batch) else ())
+    def run_stages(self, spec: IPUPipelineEstimatorSpec, element: Any) -> tuple[None, Any]:
+        return None, self._run_stages(spec, element, StepContext())
 
-    def _feeds_first_stage(self, batch: MicroBatch) -> bool:
-        """A `model_fn` that is given the data may have passed it to the stages itself."""
-        return needs_element(batch.options)
+    def _run_stages(
+        self, spec: IPUPipelineEstimatorSpec, element: Any, context: StepContext
+    ) -> Any:
+        options = spec._options(self.config.ipu_run_config.num_shards)
+        fed = (element,) if self._feeds_first_stage(options) else ()
+        return context.pipeline(options).run_stages(fed)
+
+    def _feeds_first_stage(self, options: PipelineOptions) -> bool:
+        """Returns false if `model_fn` has already passed the data to the stages as `inputs`."""
+        return needs_element(options)
+
+    def _shard(self, spec: StepSpec, element: Any) -> None:
+        result = spec.predictions if spec.mode == ModeKeys.PREDICT else spec.loss
+        data = jax.tree.leaves(element)
+        computed = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.core.Tracer)]
+        automatic_sharding(
+            self.config.ipu_run_config.num_shards,
+            data,
+            computed or data,  # Constant results leave nothing to cut.
+            frozen_inference=spec.mode != ModeKeys.TRAIN,
+        )
 
     def _call_model(self, element: Any, mode: str) -> Spec:
         wanted = self._model_arguments()
@@ -140,7 +183,7 @@ class UserCode:
 def arguments_of(
     fn: Callable[..., Any], name: str, known: Collection[str], *, others_may_default: bool = False
 ) -> list[str]:
-    """Which of the `known` arguments a function takes. It must not take any other."""
+    """Returns the `known` arguments that `fn` takes, and raises if it takes any other."""
     if not callable(fn):
         raise ValueError(f"`{name}` must be a function, got {type(fn).__name__}.")
     bound = getattr(fn, "keywords", {})  # Those that `functools.partial` has filled in.
@@ -168,6 +211,6 @@ def copy_containers(nest: Any) -> Any:
 
 
 def _is_one_batch(source: Any) -> bool:
-    """TensorFlow lets an `input_fn` return tensors, which must not be taken for a sequence."""
+    """Returns whether `input_fn` gave arrays, as TensorFlow allows, and not a list of batches."""
     parts = source if isinstance(source, tuple) else (source,)
     return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in parts)

@@ -1,4 +1,4 @@
-"""The session of `evaluate` and `predict`, which see every example once, and the predictions."""
+"""One call of `evaluate` or `predict`, which runs every example exactly once."""
 
 import functools
 import math
@@ -7,31 +7,36 @@ from typing import Any
 
 import jax
 
-from ipu_estimator.estimator.engine.device_loop import DeviceLoop, Outputs
+from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.session import EstimatorSession
+from ipu_estimator.hooks.session import HookSession
 from ipu_estimator.outlets import squeeze_replica_axis
+from ipu_estimator.outputs import Outputs
 
 
-class InferenceSession(EstimatorSession):
-    """A session that never pads or drops a batch.
+class InferenceSession(EstimatorSession[HookSession]):
+    """A call that never pads or drops a batch.
 
-    A scalar loss cannot be masked, so a batch that has too few like it to feed every replica runs
-    by itself on one replica.
+    Padding cannot be taken out of a scalar loss. So when there are too few batches of one shape to
+    fill every replica, each of them runs alone on one replica.
     """
 
     def loops(self, steps: int | None = None, per_loop: int = 0) -> Iterator[list[Outputs]]:
         """Runs one loop each time it is advanced, for `steps` steps or to the end of the data.
 
         Args:
-            per_loop: The most batches in a loop, if not the configured number.
+            per_loop: The largest number of batches in a loop. 0 means the configured number.
         """
-        run_config = self.config.ipu_run_config
+        run_config = self.session.config.ipu_run_config
         per_loop = per_loop or run_config.iterations_per_loop * run_config.num_replicas
         self._remaining = math.inf if steps is None else steps * run_config.num_replicas
         self.begin()
-        while self._remaining and not self.stop_requested and self.data.reader.spec_at(0):
+        while self._remaining and not self.session.stop_requested and self.data.reader.spec_at(0):
             batches = int(min(per_loop, self._remaining))
             yield self.run_loop(functools.partial(self._run_batches, batches)).outputs
+
+    def _make_session(self, **fields: Any) -> HookSession:
+        return HookSession(**fields)
 
     def _run_batches(self, batches: int) -> None:
         while batches and (loop := self._next_loop(batches)):
@@ -49,20 +54,20 @@ class InferenceSession(EstimatorSession):
             is_full = batches >= replicas and all(other == element for other in others)
             return self.model.loop(element, single_replica=not is_full)
         except Exception:
-            if not self.loop.outputs:
+            if not self.session.loop.outputs:
                 raise
-            return None  # Hand over what came before the fault. The next loop meets it again.
+            return None  # Deliver the earlier results first. The next loop raises the error again.
 
 
 def predictions(
-    session: InferenceSession, keys: Sequence[str] | None, *, single_examples: bool
+    call: InferenceSession, keys: Sequence[str] | None, *, single_examples: bool
 ) -> Iterator[Any]:
     """Yields the predictions in the order of the data."""
-    main, per_loop = session.model.main, 0
+    main, per_loop = call.model.main, 0
     replicas = main.replicas
-    if session.data.is_on_demand:  # Its next batch may depend on the answer to this one.
+    if call.data.is_on_demand:  # Its next batch may depend on the answer to this one.
         per_loop = 1 if single_examples and not main.program.has_collectives else replicas
-    for loop in session.loops(per_loop=per_loop):
+    for loop in call.loops(per_loop=per_loop):
         for outputs in loop:
             arrays = _selected(outputs.values["predictions"], keys)
             arrays = (

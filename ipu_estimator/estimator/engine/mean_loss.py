@@ -1,7 +1,7 @@
-"""The loss of many batches, as one large batch would give it.
+"""Averages an evaluation's loss over many batches, to the value that one large batch would give.
 
-A loss is taken to be a sum of terms, one for each weighted loss in it, and a rest. A term is
-averaged by the number of weights that are not zero, and the rest by the number of examples.
+The loss is split into one term for each weighted loss in it, and a remainder. A term is averaged by
+its number of nonzero weights, and the remainder by the number of examples.
 """
 
 import collections
@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ipu_estimator.estimator.engine.batches import batch_sizes
-from ipu_estimator.estimator.engine.device_step import Outputs
 from ipu_estimator.outlets import as_wide
+from ipu_estimator.outputs import Outputs
 from ipu_ops.feeds.staging import ElementSpec
 from ipu_ops.program.divisors import dividing_on_host
 
@@ -22,11 +22,11 @@ LossOf: TypeAlias = Callable[[Sequence[np.ndarray]], float]
 
 
 class MeanLoss:
-    """Keeps a (total, count) for each term, and for the rest of each shape of batch."""
+    """The running mean loss: a total and a count for each term, and for each shape's remainder."""
 
     def __init__(self) -> None:
         self._terms = collections.defaultdict[Hashable, Any](lambda: np.zeros(2))
-        self._rests = collections.defaultdict[ElementSpec, Any](lambda: np.zeros(2))
+        self._remainders = collections.defaultdict[ElementSpec, Any](lambda: np.zeros(2))
 
     def add(
         self,
@@ -38,11 +38,12 @@ class MeanLoss:
     ) -> None:
         """Adds the batches of some steps.
 
-        `loss_of` may be the user's code, so a term is found by doubling it and calling that again.
+        `loss_of` may be the user's code, which cannot be inspected. So each term is measured as
+        the amount by which the loss grows when that term is doubled.
 
         Args:
             loss: What `loss_of(arrays)` gives.
-            host_counts: Those of the weighted losses that `loss_of` itself computes.
+            host_counts: The counts of the weighted losses that `loss_of` itself computes.
         """
         doubled: list[tuple[Hashable, float, float]] = []
         if "terms" in outputs.values:
@@ -55,23 +56,25 @@ class MeanLoss:
             with dividing_on_host(_halving(k)):
                 doubled.append((("host", k), count, loss_of(arrays)))
 
-        rest = loss
+        remainder = loss
         for key, count, total in doubled:
             if count and np.isfinite(term := total - loss):
                 self._terms[key] += (term * count, count)
-                rest -= term
-        is_new, batches = outputs.element not in self._rests, outputs.steps * outputs.replicas
-        self._rests[outputs.element] += (rest * batches, batches)
+                remainder -= term
+        is_new, batches = outputs.element not in self._remainders, outputs.steps * outputs.replicas
+        self._remainders[outputs.element] += (remainder * batches, batches)
         if is_new:
-            self._sizes = batch_sizes(self._rests)
+            self._sizes = batch_sizes(self._remainders)
 
     def result(self) -> float:
-        rest: Any = sum(self._sizes[element] * sums for element, sums in self._rests.items())
-        return float(sum(total / count for total, count in (rest, *self._terms.values())))
+        remainder: Any = sum(
+            self._sizes[element] * sums for element, sums in self._remainders.items()
+        )
+        return float(sum(total / count for total, count in (remainder, *self._terms.values())))
 
 
 def _pooled(counts: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The total counts, the terms, and the terms as if divided by the batches' mean count."""
+    """Returns the summed counts, the terms, and the terms rescaled to the batches' mean count."""
     counts, terms = as_wide(counts), np.where(np.isfinite(terms), as_wide(terms), 0)
     means = counts.mean((0, 1))
     ratios = counts / np.where(means > 0, means, 1)
@@ -79,7 +82,7 @@ def _pooled(counts: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _plus(arrays: Sequence[np.ndarray], changes: np.ndarray) -> list[np.ndarray]:
-    """Adds `changes[:, :, i]` to array i, which is one float for each batch unless they are 0."""
+    """Adds `changes[:, :, i]` to `arrays[i]`. Only arrays of one float per batch have changes."""
 
     def changed(array: np.ndarray, change: np.ndarray) -> np.ndarray:
         dtype = np.float64 if array.dtype == np.float64 else np.float32

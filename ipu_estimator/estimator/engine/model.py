@@ -1,4 +1,4 @@
-"""The traced forms of a `model_fn` in one call, and the variables that they share."""
+"""The programs of a model in one call of an estimator, and the variables that they share."""
 
 import contextlib
 import functools
@@ -7,21 +7,21 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ipu_estimator.checkpoints.state import SavedState
 from ipu_estimator.estimator.engine.batches import check_batch
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.device_step import DeviceStep
-from ipu_estimator.estimator.engine.functions import UserCode
+from ipu_estimator.estimator.engine.protocol import StepModel
 from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops import Variable, VariableStore, ipu_scope
-from ipu_ops.devices.system import current_system
+from ipu_ops.devices.system import System
 from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.profiling.measuring import log_retrace
 from ipu_ops.program.program import Program
-from ipu_ops.program.retracing import log_retrace
-from ipu_ops.state.snapshots import StoreState
+from ipu_ops.state.snapshots import Snapshot
+from ipu_ops.training.uneven import UnevenSteps
 
 S = TypeVar("S", bound=DeviceStep)
 
@@ -30,76 +30,83 @@ _stores = weakref.WeakSet[VariableStore]()
 
 
 class TracedModel:
-    """A `model_fn` in one mode. Each call makes its own, and so sees the current closures.
+    """A model in one mode, with a program for each shape of batch that the call has met.
 
-    A trace that equals an earlier one shares its executable, so nothing is compiled again.
+    Each call traces the model again, and so sees the current values of its closures. A trace that
+    equals an earlier one shares its executable, so nothing is compiled twice.
 
     Attributes:
-        main: The loop over batches like the first, on all replicas. Its spec's hooks are used.
-        watched: The position in `Outputs.watched` of each value that a hook was given, by its
-            `id`. Another shape of batch is another trace, whose values match by position.
+        main: The loop for the shape of the first batch, on all replicas. Its hooks are the call's.
+        store: The model's variables.
     """
 
-    _saved: SavedState | None = None
+    _saved: Snapshot | None = None
 
     def __init__(
-        self, code: UserCode, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
+        self, model: StepModel, mode: str, element: ElementSpec, hooks: Sequence[SessionRunHook]
     ) -> None:
-        self._code, self.mode, self._hooks = code, mode, hooks
-        self._system = current_system()
-        self.store = VariableStore(seed=code.config.tf_random_seed or 0)
+        self._model, self.mode, self._hooks = model, mode, hooks
+        self._system = System.current()
+        self.store = VariableStore(seed=model.config.tf_random_seed or 0)
         _stores.add(self.store)
-        self._buffers: dict[Hashable, Any] = {}
-        self.watched: dict[int, int] = {}
         with self.entered():
-            self.main = self._traced(DeviceLoop(code, mode, element, hooks))
+            self.main = DeviceLoop(model, mode, element, hooks)
+            self._check_variables_are_its_own(self.main.program)
+        self.uneven = UnevenSteps(window=self.main.window, replicas=self.main.replicas)
         self._steps: dict[Hashable, Any] = {(element, "loop"): self.main}
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        device = f"/device:IPU:{self._code.config.ipu_run_config.ordinal}"
+        """Makes the model's variables, device and IPU configuration the current ones."""
+        device = f"/device:IPU:{self._model.config.ipu_run_config.ordinal}"
         with self._system.applied(), self.store, ipu_scope(device):
             yield
 
-    def state_from(self, saved: SavedState) -> StoreState:
-        """A checkpoint's values, which must have all that this or a later trace reads."""
+    def state_from(self, saved: Snapshot) -> Snapshot:
+        """Matches a checkpoint's values to the variables. Raises if a trace reads one it lacks."""
         self._saved = saved
         return state_for(saved, self.main.program, self.store)
 
     def training_controls(self) -> list[Variable]:
-        """The single numbers, such as a rate or a counter, that training reads but its loss not."""
+        """Returns the scalars, such as a learning rate, that affect the update but not the loss."""
         if self.mode != ModeKeys.TRAIN:
             return []
         scalars = (v for v in self.store.variables.values() if not (v.trainable or v.shape))
-        return [v for v in scalars if self.main.program.reads(v) and v not in self.main.behind_loss]
+        read = filter(self.main.program.reads, scalars)
+        return [variable for variable in read if variable not in self.main.loss_variables]
 
     def loop(self, element: ElementSpec, *, single_replica: bool = False) -> DeviceLoop:
-        """The loop over batches of one shape, on all replicas or on one."""
+        """Returns the loop over batches of one shape, on all replicas or on one."""
         make = functools.partial(
-            DeviceLoop, self._code, self.mode, element, self._hooks, single_replica=single_replica
+            DeviceLoop, self._model, self.mode, element, self._hooks, single_replica=single_replica
         )
-        return self._step(element, "lone" if single_replica else "loop", make)
+        return self._step(element, "single" if single_replica else "loop", make)
 
     def replica_step(self, element: ElementSpec) -> ReplicaStep:
-        """The step of a replica whose batch is unlike others of the same update."""
-        shared: Any = {"window": self.main.window, "buffers": self._buffers}
-        make = functools.partial(ReplicaStep, self._code, element, self._hooks, **shared)
+        """Returns one replica's step, for an update whose batches differ in shape."""
+        make = functools.partial(ReplicaStep, self._model, element, self._hooks, self.uneven)
         return self._step(element, "replica", make)
 
+    def fetch_name(self, item: Any) -> str | None:
+        """Returns the name of a device value that a hook asks for, from any of the traces."""
+        names = (step.result.fetch_name(item) for step in self._steps.values())
+        return next((name for name in names if name is not None), None)
+
     def counterpart(self, variable: Variable) -> Variable:
-        """This model's form of a variable that a hook may have got from another call's trace."""
+        """Maps a variable that a hook kept from an earlier call to this call's of that name."""
         name = variable.name
-        is_a_models = any(store.variables.get(name) is variable for store in list(_stores))
-        return self.store.variables.get(name, variable) if is_a_models else variable
+        is_from_a_model = any(store.variables.get(name) is variable for store in list(_stores))
+        return self.store.variables.get(name, variable) if is_from_a_model else variable
 
     def _step(self, element: ElementSpec, kind: str, make: Callable[[], S]) -> S:
         if (element, kind) not in self._steps:
             check_batch(element, self.main.element)
-            _log_retrace(self._code, self.main.element, element)
+            _log_retrace(self._model, self.main.element, element)
             with self.entered():
                 self._check_values_are_the_same()
                 try:
-                    step = self._traced(make())
+                    step = make()
+                    self._check_variables_are_its_own(step.program)
                 except Exception as error:
                     error.add_note(_OTHER_SHAPE.format(self.main.element, element))
                     raise
@@ -108,20 +115,15 @@ class TracedModel:
             self._steps[element, kind] = step
         return self._steps[element, kind]  # type: ignore[no-any-return]
 
-    def _traced(self, step: S) -> S:
-        self._check_variables_are_its_own(step.program)
-        self.watched |= {id(value): position for position, value in enumerate(step.watched)}
-        return step
-
     def _check_values_are_the_same(self) -> None:
-        """A later trace must not see other values than the first, or one call would mix them."""
+        """Raises if a Python value that the model reads has changed since the first trace."""
 
         def trace_again() -> Hashable:
             return DeviceLoop(
-                self._code, self.mode, self.main.element, self._hooks
+                self._model, self.mode, self.main.element, self._hooks
             ).program.fingerprint()
 
-        if self.mode != ModeKeys.PREDICT and not (self._hooks or self.main.hooks):
+        if self.mode != ModeKeys.PREDICT and not (self._hooks or self.main.result.hooks):
             return  # Neither a hook nor the caller has had a turn.
         # Values that differ in every trace are the model's own random numbers, and no change.
         if self.main.program.fingerprint() != trace_again() == trace_again():
@@ -152,11 +154,11 @@ _OTHER_SHAPE = (
 )
 
 
-def _log_retrace(code: UserCode, old: ElementSpec, new: ElementSpec) -> None:
+def _log_retrace(model: StepModel, old: ElementSpec, new: ElementSpec) -> None:
     def inputs(spec: ElementSpec) -> dict[str, Any]:
         nest = spec.tree.unflatten(spec.leaves)
         parts = nest if isinstance(nest, tuple) else [nest]
         return dict(zip(("features", "labels"), parts, strict=False))
 
     reason = "a batch runs apart from the other replicas'"
-    log_retrace(_logger, code.model_fn, inputs(old), inputs(new), otherwise=reason)
+    log_retrace(_logger, model.model_fn, inputs(old), inputs(new), otherwise=reason)

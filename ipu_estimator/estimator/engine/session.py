@@ -1,15 +1,12 @@
-"""One call of `train`, `evaluate` or `predict`: its variables, its data and its hooks."""
+"""One call of `train`, `evaluate` or `predict`: runs its hooks around its loops."""
 
 import contextlib
-import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
-from ipu_estimator.estimator.engine.device_step import Outputs
 from ipu_estimator.estimator.engine.inputs import Input
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.estimator.run_config import RunConfig
@@ -19,54 +16,24 @@ from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
     SessionRunValues,
-    running,
 )
+from ipu_estimator.hooks.session import HookSession, running
 from ipu_estimator.outlets import squeeze_replica_axis
+from ipu_estimator.outputs import LoopResults, Outputs
 from ipu_ops import Variable
 from ipu_ops.profiling.trace import EventTrace
-from ipu_ops.state.snapshots import StoreState
+
+S = TypeVar("S", bound=HookSession)
 
 
-@dataclasses.dataclass
-class LoopResults:
-    """One trip to the device. Batches of several shapes make it several runs of a program."""
+class EstimatorSession(Generic[S]):
+    """One call of `train`, `evaluate` or `predict`, with its model, its data and its hooks.
 
-    start: int
-    outputs: list[Outputs] = dataclasses.field(default_factory=list)
-
-    @property
-    def steps(self) -> int:
-        return sum(part.steps for part in self.outputs)
-
-    @property
-    def examples(self) -> int:
-        return sum(part.examples for part in self.outputs)
-
-    @property
-    def losses(self) -> np.ndarray:
-        """Each step's mean over the replicas."""
-        with np.errstate(invalid="ignore"):
-            means = [part.values["loss"].mean(1, dtype=np.float64) for part in self.outputs]
-        return np.concatenate(means)
-
-    @property
-    def loss(self) -> float:
-        """The mean over the examples."""
-        with np.errstate(invalid="ignore"):
-            means = [part.values["loss"].mean(dtype=np.float64) for part in self.outputs]
-            return float(np.average(means, weights=[part.examples for part in self.outputs]))
-
-
-class EstimatorSession:
-    """What hooks are given. For users it has one method, `run`.
+    Args:
+        step: The global step at which the call starts.
 
     Attributes:
-        first_step, step: The global step when the call began, and now.
-        loop: The loop that is running, or else the last one.
-        logs: What each logging hook has yet to show.
-        summary_period: Steps between the summaries that the device records, or 0 for none.
-        steps_run: By this call, in any mode.
-        cleanup: What to undo when the call ends, however it does.
+        session: The part of the call's state that hooks see.
     """
 
     def __init__(
@@ -75,73 +42,77 @@ class EstimatorSession:
         data: Input,
         config: RunConfig,
         hooks: Sequence[SessionRunHook],
-        state: StoreState,
+        step: int,
     ) -> None:
-        self.model, self.data, self.config = model, data, config
-        self.hooks = list({id(hook): hook for hook in (*hooks, *model.main.hooks)}.values())
-        step = state.variables.get(GLOBAL_STEP)
-        self.first_step = self.step = 0 if step is None else int(step.array)
-        self.loop = LoopResults(self.step)
-        self.logs: dict[object, list[Any]] = defaultdict(list)
-        self.summary_period = 0
-        self.steps_run = 0
-        self.cleanup = contextlib.ExitStack()
-        self.stop_requested = False
-        self._watched: Sequence[Any] = ()
+        self.model, self.data = model, data
+        self._fetched: Mapping[str, Any] = {}
+        self.session = self._make_session(
+            mode=model.mode,
+            config=config,
+            step=step,
+            hooks=list({id(hook): hook for hook in (*hooks, *model.main.result.hooks)}.values()),
+            logging_hooks=model.main.recorder.logs.keys(),
+            _fetch=self._fetch_now,
+        )
 
-    def run(self, fetches: Any) -> Any:
-        """Maps a nest of variables, and of device values given to a hook, to NumPy values.
+    @property
+    def hooks(self) -> list[SessionRunHook]:
+        return self.session.hooks
 
-        A device value is the last step's, on replica 0. An `ipu_event_trace()` gives the pending
-        events. Anything else comes back as it is.
-        """
-        with self.active():
-            return self._fetch(fetches, self.step)
+    @property
+    def steps_run(self) -> int:
+        return self.session.steps_run
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Makes this call's variables and configuration the current ones."""
-        with self.model.entered(), running(self):
+        """Makes this call's variables, configuration and session the current ones."""
+        with self.model.entered(), running(self.session):
             yield
 
     def begin(self) -> None:
+        """Calls every hook's `begin`, and then every hook's `after_create_session`."""
         with self.active():
-            for hook in self.hooks:
+            for hook in self.session.hooks:
                 hook.begin()
-            for hook in self.hooks:
-                hook.after_create_session(self, None)
+            for hook in self.session.hooks:
+                hook.after_create_session(self.session, None)
 
-    def run_loop(self, work: Callable[[], None]) -> LoopResults:
-        """Calls `work`, which runs steps, between the hooks' `before_run` and `after_run`."""
-        context = SessionRunContext(self)
+    def run_loop(self, run_steps: Callable[[], None]) -> LoopResults:
+        """Calls `run_steps` between the hooks' `before_run` and `after_run`."""
+        session, context = self.session, SessionRunContext(self.session)
         with self.active():
-            requests = [_fetches(hook, hook.before_run(context)) for hook in self.hooks]
-            self.loop = LoopResults(self.step)
-            work()
-            results = [self._fetch(request, self.loop.start) for request in requests]
-            for hook, result in zip(self.hooks, results, strict=True):
+            requests = [_fetches(hook, hook.before_run(context)) for hook in session.hooks]
+            session.loop = LoopResults(session.step)
+            run_steps()
+            results = [self._fetch(request, session.loop.start) for request in requests]
+            for hook, result in zip(session.hooks, results, strict=True):
                 hook.after_run(context, SessionRunValues(result))
-        self.stop_requested |= context.stop_requested
-        return self.loop
+        session.stop_requested |= context.stop_requested
+        return session.loop
 
     def record(self, outputs: Outputs) -> None:
-        """Adds what some steps sent to the loop that is running."""
-        self.loop.outputs.append(outputs)
-        self.steps_run += outputs.steps
-        self._watched = outputs.watched
-        # Another shape of batch is another trace, whose logging hooks match by position.
-        main = self.model.main
-        for hook, blocks in zip(main.recorder.logs, outputs.logs, strict=False):
-            if hook in self.hooks:
-                self.logs[hook] += (squeeze_replica_axis(block, main.replicas) for block in blocks)
+        """Adds the outputs of some steps to the results of the current loop."""
+        session, replicas = self.session, self.model.main.replicas
+        session.loop.outputs.append(outputs)
+        session.steps_run += outputs.steps
+        self._fetched = outputs.fetches
+        # Each shape of batch has its own trace, whose logging hooks match the first's by position.
+        for hook, blocks in zip(session.logging_hooks, outputs.logs, strict=False):
+            if hook in session.hooks:
+                session.logs[hook] += (squeeze_replica_axis(block, replicas) for block in blocks)
 
     def end(self) -> None:
+        """Calls every hook's `end`."""
         with self.active():
-            for hook in self.hooks:
-                hook.end(self)
+            for hook in self.session.hooks:
+                hook.end(self.session)
 
-    def close(self) -> None:
-        self.cleanup.close()
+    def _make_session(self, **fields: Any) -> S:
+        raise NotImplementedError
+
+    def _fetch_now(self, fetches: Any) -> Any:
+        with self.active():
+            return self._fetch(fetches, self.session.step)
 
     def _fetch(self, fetches: Any, step: int) -> Any:
         def fetch(item: Any) -> Any:
@@ -150,16 +121,16 @@ class EstimatorSession:
                 return np.int64(step) if is_step else self.model.counterpart(item).numpy()
             if isinstance(item, EventTrace):
                 return item.fetch()
-            if not isinstance(item, jax.core.Tracer):
+            name = self.model.fetch_name(item)
+            if name is None and not isinstance(item, jax.core.Tracer):
                 return item
-            position = self.model.watched.get(id(item))
-            if position is None or position >= len(self._watched):
+            if name is None or name not in self._fetched:
                 raise ValueError(
                     "This device value has no result. Give it to a hook inside `model_fn`, outside "
                     "any inner loop or branch, list that hook in the spec, and fetch it once a "
                     "loop has run."
                 )
-            return self._watched[position]
+            return self._fetched[name]
 
         return jax.tree.map(fetch, fetches, is_leaf=lambda item: isinstance(item, Variable))
 

@@ -2,91 +2,80 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ipu_estimator.estimator.engine.batches import batch_sizes
-from ipu_estimator.estimator.engine.device_step import MOST_STEPS, DeviceStep, Outputs
-from ipu_estimator.estimator.engine.functions import UserCode
+from ipu_estimator.estimator.engine.device_step import MOST_STEPS, DeviceStep
+from ipu_estimator.estimator.engine.protocol import StepModel
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.recording import merged_summaries
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.training.uneven import Batch, ReplicaProgram, check_uneven, run_uneven
+from ipu_ops.training.steps import StepContext
+from ipu_ops.training.uneven import UnevenSteps
 
 
 class ReplicaStep(DeviceStep):
-    """One replica's step of training, outside any loop.
+    """One replica's training step for one shape of batch, outside any loop."""
 
-    Args:
-        window: The steps over which gradients accumulate.
-        buffers: Where the steps for all shapes of batch find a pipeline's gradient buffers.
-    """
-
-    program: ReplicaProgram
-    _watched_entry = 0  # Its entries are those of the replicas, not of consecutive steps.
+    program: Any
+    _fetched_entry = 0  # The outfeeds get one entry for each replica, and hooks fetch replica 0's.
 
     def __init__(
         self,
-        code: UserCode,
+        model: StepModel,
         element: ElementSpec,
         hooks: Sequence[SessionRunHook],
-        *,
-        window: int,
-        buffers: dict[Hashable, Any],
+        uneven: UnevenSteps,
     ) -> None:
-        super().__init__(code, ModeKeys.TRAIN, element, hooks)
+        super().__init__(model, ModeKeys.TRAIN, element, hooks)
 
-        def step(first: Any, period: Any, *arrays: Any) -> None:
-            self._step(element.tree.unflatten(arrays), (first, period))
+        def step(context: StepContext, first: Any, period: Any, *arrays: Any) -> None:
+            self._trace_step(context, element.tree.unflatten(arrays), (first, period))
 
         schedule = [jax.ShapeDtypeStruct((), np.int32)] * 2
-        self.program = ReplicaProgram(
-            step,
-            schedule,
-            element.leaves,
-            window=window,
-            buffers=buffers,
-            replicas=self._run_config.num_replicas,
-            owner=UserCode,
-            name=self._name,
+        self.program = uneven.trace(
+            step, schedule, element.leaves, owner=StepModel, name=self._name
         )
 
 
 class UnevenUpdate:
-    """The next batches of the data, each with the step for its shape. Making it consumes nothing.
+    """One weight update on the next batches of the data, each run by the step for its shape.
 
-    As in any other window, step t of replica r gets batch `t * replicas + r`.
+    As in a loop, replica r gets batch `t * replicas + r` in step t. Only `run` consumes batches.
     """
 
     def __init__(
         self,
         elements: Sequence[ElementSpec],
         step_for: Callable[[ElementSpec], ReplicaStep],
+        uneven: UnevenSteps,
         replicas: int,
     ) -> None:
-        self._sizes = batch_sizes(elements)
+        self._uneven, self._sizes = uneven, batch_sizes(elements)
         each = list(map(step_for, elements))
         self._steps = [each[start : start + replicas] for start in range(0, len(each), replicas)]
         for parts in self._steps:
-            check_uneven([part.program for part in parts])
+            uneven.check([part.program for part in parts])
 
     def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
         """Yields the outputs of each step."""
         batches = [self._take(reader, parts) for parts in self._steps]
         schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
-        for parts, _ in zip(self._steps, run_uneven(batches, schedule), strict=True):
+        for parts, _ in zip(self._steps, self._uneven.run(batches, schedule), strict=True):
             # A step that several replicas ran holds an entry for each of them.
             by_shape = [
                 part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
             ]
             yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
 
-    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[Batch]:
+    def _take(self, reader: Prefetcher, parts: Sequence[ReplicaStep]) -> list[Any]:
         sizes: Sequence[float] = [self._sizes[part.element] for part in parts]
         if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
             sizes = [sum(sizes) / len(sizes)] * len(sizes)
@@ -94,12 +83,12 @@ class UnevenUpdate:
         for part, size in zip(parts, sizes, strict=True):
             _, leaves = reader.peek(1, part.element)
             reader.advance(1)
-            batches.append(Batch(part.program, [leaf[0, ...] for leaf in leaves], size))
+            batches.append((part.program, [leaf[0, ...] for leaf in leaves], size))
         return batches
 
 
 def _as_one_step(by_shape: Sequence[Outputs], *, by_examples: bool) -> Outputs:
-    """Joins the replicas' outputs, which start with replica 0's."""
+    """Joins the outputs of one step's replicas. The first entry includes replica 0."""
     weights = [outputs.examples if by_examples else outputs.steps for outputs in by_shape]
     with np.errstate(invalid="ignore"):
         losses = [outputs.values["loss"].mean(dtype=np.float64) for outputs in by_shape]

@@ -1,4 +1,4 @@
-"""A session's ends of the runtime's feeds, which pass data from and to the step IO of each run."""
+"""The infeed and outfeeds that pass data between a session's program and its step IO."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ _KEEP = {AnchorReturnTypeId.Final: Keep.LAST, AnchorReturnTypeId.Sum: Keep.SUM}
 
 
 class Feed:
-    """Lives as long as the program, and is opened for each run."""
+    """An infeed or outfeed of the program. `open` attaches it to the step IO of each run."""
 
     def open(self, io: IStepIO) -> None:
         self._io = io
@@ -68,7 +68,7 @@ class Anchor(Feed):
     """The outfeed of one anchor.
 
     Attributes:
-        type: That of the tensor, once it has been traced.
+        type: The shape and dtype of the tensor, once it has been traced.
     """
 
     type: Type
@@ -108,7 +108,7 @@ class Anchor(Feed):
 
 
 def _total_dtype(dtype: np.dtype) -> Any:
-    """A type in which a long sum neither wraps nor stops growing."""
+    """Returns a 64-bit dtype for sums, so that they neither overflow nor lose small terms."""
     if jnp.issubdtype(dtype, jnp.floating):
         return np.float64
     return {"i": np.int64, "u": np.uint64}.get(dtype.kind, dtype)

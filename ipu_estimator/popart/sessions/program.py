@@ -24,11 +24,9 @@ from ipu_ops.lowering.primitives import Keep
 from ipu_ops.onnx.graph import GraphNode, Values
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.checks import check
-from ipu_ops.tracing.control import trace_loop
-from ipu_ops.tracing.frames import Tracing, require_frame
 from ipu_ops.training.instructions import instructing
-from ipu_ops.training.micro_batch import MicroBatch
 from ipu_ops.training.pipeline_options import PipelineOptions
+from ipu_ops.training.steps import StepContext, StepLoop
 
 
 class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
@@ -40,13 +38,13 @@ def _stop_unless(ok: Any, message: str) -> None:
 
 
 class SessionProgram:
-    """A loop of micro-batches with its feeds. It is traced at once, in the session's store.
+    """The program of one `Session.run`: a loop of micro-batches, with its inputs and anchors.
 
     Args:
-        stepwise: Trace the shortest loop that can be, and call it many times in a run.
+        stepwise: Trace a loop of one step, or one pipeline window, and call it many times in a run.
 
     Attributes:
-        types: That of every tensor that a micro-batch computes.
+        types: The shape and dtype of every tensor that a micro-batch computes.
     """
 
     def __init__(self, job: Job, placement: NodePlacement, *, stepwise: bool = False) -> None:
@@ -61,15 +59,14 @@ class SessionProgram:
         )
         self._accumulator: optimizers.Optimizer | None = None
         self._values: Values = {}
-        tracing = Tracing(replicas=job.batching.replicas)
         self.program = Program(
             self._trace,
             [Type((), np.int32)] * stepwise,
             owner=SessionProgram,
-            tracing=tracing,
+            replicas=job.batching.replicas,
+            enforce_memory=False,
             name="training" if model.training else "inference",
         )
-        self.program.has_own_device = True
         self.types = {name: Type(x.shape, x.dtype) for name, x in self._values.items()}
         self._values.clear()
         anchors = {name: anchor.type for name, anchor in self._anchors.items()}
@@ -86,8 +83,10 @@ class SessionProgram:
             feed.open(io)
         try:
             for call in range(self._calls):
-                # It must finish, since the device reads the caller's own arrays.
-                jax.block_until_ready(self.program(*[np.int32(call)] * self._stepwise))
+                self.program(*[np.int32(call)] * self._stepwise)
+                jax.block_until_ready(
+                    [c.stored.array for c in self.program.cells]
+                )  # The device reads the caller's own arrays, and not copies.
         except BaseException:
             self._drop_partial_window()
             raise
@@ -95,67 +94,53 @@ class SessionProgram:
             feed.close()
 
     def _trace(self, call: Any = 0) -> tuple[list[Any], None]:
-        count, body = self._pipelined() if self.placement.stages else self._plain()
-        self._start = 0 if self.placement.stages else call  # In micro-batches.
+        is_pipelined = bool(self.placement.stages)
+        self._start = 0 if is_pipelined else call  # In micro-batches.
+        loop = StepLoop(self._pipelined_step if is_pipelined else self._plain_step)
+        steps = self._job.batching.steps
         if self._stepwise:
-            self._calls, count = count, 1
-        done = ipu_ops.repeat(count, lambda done: (done + 1, body()), [np.int32(0)])
+            per_call = self._job.batching.accumulation if is_pipelined else 1
+            self._calls, steps = steps // per_call, per_call
+        loop.add_steps(np.int32(steps), bound=steps)
         self._send_state(self._after_run)
-        return [done], None
+        return [], None
 
-    def _plain(self) -> tuple[int, Callable[[], None]]:
+    def _plain_step(self, context: StepContext) -> None:
         optimizer: Any = self._job.weights.updater
         if optimizer and (factor := self._job.batching.accumulation) > 1:
             optimizer = self._accumulator = _Accumulator(optimizer, factor, dtype=self._sum_dtype)
+        self._begin(context)
+        self._stage(self._job.model.graph.steps)
+        if self._job.model.training:
+            self._train(lambda: optimizer.minimize(self._loss(), var_list=self._trained))
+        self._end(context)
 
-        def micro_batch() -> None:
-            self._begin()
-            self._stage(self._job.model.graph.steps)
-            if self._job.model.training:
-                self._train(lambda: optimizer.minimize(self._loss(), var_list=self._trained))
-            self._end()
-            self._send_state(self._after_update)
-
-        return self._job.batching.steps, micro_batch
-
-    def _pipelined(self) -> tuple[int, Callable[[], None]]:
+    def _pipelined_step(self, context: StepContext) -> None:
         job, updater = self._job, self._job.weights.updater
-        ipus, steps = self.placement.stage_ipus(), collections.defaultdict(list)
-        for step in job.model.graph.steps:
-            steps[self.placement.stages.get(step, 0)].append(step)
-        is_one_window = not (job.model.training or self._stepwise)
-        depth = job.batching.batches if is_one_window else job.batching.accumulation
+        ipus, nodes = self.placement.stage_ipus(), collections.defaultdict(list)
+        for node in job.model.graph.steps:
+            nodes[self.placement.stages.get(node, 0)].append(node)
         options = PipelineOptions(
             computational_stages=[
-                functools.partial(self._stage, steps[n]) for n in range(len(ipus))
+                functools.partial(self._stage, nodes[n]) for n in range(len(ipus))
             ],
             device_mapping=ipus,
-            gradient_accumulation_count=depth,
+            gradient_accumulation_count=job.batching.accumulation,
             gradient_accumulation_dtype=updater and self._sum_dtype,
             optimizer_function=lambda: ipu_ops.OptimizerFunctionOutput(
                 updater, self._loss(), variables=self._trained
             ),
         )
+        batch = context.pipeline(options)
+        self._begin(context)
+        outputs = batch.run_stages(())
+        if job.model.training:
+            self._train(lambda: batch.optimize(outputs))
+        self._end(context)
 
-        def micro_batch() -> tuple[list[Any], MicroBatch]:
-            batch = MicroBatch(options)
-            self._begin()
-            outputs = batch.run_stages(())
-            if job.model.training:
-                self._train(lambda: batch.optimize(outputs))
-            self._end()
-            return [], batch
-
-        def window() -> None:
-            traced = trace_loop(micro_batch, [])
-            traced.extra.run_window(traced, np.int32(depth), bound=depth, drain=0)
-            self._send_state(self._after_update)
-
-        return job.batching.steps // depth, window
-
-    def _begin(self) -> None:
-        """Starts the table of values. All stages share it, so a weight may span IPUs."""
-        weights = self._job.weights
+    def _begin(self, context: StepContext) -> None:
+        """Fills the table of tensors, which all stages share, with the inputs and weights."""
+        weights, self._index = self._job.weights, self._start + context.index
         self._values.update(weights.constants | self._inputs.dequeue())
         for name, variable in weights.stateful.items():
             if name in weights.variables or name in self._anchors:
@@ -177,7 +162,10 @@ class SessionProgram:
         return [self._job.weights.variables[name] for name in self._job.model.trained]
 
     def _sum_dtype(self, weight: ipu_ops.Variable) -> np.dtype:
-        """A running mean is asked for so that nothing overflows, which a wide sum ensures too."""
+        """Returns the dtype in which a weight's gradients accumulate.
+
+        Users choose a running mean to avoid overflow, so that strategy gets at least float32.
+        """
         strategy = self._job.options.meanAccumulationAndReplicationReductionStrategy
         is_running = strategy is MeanReductionStrategy.Running
         assert self._job.weights.updater is not None
@@ -218,7 +206,8 @@ class SessionProgram:
         # Widened, because in half precision the sum over replicas could overflow.
         return [as_float(self._values[names.GRADIENT + v.name]) for v in variables]
 
-    def _end(self) -> None:
+    def _end(self, context: StepContext) -> None:
+        """Sends the anchors to the host, and adds the checks that can stop the run."""
         for name, anchor in self._anchors.items():
             if not (self._after_update(name) or self._after_run(name)):
                 anchor.enqueue(self._value(name))
@@ -229,6 +218,7 @@ class SessionProgram:
             if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
                 message = f"A floating-point check found a NaN or an infinity in {id!r}."
                 _stop_unless(jnp.isfinite(x).all(), message)
+        context.after_update(lambda: self._send_state(self._after_update))
 
     def _after_run(self, name: str) -> bool:
         return name in self._job.weights.stateful and self._anchors[name].keep is Keep.LAST
@@ -244,7 +234,7 @@ class SessionProgram:
             self._anchors[name].enqueue(jnp.asarray(self._job.weights.stateful[name]))
 
     def _value(self, name: str) -> Any:
-        """What an anchor's id means in this micro-batch."""
+        """Returns this micro-batch's value of the tensor that an anchor names."""
         if name in self._values:
             return self._values[name]
         kind, subject = parse_id(name)
@@ -264,14 +254,13 @@ class SessionProgram:
         if name not in self._values:
             wide = as_float(gradient)
             total = ipu_ops.get_variable(name, initializer=np.zeros(wide.shape, wide.dtype))
-            index = self._start + require_frame("A session").index
-            wide += jnp.where(index % self._job.batching.accumulation, jnp.asarray(total), 0)
+            wide += jnp.where(self._index % self._job.batching.accumulation, jnp.asarray(total), 0)
             total.assign(wide)
             self._values[name] = wide.astype(gradient.dtype)
         return self._values[name]
 
     def _drop_partial_window(self) -> None:
-        """So that after an error, the next run does not start in the middle of an update."""
+        """Clears the accumulated gradients, so that the run after an error starts a new update."""
         if self._accumulator and (updater := self._job.weights.updater):
             for variable in set(self._accumulator.variables()) - set(updater.variables()):
                 variable.assign(np.zeros(variable.shape, variable.dtype))

@@ -428,3 +428,36 @@ def test_bfloat16_is_logged_without_an_exponent(tmp_path, lines):
 
     unsaved(with_hooks(make_hooks), tmp_path).train(numbers(1))
     assert lines() == ["x = [0.0000076293945]"]
+
+
+def test_a_hook_with_slots_fetches_a_device_value(tmp_path):
+    seen = []
+
+    class Slotted(hooks.SessionRunHook):
+        __slots__ = ("never_set", "value")
+
+        def __init__(self, value):
+            self.value = value
+
+        def before_run(self, run_context):
+            return hooks.SessionRunArgs(self.value)
+
+        def after_run(self, run_context, run_values):
+            seen.append(run_values.results.item())
+
+    unsaved(with_hooks(lambda x: [Slotted(10 * x)]), tmp_path, loop=2).train(numbers(6))
+    assert seen == [10, 30, 50]
+
+
+def test_hooks_get_a_typed_session_that_can_stop_the_call(tmp_path):
+    seen = []
+
+    class Watcher(hooks.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            session = run_context.session
+            seen.append((isinstance(session, hooks.HookSession), session.mode, session.step))
+            if session.step == 4:
+                session.request_stop()
+
+    unsaved(summing, tmp_path, loop=2).train(numbers(10), [Watcher()])
+    assert seen == [(True, "train", 2), (True, "train", 4)]

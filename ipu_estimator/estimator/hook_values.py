@@ -1,4 +1,8 @@
-"""Finds the device values that hooks were given inside `model_fn`."""
+"""Names the device values that hooks were given inside a JAX `model_fn`.
+
+A hook says what it wants only in `before_run`, when the program has already been traced, and a JAX
+tracer has no name. So the step returns every tracer that a hook refers to.
+"""
 
 import contextlib
 import functools
@@ -11,23 +15,18 @@ import jax
 
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops.arrays import is_key
-from ipu_ops.tracing.frames import require_frame
+from ipu_ops.training.steps import StepContext
 
-_DEPTH = 6
-
-
-def watched_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
-    """The values of the step being traced that the hooks hold, or that their methods close over.
-
-    A hook names what it wants only in `before_run`, when the program is already fixed. So the step
-    returns everything that a hook could name.
-    """
-    frame = require_frame("A hook")
-    return [value for value in held_values(hooks) if frame.owner_of(value) is frame]
+_DEPTH = 6  # References to follow from a hook, which may also refer to a whole dataset.
 
 
-def held_values(hooks: Iterable[SessionRunHook]) -> list[Any]:
-    """The traced values within the hooks' reach, from any trace."""
+def hook_values(hooks: Iterable[SessionRunHook], context: StepContext) -> dict[str, Any]:
+    """Returns the step's values that the hooks hold or close over, named by order of discovery."""
+    values = filter(context.computed, _tracers_in(hooks))
+    return {f"hook_value_{number}": value for number, value in enumerate(values)}
+
+
+def _tracers_in(hooks: Iterable[SessionRunHook]) -> list[Any]:
     level: list[Any] = list(hooks)
     seen = {id(item): item for item in level}
     found = []
@@ -56,6 +55,8 @@ def _parts(item: Any) -> Iterator[Any]:
     elif isinstance(item, functools.partial):
         yield from (item.func, item.args, item.keywords)
     elif not isinstance(item, jax.Array | type | types.ModuleType):
-        yield from getattr(item, "__dict__", {}).values()
+        state: Any = object.__getstate__(item)  # The instance dict, or a pair with the slots.
+        for attributes in state if isinstance(state, tuple) else [state]:
+            yield from (attributes or {}).values()
         if isinstance(item, SessionRunHook):
             yield from (member for kind in type(item).__mro__ for member in vars(kind).values())

@@ -1,0 +1,59 @@
+"""What the engine needs from a model. It knows nothing else about `model_fn` or specs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from ipu_estimator.estimator.run_config import RunConfig
+from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.metrics import Metric
+from ipu_ops.training.steps import StepContext
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    """The device values of one traced step, which the engine sends to the host.
+
+    Attributes:
+        loss: A scalar, in training and evaluation. If an evaluation has none, `host_fn` returns it
+            under the key `"loss"`.
+        predictions: An array or a dict of arrays, in prediction.
+        metrics: The evaluation's metrics by name. Their states are summed on the device.
+        host_fn: Runs on the host after each loop. In training it is called once for each step. In
+            evaluation it is called once, with the arrays of all steps, and returns metrics.
+        host_args: The arrays for `host_fn`: a tuple of positional arguments, or a dict of keywords.
+        hooks: The hooks that the model adds to the caller's.
+        fetches: The device values that hooks may ask for, by name. A model that is traced for
+            several shapes of batch must use the same names in each trace.
+        fetch_name: Maps an object that a hook asks for to its name in `fetches`, or to `None`.
+    """
+
+    loss: Any = None
+    predictions: Any = None
+    metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
+    host_fn: Callable[..., Any] | None = None
+    host_args: tuple[Any, ...] | dict[str, Any] = ()
+    hooks: Sequence[SessionRunHook] = ()
+    fetches: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fetch_name: Callable[[Any], str | None] = lambda _item: None
+
+
+class StepModel(Protocol):
+    """A model that the engine can train, evaluate and predict with."""
+
+    @property
+    def model_fn(self) -> Callable[..., Any]:
+        """The user's function. Logs and reports call the model by its name."""
+
+    @property
+    def config(self) -> RunConfig: ...
+
+    def step(
+        self, element: Any, mode: str, context: StepContext, hooks: Sequence[SessionRunHook]
+    ) -> StepResult:
+        """Traces one step on one replica, including the weight update if `mode` is TRAIN.
+
+        Args:
+            element: One batch of the data, as device values.
+            hooks: The caller's hooks, which may ask for values of this step.
+        """

@@ -1,0 +1,122 @@
+"""The loop of a front end's steps, whether they are plain, accumulating or pipelined.
+
+`pipeline`, the estimators and PopART's sessions each write one step as a function of a
+`StepContext`. `StepLoop` traces that function once and builds the loops around it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ipu_ops.program.divisors import run_steps, with_terms
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import Variable, cell_of
+from ipu_ops.tracing import control
+from ipu_ops.tracing.frames import require_frame
+from ipu_ops.training.dependencies import Dependencies
+from ipu_ops.training.micro_batch import MicroBatch
+from ipu_ops.training.pipeline_options import PipelineOptions
+
+
+class StepContext:
+    """Gives a front end access to the step that is being traced.
+
+    Attributes:
+        index: The number of the step within the innermost loop, as a device scalar.
+        micro_batch: The step's pass through a pipeline, once `pipeline` has been called.
+    """
+
+    def __init__(self) -> None:
+        self._frame = require_frame("A step")
+        self.index = self._frame.index
+        self.micro_batch: MicroBatch | None = None
+
+    def pipeline(self, options: PipelineOptions) -> MicroBatch:
+        """Makes this step one micro-batch of a pipeline.
+
+        Call `run_stages` on the result, then `optimize` if the step trains, and then `enqueue` if
+        the options have an outfeed queue.
+        """
+        self.micro_batch = MicroBatch(options)
+        return self.micro_batch
+
+    def after_update(self, action: Callable[[], Any]) -> None:
+        """Traces `action` after the weight update, which a pipeline puts off to a window's end."""
+        if self.micro_batch and self.micro_batch.trains:
+            self.micro_batch.after_window.append(action)
+        else:
+            action()
+
+    def computed(self, value: Any) -> bool:
+        """Returns whether the step computed `value` itself, outside any inner loop or branch."""
+        return self._frame.owner_of(value) is self._frame
+
+    def assigns(self, variable: Variable) -> bool:
+        """Returns whether the step, or its pipeline's weight update, assigns `variable`."""
+        in_update = self.micro_batch is not None and self.micro_batch.updates(variable)
+        return in_update or cell_of(variable) in self._frame.written
+
+    def discard_assignments(self) -> None:
+        """Undoes the step's assignments, so that the next step starts from the same values."""
+        for variable in current_store().variables.values():
+            if cell_of(variable) in self._frame.written:
+                self._frame.revert(cell_of(variable))
+
+    def dependencies(self, values: Sequence[Any]) -> Dependencies:
+        """Finds the variables and collectives from which the step computed `values`."""
+        return Dependencies(values)
+
+
+class StepLoop:
+    """Traces a step once, for a loop that `add_steps` or `add_windows` then adds to the program.
+
+    A window is the run of steps whose gradients make one weight update. Make a `StepLoop` inside
+    the function that a `Program` traces.
+
+    Args:
+        step: Traces one step. It returns nothing, unless `send_terms` is given.
+        send_terms: For evaluation, where `step` returns the arrays that make up its loss. If these
+            contain weighted losses, this function is traced with their counts of weights,
+            `[losses]`, and their contribution to each array, `[arrays, losses]`.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[StepContext], Sequence[Any] | None],
+        *,
+        send_terms: Callable[[Any, Any], None] | None = None,
+    ) -> None:
+        def body() -> tuple[Sequence[Any], MicroBatch | None]:
+            context = StepContext()
+            return step(context) or [], context.micro_batch
+
+        traced = control.trace_loop(body, [])
+        self._traced = with_terms(traced, send_terms) if send_terms else traced
+        self._batch = traced.extra
+
+    @property
+    def window(self) -> int:
+        """The number of steps in a window. It is 1 unless gradients accumulate."""
+        if self._batch and self._batch.trains:
+            return int(self._batch.options.window)
+        return math.lcm(*self._traced.windows)
+
+    def add_steps(self, count: Any, *, bound: int, drain: bool = False) -> None:
+        """Adds a loop of `count` steps to the program.
+
+        Args:
+            count: An int32 scalar, which must be a multiple of `window`.
+            bound: The largest value that `count` can have.
+            drain: If the infeed runs out, end the loop after the last whole window, with no error.
+        """
+        if self._batch is None:
+            run_steps(self._traced, count, [], bound=bound, drain=drain)
+        elif self._batch.trains:
+            self.add_windows(count // self.window, bound=bound // self.window, drain=drain)
+        else:  # There is no update to wait for, so the pipeline stays full for the whole loop.
+            self._batch.run_window(self._traced, count, bound=bound, drain=drain)
+
+    def add_windows(self, count: Any, *, bound: int | None, drain: bool = False) -> None:
+        """Adds a loop of `count` windows of a pipeline, whose length only the device may know."""
+        assert self._batch is not None
+        self._batch.run_windows(self._traced, count, bound=bound, drain=drain)
