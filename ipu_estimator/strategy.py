@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,10 +48,9 @@ class IPUStrategy:
         enable_dataset_iterators: bool = True,
         enable_keras_extensions: bool = True,
     ) -> None:
+        sum_gradients = functools.partial(instructing, sum_replicas=True)
         self._device = Device(
-            ipu_device,
-            makes_infeeds=enable_dataset_iterators,
-            while_tracing=functools.partial(instructing, sum_replicas=True),
+            ipu_device, makes_infeeds=enable_dataset_iterators, while_tracing=sum_gradients
         )
         if self._device.ordinal is None:
             raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
@@ -61,11 +60,9 @@ class IPUStrategy:
         """Always 1, so that ported code can divide its loss by this number with no effect."""
         return 1
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> contextlib.AbstractContextManager[None]:
         """Makes this strategy's device the default, and makes `iter(dataset)` return an infeed."""
-        with self._device.scope():
-            yield
+        return self._device.scope()
 
     def run(
         self,

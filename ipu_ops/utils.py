@@ -14,13 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ipu_ops.devices import (
-    DeviceConnectionType,
-    ExecutionProfileType,
-    IPUConfig,
-    SelectionOrder,
-    system,
-)
+from ipu_ops.devices import IPUConfig, system
 from ipu_ops.devices.functions import (
     auto_select_ipus,
     create_ipu_config,
@@ -40,6 +34,7 @@ from ipu_ops.devices.functions import (
     set_report_options,
     set_serialization_options,
 )
+from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
 from ipu_ops.export.arrays import write_npz
 from ipu_ops.export.files import positional
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark

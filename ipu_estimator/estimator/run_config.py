@@ -75,7 +75,8 @@ class IPURunConfig(_IPURunFields):
             arguments.flag("autosharding", autosharding),
         )
         config._check_ipu_count()
-        config._check_compile_summary()
+        if compile_summary and not (ipu_options and ipu_options.reports.profiling):
+            raise ValueError("`compile_summary` needs `ipu_options` with profiling turned on.")
         return config
 
     @classmethod
@@ -106,10 +107,6 @@ class IPURunConfig(_IPURunFields):
                 f"{demand}, but `ipu_options` gives /device:IPU:{self.ordinal} "
                 f"{counts[self.ordinal]}. Change one of them so that they agree."
             )
-
-    def _check_compile_summary(self) -> None:
-        if self.compile_summary and not (self.ipu_options and self.ipu_options.reports.profiling):
-            raise ValueError("`compile_summary` needs `ipu_options` with profiling turned on.")
 
 
 def _setting(name: str) -> Any:

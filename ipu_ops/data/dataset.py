@@ -271,11 +271,7 @@ class Dataset:
         return Dataset.zip(Dataset(numbers.replace(length=math.inf)), self)
 
     def cache(self, filename: object = "") -> "Dataset":
-        """Keeps the first complete pass in memory, and reads it thereafter.
-
-        Args:
-            filename: Must be empty, since there is no cache on disk.
-        """
+        """Keeps the elements in memory after the first full pass. `filename` must be empty."""
         if filename not in ("", b"", None):
             raise NotImplementedError(
                 f"A dataset cannot be cached in a file, but got {filename!r}. Use `cache()` for a "

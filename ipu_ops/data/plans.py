@@ -11,7 +11,6 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.data import seeking, streams
-from ipu_ops.data.blocks import Block
 from ipu_ops.data.elements import ArraySpec, Dimension, Nest, NominalSize, Signature, nominal_size
 from ipu_ops.data.seeking import Seek, Selection
 from ipu_ops.data.shuffling import PassKey
@@ -22,8 +21,6 @@ Length = float
 """A number of elements: an `int`, `math.inf`, or `UNKNOWN` (NaN, so that it propagates)."""
 
 UNKNOWN = math.nan
-
-_PROBE = PassKey((0,), (0,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +84,10 @@ class DatasetPlan:
         declared = self.declared and change(self.declared)
         return self.replace(declared=declared, infer=lambda: declared or change(self.infer()))
 
-    def first(self) -> Block | None:
-        with contextlib.closing(self.open(_PROBE)) as blocks:
-            return next(blocks, None)
-
     def sample(self) -> Nest:
         """Returns the first element, or an element of zeros if the dataset is empty."""
-        block = self.first()
+        with contextlib.closing(self.open(PassKey((0,), (0,)))) as blocks:
+            block = next(blocks, None)
         return next(block.elements()) if block else self.infer().zeros()
 
 

@@ -6,14 +6,14 @@ those. Most need a start position alone, but a `shuffle` buffer also holds some 
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops.data import shuffling, streams
-from ipu_ops.data.blocks import Block, BlockReader
+from ipu_ops.data.blocks import BlockReader
 from ipu_ops.data.shuffling import PassKey
 from ipu_ops.data.streams import Stream, Transform
 
@@ -141,15 +141,11 @@ def shuffle(
     needed = np.concatenate([evicted[wanted.picks - first], held])
     with contextlib.closing(seek(key.salted(0), Selection(stop + size, np.sort(needed)))) as blocks:
         reader = BlockReader(blocks)
-        fetched = _arranged(list(reader.take(len(needed))), needed)
+        ranks = np.argsort(np.argsort(needed))  # The elements arrive by ascending position.
+        fetched = shuffling.permute(list(reader.take(len(needed))), ranks)
         if is_emptying:
             yield from fetched
             return
         reader = BlockReader(itertools.chain(fetched, reader.rest()))
         yield from reader.take(len(wanted.picks))
         yield from shuffling.shuffle(reader.rest(), size, rng)
-
-
-def _arranged(blocks: list[Block], numbers: np.ndarray) -> Iterator[Block]:
-    """Reorders elements that were fetched by ascending position into the order of `numbers`."""
-    return shuffling.permute(blocks, np.argsort(np.argsort(numbers)))

@@ -80,11 +80,8 @@ def fast_forward(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Computes the state of a shuffle buffer after `stop` evictions, without running them all.
 
-    `rng` must be unused, and is advanced past those evictions. The cost does not depend on `first`.
-
-    Returns:
-        The input positions of the elements that evictions `first` to `stop` yield, and of the
-        elements that are then in the buffer.
+    Returns the input positions that evictions `first` to `stop` yield, and those still buffered.
+    It advances `rng`, which must be unused. The cost does not depend on `first`.
     """
     # A slot holds the last element written to it, so search backwards until every slot has one.
     held, end = np.arange(size), first

@@ -9,20 +9,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops.arrays import as_numpy
-from ipu_ops.data import seeking, streams
+from ipu_ops.data import elements, seeking, streams
 from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import (
-    ArraySpec,
-    Nest,
-    Signature,
-    as_dtype,
-    as_leaf,
-    as_shape,
-    flatten,
-    flatten_like,
-    from_loader,
-    out_of_range,
-)
+from ipu_ops.data.elements import ArraySpec, Nest, Signature, flatten
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan, no_signature
 from ipu_ops.data.shuffling import PassKey
 from ipu_ops.data.streams import Stream
@@ -32,7 +21,7 @@ _Shape = tuple[int | None, ...] | None
 
 def from_slices(tensors: Nest) -> DatasetPlan:
     leaves, tree = flatten(tensors)
-    arrays = [as_leaf(leaf) for leaf in leaves]
+    arrays = [elements.as_leaf(leaf) for leaf in leaves]
     sizes = {array.shape[:1] for array in arrays}
     if len(sizes) != 1 or sizes == {()}:
         given = Signature(tree, tuple(ArraySpec(array.shape, array.dtype) for array in arrays))
@@ -62,7 +51,7 @@ def from_block(block: Block) -> DatasetPlan:
 
 
 def from_range(numbers: range, dtype: np.dtype) -> DatasetPlan:
-    if numbers and out_of_range(np.array([numbers[0], numbers[-1]]), dtype) is not None:
+    if numbers and elements.out_of_range(np.array([numbers[0], numbers[-1]]), dtype) is not None:
         raise ValueError(f"{numbers} does not fit in {dtype}. Use a wider `output_type`.")
     signature = Signature(jax.tree.structure(0), (ArraySpec((), dtype),))
     return DatasetPlan(
@@ -78,7 +67,7 @@ def from_range(numbers: range, dtype: np.dtype) -> DatasetPlan:
 
 def from_iterable(
     make: Callable[[], Iterable[Any]],
-    convert: Callable[[Any], Block] = lambda element: Block.of_element(from_loader(element)),
+    convert: Callable[[Any], Block] = lambda x: Block.of_element(elements.from_loader(x)),
     declared: Signature | None = None,
 ) -> DatasetPlan:
     def open(key: PassKey) -> Stream:
@@ -91,7 +80,7 @@ def from_iterable(
     def infer() -> Signature:
         if declared:
             return declared
-        # `plan.first()` would make a reference cycle, which delays closing the generator.
+        # Opening the plan here would make a reference cycle, which delays closing the generator.
         for element in make():
             return convert(element).signature
         raise no_signature()
@@ -111,10 +100,11 @@ def from_generator(
             raise TypeError("`output_shapes` needs `output_types`. Or pass `output_signature`.")
         return from_iterable(make)
     leaves, tree = flatten(_lists_to_tuples(types))
-    dtypes = [as_dtype(leaf) for leaf in leaves]
+    dtypes = [elements.as_dtype(leaf) for leaf in leaves]
     sizes: list[_Shape] = [None] * len(dtypes)
     if shapes is not None:
-        sizes = [as_shape(s) for s in flatten_like(tree, shapes, name="`output_shapes`")]
+        given = elements.flatten_like(tree, shapes, name="`output_shapes`")
+        sizes = [elements.as_shape(shape) for shape in given]
     specs = tuple(ArraySpec(s, d) for s, d in zip(sizes, dtypes, strict=True) if s is not None)
     declared = Signature(tree, specs) if len(specs) == len(dtypes) else None
     return from_iterable(make, functools.partial(_conform, tree, dtypes, sizes), declared)
@@ -142,7 +132,7 @@ def _split_signature(signature: Nest) -> tuple[Nest, Nest]:
 def _conform(
     tree: PyTreeDef, dtypes: Sequence[np.dtype], shapes: Sequence[_Shape], element: Any
 ) -> Block:
-    leaves = flatten_like(tree, element, name="What the generator yields")
+    leaves = elements.flatten_like(tree, element, name="What the generator yields")
     return Block(tree, list(map(_conform_leaf, leaves, dtypes, shapes)), 1)
 
 
@@ -158,7 +148,7 @@ def _conform_leaf(value: Any, dtype: np.dtype, shape: _Shape) -> np.ndarray:
         )
     if array.dtype.hasobject and not dtype.hasobject:
         raise TypeError(f"The generator yielded {value!r} where {dtype} was declared.")
-    if (outside := out_of_range(array, dtype)) is not None:
+    if (outside := elements.out_of_range(array, dtype)) is not None:
         raise ValueError(f"The generator yielded {array[outside][0]}, which does not fit {dtype}.")
     with np.errstate(invalid="ignore"):
         cast = array[None].astype(dtype, order="C")

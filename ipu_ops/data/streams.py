@@ -112,15 +112,12 @@ def nest_trees(tree: PyTreeDef, subtrees: Sequence[PyTreeDef]) -> PyTreeDef:
 
 
 def interleave(streams: Iterator[Stream], cycle_length: int, block_length: int) -> Stream:
-    """Reads `block_length` elements in turn from each of `cycle_length` open streams.
-
-    A stream that ends is replaced by the next of `streams` when its turn comes again.
-    """
+    """Reads `block_length` elements from each of `cycle_length` open streams in turn."""
     slots: dict[int, tuple[Stream, BlockReader]] = {}
     has_more = True
     try:
         for turn in itertools.cycle(range(cycle_length)):
-            if turn not in slots and has_more:
+            if turn not in slots and has_more:  # Replaces a stream that ended on its last turn.
                 if stream := next(streams, None):
                     slots[turn] = stream, BlockReader(stream)
                 else:

@@ -1,6 +1,5 @@
 """Measures how fast the host can supply data, without running a program."""
 
-import contextlib
 import functools
 import json
 import math
@@ -70,10 +69,11 @@ def infeed_benchmark(
             "or use `dataset_benchmark`."
         )
     prefetcher = Prefetcher.of(infeed_queue._dataset)
-    with contextlib.ExitStack() as stack:
-        stack.callback(prefetcher.release)
+    try:
         read = functools.partial(_read_chunk, prefetcher)
         return _benchmark(read, number_of_epochs, elements_per_epochs, print_stats)
+    finally:
+        prefetcher.release()
 
 
 def _read_element(elements: Iterator[Any], _limit: int) -> tuple[int, int]:

@@ -42,9 +42,16 @@ class InputHistory:
 
     def add(self, chunk: Chunk) -> None:
         if self.has_checksums:
-            self._sum(chunk)
+            if chunk.start < _HEAD_LENGTH:
+                self.head += _element_checksums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
+            self.totals += [0] * (len(chunk.arrays) - len(self.totals))
+            for leaf, array in enumerate(chunk.arrays):
+                self.totals[leaf] = zlib.crc32(_sample(array), self.totals[leaf])
         if self._keeps_chunks:
-            self._keep(chunk)
+            self.kept.append(chunk)
+            self._kept_bytes += _nbytes(chunk)
+            while self._kept_bytes > _KEPT_BYTES or len(self.kept) > _KEPT_CHUNKS:
+                self._kept_bytes -= _nbytes(self.kept.popleft())
 
     def take_back(self, position: int) -> list[Chunk] | None:
         """Removes and returns the kept chunks from `position` on, or `None` if some are gone."""
@@ -71,19 +78,6 @@ class InputHistory:
     def differing(self, totals: Checksums) -> set[int]:
         """Returns the indices of the leaves whose running checksums differ from `totals`."""
         return _differing([self.totals], [totals])
-
-    def _sum(self, chunk: Chunk) -> None:
-        if chunk.start < _HEAD_LENGTH:
-            self.head += _element_checksums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
-        self.totals += [0] * (len(chunk.arrays) - len(self.totals))
-        for leaf, array in enumerate(chunk.arrays):
-            self.totals[leaf] = zlib.crc32(_sample(array), self.totals[leaf])
-
-    def _keep(self, chunk: Chunk) -> None:
-        self.kept.append(chunk)
-        self._kept_bytes += _nbytes(chunk)
-        while self._kept_bytes > _KEPT_BYTES or len(self.kept) > _KEPT_CHUNKS:
-            self._kept_bytes -= _nbytes(self.kept.popleft())
 
 
 class Preview:

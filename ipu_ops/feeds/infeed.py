@@ -38,18 +38,9 @@ class IPUInfeedQueue(PrefetchingQueue):
     """
 
     def __init__(self, dataset: Iterable[Any], *args: Any, **kwargs: Any) -> None:
-        options = queue_options(
-            args,
-            kwargs,
-            old=(
-                "feed_name",
-                "device_ordinal",
-                "replication_factor",
-                "data_to_prefetch",
-                "prefetch_depth",
-            ),
-            new=("device_ordinal", "prefetch_depth", "optimise_latency"),
-        )
+        old = "device_ordinal", "replication_factor", "data_to_prefetch", "prefetch_depth"
+        new = "device_ordinal", "prefetch_depth", "optimise_latency"
+        options = queue_options(args, kwargs, old=("feed_name", *old), new=new)
         check_source(dataset)
         self._dataset = dataset
         self._label = f"Infeed {options['feed_name']!r}" if "feed_name" in options else "The infeed"

@@ -63,19 +63,9 @@ class IPUOutfeedQueue:
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = queue_options(
-            args,
-            kwargs,
-            old=(
-                "feed_name",
-                "outfeed_mode",
-                "outfeed_all",
-                "device_ordinal",
-                "replication_factor",
-                "io_batch_size",
-            ),
-            new=("outfeed_mode", "device_ordinal", "buffer_depth", "optimise_latency"),
-        )
+        old = "outfeed_mode", "outfeed_all", "device_ordinal", "replication_factor", "io_batch_size"
+        new = "outfeed_mode", "device_ordinal", "buffer_depth", "optimise_latency"
+        options = queue_options(args, kwargs, old=("feed_name", *old), new=new)
         default = IPUOutfeedMode.ALL if options.get("outfeed_all", True) else IPUOutfeedMode.LAST
         self._mode = options.get("outfeed_mode", default)
         if not isinstance(self._mode, IPUOutfeedMode):

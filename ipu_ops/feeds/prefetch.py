@@ -55,15 +55,6 @@ class Prefetcher(BackgroundReader):
     class StateError(ValueError):
         """Raised by `seek` if the source's iterator refuses a saved state."""
 
-    def __init__(
-        self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
-    ) -> None:
-        plan = plan_of(source) if isinstance(source, Dataset) else None
-        key = plan.new_pass() if plan and entropy is None else PassKey((entropy or 0,), (0,))
-        super().__init__(source, key, position)
-        self.is_in_memory = bool(plan and plan.in_memory)
-        self.can_seek = bool(plan and plan.seek)
-
     @staticmethod
     def of(source: Iterable[Any], *, entropy: int | None = None) -> "Prefetcher":
         """Returns a new prefetcher, or for a one-shot iterator the one that it already has.

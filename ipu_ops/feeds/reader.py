@@ -1,7 +1,6 @@
 """Reads a dataset, or any iterable, ahead of the device on a background thread."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 import sys
@@ -9,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -44,10 +44,14 @@ class BackgroundReader:
     _has_warned = False
     _fill: Callable[[], None] | None  # The thread's function, until it has been started.
 
-    def __init__(self, source: Dataset | Iterable[Any], key: PassKey, position: int) -> None:
-        self.source, self._key = source, key
-        self._log = None if isinstance(source, Dataset) else StateLog(source)
-        self._declared = plan_of(source).declared if isinstance(source, Dataset) else None
+    def __init__(
+        self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
+    ) -> None:
+        plan = plan_of(source) if isinstance(source, Dataset) else None
+        self.source, self._log = source, None if plan else StateLog(source)
+        self.is_in_memory, self.can_seek = bool(plan and plan.in_memory), bool(plan and plan.seek)
+        self._key = plan.new_pass() if plan and entropy is None else PassKey((entropy or 0,), (0,))
+        self._declared = plan.declared if plan else None
         self._x64, self.stager = jax.enable_x64.value, Stager()
         self._open(position)
 
@@ -175,9 +179,7 @@ class BackgroundReader:
         # The thread skips the earlier elements, so that `close` can interrupt the skipping.
         blocks = plan.read(self._key, Selection(position)) if plan.seek else plan.open(self._key)
         skip = 0 if is_positioned else position
-        self._fill = functools.partial(
-            readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64
-        )
+        self._fill = partial(readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64)
         self._context = source_context()
         self._thread = threading.Thread(
             target=self._context.run, args=[self._fill], name="ipu-prefetch", daemon=True

@@ -9,33 +9,22 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops import errors
+from ipu_ops import errors, precision
 from ipu_ops.arrays import aligned_array
 from ipu_ops.data.blocks import Block, Column, Rows, gather
 from ipu_ops.data.elements import ArraySpec, Signature
-from ipu_ops.precision import (
-    NARROW,
-    WHOLE_LIMIT,
-    array_type,
-    as_columns,
-    extremes,
-    keeps_dtypes,
-    lost_value,
-    native,
-    sample,
-)
 
 _Layout = tuple[tuple[int, ...], np.dtype]
 _LostValue = tuple[int, Any]  # An element's index, and its value that 32 bits would corrupt.
 
-_WIDE = {narrow: wide for wide, narrow in NARROW.items()}
+_WIDE = {narrow: wide for wide, narrow in precision.NARROW.items()}
 _SAMPLE_SIZE = 2**18  # How many values of an array in memory decide its dtype.
 
 
 class ElementSpec(NamedTuple):
-    """The structure of an element, and the shapes and dtypes of its leaves on the device.
+    """The pytree structure of an input element, and the shape and device dtype of each leaf.
 
-    >>> print(Stager().spec(jax.tree.structure({"x": 0}), [((2, 3), np.dtype("float64"))]))
+    >>> print(ElementSpec(jax.tree.structure({"x": 0}), (jax.ShapeDtypeStruct((2, 3), "float32"),)))
     {'x': float32[2, 3]}
     """
 
@@ -58,7 +47,7 @@ def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
         if 0 in shape:
             message = f"An element with a zero-sized dimension cannot be fed, but got {element}."
             raise errors.InvalidArgumentError(message)
-    return ElementSpec(tree, tuple(array_type(*layout) for layout in layouts))
+    return ElementSpec(tree, tuple(precision.array_type(*layout) for layout in layouts))
 
 
 @dataclasses.dataclass(slots=True)
@@ -86,13 +75,13 @@ class Stager:
     """
 
     def __init__(self) -> None:
-        self._keeps_dtypes = keeps_dtypes()
+        self._keeps_dtypes = precision.keeps_dtypes()
         self._widths: dict[PyTreeDef, list[_LeafWidth]] = {}
         self.advice = ""
 
     def may_narrow(self, signature: Signature) -> bool:
         """Whether any leaf is 64-bit, so that its dtype on the device depends on its values."""
-        return not self._keeps_dtypes and any(leaf.dtype in NARROW for leaf in signature.leaves)
+        return not self._keeps_dtypes and any(x.dtype in precision.NARROW for x in signature.leaves)
 
     def spec(self, tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
         """Returns the device's spec for leaves of these shapes and dtypes. Rejects non-numbers."""
@@ -148,24 +137,24 @@ class _LeafWidth:
     whole: np.ndarray | None = None
 
     def dtype(self, given: np.dtype) -> np.dtype:
-        given = native(given)
+        given = precision.native(given)
         if self.is_wide:  # Python's numbers arrive as 32-bit where they can.
             return _WIDE.get(given, given)
-        return given if self.keeps_dtype else NARROW.get(given, given)
+        return given if self.keeps_dtype else precision.NARROW.get(given, given)
 
     def start(self, column: Column) -> None:
         self.has_started = True
         if self.keeps_dtype or column.dtype.kind not in "iufc" or 0 in column.shape:
             return
-        is_64_bit = native(column.dtype) in NARROW
+        is_64_bit = precision.native(column.dtype) in precision.NARROW
         if not isinstance(column, Rows):
             first = column[0]
         else:
             count = _SAMPLE_SIZE // column.table[0].size if is_64_bit else 0
-            first = sample(column.table, max(2, count))
-        self.is_wide = is_64_bit and lost_value(first) is not None
+            first = precision.sample(column.table, max(2, count))
+        self.is_wide = is_64_bit and precision.lost_value(first) is not None
         if first.dtype.kind == "f":
-            columns = as_columns(first)
+            columns = precision.as_columns(first)
             self.whole = ((columns == np.rint(columns)) | np.isnan(columns)).all(0)
 
     def cast(self, given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, _LostValue | None]:
@@ -187,7 +176,7 @@ class _LeafWidth:
     def _integer_columns(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
         """Returns the float columns that may hold whole numbers too large for float32."""
         whole = np.ones(1, bool) if self.whole is None else self.whole
-        if not whole.any() or max(map(abs, extremes(cast))) < WHOLE_LIMIT:
+        if not whole.any() or max(map(abs, precision.extremes(cast))) < precision.WHOLE_LIMIT:
             return given[:0]
         if whole.all():
             return given[..., None] if given.ndim < 3 else given
@@ -195,7 +184,9 @@ class _LeafWidth:
 
 
 def _first_lost_value(elements: np.ndarray) -> _LostValue | None:
-    losses = enumerate(map(lost_value, elements if lost_value(elements) is not None else ()))
+    if precision.lost_value(elements) is None:
+        return None
+    losses = enumerate(map(precision.lost_value, elements))
     return next((loss for loss in losses if loss[1] is not None), None)
 
 

@@ -104,17 +104,14 @@ def run_once(fn: Callable[..., Any], *args: Any, owner: Hashable = None) -> Any:
     if current_frame():
         return fn(*args)
     call, arrays = Call.of(args, {})
-    return run(call.trace(fn, owner=owner), arrays)
+    program = call.trace(fn, owner=owner)
+    return program.extra.unflatten(map(to_host, program(*arrays)))
 
 
 def trace_context() -> Hashable:
     """Returns a cache key for the scopes and settings that affect how a function is traced."""
     scope = current_scope()
     return current_store(), scope.name, scope.reuse, trace_settings(current_ordinal())
-
-
-def run(program: Program[PyTreeDef], arrays: Sequence[Any]) -> Any:
-    return program.extra.unflatten(map(to_host, program(*arrays)))
 
 
 class Call(NamedTuple):
@@ -150,7 +147,7 @@ class Call(NamedTuple):
         leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
         return by_parameter(fn, *self.tree.unflatten(leaves))
 
-    def trace(self, fn: Callable[..., Any], *, owner: Hashable = None, **options: Any) -> Any:
+    def trace(self, fn: Callable[..., Any], *, owner: Hashable = None) -> Program[PyTreeDef]:
         def flat(*arrays: Any) -> tuple[list[Any], PyTreeDef]:
             inputs = iter(arrays)
             leaves = (x.value if isinstance(x, Static) else next(inputs) for x in self.leaves)
@@ -160,7 +157,7 @@ class Call(NamedTuple):
             return results, tree
 
         types = [array_type(*x) for x in self.leaves if not isinstance(x, Static)]
-        return Program(flat, types, owner=owner or code_of(fn), **options)
+        return Program(flat, types, owner=owner or code_of(fn))
 
 
 class _Trace:
@@ -170,7 +167,7 @@ class _Trace:
         _refuse_host_iterators(call)
         arguments = call.arguments()
         before = Reach(fn, *arguments)
-        self._program: Program[PyTreeDef] = call.trace(fn)
+        self._program = call.trace(fn)
         self.guards = Guards(self._program, before, Reach(fn, *arguments))
         self._copies = copies_of_results(self._program)
 

@@ -47,10 +47,7 @@ class BatchCheck:
     """
 
     def __init__(
-        self,
-        place: dict[str, Any],
-        reader: Prefetcher,
-        read_again: Callable[[], Prefetcher | None],
+        self, place: dict[str, Any], reader: Prefetcher, read_again: Callable[[], Prefetcher | None]
     ) -> None:
         self._position, self._saved = place["position"], place["checksums"]
         self._reader, self._read_again = reader, read_again
@@ -59,6 +56,7 @@ class BatchCheck:
         self._varying: set[int] = set()
 
     def change(self) -> str | None:
+        """Describes how the batches differ from the saved ones, or returns `None`."""
         change = self._change_in_head()
         if change or self._reader.can_seek or self._has_state:
             return change

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipu_ops import errors
+from ipu_ops import IPUInfeedQueue, errors
 from ipu_ops.data import blocks
 from ipu_ops.data.dataset import Dataset
 from ipu_ops.feeds.arguments import check_source
@@ -299,3 +299,32 @@ def test_check_source():
     for source in [ragged, ragged.padded_batch(2, drop_remainder=True)]:
         with pytest.raises(ValueError, match=r"None\].*drop_remainder=True"):
             check_source(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "length"),
+    [
+        (Dataset.range(3), 3),
+        (Dataset.range(3).repeat(), -1),
+        (Dataset.range(3).filter(bool), None),
+        (IPUInfeedQueue([1, 2]), 2),
+        (itertools.cycle([1]), -1),
+        (iter([1]), None),
+    ],
+)
+def test_length_of(source, length):
+    assert Prefetcher.length_of(source) == length
+
+
+def test_a_saved_order_repeats_an_unseeded_shuffle():
+    dataset = Dataset.range(50).shuffle(50)
+    first, second = Prefetcher(dataset), Prefetcher(dataset)
+    second.reorder(first.order)
+    assert head(second, 50) == head(first, 50)
+
+
+def test_a_queue_has_one_prefetcher_for_one_number_of_replicas():
+    queue = IPUInfeedQueue(Dataset.range(4))
+    assert Prefetcher.of_queue(queue, 2) is Prefetcher.of_queue(queue, 2)
+    with pytest.raises(errors.FailedPreconditionError, match="2 replicas"):
+        Prefetcher.of_queue(queue, 1)
