@@ -42,8 +42,6 @@ class SessionRunContext:
 class SessionRunHook:
     """Host code that runs around each device loop. Override any of the methods."""
 
-    __slots__ = ()
-
     def begin(self) -> None:
         """Called first, once the model is traced and its variables exist."""
 
