@@ -188,7 +188,7 @@ def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) 
 
 
 def _values(env: Env, atoms: Sequence[Atom]) -> list[Any]:
-    """Like `lookup`, but a literal, which may be a Python number, becomes an array."""
+    """Returns the values of jaxpr variables, with literals converted to NumPy arrays."""
     return [
         np.asarray(x.val, abstract(x).dtype) if isinstance(x, Literal) else env[x] for x in atoms
     ]

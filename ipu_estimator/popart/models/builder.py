@@ -86,7 +86,7 @@ class Builder(Annotations):
 
     @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
-        """Adds an input from a `TensorInfo`, or from a type and a shape. A name may follow."""
+        """Adds an input, given a `TensorInfo` or a type and a shape, then an optional name."""
         given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
         if given and not isinstance(given[0], TensorInfo):
             given[:2] = [TensorInfo(*given[:2])]

@@ -1,4 +1,4 @@
-"""Traces a model's nodes, each on its IPU, with the chosen ones marked for recomputation."""
+"""Traces a model's forward pass, placing each node on its IPU and applying recomputation."""
 
 import collections
 import contextlib

@@ -25,11 +25,11 @@ class LossSpec:
     output: str
     reduction: ReductionType
     attributes: dict[str, Any]
-    tags: dict[str, int] = dataclasses.field(default_factory=dict)
+    tags: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def nodes(self, scalar: str) -> list[onnx.NodeProto]:
         """Returns the nodes for the per-sample loss, and for its reduction to the id `scalar`."""
-        make = functools.partial(helper.make_node, domain="ai.graphcore", **self.tags)
+        make: Any = functools.partial(helper.make_node, domain="ai.graphcore", **self.tags)
         loss = functools.partial(make, self.op_type, self.inputs, **self.attributes)
         reduction = "Mean" if self.reduction is ReductionType.Mean else "Sum"
         if reduction == "Mean" and self.attributes.get("ignoreIndex") is not None:

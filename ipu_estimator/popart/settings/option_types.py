@@ -20,7 +20,7 @@ class MeanReductionStrategy(Enum):
 
 
 class VirtualGraphMode(Enum):
-    """How nodes are placed on IPUs: all on one, by their tags, by cost, or by their phases."""
+    """How nodes get IPUs: all on one, by `virtualGraph`, automatically, or by execution phase."""
 
     Off = 0
     Manual = 1

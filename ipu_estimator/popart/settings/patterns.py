@@ -7,7 +7,7 @@ from ipu_estimator.popart.enums import Enum
 
 
 class PatternsLevel(Enum):
-    """How many patterns start enabled."""
+    """Which of PopART's graph optimizations a new `Patterns` has enabled."""
 
     NoPatterns = 0
     Minimal = 1
