@@ -104,7 +104,7 @@ class Dataset:
     def shuffle(
         self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True
     ) -> "Dataset":
-        """Draws each element at random from a buffer of the next `buffer_size`.
+        """Shuffles by drawing each element at random from a buffer of `buffer_size` elements.
 
         Args:
             buffer_size: At least the dataset's length for a uniform shuffle.
@@ -183,9 +183,9 @@ class Dataset:
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
     ) -> "Dataset":
-        """Calls a function on a copy of each element, in order, on the host.
+        """Replaces each element with `map_func(element)`, computed in order on the host.
 
-        A tuple is spread over the arguments, and a list that is returned becomes a tuple.
+        It gets a copy, with a tuple unpacked into arguments. A returned list becomes a tuple.
         """
         return Dataset(plans.mapped(self._plan, _function("map_func", map_func)))
 

@@ -176,9 +176,6 @@ _process_system = System(None)
 _applied_system = contextvars.ContextVar[System | None]("system", default=None)
 
 
-current_system = System.current
-
-
 def reset() -> None:
     """Returns the process to the unconfigured system of one IPU."""
     global _process_system

@@ -251,7 +251,7 @@ class Elements:
 
     reader: BackgroundReader
     spec: ElementSpec
-    label: str = "The infeed"
+    label: str
 
     def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
         return self.reader.peek(count, self.spec, at_least)

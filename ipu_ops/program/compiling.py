@@ -36,10 +36,6 @@ _logger = logging.getLogger("ipu_ops")
 _COMMON_NODES = frozenset((tuple, dict, np.ndarray))
 
 
-class EstimatorSpecBase:
-    """The base of the estimators' specs, which must not be returned through `compile`."""
-
-
 def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Any:
     """Compiles and immediately runs `computation(*inputs)` on the IPU device.
 

@@ -12,7 +12,7 @@ current_ordinal = _ordinal.get
 
 @contextlib.contextmanager
 def ipu_scope(device: str) -> Iterator[None]:
-    """Runs the programs that are compiled or called inside on `device`.
+    """Selects `device` for the programs that are compiled or called inside the block.
 
     Args:
         device: `"/device:IPU:<ordinal>"`. The default is device 0. A CPU's name changes nothing.
