@@ -4,26 +4,21 @@ These hooks recompute their decisions from the whole evaluation history on disk 
 history changes. A restart at any moment therefore changes no decision.
 """
 
+import contextlib
 import logging
 import math
 import operator
 import re
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ipu_estimator.checkpoints import checkpoint_name, claim_folder
 from ipu_estimator.checkpoints.locks import await_write
 from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
-from ipu_estimator.hooks.base import (
-    SessionRunContext,
-    SessionRunHook,
-    SessionRunValues,
-    require_training,
-    running_session,
-)
+from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues
+from ipu_estimator.hooks.session import HookSession, require_training, running_session
 from ipu_estimator.summaries.history import History, Scores, eval_directory
 from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike, local_path
@@ -48,18 +43,17 @@ class MonitorHook(SessionRunHook):
         self._monitor, self._mode, self._eval_name = monitor, mode, eval_name
 
     def begin(self) -> None:
-        session = running_session()
-        require_training(self, session)
+        session = require_training(self, running_session())
         self._open(session.model_dir, session.eval_name, session.step)
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         session.stop_requested |= self._poll(session.step)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         if self._poll(run_context.session.step):
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         self._poll(session.step)
         if self._eval_name is not None and hosts.is_chief() and not self._history.read():
             warnings.warn(
@@ -116,6 +110,18 @@ class MonitorHook(SessionRunHook):
     def _act(self, costs: dict[int, float]) -> bool:
         """Returns whether to stop, given the metric by step, signed so that lower is better."""
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def following(
+    monitors: Sequence[MonitorHook], model_dir: str, eval_name: str | None, step: int
+) -> Iterator[None]:
+    """Makes the hooks act on an evaluation of `step` that the block runs outside `train`."""
+    for monitor in monitors:
+        monitor._open(model_dir, eval_name, step)
+    yield
+    for monitor in monitors:
+        monitor._poll(step)
 
 
 class EarlyStoppingHook(MonitorHook):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
+from ipu_estimator.hooks.session import HookSession
 from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike, local_path
 
@@ -46,7 +47,7 @@ class ProfilerHook(SessionRunHook):
         self._directory = local_path("output_dir", output_dir) if output_dir else None
         self._trace: contextlib.ExitStack | None = None
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         session.cleanup.callback(self._stop)  # Unlike `end`, this runs after an exception too.
         if self._timer:
             self._timer.reset()
@@ -60,17 +61,17 @@ class ProfilerHook(SessionRunHook):
         if run_context.session.steps_run >= self._last:
             self._stop()
 
-    def _is_due(self, session: Any) -> bool:
+    def _is_due(self, session: HookSession) -> bool:
         done, per_loop = session.steps_run, session.config.ipu_run_config.iterations_per_loop
         if self._timer:
             return self._timer.fires(done)
         return self._first - per_loop <= done < self._last
 
-    def _start(self, session: Any) -> None:
+    def _start(self, session: HookSession) -> None:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and so distort the report.
         options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # Unique within a second.
-        directory = self._directory or session.config.model_dir
+        directory = self._directory or session.model_dir
         trace = contextlib.ExitStack()
         trace.enter_context(
             jax.profiler.trace(directory, create_perfetto_trace=True, profiler_options=options)

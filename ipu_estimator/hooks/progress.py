@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
+from ipu_estimator.hooks.session import HookSession, require_training
 from ipu_ops.devices import hosts
 
 _logger = logging.getLogger("ipu_estimator")
@@ -31,13 +32,12 @@ class ProgressHook(SessionRunHook):
         if self._bar is not None:
             self._bar.close()
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         if self._is_shown:
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(
-                desc="train", initial=session.step, total=session.last_step, unit="step"
-            )
+            last_step = require_training(self, session).last_step
+            self._bar = tqdm(desc="train", initial=session.step, total=last_step, unit="step")
         self._since = time.perf_counter()
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
@@ -47,11 +47,10 @@ class ProgressHook(SessionRunHook):
         if self._bar is not None:
             since, self._since = self._since, time.perf_counter()
             rate = loop.examples / (self._since - since)
-            self._bar.set_postfix_str(
-                f"loss={loop.loss:.4g}, {rate:,.0f} examples/s", refresh=False
-            )
+            status = f"loss={loop.loss:.4g}, {rate:,.0f} examples/s"
+            self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(loop.steps)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         if self._timer and session.loop.outputs:
             _logger.info("final loss = %g, step = %d", session.loop.loss, session.loop.start)

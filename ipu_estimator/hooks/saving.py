@@ -1,28 +1,27 @@
 """Hooks that write event files and checkpoints."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
-from ipu_estimator.checkpoints import (
-    checkpoint_name,
-    claim_folder,
-    latest_checkpoint,
-    write_in_background,
-)
+from ipu_estimator import checkpoints
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
     SessionRunValues,
     Timer,
     checked_hooks,
+)
+from ipu_estimator.hooks.monitoring import BestCheckpointHook
+from ipu_estimator.hooks.session import (
+    HookSession,
+    TrainingHookSession,
     require_training,
     running_session,
 )
-from ipu_estimator.hooks.monitoring import BestCheckpointHook
 from ipu_estimator.summaries.events import event_writer
 from ipu_ops.devices import hosts
 from ipu_ops.files import PathLike, local_path
@@ -34,7 +33,7 @@ _logger = logging.getLogger("ipu_estimator")
 class _TrainingHook(SessionRunHook):
     _timer: Timer
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         require_training(self, session)
         self._timer.reset()
 
@@ -54,7 +53,7 @@ class SummarySaverHook(_TrainingHook):
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
         self._directory = local_path("output_dir", output_dir) if output_dir else None
 
-    def after_create_session(self, session: Any, coord: None) -> None:
+    def after_create_session(self, session: HookSession, coord: None) -> None:
         super().after_create_session(session, coord)
         if self._directory:
             event_writer(self._directory).resume_at(session.step)
@@ -63,7 +62,7 @@ class SummarySaverHook(_TrainingHook):
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         session, period = run_context.session, self._timer.steps
-        loop, directory = session.loop, self._directory or session.config.model_dir
+        loop, directory = session.loop, self._directory or session.model_dir
         if fires := self._timer.fires(loop.start):
             event_writer(directory).scalar("loss", loop.loss, loop.start)
         for summary in (summary for part in loop.outputs for summary in part.summaries):
@@ -91,7 +90,7 @@ class StepCounterHook(_TrainingHook):
         session = run_context.session
         if self._timer.fires(session.step) and self._timer.elapsed:
             steps, seconds = self._timer.elapsed
-            directory = self._directory or session.config.model_dir
+            directory = self._directory or session.model_dir
             event_writer(directory).scalar("global_step/sec", steps / seconds, session.step)
             _logger.info("global_step/sec: %g", steps / seconds)
 
@@ -102,18 +101,18 @@ class CheckpointSaverListener:
     def begin(self) -> None:
         """Called before training starts."""
 
-    def before_save(self, session: Any, global_step_value: int) -> None:
+    def before_save(self, session: TrainingHookSession, global_step_value: int) -> None:
         """Called before a checkpoint is written."""
 
-    def after_save(self, session: Any, global_step_value: int) -> bool | None:
+    def after_save(self, session: TrainingHookSession, global_step_value: int) -> bool | None:
         """Called once the checkpoint can be read. Return `True` to stop training."""
         return None
 
-    def end(self, session: Any, global_step_value: int) -> None:
+    def end(self, session: TrainingHookSession, global_step_value: int) -> None:
         """Called after the last checkpoint."""
 
 
-class CheckpointSaverHook(_TrainingHook):
+class CheckpointSaverHook(SessionRunHook):
     """Saves a checkpoint when training starts, at each interval, and when training ends.
 
     This hook replaces the estimator's default saver. Training continues while a checkpoint is
@@ -134,21 +133,21 @@ class CheckpointSaverHook(_TrainingHook):
         self._pending: Future[str] | None = None
 
     def begin(self) -> None:
-        session = running_session()
-        require_training(self, session)
-        claim_folder(self._directory, session.model_dir)
+        session = require_training(self, running_session())
+        checkpoints.claim_folder(self._directory, session.model_dir)
 
-    def after_create_session(self, session: Any, coord: None) -> None:
-        super().after_create_session(session, coord)
+    def after_create_session(self, session: HookSession, coord: None) -> None:
+        session = require_training(self, session)
+        self._timer.reset()
         self._listeners = [*self._own_listeners, *session.savers.get(self, ())]
         for listener in self._listeners:
             listener.begin()
         self._timer.fires(session.scheduled_step)
-        restored = str(Path(self._directory, checkpoint_name(session.step)))
-        self._save(session, is_written=latest_checkpoint(self._directory) == restored)
+        restored = str(Path(self._directory, checkpoints.checkpoint_name(session.step)))
+        self._save(session, is_written=checkpoints.latest_checkpoint(self._directory) == restored)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        session = run_context.session
+        session = require_training(self, run_context.session)
         if self._pending and self._pending.done():
             self._finish_write()
         (is_due,) = hosts.highest(self._timer.fires(session.step) and hosts.is_chief())
@@ -156,7 +155,8 @@ class CheckpointSaverHook(_TrainingHook):
             session.scheduled_step = session.step
             self._save(session)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
+        session = require_training(self, session)
         session.scheduled_step = session.step
         if self._announced_step != session.step:
             self._save(session)
@@ -166,21 +166,23 @@ class CheckpointSaverHook(_TrainingHook):
         for listener in self._listeners:
             listener.end(session, session.step)
 
-    def _save(self, session: Any, *, is_written: bool = False) -> None:
+    def _save(self, session: TrainingHookSession, *, is_written: bool = False) -> None:
         for listener in self._listeners:
             listener.before_save(session, session.step)
-        self._write(session, wait=bool(self._listeners), is_written=is_written)
+        self._write(session, is_written=is_written)
+        if self._listeners:
+            self._await_write()
         self._announced_step = session.step
         answers = [listener.after_save(session, session.step) for listener in self._listeners]
         session.stop_requested |= any(answers)
 
-    def _write(self, session: Any, *, wait: bool = False, is_written: bool = False) -> None:
+    def _write(self, session: TrainingHookSession, *, is_written: bool = False) -> None:
         self._finish_write()  # First, so that only one copy of the variables waits at a time.
         with timed(Part.CHECKPOINTS):
             checkpoint = session.checkpoint()  # All processes take part in gathering it.
         if hosts.is_chief() and not is_written:
             rankers = [hook for hook in session.hooks if isinstance(hook, BestCheckpointHook)]
-            self._pending = write_in_background(
+            self._pending = checkpoints.write_in_background(
                 self._directory,
                 checkpoint,
                 keep_max=session.config.keep_checkpoint_max,
@@ -188,8 +190,6 @@ class CheckpointSaverHook(_TrainingHook):
                 spared={name for hook in rankers for name in hook._awaited()},
             )
         self._saved_as_finished = session.is_finished
-        if wait:
-            self._await_write()
 
     def _await_write(self) -> None:
         """Returns once every process can read the checkpoint."""
@@ -202,3 +202,21 @@ class CheckpointSaverHook(_TrainingHook):
         if pending:
             with timed(Part.CHECKPOINTS):
                 _logger.info("Saved %s", pending.result())
+
+
+def save_now(session: TrainingHookSession) -> None:
+    """Makes every saver write a checkpoint and waits for it, without calling the listeners."""
+    for saver in session.savers:
+        saver._write(session)
+        saver._await_write()
+
+
+def finish_writes(session: TrainingHookSession) -> None:
+    """Waits for every saver's background write, even if an earlier one raises."""
+    with contextlib.ExitStack() as stack:
+        for saver in session.savers:
+            stack.callback(saver._finish_write)
+
+
+def directory_of(saver: CheckpointSaverHook) -> str:
+    return saver._directory

@@ -12,8 +12,9 @@ from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
     SessionRunValues,
-    is_training,
+    notify_failed_loop,
 )
+from ipu_estimator.hooks.session import HookSession, TrainingHookSession
 from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops.arrays import as_arrays
 from ipu_ops.lowering.primitives import Keep
@@ -37,9 +38,10 @@ class StopAtStepHook(SessionRunHook):
             )
         self._num_steps, self._last_step = num_steps, last_step
 
-    def after_create_session(self, session: Any, coord: None) -> None:
-        self._left = self._last_step - session.step if self._num_steps is None else self._num_steps
-        session.stop_requested |= is_training(session) and self._left <= 0
+    def after_create_session(self, session: HookSession, coord: None) -> None:
+        last_step = self._last_step
+        self._left = (self._num_steps or 0) if last_step is None else last_step - session.step
+        session.stop_requested |= isinstance(session, TrainingHookSession) and self._left <= 0
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         self._left -= run_context.session.loop.steps
@@ -73,8 +75,7 @@ class NanTensorHook(SessionRunHook):
         message = f"The watched value is NaN in the loop that ends at global step {session.step}."
         if self._fail:
             raise NanLossDuringTrainingError(message)
-        for hook in session.hooks:
-            hook._after_failed_run(session)
+        notify_failed_loop(session)
         warnings.warn(f"{message} Stopping.", stacklevel=2)
         run_context.request_stop()
 

@@ -10,13 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.hooks.base import (
-    SessionRunContext,
-    SessionRunHook,
-    SessionRunValues,
-    Timer,
-    running_session,
-)
+from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
+from ipu_estimator.hooks.session import HookSession, running_session
 from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops import IPUOutfeedMode, Variable
 from ipu_ops.lowering.primitives import Keep
@@ -55,22 +50,22 @@ class _LoggingHook(SessionRunHook):
         if self._timer and self._timer.fires(next(self._loops)):
             self._show_once(run_context.session, self._timer.elapsed)
 
-    def _after_failed_run(self, session: Any) -> None:
+    def _after_failed_run(self, session: HookSession) -> None:
         self._show_once(session, None)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: HookSession) -> None:
         if self._at_end and session.loop.outputs:
             self._show(session, None)
 
-    def _values(self, session: Any) -> dict[Any, Any]:
+    def _values(self, session: HookSession) -> dict[Any, Any]:
         raise NotImplementedError
 
-    def _show_once(self, session: Any, elapsed: tuple[int, float] | None) -> None:
+    def _show_once(self, session: HookSession, elapsed: tuple[int, float] | None) -> None:
         if self._shown_loop is not session.loop:
             self._shown_loop = session.loop
             self._show(session, elapsed)
 
-    def _show(self, session: Any, elapsed: tuple[int, float] | None) -> None:
+    def _show(self, session: HookSession, elapsed: tuple[int, float] | None) -> None:
         if not (values := self._values(session)):
             return
         if self._formatter:
@@ -102,7 +97,7 @@ class LoggingTensorHook(_LoggingHook):
         super().__init__(every_n_iter, every_n_secs, at_end, formatter)
         self._tensors = _by_key(tensors)
 
-    def _values(self, session: Any) -> dict[Any, Any]:
+    def _values(self, session: HookSession) -> dict[Any, Any]:
         return {key: session.run(tensor) for key, tensor in self._tensors.items()}
 
 
@@ -145,7 +140,7 @@ class IPULoggingTensorHook(_LoggingHook):
 
     def begin(self) -> None:
         super().begin()
-        if self not in running_session().model.main.recorder.logs:
+        if self not in running_session().logging_hooks:
             raise RuntimeError(
                 "`model_fn` never calls this IPULoggingTensorHook's `log`. Call it there, or leave "
                 "the hook out."
@@ -156,7 +151,7 @@ class IPULoggingTensorHook(_LoggingHook):
             del run_context.session.logs[self][:-1]
         super().after_run(run_context, run_values)
 
-    def _values(self, session: Any) -> dict[Any, Any]:
+    def _values(self, session: HookSession) -> dict[Any, Any]:
         entries = session.logs[self]
         if not entries:
             return {}

@@ -1,7 +1,7 @@
 """`Flax`, which wraps a Flax module as a layer whose state lives in variables."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +46,11 @@ class Flax(Layer):
         name: The prefix of its variables. The default comes from the module's class.
     """
 
+    _default_name: ClassVar[str] = ""
+
     def __init__(self, module: Any, name: str | None = None) -> None:
         self._module = _flatten(module)
-        super().__init__(self._kind(), name)
+        super().__init__(self._default_name or self._module.default_name, name)
         self._structure: Structure | None = None
         self._sown: dict[str, Any] = {}
 
@@ -129,9 +131,6 @@ class Flax(Layer):
         self._sown, loss = sown, next(filter(is_loss, sown), None)
         if loss and (namespace := current_namespace()):
             namespace.unread_losses.append((sown, f"{loss!r} in the layer {self.name!r}"))
-
-    def _kind(self) -> str:
-        return self._module.default_name
 
     def _draw_key(self) -> jax.Array:
         return next_rng_key()

@@ -49,7 +49,6 @@ class KerasLayer(FixedSettings, Flax):
         trainable: Whether optimizers update its weights by default.
     """
 
-    _default_name: ClassVar[str]
     _keras_names: ClassVar[dict[str, str]] = {}
     """Maps Flax's variable names to Keras' names, where they differ."""
 
@@ -89,9 +88,6 @@ class KerasLayer(FixedSettings, Flax):
             raise ValueError(
                 f"Layer {self.name!r} expects an input {expected}, got shape {x.shape}."
             )
-
-    def _kind(self) -> str:
-        return self._default_name
 
     def _draw_key(self) -> jax.Array:
         # Never used: a layer that drops values passes `_forward` a key, and only when training.
