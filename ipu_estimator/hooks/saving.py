@@ -169,14 +169,14 @@ class CheckpointSaverHook(SessionRunHook):
     def _save(self, session: TrainingHookSession, *, is_written: bool = False) -> None:
         for listener in self._listeners:
             listener.before_save(session, session.step)
-        self._write(session, is_written=is_written)
-        if self._listeners:
-            self._await_write()
+        self._write(session, wait=bool(self._listeners), is_written=is_written)
         self._announced_step = session.step
         answers = [listener.after_save(session, session.step) for listener in self._listeners]
         session.stop_requested |= any(answers)
 
-    def _write(self, session: TrainingHookSession, *, is_written: bool = False) -> None:
+    def _write(
+        self, session: TrainingHookSession, *, wait: bool = False, is_written: bool = False
+    ) -> None:
         self._finish_write()  # First, so that only one copy of the variables waits at a time.
         with timed(Part.CHECKPOINTS):
             checkpoint = session.checkpoint()  # All processes take part in gathering it.
@@ -190,6 +190,8 @@ class CheckpointSaverHook(SessionRunHook):
                 spared={name for hook in rankers for name in hook._awaited()},
             )
         self._saved_as_finished = session.is_finished
+        if wait:
+            self._await_write()
 
     def _await_write(self) -> None:
         """Returns once every process can read the checkpoint."""
@@ -207,8 +209,7 @@ class CheckpointSaverHook(SessionRunHook):
 def save_now(session: TrainingHookSession) -> None:
     """Makes every saver write a checkpoint and waits for it, without calling the listeners."""
     for saver in session.savers:
-        saver._write(session)
-        saver._await_write()
+        saver._write(session, wait=True)
 
 
 def finish_writes(session: TrainingHookSession) -> None:
