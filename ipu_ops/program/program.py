@@ -185,7 +185,7 @@ class Program(Generic[T]):
 
     def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
         """Returns the variables to which a run may assign a different value on each replica."""
-        variation, _ = self.graph.settle(self.layout.replicas, frozenset())
+        variation, _ = self.graph.infer_variation(self.layout.replicas, frozenset())
         flags = variation.flags(self.graph.body.outvars)
         cells = {self.cells[index] for index in itertools.compress(self.graph.writes, flags)}
         return [variable for variable in variables if cell_of(variable) in cells]
