@@ -46,7 +46,8 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
             "an earlier trace: equal programs are compiled and reported only once.",
             stacklevel=2,
         )
-    _save(folder, reports)
+    for name, report in reports.items():
+        write_report(Path(folder, name), report)
 
 
 def save_popart_report(
@@ -76,12 +77,8 @@ def save_popart_report(
         files["execution.json"] = json.loads(execution)
         files["serialized_graph.json"] = json.loads(session.getSerializedGraph())
         files["ptile_mapping.json"] = session.getTensorTileMap()
-    _save(log_dir, files)
+    for name, contents in files.items():
+        write_report(Path(log_dir, name), contents)
     if exception is not None:
         Path(log_dir, "summary.log").write_text(exception.getSummaryReport(), encoding="utf-8")
     return {"graph": graph, "execution": execution}
-
-
-def _save(directory: PathLike, files: dict[str, Any]) -> None:
-    for name, contents in files.items():
-        write_report(Path(directory, name), contents)

@@ -49,8 +49,7 @@ def image(name: str, value: Any, max_outputs: int = 3) -> Op:
 def _record(kind: str, name: str, value: Any) -> Op:
     if not isinstance(name, str):
         raise TypeError(f"A summary takes its name first, as a string, got {name!r:.60}.")
-    recorder = current_recorder()
-    if recorder is None:
+    if (recorder := current_recorder()) is None:
         raise RuntimeError(f"`summary.{kind}` works only in a `model_fn` or a `host_call`.")
     recorder.summarize(kind, name, value)
     return Op()

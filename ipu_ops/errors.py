@@ -71,8 +71,7 @@ class UnimplementedError(OpError):
 def check_format(what: object, version: int, newest: int) -> None:
     """Raises if a file's format `version` is above `newest`, or `TypeError` if not a number."""
     if version > newest:
-        message = (
+        raise InvalidArgumentError(
             f"{what} has format {version}, but this release reads up to format {newest}. "
             "Upgrade ipu-estimator."
         )
-        raise InvalidArgumentError(message)

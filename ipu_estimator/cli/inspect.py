@@ -28,7 +28,8 @@ def main(arguments: argparse.Namespace) -> None:
         folder = _quoted(arguments.model_dir)
         print(f"\nFor its reports of memory and time, run: ipu-estimator report {folder}")
     if not (arguments.json or run.scalars or (arguments.model_dir / LISTING).exists()):
-        for folder in map(_quoted, _runs_inside(arguments.model_dir)):
+        listings = filter(Path.is_file, arguments.model_dir.glob(f"*/{LISTING}"))
+        for folder in map(_quoted, sorted(path.parent for path in listings)):
             print(f"For a run inside it, try: ipu-estimator inspect {folder}")
     if save_plot:
         save_plot(run, arguments.plot)
@@ -36,10 +37,6 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _quoted(folder: Path) -> str:
     return printable(shlex.quote(str(folder)))
-
-
-def _runs_inside(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob(f"*/{LISTING}") if path.is_file())
 
 
 def _has_reports(folder: Path) -> bool:

@@ -28,8 +28,7 @@ _Curves = dict[str, list[tuple[int, float]]]
 
 
 def save_plot(run: RunContents, path: Path) -> None:
-    panels = _panels(run)
-    if not panels:
+    if not (panels := _panels(run)):
         raise ValueError("There is nothing to plot: the run has no scalars or evaluations yet.")
     shown = list(panels)[:_MAX_PANELS]
     sources = dict.fromkeys(["train", *(source for each in panels.values() for source in each)])

@@ -4,15 +4,21 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipu_estimator.checkpoints.survey import survey_checkpoints
-from ipu_estimator.cli.scalars import Point, read_scalars
+from ipu_estimator.summaries.events import read_events
 from ipu_estimator.summaries.history import History, Scores
 from ipu_ops import errors
 from ipu_ops.profiling.report import read_report
 
 _FORMAT_VERSION = 1
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+    time: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,7 @@ def read_run(model_dir: Path) -> RunContents:
     scores = {path.name.partition("_")[2]: _read_scores(path, problems) for path in folders}
     return RunContents(
         checkpoints=survey_checkpoints(model_dir),
-        scalars=read_scalars(model_dir, problems),
+        scalars=_read_scalars(model_dir, problems),
         evaluations={name: each for name, each in scores.items() if each},
         verdicts=_read_verdicts(model_dir / "reports", problems),
         problems=problems,
@@ -82,10 +88,38 @@ def _read_scores(folder: Path, problems: list[str]) -> Scores:
     except (errors.OpError, OSError) as error:
         problems.append(str(error))
     scores: Scores = {}
-    for tag, points in read_scalars(folder, problems).items():
+    for tag, points in _read_scalars(folder, problems).items():
         for point in points:
             scores.setdefault(point.step, {})[tag] = point.value
     return dict(sorted(scores.items()))
+
+
+def _read_scalars(directory: Path, problems: list[str]) -> dict[str, list[Point]]:
+    """Returns each tag's points in step order, and appends any read errors to `problems`.
+
+    A restart marker at step n discards earlier events for steps n and above. If a step has two
+    values, the one written last is kept.
+    """
+    log: list[tuple[str | None, Point]] = []  # A restart marker has the tag `None`.
+    for path in sorted(directory.glob("*tfevents*")):
+        try:
+            for event in read_events(path, verify_large=False):
+                if event.session_log.status == event.session_log.START:
+                    log.append((None, Point(event.step, math.nan, event.wall_time)))
+                values = (x for x in event.summary.value if x.HasField("simple_value"))
+                log += [(x.tag, Point(event.step, x.simple_value, event.wall_time)) for x in values]
+        except (EOFError, OSError, ValueError) as error:
+            problems.append(f"{path}: {error}. The events before that are shown.")
+
+    # Going backwards takes one pass, however many restarts there are.
+    kept: dict[str, dict[int, Point]] = {}
+    horizon = math.inf
+    for name, point in reversed(log):
+        if name is None:
+            horizon = min(horizon, point.step)
+        elif point.step < horizon:
+            kept.setdefault(name, {}).setdefault(point.step, point)
+    return {tag: sorted(kept[tag].values()) for tag in sorted(kept)}
 
 
 def _read_verdicts(folder: Path, problems: list[str]) -> dict[str, str]:

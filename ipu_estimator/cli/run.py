@@ -21,12 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    output = arguments.output
-    if output and output.suffix not in (".npz", ".data", ".json"):
-        raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
-    if output:
-        local_path("--output", output)
-        _check_is_not_read(output, arguments)
+    if output := arguments.output:
+        _check_output(output, arguments.inputs)
     model = load_exported(arguments.export)
     arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
     is_ordered = list(arrays) == positional(len(arrays))
@@ -44,9 +40,11 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"{name}: {array.dtype}{list(array.shape)} {values}")
 
 
-def _check_is_not_read(output: Path, arguments: argparse.Namespace) -> None:
-    is_input = arguments.inputs and output.resolve() == arguments.inputs.resolve()
-    is_description = output.suffix == ".json" and output.with_suffix(".ipu_bin").exists()
-    if is_input or is_description:
+def _check_output(output: Path, inputs: Path | None) -> None:
+    if output.suffix not in (".npz", ".data", ".json"):
+        raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
+    local_path("--output", output)
+    is_input = inputs and output.resolve() == inputs.resolve()
+    if is_input or (output.suffix == ".json" and output.with_suffix(".ipu_bin").exists()):
         what = "the inputs" if is_input else "part of an export"
         raise ValueError(f"--output would replace {output}, which is {what}. Name another file.")

@@ -8,8 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ipu_estimator.cli.reading import RunContents
-from ipu_estimator.cli.scalars import Point
+from ipu_estimator.cli.reading import Point, RunContents
 
 
 def as_tables(run: RunContents) -> str:

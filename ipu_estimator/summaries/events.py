@@ -81,7 +81,7 @@ class EventWriter:
         """
         from tensorboardX.summary import image
 
-        pixels = _as_bytes(_as_image_batch(tag, np.asarray(images)))
+        pixels = _as_uint8_batch(tag, np.asarray(images))
         self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
 
     def text(self, tag: str, text: str, step: int) -> None:
@@ -211,7 +211,7 @@ def _checksum(data: bytes) -> bytes:
     return _CHECKSUM.pack(masked_crc32c(data))
 
 
-def _as_image_batch(tag: str, images: np.ndarray) -> np.ndarray:
+def _as_uint8_batch(tag: str, images: np.ndarray) -> np.ndarray:
     batch = np.atleast_3d(images)[None] if images.ndim in (2, 3) else images
     if batch.ndim != 4 or batch.shape[-1] not in (1, 3, 4) or not batch.size:
         raise ValueError(
@@ -219,10 +219,6 @@ def _as_image_batch(tag: str, images: np.ndarray) -> np.ndarray:
             f"[N, H, W, C], with C = 1, 3 or 4, but got {images.shape}. Give a batch of grey "
             "images a last axis of size 1."
         )
-    return batch
-
-
-def _as_bytes(pixels: np.ndarray) -> np.ndarray:
-    scale = 1 if np.issubdtype(pixels.dtype, np.integer) else 255
-    levels = np.nan_to_num(pixels.astype(np.float64)).clip(0, 255 / scale) * scale
+    scale = 1 if np.issubdtype(batch.dtype, np.integer) else 255
+    levels = np.nan_to_num(batch.astype(np.float64)).clip(0, 255 / scale) * scale
     return levels.round().astype(np.uint8)

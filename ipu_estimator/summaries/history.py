@@ -12,7 +12,6 @@ import numpy as np
 from ipu_estimator.checkpoints import locks
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_ops import errors
-from ipu_ops.errors import check_format
 from ipu_ops.files import PathLike
 
 _FORMAT_VERSION = 1
@@ -48,7 +47,7 @@ class History:
     def read(self) -> Scores:
         try:
             document = json.loads(self._path.read_text("utf-8"))
-            check_format(self._path, document["format_version"], _FORMAT_VERSION)
+            errors.check_format(self._path, document["format_version"], _FORMAT_VERSION)
             return {
                 int(step): {name: float(value) for name, value in metrics.items()}
                 for step, metrics in document["steps"].items()

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,24 +26,6 @@ class Summary(NamedTuple):
 
     def write(self, directory: str) -> None:
         getattr(event_writer(directory), self.kind)(self.tag, self.value, self.step)
-
-
-class Recorder(Protocol):
-    def summarize(self, kind: str, tag: str, value: Any) -> None: ...
-
-
-_recorder = contextvars.ContextVar[Recorder | None]("recorder", default=None)
-current_recorder = _recorder.get
-
-
-@contextlib.contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    """Sends the `summary.*` calls made inside a `with` block to `recorder`."""
-    token = _recorder.set(recorder)
-    try:
-        yield
-    finally:
-        _recorder.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +78,20 @@ class DeviceRecorder:
                 value = _across_replicas(kind, values[present])
                 summaries.append(Summary(kind, tag, value, int(steps[present][0])))
         return sorted(summaries, key=lambda summary: summary.step)
+
+
+_recorder = contextvars.ContextVar[HostRecorder | DeviceRecorder | None]("recorder", default=None)
+current_recorder = _recorder.get
+
+
+@contextlib.contextmanager
+def recording(recorder: HostRecorder | DeviceRecorder) -> Iterator[None]:
+    """Sends the `summary.*` calls made inside a `with` block to `recorder`."""
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
 
 
 def merged_summaries(summaries: Iterable[Summary]) -> list[Summary]:

@@ -1,6 +1,5 @@
 """The interface through which reports and exports follow programs, which never import them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ipu_ops.execution.executable import Executable
@@ -16,10 +15,10 @@ class Observer:
     def before_compile(self, program: Any, executable: Executable) -> None:
         """Called by `Program.compile`. A run that compiles on demand calls only `before_run`."""
 
-    def before_run(self, program: Any, executable: Executable, sent: Sequence[Any]) -> None:
+    def before_run(self, program: Any, executable: Executable, sent: list[Any]) -> None:
         """Called before each run, with a (label, array) pair for each input from the host."""
 
-    def after_run(self, program: Any, executable: Executable, results: Sequence[Any]) -> None:
+    def after_run(self, program: Any, executable: Executable, results: list[Any]) -> None:
         """Called after each successful run, with the arrays that the program returned."""
 
     def copied_to_host(self, label: str, array: Any) -> None:

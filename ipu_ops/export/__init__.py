@@ -2,19 +2,8 @@
 
 from ipu_ops.export import programs  # noqa: F401  Importing it registers its observer.
 from ipu_ops.export.arrays import read_arrays, write_arrays
-from ipu_ops.export.batch_sizes import lower_for_any_batch
-from ipu_ops.export.files import Interface, positional, write_export
-from ipu_ops.export.portable import Portable
-from ipu_ops.export.runner import load_exported, named_leaves
+from ipu_ops.export.files import positional
+from ipu_ops.export.models import save_model
+from ipu_ops.export.runner import flat_dict, load_exported
 
-__all__ = [
-    "Interface",
-    "Portable",
-    "load_exported",
-    "lower_for_any_batch",
-    "named_leaves",
-    "positional",
-    "read_arrays",
-    "write_arrays",
-    "write_export",
-]
+__all__ = ["flat_dict", "load_exported", "positional", "read_arrays", "save_model", "write_arrays"]

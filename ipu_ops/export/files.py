@@ -69,7 +69,10 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "weights": _described(labels, module.in_avals[: len(labels)]),
         "inputs": _described(interface.inputs, portable.arguments),
         "outputs": _described(interface.outputs, portable.results),
-        "checks": list(map(_described_check, portable.checks.items)),
+        "checks": [
+            {"message": check.message, "details": {name: t.name for name, t in check.details}}
+            for check in portable.checks.items
+        ],
         "returns": interface.returns,
         "tiles": interface.tiles,
         "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
@@ -113,10 +116,6 @@ def _described(names: Sequence[Any], avals: Sequence[Any]) -> list[dict[str, Any
     return [{"name": name, "shape": shape(x), "dtype": x.dtype.name} for name, x in pairs]
 
 
-def _described_check(check: Check) -> dict[str, Any]:
-    return {"message": check.message, "details": {name: t.name for name, t in check.details}}
-
-
 def _read_checks(description: Mapping[str, Any]) -> Checks:
     def read(check: Mapping[str, Any]) -> Check:
         details = ((name, np.dtype(dtype)) for name, dtype in check["details"].items())
@@ -130,8 +129,7 @@ def _checksum(description: Mapping[str, Any]) -> str:
 
 
 def _only_export(folder: Path) -> Path:
-    found = sorted(folder.glob("*.ipu_bin"))
-    found = found or sorted(folder.glob("[!.]*/*.ipu_bin"))
+    found = sorted(folder.glob("*.ipu_bin")) or sorted(folder.glob("[!.]*/*.ipu_bin"))
     if len(found) == 1:
         return found[0]
     if found:
@@ -205,5 +203,4 @@ def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exp
 
 
 def _damaged(path: Path, reason: str) -> errors.OpError:
-    message = f"{path} is damaged: {reason}. Copy it or export it again."
-    return errors.InvalidArgumentError(message)
+    return errors.InvalidArgumentError(f"{path} is damaged: {reason}. Copy it or export it again.")

@@ -17,22 +17,20 @@ from ipu_ops.program.program import Program
 
 # Where this process last saved each program. Saving it with new weights deletes those files.
 _written: dict[tuple[Path, str], Path] = {}
+_saved_in = weakref.WeakKeyDictionary[Program[Any], str]()
 
 
 class _ProgramSaver(Observer):
     """Saves each program before its first run with each `serialization_output_folder`."""
-
-    def __init__(self) -> None:
-        self._folders = weakref.WeakKeyDictionary[Program[Any], str]()
 
     def is_enabled(self) -> bool:
         return bool(active_config().serialization_output_folder)
 
     def before_run(self, program: Program[Any], executable: Any, sent: Any) -> None:
         folder = active_config().serialization_output_folder
-        if self._folders.get(program) != folder:
+        if _saved_in.get(program) != folder:
             _save(program, local_path("serialization_output_folder", folder))
-            self._folders[program] = folder
+            _saved_in[program] = folder
 
 
 register(_ProgramSaver())

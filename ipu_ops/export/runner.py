@@ -55,6 +55,7 @@ class Runner:
         self._arguments, self._checks = portable.arguments, portable.checks
         self.inputs = self._types(interface.inputs, portable.arguments)
         self.outputs = self._types(interface.outputs, portable.results)
+        self._is_batched = any(None in kind.shape for kind in self.inputs.values())
         platform = _choose_platform(self._module.platforms)
         self._device = jax.local_devices(backend=platform)[0]
         with jax.enable_x64(x64):
@@ -69,7 +70,7 @@ class Runner:
         with jax.enable_x64(self._x64), jax.default_device(self._device):
             given = self._by_name(args, kwargs)
             arrays = [_converted(name, given[name], kind) for name, kind in self.inputs.items()]
-            results = self._run_batch(arrays) if self._is_batched() else self._run(arrays)
+            results = self._run_batch(arrays) if self._is_batched else self._run(arrays)
         if self._interface.returns == "dict":
             return dict(zip(self.outputs, results, strict=True))
         return results[0] if self._interface.returns == "array" else results
@@ -89,14 +90,11 @@ class Runner:
 
         return {name: ArrayType(shape(x), x.dtype) for name, x in zip(names, avals, strict=True)}
 
-    def _is_batched(self) -> bool:
-        return any(None in kind.shape for kind in self.inputs.values())
-
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self.inputs)
         if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
             return self._by_name((), args[0])
-        named = named_leaves(dict(kwargs))
+        named = flat_dict(dict(kwargs))
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             raise ValueError(
                 f"The export takes the inputs {names}, but got {len(args)} by position and "
@@ -129,10 +127,10 @@ class Runner:
         return [np.concatenate(parts)[:count] for parts in zip(*tiles, strict=True)]
 
 
-def named_leaves(nest: Mapping[Any, Any]) -> dict[str, Any]:
+def flat_dict(nest: Mapping[Any, Any]) -> dict[str, Any]:
     """Flattens nested dicts into one dict keyed by path. Other values, even lists, are leaves.
 
-    >>> named_leaves({"x": [1, 2], "text": {"ids": 3}})
+    >>> flat_dict({"x": [1, 2], "text": {"ids": 3}})
     {'text/ids': 3, 'x': [1, 2]}
     """
     leaves = jax.tree.leaves_with_path(nest, is_leaf=lambda x: not isinstance(x, dict))

@@ -12,8 +12,8 @@ from typing import Any
 
 from ipu_ops.lowering.schedule import PipelineSchedule, Recompute
 from ipu_ops.profiling.estimate import Estimate
+from ipu_ops.profiling.machine import format_bytes
 from ipu_ops.profiling.timeline import Timeline
-from ipu_ops.profiling.units import format_bytes
 from ipu_ops.tracing.categories import Category
 
 _UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
@@ -34,28 +34,24 @@ def _memory_advice(estimate: Estimate) -> Iterator[str]:
         if usage.peak > capacity:
             stages = ", ".join(estimate.stages_on(shard))
             largest = max(usage.at_peak, key=lambda tensor: tensor.nbytes)
+            copies = f" in {largest.copies} stashed copies" if largest.copies > 1 else ""
             yield (
                 f"IPU {estimate.ipus[shard]}{f' ({stages})' if stages else ''} does not "
                 f"fit: it needs an estimated {format_bytes(usage.peak)} of "
                 f"{format_bytes(capacity)}. Its largest tensor is {largest.name}, of "
-                f"{format_bytes(largest.nbytes)}{_in_copies(largest.copies)}."
+                f"{format_bytes(largest.nbytes)}{copies}."
             )
     options = [*_pipeline_options(estimate)]
     for action, other in options:
         if other.peak < (1 - _WORTHWHILE) * estimate.peak:
-            excess = other.peak - capacity
+            excess, slowdown = other.peak - capacity, other.cycles / estimate.cycles - 1
             outcome = "fits" if excess <= 0 else f"is still {format_bytes(excess)} too much"
             yield (
                 f"{action}: the fullest IPU would need an estimated {format_bytes(other.peak)}, "
-                f"which {outcome}, and the "
-                f"cycles would change by {other.cycles / estimate.cycles - 1:+.0%}."
+                f"which {outcome}, and the cycles would change by {slowdown:+.0%}."
             )
     if all(other.peak > capacity for _, other in options):
         yield _general_advice(estimate)
-
-
-def _in_copies(copies: int) -> str:
-    return f" in {copies} stashed copies" if copies > 1 else ""
 
 
 def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
@@ -72,9 +68,7 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
         both = {name: value for change in changes.values() for name, value in change.items()}
         changes["Use both recomputation and the `Interleaved` schedule"] = both
     yield from ((action, estimate.with_pipeline(**change)) for action, change in changes.items())
-    loads = _stage_bytes(estimate)
-    mappings = _mappings(estimate)
-    if best := min(mappings, key=lambda m: _largest_load(loads, m), default=None):
+    if best := _best_mapping(estimate, _stage_bytes(estimate)):
         yield f"Use `device_mapping={best}`", estimate.with_pipeline(parts=tuple(enumerate(best)))
 
 
@@ -112,7 +106,7 @@ def _balance_advice(estimate: Estimate) -> Iterator[str]:
         f"{shards[busiest] / sum(shards.values()):.0%} of the work, and its longest stage is "
         f"{estimate.stage_names[stage]}."
     )
-    if best := min(_mappings(estimate), key=lambda m: _largest_load(loads, m), default=None):
+    if best := _best_mapping(estimate, loads):
         saving = 1 - estimate.with_pipeline(parts=tuple(enumerate(best))).cycles / estimate.cycles
         if saving > _WORTHWHILE:
             yield f"{finding} `device_mapping={best}` would save {saving:.0%} of the cycles."
@@ -157,10 +151,10 @@ def _mappings(estimate: Estimate) -> Iterator[list[int]]:
 def _variables(estimate: Estimate) -> set[tuple[int, Any]]:
     assert estimate.main is not None
     return {
-        (op.location.task.stage, tensor)
+        (op.site.task.stage, tensor)
         for op in estimate.flat.pipelines[estimate.main].operations
         for tensor in op.inputs
-        if op.location.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
+        if op.site.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
     }
 
 
@@ -173,6 +167,9 @@ def _stage_bytes(estimate: Estimate) -> list[float]:
     return loads
 
 
-def _largest_load(loads: list[float], mapping: list[int]) -> float:
-    pairs = list(zip(loads, mapping, strict=True))
-    return max(sum(load for load, shard in pairs if shard == each) for each in set(mapping))
+def _best_mapping(estimate: Estimate, loads: list[float]) -> list[int] | None:
+    def busiest(mapping: list[int]) -> float:
+        pairs = list(zip(loads, mapping, strict=True))
+        return max(sum(load for load, shard in pairs if shard == each) for each in set(mapping))
+
+    return min(_mappings(estimate), key=busiest, default=None)

@@ -58,7 +58,7 @@ th { color: var(--soft); font-weight: 500 }
 """
 
 
-class BarSegment(NamedTuple):
+class Span(NamedTuple):
     """A coloured segment of a bar. `start` and `size` are in the unit of the bar's scale."""
 
     start: float
@@ -112,12 +112,12 @@ def chart(rows: Iterable[tuple[str, Element, object]], end: str) -> Element:
     return tag("div", *cells, axis, class_="chart")
 
 
-def bar(segments: Iterable[BarSegment], scale: float, *, limit: float | None = None) -> Element:
-    """Draws segments on a bar of length `scale`, with a dashed line at `limit` if in range."""
+def bar(spans: Iterable[Span], scale: float, *, limit: float | None = None) -> Element:
+    """Draws spans on a bar of length `scale`, with a dashed line at `limit` if in range."""
     svg = _canvas(_BAR_HEIGHT)
-    for start, size, series, tooltip, text in segments:
+    for start, size, series, tooltip, text in spans:
         place = {"x": _along(start, scale), "width": _along(size, scale), "height": "100%"}
-        # An outline would be all that shows of a very thin segment.
+        # An outline would be all that shows of a very thin span.
         outline = "block" if size > scale / 300 else ""
         svg.append(
             tag("rect", tag("title", tooltip), fill=_COLOURS[series], class_=outline, **place)
@@ -130,18 +130,16 @@ def bar(segments: Iterable[BarSegment], scale: float, *, limit: float | None = N
     return svg
 
 
-def stacked(parts: Iterable[tuple[float, str]]) -> list[BarSegment]:
-    """Turns (size, tooltip) pairs into adjacent segments, coloured in the order of the legend.
+def stacked(parts: Iterable[tuple[float, str]]) -> list[Span]:
+    """Turns (size, tooltip) pairs into adjacent spans, coloured in the order of the legend.
 
     >>> [(each.start, each.size) for each in stacked([(2, "a"), (3, "b")])]
     [(0, 2), (2, 3)]
     """
-    segments: list[BarSegment] = []
+    spans: list[Span] = []
     for series, (size, tooltip) in enumerate(parts):
-        segments.append(
-            BarSegment(sum(segment.size for segment in segments), size, series, tooltip)
-        )
-    return segments
+        spans.append(Span(sum(span.size for span in spans), size, series, tooltip))
+    return spans
 
 
 def area(points: Sequence[tuple[float, str]], scale: float, *, limit: float) -> Element:

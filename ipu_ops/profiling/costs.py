@@ -1,7 +1,7 @@
 """The cost model: the FLOPs, bytes and cycles of one jaxpr equation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +45,14 @@ def work_of(eqn: JaxprEqn, replicas: int) -> Work:
 
 def _flops(eqn: Any) -> int:
     name = eqn.primitive.name
-    if name in _COUNTS:
-        return _COUNTS[name](eqn)
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        length = math.prod(eqn.invars[0].aval.shape[i] for i in contracted)
+        return 2 * eqn.outvars[0].aval.size * length
+    if name == "conv_general_dilated":
+        return _convolution(eqn)
+    if name == "select_and_scatter_add":
+        return eqn.invars[0].aval.size * math.prod(eqn.params["window_dimensions"])
     if name in _MOVES:
         return 0
     if name.startswith("reduce_window"):
@@ -54,11 +60,6 @@ def _flops(eqn: Any) -> int:
     if name.startswith("scatter"):
         return eqn.invars[2].aval.size
     return max((atom.aval.size for atom in (*eqn.invars, *eqn.outvars)), default=0)
-
-
-def _product(eqn: Any) -> int:
-    (contracted, _), _ = eqn.params["dimension_numbers"]
-    return 2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[i] for i in contracted)
 
 
 def _convolution(eqn: Any) -> int:
@@ -74,23 +75,9 @@ def _convolution(eqn: Any) -> int:
         end = lhs[lhs_spec[i + 2]] * spacing
         # Looping over the shorter array avoids building their outer sum.
         few, many = sorted((starts, taps), key=len)
-        total *= sum(_hits(offset + many, end, spacing) for offset in few)
+        rows = (offset + many for offset in few)
+        total *= sum(int(np.count_nonzero((x >= 0) & (x < end) & (x % spacing == 0))) for x in rows)
     return total
-
-
-def _hits(positions: np.ndarray, end: int, spacing: int) -> int:
-    return int(np.count_nonzero((positions >= 0) & (positions < end) & (positions % spacing == 0)))
-
-
-def _unpooling(eqn: Any) -> int:
-    return eqn.invars[0].aval.size * math.prod(eqn.params["window_dimensions"])
-
-
-_COUNTS: dict[str, Callable[[Any], int]] = {
-    "dot_general": _product,
-    "conv_general_dilated": _convolution,
-    "select_and_scatter_add": _unpooling,
-}
 
 
 def _sent(eqn: JaxprEqn, replicas: int) -> int:

@@ -23,7 +23,9 @@ class Estimate:
         flat: The program as a flat list of operations.
         stashes: The activations kept for the backward pass, by (pipeline index, stage).
         usage: The memory of each shard of one replica. Shards are rounded up to a power of two.
+        peak: The peak memory, in bytes, of the IPU that needs the most.
         main: The index of the pipeline that takes the most cycles, or `None` if there is none.
+        timeline: The timeline of that pipeline.
     """
 
     def __init__(self, program: Program[Any], machine: Machine, body: Body | None = None) -> None:
@@ -33,23 +35,14 @@ class Estimate:
         self.stashes = memory.mark_stashes(flat)
         shards = range(1 << (program.shards - 1).bit_length())
         self.usage = [memory.usage(flat, shard) for shard in shards]
+        self.peak = max(usage.peak for usage in self.usage)
         self.timelines = [Timeline.of(run, machine.chip) for run in flat.pipelines]
         pairs = zip(flat.pipelines, self.timelines, strict=True)
         spans = [run.windows * timeline.cycles() for run, timeline in pairs]
         self.main = spans.index(max(spans)) if spans else None
-        outside = (op for op in flat.operations if op.location.task is None)
-        self.cycles = sum(spans) + sum(
-            op.location.count * op.work.cycles(machine.chip) for op in outside
-        )
-
-    @property
-    def timeline(self) -> Timeline | None:
-        return None if self.main is None else self.timelines[self.main]
-
-    @property
-    def peak(self) -> int:
-        """The peak memory, in bytes, of the IPU that needs the most."""
-        return max(usage.peak for usage in self.usage)
+        self.timeline = None if self.main is None else self.timelines[self.main]
+        outside = (op for op in flat.operations if op.site.task is None)
+        self.cycles = sum(spans) + sum(x.site.count * x.work.cycles(machine.chip) for x in outside)
 
     @functools.cached_property
     def ipus(self) -> list[int]:
@@ -73,21 +66,18 @@ class Estimate:
     def with_pipeline(self, **changes: Any) -> Self:
         """Returns the estimate with other `PipelineForm` fields for the costliest pipeline."""
         assert self.timeline is not None
-        form = self.timeline.form
+        form, new_form = self.timeline.form, dataclasses.replace(self.timeline.form, **changes)
 
         def changed(body: Body) -> Body:
             return body.replace(eqns=list(map(changed_equation, body.eqns)))
 
         def changed_equation(eqn: Any) -> Any:
             if is_pipeline(eqn) and eqn.params["form"].pipeline == form:
-                loop = dataclasses.replace(
-                    eqn.params["form"], pipeline=dataclasses.replace(form, **changes)
-                )
+                loop = dataclasses.replace(eqn.params["form"], pipeline=new_form)
                 return eqn.replace(params=eqn.params | {"form": loop})
             if eqn.primitive in (loop_p, branch_p):
-                return eqn.replace(
-                    params={k: map_jaxprs(changed, v) for k, v in eqn.params.items()}
-                )
+                params = {key: map_jaxprs(changed, value) for key, value in eqn.params.items()}
+                return eqn.replace(params=params)
             return eqn
 
         return type(self)(self.program, self.machine, changed(self._body))

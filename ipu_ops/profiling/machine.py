@@ -1,9 +1,9 @@
 """The modelled IPU hardware for which reports estimate memory and cycles."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from ipu_ops.devices import IPUConfig, SelectionOrder
+from ipu_ops.devices import SelectionOrder
 
 
 class Chip(NamedTuple):
@@ -40,10 +40,6 @@ class Machine:
     ipus: int = 0
     can_interleave: bool = True
 
-    @classmethod
-    def of(cls, config: IPUConfig) -> Self:
-        return cls(config.ipu_model.version, config.ipu_model.tiles_per_ipu, config.selection_order)
-
     @property
     def chip(self) -> Chip:
         chip = _CHIPS[self.version]
@@ -69,3 +65,13 @@ class Machine:
         if order is SelectionOrder.HOOF:
             return [*range(0, count, 2), *reversed(range(1, count, 2))]
         return list(range(count))
+
+
+def format_bytes(count: float) -> str:
+    """Formats a number of bytes with a binary prefix.
+
+    >>> format_bytes(512), format_bytes(3 << 19)
+    ('512 B', '1.5 MiB')
+    """
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

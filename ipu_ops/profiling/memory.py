@@ -38,16 +38,14 @@ def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]
     Returns:
         The stashed buffers of pipelines, by (pipeline index, stage).
     """
-    producers = {tensor: op.location for op in program.operations for tensor in op.outputs}
+    origin = {tensor: op.site for op in program.operations for tensor in op.outputs}
 
     def kept_for(operation: Operation) -> list[Allocation]:
-        location = operation.location
-        if not location.is_backward or (location.task and not location.task.backward):
+        site = operation.site
+        if not site.is_backward or (site.task and not site.task.backward):
             return []  # A pipeline's last stage runs its backward pass at once, with no stash.
         return [
-            t
-            for t in operation.inputs
-            if t in producers and t.copies and not producers[t].is_backward
+            t for t in operation.inputs if t in origin and t.copies and not origin[t].is_backward
         ]
 
     for tensor in itertools.chain(*map(kept_for, program.operations)):
@@ -56,8 +54,8 @@ def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]
     for number, pipeline in enumerate(program.pipelines):
         copies = stashed_copies(pipeline)
         for operation in pipeline.operations:
-            if task := operation.location.task:
-                for tensor in (t for t in kept_for(operation) if producers[t].task):
+            if task := operation.site.task:
+                for tensor in (t for t in kept_for(operation) if origin[t].task):
                     tensor.copies, tensor.is_resident = max(tensor.copies, copies[task.stage]), True
                     stashes[number, task.stage].add(tensor)
     return stashes
@@ -65,18 +63,16 @@ def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]
 
 def usage(program: FlatProgram, shard: int) -> Usage:
     operations = program.operations
-    lifetimes = {
-        t: span for t, span in _lifetimes(program).items() if t.shard == shard and t.nbytes
-    }
+    spans = {t: span for t, span in _lifetimes(program).items() if t.shard == shard and t.nbytes}
     changes = [0] * (len(operations) + 1)
-    for tensor, (first, last) in lifetimes.items():
+    for tensor, (first, last) in spans.items():
         changes[first] += tensor.nbytes
         changes[last + 1] -= tensor.nbytes
     alive = list(itertools.accumulate(changes[:-1]))
     peak = alive.index(max(alive))
     points = enumerate(operations)
     liveness = [(op.name, alive[i]) for i, op in points if op.shard == shard or i == peak]
-    return Usage(liveness, [t for t, (first, last) in lifetimes.items() if first <= peak <= last])
+    return Usage(liveness, [t for t, (first, last) in spans.items() if first <= peak <= last])
 
 
 def _lifetimes(program: FlatProgram) -> dict[Allocation, tuple[int, int]]:
@@ -84,19 +80,16 @@ def _lifetimes(program: FlatProgram) -> dict[Allocation, tuple[int, int]]:
     operations = program.operations
     whole = 0, len(operations) - 1
     last, fused = _last_reads(operations)
-    lifetimes = dict.fromkeys(program.residents, whole)
-    for i, operation in enumerate(operations):
-        if fused.intersection(operation.outputs):
+    spans = dict.fromkeys(program.residents, whole)
+    for i, op in enumerate(operations):
+        if fused.intersection(op.outputs):
             continue
-        lifetimes |= {t: whole if t.is_resident else (i, last.get(t, i)) for t in operation.outputs}
-        dying = [
-            t for t in operation.inputs if last[t] == i and t in lifetimes and not t.is_resident
-        ]
-        if operation.is_elementwise and (
-            reused := _first_large_enough(dying, operation.outputs[0])
-        ):
-            lifetimes[reused] = lifetimes[reused][0], i - 1
-    return lifetimes
+        spans |= {t: whole if t.is_resident else (i, last.get(t, i)) for t in op.outputs}
+        dying = [t for t in op.inputs if last[t] == i and t in spans and not t.is_resident]
+        roomy = (t for t in dying if t.nbytes >= op.outputs[0].nbytes)
+        if op.is_elementwise and (reused := next(roomy, None)):  # The operation works in place.
+            spans[reused] = spans[reused][0], i - 1
+    return spans
 
 
 def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Allocation, int], set[Allocation]]:
@@ -114,7 +107,3 @@ def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Allocation, int],
         for tensor in operation.inputs:
             readers[tensor].add(when)
     return {tensor: max(times) for tensor, times in readers.items() if times}, fused
-
-
-def _first_large_enough(candidates: Sequence[Allocation], result: Allocation) -> Allocation | None:
-    return next((tensor for tensor in candidates if tensor.nbytes >= result.nbytes), None)

@@ -53,7 +53,7 @@ class Allocation:
 
 
 @dataclasses.dataclass(frozen=True)
-class Location:
+class Site:
     """Where an operation is in the program: its name scope, shard and pipeline task.
 
     Attributes:
@@ -66,6 +66,9 @@ class Location:
     count: float = 1
     task: Task | None = None
 
+    def repeated(self, times: float = 1, *, every: float = 1) -> "Site":
+        return dataclasses.replace(self, count=self.count * times / every)
+
     @property
     def is_backward(self) -> bool:
         return "transpose(" in self.scope or bool(self.task and self.task.backward)
@@ -76,7 +79,7 @@ class Operation:
     """A jaxpr equation and its cost. An elementwise one may reuse the memory of a dead input."""
 
     name: str
-    location: Location
+    site: Site
     work: Work
     inputs: list[Allocation]
     outputs: list[Allocation]
@@ -84,7 +87,7 @@ class Operation:
 
     @property
     def shard(self) -> int:
-        return self.location.shard or 0
+        return self.site.shard or 0
 
 
 class PipelineRun(NamedTuple):
@@ -125,7 +128,7 @@ class FlatProgram:
             name = f"constant {position}" if is_constant else f"argument {position - constants}"
             category = Category.CONSTANTS if is_constant else Category.TEMPORARIES
             inputs.append(self._resident(name, var, category))
-        self._keep_alive("results", self._body(body, [*inputs], Location()), Location())
+        self._keep_alive("results", self._body(body, [*inputs], Site()), Site())
 
     def _cell(self, cell: int, var: Atom) -> Allocation:
         if cell not in self._state:
@@ -138,20 +141,20 @@ class FlatProgram:
         self.residents.append(Allocation(name, var.aval, shard, category, is_resident=True))
         return self.residents[-1]
 
-    def _body(self, body: Body, args: Values, outer: Location) -> Values:
+    def _body(self, body: Body, args: Values, outer: Site) -> Values:
         env: dict[Var, Allocation | None] = dict(zip(body.invars, args, strict=True))
         for eqn in body.eqns:
             is_placed = outer.task is None and self._placement.has(eqn)
-            location = dataclasses.replace(
+            site = dataclasses.replace(
                 outer,
                 scope=f"{outer.scope}/{eqn.source_info.name_stack}",
                 shard=self._placement.shard(eqn) if is_placed else outer.shard,
             )
-            results = self._equation(eqn, _lookup(env, eqn.invars), location)
+            results = self._equation(eqn, _lookup(env, eqn.invars), site)
             env.update(zip(eqn.outvars, results, strict=True))
         return _lookup(env, body.outvars)
 
-    def _equation(self, eqn: JaxprEqn, args: Values, location: Location) -> Values:
+    def _equation(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
         primitive = eqn.primitive
         if primitive is assign_p:
             self._cell(eqn.params["cell"], eqn.outvars[0])
@@ -160,114 +163,100 @@ class FlatProgram:
         if primitive.name in _VIEWS or _is_identity_cast(eqn):
             return args[: len(eqn.outvars)]
         if primitive in CALLS:
-            return self._body(callee(eqn), args, location)
+            return self._body(callee(eqn), args, site)
         if primitive in (branch_p, primitives.cond_p):
-            return self._branch(eqn, args, location)
+            return self._branch(eqn, args, site)
         if primitive is loop_p:
-            return self._loop(eqn, args, location)
+            return self._loop(eqn, args, site)
         if primitive is primitives.scan_p:
-            return self._scan(eqn, args, location)
+            return self._scan(eqn, args, site)
         if primitive is primitives.while_p:
-            results = self._body(
-                Body.of(eqn.params["body_jaxpr"]), args[eqn.params["cond_nconsts"] :], location
-            )
-            return self._keep_alive("while", args, location, results)
-        name, shard = _name(location, primitive.name), location.shard or 0
-        reads = [self._on_shard(tensor, location) for tensor in args if tensor]
+            body, first = Body.of(eqn.params["body_jaxpr"]), eqn.params["cond_nconsts"]
+            results = self._body(body, args[first:], site)
+            self._keep_alive("while", args, site)
+            return results
+        name, shard = _name(site, primitive.name), site.shard or 0
+        inputs = [self._on_shard(tensor, site) for tensor in args if tensor]
         outputs = [Allocation(name, var.aval, shard) for var in eqn.outvars]
         work = work_of(eqn, self._replicas)
-        self.operations.append(
-            Operation(name, location, work, reads, outputs, _is_elementwise(eqn))
-        )
+        self.operations.append(Operation(name, site, work, inputs, outputs, _is_elementwise(eqn)))
         return [*outputs]
 
-    def _on_shard(self, tensor: Allocation, location: Location) -> Allocation:
-        shard = location.shard or 0
+    def _on_shard(self, tensor: Allocation, site: Site) -> Allocation:
+        shard = site.shard or 0
         if tensor.shard == shard:
             return tensor
         if (tensor, shard) not in self._copies:
-            copy = self._copies[tensor, shard] = Allocation(
-                f"copy of {tensor.name}", tensor.aval, shard
-            )
-            name, work = _name(location, "inter-IPU copy"), Work(sent=nbytes([tensor]))
-            self.operations.append(Operation(name, location, work, [tensor], [copy]))
+            copy = Allocation(f"copy of {tensor.name}", tensor.aval, shard)
+            self._copies[tensor, shard] = copy
+            name, work = _name(site, "inter-IPU copy"), Work(sent=nbytes([tensor]))
+            self.operations.append(Operation(name, site, work, [tensor], [copy]))
         return self._copies[tensor, shard]
 
-    def _keep_alive(
-        self, kind: str, values: Values, location: Location, results: Values | None = None
-    ) -> Values:
-        """Adds a free operation that reads `values`, to keep them live. Returns `results`."""
+    def _keep_alive(self, kind: str, values: Values, site: Site) -> None:
+        """Adds a free operation that reads `values`, so that they stay live until this point."""
         reads = [tensor for tensor in values if tensor]
-        self.operations.append(Operation(_name(location, kind), location, Work(), reads, []))
-        return results or []
+        self.operations.append(Operation(_name(site, kind), site, Work(), reads, []))
 
-    def _branch(self, eqn: JaxprEqn, args: Values, location: Location) -> Values:
+    def _branch(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
         """Counts the memory of every branch, but the cycles of the costliest branch only."""
         sides = []
         for body in inner_bodies(eqn):
             start = len(self.operations)
-            results = self._body(
-                body,
-                args[1:],
-                dataclasses.replace(location, count=location.count / (Tag.PERIOD.of(eqn) or 1)),
-            )
+            results = self._body(body, args[1:], site.repeated(every=Tag.PERIOD.of(eqn) or 1))
             sides.append((self.operations[start:], results))
         *others, (_, results) = sorted(sides, key=lambda side: sum(op.work.moved for op in side[0]))
         for operation in (operation for operations, _ in others for operation in operations):
-            operation.location = dataclasses.replace(operation.location, count=0)
+            operation.site = operation.site.repeated(0)
         return results
 
-    def _loop(self, eqn: JaxprEqn, args: Values, location: Location) -> Values:
+    def _loop(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
         body, form = eqn.params["body"], eqn.params["form"]
         first = len(args) - len(form.cells)
         state: Values = [*map(self._cell, form.cells, body.invars[first:])]
         inputs = [None, *args[1:first], *state]
         if is_pipeline(eqn):
-            results = self._pipeline(eqn, inputs, location)
+            results = self._pipeline(eqn, inputs, site)
         else:
             trips = 1 if form.bound is None else form.bound
-            results = self._body(
-                body, inputs, dataclasses.replace(location, count=location.count * trips)
-            )
-        return self._keep_alive(
-            "loop", inputs, location, results[: len(results) - len(state)] + state
-        )
+            results = self._body(body, inputs, site.repeated(trips))
+        self._keep_alive("loop", inputs, site)
+        return results[: len(results) - len(state)] + state
 
-    def _pipeline(self, eqn: JaxprEqn, args: Values, location: Location) -> Values:
+    def _pipeline(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
         body, form = eqn.params["body"], eqn.params["form"]
         micro_batches = form.bound or 4 * form.pipeline.stages
         env: dict[Var, Allocation | None] = dict(zip(body.invars, args, strict=True))
         start = len(self.operations)
         for task in split_stages(body, form):
-            inside = Location(location.scope, task.shard, location.count * micro_batches, task)
+            inside = Site(site.scope, task.shard, site.count * micro_batches, task)
             results = self._body(task.body, _lookup(env, task.body.invars), inside)
             env.update(zip(task.body.outvars, results, strict=True))
         operations = self.operations[start:]
-        self.pipelines.append(PipelineRun(form.pipeline, location.count, micro_batches, operations))
+        self.pipelines.append(PipelineRun(form.pipeline, site.count, micro_batches, operations))
         return _lookup(env, body.outvars)
 
-    def _scan(self, eqn: Any, args: Values, location: Location) -> Values:
+    def _scan(self, eqn: Any, args: Values, site: Site) -> Values:
         body = Body.of(eqn.params["jaxpr"])
         pairs = zip(eqn.outvars, body.outvars, strict=True)
-        name, shard = _name(location, "scan"), location.shard or 0
-        stacks = [
-            Allocation(name, x.aval, shard) for x, one in pairs if x.aval.ndim > one.aval.ndim
-        ]
-        self.operations.append(Operation(name, location, Work(), [], stacks))
-        inside = dataclasses.replace(location, count=location.count * eqn.params["length"])
+        name, shard = _name(site, "scan"), site.shard or 0
+        stacks = [Allocation(name, x.aval, shard) for x, y in pairs if x.aval.ndim > y.aval.ndim]
+        self.operations.append(Operation(name, site, Work(), [], stacks))
+        inside = site.repeated(eqn.params["length"])
         carry = self._body(body, args, inside)[: len(body.outvars) - len(stacks)]
-        return self._keep_alive("scan", [*args, *stacks], location, [*carry, *stacks])
+        self._keep_alive("scan", [*args, *stacks], site)
+        return [*carry, *stacks]
 
 
 def _lookup(env: Mapping[Var, Allocation | None], atoms: Sequence[Atom]) -> Values:
     return [None if isinstance(atom, Literal) else env.get(atom) for atom in atoms]
 
 
-def _name(location: Location, kind: str) -> str:
-    text = _NOT_A_NAME.sub("", location.scope).replace(REMATERIALIZED, "recomputed")
+def _name(site: Site, kind: str) -> str:
+    text = _NOT_A_NAME.sub("", site.scope).replace(REMATERIALIZED, "recomputed")
     scopes = dict.fromkeys(filter(None, text.split("/")))
     name = "/".join([*scopes, "infeed" if kind == "ipu_dequeue" else kind.removeprefix("ipu_")])
-    return f"{name} (gradient)" if "transpose(" in location.scope else name
+    return f"{name} (gradient)" if "transpose(" in site.scope else name
 
 
 def _is_identity_cast(eqn: Any) -> bool:

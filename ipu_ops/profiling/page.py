@@ -5,18 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from ipu_ops.profiling.charts import (
-    STYLE,
-    BarSegment,
-    area,
-    bar,
-    chart,
-    legend,
-    stacked,
-    table,
-    tag,
-)
-from ipu_ops.profiling.units import format_bytes
+from ipu_ops.profiling.charts import STYLE, Span, area, bar, chart, legend, stacked, table, tag
+from ipu_ops.profiling.machine import format_bytes
 
 Json = Mapping[str, Any]
 
@@ -102,9 +92,9 @@ def _memory(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
 
     def drawing(ipu: Json) -> tuple[str, Element, Element]:
         sizes = ((ipu["categories"][key], name) for key, name in _CATEGORIES.items())
-        segments = stacked((size, f"{name}: {format_bytes(size)}") for size, name in sizes)
+        spans = stacked((size, f"{name}: {format_bytes(size)}") for size, name in sizes)
         usage = tag("span", _usage(ipu["total"], capacity), class_="" if ipu["fits"] else "bad")
-        return f"IPU {ipu['ipu']}", bar(segments, scale, limit=capacity), usage
+        return f"IPU {ipu['ipu']}", bar(spans, scale, limit=capacity), usage
 
     def figures(ipu: Json) -> list[str]:
         sizes = [*(ipu["categories"][key] for key in _CATEGORIES), ipu["total"]]
@@ -156,16 +146,16 @@ def _timeline(pipeline: Json) -> Iterator[Element]:
     events, stages = pipeline["timeline"], pipeline["stages"]
     end = math.ceil(max((event["start"] + event["cycles"] for event in events), default=0))
 
-    def segment(event: Json) -> BarSegment:
+    def span(event: Json) -> Span:
         backward, cycles, batch = bool(event["backward"]), event["cycles"], event["microBatch"]
         work = f"Stage {event['stage']} {'backward' if backward else 'forward'}"
         tooltip = f"{work}, micro-batch {batch}: {cycles:,.0f} cycles"
-        return BarSegment(event["start"], cycles, backward, tooltip, str(batch))
+        return Span(event["start"], cycles, backward, tooltip, str(batch))
 
     def drawing(ipu: int) -> tuple[str, Element, str]:
-        segments = (segment(event) for event in events if event["ipu"] == ipu)
+        spans = (span(event) for event in events if event["ipu"] == ipu)
         own = [str(stage["stage"]) for stage in stages if stage["ipu"] == ipu]
-        return f"IPU {ipu}", bar(segments, end), f"Stage{'s' * (len(own) > 1)} {', '.join(own)}"
+        return f"IPU {ipu}", bar(spans, end), f"Stage{'s' * (len(own) > 1)} {', '.join(own)}"
 
     passes = ["Forward", "Backward"] if any(event["backward"] for event in events) else ["Forward"]
     yield legend(passes)
@@ -177,10 +167,10 @@ def _timeline(pipeline: Json) -> Iterator[Element]:
 def _time(measured: Json) -> Iterator[Element]:
     wall = measured["wallSeconds"]
     parts = [(measured["seconds"][key], name) for key, name in _TIMES.items()]
-    segments = stacked((time, f"{name}: {time:,.3f} s") for time, name in parts)
+    spans = stacked((time, f"{name}: {time:,.3f} s") for time, name in parts)
     yield _aside(f"Wall time of the real run, on {measured['device']}.")
     yield legend(_TIMES.values())
-    yield chart([("Run", bar(segments, wall), f"Steps: {measured['steps']:,}")], f"{wall:,.3f} s")
+    yield chart([("Run", bar(spans, wall), f"Steps: {measured['steps']:,}")], f"{wall:,.3f} s")
     seconds = ["Seconds", *(f"{time:,.3f}" for time, _ in parts)]
     shares = ["Share", *(_percent(time, wall) for time, _ in parts)]
     yield table(["", *_TIMES.values()], [seconds, shares])

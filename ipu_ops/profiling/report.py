@@ -13,10 +13,9 @@ from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.estimate import Estimate
-from ipu_ops.profiling.machine import Machine
+from ipu_ops.profiling.machine import Machine, format_bytes
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.profiling.timeline import stashed_copies
-from ipu_ops.profiling.units import format_bytes
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.categories import Category
 
@@ -34,7 +33,8 @@ def make_report(program: Program[Any], name: str = "", machine: Machine | None =
         name: The report's name. By default, the program's.
         machine: The IPUs to model. By default, those of the active configuration.
     """
-    machine = machine or Machine.of(active_config())
+    model, order = active_config().ipu_model, active_config().selection_order
+    machine = machine or Machine(model.version, model.tiles_per_ipu, order)
     estimate, chip = Estimate(program, machine), machine.chip
     ipus = max(machine.ipus, program.layout.replicas * len(estimate.usage))
     return {
@@ -61,7 +61,7 @@ def make_report(program: Program[Any], name: str = "", machine: Machine | None =
 
 def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
     capacity, tiles = estimate.machine.capacity, estimate.machine.chip.tiles
-    by_ipu = [
+    by_ipu: list[dict[str, Any]] = [
         {
             "ipu": estimate.ipus[shard],
             "shard": shard,
@@ -73,9 +73,7 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
         }
         for shard, usage in enumerate(estimate.usage)
     ]
-    peaks = [
-        estimate.usage[shard].peak for _, shard in sorted(zip(estimate.ipus, itertools.count()))
-    ]
+    peaks = [entry["total"] for entry in sorted(by_ipu, key=lambda entry: entry["ipu"])]
     replica = [peak // tiles + (tile < peak % tiles) for peak in peaks for tile in range(tiles)]
     used = replica * estimate.program.layout.replicas
     tensors = [
@@ -111,28 +109,19 @@ def _downsampled(points: list[tuple[str, int]]) -> list[list[Any]]:
 
 def _simulation(estimate: Estimate) -> dict[str, Any]:
     steps: dict[tuple[str, int], dict[str, Any]] = {}
-    operations = estimate.flat.operations
-    for op in (op for op in operations if op.location.count and any(op.work)):
-        empty = {
-            "name": op.name,
-            "ipu": estimate.ipus[op.shard],
-            "cycles": 0,
-            "flops": 0,
-            "count": 0,
-        }
+    operations, totals = estimate.flat.operations, ("cycles", "flops", "count")
+    for op in (op for op in operations if op.site.count and any(op.work)):
+        empty = {"name": op.name, "ipu": estimate.ipus[op.shard]} | dict.fromkeys(totals, 0)
         step = steps.setdefault((op.name, op.shard), empty)
-        step["cycles"] += op.location.count * op.work.cycles(estimate.machine.chip)
-        step["flops"] += op.location.count * op.work.flops
-        step["count"] += op.location.count
+        step["cycles"] += op.site.count * op.work.cycles(estimate.machine.chip)
+        step["flops"] += op.site.count * op.work.flops
+        step["count"] += op.site.count
     costliest = sorted(steps.values(), key=lambda step: -step["cycles"])[:_MOST_STEPS]
     return {
         "cycles": max(1, math.ceil(estimate.cycles)),
-        "flops": round(sum(op.location.count * op.work.flops for op in operations)),
-        "bytesMoved": round(sum(op.location.count * op.work.moved for op in operations)),
-        "steps": [
-            step | {key: math.ceil(step[key]) for key in ("cycles", "flops", "count")}
-            for step in costliest
-        ],
+        "flops": round(sum(op.site.count * op.work.flops for op in operations)),
+        "bytesMoved": round(sum(op.site.count * op.work.moved for op in operations)),
+        "steps": [step | {key: math.ceil(step[key]) for key in totals} for step in costliest],
     }
 
 
@@ -141,7 +130,7 @@ def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
         return None
     run = estimate.flat.pipelines[estimate.main]
     form, copies = run.form, stashed_copies(run)
-    has_checkpoints = any(REMATERIALIZED in op.location.scope for op in run.operations)
+    has_checkpoints = any(REMATERIALIZED in op.site.scope for op in run.operations)
     shards = dict(reversed(form.parts))
     stashes = [estimate.stashes[estimate.main, stage] for stage in range(form.stages)]
     return {

@@ -37,10 +37,10 @@ class Timeline:
     def of(cls, run: PipelineRun, chip: Chip) -> Self:
         costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for operation in run.operations:
-            location = operation.location
-            assert location.task is not None
-            share = location.count / (run.windows * run.micro_batches) if run.windows else 0
-            step = location.task.stage, run.form.training and location.is_backward
+            site = operation.site
+            assert site.task is not None
+            share = site.count / (run.windows * run.micro_batches) if run.windows else 0
+            step = site.task.stage, run.form.training and site.is_backward
             costs[step][operation.shard] += share * operation.work.cycles(chip)
         return cls(run.form, run.micro_batches, dict(costs))
 

@@ -9,14 +9,12 @@ from typing import Any, NoReturn
 
 from ipu_ops.profiling.events import EventType, IpuTraceEvent
 
-_Numbered = tuple[int, IpuTraceEvent]
-
 _lock = threading.Lock()
 _numbers = itertools.count()
 # A full buffer drops its oldest events. Compilations have their own buffer, so that a long run
 # does not drop the compilation report from its start.
-_compilations = collections.deque[_Numbered](maxlen=1_000)
-_others = collections.deque[_Numbered](maxlen=10_000)
+_compilations = collections.deque[tuple[int, IpuTraceEvent]](maxlen=1_000)
+_others = collections.deque[tuple[int, IpuTraceEvent]](maxlen=10_000)
 
 
 def record(event: IpuTraceEvent) -> None:

@@ -7,7 +7,7 @@ import json
 import re
 import time
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +19,10 @@ from ipu_ops.execution.observers import Observer, register
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.precision import x64_if
-from ipu_ops.profiling import trace
-from ipu_ops.profiling.events import (
-    CompileEnd,
-    DataTransfer,
-    EventType,
-    Execute,
-    IpuTraceEvent,
-    Module,
-)
-from ipu_ops.profiling.report import (
-    Report,
-    as_text,
-    execution_report,
-    make_report,
-    overflow_message,
-    write_report,
-)
+from ipu_ops.profiling import events, trace
+from ipu_ops.profiling import report as reports
+from ipu_ops.profiling.events import EventType
+from ipu_ops.profiling.report import Report
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.device_scope import current_ordinal
 
@@ -49,7 +36,7 @@ class _Engine:
     is_compiled: bool = False
 
     def report_of(self, program: Program[Any]) -> Report:
-        self.report = self.report or make_report(program)
+        self.report = self.report or reports.make_report(program)
         return self.report
 
 
@@ -69,44 +56,41 @@ class _Profiler(Observer):
         is_limited &= not program.has_own_device  # OLD
         overflows = is_limited and not engine.report_of(program)["memory"]["fits"]
         if not engine.is_compiled:
-            _record(EventType.COMPILE_BEGIN, compile_begin=Module(program.name))
+            _record(EventType.COMPILE_BEGIN, compile_begin=events.Module(program.name))
             start = time.perf_counter()
             if not overflows:
                 with x64_if(program.is_wide):
                     executable.compile()
-            end = CompileEnd(program.name, round((time.perf_counter() - start) * 1e6))
+            end = events.CompileEnd(program.name, round((time.perf_counter() - start) * 1e6))
             if config.reports.profiling:
                 report = engine.report_of(program)
                 tensors = json.dumps({"tensors": report["memory"]["largestTensors"]})
-                text = _publish(program.name, "compile", report)
-                end = end._replace(compilation_report=text, tensor_map=_capped(tensors))
+                end = end._replace(compilation_report=_publish(program.name, "compile", report))
+                end = end._replace(tensor_map=_capped(tensors, config.reports.max_report_size))
             _record(EventType.COMPILE_END, compile_end=end)
             engine.is_compiled = True
         if overflows:
-            error = errors.ResourceExhaustedError(overflow_message(engine.report_of(program)))
-            error.report = make_report(program)
+            report = reports.make_report(program)  # Not the cached dict, which users could edit.
+            error = errors.ResourceExhaustedError(reports.overflow_message(report))
+            error.report = report
             raise error
 
-    def before_run(
-        self, program: Program[Any], executable: Executable, sent: Sequence[Any]
-    ) -> None:
+    def before_run(self, program: Program[Any], executable: Executable, sent: list[Any]) -> None:
         with timed(Part.COMPILE):
             self.before_compile(program, executable)
         if _loaded.get(current_ordinal()) is not (engine := _engine_of(executable)):
             _loaded[current_ordinal()] = engine
-            _record(EventType.LOAD_ENGINE, load_engine=Module(program.name))
+            _record(EventType.LOAD_ENGINE, load_engine=events.Module(program.name))
         _record_transfer(EventType.HOST_TO_DEVICE_TRANSFER, sent)
 
-    def after_run(
-        self, program: Program[Any], executable: Executable, results: Sequence[Any]
-    ) -> None:
+    def after_run(self, program: Program[Any], executable: Executable, results: list[Any]) -> None:
         engine, options = _engine_of(executable), active_config().reports
         run, period = engine.runs, options.report_every_nth_execution
         engine.runs += 1
         is_profiled = options.profile_execution is not ExecutionProfileType.NO_PROFILE
         is_due = is_profiled and (run % period if period else run) == 0
         text = _publish(program.name, "execute", engine.report_of(program)) if is_due else ""
-        _record(EventType.EXECUTE, execute=Execute(program.name, text))
+        _record(EventType.EXECUTE, execute=events.Execute(program.name, text))
         labelled = ((f"result {i}", result) for i, result in enumerate(results))
         _record_transfer(EventType.DEVICE_TO_HOST_TRANSFER, labelled)
 
@@ -126,35 +110,32 @@ def _engine_of(executable: Executable) -> _Engine:
 def _publish(module: str, kind: str, report: Report) -> str:
     """Saves a report in `report_directory`, if that is set, and returns the text for its event."""
     options = active_config().reports
-    contents = execution_report(report) if kind == "execute" else report
+    contents = reports.execution_report(report) if kind == "execute" else report
     if options.report_directory and hosts.is_chief():
         folder = local_path("report_directory", options.report_directory)
         paths = (Path(folder, file_name(number, module, kind)) for number in _file_numbers(folder))
-        write_report(next(path for path in paths if not path.exists()), contents)
-    return _capped(as_text(report) if options.use_poplar_text_report else json.dumps(contents))
-
-
-def _capped(text: str) -> str:
-    return _interned(text) if len(text.encode()) <= active_config().reports.max_report_size else ""
+        reports.write_report(next(path for path in paths if not path.exists()), contents)
+    text = reports.as_text(report) if options.use_poplar_text_report else json.dumps(contents)
+    return _capped(text, options.max_report_size)
 
 
 @functools.lru_cache(maxsize=16)
-def _interned(text: str) -> str:
-    """Returns one shared copy of a report, so that many pending events take little memory."""
-    return text
+def _capped(text: str, limit: int) -> str:
+    """Returns `text`, or "" if it is too long. The cache lets many events share one copy."""
+    return text if len(text.encode()) <= limit else ""
 
 
 def _record(kind: EventType, **payload: Any) -> None:
     options = active_config().reports
     if options.profiling or options.enable_ipu_events:
-        trace.record(IpuTraceEvent(kind, current_ordinal(), **payload))
+        trace.record(events.IpuTraceEvent(kind, current_ordinal(), **payload))
 
 
 def _record_transfer(kind: EventType, arrays: Iterable[tuple[str, Any]]) -> None:
     if not active_config().reports.profiling:
         return
     if tensors := [{"name": name, "size": int(array.nbytes)} for name, array in arrays]:
-        _record(kind, data_transfer=DataTransfer(json.dumps({"tensors": tensors})))
+        _record(kind, data_transfer=events.DataTransfer(json.dumps({"tensors": tensors})))
 
 
 def file_name(number: int, module: str, kind: str) -> str:

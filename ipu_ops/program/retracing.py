@@ -33,10 +33,11 @@ def log_retrace(
     if not logger.isEnabledFor(logging.INFO):
         return
     before, after = _by_path(old), _by_path(new)
+    leaves = ((path, before.get(path), after.get(path)) for path in before | after)
     changes = [
-        f"`{path}` was {_describe(before.get(path))} and is now {_describe(after.get(path))}"
-        for path in before | after
-        if not _same(before.get(path), after.get(path))
+        f"`{path}` was {_describe(was)} and is now {_describe(now)}"
+        for path, was, now in leaves
+        if not (type(was) is type(now) and was == now)
     ]
     if len(changes) > _MOST_CHANGES:
         changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
@@ -76,10 +77,6 @@ def _by_path(inputs: Mapping[str, Any]) -> dict[str, Any]:
         for name, nest in inputs.items()
         for path, leaf in jax.tree.leaves_with_path(nest)
     }
-
-
-def _same(old: Any, new: Any) -> bool:
-    return type(old) is type(new) and old == new
 
 
 def _describe(leaf: Any) -> str:

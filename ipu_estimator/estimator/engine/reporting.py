@@ -38,7 +38,6 @@ def reporting(session: EstimatorSession, stopwatch: Stopwatch, model_dir: str) -
         measured, mode = summarize(stopwatch, steps=session.steps_run), session.model.mode
         report = make_report(session.model.main.program, mode) | {"measured": measured}
     path = Path(model_dir, "reports", f"{mode}.json")
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_report(path, report)
     _logger.info("%s The report is in %s", measured["verdict"], path)
 

@@ -1,50 +1,22 @@
-"""Exports a model for every batch size at which trials on random inputs show it to be correct."""
+"""Trials on random inputs, which show for which batch sizes an export is correct."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.files import Interface
-from ipu_ops.export.portable import Portable, make_portable
+from ipu_ops.export.portable import Portable
 from ipu_ops.export.runner import Runner
-from ipu_ops.program.program import Program
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
 
-def lower_for_any_batch(
-    program: Program[Any], interface: Interface, retrace: Callable[[Any], Program[Any]]
-) -> tuple[Portable, Interface, str]:
-    """Lowers a model with a symbolic batch size if it allows that, and otherwise with a fixed one.
-
-    Args:
-        program: The model, traced for one batch size. Each argument's first axis is the batch.
-        retrace: Traces the model for another batch size, which may be symbolic.
-
-    Returns:
-        The module, its interface, and the reason why the batch size is fixed, or "" if it is not.
-    """
-    try:
-        fixed = make_portable(program)
-    except (NotImplementedError, ValueError) as error:
-        raise ValueError(f"The model cannot be exported. {error}") from error
-    trials = _Trials(fixed, interface, lambda size: make_portable(retrace(size)))
-    try:
-        free = make_portable(retrace(*jax.export.symbolic_shape("batch")))
-        trials.check_free(free)
-        return free, interface, ""
-    except Exception as error:  # Model code that needs a concrete size can raise anything.
-        reason = f"{type(error).__name__}: {error!s:.200}".splitlines()[0]
-    return fixed, dataclasses.replace(interface, tiles=trials.may_tile()), reason
-
-
-class _Trials:
+class BatchTrials:
     """Compares an export's results with those of the model traced for concrete batch sizes.
 
     Args:
