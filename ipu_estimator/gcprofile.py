@@ -62,8 +62,7 @@ def save_popart_report(
     Returns:
         The JSON reports under `"graph"` and `"execution"`. For an exception, the second is `None`.
     """
-    log_dir = log_dir or os.environ.get("GC_PROFILE_LOG_DIR")
-    if not log_dir:
+    if not (log_dir := log_dir or os.environ.get("GC_PROFILE_LOG_DIR")):
         print("No report is saved: pass `log_dir`, or set GC_PROFILE_LOG_DIR.")
         return None
     log_dir = local_path("log_dir", log_dir)

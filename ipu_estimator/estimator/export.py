@@ -8,9 +8,9 @@ import jax
 
 from ipu_estimator.estimator.engine.functions import UserCode
 from ipu_estimator.estimator.engine.saving import state_for
-from ipu_estimator.estimator.engine.sending import checked_predictions, only_output
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import ModeKeys, StepSpec
+from ipu_estimator.estimator.step_results import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope

@@ -157,10 +157,10 @@ def read_events(path: Path, *, verify_large: bool) -> Iterator[Any]:
             event = Event.FromString(data)
         except DecodeError:
             raise _corrupt(start) from None
-        is_verified = (
-            verify_large or len(data) <= _SMALL_RECORD_BYTES or not _is_image_or_histogram(event)
+        is_large = len(data) > _SMALL_RECORD_BYTES and (
+            {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
         )
-        if is_verified and checksum != _checksum(data):
+        if (verify_large or not is_large) and checksum != _checksum(data):
             raise _corrupt(start)
         yield event
 
@@ -183,10 +183,6 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
                 raise _cut_short(start)
             yield start, file.read(length), file.read(_CHECKSUM.size)
             start = end
-
-
-def _is_image_or_histogram(event: Any) -> bool:
-    return {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
 
 
 def _cut_short(start: int) -> EOFError:

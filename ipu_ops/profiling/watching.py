@@ -53,7 +53,6 @@ class _Profiler(Observer):
     def before_compile(self, program: Program[Any], executable: Executable) -> None:
         engine, config = _engine_of(executable), active_config()
         is_limited = config.ipu_model.enforce_memory and program.enforce_memory
-        is_limited &= not program.has_own_device  # OLD
         overflows = is_limited and not engine.report_of(program)["memory"]["fits"]
         if not engine.is_compiled:
             _record(EventType.COMPILE_BEGIN, compile_begin=events.Module(program.name))

@@ -82,18 +82,17 @@ class Program(Generic[T]):
         single_replica: bool = False,
         frozen: bool = False,
         enforce_memory: bool = True,
-        tracing: Tracing | None = None,
     ) -> None:
         self.name, self.enforce_memory = name or name_of(owner), enforce_memory
         ipus = ipu_count(current_ordinal())
-        tracing = tracing or Tracing(frozen, single_replica, replicas)
+        tracing = Tracing(frozen=frozen, single_replica=single_replica, replicas=replicas)
         with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
             traced = trace_body(fn, types, Frame(tracing, parent=None))
         self.extra: T = traced.extra
 
         self.shards, self.devices = tracing.shards, jax_devices()
         self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=self.shards)
-        self.layout = Layout.fit(1 if tracing.single_replica else self.replicas, self.devices)
+        self.layout = Layout.fit(1 if single_replica else self.replicas, self.devices)
         _check_trace(traced, tracing, self.layout.replicas)
 
         self.graph = _graph_of(traced, tracing)
@@ -113,21 +112,6 @@ class Program(Generic[T]):
         for cell in traced.writes:
             cell.changes_while_fed |= self._has_infeed
         self.connect_feeds()  # Raises now if a queue does not suit the number of replicas.
-        # OLD-BEGIN
-        self.tracing, self._graph, self._constants = tracing, self.graph, self.constants
-        self._cells, self._made, self._pool = self.cells, self.created_cells, self.devices
-        self._is_wide = self.is_wide
-
-    has_own_device = False
-
-    def _connect(self) -> dict[int, Any]:
-        return self.connect_feeds()
-
-    def report(self, name: str) -> Any:
-        from ipu_ops.profiling.report import make_report
-
-        return make_report(self, name)
-        # OLD-END
 
     def __call__(self, *args: Any) -> list[Stored]:
         """Runs the program, updates the cells that it writes, and returns its results.
@@ -165,6 +149,10 @@ class Program(Generic[T]):
                 observer.before_compile(self, executable)
             with x64_if(self.is_wide):
                 return executable.compile()
+
+    def wait(self) -> None:
+        """Blocks until the device has computed the cells that the last run wrote."""
+        jax.block_until_ready([self.cells[index].stored.array for index in self.graph.writes])
 
     def connect_feeds(self) -> dict[int, Any]:
         """Returns the source of each infeed and the sink of each outfeed, by index in the graph."""

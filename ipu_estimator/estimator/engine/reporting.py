@@ -20,25 +20,24 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 @contextlib.contextmanager
-def reporting(session: EstimatorSession, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
+def reporting(call: EstimatorSession, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
     """Writes a report after the block, if a `ProfilerHook` or the configuration asks for one.
 
     The stopwatch starts before tracing, which is what reveals the spec's hooks. If no report is
     wanted, the stopwatch is cancelled before the first step. A block that raises writes no report.
     """
-    has_hook = any(isinstance(hook, ProfilerHook) for hook in session.hooks)
-    with session.model.entered():
+    has_hook = any(isinstance(hook, ProfilerHook) for hook in call.session.hooks)
+    with call.model.entered():
         is_wanted = has_hook or System.current().config.reports.profiling
     if not (is_wanted and hosts.is_chief()):
         stopwatch.cancel()
     yield
     if stopwatch.is_cancelled:
         return
-    with session.model.entered():
-        measured, mode = summarize(stopwatch, steps=session.steps_run), session.model.mode
-        report = make_report(session.model.main.program, mode) | {"measured": measured}
-    path = Path(model_dir, "reports", f"{mode}.json")
-    write_report(path, report)
+    with call.model.entered():
+        measured, mode = summarize(stopwatch, steps=call.session.steps_run), call.model.mode
+        report = make_report(call.model.main.program, mode) | {"measured": measured}
+    write_report(path := Path(model_dir, "reports", f"{mode}.json"), report)
     _logger.info("%s The report is in %s", measured["verdict"], path)
 
 

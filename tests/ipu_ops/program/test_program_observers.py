@@ -47,6 +47,7 @@ def test_an_enabled_observer_sees_compilations_runs_and_transfers(monkeypatch):
     program.compile()
     program(np.float32(2))
     program(np.float32(3))  # The variable is on the device by now, so only the argument is sent.
+    program.wait()
     total.numpy()
     log.is_on = False
     program(np.float32(4))
