@@ -75,9 +75,7 @@ class GradientBuffers:
             buffer = total = None
             if grad is not None:
                 buffer = self.allocate(var, buffer_dtype(self.dtype, var))
-                total = accumulate(
-                    buffer.read(), grad, method=self.method, index=index, count=self.count
-                )
+                total = self._combine(buffer.read(), grad, index)
                 buffer.write(total if clear_if is None else jnp.where(clear_if, 0, total))
             self._buffers.append((buffer, var))
             totals.append((total, var))
@@ -87,29 +85,20 @@ class GradientBuffers:
         """Returns the buffers' current contents as (gradient, variable) pairs."""
         return [(buffer and buffer.read(), var) for buffer, var in self._buffers]
 
-
-def accumulate(
-    total: Any,
-    grad: Any,
-    *,
-    method: GradientAccumulationReductionMethod,
-    index: Any,
-    count: Any,
-) -> jax.Array:
-    """Returns `total` combined with the gradient of mini-batch `index` out of `count`."""
-    dtype = total.dtype
-    wide = jnp.promote_types(dtype, grad.dtype)
-    total, grad = total.astype(wide), grad.astype(wide)
-    if uneven := require_frame("Accumulation").uneven:
-        # The replicas' batch sizes differ from step to step, so average over replicas each step.
-        grad = cross_replica_mean(grad)
-        if method is not GradientAccumulationReductionMethod.SUM:
-            grad = grad * uneven.share(count)
-    elif method is GradientAccumulationReductionMethod.MEAN:
-        grad = grad / count
-    elif method is GradientAccumulationReductionMethod.RUNNING_MEAN:
-        total, grad = total * (index / (index + 1)), grad / (index + 1)
-    return (total + grad).astype(dtype)
+    def _combine(self, total: Any, grad: Any, index: Any) -> jax.Array:
+        dtype = total.dtype
+        wide = jnp.promote_types(dtype, grad.dtype)
+        total, grad = total.astype(wide), grad.astype(wide)
+        if uneven := require_frame("Accumulation").uneven:
+            # The replicas' batch sizes differ from step to step, so average them in each step.
+            grad = cross_replica_mean(grad)
+            if self.method is not GradientAccumulationReductionMethod.SUM:
+                grad = grad * uneven.share(self.count)
+        elif self.method is GradientAccumulationReductionMethod.MEAN:
+            grad = grad / self.count
+        elif self.method is GradientAccumulationReductionMethod.RUNNING_MEAN:
+            total, grad = total * (index / (index + 1)), grad / (index + 1)
+        return (total + grad).astype(dtype)
 
 
 def buffer_dtype(dtype: Any, like: Any) -> Any:

@@ -17,7 +17,7 @@ from ipu_ops.tracing.collectives import cross_replica_sum
 from ipu_ops.tracing.frames import current_frame
 from ipu_ops.training.instructions import Differentiate, current_instructions, instructing
 from ipu_ops.training.optimizer import GradsAndVars, filled
-from ipu_ops.training.wrappers import Wrapper
+from ipu_ops.training.wrappers import Wrapper, has_optimizer
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -64,7 +64,7 @@ class LossScaleOptimizer(Wrapper):
             )
         self._growth_interval = int(growth_interval)
         super().__init__(opt, name)
-        if self._wraps(LossScaleOptimizer):
+        if has_optimizer(self._opt, LossScaleOptimizer):
             raise ValueError("The optimizer already has a LossScaleOptimizer in it. Use only one.")
 
     @property

@@ -6,7 +6,6 @@ also carries a `PipelineForm`, which lets the runtime spread the stages over sev
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +31,7 @@ from ipu_ops.tracing.categories import Category
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.frames import require_frame
 from ipu_ops.tracing.values import is_op
-from ipu_ops.training.accumulation import accumulate, buffer_dtype
+from ipu_ops.training.accumulation import GradientBuffers, buffer_dtype
 from ipu_ops.training.optimizer import checked, given
 from ipu_ops.training.pipeline_options import (
     OptimizerFunctionOutput,
@@ -109,12 +108,13 @@ class MicroBatch:
             )
         chosen = given(var_list=task.variables) | dict(task.compute_gradients_kwargs or {})
         pairs = task.opt.compute_gradients(task.loss, *task.compute_gradients_args or (), **chosen)
-        buffers = [(self._accumulated(grad, var), var) for grad, var in checked(pairs)]
+        count, dtype = self.options.window, self.options.gradient_accumulation_dtype
+        buffers = GradientBuffers(count, self.options.method, dtype, self._new_buffer)
+        buffers.add(checked(pairs), self._index)
 
         def update() -> tuple[list[Any], None]:
-            totals = [(buffer and buffer.read(), var) for buffer, var in buffers]
             options = task.apply_gradients_kwargs or {}
-            task.opt.apply_gradients(totals, *task.apply_gradients_args or (), **options)
+            task.opt.apply_gradients(buffers.read(), *task.apply_gradients_args or (), **options)
             return [], None
 
         # It is traced here, where the optimizer's values exist, but it runs after the window.
@@ -228,14 +228,9 @@ class MicroBatch:
         cell.write(jnp.where(self._index == 0, lax.stop_gradient(value), cell.read()))
         return cell.read()
 
-    def _accumulated(self, grad: Any, var: Any) -> Cell | None:
-        if grad is None:
-            return None
-        options = self.options
-        buffer = self._new_scratch(var, buffer_dtype(options.gradient_accumulation_dtype, var))
+    def _new_buffer(self, var: Variable, dtype: Any) -> Cell:
+        buffer = self._new_scratch(var, dtype)
         buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
-        add = functools.partial(accumulate, method=options.method, count=options.window)
-        buffer.write(add(buffer.read(), grad, index=self._index))
         return buffer
 
     def _summed(self, value: Any) -> Cell:

@@ -18,6 +18,7 @@ from ipu_ops.training.accumulation import (
     check_state_sharding,
 )
 from ipu_ops.training.from_optax import as_optimizer
+from ipu_ops.training.wrappers import has_optimizer
 
 
 class RecomputationMode(enum.IntEnum):
@@ -78,11 +79,8 @@ class OptimizerFunctionOutput:
         for method in ("compute_gradients", "apply_gradients"):
             _check_type(f"{method}_args", getattr(self, f"{method}_args"), list, tuple)
             _check_type(f"{method}_kwargs", getattr(self, f"{method}_kwargs"), Mapping)
-        inner = self.opt
-        while inner is not None:
-            if isinstance(inner, GradientAccumulationOptimizerV2):
-                raise accumulates_twice()
-            inner = getattr(inner, "_opt", None)
+        if has_optimizer(self.opt, GradientAccumulationOptimizerV2):
+            raise accumulates_twice()
 
 
 def accumulates_twice() -> ValueError:

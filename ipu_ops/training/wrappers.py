@@ -57,10 +57,6 @@ class Wrapper(Optimizer):
     def variables(self) -> list[Variable]:
         return [*self._opt.variables(), *super().variables()]
 
-    def _wraps(self, kind: type) -> bool:
-        inner = self._opt
-        return isinstance(inner, kind) or (isinstance(inner, Wrapper) and inner._wraps(kind))
-
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
 
@@ -74,6 +70,13 @@ class Wrapper(Optimizer):
         else:
             with instructing(guard=None):
                 guard(pairs, apply)
+
+
+def has_optimizer(optimizer: Optimizer, kind: type[Optimizer]) -> bool:
+    """Returns whether `optimizer`, or any optimizer that it wraps, is an instance of `kind`."""
+    while isinstance(optimizer, Wrapper) and not isinstance(optimizer, kind):
+        optimizer = optimizer._opt
+    return isinstance(optimizer, kind)
 
 
 def map_gradients(fn: Callable[[Any, Variable], Any], pairs: GradsAndVars) -> GradsAndVars:

@@ -37,7 +37,7 @@ class Hyperparameters:
             for key, value in values.items()
             if not value.isConst()
         }
-        self.loss_scale = self._variables.get(_LOSS_SCALING, self._numbers[_LOSS_SCALING])
+        self.loss_scale: Any = self._variables.get(_LOSS_SCALING, self._numbers[_LOSS_SCALING])
 
     def on_host(self, weight_id: str | None, new: OptimizerSpec | None = None) -> SimpleNamespace:
         """Returns one weight's hyperparameters, as they are or as `new` would set them.

@@ -74,11 +74,6 @@ class Updater(optimizers.Optimizer):
         for id, value in self._decayed_state(self._weights).items():
             self.state[id].assign(value)
 
-    def loss_scaling(self, loss_dtype: np.dtype) -> float | jax.Array:
-        """Returns what a caller multiplies the loss by, beyond what `compute_gradients` does."""
-        self.check_loss_dtype(loss_dtype)
-        return 1.0 if self._weights else self._hyper.on_device(None).lossScaling
-
     def check_loss_dtype(self, dtype: np.dtype) -> None:
         """Raises if `lossScaling` overflows a loss's dtype. Replacements are checked for it too."""
         self._loss_dtypes.add(dtype)

@@ -12,13 +12,14 @@ import numpy as np
 import ipu_ops
 from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception, poplar_runtime_error
+from ipu_estimator.popart.optimizers.updater import Accumulator
 from ipu_estimator.popart.sessions.feeds import Anchor, Feed, Inputs
 from ipu_estimator.popart.sessions.forward import Forward
 from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
-from ipu_ops import optimizers
+from ipu_estimator.popart.settings.options import checks_floats
 from ipu_ops.arrays import as_float
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.onnx.graph import GraphNode, Values
@@ -27,10 +28,6 @@ from ipu_ops.tracing.checks import check
 from ipu_ops.training.instructions import instructing
 from ipu_ops.training.pipeline_options import PipelineOptions
 from ipu_ops.training.steps import StepContext, StepLoop
-
-
-class _Accumulator(optimizers.GradientAccumulationOptimizerV2):
-    _verify_usage = False  # A run has whole windows, but may be several calls of the program.
 
 
 def _stop_unless(ok: Any, message: str) -> None:
@@ -42,12 +39,20 @@ class SessionProgram:
 
     Args:
         stepwise: Trace a loop of one step, or one pipeline window, and call it many times in a run.
+        optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest there.
 
     Attributes:
         types: The shape and dtype of every tensor that a micro-batch computes.
     """
 
-    def __init__(self, job: Job, placement: NodePlacement, *, stepwise: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        placement: NodePlacement,
+        *,
+        stepwise: bool = False,
+        optimize_for_cpu: bool = True,
+    ) -> None:
         self._job, self.placement, self._stepwise = job, placement, stepwise
         self._calls = 1
         model, flow = job.model, job.flow
@@ -55,9 +60,13 @@ class SessionProgram:
         self._anchors = {name: Anchor(name, flow.art(name)) for name in flow.anchors()}
         self._feeds: list[Feed] = [self._inputs, *self._anchors.values()]
         self._forward = Forward(
-            placement, job.options.autoRecomputation, job.wanted.gradients, training=model.training
+            placement,
+            job.options.autoRecomputation,
+            job.wanted.gradients,
+            training=model.training,
+            optimize_for_cpu=optimize_for_cpu,
         )
-        self._accumulator: optimizers.Optimizer | None = None
+        self._accumulator: Accumulator | None = None
         self._values: Values = {}
         self.program = Program(
             self._trace,
@@ -84,11 +93,10 @@ class SessionProgram:
         try:
             for call in range(self._calls):
                 self.program(*[np.int32(call)] * self._stepwise)
-                jax.block_until_ready(
-                    [c.stored.array for c in self.program.cells]
-                )  # The device reads the caller's own arrays, and not copies.
+                self.program.wait()  # The device reads the caller's own arrays, and not copies.
         except BaseException:
-            self._drop_partial_window()
+            if self._accumulator:  # The next run must not start in the middle of a window.
+                self._accumulator.reset()
             raise
         for feed in self._feeds:
             feed.close()
@@ -108,7 +116,7 @@ class SessionProgram:
     def _plain_step(self, context: StepContext) -> None:
         optimizer: Any = self._job.weights.updater
         if optimizer and (factor := self._job.batching.accumulation) > 1:
-            optimizer = self._accumulator = _Accumulator(optimizer, factor, dtype=self._sum_dtype)
+            optimizer = self._accumulator = Accumulator(optimizer, factor, dtype=self._sum_dtype)
         self._begin(context)
         self._stage(self._job.model.graph.steps)
         if self._job.model.training:
@@ -182,25 +190,25 @@ class SessionProgram:
                     f"The loss {name!r} must be a float scalar, but is "
                     f"{value.dtype}{list(value.shape)}. Reduce it, for example with `identityloss`."
                 )
-            scale = job.weights.updater.loss_scaling(value.dtype) * weight * job.loss_factor
-            terms.append(jnp.reshape(value * jnp.asarray(scale, value.dtype), ()))
+            job.weights.updater.check_loss_dtype(value.dtype)
+            terms.append(as_float(value).reshape(()) * (weight * job.loss_factor))
         return sum(terms[1:], terms[0])
 
     def _train(self, minimize: Callable[[], Any]) -> None:
-        if not self._trained:
-            self._differentiate(self._loss(), [])
+        if not self._trained and (updater := self._job.weights.updater):
+            self._differentiate(self._loss() * updater.loss_scale, [])
             return
         is_replicated = self._job.batching.replicas > 1
         with instructing(differentiate=self._differentiate, sum_replicas=is_replicated):
             minimize()
 
     def _differentiate(self, loss: jax.Array, variables: Sequence[ipu_ops.Variable]) -> list[Any]:
-        """Finds the anchored gradients in the same backward pass as the optimizer's."""
+        """Returns the weights' gradients, and records all anchored gradients from the same pass."""
         ids = list(dict.fromkeys([*(v.name for v in variables), *self._job.wanted.gradients]))
         gradients = ipu_ops.gradients(loss, [self._values[name] for name in ids])
         for name, gradient in zip(ids, gradients, strict=True):
             if gradient is None and jnp.issubdtype(self._values[name].dtype, jnp.floating):
-                gradient = jnp.zeros_like(self._values[name])  # Such as through a comparison.
+                gradient = jnp.zeros_like(self._values[name])  # No differentiable path exists.
             if gradient is not None:
                 self._values[names.GRADIENT + name] = gradient
         # Widened, because in half precision the sum over replicas could overflow.
@@ -214,7 +222,7 @@ class SessionProgram:
         for id, given in self._job.model.aborts.items():
             is_set = jnp.any(self._value(id)) if id else np.True_
             _stop_unless(~is_set, f"The model's `abort` on {given!r} stopped the run.")
-        for id, x in self._values.items() if self._job.options._checks_floats else ():
+        for id, x in self._values.items() if checks_floats(self._job.options) else ():
             if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
                 message = f"A floating-point check found a NaN or an infinity in {id!r}."
                 _stop_unless(jnp.isfinite(x).all(), message)
@@ -250,6 +258,7 @@ class SessionProgram:
         raise unknown_anchor(name, self._job.model)
 
     def _running_sum(self, weight: str) -> jax.Array:
+        """Returns an `Accum___` anchor: this replica's sum of gradients so far in the window."""
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]
         if name not in self._values:
             wide = as_float(gradient)
@@ -258,9 +267,3 @@ class SessionProgram:
             total.assign(wide)
             self._values[name] = wide.astype(gradient.dtype)
         return self._values[name]
-
-    def _drop_partial_window(self) -> None:
-        """Clears the accumulated gradients, so that the run after an error starts a new update."""
-        if self._accumulator and (updater := self._job.weights.updater):
-            for variable in set(self._accumulator.variables()) - set(updater.variables()):
-                variable.assign(np.zeros(variable.shape, variable.dtype))

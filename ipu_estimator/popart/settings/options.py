@@ -212,10 +212,6 @@ class SessionOptions(Hints):
     def pingPongPhases(self, phases: int) -> None:
         self.executionPhaseSettings.phases = phases
 
-    @property
-    def _checks_floats(self) -> bool:
-        return checks_floats(self)
-
     def _check(self, name: str, value: Any) -> None:
         if name == "compilationProgressLogger" and not (value is None or callable(value)):
             raise TypeError(f"{name} must be a function of two integers, got {value!r:.80}.")
