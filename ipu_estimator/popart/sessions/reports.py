@@ -12,7 +12,6 @@ from ipu_estimator.popart.sessions.program import SessionProgram
 from ipu_estimator.popart.settings.devices import DeviceInfo, is_true
 from ipu_estimator.popart.settings.option_types import Instrumentation
 from ipu_ops import SelectionOrder
-from ipu_ops.onnx.operators._windows import without_cpu_forms
 from ipu_ops.profiling.machine import Machine
 from ipu_ops.profiling.report import as_text, execution_report, make_report, overflow_message
 
@@ -94,8 +93,9 @@ class Reports(abc.ABC):
         if self._report is None:
             assert self._device is not None
             # The running program may use CPU-specific operators, so trace one without them.
-            with self._entered(), without_cpu_forms():
-                program = SessionProgram(self._job, self._program.placement).program
+            with self._entered():
+                placement = self._program.placement
+                program = SessionProgram(self._job, placement, optimize_for_cpu=False).program
                 self._report = make_report(program, machine=_machine(self._device))
         return self._report
 

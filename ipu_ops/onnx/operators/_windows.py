@@ -1,17 +1,13 @@
 """The geometry that convolutions and pools share."""
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from ipu_ops.devices import jax_devices
 from ipu_ops.onnx.node import Node
-
-_allows_cpu_forms = contextvars.ContextVar("allows_cpu_forms", default=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,17 +58,7 @@ class Window:
 
 def is_for_cpu(node: Node) -> bool:
     """Returns whether to use the forms of convolution and pooling that are fastest on a CPU."""
-    return node.optimize_for_cpu and _allows_cpu_forms.get() and jax_devices()[0].platform == "cpu"
-
-
-@contextlib.contextmanager
-def without_cpu_forms() -> Iterator[None]:
-    """Traces operators as for an accelerator, which is what an estimate for an IPU must see."""
-    token = _allows_cpu_forms.set(False)
-    try:
-        yield
-    finally:
-        _allows_cpu_forms.reset(token)
+    return node.optimize_for_cpu and jax_devices()[0].platform == "cpu"
 
 
 def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
