@@ -1,3 +1,53 @@
-"""What a front end builds on."""
+"""The parts of the runtime that a front end, such as an estimator, builds on.
 
-__all__: list[str] = []
+They are not for users' programs, and may change in any release. The manual's page on the
+architecture has a complete front end as an example.
+"""
+
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import System
+from ipu_ops.execution.run import Distribution, Stored
+from ipu_ops.feeds.infeed import dequeue
+from ipu_ops.feeds.outfeed import enqueue
+from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.lowering.primitives import Keep
+from ipu_ops.program.device import Device
+from ipu_ops.program.program import Program
+from ipu_ops.state.names import naming
+from ipu_ops.state.snapshots import Snapshot
+from ipu_ops.state.store import current_store
+from ipu_ops.state.variables import declare
+from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.checks import check
+from ipu_ops.tracing.values import Op
+from ipu_ops.training.instructions import instructing
+from ipu_ops.training.pipeline_options import PipelineOptions
+from ipu_ops.training.steps import StepContext, StepLoop
+from ipu_ops.training.uneven import UnevenSteps
+
+__all__ = [
+    "Category",
+    "Device",
+    "Distribution",
+    "ElementSpec",
+    "Keep",
+    "Op",
+    "PipelineOptions",
+    "Prefetcher",
+    "Program",
+    "Snapshot",
+    "StepContext",
+    "StepLoop",
+    "Stored",
+    "System",
+    "UnevenSteps",
+    "check",
+    "current_store",
+    "declare",
+    "dequeue",
+    "enqueue",
+    "hosts",
+    "instructing",
+    "naming",
+]
