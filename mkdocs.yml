@@ -78,3 +78,4 @@ nav:
   - Differences and limits: differences.md
   - Performance: performance.md
   - Architecture: architecture.md
+  - Internals: internals.md

@@ -7,14 +7,14 @@ from ipu_estimator.checkpoints.warm_start import WarmStartSettings
 from ipu_estimator.estimator.estimators import IPUEstimator
 from ipu_estimator.estimator.pipeline_estimator import IPUPipelineEstimator
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
-from ipu_estimator.estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
 from ipu_estimator.estimator.validation import EvalSpec, TrainSpec, train_and_evaluate
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks import NanLossDuringTrainingError
+from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_estimator.strategy import IPUStrategy, IPUStrategyV1, ReduceOp, get_replica_context
 from ipu_estimator.summaries.events import summary_iterator
-from ipu_ops.export.runner import load_exported
+from ipu_ops.export import load_exported
 
 __all__ = [
     "LOSS_METRIC_KEY",

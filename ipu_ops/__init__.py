@@ -1,7 +1,6 @@
 """The emulated IPU machine: variables, loops, feeds, replicas and optimizers, on JAX."""
 
-from ipu_ops import errors, layers, losses, nn, optimizers, profiling, utils
-from ipu_ops import export as export
+from ipu_ops import errors, export, layers, losses, nn, optimizers, profiling, utils  # noqa: F401
 from ipu_ops.data.dataset import Dataset
 from ipu_ops.devices import IPUConfig, SelectionOrder
 from ipu_ops.feeds.infeed import IPUInfeedQueue

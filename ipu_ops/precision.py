@@ -34,7 +34,7 @@ _is_exact = contextvars.ContextVar("is_exact", default=False)
 def explicit_dtypes() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which JAX keeps explicit 64-bit dtypes and 64-bit operands."""
     # JAX exports no context for this setting, and `config.update` would change every thread.
-    setting: Any = jax.config._value_holders["jax_explicit_x64_dtypes"]
+    setting: Any = jax.config._value_holders["jax_explicit_x64_dtypes"]  # noqa: SLF001
     return setting("allow")
 
 

@@ -1,11 +1,16 @@
-"""The shape rules for labels, predictions and weights that losses and metrics share."""
+"""The rules for labels, predictions and weights that losses and metrics share."""
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_float
+
+_replace_count = contextvars.ContextVar[Callable[[float], float] | None]("divisor", default=None)
 
 
 def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -39,3 +44,19 @@ def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
 def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
     """Sums `weights * values`, leaving out values whose weight is zero, even NaNs."""
     return jnp.sum(weights * jnp.where(weights == 0, 0, values))
+
+
+def host_divisor(count: jax.Array) -> Any:
+    """Returns the divisor of a weighted loss outside device code. See `dividing_on_host`."""
+    replace = _replace_count.get()
+    return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
+
+
+@contextlib.contextmanager
+def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
+    """Makes the weighted losses that host code computes divide by `replace(count)`."""
+    token = _replace_count.set(replace)
+    try:
+        yield
+    finally:
+        _replace_count.reset(token)

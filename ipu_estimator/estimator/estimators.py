@@ -25,20 +25,20 @@ from ipu_estimator.checkpoints import (
 from ipu_estimator.checkpoints.state import to_state, to_weights
 from ipu_estimator.checkpoints.warm_start import WarmStart, WarmStartSettings
 from ipu_estimator.estimator.engine import evaluation, inference
-from ipu_estimator.estimator.engine.functions import UserCode, copy_containers
-from ipu_estimator.estimator.engine.inference import InferenceSession
+from ipu_estimator.estimator.engine.call import EstimatorCall
+from ipu_estimator.estimator.engine.inference import InferenceCall
 from ipu_estimator.estimator.engine.inputs import Input
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.estimator.engine.reporting import reporting, timing
 from ipu_estimator.estimator.engine.saving import CheckpointCache
-from ipu_estimator.estimator.engine.session import EstimatorSession
-from ipu_estimator.estimator.engine.training import TrainingSession
+from ipu_estimator.estimator.engine.training import TrainingCall
 from ipu_estimator.estimator.export import export_model
-from ipu_estimator.estimator.run_config import IPURunConfig, RunConfig
+from ipu_estimator.estimator.model_fn import JaxModel, copy_containers
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
+from ipu_estimator.run_config import IPURunConfig, RunConfig, check_ipu_count
 from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_ops import VariableStore, arguments, errors
@@ -50,7 +50,7 @@ from ipu_ops.profiling.measuring import Part, Stopwatch, timed
 from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.store import current_store
 
-S = TypeVar("S", bound=EstimatorSession[Any])
+S = TypeVar("S", bound=EstimatorCall[Any])
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -73,7 +73,7 @@ class IPUEstimator:
         predict_batch_size: The same, for `predict`.
     """
 
-    _code_type = UserCode
+    _model_type = JaxModel
 
     def __init__(
         self,
@@ -101,10 +101,10 @@ class IPUEstimator:
             ModeKeys.PREDICT: predict_batch_size,
         }
         params = copy_containers(dict(params or {}))
-        self._code_type(model_fn, config, params, batch_sizes)  # Checks before a folder is made.
+        self._model_type(model_fn, config, params, batch_sizes)  # Checks before a folder is made.
         self._model_dir = _choose_directory(model_dir, config.model_dir)
         config = config.replace(model_dir=self._model_dir)
-        self._code = self._code_type(model_fn, config, params, batch_sizes)
+        self._model = self._model_type(model_fn, config, params, batch_sizes)
         self._idle_stores: dict[str, VariableStore] = {}
         self._checkpoints = CheckpointCache()
         self._input_store = current_store()  # A call from a hook is inside a model's store.
@@ -116,16 +116,16 @@ class IPUEstimator:
 
     @property
     def config(self) -> RunConfig:
-        return self._code.config
+        return self._model.config
 
     @property
     def params(self) -> dict[str, Any]:
         """A copy of the parameters."""
-        return copy_containers(self._code.params)
+        return copy_containers(self._model.params)
 
     @property
     def model_fn(self) -> Callable[..., Any]:
-        return self._code.model_fn
+        return self._model.model_fn
 
     def latest_checkpoint(self) -> str | None:
         """The prefix of the newest checkpoint in `model_dir`, if there is one."""
@@ -189,7 +189,7 @@ class IPUEstimator:
             state = to_state(checkpoint) if checkpoint else None
             place = _place(checkpoint, resume)
             data = self._input(input_fn, ModeKeys.TRAIN, steps, step)
-            with self._call(TrainingSession, data, hooks, watch, state, place) as call:
+            with self._call(TrainingCall, data, hooks, watch, state, place) as call:
                 call.session.restored = checkpoint
                 if hosts.is_chief():
                     rewind_histories(self.model_dir, checkpoint.step if checkpoint else None)
@@ -223,7 +223,7 @@ class IPUEstimator:
             if step is not None:
                 History(directory).announce(step)
             data = self._input(input_fn, ModeKeys.EVAL, steps)
-            with self._call(InferenceSession, data, hooks, watch, weights) as call:
+            with self._call(InferenceCall, data, hooks, watch, weights) as call:
                 results = evaluation.evaluate(call, steps)
         if step is not None:
             History(directory).record(step, results)
@@ -256,7 +256,7 @@ class IPUEstimator:
         def generate() -> Generator[Any, None, None]:
             weights = self._weights(path, stacklevel=4)
             data = self._input(input_fn, ModeKeys.PREDICT)
-            with self._call(InferenceSession, data, checked, watch, weights) as call:
+            with self._call(InferenceCall, data, checked, watch, weights) as call:
                 items = inference.predictions(call, keys, single_examples=yield_single_examples)
                 yield from itertools.islice(items, limit)
                 if limit != 0:
@@ -285,7 +285,7 @@ class IPUEstimator:
         weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
         with self._system().applied():
             return export_model(
-                self._code,
+                self._model,
                 weights,
                 export_dir_base,
                 serving_input_receiver_fn,
@@ -297,7 +297,7 @@ class IPUEstimator:
         self, input_fn: Callable[..., Any], mode: str, steps: int | None = None, first_step: int = 0
     ) -> Input:
         def make_source() -> Any:
-            return self._code.make_input(input_fn, mode)
+            return self._model.make_input(input_fn, mode)
 
         return Input(make_source, self.config, mode, steps, first_step)
 
@@ -316,7 +316,7 @@ class IPUEstimator:
             with system.applied():
                 with timed(Part.INPUT), self._input_store:
                     data.open(place)
-                model = TracedModel(self._code, mode, data.element, hooks)
+                model = TracedModel(self._model, mode, data.element, hooks)
             state = Snapshot()
             if saved is not None:
                 state = model.state_from(saved)
@@ -340,7 +340,7 @@ class IPUEstimator:
         run_config = self.config.ipu_run_config
         if run_config.ipu_options is None:
             return System.current()
-        run_config._check_ipu_count()  # The options may have been edited since.
+        check_ipu_count(run_config)  # The options may have been edited since.
         return System(run_config.ipu_options)
 
     def _first_step(self) -> int:

@@ -6,16 +6,14 @@ from typing import Any
 
 import jax
 
-from ipu_estimator.estimator.engine.functions import UserCode
+from ipu_estimator.estimator.engine.protocol import StepModel
 from ipu_estimator.estimator.engine.saving import state_for
-from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
-from ipu_estimator.estimator.specs import ModeKeys, StepSpec
-from ipu_estimator.estimator.step_results import checked_predictions, only_output
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope
 from ipu_ops.arrays import as_array
-from ipu_ops.export import flat_dict, save_model
+from ipu_ops.export import save_model
+from ipu_ops.extend import StepContext
 from ipu_ops.files import PathLike
 from ipu_ops.precision import array_type
 from ipu_ops.program.program import Program
@@ -23,7 +21,7 @@ from ipu_ops.state.snapshots import Snapshot
 
 
 def export_model(
-    code: UserCode,
+    model: StepModel,
     weights: Snapshot,
     base: PathLike,
     receiver_fn: Callable[[], Any],
@@ -31,9 +29,9 @@ def export_model(
     as_text: bool,
 ) -> str:
     """Writes an export to a new, timestamped folder under `base`, and returns the folder's path."""
-    features, trace = _feature_types(receiver_fn), functools.partial(_program, code)
-    store = VariableStore(seed=code.config.tf_random_seed or 0)
-    with store, ipu_scope(f"/device:IPU:{code.config.ipu_run_config.ordinal}"):
+    features, trace = _feature_types(receiver_fn), functools.partial(_program, model)
+    store = VariableStore(seed=model.config.tf_random_seed or 0)
+    with store, ipu_scope(f"/device:IPU:{model.config.ipu_run_config.ordinal}"):
         # Tracing a concrete batch size first raises a model's errors just as `predict` does.
         program = trace(features)
         state_for(weights, program, store).restore(store)
@@ -66,45 +64,16 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     return types
 
 
-def _program(code: UserCode, features: Any) -> Program[Any]:
+def _program(model: StepModel, features: Any) -> Program[Any]:
     tree: Any
     types, tree = jax.tree.flatten(features)
 
     def step(*arrays: Any) -> tuple[list[Any], Any]:
         get_global_step()
         with recording(DeviceRecorder(None)):
-            return jax.tree.flatten(_predict(code, tree.unflatten(arrays)))
+            return jax.tree.flatten(model.serve(tree.unflatten(arrays), StepContext()))
 
-    replicas = code.config.ipu_run_config.num_replicas
-    return Program(step, types, owner=UserCode, replicas=replicas, single_replica=True, frozen=True)
-
-
-def _predict(code: UserCode, element: Any) -> Any:
-    spec = code.make_spec(element, ModeKeys.PREDICT)
-    if isinstance(spec, IPUPipelineEstimatorSpec):
-        _, outputs = code.run_stages(spec, element)
-        return checked_predictions(only_output(outputs))
-    assert isinstance(spec, StepSpec)
-    if isinstance(element, tuple) and len(element) == 2 and element[1] is not None:
-        raise ValueError(
-            "`serving_input_receiver_fn` returned (features, labels). Return the features "
-            "alone, or (features, None) if they are a tuple themselves."
-        )
-    if (outputs := getattr(spec, "export_outputs", None)) is not None:
-        return _exported(outputs)
-    return checked_predictions(spec.predictions)
-
-
-def _exported(outputs: Any) -> Any:
-    """Returns `export_outputs` as an array or a flat dict, dropping a single signature's name."""
-    if isinstance(outputs, dict) and len(outputs) == 1:
-        ((name, only),) = outputs.items()
-        outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
-    try:
-        flat = flat_dict(outputs) if isinstance(outputs, dict) else outputs
-        return checked_predictions(flat)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            "`export_outputs` must be an array, a dict of arrays, or a dict of such dicts, got "
-            f"{outputs!r:.200}."
-        ) from error
+    replicas = model.config.ipu_run_config.num_replicas
+    return Program(
+        step, types, owner=StepModel, replicas=replicas, single_replica=True, frozen=True
+    )

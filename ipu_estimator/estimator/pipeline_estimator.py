@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ipu_estimator.checkpoints.warm_start import WarmStartSettings
-from ipu_estimator.estimator.engine.functions import CONTEXT, UserCode, arguments_of
 from ipu_estimator.estimator.estimators import IPUEstimator
+from ipu_estimator.estimator.model_fn import CONTEXT, JaxModel, arguments_of
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import Spec
+from ipu_estimator.run_config import RunConfig
 from ipu_ops.files import PathLike
 from ipu_ops.training.pipeline_options import PipelineOptions
 
 
-class _PipelineCode(UserCode):
+class _JaxPipeline(JaxModel):
     """A `model_fn` that does not see the data."""
 
     def _feeds_first_stage(self, options: PipelineOptions) -> bool:
@@ -47,7 +47,7 @@ class IPUPipelineEstimator(IPUEstimator):
             positional arguments, or a dict as keywords.
     """
 
-    _code_type = _PipelineCode
+    _model_type = _JaxPipeline
 
     def __init__(
         self,

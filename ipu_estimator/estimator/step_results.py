@@ -12,6 +12,7 @@ from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import ModeKeys, StepSpec
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
+from ipu_ops.export import flat_dict
 from ipu_ops.training.steps import StepContext
 
 
@@ -73,6 +74,21 @@ def only_output(outputs: Any) -> Any:
             "outputs."
         )
     return outputs[0]
+
+
+def exported_outputs(outputs: Any) -> Any:
+    """Returns `export_outputs` as an array or a flat dict, dropping a single signature's name."""
+    if isinstance(outputs, dict) and len(outputs) == 1:
+        ((name, only),) = outputs.items()
+        outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
+    try:
+        flat = flat_dict(outputs) if isinstance(outputs, dict) else outputs
+        return checked_predictions(flat)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`export_outputs` must be an array, a dict of arrays, or a dict of such dicts, got "
+            f"{outputs!r:.200}."
+        ) from error
 
 
 def _host_args(fn: Any, what: str, arrays: Any) -> tuple[Any, ...] | dict[str, Any]:

@@ -18,7 +18,8 @@ from ipu_estimator.hooks import (
     SessionRunHook,
 )
 from ipu_estimator.hooks.base import Timer, checked_hooks
-from ipu_estimator.hooks.monitoring import MonitorHook
+from ipu_estimator.hooks.monitoring import MonitorHook, following
+from ipu_estimator.hooks.saving import directory_of
 from ipu_estimator.hooks.session import (
     HookSession,
     TrainingHookSession,
@@ -144,7 +145,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         session = require_training(self, running_session())
         session.eval_name = self._spec.name
         self._not_before = time.monotonic() + self._spec.start_delay_secs
-        directory = next(iter(session.savers))._directory  # The first has the call's listeners.
+        directory = directory_of(next(iter(session.savers)))  # The first has the listeners.
         if Path(directory).resolve() != Path(session.model_dir).resolve():
             raise ValueError(
                 f"`train_and_evaluate` evaluates the checkpoints in {session.model_dir}, but the "
@@ -176,11 +177,8 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         """Evaluates the newest checkpoint when `train` ran nothing, having reached `max_steps`."""
         if (newest := self._estimator._checkpoint(None)) is None:
             raise ValueError("The warm start's `global_step` has already reached `max_steps`.")
-        for monitor in monitors:
-            monitor._open(self._estimator.model_dir, self._spec.name, newest.step)
-        self._evaluate(newest.step)
-        for monitor in monitors:
-            monitor._poll(newest.step)
+        with following(monitors, self._estimator.model_dir, self._spec.name, newest.step):
+            self._evaluate(newest.step)
 
     def export(self, *, is_final: bool) -> list[Any]:
         self._is_exported = True
@@ -206,7 +204,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
             return self._estimator.evaluate(
                 spec.input_fn, spec.steps, hooks, self._prefix, spec.name
             )
-        source = self._estimator._code.make_input(spec.input_fn, ModeKeys.EVAL)
+        source = self._estimator._model.make_input(spec.input_fn, ModeKeys.EVAL)
         steps = None
         if (length := Prefetcher.length_of(source)) == -1:
             steps = _STEPS_IF_ENDLESS

@@ -4,12 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ipu_estimator.hooks.session import (  # noqa: F401
-    HookSession,
-    TrainingHookSession,
-    require_training,
-    running_session,
-)
+from ipu_estimator.hooks.session import HookSession
 
 
 class SessionRunArgs(NamedTuple):
@@ -102,10 +97,6 @@ def checked_hooks(argument: str, hooks: Any, kind: type = SessionRunHook) -> lis
         if not isinstance(item, kind):
             raise TypeError(f"Each of `{argument}` must be a {kind.__name__}, got {item!r:.80}.")
     return items
-
-
-def is_training(session: HookSession) -> bool:
-    return isinstance(session, TrainingHookSession)
 
 
 def notify_failed_loop(session: HookSession) -> None:

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import Any, Self
 
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
 from ipu_estimator.hooks.session import HookSession, require_training
+from ipu_estimator.run_config import RunConfig
 from ipu_ops.devices import hosts
 
 _logger = logging.getLogger("ipu_estimator")

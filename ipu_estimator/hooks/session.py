@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.outputs import LoopResults
+from ipu_estimator.run_config import RunConfig
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

@@ -61,8 +61,6 @@ class ProgramGraph:
                 return variation, varying
             varying = widened
 
-    settle = infer_variation
-
 
 class Executable:
     """A traced program, planned for a layout of replicas on devices.

@@ -171,6 +171,10 @@ class IPUOutfeedQueue:
         return entries.tree.unflatten(leaves)
 
 
+def mode_of(queue: IPUOutfeedQueue) -> IPUOutfeedMode:
+    return queue._mode
+
+
 def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
     """Sends one entry to the host, in device code.
 

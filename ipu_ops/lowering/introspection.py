@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 def trace_of(tracer: Any) -> Any:
     """Returns the JAX trace that a tracer belongs to."""
-    return tracer._trace
+    return tracer._trace  # noqa: SLF001
 
 
 def equations_so_far(trace: Any) -> Sequence[JaxprEqn]:

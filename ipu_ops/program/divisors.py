@@ -5,11 +5,9 @@ would be a mean of means. So each divides by the mean count of the batches that 
 those of all replicas, and of all the steps over which gradients accumulate.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,10 +22,9 @@ from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
 from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import current_frame, require_frame
+from ipu_ops.weighting import host_divisor
 
 T = TypeVar("T")
-
-_on_host = contextvars.ContextVar[Callable[[float], float] | None]("divisor", default=None)
 
 
 def divisor(count: jax.Array) -> Any:
@@ -35,18 +32,7 @@ def divisor(count: jax.Array) -> Any:
     if frame := current_frame():
         is_alone = frame.tracing.frozen or frame.uneven  # The host then adds the counts up.
         return divisor_p.bind(count, count if is_alone else cross_replica_mean(count))
-    replace = _on_host.get()
-    return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
-
-
-@contextlib.contextmanager
-def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
-    """Makes the weighted losses that host code computes divide by `replace(count)`."""
-    token = _on_host.set(replace)
-    try:
-        yield
-    finally:
-        _on_host.reset(token)
+    return host_divisor(count)
 
 
 def run_steps(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipu_ops.devices import active_config
-from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
+from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue, mode_of
 from ipu_ops.lowering.schedule import PipelineForm, PipelineSchedule, Recompute
 from ipu_ops.program.loops import iterations
 from ipu_ops.training.accumulation import (
@@ -243,7 +243,7 @@ class PipelineOptions:
         for name, is_set in chosen.items():
             if is_set and self.optimizer_function is None:
                 raise ValueError(f"`{name}` is for training, and needs an `optimizer_function`.")
-        if self.accumulate_outfeed and (queue is None or queue._mode is not IPUOutfeedMode.ALL):
+        if self.accumulate_outfeed and (queue is None or mode_of(queue) is not IPUOutfeedMode.ALL):
             raise ValueError("`accumulate_outfeed` needs an `outfeed_queue` of mode ALL.")
 
     def _check_hints(self) -> None:

@@ -52,7 +52,7 @@ class ReplicaProgram(Program[Any]):
             frame.windows.clear()  # They need no loop, since `UnevenSteps.run` completes them.
             return [], None
 
-        self._buffers, self._batch_arrays = buffers, len(batch)
+        self._buffers, self.batch_arrays = buffers, len(batch)
         place = jax.ShapeDtypeStruct((window,), np.float32), jax.ShapeDtypeStruct((), np.int32)
         types = [*place, *shared, *batch]
         super().__init__(in_window, types, replicas=replicas, **naming)
@@ -238,7 +238,7 @@ class _CompiledStep:
         """Returns the cells to which the replicas may give different values."""
         cells = tuple(state[cell].per_replica for cell in self._reads)
         if cells not in self._varying:
-            arrays = self._program._batch_arrays
+            arrays = self._program.batch_arrays
             shared = len(self.body.invars) - len(cells) - arrays
             inputs = [*cells, *[False] * shared, *[True] * arrays]
             flags = Variation(self._program.replicas).visit(self.body, inputs)

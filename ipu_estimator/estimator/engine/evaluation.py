@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.estimator.engine.inference import InferenceSession
+from ipu_estimator.estimator.engine.inference import InferenceCall
 from ipu_estimator.estimator.engine.mean_loss import MeanLoss
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, check_metrics
 from ipu_estimator.metrics import Metric
 from ipu_estimator.outlets import as_wide, squeeze_replica_axis
 from ipu_estimator.outputs import Outputs
 from ipu_ops import Dataset
-from ipu_ops.program.divisors import dividing_on_host
+from ipu_ops.weighting import dividing_on_host
 
 _logger = logging.getLogger("ipu_estimator")
 
 
-def evaluate(call: InferenceSession, steps: int | None) -> dict[str, Any]:
+def evaluate(call: InferenceCall, steps: int | None) -> dict[str, Any]:
     """Sums each metric's state over steps and replicas, in float64, and then finalises it."""
     source = call.data.reader.source
     if steps is None and isinstance(source, Dataset) and source.cardinality() == -1:

@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
+from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
-from ipu_estimator.estimator.engine.session import EstimatorSession
 from ipu_estimator.hooks.session import HookSession
 from ipu_estimator.outlets import squeeze_replica_axis
 from ipu_estimator.outputs import Outputs
 
 
-class InferenceSession(EstimatorSession[HookSession]):
+class InferenceCall(EstimatorCall[HookSession]):
     """A call that never pads or drops a batch.
 
     Padding cannot be taken out of a scalar loss. So when there are too few batches of one shape to
@@ -60,7 +60,7 @@ class InferenceSession(EstimatorSession[HookSession]):
 
 
 def predictions(
-    call: InferenceSession, keys: Sequence[str] | None, *, single_examples: bool
+    call: InferenceCall, keys: Sequence[str] | None, *, single_examples: bool
 ) -> Iterator[Any]:
     """Yields the predictions in the order of the data."""
     main, per_loop = call.model.main, 0

@@ -12,8 +12,8 @@ import jax
 
 from ipu_estimator.estimator.engine.input_changes import BatchCheck, fingerprint_change
 from ipu_estimator.estimator.engine.input_seeds import InputSeeds
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import ModeKeys
+from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, errors
 from ipu_ops.devices import hosts
 from ipu_ops.feeds.prefetch import Prefetcher

@@ -15,7 +15,7 @@ from ipu_estimator.estimator.engine.batches import batch_sizes
 from ipu_estimator.outlets import as_wide
 from ipu_estimator.outputs import Outputs
 from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.program.divisors import dividing_on_host
+from ipu_ops.weighting import dividing_on_host
 
 LossOf: TypeAlias = Callable[[Sequence[np.ndarray]], float]
 """Takes arrays that steps sent, `[steps, replicas, ...]`, and returns their mean loss."""

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.metrics import Metric
+from ipu_estimator.run_config import RunConfig
 from ipu_ops.training.steps import StepContext
 
 
@@ -57,3 +57,6 @@ class StepModel(Protocol):
             element: One batch of the data, as device values.
             hooks: The caller's hooks, which may ask for values of this step.
         """
+
+    def serve(self, features: Any, context: StepContext) -> Any:
+        """Traces what an export returns for one batch: an array or a dict of arrays."""

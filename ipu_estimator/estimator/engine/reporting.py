@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ipu_estimator.estimator.engine.session import EstimatorSession
+from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.hooks import ProfilerHook
 from ipu_ops.devices import hosts
 from ipu_ops.devices.system import System
@@ -20,7 +20,7 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 @contextlib.contextmanager
-def reporting(call: EstimatorSession, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
+def reporting(call: EstimatorCall, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
     """Writes a report after the block, if a `ProfilerHook` or the configuration asks for one.
 
     The stopwatch starts before tracing, which is what reveals the spec's hooks. If no report is

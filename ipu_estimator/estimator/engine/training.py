@@ -13,8 +13,8 @@ import numpy as np
 from ipu_estimator import hooks
 from ipu_estimator.checkpoints import Checkpoint
 from ipu_estimator.checkpoints.state import to_checkpoint
+from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
-from ipu_estimator.estimator.engine.session import EstimatorSession
 from ipu_estimator.estimator.engine.signals import HeldSignals
 from ipu_estimator.estimator.engine.uneven import UnevenUpdate
 from ipu_estimator.estimator.engine.weights import ReplicaCheck, WeightCheck
@@ -22,6 +22,7 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import notify_failed_loop
 from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
+from ipu_estimator.hooks.saving import finish_writes, save_now
 from ipu_estimator.hooks.session import TrainingHookSession
 from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.events import event_writer
@@ -37,7 +38,7 @@ from ipu_ops.tracing.values import Op
 _logger = logging.getLogger("ipu_estimator")
 
 
-class TrainingSession(EstimatorSession[TrainingHookSession]):
+class TrainingCall(EstimatorCall[TrainingHookSession]):
     """A call that advances the global step, and that hooks can save as a checkpoint."""
 
     def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
@@ -68,8 +69,7 @@ class TrainingSession(EstimatorSession[TrainingHookSession]):
         ):
             session.hooks += [*self._default_hooks(listeners), progress]
             session.hooks.sort(key=lambda hook: isinstance(hook, MonitorHook))  # After the saver.
-            for saver in session.savers:
-                stack.callback(saver._finish_write)
+            stack.callback(finish_writes, session)
             event_writer(session.model_dir).resume_at(session.step)
             if session.config.ipu_run_config.compile_summary:
                 self._write_compile_summary()
@@ -129,8 +129,7 @@ class TrainingSession(EstimatorSession[TrainingHookSession]):
 
     def _save_now(self) -> None:
         with self.active():
-            for saver in self.session.savers:
-                saver._write(self.session, wait=True)
+            save_now(self.session)
 
     def _stop_waiting(self) -> None:
         if hosts.count() == 1:  # Several processes must agree on where the data ends.

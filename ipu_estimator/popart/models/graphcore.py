@@ -75,7 +75,7 @@ class AiGraphcore:
     """Adds operators of the domain `ai.graphcore` to a builder's graph.
 
     A call takes a list of tensor ids, and returns the output's id, or a list if the operator has
-    several. docs/popart-operators.md says what each computes.
+    several. docs/reference/popart-operators.md says what each computes.
     """
 
     def __init__(self, adder: NodeAdder) -> None:

@@ -1,4 +1,4 @@
-"""A user's `model_fn` and `input_fn`, whose arguments are matched by name."""
+"""Calls a JAX `model_fn` and `input_fn`, passing each the arguments that it names."""
 
 import dataclasses
 import inspect
@@ -10,10 +10,16 @@ import jax
 from ipu_estimator.estimator.engine.protocol import StepResult
 from ipu_estimator.estimator.hook_values import hook_values
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.estimator.specs import ModeKeys, Spec, StepSpec
-from ipu_estimator.estimator.step_results import result_of_pipeline, result_of_step
+from ipu_estimator.estimator.step_results import (
+    checked_predictions,
+    exported_outputs,
+    only_output,
+    result_of_pipeline,
+    result_of_step,
+)
 from ipu_estimator.hooks.base import SessionRunHook
+from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, automatic_sharding
 from ipu_ops.training.pipeline_options import PipelineOptions
 from ipu_ops.training.steps import StepContext
@@ -31,7 +37,7 @@ _NO_LABELS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class UserCode:
+class JaxModel:
     """A JAX `model_fn` as the engine's `StepModel`, with the arguments that it may ask for.
 
     Attributes:
@@ -76,7 +82,7 @@ class UserCode:
     def step(
         self, element: Any, mode: str, context: StepContext, hooks: Sequence[SessionRunHook]
     ) -> StepResult:
-        spec = self.make_spec(element, mode)
+        spec = self._make_spec(element, mode)
         if isinstance(spec, IPUPipelineEstimatorSpec):
             result = result_of_pipeline(spec, context, self._run_stages(spec, element, context))
         else:
@@ -92,15 +98,27 @@ class UserCode:
 
         return dataclasses.replace(result, hooks=own_hooks, fetches=fetches, fetch_name=fetch_name)
 
-    def make_spec(self, element: Any, mode: str) -> Spec:
+    def serve(self, features: Any, context: StepContext) -> Any:
+        spec = self._make_spec(features, ModeKeys.PREDICT)
+        if isinstance(spec, IPUPipelineEstimatorSpec):
+            return checked_predictions(only_output(self._run_stages(spec, features, context)))
+        assert isinstance(spec, StepSpec)
+        if isinstance(features, tuple) and len(features) == 2 and features[1] is not None:
+            raise ValueError(
+                "`serving_input_receiver_fn` returned (features, labels). Return the features "
+                "alone, or (features, None) if they are a tuple themselves."
+            )
+        outputs = getattr(spec, "export_outputs", None)
+        return (
+            checked_predictions(spec.predictions) if outputs is None else exported_outputs(outputs)
+        )
+
+    def _make_spec(self, element: Any, mode: str) -> Spec:
         """Calls `model_fn` on one element of the data."""
         spec = self._call_model(element, mode)
         if spec.mode != mode:
             raise ValueError(f"`model_fn` was called for {mode!r} but returned {spec.mode!r}.")
         return spec
-
-    def run_stages(self, spec: IPUPipelineEstimatorSpec, element: Any) -> tuple[None, Any]:
-        return None, self._run_stages(spec, element, StepContext())
 
     def _run_stages(
         self, spec: IPUPipelineEstimatorSpec, element: Any, context: StepContext

@@ -9,7 +9,6 @@ import numpy as np
 
 from ipu_estimator.estimator.engine.inputs import Input
 from ipu_estimator.estimator.engine.model import TracedModel
-from ipu_estimator.estimator.run_config import RunConfig
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.hooks.base import (
     SessionRunArgs,
@@ -20,13 +19,14 @@ from ipu_estimator.hooks.base import (
 from ipu_estimator.hooks.session import HookSession, running
 from ipu_estimator.outlets import squeeze_replica_axis
 from ipu_estimator.outputs import LoopResults, Outputs
+from ipu_estimator.run_config import RunConfig
 from ipu_ops import Variable
 from ipu_ops.profiling.trace import EventTrace
 
 S = TypeVar("S", bound=HookSession)
 
 
-class EstimatorSession(Generic[S]):
+class EstimatorCall(Generic[S]):
     """One call of `train`, `evaluate` or `predict`, with its model, its data and its hooks.
 
     Args:
@@ -54,14 +54,6 @@ class EstimatorSession(Generic[S]):
             logging_hooks=model.main.recorder.logs.keys(),
             _fetch=self._fetch_now,
         )
-
-    @property
-    def hooks(self) -> list[SessionRunHook]:
-        return self.session.hooks
-
-    @property
-    def steps_run(self) -> int:
-        return self.session.steps_run
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

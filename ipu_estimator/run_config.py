@@ -74,7 +74,7 @@ class IPURunConfig(_IPURunFields):
             arguments.flag("compile_summary", compile_summary),
             arguments.flag("autosharding", autosharding),
         )
-        config._check_ipu_count()
+        check_ipu_count(config)
         if compile_summary and not (ipu_options and ipu_options.reports.profiling):
             raise ValueError("`compile_summary` needs `ipu_options` with profiling turned on.")
         return config
@@ -83,30 +83,32 @@ class IPURunConfig(_IPURunFields):
     def _make(cls, iterable: Iterable[Any]) -> Self:  # type: ignore[override]
         return cls(*iterable)  # `_replace` comes through here, and would skip the checks.
 
-    def _check_ipu_count(self) -> None:
-        needed = self.num_replicas * self.num_shards
-        demand = (
-            f"IPURunConfig needs {needed} IPU(s) "
-            f"(num_replicas={self.num_replicas} times num_shards={self.num_shards})"
+
+def check_ipu_count(run_config: IPURunConfig) -> None:
+    """Raises unless `ipu_options` has the IPUs that the replicas and shards need."""
+    needed = run_config.num_replicas * run_config.num_shards
+    demand = (
+        f"IPURunConfig needs {needed} IPU(s) "
+        f"(num_replicas={run_config.num_replicas} times num_shards={run_config.num_shards})"
+    )
+    if run_config.ipu_options is None:
+        if needed > 1:
+            raise ValueError(
+                f"{demand}, but `ipu_options` is missing. To use several devices, pass an "
+                f"IPUConfig with `auto_select_ipus = {needed}`."
+            )
+        return
+    counts = System.ipu_counts(run_config.ipu_options)
+    if run_config.ordinal >= len(counts):
+        raise ValueError(
+            f"ordinal={run_config.ordinal}, but `ipu_options` has only {len(counts)} device(s), "
+            "numbered from 0. Lower it, or give `auto_select_ipus` one count per device."
         )
-        if self.ipu_options is None:
-            if needed > 1:
-                raise ValueError(
-                    f"{demand}, but `ipu_options` is missing. To use several devices, pass an "
-                    f"IPUConfig with `auto_select_ipus = {needed}`."
-                )
-            return
-        counts = System.ipu_counts(self.ipu_options)
-        if self.ordinal >= len(counts):
-            raise ValueError(
-                f"ordinal={self.ordinal}, but `ipu_options` has only {len(counts)} device(s), "
-                "numbered from 0. Lower it, or give `auto_select_ipus` one count per device."
-            )
-        if counts[self.ordinal] != needed:
-            raise ValueError(
-                f"{demand}, but `ipu_options` gives /device:IPU:{self.ordinal} "
-                f"{counts[self.ordinal]}. Change one of them so that they agree."
-            )
+    if counts[run_config.ordinal] != needed:
+        raise ValueError(
+            f"{demand}, but `ipu_options` gives /device:IPU:{run_config.ordinal} "
+            f"{counts[run_config.ordinal]}. Change one of them so that they agree."
+        )
 
 
 def _setting(name: str) -> Any:

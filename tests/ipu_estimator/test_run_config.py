@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ipu_estimator.estimator.run_config import IPURunConfig, RunConfig
+from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_ops import utils
 
 STEPS, SECS = "save_checkpoints_steps", "save_checkpoints_secs"
