@@ -4,8 +4,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ipu_ops import Variable
-from ipu_ops.state.store import current_store
-from ipu_ops.state.variables import declare
+from ipu_ops.extend import current_store, declare
 
 GLOBAL_STEP = "global_step"
 

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from ipu_ops.arrays import as_arrays
-from ipu_ops.feeds.outfeed import enqueue
-from ipu_ops.lowering.primitives import Keep
+from ipu_ops.extend import Keep, enqueue
 
 
 class Outlet:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipu_estimator.summaries.recording import Summary
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec
 
 
 @dataclasses.dataclass(frozen=True)

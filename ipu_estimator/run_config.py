@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from ipu_ops import IPUConfig, arguments
-from ipu_ops.devices.system import System
+from ipu_ops.extend import System
 from ipu_ops.files import local_path
 
 __all__ = ["IPURunConfig", "RunConfig"]

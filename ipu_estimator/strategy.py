@@ -10,8 +10,7 @@ import jax
 
 import ipu_ops
 from ipu_ops.arrays import as_arrays
-from ipu_ops.program.device import Device
-from ipu_ops.training.instructions import instructing
+from ipu_ops.extend import Device, instructing
 
 
 class ReduceOp(enum.Enum):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ipu_estimator.summaries.recording import current_recorder
 from ipu_ops.arrays import as_array
-from ipu_ops.tracing.values import Op
+from ipu_ops.extend import Op
 
 __all__ = ["histogram", "image", "scalar"]
 

@@ -13,13 +13,13 @@ An interrupted write therefore never damages an existing checkpoint.
 from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.directory import (
     latest_checkpoint,
-    read_agreed,
     read_at,
     read_newest,
+    read_newest_together,
     write_checkpoint,
     write_in_background,
 )
-from ipu_estimator.checkpoints.locks import training_alone
+from ipu_estimator.checkpoints.locks import training_lock
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 
@@ -29,11 +29,11 @@ __all__ = [
     "checkpoint_stamp",
     "claim_folder",
     "latest_checkpoint",
-    "read_agreed",
+    "read_newest_together",
     "read_at",
     "read_checkpoint",
     "read_newest",
-    "training_alone",
+    "training_lock",
     "write_checkpoint",
     "write_in_background",
 ]

@@ -2,7 +2,7 @@
 
 Before it writes or deletes checkpoint data, a writer creates a `.pending` marker file for the
 data's id. Only marked data is ever deleted, and never through a symbolic link. Hold
-`locks.writing_alone` when calling the functions that write.
+`locks.write_lock` when calling the functions that write.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints.directory import check_listing, latest_checkpoint
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.storage import names_in
 from ipu_ops import errors
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike
 
 _OWNER = ".owner"
@@ -28,7 +28,7 @@ def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
         return
     check_listing(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with locks.writing_alone(folder):
+    with locks.write_lock(folder):
         if problem := _conflict(folder, home):
             message = f"{directory} {problem}. Give each run a folder of its own."
             raise errors.FailedPreconditionError(message)

@@ -25,7 +25,7 @@ from ipu_estimator.checkpoints.storage import (
     read_checkpoint,
 )
 from ipu_ops import errors
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 
 
@@ -61,7 +61,7 @@ def write_checkpoint(
     check_listing(prefix.parent)
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with locks.writing_alone(prefix.parent):
+        with locks.write_lock(prefix.parent):
             earlier = rotation.earlier_writes(prefix, is_new_run)
             changes.add(encoded, prefix)
             displaced = rotation.displaced_names([*earlier, prefix.name], keep_max, spared)
@@ -131,7 +131,7 @@ def read_newest(
     return None
 
 
-def read_agreed(
+def read_newest_together(
     directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
 ) -> Checkpoint | None:
     """Reads, in every process, the newest checkpoint that process 0 finds. All must call it."""
@@ -144,7 +144,7 @@ def read_agreed(
 def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
     """Reads a checkpoint prefix, or the newest in a directory. Every process must call it."""
     chosen, wants_newest = hosts.from_chief((str(path), is_directory(path)))
-    return (read_agreed(chosen, read) if wants_newest else None) or read(chosen)
+    return (read_newest_together(chosen, read) if wants_newest else None) or read(chosen)
 
 
 def is_directory(path: PathLike) -> bool:

@@ -18,7 +18,7 @@ _pending: dict[futures.Future[str], Path] = {}
 
 
 @contextlib.contextmanager
-def writing_alone(directory: Path) -> Iterator[None]:
+def write_lock(directory: Path) -> Iterator[None]:
     """Locks `directory`, so that no writer deletes a checkpoint that another is writing."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
@@ -35,13 +35,13 @@ def writing_alone(directory: Path) -> Iterator[None]:
 
 
 def replace_locked(path: Path, contents: str | bytes) -> None:
-    """Atomically replaces a file. Hold `writing_alone`, which deletes stale temporary files."""
+    """Atomically replaces a file. Hold `write_lock`, which deletes stale temporary files."""
     replace_file(path, contents, _TEMPORARY)
 
 
 @contextlib.contextmanager
 def temporary_locked(directory: Path, name: str) -> Iterator[Path]:
-    """Yields a temporary path in `directory`, and later deletes it. Hold `writing_alone`."""
+    """Yields a temporary path in `directory`, and later deletes it. Hold `write_lock`."""
     path = directory / f".{name}{_TEMPORARY}"
     try:
         yield path
@@ -57,7 +57,7 @@ def _delete(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def training_alone(model_dir: PathLike) -> Iterator[None]:
+def training_lock(model_dir: PathLike) -> Iterator[None]:
     """Locks `model_dir` for one call of `train`. Raises if any thread or process holds it."""
     directory, claim = Path(model_dir).resolve(), object()
     refusal = errors.FailedPreconditionError(

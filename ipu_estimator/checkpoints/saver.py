@@ -14,11 +14,8 @@ from ipu_estimator.checkpoints.state import to_arrays, to_state
 from ipu_estimator.checkpoints.storage import holds_other_files
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors
-from ipu_ops.devices import hosts
-from ipu_ops.execution.run import Stored
+from ipu_ops.extend import Snapshot, Stored, current_store, hosts
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.state.store import current_store
 
 # The folders that this process has restored from, and the paths that it has saved to.
 _resumed: set[Path] = set()

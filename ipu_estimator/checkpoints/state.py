@@ -6,8 +6,7 @@ import numpy as np
 
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.execution.run import Distribution, Stored
-from ipu_ops.state.snapshots import Snapshot
+from ipu_ops.extend import Distribution, Snapshot, Stored
 
 SavedState = Snapshot  # TRANSITION
 

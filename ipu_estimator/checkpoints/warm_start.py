@@ -12,10 +12,8 @@ from ipu_estimator.checkpoints.directory import is_directory
 from ipu_estimator.checkpoints.state import to_weights
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
-from ipu_ops.execution.run import Stored
+from ipu_ops.extend import Category, Snapshot, Stored
 from ipu_ops.files import PathLike, local_path
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.tracing.categories import Category
 
 _TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
 

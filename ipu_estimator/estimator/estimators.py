@@ -17,10 +17,10 @@ from ipu_estimator.checkpoints import (
     Checkpoint,
     checkpoint_name,
     latest_checkpoint,
-    read_agreed,
     read_at,
     read_newest,
-    training_alone,
+    read_newest_together,
+    training_lock,
 )
 from ipu_estimator.checkpoints.state import to_state, to_weights
 from ipu_estimator.checkpoints.warm_start import WarmStart, WarmStartSettings
@@ -42,13 +42,9 @@ from ipu_estimator.run_config import IPURunConfig, RunConfig, check_ipu_count
 from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_ops import VariableStore, arguments, errors
-from ipu_ops.devices import hosts
-from ipu_ops.devices.system import System
-from ipu_ops.execution.run import Stored
+from ipu_ops.extend import Snapshot, Stored, System, current_store, hosts
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.measuring import Part, Stopwatch, timed
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.state.store import current_store
 
 S = TypeVar("S", bound=EstimatorCall[Any])
 
@@ -172,7 +168,7 @@ class IPUEstimator:
         steps, max_steps = checked_steps("steps", steps), checked_steps("max_steps", max_steps)
         hooks = checked_hooks("hooks", hooks)
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
-        alone = training_alone(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
+        alone = training_lock(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
         with alone, Stopwatch().running() as watch:
             checkpoint = self._checkpoint(None)
             step = checkpoint.step if checkpoint else self._first_step()
@@ -357,7 +353,7 @@ class IPUEstimator:
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """Reads the checkpoint at `path`, or else the newest one that every process can see."""
         read = self._checkpoints.read
-        return read_agreed(self.model_dir, read) if path is None else read_at(path, read)
+        return read_newest_together(self.model_dir, read) if path is None else read_at(path, read)
 
     def _newest(self) -> Checkpoint:
         if newest := read_newest(self.model_dir, self._checkpoints.read):

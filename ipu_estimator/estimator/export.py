@@ -13,11 +13,9 @@ from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope
 from ipu_ops.arrays import as_array
 from ipu_ops.export import save_model
-from ipu_ops.extend import StepContext
+from ipu_ops.extend import Program, Snapshot, StepContext
 from ipu_ops.files import PathLike
 from ipu_ops.precision import array_type
-from ipu_ops.program.program import Program
-from ipu_ops.state.snapshots import Snapshot
 
 
 def export_model(

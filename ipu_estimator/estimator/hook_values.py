@@ -15,7 +15,7 @@ import jax
 
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops.arrays import is_key
-from ipu_ops.training.steps import StepContext
+from ipu_ops.extend import StepContext
 
 _DEPTH = 6  # References to follow from a hook, which may also refer to a whole dataset.
 

@@ -21,8 +21,7 @@ from ipu_estimator.estimator.step_results import (
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, automatic_sharding
-from ipu_ops.training.pipeline_options import PipelineOptions
-from ipu_ops.training.steps import StepContext
+from ipu_ops.extend import PipelineOptions, StepContext
 
 CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {

@@ -10,8 +10,8 @@ from ipu_estimator.estimator.model_fn import CONTEXT, JaxModel, arguments_of
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import Spec
 from ipu_estimator.run_config import RunConfig
+from ipu_ops.extend import PipelineOptions
 from ipu_ops.files import PathLike
-from ipu_ops.training.pipeline_options import PipelineOptions
 
 
 class _JaxPipeline(JaxModel):

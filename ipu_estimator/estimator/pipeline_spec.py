@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from ipu_estimator.estimator.specs import ModeKeys, Spec
+from ipu_ops.extend import PipelineOptions
 from ipu_ops.optimizers import GradientAccumulationReductionMethod
-from ipu_ops.training.pipeline_options import PipelineOptions
 
 _SET_BY_THE_ESTIMATOR = ("accumulate_outfeed", "infeed_queue", "repeat_count")
 _FOR_TRAINING = ("optimizer_function", "outfeed_loss", "outfeed_mask")

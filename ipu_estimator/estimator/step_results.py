@@ -13,7 +13,7 @@ from ipu_estimator.estimator.specs import ModeKeys, StepSpec
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
 from ipu_ops.export import flat_dict
-from ipu_ops.training.steps import StepContext
+from ipu_ops.extend import StepContext
 
 
 def result_of_step(spec: StepSpec) -> StepResult:

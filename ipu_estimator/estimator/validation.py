@@ -27,8 +27,7 @@ from ipu_estimator.hooks.session import (
     running_session,
 )
 from ipu_estimator.summaries.history import History, eval_directory
-from ipu_ops.devices import hosts
-from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.extend import Prefetcher, hosts
 
 _STEPS_IF_ENDLESS = 100
 _MOST_STEPS_IF_UNKNOWN = 10_000

@@ -9,9 +9,7 @@ from ipu_estimator.hooks.base import (
     SessionRunValues,
 )
 from ipu_estimator.hooks.session import HookSession
-from ipu_ops.devices import hosts
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.state.store import current_store
+from ipu_ops.extend import Snapshot, current_store, hosts
 
 
 def on_chief(hook: SessionRunHook) -> SessionRunHook:

@@ -20,7 +20,7 @@ from ipu_estimator.checkpoints.storage import index_path
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues
 from ipu_estimator.hooks.session import HookSession, require_training, running_session
 from ipu_estimator.summaries.history import History, Scores, eval_directory
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 
 _logger = logging.getLogger("ipu_estimator")

@@ -9,7 +9,7 @@ import jax
 
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
 from ipu_estimator.hooks.session import HookSession
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
 from ipu_estimator.hooks.session import HookSession, require_training
 from ipu_estimator.run_config import RunConfig
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 
 _logger = logging.getLogger("ipu_estimator")
 # Every process would log the same messages, so only the chief logs at INFO and below.

@@ -23,7 +23,7 @@ from ipu_estimator.hooks.session import (
     running_session,
 )
 from ipu_estimator.summaries.events import event_writer
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.measuring import Part, timed
 

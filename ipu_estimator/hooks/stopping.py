@@ -17,7 +17,7 @@ from ipu_estimator.hooks.base import (
 from ipu_estimator.hooks.session import HookSession, TrainingHookSession
 from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops.arrays import as_arrays
-from ipu_ops.lowering.primitives import Keep
+from ipu_ops.extend import Keep
 
 
 class NanLossDuringTrainingError(RuntimeError):

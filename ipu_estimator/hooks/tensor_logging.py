@@ -14,8 +14,7 @@ from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionR
 from ipu_estimator.hooks.session import HookSession, running_session
 from ipu_estimator.summaries.recording import DeviceRecorder, current_recorder
 from ipu_ops import IPUOutfeedMode, Variable
-from ipu_ops.lowering.primitives import Keep
-from ipu_ops.tracing.values import Op
+from ipu_ops.extend import Keep, Op
 
 Formatter = Callable[[dict[Any, Any]], str]
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_ops.devices import hosts
+from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 
 _LENGTH = struct.Struct("<Q")

@@ -69,7 +69,7 @@ class History:
     def announce(self, step: int) -> None:
         """Records the step about to be evaluated, so that a trainer keeps its checkpoint."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with locks.writing_alone(self._path.parent):
+        with locks.write_lock(self._path.parent):
             locks.replace_locked(self._path.with_name(_ANNOUNCED), str(step))
 
     def announced(self) -> set[int]:
@@ -81,12 +81,12 @@ class History:
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
         """Adds an evaluation's scalar results. Metrics already recorded for `step` are kept."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with locks.writing_alone(self._path.parent):
+        with locks.write_lock(self._path.parent):
             scores = self.read()
             self._write(scores | {step: scalars_of(results) | scores.get(step, {})})
 
     def forget_after(self, last_step: int) -> None:
-        with locks.writing_alone(self._path.parent):
+        with locks.write_lock(self._path.parent):
             scores = self.read()
             if any(step > last_step for step in scores):
                 self._write({step: scores[step] for step in scores if step <= last_step})

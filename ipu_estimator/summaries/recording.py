@@ -13,7 +13,7 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.outlets import Outlet
 from ipu_estimator.summaries.events import event_writer
 from ipu_ops import cond
-from ipu_ops.lowering.primitives import Keep
+from ipu_ops.extend import Keep
 
 
 class Summary(NamedTuple):

@@ -1,6 +1,6 @@
 """Communication between the processes of a `jax.distributed` job, and arrays that span them.
 
-Front ends use `is_chief` to write files once, and `from_chief`, `highest` and `meet` to keep the
+Front ends use `is_chief` to write files once, and `from_chief`, `highest` and `barrier` to keep the
 processes in agreement. Every process must make those three calls in the same order. With a single
 process they return at once.
 """
@@ -40,7 +40,7 @@ def entropy() -> int:
     return secrets.randbits(63) if count() == 1 else int(_connect()[0, 0])
 
 
-def meet() -> None:
+def barrier() -> None:
     """Blocks until every process has called it: a barrier."""
     highest(0)
 
@@ -55,31 +55,31 @@ def from_chief(value: T) -> T:
     return json.loads(rows[0].tobytes().rstrip(b"\0"))
 
 
-def devices_of_each(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
+def devices_by_process(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
     """Groups devices by process: item `i` lists those of process `i`."""
     if count() == 1:
         return [list(devices)]
     return [[device for device in devices if device.process_index == i] for i in range(count())]
 
 
-def is_spread(value: Any) -> bool:
+def spans_processes(value: Any) -> bool:
     """Whether a value is an array that is partly on the devices of other processes."""
     is_job = jax.distributed.is_initialized()  # Much faster than `is_fully_addressable`.
     return is_job and isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
-def own_part(value: Any) -> Any:
+def local_shard(value: Any) -> Any:
     """Returns the first local shard of an array that spans processes, or else `value`."""
-    return value.addressable_data(0) if is_spread(value) else value
+    return value.addressable_data(0) if spans_processes(value) else value
 
 
 def gather(value: Any) -> Any:
     """Returns the whole of an array that spans processes, or else `value`. It is a collective."""
-    if not is_spread(value):
+    if not spans_processes(value):
         return value
     if not value.is_fully_replicated:
         value = _replicate(value.sharding.mesh)(value)
-    return own_part(value)
+    return local_shard(value)
 
 
 def put(value: Any, sharding: Sharding) -> jax.Array:
@@ -87,7 +87,7 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
     if sharding.is_fully_addressable:
         return jax.device_put(gather(value), sharding)
     places = sharding.addressable_devices_indices_map(np.shape(value))
-    held = value.addressable_shards if is_spread(value) else ()
+    held = value.addressable_shards if spans_processes(value) else ()
     if [shard.index for shard in held] == list(places.values()):  # As between pipeline stages.
         parts = [shard.data for shard in held]
     else:

@@ -101,7 +101,7 @@ class Layout:
 
 def _by_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
     """Returns the devices of each process that runs a share of the replicas."""
-    groups, processes = hosts.devices_of_each(available), hosts.count()
+    groups, processes = hosts.devices_by_process(available), hosts.count()
     if not all(groups):
         raise ValueError(
             f"`jax_devices` has no device of process {groups.index([])}. Give every process the "

@@ -208,7 +208,7 @@ def jax_devices() -> tuple[jax.Device, ...]:
     chosen = active_config().jax_devices
     if isinstance(chosen, list):
         return tuple(chosen)
-    return tuple(d for group in hosts.devices_of_each(jax.devices()) for d in group[:chosen])
+    return tuple(d for group in hosts.devices_by_process(jax.devices()) for d in group[:chosen])
 
 
 def trace_settings(ordinal: int) -> Hashable:

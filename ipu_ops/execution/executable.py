@@ -106,7 +106,7 @@ class Executable:
         graph, target = self._graph, self._target
         if target.layout.spans_hosts:
             self.compile()
-            hosts.meet()  # A kernel's first collective waits only 30 seconds for the others.
+            hosts.barrier()  # A kernel's first collective waits only 30 seconds for the others.
             run = run.in_step()
         reads, invars = graph.reads, graph.body.invars
         inputs = [

@@ -41,12 +41,12 @@ _ON_HOST = (*COLLECTIVES, divisor_p, replica_index_p)
 _CONTROL_FLOW = (*CALLS, branch_p, loop_p, primitives.cond_p)
 _REMEDY = "Give every step a full batch of one shape for each replica, as `repeat().batch(n)` does."
 
-Progress: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
+RunningReplica: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
 """A running replica. It yields each collective with its operand, and is sent the result."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Replica:
+class ReplicaContext:
     """The state of one replica while it runs in lockstep with the others.
 
     Attributes:
@@ -58,7 +58,7 @@ class Replica:
     divide_by: Callable[[Any], Any]
 
 
-class Routine:
+class LockstepBody:
     """Runs a body for one replica, as a generator that pauses at each collective.
 
     Args:
@@ -84,7 +84,7 @@ class Routine:
                 )
                 name = ""
 
-    def __call__(self, replica: Replica, args: Sequence[Any]) -> Progress:
+    def __call__(self, replica: ReplicaContext, args: Sequence[Any]) -> RunningReplica:
         body = self._body
         env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
         for part in self._parts:
@@ -116,9 +116,9 @@ class _HostPart:
                 f"so it cannot train on batches of different shapes. {_REMEDY}"
             )
         self.eqn = eqn
-        self._bodies = [Routine(body, layout) for body in inner_bodies(eqn)]
+        self._bodies = [LockstepBody(body, layout) for body in inner_bodies(eqn)]
 
-    def __call__(self, replica: Replica, operands: list[Any]) -> Progress:
+    def __call__(self, replica: ReplicaContext, operands: list[Any]) -> RunningReplica:
         primitive = self.eqn.primitive
         if primitive in COLLECTIVES:
             return [(yield self.eqn, operands[0])]
@@ -131,7 +131,7 @@ class _HostPart:
         side = 0 if primitive in CALLS else int(operands.pop(0))
         return (yield from self._bodies[side](replica, operands))
 
-    def _loop(self, replica: Replica, operands: list[Any]) -> Progress:
+    def _loop(self, replica: ReplicaContext, operands: list[Any]) -> RunningReplica:
         form, (body,) = self.eqn.params["form"], self._bodies
         stop, constants, carry = form.split(operands)
         for index in range(int(stop)):
@@ -141,7 +141,7 @@ class _HostPart:
         return list(carry)
 
 
-def check_can_meet(bodies: Sequence[Body]) -> None:
+def check_collectives_match(bodies: Sequence[Body]) -> None:
     """Raises unless the bodies, one for each replica, have matching collectives."""
     found = [[eqn for eqn in walk(body.eqns) if eqn.primitive in COLLECTIVES] for body in bodies]
     if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
@@ -154,7 +154,9 @@ def check_can_meet(bodies: Sequence[Body]) -> None:
             )
 
 
-def run_in_lockstep(replicas: Sequence[Progress], examples: Sequence[float]) -> list[list[Any]]:
+def run_in_lockstep(
+    replicas: Sequence[RunningReplica], examples: Sequence[float]
+) -> list[list[Any]]:
     """Runs the replicas and returns their results. A mean weights each replica by `examples`."""
     replies: list[Any] = [None] * len(replicas)
     while True:

@@ -76,7 +76,7 @@ def make_portable(source: Program[Any]) -> Portable:
     body = graph.body.replace(outvars=graph.body.outvars[len(graph.writes) :])
     body = body.prune(keep_effects=False)
     state = [(source.cells[i].label, source.cells[i].to_numpy()) for i in graph.reads]
-    constants = [("a constant", hosts.own_part(value)) for value in source.constants]
+    constants = [("a constant", hosts.local_shard(value)) for value in source.constants]
     held = dict(zip(body.invars, [*state, *constants], strict=False))
     arguments = body.invars[len(held) :]
     if contains(body.eqns, [dequeue_p]):

@@ -16,7 +16,7 @@ from ipu_ops.lowering.widths import with_cast_result
 from ipu_ops.precision import NARROW
 from ipu_ops.program.compiling import flatten_results, run_once
 from ipu_ops.program.divisors import run_steps
-from ipu_ops.state.names import naming_as_now
+from ipu_ops.state.names import rewound_naming
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
 from ipu_ops.tracing.calls import (
@@ -138,7 +138,7 @@ class _Loop:
 
     def trace(self, step: Callable[..., Any], *front: Any) -> Traced[None]:
         """Traces `step(*front, *leaves)`, and retraces if it widens a carried value to 64 bits."""
-        feeds, same_names = require_frame("A loop").tracing.feeds, naming_as_now()
+        feeds, same_names = require_frame("A loop").tracing.feeds, rewound_naming()
         known, leaves = len(feeds), self.leaves
         traced = control.trace_loop(step, [*front, *leaves])
         if all(map(operator.is_, leaves, self.leaves)):
@@ -173,7 +173,7 @@ class _Loop:
     def run_while(self, condition: Callable[..., Any], *, limit: Any) -> Any:
         """Adds a loop whose first carried value is `condition`, recomputed in each iteration."""
         is_static = isinstance(limit, int | None)
-        same_names = naming_as_now()  # The condition is traced before the loop and again in it.
+        same_names = rewound_naming()  # The condition is traced before the loop and again in it.
 
         def holds(done: Any, leaves: Sequence[Any]) -> Any:
             result = call_with_element(
@@ -186,7 +186,7 @@ class _Loop:
             nonlocal same_names
             results = self.step(leaves)
             with same_names:
-                same_names = naming_as_now()
+                same_names = rewound_naming()
                 return [holds(done + 1, results), done + 1, *results], None
 
         none = control.INDEX.type(0)

@@ -160,7 +160,7 @@ class Program(Generic[T]):
 
     def fingerprint(self) -> Hashable:
         """Returns a key that is equal for programs with the same graph and the same constants."""
-        return self.graph, tuple(contents(hosts.own_part(value)) for value in self.constants)
+        return self.graph, tuple(contents(hosts.local_shard(value)) for value in self.constants)
 
     @functools.cached_property
     def has_collectives(self) -> bool:

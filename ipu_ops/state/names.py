@@ -70,7 +70,7 @@ def _record_unnamed(namespace: Namespace) -> None:
         registry.unnamed[namespace.owner] = known | namespace.unnamed
 
 
-def naming_as_now() -> contextlib.AbstractContextManager[None]:
+def rewound_naming() -> contextlib.AbstractContextManager[None]:
     """Returns a context that rewinds naming to this point, so code can be traced a second time."""
     now = current_namespace()
     return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))

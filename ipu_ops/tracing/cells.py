@@ -85,7 +85,7 @@ class Cell:
             for observer in enabled_observers():
                 if isinstance(stored.array, jax.Array):
                     observer.copied_to_host(self.label, stored.array)
-            return np.asarray(to_host(stored._replace(array=hosts.own_part(stored.array))))
+            return np.asarray(to_host(stored._replace(array=hosts.local_shard(stored.array))))
 
     def write(self, value: Any) -> None:
         """Assigns a value of the same shape and dtype. On the host, all replicas get the value."""

@@ -12,7 +12,13 @@ import numpy as np
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.executable import ProgramGraph
-from ipu_ops.execution.lockstep import Progress, Replica, Routine, check_can_meet, run_in_lockstep
+from ipu_ops.execution.lockstep import (
+    LockstepBody,
+    ReplicaContext,
+    RunningReplica,
+    check_collectives_match,
+    run_in_lockstep,
+)
 from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.lowering.divisors import count_divisors, counting_part
@@ -115,7 +121,7 @@ class UnevenSteps:
 
     def check(self, programs: Sequence[ReplicaProgram]) -> None:
         """Raises unless the programs of one step's replicas have matching collectives."""
-        check_can_meet([program.whole.body for program in programs])
+        check_collectives_match([program.whole.body for program in programs])
 
     def run(
         self,
@@ -221,17 +227,19 @@ class _CompiledStep:
         self.writes = [program.cells[index] for index in graph.writes]
         self.cells = [*program.created_cells, *self._reads, *self.writes]
         with timed(Part.COMPILE):
-            self._routine = Routine(graph.body, Layout.fit(1, program.devices), program.name)
+            self._routine = LockstepBody(graph.body, Layout.fit(1, program.devices), program.name)
         self._varying: dict[tuple[bool, ...], set[Cell]] = {}
 
     def start(
         self, index: int, divide_by: _DivideBy, state: Mapping[Cell, Stored], args: Sequence[Any]
-    ) -> Progress:
+    ) -> RunningReplica:
         held = (state[cell] for cell in self._reads)
         values = [
             stored.array[index, ...] if stored.per_replica else stored.array for stored in held
         ]
-        replica = Replica(index, Run(self._program.connect_feeds(), lambda *_: None), divide_by)
+        replica = ReplicaContext(
+            index, Run(self._program.connect_feeds(), lambda *_: None), divide_by
+        )
         return self._routine(replica, [*values, *self._program.constants, *args])
 
     def varying_writes(self, state: Mapping[Cell, Stored]) -> set[Cell]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec
 
 
 def check_batch(found: ElementSpec, first: ElementSpec) -> None:

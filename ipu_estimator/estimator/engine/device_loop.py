@@ -13,11 +13,7 @@ from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outlets import Outlet
 from ipu_estimator.outputs import Outputs
-from ipu_ops.feeds.infeed import dequeue
-from ipu_ops.feeds.prefetch import Prefetcher
-from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.program.program import Program
-from ipu_ops.training.steps import StepContext, StepLoop
+from ipu_ops.extend import ElementSpec, Prefetcher, Program, StepContext, StepLoop, dequeue
 
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
 

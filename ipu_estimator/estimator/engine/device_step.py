@@ -16,10 +16,7 @@ from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops.arrays import as_array
 from ipu_ops.callables import code_of, name_of
-from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.lowering.primitives import Keep
-from ipu_ops.program.program import Program
-from ipu_ops.training.steps import StepContext
+from ipu_ops.extend import ElementSpec, Keep, Program, StepContext
 
 MOST_STEPS = 2**31 - 1  # The global step is an int32, so a longer loop or period means no more.
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ipu_ops.feeds.prefetch import Prefetcher
+from ipu_ops.extend import Prefetcher
 
 _logger = logging.getLogger("ipu_estimator")
 

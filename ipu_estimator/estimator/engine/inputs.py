@@ -15,9 +15,7 @@ from ipu_estimator.estimator.engine.input_seeds import InputSeeds
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, errors
-from ipu_ops.devices import hosts
-from ipu_ops.feeds.prefetch import Prefetcher
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec, Prefetcher, hosts
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and steps never collide.
 

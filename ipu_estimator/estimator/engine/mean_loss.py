@@ -14,7 +14,7 @@ import numpy as np
 from ipu_estimator.estimator.engine.batches import batch_sizes
 from ipu_estimator.outlets import as_wide
 from ipu_estimator.outputs import Outputs
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec
 from ipu_ops.weighting import dividing_on_host
 
 LossOf: TypeAlias = Callable[[Sequence[np.ndarray]], float]

@@ -16,12 +16,8 @@ from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops import Variable, VariableStore, ipu_scope
-from ipu_ops.devices.system import System
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec, Program, Snapshot, System, UnevenSteps
 from ipu_ops.profiling.measuring import log_retrace
-from ipu_ops.program.program import Program
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.training.uneven import UnevenSteps
 
 S = TypeVar("S", bound=DeviceStep)
 

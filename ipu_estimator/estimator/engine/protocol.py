@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.metrics import Metric
 from ipu_estimator.run_config import RunConfig
-from ipu_ops.training.steps import StepContext
+from ipu_ops.extend import StepContext
 
 
 @dataclasses.dataclass(frozen=True)

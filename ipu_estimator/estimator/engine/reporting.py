@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.hooks import ProfilerHook
-from ipu_ops.devices import hosts
-from ipu_ops.devices.system import System
+from ipu_ops.extend import System, hosts
 from ipu_ops.profiling.measuring import Stopwatch, summarize
 from ipu_ops.profiling.report import make_report, write_report
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from ipu_estimator.checkpoints import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_ops import VariableStore, errors
+from ipu_ops.extend import Program, Snapshot
 from ipu_ops.files import PathLike
 from ipu_ops.profiling.measuring import Part, timed
-from ipu_ops.program.program import Program
-from ipu_ops.state.snapshots import Snapshot
 
 
 def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> Snapshot:

@@ -28,12 +28,8 @@ from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.summaries.recording import HostRecorder, recording
 from ipu_ops.callables import code_of
-from ipu_ops.devices import hosts
-from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.extend import ElementSpec, Op, Snapshot, hosts, naming
 from ipu_ops.profiling.report import as_text, make_report
-from ipu_ops.state.names import naming
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.tracing.values import Op
 
 _logger = logging.getLogger("ipu_estimator")
 

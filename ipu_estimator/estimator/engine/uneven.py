@@ -15,10 +15,7 @@ from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.recording import merged_summaries
-from ipu_ops.feeds.prefetch import Prefetcher
-from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.training.steps import StepContext
-from ipu_ops.training.uneven import UnevenSteps
+from ipu_ops.extend import ElementSpec, Prefetcher, StepContext, UnevenSteps
 
 
 class ReplicaStep(DeviceStep):

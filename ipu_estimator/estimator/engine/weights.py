@@ -9,8 +9,7 @@ from ipu_estimator.checkpoints.storage import array_checksum
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_ops import VariableStore
-from ipu_ops.execution.run import Stored
-from ipu_ops.state.snapshots import Snapshot
+from ipu_ops.extend import Snapshot, Stored
 
 _logger = logging.getLogger("ipu_estimator")
 

@@ -10,10 +10,7 @@ import numpy as np
 from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.sessions.stepio import IStepIO, Type
 from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId
-from ipu_ops.feeds.infeed import dequeue
-from ipu_ops.feeds.outfeed import enqueue
-from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.lowering.primitives import Keep
+from ipu_ops.extend import ElementSpec, Keep, dequeue, enqueue
 
 _KEEP = {AnchorReturnTypeId.Final: Keep.LAST, AnchorReturnTypeId.Sum: Keep.SUM}
 

@@ -21,13 +21,8 @@ from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
 from ipu_estimator.popart.settings.options import checks_floats
 from ipu_ops.arrays import as_float
-from ipu_ops.lowering.primitives import Keep
+from ipu_ops.extend import Keep, PipelineOptions, Program, StepContext, StepLoop, check, instructing
 from ipu_ops.onnx.graph import GraphNode, Values
-from ipu_ops.program.program import Program
-from ipu_ops.tracing.checks import check
-from ipu_ops.training.instructions import instructing
-from ipu_ops.training.pipeline_options import PipelineOptions
-from ipu_ops.training.steps import StepContext, StepLoop
 
 
 def _stop_unless(ok: Any, message: str) -> None:

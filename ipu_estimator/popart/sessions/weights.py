@@ -14,8 +14,7 @@ from ipu_estimator.popart.optimizers.updater import Updater
 from ipu_estimator.popart.sessions.saved_state import SavedState
 from ipu_estimator.popart.sessions.stepio import as_input, check_output
 from ipu_ops import Variable
-from ipu_ops.state.snapshots import Snapshot
-from ipu_ops.state.variables import declare
+from ipu_ops.extend import Snapshot, declare
 
 
 class PyWeightsIO:
