@@ -8,8 +8,6 @@ from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops.extend import Distribution, Snapshot, Stored
 
-SavedState = Snapshot  # TRANSITION
-
 
 def to_arrays(snapshot: Snapshot) -> tuple[dict[str, np.ndarray], frozenset[str]]:
     """Returns the `variables` and `per_replica` of a checkpoint. Sharded values are saved whole."""

@@ -36,7 +36,7 @@ class Distribution(enum.Enum):
         return cls.PER_REPLICA if varies else cls.REPLICATED
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
     """The value of a variable or of a program's result, for all replicas.
 
     >>> rows = np.array([[1.0, 2.0], [3.0, 4.0]])
@@ -96,15 +96,6 @@ class _Stored(NamedTuple):
             return copies[0, ...]
         wide = np.complex128 if np.iscomplexobj(copies) else np.float64
         return np.asarray(copies.mean(0, dtype=wide), copies.dtype)
-
-
-class Stored(_Stored):  # TRANSITION
-    __slots__ = ()
-
-    def __new__(cls, array: Any, distribution: Any = False, origin: Any = None, **old: bool) -> Any:
-        if not isinstance(distribution := old.get("per_replica", distribution), Distribution):
-            distribution = Distribution.of(varies=distribution)
-        return super().__new__(cls, array, distribution, origin)
 
 
 class Source(Protocol):

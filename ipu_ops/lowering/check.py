@@ -18,10 +18,6 @@ from ipu_ops.precision import NARROW, x64_if
 T = TypeVar("T")
 
 
-def invalid_argument(message: str) -> Exception:
-    return errors.InvalidArgumentError(message)
-
-
 @dataclasses.dataclass(frozen=True)
 class Check:
     """The static description of a `check`, whose operands are (ok, *details, *guarded).
@@ -34,7 +30,7 @@ class Check:
 
     message: str
     details: tuple[tuple[str, np.dtype], ...]
-    error: Callable[[str], Exception] = invalid_argument
+    error: Callable[[str], Exception] = errors.InvalidArgumentError
 
     def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """Splits the operands into (ok, details, guarded)."""

@@ -145,12 +145,3 @@ def _value_for(variable: Variable, saved: Stored | None, donor: Variable | None)
     if old.aval == cell.aval and old.holds(saved):
         return old.stored
     return fitted(saved, cell.aval, variable.name)
-
-
-# TRANSITION
-StoreState = Snapshot
-copy_state = Snapshot.of
-
-
-def load_state(store: VariableStore, state: Snapshot, idle: VariableStore | None = None) -> None:
-    state.restore(store, reuse=idle)

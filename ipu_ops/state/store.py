@@ -37,7 +37,6 @@ class VariableStore:
     def _attach(self, registry: Registry) -> None:
         self._registry, registry.store = registry, self
         self.variables: dict[str, Variable] = registry.variables
-        self._stream, self._draws = registry.seed_cell, registry.draws_cell  # TRANSITION
 
 
 object.__new__(VariableStore)._attach(current_registry())  # The process-wide default store.

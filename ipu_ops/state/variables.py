@@ -44,7 +44,6 @@ class Variable:
     name: str
     _cell: Cell
     _declared_trainable: bool
-    _may_be_unsaved = property(None, lambda v, x: setattr(v._cell, "is_optional", x))  # TRANSITION
 
     __array_priority__ = 100  # So that NumPy leaves `array * variable` to `__rmul__`.
 

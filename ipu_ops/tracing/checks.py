@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.lowering.check import Check, invalid_argument
+from ipu_ops import errors
+from ipu_ops.lowering.check import Check
 from ipu_ops.lowering.primitives import check_p
 from ipu_ops.precision import explicit_dtypes
 
@@ -29,7 +30,7 @@ def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
         details: Real arrays that broadcast to the shape of `ok`. Their elements at the first
             failure replace each `{name}` in the message.
     """
-    return _bind([jnp.asarray(value)], ok, message, details, invalid_argument)[0]
+    return _bind([jnp.asarray(value)], ok, message, details, errors.InvalidArgumentError)[0]
 
 
 def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array:
@@ -54,7 +55,7 @@ def check(
     message: str,
     /,
     *,
-    error: Callable[[str], Exception] = invalid_argument,
+    error: Callable[[str], Exception] = errors.InvalidArgumentError,
     **details: Any,
 ) -> None:
     """Raises unless every element of `ok` is true. It works on the host and in device code.

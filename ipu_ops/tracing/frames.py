@@ -14,8 +14,6 @@ from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.host import active_frame, cache_generation, current_trace
-from ipu_ops.tracing.host import on_host as on_host
-from ipu_ops.tracing.host import require_plain_host as require_plain_host
 from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.windows import UnevenWindow
 
