@@ -153,7 +153,7 @@ def test_private_members_stay_in_the_package_that_defines_them():
                     defined.add((package, name))
                 case ast.Attribute(_, name) if re.match("_[^_]", name):
                     used.add((package, name))
-    of_dependencies = {"_exit", "_replace", "_trace", "_value_holders"}
+    of_dependencies = {"_exit", "_fields", "_replace", "_trace", "_value_holders"}
     assert {pair for pair in used - defined if pair[1] not in of_dependencies} == set()
 
 

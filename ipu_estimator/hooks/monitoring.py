@@ -234,7 +234,7 @@ class BestCheckpointHook(MonitorHook):
             if kept:
                 dropped = [checkpoint_name(step) for step in costs if step not in kept]
                 rank_checkpoints(self._target, [*map(checkpoint_name, kept)], dropped)
-        hosts.meet()  # Other processes wait here until the copies can be read.
+        hosts.barrier()  # Other processes wait here until the copies can be read.
         return False
 
     def _ensure_copy(self, step: int) -> bool:

@@ -196,7 +196,7 @@ class CheckpointSaverHook(SessionRunHook):
     def _await_write(self) -> None:
         """Returns once every process can read the checkpoint."""
         self._finish_write()
-        hosts.meet()
+        hosts.barrier()
 
     def _finish_write(self) -> None:
         """Waits for the background write, and raises its error if it failed."""
