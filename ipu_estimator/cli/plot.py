@@ -15,7 +15,7 @@ try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise ImportError(
-        "--plot needs the `plot` extra. RunContents `pip install matplotlib`, or from a clone "
+        "--plot needs the `plot` extra. Run `pip install matplotlib`, or from a clone "
         "`pip install '.[plot]'`."
     ) from error
 
