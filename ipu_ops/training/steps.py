@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from jax.core import Tracer
+
 from ipu_ops.program.divisors import run_steps, with_terms
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable, cell_of
@@ -105,10 +108,12 @@ class StepLoop:
         """Adds a loop of `count` steps to the program.
 
         Args:
-            count: An int32 scalar, which must be a multiple of `window`.
-            bound: The largest value that `count` can have.
+            count: An int32 scalar. It is limited to `bound`, and rounded down to whole windows.
+            bound: The largest number of steps.
             drain: If the infeed runs out, end the loop after the last whole window, with no error.
         """
+        limited = jnp.minimum(count, bound) if isinstance(count, Tracer) else min(count, bound)
+        count = control.INDEX.type(self.window) * (limited // self.window)
         if self._batch is None:
             run_steps(self._traced, count, [], bound=bound, drain=drain)
         elif self._batch.trains:

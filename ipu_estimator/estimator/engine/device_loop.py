@@ -69,8 +69,7 @@ class DeviceLoop(DeviceStep):
         """
         self._reader = reader
         try:
-            count = steps - steps % self.window
-            self.program(*(np.int32(min(n, MOST_STEPS)) for n in (count, *summary_schedule)))
+            self.program(*(np.int32(min(n, MOST_STEPS)) for n in (steps, *summary_schedule)))
         finally:  # After an error too, so that nothing is left over for the next run.
             self._reader = None
             outputs = self.take_outputs(self._examples_per_step)
