@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_estimator import curves
+from ipu_ops import arguments
 from ipu_ops.arrays import as_array
 from ipu_ops.weighting import broadcast_weights, match_shapes, weighted_sum
 
@@ -275,8 +276,7 @@ def _errors(labels: Any, predictions: Any) -> jax.Array:
 def _inner_thresholds(count: int | None) -> np.ndarray:
     if count is None:
         return curves.fine_thresholds()
-    if operator.index(count) < 2:
-        raise ValueError(f"num_thresholds must be at least 2, but got {count}.")
+    count = arguments.integer("num_thresholds", count, minimum=2)
     return np.linspace(0, 1, count, dtype=np.float32)[1:-1].astype(np.float64)
 
 

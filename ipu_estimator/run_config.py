@@ -209,9 +209,9 @@ def _check_unknown_keyword(name: str, value: object) -> None:
         )
 
 
-def _instance(name: str, value: object, kind: type) -> object:
-    if not isinstance(value, kind):
-        raise arguments.wrong_type(name, f"of type {kind.__name__}", value)
+def _ipu_run_config(name: str, value: object) -> IPURunConfig:
+    if not isinstance(value, IPURunConfig):
+        raise arguments.wrong_type(name, "of type IPURunConfig", value)
     return value
 
 
@@ -244,7 +244,7 @@ def _master(name: str, value: object) -> object:
 
 # Each keyword's default, and the check for a value other than None.
 _SETTINGS: Mapping[str, tuple[Any, arguments.Check]] = {
-    "ipu_run_config": (None, partial(_instance, kind=IPURunConfig)),
+    "ipu_run_config": (None, _ipu_run_config),
     "master": (None, _master),
     "model_dir": (None, _directory),
     "tf_random_seed": (None, partial(arguments.size, minimum=-math.inf)),
@@ -254,7 +254,7 @@ _SETTINGS: Mapping[str, tuple[Any, arguments.Check]] = {
     "keep_checkpoint_max": (5, arguments.size),
     "keep_checkpoint_every_n_hours": (10000, _time_interval),
     "log_step_count_steps": (100, _step_interval),
-    "session_config": (None, partial(_instance, kind=object)),
+    "session_config": (None, lambda name, value: value),
     "resume_input": (None, arguments.flag),
     "progress_bar": (None, arguments.flag),
 }

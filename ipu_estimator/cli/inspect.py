@@ -59,5 +59,8 @@ def _plotter(path: Path, model_dir: Path) -> Callable[[RunContents, Path], None]
     try:
         from ipu_estimator.cli.plot import save_plot
     except ImportError as error:
-        raise ValueError(str(error)) from error
+        raise ValueError(
+            "--plot needs the `plot` extra. Run `pip install matplotlib`, or from a clone "
+            "`pip install '.[plot]'`."
+        ) from error
     return save_plot

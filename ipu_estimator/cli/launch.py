@@ -77,7 +77,8 @@ def _launch(argv: Sequence[str], count: int) -> int:
         lifeline, held = os.pipe()
         for descriptor in (lifeline, held):
             stack.callback(os.close, descriptor)
-        address = f"127.0.0.1:{_free_port()}"
+        with socket.create_server(("127.0.0.1", 0)) as probe:  # Finds a free port.
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
         for index in range(count):
             workers.append(stack.enter_context(_start(argv, address, count, index, lifeline)))
             stack.callback(workers[-1].kill)
@@ -119,14 +120,4 @@ def _wait_for(workers: Sequence[subprocess.Popen[bytes]], signals: Sequence[int]
 
 
 def _describe_exit(code: int) -> str:
-    """Describes a worker's exit code.
-
-    >>> _describe_exit(3), _describe_exit(-9)
-    ('exited with status 3', 'was ended by signal 9')
-    """
     return f"exited with status {code}" if code > 0 else f"was ended by signal {-code}"
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

@@ -5,19 +5,12 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
 
 from ipu_estimator.cli.reading import RunContents
 from ipu_estimator.cli.tables import printable
-
-try:
-    import matplotlib
-    from matplotlib.figure import Figure
-except ImportError as error:
-    raise ImportError(
-        "--plot needs the `plot` extra. Run `pip install matplotlib`, or from a clone "
-        "`pip install '.[plot]'`."
-    ) from error
 
 _MAX_PANELS = 48
 _MAX_MARKERS = 50

@@ -1,14 +1,9 @@
 """Hooks that only the chief process runs."""
 
+import functools
 from typing import Any
 
-from ipu_estimator.hooks.base import (
-    SessionRunArgs,
-    SessionRunContext,
-    SessionRunHook,
-    SessionRunValues,
-)
-from ipu_estimator.hooks.session import HookSession
+from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops.extend import Snapshot, current_store, hosts
 
 
@@ -29,21 +24,6 @@ class _ChiefOnly(SessionRunHook):
     def __init__(self, hook: SessionRunHook) -> None:
         self._hook = hook
 
-    def begin(self) -> None:
-        self._call("begin")
-
-    def after_create_session(self, session: HookSession, coord: None) -> None:
-        self._call("after_create_session", session, coord)
-
-    def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        return self._call("before_run", run_context)
-
-    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        self._call("after_run", run_context, run_values)
-
-    def end(self, session: HookSession) -> None:
-        self._call("end", session)
-
     def _call(self, method: str, *args: Any) -> Any:
         if not hosts.is_chief():
             return None
@@ -55,3 +35,9 @@ class _ChiefOnly(SessionRunHook):
                 "processes would keep the old value. List it in `training_hooks`."
             )
         return result
+
+    begin = functools.partialmethod(_call, "begin")
+    after_create_session = functools.partialmethod(_call, "after_create_session")
+    before_run = functools.partialmethod(_call, "before_run")
+    after_run = functools.partialmethod(_call, "after_run")
+    end = functools.partialmethod(_call, "end")

@@ -7,7 +7,6 @@ history changes. A restart at any moment therefore changes no decision.
 import contextlib
 import logging
 import math
-import operator
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,7 +18,8 @@ from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues
 from ipu_estimator.hooks.session import HookSession, require_training, running_session
-from ipu_estimator.summaries.history import History, Scores, eval_directory
+from ipu_estimator.summaries.history import History, eval_directory
+from ipu_ops import arguments
 from ipu_ops.extend import hosts
 from ipu_ops.files import PathLike, local_path
 
@@ -74,9 +74,13 @@ class MonitorHook(SessionRunHook):
         if not changed:
             return False
         scores = dict(changed)
+        newest = max(scores)
         # An earlier run's evaluations may date from before the model had this metric.
-        if max(scores) not in self._earlier:
-            self._check_exists(scores)
+        if newest not in self._earlier and self._monitor not in scores[newest]:
+            raise ValueError(
+                f"{type(self).__name__} monitors {self._monitor!r}, but the evaluation at step "
+                f"{newest} has no such scalar. Choose one of {sorted(scores[newest])}."
+            )
         values = {s: each[self._monitor] for s, each in scores.items() if self._monitor in each}
         return bool(values) and self._act({s: self._sign * x for s, x in values.items()})
 
@@ -86,13 +90,6 @@ class MonitorHook(SessionRunHook):
         if stamp == self._stamp:
             return None
         return [item for item in self._history.read().items() if item[0] <= step]
-
-    def _check_exists(self, scores: Scores) -> None:
-        if self._monitor not in (newest := scores[max(scores)]):
-            raise ValueError(
-                f"{type(self).__name__} monitors {self._monitor!r}, but the evaluation at step "
-                f"{max(scores)} has no such scalar. Choose one of {sorted(newest)}."
-            )
 
     @property
     def _sign(self) -> int:
@@ -151,12 +148,11 @@ class EarlyStoppingHook(MonitorHook):
         eval_name: str | None = None,
     ) -> None:
         super().__init__(monitor, mode, eval_name)
-        if operator.index(patience) < 0:
-            raise ValueError(f"`patience` cannot be negative, got {patience}.")
+        self._patience = arguments.integer("patience", patience, minimum=0)
         if math.isnan(min_delta) or math.isnan(baseline or 0):
             raise ValueError(f"Neither {min_delta=} nor {baseline=} may be NaN.")
-        self._min_delta, self._patience, self._baseline = abs(min_delta), patience, baseline
-        self._start = operator.index(start_from_step)
+        self._min_delta, self._baseline = abs(min_delta), baseline
+        self._start = arguments.integer("start_from_step", start_from_step)
 
     def _act(self, costs: dict[int, float]) -> bool:
         baseline = math.inf if self._baseline is None else self._sign * self._baseline
@@ -195,10 +191,9 @@ class BestCheckpointHook(MonitorHook):
         eval_name: str | None = None,
     ) -> None:
         super().__init__(monitor, mode, eval_name)
-        if operator.index(keep) < 1:
-            raise ValueError(f"`keep` must be at least 1, got {keep}.")
+        self._keep = arguments.integer("keep", keep, minimum=1)
         local_path("directory", directory)
-        self._keep, self._directory = keep, Path(directory)
+        self._directory = Path(directory)
 
     def begin(self) -> None:
         peers = (hook for hook in running_session().hooks if isinstance(hook, BestCheckpointHook))

@@ -1,6 +1,5 @@
 """`ProfilerHook`, which turns on the profiling report and traces chosen steps."""
 
-import contextlib
 import numbers
 from datetime import datetime
 from typing import Any
@@ -45,7 +44,7 @@ class ProfilerHook(SessionRunHook):
             raise ValueError("Give `profile_batch`, or `save_steps` or `save_secs`, not both.")
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs) if is_periodic else None
         self._directory = local_path("output_dir", output_dir) if output_dir else None
-        self._trace: contextlib.ExitStack | None = None
+        self._is_tracing = False
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         session.cleanup.callback(self._stop)  # Unlike `end`, this runs after an exception too.
@@ -54,7 +53,7 @@ class ProfilerHook(SessionRunHook):
 
     def before_run(self, run_context: SessionRunContext) -> None:
         session = run_context.session
-        if self._trace is None and hosts.is_chief() and self._is_due(session):
+        if not self._is_tracing and hosts.is_chief() and self._is_due(session):
             self._start(session)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
@@ -72,16 +71,13 @@ class ProfilerHook(SessionRunHook):
         options.python_tracer_level = 0  # It would slow the host, and so distort the report.
         options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # Unique within a second.
         directory = self._directory or session.model_dir
-        trace = contextlib.ExitStack()
-        trace.enter_context(
-            jax.profiler.trace(directory, create_perfetto_trace=True, profiler_options=options)
-        )
-        self._trace = trace
+        jax.profiler.start_trace(directory, create_perfetto_trace=True, profiler_options=options)
+        self._is_tracing = True
 
     def _stop(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace is not None:
-            trace.close()
+        if self._is_tracing:
+            self._is_tracing = False
+            jax.profiler.stop_trace()
 
 
 def _step_range(profile_batch: Any) -> tuple[int, int]:

@@ -62,7 +62,8 @@ class NanTensorHook(SessionRunHook):
     def __init__(self, loss_tensor: Any, fail_on_nan_loss: bool = True) -> None:
         self._tensor, self._fail = loss_tensor, fail_on_nan_loss
         if isinstance(recorder := current_recorder(), DeviceRecorder):
-            recorder.log(self, _has_nan(as_arrays(loss_tensor)), Keep.ALL)
+            flags = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(as_arrays(loss_tensor))]
+            recorder.log(self, jnp.array(flags).any(), Keep.ALL)
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs:
         return SessionRunArgs(self._tensor)
@@ -78,7 +79,3 @@ class NanTensorHook(SessionRunHook):
         notify_failed_loop(session)
         warnings.warn(f"{message} Stopping.", stacklevel=2)
         run_context.request_stop()
-
-
-def _has_nan(nest: Any) -> jax.Array:
-    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(nest)]).any()

@@ -27,6 +27,8 @@ _CHECKSUM = struct.Struct("<I")
 _HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
 _SMALL_RECORD_BYTES = 256
 _HISTOGRAM_BUCKETS = 30
+_CUT_SHORT = "the record at byte {} was cut short, or is still being written"
+_CORRUPT = "the record at byte {} is corrupt"
 
 
 class EventWriter:
@@ -156,12 +158,12 @@ def read_events(path: Path, *, verify_large: bool) -> Iterator[Any]:
         try:
             event = Event.FromString(data)
         except DecodeError:
-            raise _corrupt(start) from None
+            raise ValueError(_CORRUPT.format(start)) from None
         is_large = len(data) > _SMALL_RECORD_BYTES and (
             {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
         )
         if (verify_large or not is_large) and checksum != _checksum(data):
-            raise _corrupt(start)
+            raise ValueError(_CORRUPT.format(start))
         yield event
 
 
@@ -172,25 +174,17 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
         start = size = 0
         while header := file.read(_HEADER_BYTES):
             if len(header) < _HEADER_BYTES:
-                raise _cut_short(start)
+                raise EOFError(_CUT_SHORT.format(start))
             if header[_LENGTH.size :] != length_checksum(header[: _LENGTH.size]):
-                raise _corrupt(start)
+                raise ValueError(_CORRUPT.format(start))
             (length,) = _LENGTH.unpack_from(header)
             end = start + _HEADER_BYTES + length + _CHECKSUM.size
             if end > size:  # The file may have grown.
                 size = os.fstat(file.fileno()).st_size
             if end > size:
-                raise _cut_short(start)
+                raise EOFError(_CUT_SHORT.format(start))
             yield start, file.read(length), file.read(_CHECKSUM.size)
             start = end
-
-
-def _cut_short(start: int) -> EOFError:
-    return EOFError(f"the record at byte {start} was cut short, or is still being written")
-
-
-def _corrupt(start: int) -> ValueError:
-    return ValueError(f"the record at byte {start} is corrupt")
 
 
 def _record(**fields: Any) -> bytes:

@@ -115,9 +115,7 @@ class Dataset:
         plan, size = self._plan, arguments.integer("buffer_size", buffer_size, minimum=1)
         seed = None if seed is None else arguments.integer("seed", seed)
         reshuffle = reshuffle_each_iteration in (True, None)
-
-        def make_rng(key: PassKey) -> np.random.Generator:
-            return key.generator(seed, reshuffle)
+        make_rng = functools.partial(PassKey.generator, seed=seed, reshuffle=reshuffle)
 
         def open(key: PassKey) -> Stream:
             rng = make_rng(key)
@@ -301,8 +299,8 @@ class Dataset:
     def cardinality(self) -> int:
         """Returns the number of elements: -1 if it is infinite, and -2 if it is unknown."""
         length = self._plan.length
-        if plans.is_finite(length):
-            return int(length)
+        if isinstance(length, int):
+            return length
         return -1 if length == math.inf else -2
 
     def as_numpy_iterator(self) -> Iterator[Nest]:

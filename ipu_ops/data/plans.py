@@ -97,10 +97,6 @@ def pipe(blocks: Stream, transform: Transform) -> Stream:
         yield from transform(blocks)
 
 
-def is_finite(length: Length) -> bool:
-    return isinstance(length, int)
-
-
 def shortest(lengths: Sequence[Length]) -> Length:
     if 0 in lengths:
         return 0
@@ -108,7 +104,7 @@ def shortest(lengths: Sequence[Length]) -> Length:
 
 
 def divide(length: Length, divisor: int, *, round_up: bool) -> Length:
-    return (length + round_up * (divisor - 1)) // divisor if is_finite(length) else length
+    return (length + round_up * (divisor - 1)) // divisor if isinstance(length, int) else length
 
 
 def mapped(plan: DatasetPlan, fn: Callable[..., Nest]) -> DatasetPlan:
@@ -158,7 +154,7 @@ def cached(plan: DatasetPlan) -> DatasetPlan:
 
     def seek(key: PassKey, wanted: Selection) -> Stream:
         # After a shuffle, the cache must be filled from this pass to keep its order.
-        if cache.is_full or whole.caches_shuffle:
+        if cache.blocks is not None or whole.caches_shuffle:
             return seeking.select(whole.open(key), wanted)
         return plan.read(key, wanted)
 

@@ -139,16 +139,11 @@ def interleave(streams: Iterator[Stream], cycle_length: int, block_length: int) 
 class Cache:
     """Stores the first complete pass over a stream in memory, and replays it in later passes."""
 
-    def __init__(self) -> None:
-        self._blocks: list[Block] | None = None
-
-    @property
-    def is_full(self) -> bool:
-        return self._blocks is not None
+    blocks: list[Block] | None = None
 
     def read(self, blocks: Iterator[Block]) -> Stream:
-        if self._blocks is not None:
-            yield from self._blocks
+        if self.blocks is not None:
+            yield from self.blocks
             return
         groups: list[list[Block]] = []
         for block in blocks:
@@ -156,5 +151,5 @@ class Cache:
                 groups.append([])
             groups[-1].append(block)
             yield block
-        if self._blocks is None:
-            self._blocks = [join(group).indexed() for group in groups]
+        if self.blocks is None:
+            self.blocks = [join(group).indexed() for group in groups]

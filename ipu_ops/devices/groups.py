@@ -3,7 +3,7 @@
 import difflib
 from typing import Any
 
-from ipu_ops.devices.options import DEFAULTS, OPTIONS, checked
+from ipu_ops.devices.options import OPTIONS, checked
 
 _GROUPS = {name[:i] for name in OPTIONS for i, character in enumerate(name) if character == "."}
 
@@ -52,7 +52,7 @@ class OptionGroup:
         changed = (
             f"{name}={value!r}"
             for name, value in self._members().items()
-            if value != DEFAULTS[self._prefix + name]
+            if value != OPTIONS[self._prefix + name].default
         )
         return f"IPUConfig.{self._prefix}".rstrip(".") + f"({', '.join(changed)})"
 

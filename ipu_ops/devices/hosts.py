@@ -41,7 +41,7 @@ def entropy() -> int:
 
 
 def barrier() -> None:
-    """Blocks until every process has called it: a barrier."""
+    """Blocks until every process has called this function."""
     highest(0)
 
 

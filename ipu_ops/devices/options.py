@@ -131,8 +131,6 @@ OPTIONS: Mapping[str, Option] = {
     "slices.poplar_options": _STRINGS,
 }
 
-DEFAULTS: Mapping[str, Any] = {name: option.default for name, option in OPTIONS.items()}
-
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Validates a dict from dotted option names to values, and returns an independent copy."""

@@ -14,7 +14,7 @@ from jax.extend.backend import get_backend
 from ipu_ops import arguments
 from ipu_ops.devices import hosts
 from ipu_ops.devices.groups import OptionGroup
-from ipu_ops.devices.options import DEFAULTS, ExecutionProfileType, checked
+from ipu_ops.devices.options import OPTIONS, ExecutionProfileType, checked
 from ipu_ops.files import local_path
 from ipu_ops.precision import keeps_dtypes
 
@@ -55,7 +55,8 @@ class IPUConfig(OptionGroup):
     """
 
     def __init__(self) -> None:
-        super().__init__(checked(DEFAULTS), prefix="")
+        defaults = {name: option.default for name, option in OPTIONS.items()}
+        super().__init__(checked(defaults), prefix="")
 
     def configure_ipu_system(self) -> None:
         """Applies a copy of this configuration to the process. Variables keep their values."""

@@ -1,7 +1,7 @@
 """Checks the queues' arguments, which old and new Graphcore SDKs take in different orders."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,9 @@ def queue_options(
     """Returns the given options by name, checked. A string first argument selects the old order."""
     order = old if args and isinstance(args[0], str) else new
     others = [name for name in dict.fromkeys([*old, *new]) if name not in order]
-    parameter: Callable[..., inspect.Parameter] = inspect.Parameter
-    signature = inspect.Signature(
-        [parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in order]
-        + [parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in others]
+    signature = Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in order]
+        + [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in others]
     )
     given = signature.bind(*args, **kwargs).arguments
     options = {name: value for name, value in given.items() if value is not None}

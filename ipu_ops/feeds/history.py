@@ -64,9 +64,9 @@ class InputHistory:
         return chunks[::-1]
 
     def checksums(self) -> dict[str, Any] | None:
-        return (
-            {"head": list(self.head), "totals": list(self.totals)} if self.has_checksums else None
-        )
+        if not self.has_checksums:
+            return None
+        return {"head": list(self.head), "totals": list(self.totals)}
 
     def restore(self, checksums: dict[str, Any] | None) -> None:
         """Continues from a checkpoint's checksums. With `None`, stops computing checksums."""

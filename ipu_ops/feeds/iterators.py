@@ -31,20 +31,18 @@ class WeakIterator:
     """Forwards to an iterator without keeping it alive, so a dropped generator closes at once."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
-        self._get: Callable[[], Any]
+        self._strong: Iterator[Any] | None = None
         try:
-            self._get = weakref.ref(iterator, functools.partial(_readers.pop, id(iterator)))
-        except TypeError:  # Such as a `map` or a list's iterator.
-            self._get = _RefcountedReference(iterator)
+            self._weak = weakref.ref(iterator, functools.partial(_readers.pop, id(iterator)))
+        except TypeError:  # A `map` or a list's iterator, say. Its references are counted instead.
+            self._strong, self._unshared = iterator, object()
 
     @property
     def is_dropped(self) -> bool:
         """Whether the user no longer holds the iterator."""
-        return (
-            self._get.is_last
-            if isinstance(self._get, _RefcountedReference)
-            else self._get() is None
-        )
+        if self._strong is None:
+            return self._weak() is None
+        return sys.getrefcount(self._strong) <= sys.getrefcount(self._unshared)
 
     def __iter__(self) -> Self:
         return self
@@ -58,19 +56,8 @@ class WeakIterator:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._get(), name)
 
-
-class _RefcountedReference:
-    """A strong reference that knows when it is the last, for types without weak references."""
-
-    def __init__(self, value: object) -> None:
-        self._value, self._unshared = value, object()
-
-    def __call__(self) -> object:
-        return self._value
-
-    @property
-    def is_last(self) -> bool:
-        return sys.getrefcount(self._value) <= sys.getrefcount(self._unshared)
+    def _get(self) -> Iterator[Any] | None:
+        return self._weak() if self._strong is None else self._strong
 
 
 def reader_of(iterator: Iterator[Any], make: Callable[[WeakIterator], T]) -> T:

@@ -35,12 +35,6 @@ class _Entries:
     tree: PyTreeDef
     leaves: list[np.ndarray]
 
-    def __len__(self) -> int:
-        return len(self.leaves[0])
-
-    def __getitem__(self, rows: slice) -> Self:
-        return dataclasses.replace(self, leaves=[leaf[rows] for leaf in self.leaves])
-
     @property
     def layout(self) -> Any:
         return self.tree, [(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
@@ -132,7 +126,9 @@ class IPUOutfeedQueue:
                     f"{self._label} is empty. Run the program before each `dequeue`."
                 )
             return self._unflatten(taken[0], 0)
-        taken = taken or [self._sink.no_entries(self._replicas)]
+        if not taken:
+            empty = [np.empty((0, self._replicas, *x.shape), x.dtype) for x in self._sink.avals]
+            taken = [_Entries(self._sink.tree, empty)]
         columns = zip(*(entries.leaves for entries in taken), strict=True)
         joined = _Entries(taken[0].tree, list(map(np.concatenate, columns)))
         return self._unflatten(joined, slice(None))
@@ -149,8 +145,9 @@ class IPUOutfeedQueue:
             if not self._waiting:
                 raise StopIteration
             entries = self._waiting.popleft()
-            if len(entries) > 1:
-                self._waiting.appendleft(entries[1:])
+            if len(entries.leaves[0]) > 1:
+                rest = [leaf[1:] for leaf in entries.leaves]
+                self._waiting.appendleft(_Entries(entries.tree, rest))
         return self._unflatten(entries, 0)
 
     @property
@@ -219,6 +216,3 @@ class _OutfeedSink:
             for new, old in zip(entry.leaves, earlier.leaves, strict=True):
                 new[absent] = old[absent]
         waiting.append(entry)
-
-    def no_entries(self, replicas: int) -> _Entries:
-        return _Entries(self.tree, [np.empty((0, replicas, *a.shape), a.dtype) for a in self.avals])

@@ -172,10 +172,7 @@ class Input:
 
     def _current_fingerprint(self) -> dict[str, Any]:
         if self._fingerprint is None:
-            self._fingerprint = {
-                "element": _describe(self.element),
-                **self.reader.fingerprint(),
-            }
+            self._fingerprint = {"element": _describe(self.element), **self.reader.fingerprint()}
         return self._fingerprint
 
     def _resume(self, place: dict[str, Any]) -> None:
