@@ -77,12 +77,9 @@ class Embedding(KerasLayer):
     def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         # `nn.Embed` has the same parameter, but its lookup would count a negative id from the end.
         table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
-        ids = x if jnp.issubdtype(x.dtype, jnp.integer) else _truncated(x)
-        return embedding_lookup(table, ids, name=self.name)
-
-
-def _truncated(ids: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(ids), -1, ids.astype(jnp.int32))  # A NaN must not become id 0.
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            x = jnp.where(jnp.isnan(x), -1, x.astype(jnp.int32))  # A NaN must not become id 0.
+        return embedding_lookup(table, x, name=self.name)
 
 
 class Flatten(KerasLayer):

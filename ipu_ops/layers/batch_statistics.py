@@ -1,7 +1,7 @@
 """The statistics of batch normalization, over groups of replicas."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,13 @@ from ipu_ops.devices import active_config
 from ipu_ops.tracing.collectives import cross_replica_sum
 
 
-class Moments(NamedTuple):
-    """Each feature's mean and biased variance, and the number of values that they cover."""
-
-    mean: jax.Array
-    variance: jax.Array
-    size: jax.Array
-
-
 def group_size() -> int:
     """Returns the number of replicas that share their batch normalization statistics."""
     return active_config().norms.experimental.distributed_batch_norm_replica_group_size
 
 
-def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> Moments:
-    """Computes per-feature moments over this replica's group, from values where `mask` is true."""
+def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> tuple[jax.Array, ...]:
+    """Returns each feature's mean, biased variance and unmasked count, over the replica group."""
     x = as_float(x)
     axes = tuple(np.setdiff1d(range(x.ndim), np.mod(feature_axes, x.ndim)).tolist())
     if mask is None:
@@ -41,7 +33,7 @@ def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> Moments
 
     mean = mean_of(x)
     deviation = x - jnp.expand_dims(mean, axes)
-    return Moments(mean, mean_of((deviation * deviation.conj()).real), count)
+    return mean, mean_of((deviation * deviation.conj()).real), count
 
 
 def moving_average(average: jax.Array, sample: jax.Array, momentum: float) -> jax.Array:

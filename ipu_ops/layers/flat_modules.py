@@ -39,16 +39,6 @@ class Structure(Protocol):
         """Returns a structure that also has the arrays that only an earlier call used."""
 
 
-class FlatModule(Protocol):
-    """A Linen or NNX module that can be initialized into a flat list of arrays."""
-
-    default_name: str
-    needs_example: bool  # Whether its arrays are known only from an example call.
-
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Structure]:
-        """Returns the initial arrays, and the structure that rebuilds the module from them."""
-
-
 def is_loss(name: str) -> bool:
     """Returns whether the value sown under the name `"<collection>/<path>"` is a loss.
 

@@ -1,5 +1,6 @@
 """`Flax`, which wraps a Flax module as a layer whose state lives in variables."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer
-from ipu_ops.layers.flat_modules import Arguments, FlatModule, Role, Structure, is_loss
+from ipu_ops.layers.flat_modules import Arguments, Role, Structure, is_loss
 from ipu_ops.precision import explicit_dtypes
 from ipu_ops.state.initializers import initial_key, starts_from
 from ipu_ops.state.names import current_namespace
@@ -49,8 +50,19 @@ class Flax(Layer):
     _default_name: ClassVar[str] = ""
 
     def __init__(self, module: Any, name: str | None = None) -> None:
-        self._module = _flatten(module)
-        super().__init__(self._default_name or self._module.default_name, name)
+        packages = {cls.__module__.rpartition(".")[0] for cls in type(module).__mro__}
+        self._module, self._is_linen = module, "flax.linen" in packages
+        is_module = self._is_linen or "flax.nnx" in packages
+        if not is_module and (isinstance(module, type) or not callable(module)):
+            raise TypeError(
+                "Expected an instance of a Linen or NNX module, or a factory such as "
+                f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
+            )
+        # Each half of Flax takes a while to import, and a program rarely needs both.
+        half = "linen" if self._is_linen else "nnx"
+        self._flatten = importlib.import_module(f"ipu_ops.layers.{half}").flatten
+        kind = type(module).__name__.lower() if is_module else "module"
+        super().__init__(self._default_name or kind, name)
         self._structure: Structure | None = None
         self._sown: dict[str, Any] = {}
 
@@ -78,11 +90,10 @@ class Flax(Layer):
         """
         arguments = _on_device(args, kwargs)
         starts, structure = self._initialize(arguments)
+        names, roles = self._names(structure), structure.roles
         variables = [
             self._variable(name, start, is_weight=role is Role.WEIGHT)
-            for name, start, role in zip(
-                self._names(structure), starts, structure.roles, strict=True
-            )
+            for name, start, role in zip(names, starts, roles, strict=True)
         ]
         self._structure = structure.merged_with(self._structure) if self._structure else structure
         before = list(map(jnp.asarray, variables))
@@ -90,7 +101,7 @@ class Flax(Layer):
             result, after, sown = structure.apply(
                 before, self._draw_key, arguments, is_frozen=not self.trainable
             )
-        for variable, old, new, role in zip(variables, before, after, structure.roles, strict=True):
+        for variable, old, new, role in zip(variables, before, after, roles, strict=True):
             if new is not old:
                 self._assign(variable, new, role)
         self._keep_sown(sown)
@@ -111,7 +122,7 @@ class Flax(Layer):
                 "path, restore it with a `Saver` and leave `source` out."
             )
         structure = self._structure
-        if structure is None and self._module.needs_example and not (args or kwargs):
+        if structure is None and self._is_linen and not (args or kwargs):
             raise ValueError(
                 f"Layer {self.name!r} has not run, so its variables are unknown. Pass the "
                 "arguments of an example call, as in `to_flax(features)`."
@@ -140,8 +151,8 @@ class Flax(Layer):
 
     def _initialize(self, arguments: Arguments) -> tuple[list[Any], Structure]:
         def initialize() -> tuple[list[Any], Structure]:
-            zeros = _map_arrays(_zeros_like, arguments)
-            return self._module.initialize(initial_key(self.name), zeros)
+            zeros = _map_arrays(lambda x: jnp.zeros(x.shape, x.dtype), arguments)
+            return self._flatten(self._module, initial_key(self.name), zeros)
 
         return starts_from(initialize)
 
@@ -155,23 +166,6 @@ class Flax(Layer):
         return jnp.asarray(variable) if current_frame() else variable.numpy()
 
 
-def _flatten(module: Any) -> FlatModule:
-    # Each half of Flax takes a while to import, and a program rarely needs both.
-    packages = {cls.__module__.rpartition(".")[0] for cls in type(module).__mro__}
-    if "flax.linen" in packages:
-        from ipu_ops.layers.linen import FlatLinen
-
-        return FlatLinen(module)
-    if "flax.nnx" in packages or (callable(module) and not isinstance(module, type)):
-        from ipu_ops.layers.nnx import FlatNnx
-
-        return FlatNnx(module)
-    raise TypeError(
-        "Expected an instance of a Linen or NNX module, or a factory such as "
-        f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
-    )
-
-
 def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     """Converts array arguments to JAX arrays. A list counts as one only if it is positional."""
     args = tuple(as_array(x) if is_array_data(x) else x for x in args)
@@ -180,7 +174,3 @@ def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 def _map_arrays(fn: Callable[[Any], Any], nest: Any) -> Any:
     return jax.tree.map(lambda x: fn(x) if isinstance(x, jax.Array | np.ndarray) else x, nest)
-
-
-def _zeros_like(array: Any) -> jax.Array:
-    return jnp.zeros(array.shape, array.dtype)

@@ -17,41 +17,41 @@ from ipu_ops.layers.linen_calls import KeyPath, UsageTracker
 _ROLES = {"params": Role.WEIGHT, "batch_stats": Role.STATISTIC}
 
 
-class FlatLinen:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self.default_name = type(module).__name__.lower()
-        self.needs_example = True
+def flatten(module: nn.Module, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
+    """Initializes a module from an example call, and returns its arrays and their `Structure`."""
+    args, kwargs = arguments
+    if taken := sorted({"mutable", "rngs"} & kwargs.keys()):
+        raise TypeError(
+            f"Leave out {taken}. The layer supplies random keys and stores what changes."
+        )
+    usage = UsageTracker()
+    collections = usage.run(lambda keys: module.init(keys, *args, **kwargs), key)
+    # Parameters first, each in the order it was made, as Keras lists a layer's weights.
+    flat = traverse_util.flatten_dict({"params": {}, **collections})
+    flat = {path: nn.meta.unbox(value) for path, value in flat.items()}
+    for path in _sown_outputs(module, flat, usage, key, arguments):
+        del flat[path]
+    for path, value in flat.items():
+        if isinstance(value, list) and path[0] != "params":  # Checkpoints hold one array.
+            flat[path] = jnp.asarray(value)
+    trees = {path: jax.tree.structure(value) for path, value in flat.items()}
+    arrays = list(map(jnp.asarray, jax.tree.leaves(list(flat.values()))))
+    return arrays, _LinenStructure(module, trees, usage)
 
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
-        args, kwargs = arguments
-        if taken := sorted({"mutable", "rngs"} & kwargs.keys()):
-            raise TypeError(
-                f"Leave out {taken}. The layer supplies random keys and stores what changes."
-            )
-        usage = UsageTracker()
-        collections = usage.run(lambda keys: self._module.init(keys, *args, **kwargs), key)
-        # Parameters first, each in the order it was made, as Keras lists a layer's weights.
-        flat = traverse_util.flatten_dict({"params": {}, **collections})
-        flat = {path: nn.meta.unbox(value) for path, value in flat.items()}
-        for path in self._sown_outputs(flat, usage, key, arguments):
-            del flat[path]
-        for path, value in flat.items():
-            if isinstance(value, list) and path[0] != "params":  # Checkpoints hold one array.
-                flat[path] = jnp.asarray(value)
-        trees = {path: jax.tree.structure(value) for path, value in flat.items()}
-        arrays = list(map(jnp.asarray, jax.tree.leaves(list(flat.values()))))
-        return arrays, _LinenStructure(self._module, trees, usage)
 
-    def _sown_outputs(
-        self, flat: dict[KeyPath, Any], usage: UsageTracker, key: jax.Array, arguments: Arguments
-    ) -> list[KeyPath]:
-        """Returns the paths of sown outputs: losses, and tuples that grow with each call."""
-        losses = [path for path in flat if path in usage.sown and is_loss("/".join(path))]
-        others = (path for path in flat if path[0] != "params" and path not in losses)
-        tuples = [path for path in others if type(flat[path]) is tuple]
-        after = _apply(self._module, flat, usage, key, arguments)[1] if tuples else {}
-        return losses + [path for path in tuples if len(after[path]) > len(flat[path])]
+def _sown_outputs(
+    module: nn.Module,
+    flat: dict[KeyPath, Any],
+    usage: UsageTracker,
+    key: jax.Array,
+    arguments: Arguments,
+) -> list[KeyPath]:
+    """Returns the paths of sown outputs: losses, and tuples that grow with each call."""
+    losses = [path for path in flat if path in usage.sown and is_loss("/".join(path))]
+    others = (path for path in flat if path[0] != "params" and path not in losses)
+    tuples = [path for path in others if type(flat[path]) is tuple]
+    after = _apply(module, flat, usage, key, arguments)[1] if tuples else {}
+    return losses + [path for path in tuples if len(after[path]) > len(flat[path])]
 
 
 @dataclasses.dataclass

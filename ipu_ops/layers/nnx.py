@@ -16,33 +16,27 @@ from ipu_ops.state.names import naming
 from ipu_ops.tracing.bodies import dry_run
 
 
-class FlatNnx:
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self._is_factory = not isinstance(module, nnx.Module)
-        self.default_name = "module" if self._is_factory else type(module).__name__.lower()
-        self.needs_example = False
-
-    def initialize(self, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
-        module = self._module(nnx.Rngs(key)) if self._is_factory else self._module
-        if not isinstance(module, nnx.Module):
-            raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
-        graph, params, streams, others = _split(module)
-        items, tree = jax.tree.flatten_with_path((params, others))
-        stream_leaves, stream_tree = jax.tree.flatten(streams)
-        statistics = _names(jax.tree.leaves_with_path(nnx.filter_state(others, nnx.BatchStat)))
-        roles = dict.fromkeys(_names(jax.tree.leaves_with_path(params)), Role.WEIGHT)
-        roles |= dict.fromkeys(statistics, Role.STATISTIC)
-        structure = _NnxStructure(
-            graph,
-            tree,
-            stream_tree,
-            stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
-            paths=_names(items),
-            roles=[roles.get(name, Role.STATE) for name in _names(items)],
-        )
-        arrays = [leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for _, leaf in items]
-        return arrays, structure
+def flatten(source: Any, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
+    """Returns the arrays of a module, or of a factory's new module, and their `Structure`."""
+    module = source if isinstance(source, nnx.Module) else source(nnx.Rngs(key))
+    if not isinstance(module, nnx.Module):
+        raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
+    graph, params, streams, others = _split(module)
+    items, tree = jax.tree.flatten_with_path((params, others))
+    stream_leaves, stream_tree = jax.tree.flatten(streams)
+    statistics = _names(jax.tree.leaves_with_path(nnx.filter_state(others, nnx.BatchStat)))
+    roles = dict.fromkeys(_names(jax.tree.leaves_with_path(params)), Role.WEIGHT)
+    roles |= dict.fromkeys(statistics, Role.STATISTIC)
+    structure = _NnxStructure(
+        graph,
+        tree,
+        stream_tree,
+        stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
+        paths=_names(items),
+        roles=[roles.get(name, Role.STATE) for name in _names(items)],
+    )
+    arrays = [leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for _, leaf in items]
+    return arrays, structure
 
 
 @dataclasses.dataclass

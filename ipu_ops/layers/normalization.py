@@ -26,13 +26,13 @@ class _Normalization(KerasLayer):
 
     def __init__(
         self,
-        axis: int | Sequence[int],
-        epsilon: float,
-        center: bool,
-        scale: bool,
-        beta_initializer: str | Initializer,
-        gamma_initializer: str | Initializer,
-        common: LayerOptions,
+        axis: int | Sequence[int] = -1,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: str | Initializer = "zeros",
+        gamma_initializer: str | Initializer = "ones",
+        **common: Unpack[LayerOptions],
     ) -> None:
         self._axis = tuple(map(operator.index, np.atleast_1d(axis).tolist()))
         self._options: dict[str, Any] = {
@@ -83,7 +83,9 @@ class BatchNormalization(_Normalization):
             "mean": options.initializer("moving_mean_initializer", moving_mean_initializer),
             "var": options.initializer("moving_variance_initializer", moving_variance_initializer),
         }
-        super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, common)
+        super().__init__(
+            axis, epsilon, center, scale, beta_initializer, gamma_initializer, **common
+        )
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         return self._run(inputs, training=bool(training and self.trainable))
@@ -130,18 +132,6 @@ class LayerNormalization(_Normalization):
     """
 
     _default_name = "layer_normalization"
-
-    def __init__(
-        self,
-        axis: int | Sequence[int] = -1,
-        epsilon: float = 1e-3,
-        center: bool = True,
-        scale: bool = True,
-        beta_initializer: str | Initializer = "zeros",
-        gamma_initializer: str | Initializer = "ones",
-        **common: Unpack[LayerOptions],
-    ) -> None:
-        super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, common)
 
     def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         x, axes = self._cast(x), self._axes(x)

@@ -12,7 +12,7 @@ from onnx import defs
 
 from ipu_ops import errors
 from ipu_ops.onnx import functions, operators  # noqa: F401 (`operators` fills the registry)
-from ipu_ops.onnx.node import KeySource, Node, attribute_value, key_from_store
+from ipu_ops.onnx.node import Node, attribute_value
 from ipu_ops.onnx.registry import Operator, find_operator
 from ipu_ops.precision import array_type
 from ipu_ops.tracing.bodies import dry_run
@@ -98,9 +98,6 @@ class Graph:
                     yield Statistic(copies.get(name, name), statistic.updated, is_direct=False)
 
 
-_SHAPE_READERS = ("Shape", "Size")
-
-
 class GraphNode:
     """A callable ONNX node. `needs` names the tensors that it or its subgraphs read."""
 
@@ -119,9 +116,7 @@ class GraphNode:
             )
         declared = self.schema.attributes.values() if self.schema else ()
         defaults = (a.default_value for a in declared if a.default_value.type)
-        self._attributes = {
-            attribute.name: attribute for attribute in (*defaults, *proto.attribute)
-        }
+        self._attributes = {a.name: a for a in (*defaults, *proto.attribute)}
         values = {name: attribute_value(a) for name, a in self._attributes.items()}
         self.graphs = {
             k: Graph(v, opsets) for k, v in values.items() if isinstance(v, onnx.GraphProto)
@@ -134,23 +129,9 @@ class GraphNode:
         self._scope = next(filter(None, proto.output), proto.op_type).replace("<", "(")
         self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
 
-    def __call__(
-        self,
-        values: Values,
-        training: bool = False,
-        *,
-        optimize_for_cpu: bool = True,
-        key_source: KeySource = key_from_store,
-    ) -> None:
-        """Reads the node's inputs from `values`, and adds its outputs to `values`.
-
-        Args:
-            training: Whether dropout applies, for operators that have no input to say so.
-            optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest
-                there. Turn it off to trace a program for an IPU memory estimate.
-            key_source: Gives random operators their keys.
-        """
-        node = self._node(values, training, optimize_for_cpu, key_source)
+    def __call__(self, values: Values, training: bool = False, **options: Any) -> None:
+        """Reads the node's inputs from `values`, and adds its outputs. See `Node` for options."""
+        node = self._node(values, training, **options)
         inputs = [values[name] if name else None for name in self.proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -188,7 +169,7 @@ class GraphNode:
         """Returns the inputs that must be constants. `must_fold` asks for constant outputs too."""
         op, names = self._operator, self.proto.input
         positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())
-        if must_fold and self.proto.op_type not in _SHAPE_READERS:
+        if must_fold and self.proto.op_type not in ("Shape", "Size"):  # They read no values.
             positions = range(len(names))
         found = {name for i, name in enumerate(names) if i in positions}
         for graph in self.graphs.values():

@@ -12,7 +12,11 @@ from ipu_ops import errors
 from ipu_ops.state.randomness import draw_key
 
 Seed = int | float | None
-KeySource = Callable[[Seed], jax.Array]
+
+
+def key_from_store(seed: Seed) -> jax.Array:
+    """Draws the variable store's next random key. A node's `seed` replaces the store's seed."""
+    return draw_key(None if seed is None else np.array([seed], np.float64).view(np.uint32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +29,10 @@ class Node:
     Attributes:
         outputs: How many outputs the node lists, skipped ones included.
         values: The tensors of the enclosing graph by name, which a subgraph may read.
-        training, optimize_for_cpu, key_source: See `GraphNode.__call__`.
+        training: Whether dropout applies, for operators that have no input to say so.
+        optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest
+            there. Turn it off to trace a program for an IPU memory estimate.
+        key_source: Gives random operators their keys.
     """
 
     op_type: str
@@ -35,8 +42,8 @@ class Node:
     outputs: int
     values: Mapping[str, Any]
     training: bool
-    optimize_for_cpu: bool
-    key_source: KeySource
+    optimize_for_cpu: bool = True
+    key_source: Callable[[Seed], jax.Array] = key_from_store
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes.get(attribute)
@@ -71,11 +78,6 @@ class Node:
     def unsupported(self, feature: str) -> errors.UnimplementedError:
         """Returns the error to raise when this node uses a feature that is not implemented."""
         return errors.UnimplementedError(f"{self} is not supported with {feature}.")
-
-
-def key_from_store(seed: Seed) -> jax.Array:
-    """Draws the variable store's next random key. A node's `seed` replaces the store's seed."""
-    return draw_key(None if seed is None else np.array([seed], np.float64).view(np.uint32))
 
 
 def device_dtype(element_type: int) -> np.dtype:

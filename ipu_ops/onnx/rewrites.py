@@ -54,7 +54,8 @@ def fuse_log_sum_exp(graph: onnx.GraphProto, keep: Set[str] = frozenset()) -> No
         if total and (exp := producers.get(("Exp", total.input[0]))):
             log.op_type = "ReduceLogSumExp"
             log.input[:] = [exp.input[0], *total.input[1:]]
-            log.attribute.extend(a for a in total.attribute if a.name in _REDUCTION_ATTRIBUTES)
+            copied = ("axes", "keepdims", "noop_with_empty_axes")
+            log.attribute.extend(a for a in total.attribute if a.name in copied)
     for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
         fuse_log_sum_exp(attribute.g, keep)
 
@@ -71,9 +72,6 @@ def freeze_statistics(graph: onnx.GraphProto) -> None:
             pairs = zip(node.input[3:] * 2, node.output[1:], strict=False)
             graph.node.extend(helper.make_node("Identity", [x], [y]) for x, y in pairs if y)
             del node.output[1:]
-
-
-_REDUCTION_ATTRIBUTES = ("axes", "keepdims", "noop_with_empty_axes")
 
 
 def _takes_probabilities(node: onnx.NodeProto) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from ipu_ops.lowering.schedule import PipelineSchedule, Recompute
 from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.machine import format_bytes
+from ipu_ops.profiling.operations import PipelineRun
 from ipu_ops.profiling.timeline import Timeline
 from ipu_ops.tracing.categories import Category
 
@@ -57,7 +58,7 @@ def _memory_advice(estimate: Estimate) -> Iterator[str]:
 def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
     if (timeline := estimate.timeline) is None:
         return
-    form = timeline.form
+    run, form = timeline.run, timeline.run.form
     changes: dict[str, dict[str, Any]] = {}
     if form.training and form.recompute is Recompute.NOTHING:
         changes[_RECOMPUTE] = {"recompute": Recompute.FROM_INPUTS}
@@ -68,7 +69,7 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
         both = {name: value for change in changes.values() for name, value in change.items()}
         changes["Use both recomputation and the `Interleaved` schedule"] = both
     yield from ((action, estimate.with_pipeline(**change)) for action, change in changes.items())
-    if best := _best_mapping(estimate, _stage_bytes(estimate)):
+    if best := _best_mapping(run, _stage_bytes(run)):
         yield f"Use `device_mapping={best}`", estimate.with_pipeline(parts=tuple(enumerate(best)))
 
 
@@ -91,22 +92,21 @@ def _general_advice(estimate: Estimate) -> str:
 def _balance_advice(estimate: Estimate) -> Iterator[str]:
     if (timeline := estimate.timeline) is None:
         return
-    loads = [
-        sum(timeline.stage_cycles(n, b) for b in (False, True)) for n in range(timeline.form.stages)
-    ]
+    form = timeline.run.form
+    loads = [sum(timeline.stage_cycles(n, b) for b in (False, True)) for n in range(form.stages)]
     shards: dict[int, float] = defaultdict(float)
     for shard, cycles in itertools.chain(*(each.items() for each in timeline.costs.values())):
         shards[shard] += cycles
     if not shards or max(shards.values()) * len(shards) <= _UNBALANCED * sum(shards.values()):
         return
     busiest = max(shards, key=shards.__getitem__)
-    stage = max((n for n, home in timeline.form.parts if home == busiest), key=loads.__getitem__)
+    stage = max((n for n, home in form.parts if home == busiest), key=loads.__getitem__)
     finding = (
         f"The pipeline is unbalanced: IPU {estimate.ipus[busiest]} has an estimated "
         f"{shards[busiest] / sum(shards.values()):.0%} of the work, and its longest stage is "
         f"{estimate.stage_names[stage]}."
     )
-    if best := _best_mapping(estimate, loads):
+    if best := _best_mapping(timeline.run, loads):
         saving = 1 - estimate.with_pipeline(parts=tuple(enumerate(best))).cycles / estimate.cycles
         if saving > _WORTHWHILE:
             yield f"{finding} `device_mapping={best}` would save {saving:.0%} of the cycles."
@@ -121,25 +121,23 @@ def _balance_advice(estimate: Estimate) -> Iterator[str]:
 
 def _balanced(timeline: Timeline, shards: int) -> Timeline:
     """Returns the timeline that results if the work is divided equally among the shards."""
-    parts = timeline.form.parts
-    sharing = [shard for _, shard in parts]
+    form = timeline.run.form
+    sharing = [shard for _, shard in form.parts]
     costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
     for backward in (False, True):
-        total = sum(timeline.stage_cycles(n, backward) for n in range(timeline.form.stages))
-        for stage, shard in parts:
+        total = sum(timeline.stage_cycles(n, backward) for n in range(form.stages))
+        for stage, shard in form.parts:
             costs[stage, backward][shard] = total / shards / sharing.count(shard)
     return dataclasses.replace(timeline, costs=costs)
 
 
-def _mappings(estimate: Estimate) -> Iterator[list[int]]:
+def _mappings(run: PipelineRun) -> Iterator[list[int]]:
     """Yields device mappings that keep stages in order and put each variable on only one shard."""
-    assert estimate.main is not None
-    run = estimate.flat.pipelines[estimate.main]
     stages, shards = run.form.stages, sorted({shard for _, shard in run.form.parts})
     if len(run.form.parts) > stages:
         return
     users: dict[Any, set[int]] = defaultdict(set)
-    for stage, tensor in _variables(estimate):
+    for stage, tensor in _variables(run):
         users[tensor].add(stage)
     cuts = itertools.combinations(range(1, stages), len(shards) - 1)
     for cut in itertools.islice(cuts, _MOST_MAPPINGS):
@@ -148,28 +146,26 @@ def _mappings(estimate: Estimate) -> Iterator[list[int]]:
             yield mapping
 
 
-def _variables(estimate: Estimate) -> set[tuple[int, Any]]:
-    assert estimate.main is not None
+def _variables(run: PipelineRun) -> set[tuple[int, Any]]:
+    """Returns a (stage, buffer) pair for each weight or accumulator that a stage reads."""
     return {
         (op.site.task.stage, tensor)
-        for op in estimate.flat.pipelines[estimate.main].operations
+        for op in run.operations
         for tensor in op.inputs
         if op.site.task and tensor.category in (Category.WEIGHTS, Category.ACCUMULATORS)
     }
 
 
-def _stage_bytes(estimate: Estimate) -> list[float]:
-    assert estimate.main is not None
-    loads = [0.0] * len(estimate.stage_names)
-    stashes = ((n, t) for n in range(len(loads)) for t in estimate.stashes[estimate.main, n])
-    for stage, tensor in (*_variables(estimate), *stashes):
+def _stage_bytes(run: PipelineRun) -> list[float]:
+    loads = [float(sum(tensor.nbytes for tensor in stash)) for stash in run.stashes]
+    for stage, tensor in _variables(run):
         loads[stage] += tensor.nbytes
     return loads
 
 
-def _best_mapping(estimate: Estimate, loads: list[float]) -> list[int] | None:
+def _best_mapping(run: PipelineRun, loads: list[float]) -> list[int] | None:
     def busiest(mapping: list[int]) -> float:
         pairs = list(zip(loads, mapping, strict=True))
         return max(sum(load for load, shard in pairs if shard == each) for each in set(mapping))
 
-    return min(_mappings(estimate), key=busiest, default=None)
+    return min(_mappings(run), key=busiest, default=None)

@@ -21,52 +21,49 @@ class Estimate:
 
     Attributes:
         flat: The program as a flat list of operations.
-        stashes: The activations kept for the backward pass, by (pipeline index, stage).
         usage: The memory of each shard of one replica. Shards are rounded up to a power of two.
         peak: The peak memory, in bytes, of the IPU that needs the most.
-        main: The index of the pipeline that takes the most cycles, or `None` if there is none.
-        timeline: The timeline of that pipeline.
+        timeline: The timeline of the pipeline that takes the most cycles, or `None` without one.
     """
 
     def __init__(self, program: Program[Any], machine: Machine, body: Body | None = None) -> None:
         self.program, self.machine = program, machine
         self._body = program.graph.body if body is None else body
         self.flat = flat = FlatProgram(program, self._body)
-        self.stashes = memory.mark_stashes(flat)
+        memory.mark_stashes(flat)
         shards = range(1 << (program.shards - 1).bit_length())
         self.usage = [memory.usage(flat, shard) for shard in shards]
         self.peak = max(usage.peak for usage in self.usage)
-        self.timelines = [Timeline.of(run, machine.chip) for run in flat.pipelines]
-        pairs = zip(flat.pipelines, self.timelines, strict=True)
-        spans = [run.windows * timeline.cycles() for run, timeline in pairs]
-        self.main = spans.index(max(spans)) if spans else None
-        self.timeline = None if self.main is None else self.timelines[self.main]
+        timelines = [Timeline.of(run, machine.chip) for run in flat.pipelines]
+        spans = [timeline.run.windows * timeline.cycles() for timeline in timelines]
+        self.timeline = timelines[spans.index(max(spans))] if spans else None
         outside = (op for op in flat.operations if op.site.task is None)
         self.cycles = sum(spans) + sum(x.site.count * x.work.cycles(machine.chip) for x in outside)
 
     @functools.cached_property
     def ipus(self) -> list[int]:
         """The index of the physical IPU that runs each shard."""
-        is_plain = any(all(a == b for a, b in line.form.parts) for line in self.timelines)
+        is_plain = any(all(a == b for a, b in run.form.parts) for run in self.flat.pipelines)
         return self.machine.physical_ipus(len(self.usage), is_plain_pipeline=is_plain)
 
     @functools.cached_property
     def stage_names(self) -> list[str]:
-        if self.main is None:
+        if self.timeline is None:
             return []
-        run = self.flat.pipelines[self.main]
+        run = self.timeline.run
         scopes = (scope for op in run.operations for scope in op.name.split("/"))
         prefix = next((s.rpartition("_stage_")[0] for s in scopes if "_stage_" in s), "pipeline")
         return [f"{prefix}_stage_{stage}" for stage in range(run.form.stages)]
 
     def stages_on(self, shard: int) -> list[str]:
-        parts = self.timeline.form.parts if self.timeline else ()
+        parts = self.timeline.run.form.parts if self.timeline else ()
         return [self.stage_names[stage] for stage, home in dict.fromkeys(parts) if home == shard]
 
     def with_pipeline(self, **changes: Any) -> Self:
         """Returns the estimate with other `PipelineForm` fields for the costliest pipeline."""
         assert self.timeline is not None
-        form, new_form = self.timeline.form, dataclasses.replace(self.timeline.form, **changes)
+        form = self.timeline.run.form
+        new_form = dataclasses.replace(form, **changes)
 
         def changed(body: Body) -> Body:
             return body.replace(eqns=list(map(changed_equation, body.eqns)))

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ipu_ops.profiling.operations import Allocation, FlatProgram, Operation
-from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.tracing.categories import Category
 
 
@@ -30,13 +29,11 @@ class Usage:
         return sum(tensor.nbytes for tensor in self.at_peak)
 
 
-def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]:
+def mark_stashes(program: FlatProgram) -> None:
     """Marks as stashed the activations that the forward pass keeps for the backward pass.
 
-    In a pipeline, a stash is allocated for the whole run and holds several micro-batches.
-
-    Returns:
-        The stashed buffers of pipelines, by (pipeline index, stage).
+    In a pipeline, a stash is allocated for the whole run and holds several micro-batches. It is
+    also added to the pipeline's `stashes`.
     """
     origin = {tensor: op.site for op in program.operations for tensor in op.outputs}
 
@@ -50,15 +47,13 @@ def mark_stashes(program: FlatProgram) -> dict[tuple[int, int], set[Allocation]]
 
     for tensor in itertools.chain(*map(kept_for, program.operations)):
         tensor.category = Category.STASHED
-    stashes = defaultdict(set)
-    for number, pipeline in enumerate(program.pipelines):
-        copies = stashed_copies(pipeline)
+    for pipeline in program.pipelines:
+        copies = pipeline.stashed_copies()
         for operation in pipeline.operations:
             if task := operation.site.task:
                 for tensor in (t for t in kept_for(operation) if origin[t].task):
                     tensor.copies, tensor.is_resident = max(tensor.copies, copies[task.stage]), True
-                    stashes[number, task.stage].add(tensor)
-    return stashes
+                    pipeline.stashes[task.stage].add(tensor)
 
 
 def usage(program: FlatProgram, shard: int) -> Usage:

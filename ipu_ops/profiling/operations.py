@@ -6,8 +6,9 @@ of its operand.
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
@@ -90,13 +91,28 @@ class Operation:
         return self.site.shard or 0
 
 
-class PipelineRun(NamedTuple):
+@dataclasses.dataclass
+class PipelineRun:
     """A pipeline's operations, and its number of accumulation windows and micro-batches in each."""
 
     form: PipelineForm
     windows: float
     micro_batches: int
     operations: list[Operation]
+
+    def __post_init__(self) -> None:
+        # By stage, the activations kept for the backward pass. `mark_stashes` fills these in.
+        self.stashes: list[set[Allocation]] = [set() for _ in range(self.form.stages)]
+
+    def stashed_copies(self) -> Counter[int]:
+        """Returns, by stage, the most micro-batches that await their backward pass at one time."""
+        waiting, most = Counter[int](), Counter[int]()
+        if self.form.training:
+            for slots in self.form.table(min(self.micro_batches, 2 * self.form.stages)):
+                for slot in slots:
+                    waiting[slot.stage] += -1 if slot.backward else 1
+                most |= waiting
+        return most
 
 
 Values = list[Allocation | None]  # `None` is a literal, which takes no memory.

@@ -88,7 +88,8 @@ def _summary(report: Json) -> Iterator[Element]:
 
 
 def _memory(ipus: Sequence[Json], capacity: int) -> Iterator[Element]:
-    scale = _scale(ipus, capacity)
+    peak = max(ipu["total"] for ipu in ipus)
+    scale = peak if 0 < peak < capacity / 4 else max(peak, capacity)  # Magnifies tiny bars.
 
     def drawing(ipu: Json) -> tuple[str, Element, Element]:
         sizes = ((ipu["categories"][key], name) for key, name in _CATEGORIES.items())
@@ -187,9 +188,6 @@ def _tensors(tensors: Sequence[Json]) -> Iterator[Element]:
 
 
 def _steps(simulation: Json, target: Json) -> Iterator[Element]:
-    def figures(step: Json) -> list[object]:
-        return [step["name"], *_counts(step, ("ipu", "count", "flops", "cycles"))]
-
     cycles, clock = simulation["cycles"], target["clockFrequency"]
     yield _aside(
         f"One run of the program takes {cycles:,.0f} cycles, or {1e3 * cycles / clock:,.4f} ms at "
@@ -197,10 +195,12 @@ def _steps(simulation: Json, target: Json) -> Iterator[Element]:
         f"{format_bytes(simulation['bytesMoved'])} moved."
     )
     headings = ["Step", "IPU", "Count", "FLOPs", "Cycles"]
-    yield from _long_table(headings, list(map(figures, simulation["steps"])), names=1)
+    counts = ("ipu", "count", "flops", "cycles")
+    rows = [[step["name"], *_counts(step, counts)] for step in simulation["steps"]]
+    yield from _long_table(headings, rows, names=1)
 
 
-def _long_table(headings: list[str], rows: list[list[object]], *, names: int) -> Iterator[Element]:
+def _long_table(headings: list[str], rows: list[list[Any]], *, names: int) -> Iterator[Element]:
     yield table(headings, rows[:_OPEN_ROWS], names=names)
     if rest := rows[_OPEN_ROWS:]:
         more = tag("summary", f"{len(rest)} more", class_="soft")
@@ -217,12 +217,6 @@ def _label(source: str) -> Element:
 
 def _aside(text: str) -> Element:
     return tag("p", text, class_="soft")
-
-
-def _scale(ipus: Sequence[Json], capacity: int) -> int:
-    """Returns the end of the memory axis: the IPU's capacity, unless the bars would be tiny."""
-    peak = max(ipu["total"] for ipu in ipus)
-    return peak if 0 < peak < capacity / 4 else max(peak, capacity)
 
 
 def _counts(entry: Json, keys: Sequence[str]) -> list[str]:

@@ -15,7 +15,6 @@ from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.machine import Machine, format_bytes
 from ipu_ops.profiling.operations import REMATERIALIZED
-from ipu_ops.profiling.timeline import stashed_copies
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.categories import Category
 
@@ -76,10 +75,7 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
     peaks = [entry["total"] for entry in sorted(by_ipu, key=lambda entry: entry["ipu"])]
     replica = [peak // tiles + (tile < peak % tiles) for peak in peaks for tile in range(tiles)]
     used = replica * estimate.program.layout.replicas
-    tensors = [
-        *estimate.flat.residents,
-        *(t for op in estimate.flat.operations for t in op.outputs),
-    ]
+    tensors = estimate.flat.residents + [t for op in estimate.flat.operations for t in op.outputs]
     return {
         "fits": estimate.peak <= capacity,
         "byIPU": by_ipu,
@@ -126,17 +122,16 @@ def _simulation(estimate: Estimate) -> dict[str, Any]:
 
 
 def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
-    if estimate.main is None or (timeline := estimate.timeline) is None:
+    if (timeline := estimate.timeline) is None:
         return None
-    run = estimate.flat.pipelines[estimate.main]
-    form, copies = run.form, stashed_copies(run)
+    run = timeline.run
+    form, stashes, copies = run.form, run.stashes, run.stashed_copies()
     has_checkpoints = any(REMATERIALIZED in op.site.scope for op in run.operations)
     shards = dict(reversed(form.parts))
-    stashes = [estimate.stashes[estimate.main, stage] for stage in range(form.stages)]
     return {
         "schedule": form.schedule.name,
         "recomputation": has_checkpoints or form.recompute is not Recompute.NOTHING,
-        "microBatches": timeline.micro_batches,
+        "microBatches": run.micro_batches,
         "cycles": math.ceil(timeline.cycles()),
         "idleShare": timeline.idle_share(),
         "stages": [

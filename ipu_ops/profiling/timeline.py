@@ -1,11 +1,11 @@
 """The timeline of a pipeline, computed from its schedule and the cycles of its stages."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
-from ipu_ops.lowering.schedule import PipelineForm, Slot
+from ipu_ops.lowering.schedule import Slot
 from ipu_ops.profiling.machine import Chip
 from ipu_ops.profiling.operations import PipelineRun
 
@@ -29,8 +29,7 @@ class Timeline:
         costs: By (stage, is_backward), the cycles that one micro-batch takes on each shard.
     """
 
-    form: PipelineForm
-    micro_batches: int
+    run: PipelineRun
     costs: Mapping[tuple[int, bool], Mapping[int, float]]
 
     @classmethod
@@ -42,14 +41,14 @@ class Timeline:
             share = site.count / (run.windows * run.micro_batches) if run.windows else 0
             step = site.task.stage, run.form.training and site.is_backward
             costs[step][operation.shard] += share * operation.work.cycles(chip)
-        return cls(run.form, run.micro_batches, dict(costs))
+        return cls(run, dict(costs))
 
     def stage_cycles(self, stage: int, backward: bool) -> float:
         return sum(self.costs.get((stage, backward), {}).values())
 
     def bars(self) -> Iterator[Bar]:
         now = 0.0
-        for slots in self.form.table(self.micro_batches):
+        for slots in self.run.form.table(self.run.micro_batches):
             busy: dict[int, float] = defaultdict(float)
             for slot in slots:
                 for shard, cycles in self.costs.get((slot.stage, slot.backward), {}).items():
@@ -62,17 +61,6 @@ class Timeline:
 
     def idle_share(self) -> float:
         """Returns the fraction of the time that the pipeline's shards are idle, on average."""
-        busy = self.micro_batches * sum(sum(each.values()) for each in self.costs.values())
-        available = self.cycles() * len({shard for _, shard in self.form.parts})
+        busy = self.run.micro_batches * sum(sum(each.values()) for each in self.costs.values())
+        available = self.cycles() * len({shard for _, shard in self.run.form.parts})
         return max(0, 1 - busy / available) if available else 0
-
-
-def stashed_copies(run: PipelineRun) -> Counter[int]:
-    """Returns, by stage, the most micro-batches that await their backward pass at one time."""
-    waiting, most = Counter[int](), Counter[int]()
-    if run.form.training:
-        for slots in run.form.table(min(run.micro_batches, 2 * run.form.stages)):
-            for slot in slots:
-                waiting[slot.stage] += -1 if slot.backward else 1
-            most |= waiting
-    return most

@@ -45,8 +45,6 @@ _loaded: dict[int, _Engine] = {}  # The engine that each device ran last, by ord
 
 
 class _Profiler(Observer):
-    """Records events, writes reports and enforces the memory limit, as configured."""
-
     def is_enabled(self) -> bool:
         return is_watched()
 

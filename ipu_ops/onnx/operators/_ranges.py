@@ -1,8 +1,7 @@
-"""Checks of indices, labels, lengths and divisors, which may be known only at run time."""
+"""Checks of indices, lengths and divisors, which may be known only at run time."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,12 +35,3 @@ def divisor(node: Node, values: Any) -> Any:
     if not values.all():
         raise error
     return values
-
-
-def class_labels(
-    node: Node, labels: Any, classes: int, ignored: int | None
-) -> tuple[jax.Array, jax.Array]:
-    """Checks labels. Returns them with 0 for each ignored label, and a mask of the others."""
-    is_kept = jnp.ones(labels.shape, bool) if ignored is None else jnp.asarray(labels != ignored)
-    problem = f"the label {{value}} is not one of the {classes} classes"
-    return in_range(node, jnp.where(is_kept, labels, 0), 0, classes, problem), is_kept

@@ -83,14 +83,10 @@ def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> l
     return list(map(Window, sizes, kernel, strides, dilations, pads[:rank], pads[rank:]))
 
 
-def pads_to_same(node: Node) -> bool:
-    return node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER")
-
-
 def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
     """Returns a `Window` per spatial axis, padded as `pads` or `auto_pad` says."""
     windows = stated_windows(node, sizes, kernel)
-    if pads_to_same(node):
+    if node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER"):
         return [
             w.padded_by(max(w.span - (w.size - 1) % w.stride - 1, 0), node["auto_pad"])
             for w in windows

@@ -52,7 +52,9 @@ def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) ->
         trips = 0 if not going else trips if again else min(trips, 1)
         if trips == limit:
             raise node.invalid("its condition is always true, so it would never end")
-        return _counted(body, trips, state)
+        indices = jnp.arange(trips, dtype=np.int64)
+        state, outputs = lax.scan(lambda state, i: body.traced(i, state)[1:], state, indices)
+        return *state, *outputs
     if len(node["body"].outputs) > 1 + len(state):
         raise node.unsupported("scan outputs whose length depends on a run-time condition")
     return _conditional(body, trips, jnp.asarray(going), state)
@@ -83,12 +85,6 @@ class _LoopBody:
         found = []
         jax.eval_shape(lambda *args: found.append(self(self.node, *args)[0]), np.int64(0), state)
         return bool(found[0]) if isinstance(found[0], np.ndarray) else None
-
-
-def _counted(body: _LoopBody, trips: int, state: list[Any]) -> tuple[Any, ...]:
-    indices = jnp.arange(trips, dtype=np.int64)
-    state, outputs = lax.scan(lambda state, index: body.traced(index, state)[1:], state, indices)
-    return *state, *outputs
 
 
 def _conditional(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tuple[Any, ...]:

@@ -10,13 +10,7 @@ from jax import Array, lax
 
 from ipu_ops.lowering.cpu import constant_filters
 from ipu_ops.onnx.node import Node
-from ipu_ops.onnx.operators._windows import (
-    Window,
-    is_for_cpu,
-    pads_to_same,
-    sliding_windows,
-    stated_windows,
-)
+from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
 from ipu_ops.onnx.operators.elementwise import aligned
 from ipu_ops.onnx.registry import operator
 
@@ -108,7 +102,7 @@ def _cropped(node: Node, windows: list[Window], extras: Sequence[int]) -> list[W
     """Sets each window's padding so that a transposed convolution has the requested size."""
     if node["output_shape"]:
         sizes = node["output_shape"][-len(windows) :]
-    elif pads_to_same(node):
+    elif node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER"):
         sizes = [window.size * window.stride for window in windows]
     else:
         return windows

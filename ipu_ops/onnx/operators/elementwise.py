@@ -15,11 +15,6 @@ from ipu_ops.onnx.operators._ranges import divisor
 from ipu_ops.onnx.registry import operator
 
 
-def _divide(x: Any, y: Any) -> jax.Array:
-    """Divides elementwise. Integer results round towards zero, as in C."""
-    return lax.div(*jnp.broadcast_arrays(x, y))
-
-
 def _power(x: Any, y: Any) -> jax.Array:
     """Computes `x ** y` in the dtype of `x`. The exponent may have any dtype."""
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.issubdtype(y.dtype, jnp.integer):
@@ -70,7 +65,7 @@ _BINARY: dict[str, Callable[..., jax.Array]] = {
     "BitwiseAnd": jnp.bitwise_and,
     "BitwiseOr": jnp.bitwise_or,
     "BitwiseXor": jnp.bitwise_xor,
-    "Div": _divide,
+    "Div": lambda x, y: lax.div(*jnp.broadcast_arrays(x, y)),  # Integers round towards zero.
     "Equal": jnp.equal,
     "Greater": jnp.greater,
     "GreaterOrEqual": jnp.greater_equal,

@@ -59,14 +59,10 @@ def lp_pool(node: Node, x: Array) -> Array:
     return root(total, node["p"]).astype(x.dtype)
 
 
-@operator("GlobalMaxPool")
-def global_max_pool(node: Node, x: Array) -> Array:
-    return jnp.max(x, range(2, x.ndim), keepdims=True)
-
-
-@operator("GlobalAveragePool")
-def global_average_pool(node: Node, x: Array) -> Array:
-    return jnp.mean(x, range(2, x.ndim), keepdims=True)
+@operator("GlobalMaxPool", "GlobalAveragePool")
+def global_pool(node: Node, x: Array) -> Array:
+    pool = jnp.max if node.op_type == "GlobalMaxPool" else jnp.mean
+    return pool(x, range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalLpPool")

@@ -75,9 +75,7 @@ def _expand(node: Node, parameter: Any, x: Any) -> jax.Array:
 
 def _by_row(parameter: Any) -> Any:
     """Reshapes a 1-D scale or zero point to a column, so that it applies per row."""
-    if parameter is None or parameter.ndim != 1:
-        return parameter
-    return aligned(parameter, 0, 2)
+    return parameter if parameter is None or parameter.ndim != 1 else aligned(parameter, 0, 2)
 
 
 def _centered(x: Any, zero_point: Any, dtype: Any) -> jax.Array:

@@ -84,13 +84,9 @@ def resize(node: Node, x: Any, roi: Any = None, scales: Any = None, sizes: Any =
         positions = scaling.positions(node)
         y = (_nearest if is_nearest else _interpolate)(node, y, axis, positions, scaling.scale)
         outside = outside | aligned((positions < 0) | (positions > scaling.old - 1), axis, x.ndim)
-    if _crops(node):
+    if node["coordinate_transformation_mode"] == "tf_crop_and_resize":
         y = jnp.where(outside, np.asarray(node["extrapolation_value"], y.dtype), y)
     return y.astype(x.dtype)
-
-
-def _crops(node: Node) -> bool:
-    return bool(node["coordinate_transformation_mode"] == "tf_crop_and_resize")
 
 
 def _scalings(node: Node, shape: Any, roi: Any, scales: Any, sizes: Any) -> dict[int, _Scaling]:
@@ -108,7 +104,8 @@ def _scalings(node: Node, shape: Any, roi: Any, scales: Any, sizes: Any) -> dict
         new = np.floor(old * scales + 0.5).astype(int)
     else:
         raise node.unsupported(f"the aspect ratio policy {policy!r}")
-    starts, ends = np.reshape(roi if _crops(node) else np.repeat([0, 1], len(axes)), (2, len(axes)))
+    is_cropped = node["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    starts, ends = np.reshape(roi if is_cropped else np.repeat([0, 1], len(axes)), (2, len(axes)))
     columns = (column.tolist() for column in (old, new, scales, starts, ends))
     return dict(zip(axes, map(_Scaling, *columns), strict=True))
 

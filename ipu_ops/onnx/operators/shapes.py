@@ -1,4 +1,4 @@
-"""Operators that rearrange a tensor's elements, or make a tensor of a given shape."""
+"""Operators that rearrange a tensor's elements, read its shape, or make a constant tensor."""
 
 import math
 from collections.abc import Sequence
@@ -198,3 +198,35 @@ def one_hot(node: Node, indices: Any, depth: np.ndarray, values: Any) -> Any:
         indices = jnp.where(indices < 0, indices + classes, indices)
     axis = normalize_axis_index(node["axis"], indices.ndim + 1)
     return jnp.where(jax.nn.one_hot(indices, classes, dtype=bool, axis=axis), on, off)
+
+
+_CONSTANT_TYPES = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+@operator("Constant", folds=False)
+def constant(node: Node) -> np.ndarray:
+    for name, dtype in _CONSTANT_TYPES.items():
+        if node[name] is not None and (array := np.asarray(node[name], dtype)).dtype.kind != "O":
+            return array
+    raise node.unsupported("a string or a sparse tensor")
+
+
+@operator("Identity")
+def identity(node: Node, x: Any) -> Any:
+    return x
+
+
+@operator("Shape", folds=False)
+def shape_of(node: Node, x: Any) -> np.ndarray:
+    return np.array(x.shape[node["start"] : node["end"]], np.int64)
+
+
+@operator("Size", folds=False)
+def size_of(node: Node, x: Any) -> np.ndarray:
+    return np.array(x.size, np.int64)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.numpy import fft
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import helper
 
@@ -16,13 +17,10 @@ from ipu_ops.onnx.registry import operator
 def dft(node: Node, x: Any, length: Any = None, axis: Any = None) -> jax.Array:
     default = -2 if node["axis"] is None else node["axis"]
     axis = normalize_axis_index(default if axis is None else axis.item(), x.ndim)
-    forward, inverse = (jnp.fft.rfft, jnp.fft.irfft) if node["onesided"] else _TWO_SIDED
+    forward, inverse = (fft.rfft, fft.irfft) if node["onesided"] else (fft.fft, fft.ifft)
     transform = inverse if node["inverse"] else forward
     y = transform(_from_parts(node, x), None if length is None else length.item(), axis)
     return _to_parts(y).astype(x.dtype)
-
-
-_TWO_SIDED = (jnp.fft.fft, jnp.fft.ifft)
 
 
 @operator("STFT", static=[1, 3])
@@ -35,7 +33,7 @@ def stft(node: Node, x: Any, step: np.ndarray, window: Any = None, length: Any =
     frames = _from_parts(node, x)[:, starts[:, None] + np.arange(size)]
     if window is not None:
         frames = frames * window.reshape(1, 1, size)
-    return _to_parts((jnp.fft.rfft if node["onesided"] else jnp.fft.fft)(frames)).astype(x.dtype)
+    return _to_parts((fft.rfft if node["onesided"] else fft.fft)(frames)).astype(x.dtype)
 
 
 @operator("MelWeightMatrix", static=range(5))
