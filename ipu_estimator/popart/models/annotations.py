@@ -10,8 +10,8 @@ from onnx import AttributeProto
 
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.files import remove_named
+from ipu_estimator.popart.models.protos import make_attribute
 from ipu_ops.onnx.node import attribute_value
 
 VIRTUAL_GRAPH = "__ipu_number"

@@ -13,13 +13,12 @@ from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models import files, shapes
 from ipu_estimator.popart.models.annotations import Annotations, RecomputeType
-from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.checks import check_windows
 from ipu_estimator.popart.models.graphcore import AiGraphcore
 from ipu_estimator.popart.models.namespace import ModelNamespace, defaultAiOnnxOpset
 from ipu_estimator.popart.models.opsets import NodeAdder, Opset
+from ipu_estimator.popart.models.protos import is_float, make_attribute, make_tensor
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
-from ipu_estimator.popart.models.tensors import is_float, make_tensor
 from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource
 

@@ -15,7 +15,7 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception
-from ipu_estimator.popart.models.tensors import is_external
+from ipu_estimator.popart.models.protos import is_external
 from ipu_ops import errors
 from ipu_ops.files import PathLike, local_path, replacing
 from ipu_ops.onnx import loading
@@ -153,17 +153,16 @@ def external_tensors(proto: ModelProto) -> Iterator[TensorProto]:
 
 def file_of(tensor: TensorProto, folder: Path | None) -> Path:
     """Returns the path of an external tensor's file, whether or not the file exists."""
-    return (_base(folder) / _entries(tensor).get("location", "")).resolve()
+    return (_base(folder) / _location(tensor)).resolve()
 
 
-def _entries(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+def _location(tensor: TensorProto) -> str:
+    return {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
 
 
 @as_popart_errors()
 def _data_file(tensor: TensorProto, folder: Path | None) -> Path:
-    location = _entries(tensor).get("location", "")
-    return loading.data_file(tensor.name, location, _base(folder)).resolve()
+    return loading.data_file(tensor.name, _location(tensor), _base(folder)).resolve()
 
 
 def _destination(path: PathLike) -> Path:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models import files
-from ipu_estimator.popart.models.tensors import is_float
+from ipu_estimator.popart.models.protos import is_float
 from ipu_ops.onnx.loading import ModelSource
 
 

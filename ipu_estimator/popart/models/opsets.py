@@ -11,24 +11,19 @@ from onnx import AttributeProto, TensorProto, defs
 
 from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models.annotations import UNCAST
-from ipu_estimator.popart.models.attributes import make_attribute
 from ipu_estimator.popart.models.checks import check_count
+from ipu_estimator.popart.models.protos import make_attribute
 from ipu_estimator.popart.models.tensor_info import element_type
 from ipu_ops.onnx.node import attribute_value
 
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
 
-# PopART reduces nothing for `axes=[]`, where ONNX reduces everything. These are used instead.
+# PopART reduces nothing for `axes=[]`, where ONNX reduces everything. Such a reduction is replaced
+# by the operator here, or else by `Identity`.
 _OVER_NO_AXES = {
     "ReduceL1": "Abs",
     "ReduceL2": "Abs",
     "ReduceLogSum": "Log",
-    "ReduceLogSumExp": "Identity",
-    "ReduceMax": "Identity",
-    "ReduceMean": "Identity",
-    "ReduceMin": "Identity",
-    "ReduceProd": "Identity",
-    "ReduceSum": "Identity",
     "ReduceSumSquare": "Mul",
 }
 
@@ -94,7 +89,8 @@ class Opset:
         attributes = {key: _attribute(schema, key, value) for key, value in given.items()}
         add = functools.partial(self.adder.add_node, domain=self._domain, debug_context=name)
         has_empty_axes = given.get("axes") is not None and not attributes["axes"]
-        if has_empty_axes and (op_type := _OVER_NO_AXES.get(schema.name)):
+        if has_empty_axes and schema.name.startswith("Reduce"):
+            op_type = _OVER_NO_AXES.get(schema.name, "Identity")
             return add(op_type, inputs * (1 + (op_type == "Mul")), 1, {}, stem=schema.name)[0]
         if schema.name in ("ArgMax", "ArgMin"):
             wide = add(schema.name, inputs, 1, attributes, stem=UNCAST + schema.name)

@@ -11,8 +11,8 @@ from onnx.helper import make_node
 
 from ipu_estimator.popart.models.files import read_tensor
 from ipu_estimator.popart.models.namespace import ModelNamespace
+from ipu_estimator.popart.models.protos import make_tensor
 from ipu_estimator.popart.models.tensor_info import numpy_dtype, type_name
-from ipu_estimator.popart.models.tensors import make_tensor
 from ipu_estimator.popart.names import is_state
 from ipu_estimator.popart.narrowing import narrowed
 from ipu_ops.onnx.graph import opsets_of
@@ -80,12 +80,11 @@ def _make_type_explicit(node: onnx.NodeProto, kind: int, opset: int) -> None:
 def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> None:
     """Casts the fixed-type outputs of nodes such as `Shape` where they meet the new type."""
     ids, still_old = ModelNamespace(model, {}).ids, set[str]()
-    for graph in list(find_messages(model, onnx.GraphProto)):
-        _insert_before_inputs(
-            graph,
-            lambda node: _inputs_to_cast(node, old, opset, still_old),
-            lambda name: make_node("Cast", [name], [ids.take("Cast:0")], to=new),
-        )
+    _insert_before_inputs(
+        model,
+        lambda node: _inputs_to_cast(node, old, opset, still_old),
+        lambda name: make_node("Cast", [name], [ids.take("Cast:0")], to=new),
+    )
 
 
 def _restore_floats(
@@ -100,8 +99,7 @@ def _restore_floats(
         value = make_tensor(read_tensor(constants[name], folder))
         return make_node("Constant", [], [ids.take("Constant:0")], value=value)
 
-    for graph in list(find_messages(model, onnx.GraphProto)):
-        _insert_before_inputs(graph, lambda node: _float32_inputs(node, opset), source)
+    _insert_before_inputs(model, lambda node: _float32_inputs(node, opset), source)
 
 
 def _constants(model: onnx.ModelProto) -> dict[str, TensorProto]:
@@ -127,20 +125,21 @@ def _float32_inputs(node: onnx.NodeProto, opset: int) -> list[int]:
 
 
 def _insert_before_inputs(
-    graph: onnx.GraphProto,
+    model: onnx.ModelProto,
     chosen: Callable[[onnx.NodeProto], list[int]],
     source: Callable[[str], onnx.NodeProto],
 ) -> None:
     """Inserts the node `source(id)` in front of each input that `chosen` selects for a node."""
-    added = []
-    for position, node in enumerate(graph.node):
-        for i in chosen(node):
-            new = source(node.input[i])
-            new.attribute.extend(tag for tag in node.attribute if tag.name.startswith("__"))
-            node.input[i] = new.output[0]
-            added.append((position, new))
-    for position, new in reversed(added):
-        graph.node.insert(position, new)
+    for graph in list(find_messages(model, onnx.GraphProto)):
+        added = []
+        for position, node in enumerate(graph.node):
+            for i in chosen(node):
+                new = source(node.input[i])
+                new.attribute.extend(tag for tag in node.attribute if tag.name.startswith("__"))
+                node.input[i] = new.output[0]
+                added.append((position, new))
+        for position, new in reversed(added):
+            graph.node.insert(position, new)
 
 
 def _schema(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:

@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models import files
-from ipu_estimator.popart.models.tensors import is_external, make_tensor
+from ipu_estimator.popart.models.protos import is_external, make_tensor
 from ipu_ops.files import PathLike
 
 _MOST_INLINE_BYTES = 3 * 2**29  # Of weights. A whole ONNX file must stay below 2 GiB.

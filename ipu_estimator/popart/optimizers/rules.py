@@ -42,12 +42,10 @@ class SGDRule:
     accl1_type: np.dtype | None
 
     def slots(self, h: Hyper) -> dict[str, SlotSpec]:
+        if _is_zero(h.momentum):
+            return {}
         is_combined = self.accumulatorAndMomentum is SGDAccumulatorAndMomentum.Combined
-        return (
-            {}
-            if _is_zero(h.momentum)
-            else {ACCL if is_combined else ACCL1: SlotSpec(self.accl1_type)}
-        )
+        return {ACCL if is_combined else ACCL1: SlotSpec(self.accl1_type)}
 
     @property
     def algorithm(self) -> str:

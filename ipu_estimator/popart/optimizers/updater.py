@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
@@ -15,11 +16,11 @@ from ipu_estimator.popart.models.tensor_info import type_name
 from ipu_estimator.popart.narrowing import narrowed
 from ipu_estimator.popart.optimizers.descriptions import Optimizer, OptimizerSpec, spec_of
 from ipu_estimator.popart.optimizers.hyperparameters import Hyperparameters
-from ipu_estimator.popart.optimizers.rounding import StochasticRounding, round_stochastically
 from ipu_estimator.popart.optimizers.rules import AdamRule, AdaptiveRule, Rule, SGDRule, State
 from ipu_ops import Variable, optimizers
 
 _RULES: dict[str, type[Rule]] = {"SGD": SGDRule, "Adam": AdamRule, "Adaptive": AdaptiveRule}
+_KEY_NAME = "stochasticRoundingKey___"
 
 
 class Updater(optimizers.Optimizer):
@@ -40,7 +41,8 @@ class Updater(optimizers.Optimizer):
     Args:
         weights: The variables to train, each named by its tensor id.
         divisor: What to divide the gradients by, besides the loss scaling.
-        rounding: Rounds half-precision results stochastically. By default they round to nearest.
+        stochastic: Whether half-precision results are rounded at random and not to nearest, so that
+            small updates add up. Replicas share the random stream, so their weights stay equal.
 
     Attributes:
         kind: "SGD", "Adam" or "Adaptive".
@@ -55,14 +57,15 @@ class Updater(optimizers.Optimizer):
         weights: Mapping[str, Variable],
         *,
         divisor: int,
-        rounding: StochasticRounding | None = None,
+        stochastic: bool = False,
     ) -> None:
+        self._key = Variable(np.zeros(2, np.uint32), False, _KEY_NAME) if stochastic else None
         wide = _compute_dtype(*(w.dtype for w in weights.values()))
         self._hyper = Hyperparameters(spec := spec_of(optimizer), wide)
         super().__init__(name=spec.kind)
         self.kind, self.loss_scale = spec.kind, self._hyper.loss_scale
         self._rule = _RULES[spec.kind](**spec.settings)
-        self.algorithm, self.rounding, self.state = self._rule.algorithm, rounding, self._state
+        self.algorithm, self.state = self._rule.algorithm, self._state
         self._weights, self._divisor = dict(weights), divisor
         self._loss_dtypes: set[np.dtype] = set()
         self._check_weights("insertSpecific", spec.specific)
@@ -74,8 +77,13 @@ class Updater(optimizers.Optimizer):
         for id, value in self._decayed_state(self._weights).items():
             self.state[id].assign(value)
 
+    def seed(self, seed: int) -> None:
+        """Restarts the random stream of stochastic rounding, if that is on."""
+        if self._key is not None:
+            self._key.assign(np.array(divmod(seed % 2**64, 2**32), np.uint32))
+
     def check_loss_dtype(self, dtype: np.dtype) -> None:
-        """Raises if `lossScaling` overflows a loss's dtype. Replacements are checked for it too."""
+        """Raises if `lossScaling` overflows a loss's dtype, which later optimizers must fit too."""
         self._loss_dtypes.add(dtype)
         self._check_loss_scaling()
 
@@ -200,7 +208,7 @@ class Updater(optimizers.Optimizer):
             w, state = self._rule.update(h, w, grad, state)
             results.append((self._weights[id], w))
             results += [(self.state[prefix + id], value) for prefix, value in state.items()]
-        key = self.rounding.next_key() if self.rounding else None
+        key = None if self._key is None else _next_key(self._key)
         for index, (variable, value) in enumerate(results):
             if key is not None and variable.dtype.itemsize == 2:
                 value = round_stochastically(jax.random.fold_in(key, index), value, variable.dtype)
@@ -281,3 +289,23 @@ class Accumulator(optimizers.GradientAccumulationOptimizerV2):
 
 def _compute_dtype(*dtypes: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
+
+
+def _next_key(stream: Variable) -> jax.Array:
+    key = jax.random.wrap_key_data(jnp.asarray(stream), impl="threefry2x32")
+    stream.assign(jax.random.key_data(jax.random.fold_in(key, 0)))
+    return jax.random.fold_in(key, 1)
+
+
+def round_stochastically(key: jax.Array, x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounds `x` up or down to `dtype` at random, so that the expected result is `x`.
+
+    >>> x = jnp.full(10_000, 2048.5)
+    >>> round(float(round_stochastically(jax.random.key(0), x, np.float16).mean(dtype="f4")), 1)
+    2048.5
+    """
+    nearest = lax.optimization_barrier(x.astype(dtype))  # Or XLA may skip the rounding.
+    error = x - nearest.astype(x.dtype)
+    other = lax.nextafter(nearest, jnp.where(error > 0, jnp.inf, -jnp.inf).astype(dtype))
+    chance = error / (other.astype(x.dtype) - nearest.astype(x.dtype))
+    return jnp.where(jax.random.uniform(key, x.shape, x.dtype) < chance, other, nearest)

@@ -6,6 +6,7 @@ its node, and a loop carries those outputs from one iteration to the next.
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,8 +15,10 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 from onnx.helper import make_node
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.files import append_initializer
 from ipu_estimator.popart.models.namespace import ModelNamespace
-from ipu_estimator.popart.models.tensors import make_tensor
+from ipu_estimator.popart.models.protos import make_tensor
+from ipu_ops.onnx.loading import find_messages
 
 
 @dataclasses.dataclass
@@ -156,6 +159,27 @@ class Effects:
             make_node("ReduceSum", [ones], [count], keepdims=0),
             make_node("Sum", [before, count], [total]),
         ]
+
+
+def unshare_statistics(model: onnx.ModelProto) -> None:
+    """Replaces each `Identity` copy of a running statistic with an initializer of its own.
+
+    Exporters store equal initializers only once, but training must update each one separately.
+    """
+    graph, nodes = model.graph, list(find_messages(model.graph, onnx.NodeProto))
+    norms = [node for node in nodes if node.op_type == "BatchNormalization"]
+    parameters = {id for node in norms for id in node.input[1:]}
+    statistics = {id for node in norms for id in node.input[3:]}
+    readers = Counter(id for node in nodes for id in node.input)
+    shared = {tensor.name: tensor for tensor in graph.initializer if readers[tensor.name] > 1}
+    for node in [node for node in graph.node if node.op_type == "Identity"]:
+        source, id = node.input[0], node.output[0]
+        if source in shared and id in parameters and {source, id} & statistics:
+            tensor = onnx.TensorProto()
+            tensor.CopyFrom(shared[source])
+            tensor.name = id
+            append_initializer(model, tensor)
+            graph.node.remove(node)
 
 
 def _condition(abort: NodeProto) -> str:

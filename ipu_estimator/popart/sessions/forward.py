@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 import ipu_ops
 from ipu_estimator.popart.models.annotations import RECOMPUTE, RecomputeType
+from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.placement import NodePlacement, tag
 from ipu_estimator.popart.settings.option_types import RecomputationType
 from ipu_ops.onnx.graph import GraphNode, Values
@@ -21,23 +22,11 @@ _NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "
 
 
 class Forward:
-    """Runs nodes of the forward pass, adding their outputs to a mapping from ids to values.
+    """Runs nodes of the forward pass, adding their outputs to a mapping from ids to values."""
 
-    Args:
-        watched: The ids of the tensors whose gradients are wanted.
-    """
-
-    def __init__(
-        self,
-        placement: NodePlacement,
-        recomputation: RecomputationType,
-        watched: Collection[str],
-        *,
-        training: bool,
-        optimize_for_cpu: bool = True,
-    ) -> None:
-        self._placement, self._recomputation = placement, recomputation
-        self._watched, self._training = frozenset(watched), training
+    def __init__(self, job: Job, placement: NodePlacement, *, optimize_for_cpu: bool) -> None:
+        self._placement, self._recomputation = placement, job.options.autoRecomputation
+        self._watched, self._training = frozenset(job.model.gradients), job.model.training
         self._optimize_for_cpu = optimize_for_cpu
 
     def __call__(self, steps: Sequence[GraphNode], values: Values) -> None:
@@ -49,7 +38,7 @@ class Forward:
                     run([step for step, _ in pairs], values)
 
     def watch(self, names: Collection[str], values: Values) -> None:
-        """Copies each watched tensor among `names`, so that it has a gradient of its own.
+        """Copies each tensor among `names` whose gradient is anchored, to keep that separate.
 
         Otherwise an `Identity`'s input and output would be one JAX value, with one gradient.
         """

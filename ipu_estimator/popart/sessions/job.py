@@ -1,9 +1,7 @@
 """Validates a session's arguments, and collects what is needed to trace its program."""
 
-import dataclasses
 import difflib
 from collections.abc import Sequence
-from typing import Self
 
 import onnx
 
@@ -11,75 +9,73 @@ from ipu_estimator.popart import names
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
-from ipu_estimator.popart.optimizers.rounding import StochasticRounding
 from ipu_estimator.popart.optimizers.updater import Updater
-from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.sessions.losses import Loss, add_losses
-from ipu_estimator.popart.sessions.model import Model, WantedTensors
+from ipu_estimator.popart.sessions.model import Model
 from ipu_estimator.popart.sessions.saved_state import SavedState
+from ipu_estimator.popart.sessions.stepio import Batching
 from ipu_estimator.popart.sessions.weights import Weights
 from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.devices import is_true
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy, ReductionType
-from ipu_estimator.popart.settings.options import SessionOptions, rounds_stochastically
+from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_ops.onnx.loading import find_messages
 
 _BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
 
 
-@dataclasses.dataclass(frozen=True)
 class Job:
     """Everything needed to trace a session's program, except the placement of nodes on IPUs.
+
+    Making a job modifies `proto`, and creates variables in the current store.
 
     Attributes:
         loss_factor: The loss's multiplier: `1 / replicas` if that is how replicas are averaged.
     """
 
-    model: Model
-    wanted: WantedTensors
-    weights: Weights
-    flow: DataFlow
-    batching: Batching
-    options: SessionOptions
-    loss_factor: float
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         proto: onnx.ModelProto,
         flow: DataFlow,
         options: SessionOptions,
         shapes: InputShapeInfo | None,
         loss: str | Sequence[Loss],
         optimizer: Optimizer | None,
-    ) -> Self:
-        """Builds a job. This modifies `proto`, and creates variables in the current store."""
-        batching, state = Batching.of(flow, options), SavedState.take_from(proto)
+    ) -> None:
+        self.flow, self.options = flow, options
+        self.batching = Batching(
+            flow.batchesPerStep(),
+            options.accumulationFactor if options.enableGradientAccumulation else 1,
+            options.replicatedGraphCount if options.enableReplicatedGraphs else 1,
+        )
+        state = SavedState.take_from(proto)
         if optimizer is None:
             _check_inference(flow, options)
         if isinstance(loss, str):
             objective = {loss: 1.0}
         else:
-            objective = add_losses(proto.graph, loss, batching.replicas)
+            objective = add_losses(proto.graph, loss, self.batching.replicas)
         if options.groupNormStridedChannelGrouping:
             _stride_groups(proto.graph)
         parsed = list(map(parse_id, flow.anchors()))
+        anchored = {name for _, name in parsed}
         gradients = dict.fromkeys(name for kind, name in parsed if kind in _BACKWARD)
-        wanted = WantedTensors(
-            {name for _, name in parsed}, gradients, objective if optimizer else {}
-        )
-        model = Model(proto, wanted, shapes)
-        _check_ids(model, wanted, flow, is_training=optimizer is not None)
+        model = Model(proto, shapes, anchored, gradients, objective if optimizer else {})
+        _check_ids(model, flow, is_training=optimizer is not None)
 
         is_constant = options.constantWeights and optimizer is None
         mutable = dict.fromkeys([*(() if is_constant else model.floats), *model.updates])
-        weights = Weights(model.graph.initializers, mutable)
-        divisor, loss_factor = _mean_factors(options, batching)
+        self.model, self.weights = model, Weights(model.graph.initializers, mutable)
+        divisor, self.loss_factor = _mean_factors(options, self.batching)
         if optimizer is not None:
-            trained = {name: weights.variables[name] for name in model.trained}
-            rounding = StochasticRounding() if rounds_stochastically(options) else None
-            weights.updater = Updater(optimizer, trained, divisor=divisor, rounding=rounding)
-            weights.reset({}, state, ignore_unknown=False)
-        return cls(model, wanted, weights, flow, batching, options, loss_factor)
+            trained = {name: self.weights.variables[name] for name in model.trained}
+            rounds = options.enableStochasticRounding or self.is_on("prng.enableStochasticRounding")
+            self.weights.updater = Updater(optimizer, trained, divisor=divisor, stochastic=rounds)
+            self.weights.reset({}, state, ignore_unknown=False)
+
+    def is_on(self, engine_option: str) -> bool:
+        """Returns whether the session's `engineOptions` turn a boolean option on."""
+        return is_true(self.options.engineOptions.get(engine_option))
 
 
 def parse_id(name: str) -> tuple[str, str]:
@@ -109,10 +105,10 @@ def _check_inference(flow: DataFlow, options: SessionOptions) -> None:
         )
 
 
-def _check_ids(model: Model, wanted: WantedTensors, flow: DataFlow, *, is_training: bool) -> None:
-    if is_training and not wanted.objective:
+def _check_ids(model: Model, flow: DataFlow, *, is_training: bool) -> None:
+    if is_training and not model.objective:
         raise popart_exception("A training session needs a `loss`: the id of a scalar.")
-    if unknown := wanted.objective.keys() - model.ids:
+    if unknown := model.objective.keys() - model.ids:
         raise popart_exception(f"The loss {min(unknown)!r} is not a tensor of the model.")
     for name in flow.anchors():
         kind, subject = parse_id(name)

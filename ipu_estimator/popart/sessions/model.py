@@ -1,7 +1,6 @@
 """The part of a model that a session runs, and the role of each of its tensors."""
 
-import dataclasses
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -18,26 +17,14 @@ from ipu_ops.onnx.rewrites import fuse_log_sum_exp, fuse_softmax_losses
 _NO_GRADIENT = ("Detach", "Shape", "Size")
 
 
-@dataclasses.dataclass(frozen=True)
-class WantedTensors:
-    """The tensors that a session must compute.
-
-    Attributes:
-        values: The anchored ids. Ids that the model lacks are ignored.
-        gradients: The ids whose gradients are anchored.
-        objective: The weight of each scalar in the total loss, by id. It is empty in inference.
-    """
-
-    values: Collection[str]
-    gradients: Collection[str]
-    objective: dict[str, float]
-
-
 class Model:
     """A model without the nodes that no anchor, loss, update or side effect depends on.
 
     Args:
         proto: A self-contained model, which is modified.
+        anchored: The ids whose values are wanted. Ids that the model lacks are ignored.
+        gradients: The ids whose gradients are wanted.
+        objective: The weight of each scalar in the total loss, by id. It is empty in inference.
 
     Attributes:
         ids: The id of every tensor, including those of dropped nodes.
@@ -50,19 +37,24 @@ class Model:
     """
 
     def __init__(
-        self, proto: onnx.ModelProto, wanted: WantedTensors, shapes: InputShapeInfo | None
+        self,
+        proto: onnx.ModelProto,
+        shapes: InputShapeInfo | None,
+        anchored: Collection[str],
+        gradients: Collection[str],
+        objective: Mapping[str, float],
     ) -> None:
         graph, opsets = proto.graph, {"ai.graphcore": 1} | opsets_of(proto.opset_import)
-        self.training = bool(wanted.objective)
+        self.gradients, self.objective, self.training = gradients, objective, bool(objective)
         self.ids = tensor_ids(graph)
         differentiable = (node for node in graph.node if node.op_type not in _NO_GRADIENT)
-        self.differentiated = _ancestors(differentiable, wanted.objective)
-        fuse_log_sum_exp(graph, set(wanted.gradients))
+        self.differentiated = _ancestors(differentiable, objective)
+        fuse_log_sum_exp(graph, set(gradients))
         if self.training:
-            fuse_softmax_losses(graph, opsets.get("", 0), set(wanted.gradients))
+            fuse_softmax_losses(graph, opsets.get("", 0), set(gradients))
         effects = Effects(proto, training=self.training)
         self.updates, self.aborts = effects.updates, effects.aborts
-        roots = {*wanted.values, *wanted.gradients, *wanted.objective, *self.aborts}
+        roots = {*anchored, *gradients, *objective, *self.aborts}
         roots.update(self.updates.values(), *(n.output for n in graph.node if _prints(n)))
         needed = _ancestors(graph.node, roots)
         for position in reversed(range(len(graph.node))):

@@ -19,14 +19,9 @@ from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
-from ipu_estimator.popart.settings.options import checks_floats
 from ipu_ops.arrays import as_float
 from ipu_ops.extend import Keep, PipelineOptions, Program, StepContext, StepLoop, check, instructing
 from ipu_ops.onnx.graph import GraphNode, Values
-
-
-def _stop_unless(ok: Any, message: str) -> None:
-    check(ok, message, error=poplar_runtime_error)
 
 
 class SessionProgram:
@@ -54,13 +49,8 @@ class SessionProgram:
         self._inputs = Inputs(model.inputs)
         self._anchors = {name: Anchor(name, flow.art(name)) for name in flow.anchors()}
         self._feeds: list[Feed] = [self._inputs, *self._anchors.values()]
-        self._forward = Forward(
-            placement,
-            job.options.autoRecomputation,
-            job.wanted.gradients,
-            training=model.training,
-            optimize_for_cpu=optimize_for_cpu,
-        )
+        self._forward = Forward(job, placement, optimize_for_cpu=optimize_for_cpu)
+        self._trained = [job.weights.variables[name] for name in model.trained]
         self._accumulator: Accumulator | None = None
         self._values: Values = {}
         self.program = Program(
@@ -78,7 +68,7 @@ class SessionProgram:
 
     @functools.cached_property
     def stepwise(self) -> "SessionProgram":
-        """The same run, in which the host gets each step's outputs before it gives more inputs."""
+        """This program, traced so that it delivers each step's outputs before the next step."""
         return SessionProgram(self._job, self.placement, stepwise=True)
 
     def run(self, io: IStepIO) -> None:
@@ -160,10 +150,6 @@ class SessionProgram:
             if new in made:
                 self._job.weights.variables[name].assign(self._values[new])
 
-    @property
-    def _trained(self) -> list[ipu_ops.Variable]:
-        return [self._job.weights.variables[name] for name in self._job.model.trained]
-
     def _sum_dtype(self, weight: ipu_ops.Variable) -> np.dtype:
         """Returns the dtype in which a weight's gradients accumulate.
 
@@ -178,7 +164,7 @@ class SessionProgram:
     def _loss(self) -> jax.Array:
         job, terms = self._job, []
         assert job.weights.updater is not None
-        for name, weight in job.wanted.objective.items():
+        for name, weight in job.model.objective.items():
             value = self._values[name]
             if value.size != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
                 raise popart_exception(
@@ -199,7 +185,7 @@ class SessionProgram:
 
     def _differentiate(self, loss: jax.Array, variables: Sequence[ipu_ops.Variable]) -> list[Any]:
         """Returns the weights' gradients, and records all anchored gradients from the same pass."""
-        ids = list(dict.fromkeys([*(v.name for v in variables), *self._job.wanted.gradients]))
+        ids = list(dict.fromkeys([*(v.name for v in variables), *self._job.model.gradients]))
         gradients = ipu_ops.gradients(loss, [self._values[name] for name in ids])
         for name, gradient in zip(ids, gradients, strict=True):
             if gradient is None and jnp.issubdtype(self._values[name].dtype, jnp.floating):
@@ -216,11 +202,14 @@ class SessionProgram:
                 anchor.enqueue(self._value(name))
         for id, given in self._job.model.aborts.items():
             is_set = jnp.any(self._value(id)) if id else np.True_
-            _stop_unless(~is_set, f"The model's `abort` on {given!r} stopped the run.")
-        for id, x in self._values.items() if checks_floats(self._job.options) else ():
-            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
-                message = f"A floating-point check found a NaN or an infinity in {id!r}."
-                _stop_unless(jnp.isfinite(x).all(), message)
+            message = f"The model's `abort` on {given!r} stopped the run."
+            check(~is_set, message, error=poplar_runtime_error)
+        by_engine = self._job.is_on("debug.floatPointOpException")
+        if self._job.options.enableFloatingPointChecks or by_engine:
+            for id, x in self._values.items():
+                if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
+                    message = f"A floating-point check found a NaN or an infinity in {id!r}."
+                    check(jnp.isfinite(x).all(), message, error=poplar_runtime_error)
         context.after_update(lambda: self._send_state(self._after_update))
 
     def _after_run(self, name: str) -> bool:

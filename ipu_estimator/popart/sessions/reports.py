@@ -1,134 +1,108 @@
-"""A session's reports: estimates of its memory and cycles on the modelled IPU."""
+"""A session's reports: its forward graph, and its estimated memory and cycles on an IPU."""
 
-import abc
-import contextlib
 import json
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ipu_estimator.popart.errors import OutOfMemoryException, popart_exception
+from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.annotations import EXECUTION_PHASE, PIPELINE_STAGE, VIRTUAL_GRAPH
+from ipu_estimator.popart.models.tensor_info import type_name
 from ipu_estimator.popart.sessions.job import Job
+from ipu_estimator.popart.sessions.placement import NodePlacement
 from ipu_estimator.popart.sessions.program import SessionProgram
-from ipu_estimator.popart.settings.devices import DeviceInfo, is_true
+from ipu_estimator.popart.sessions.stepio import Type
+from ipu_estimator.popart.settings.devices import DeviceInfo
 from ipu_estimator.popart.settings.option_types import Instrumentation
 from ipu_ops import SelectionOrder
+from ipu_ops.onnx.graph import Graph, GraphNode
+from ipu_ops.onnx.node import attribute_value
 from ipu_ops.profiling.machine import Machine
-from ipu_ops.profiling.report import as_text, execution_report, make_report, overflow_message
+from ipu_ops.profiling.report import make_report
 
 
-class Reports(abc.ABC):
-    """The reporting methods of a PopART session. The estimate is computed on first use."""
-
-    _job: Job
-    _program: SessionProgram
-    _device: DeviceInfo | None
-    _report: dict[str, Any] | None = None
-    _has_run = False
-
-    def getGraphReport(self, useCbor: bool = False) -> bytes:
-        """Returns the full report as JSON. `memory.byTile.total` lists the bytes on each tile."""
-        return _encoded(self._prepared_report("getGraphReport"), useCbor)
-
-    def getExecutionReport(self, useCbor: bool = False, resetProfile: bool = True) -> bytes:
-        """Returns JSON with one run's cycles under `simulation`. `resetProfile` has no effect."""
-        report = self._prepared_report("getExecutionReport")
-        return _encoded(execution_report(report), useCbor)
-
-    def getSummaryReport(self, resetProfile: bool = True) -> str:
-        """Returns the report as readable text. `resetProfile` has no effect."""
-        return as_text(self._prepared_report("getSummaryReport"))
-
-    def getSerializedGraph(self) -> bytes:
-        """Returns the nodes of the forward graph and their placement on IPUs, as JSON."""
-        self._require_prepared("getSerializedGraph")
-        return self._serializeIr().encode()
-
-    def getTensorTileMap(self) -> dict[str, list[list[tuple[int, int]]]]:
-        """Returns, for each forward tensor, the `(start, stop)` element ranges on each tile.
-
-        The estimate spreads a tensor evenly over the tiles of the first IPU that has it.
-        """
-        target = self._prepared_report("getTensorTileMap")["target"]
-        homes: dict[str, int] = {}
-        for step in self._job.model.graph.steps:
-            for name in (*step.proto.input, *step.proto.output):
-                homes.setdefault(name, self._program.placement.ipus.get(step, 0))
-        return {
-            name: _spread(math.prod(self._program.types[name].shape), ipu, target)
-            for name, ipu in homes.items()
-            if name in self._program.types
-        }
-
-    def getCycleCount(self, id: str = "") -> int:
-        """Returns a run's estimated cycles, or with `"inner_ipu_<n>"` a micro-batch's on IPU n."""
-        options = self._job.options
-        if not options.instrumentWithHardwareCycleCounter:
-            raise popart_exception(
-                "Cycles are counted only with the option `instrumentWithHardwareCycleCounter`."
-            )
-        if not self._has_run:
-            raise popart_exception("Call `run` before `getCycleCount`.")
-        report, counts = self._prepared_report("getCycleCount"), {}
-        if Instrumentation.Outer in options.hardwareInstrumentations:
-            counts[""] = report["simulation"]["cycles"]
-        if Instrumentation.Inner in options.hardwareInstrumentations:
-            for ipu in (entry["ipu"] for entry in report["memory"]["byIPU"]):
-                counts[f"inner_ipu_{ipu}"] = _cycles_on(ipu, report, self._job.batching.steps)
-        if id not in counts:
-            raise popart_exception(
-                f"There is no cycle counter {id!r}. `hardwareInstrumentations` gives {[*counts]}."
-            )
-        return max(1, round(counts[id]))
-
-    def _enforce_memory(self, device: DeviceInfo) -> None:
-        is_waived = is_true(self._job.options.engineOptions.get("debug.allowOutOfMemory"))
-        if device.enforceMemory and not is_waived and not self._estimate()["memory"]["fits"]:
-            raise OutOfMemoryException(overflow_message(self._estimate()), self._estimate())
-
-    def _prepared_report(self, method: str) -> dict[str, Any]:
-        self._require_prepared(method)
-        return self._estimate()
-
-    def _estimate(self) -> dict[str, Any]:
-        if self._report is None:
-            assert self._device is not None
-            # The running program may use CPU-specific operators, so trace one without them.
-            with self._entered():
-                placement = self._program.placement
-                program = SessionProgram(self._job, placement, optimize_for_cpu=False).program
-                self._report = make_report(program, machine=_machine(self._device))
-        return self._report
-
-    @abc.abstractmethod
-    def _entered(self) -> contextlib.AbstractContextManager[None]: ...
-
-    @abc.abstractmethod
-    def _require_prepared(self, method: str) -> None: ...
-
-    @abc.abstractmethod
-    def _serializeIr(self) -> str: ...
-
-
-def _machine(device: DeviceInfo) -> Machine:
-    """Returns the modelled hardware of a PopART device, on which virtual graph n is IPU n."""
+def estimate(job: Job, placement: NodePlacement, device: DeviceInfo) -> dict[str, Any]:
+    """Returns the report of a job's memory and cycles on a device. Virtual graph n is IPU n."""
+    # The running program may use CPU-specific operators, so trace one without them.
+    program = SessionProgram(job, placement, optimize_for_cpu=False).program
     version = "ipu1" if device.version == "ipu1" else "ipu2"
-    return Machine(
+    machine = Machine(
         version, device.tilesPerIPU, SelectionOrder.ZIGZAG, device.numIpus, can_interleave=False
     )
+    return make_report(program, machine=machine)
 
 
-def _encoded(report: dict[str, Any], as_cbor: bool) -> bytes:
+def cycle_counts(job: Job, report: dict[str, Any]) -> dict[str, float]:
+    """Returns the value of each cycle counter that `hardwareInstrumentations` asks for, by id."""
+    counts = {}
+    if Instrumentation.Outer in job.options.hardwareInstrumentations:
+        counts[""] = report["simulation"]["cycles"]
+    if Instrumentation.Inner in job.options.hardwareInstrumentations:
+        for ipu in (entry["ipu"] for entry in report["memory"]["byIPU"]):
+            counts[f"inner_ipu_{ipu}"] = _cycles_on(ipu, report, job.batching.steps)
+    return counts
+
+
+def encoded(report: dict[str, Any], as_cbor: bool) -> bytes:
     if as_cbor:
         raise popart_exception("Reports come only as JSON. Leave `useCbor` off.")
     return json.dumps(report).encode()
 
 
-def _spread(elements: int, ipu: int, target: dict[str, Any]) -> list[list[tuple[int, int]]]:
+def spread(elements: int, ipu: int, target: dict[str, Any]) -> list[list[tuple[int, int]]]:
+    """Returns the ranges of a tensor that each tile holds, spread evenly over one IPU."""
     tiles: list[list[tuple[int, int]]] = [[] for _ in range(target["numTiles"])]
     share = max(1, math.ceil(elements / target["tilesPerIPU"]))
     for tile, start in enumerate(range(0, elements, share), ipu * target["tilesPerIPU"]):
         tiles[tile].append((start, min(start + share, elements)))
     return tiles
+
+
+def graph_json(graph: Graph, placement: NodePlacement, types: Mapping[str, Type]) -> str:
+    """Returns JSON that lists each graph's nodes in execution order. Every value is a string."""
+    graphs = {
+        name: [_operation(step, placement, types) for step in inner.steps]
+        for name, inner in _graphs("maingraph", graph)
+    }
+    return json.dumps(graphs)
+
+
+def _graphs(name: str, graph: Graph) -> Iterator[tuple[str, Graph]]:
+    yield name, graph
+    for step in graph.steps:
+        for attribute, inner in step.graphs.items():
+            yield from _graphs(f"{step.proto.output[0]}/{attribute}", inner)
+
+
+def _operation(
+    step: GraphNode, placement: NodePlacement, types: Mapping[str, Type]
+) -> dict[str, Any]:
+    node = step.proto
+    tags = {
+        VIRTUAL_GRAPH: placement.ipus,
+        PIPELINE_STAGE: placement.stages,
+        EXECUTION_PHASE: placement.phases,
+    }
+    attributes = {a.name: attribute_value(a) for a in node.attribute if a.name not in tags}
+    attributes |= dict.fromkeys(step.graphs, "graph")
+    attributes |= {name: numbers[step] for name, numbers in tags.items() if step in numbers}
+    return {
+        "type": node.op_type,
+        "version": str(step.schema.since_version if step.schema else 1),
+        "domain": node.domain or "ai.onnx",
+        "name": node.name,
+        "inputs": [_input(name, i, types.get(name)) for i, name in enumerate(node.input) if name],
+        "outputs": [{"name": name, "index": str(i)} for i, name in enumerate(node.output) if name],
+        "attributes": {name: str(value) for name, value in attributes.items()},
+    }
+
+
+def _input(name: str, index: int, known: Type | None) -> dict[str, str]:
+    entry = {"name": name, "shape": "", "type": "", "index": str(index)}
+    if known is not None:  # The types of a subgraph's own tensors are not known.
+        entry["shape"] = f"[{' '.join(map(str, known.shape))}]"
+        entry["type"] = type_name(known.dtype)
+    return entry
 
 
 def _cycles_on(ipu: int, report: dict[str, Any], micro_batches: int) -> float:

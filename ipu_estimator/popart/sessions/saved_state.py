@@ -81,7 +81,7 @@ class SavedState:
         return updater.unrecorded_scales() if self.note else updater.scales()
 
 
-def ready_for(
+def copy_for_state(
     model: onnx.ModelProto, values: Mapping[str, np.ndarray], updater: Updater
 ) -> onnx.ModelProto:
     """Returns a copy of `model` into which the optimizer state in `values` can be written.

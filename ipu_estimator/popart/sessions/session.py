@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import onnx
 
 import ipu_ops
 from ipu_estimator.popart.errors import (
+    OutOfMemoryException,
     as_popart_errors,
     check_type,
     popart_exception,
@@ -21,17 +23,16 @@ from ipu_estimator.popart.errors import (
 from ipu_estimator.popart.keywords import old_keywords
 from ipu_estimator.popart.models.files import completed, read_model
 from ipu_estimator.popart.models.snapshots import save_snapshot
-from ipu_estimator.popart.models.statistics import unshare_statistics
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo, TensorInfo
 from ipu_estimator.popart.names import is_state
 from ipu_estimator.popart.optimizers.descriptions import Optimizer
-from ipu_estimator.popart.sessions import ir
+from ipu_estimator.popart.sessions import reports
+from ipu_estimator.popart.sessions.effects import unshare_statistics
 from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.losses import Loss
 from ipu_estimator.popart.sessions.placement import NodePlacement, place
 from ipu_estimator.popart.sessions.program import SessionProgram
-from ipu_estimator.popart.sessions.reports import Reports
-from ipu_estimator.popart.sessions.saved_state import SavedState, ready_for
+from ipu_estimator.popart.sessions.saved_state import SavedState, copy_for_state
 from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIOCallback, SyntheticIO
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
@@ -41,11 +42,12 @@ from ipu_estimator.popart.settings.options import SessionOptions
 from ipu_estimator.popart.settings.patterns import Patterns
 from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource
+from ipu_ops.profiling.report import as_text, execution_report, overflow_message
 
 _with_old_keywords = old_keywords(dataFeed="dataFlow", passes="patterns", losses="loss")
 
 
-class Session(Reports):
+class Session:
     """The base of the sessions. Used directly, it runs inference on a device from `setDevice`."""
 
     @_with_old_keywords
@@ -72,14 +74,15 @@ class Session(Reports):
         self._options = copy.deepcopy(options, {id(logger): logger})
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
-        self._is_prepared = self._is_uploaded = self._is_seeded = False
+        self._report: dict[str, Any] | None = None
+        self._is_prepared = self._is_uploaded = self._is_seeded = self._has_run = False
         self._pending_uploads: set[str] = set()  # The upload methods that the user must call.
         with self._entered():
             self._original, folder = read_model(fnModel)
             self._folder = folder or Path.cwd()
             unshare_statistics(self._original)
             proto = completed(self._original, self._folder)
-            self._job = Job.of(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
+            self._job = Job(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
                 self._program = SessionProgram(self._job, NodePlacement())
             else:
@@ -122,7 +125,10 @@ class Session(Reports):
                 "`enableReplicatedGraphs` is False. Enable it, or leave the count at 1."
             )
         self._program.placement.check_fits(device.numIpus // self._job.batching.replicas)
-        self._enforce_memory(device)
+        if device.enforceMemory and not self._job.is_on("debug.allowOutOfMemory"):
+            report = self._estimate()
+            if not report["memory"]["fits"]:
+                raise OutOfMemoryException(overflow_message(report), report)
         if device.connectionType is DeviceConnectionType.OnDemand:
             device.attach()
         self._is_prepared = True
@@ -158,8 +164,8 @@ class Session(Reports):
         """Seeds the random numbers that dropout and the other random operators use."""
         with self._entered():
             ipu_ops.utils.reset_ipu_seed(seedValue)
-            if (updater := self._job.weights.updater) and updater.rounding:
-                updater.rounding.seed(int(seedValue))
+            if updater := self._job.weights.updater:
+                updater.seed(int(seedValue))
         self._is_seeded = True
 
     def weightsFromHost(self) -> None:
@@ -203,7 +209,7 @@ class Session(Reports):
         values = {id: x for id, x in weights.host.items() if not (omits_state and is_state(id))}
         model = self._original
         if weights.updater:
-            model = ready_for(model, values, weights.updater)
+            model = copy_for_state(model, values, weights.updater)
         save_snapshot(model, self._folder, values, fn)
 
     def resetHostWeights(
@@ -230,10 +236,71 @@ class Session(Reports):
         self._is_uploaded &= not is_training
         self._pending_uploads.add("weightsFromHost")
 
+    def getGraphReport(self, useCbor: bool = False) -> bytes:
+        """Returns the full report as JSON. `memory.byTile.total` lists the bytes on each tile."""
+        return reports.encoded(self._prepared_report("getGraphReport"), useCbor)
+
+    def getExecutionReport(self, useCbor: bool = False, resetProfile: bool = True) -> bytes:
+        """Returns JSON with one run's cycles under `simulation`. `resetProfile` has no effect."""
+        report = self._prepared_report("getExecutionReport")
+        return reports.encoded(execution_report(report), useCbor)
+
+    def getSummaryReport(self, resetProfile: bool = True) -> str:
+        """Returns the report as readable text. `resetProfile` has no effect."""
+        return as_text(self._prepared_report("getSummaryReport"))
+
+    def getSerializedGraph(self) -> bytes:
+        """Returns the nodes of the forward graph and their placement on IPUs, as JSON."""
+        self._require_prepared("getSerializedGraph")
+        return self._serializeIr().encode()
+
+    def getTensorTileMap(self) -> dict[str, list[list[tuple[int, int]]]]:
+        """Returns, for each forward tensor, the `(start, stop)` element ranges on each tile.
+
+        The estimate spreads a tensor evenly over the tiles of the first IPU that has it.
+        """
+        target = self._prepared_report("getTensorTileMap")["target"]
+        homes: dict[str, int] = {}
+        for step in self._job.model.graph.steps:
+            for name in (*step.proto.input, *step.proto.output):
+                homes.setdefault(name, self._program.placement.ipus.get(step, 0))
+        return {
+            name: reports.spread(math.prod(self._program.types[name].shape), ipu, target)
+            for name, ipu in homes.items()
+            if name in self._program.types
+        }
+
+    def getCycleCount(self, id: str = "") -> int:
+        """Returns a run's estimated cycles, or with `"inner_ipu_<n>"` a micro-batch's on IPU n."""
+        if not self._options.instrumentWithHardwareCycleCounter:
+            raise popart_exception(
+                "Cycles are counted only with the option `instrumentWithHardwareCycleCounter`."
+            )
+        if not self._has_run:
+            raise popart_exception("Call `run` before `getCycleCount`.")
+        counts = reports.cycle_counts(self._job, self._prepared_report("getCycleCount"))
+        if id not in counts:
+            raise popart_exception(
+                f"There is no cycle counter {id!r}. `hardwareInstrumentations` gives {[*counts]}."
+            )
+        return max(1, round(counts[id]))
+
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
         """Returns the nodes of the session's forward pass as JSON."""
         check_type("format", format, IrSerializationFormat)
-        return ir.serialize(self._job.model.graph, self._program.placement, self._program.types)
+        program = self._program
+        return reports.graph_json(self._job.model.graph, program.placement, program.types)
+
+    def _prepared_report(self, method: str) -> dict[str, Any]:
+        self._require_prepared(method)
+        return self._estimate()
+
+    def _estimate(self) -> dict[str, Any]:
+        if self._report is None:
+            assert self._device is not None
+            with self._entered():
+                self._report = reports.estimate(self._job, self._program.placement, self._device)
+        return self._report
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

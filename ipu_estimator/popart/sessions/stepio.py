@@ -11,13 +11,32 @@ import numpy as np
 
 from ipu_estimator.popart.errors import popart_exception, popart_runtime_error
 from ipu_estimator.popart.narrowing import unmasked
-from ipu_estimator.popart.sessions.batching import Batching
 from ipu_estimator.popart.settings.checked import converted
-from ipu_estimator.popart.settings.dataflow import DataFlow
+from ipu_estimator.popart.settings.dataflow import AnchorReturnTypeId, DataFlow
 from ipu_estimator.popart.settings.option_types import SyntheticDataMode
 from ipu_ops.arrays import as_array
 
 Type = jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """The batches per step, the accumulation factor and the number of replicas."""
+
+    batches: int
+    accumulation: int
+    replicas: int
+
+    @property
+    def steps(self) -> int:
+        """The number of micro-batches that each replica processes in one run."""
+        return self.batches * self.accumulation
+
+    def __str__(self) -> str:
+        return (
+            f"{self.batches} batches per step, an accumulation factor of {self.accumulation} and "
+            f"{self.replicas} replicas"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +55,13 @@ class Streams:
     batching: Batching
 
     def anchor_shape(self, name: str) -> tuple[int, ...]:
-        return *self.batching.leading(self.flow.art(name)), *self.anchors[name].shape
+        """Returns the shape of an anchor's array, which omits leading axes of size 1."""
+        art, batching = self.flow.art(name), self.batching
+        if art.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum):
+            sizes = [batching.replicas]
+        else:
+            sizes = [batching.batches // (art.rp() or 1), batching.accumulation, batching.replicas]
+        return *(size for size in sizes if size > 1), *self.anchors[name].shape
 
 
 class IStepIO(abc.ABC):

@@ -3,7 +3,7 @@
 None changes what is computed. An option that permits lower precision on an IPU is ignored.
 """
 
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY
 from typing import Any
 
 from ipu_estimator.popart.settings.checked import Checked, new
@@ -33,7 +33,7 @@ class TensorLocation(Checked):
 class TensorLocationSettings(Checked):
     """Where an IPU system would store the large tensors of one kind. It has no effect."""
 
-    location: TensorLocation = field(default_factory=TensorLocation)
+    location: TensorLocation = new(TensorLocation)
     minElementsForOffChip: int = 2
     minElementsForReplicatedTensorSharding: int = 8192
 
@@ -54,7 +54,7 @@ class AccumulateOuterFragmentSettings(Checked):
     """How to schedule the updates that follow accumulation. It has no effect."""
 
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: list[int] = field(default_factory=list)
+    excludedVirtualGraphs: list[int] = new(list)
 
 
 class AutodiffSettings(Checked):

@@ -5,7 +5,6 @@ from typing import Any
 
 from ipu_estimator.popart.errors import popart_exception
 from ipu_estimator.popart.settings.checked import Checked, converted, new
-from ipu_estimator.popart.settings.devices import is_true
 from ipu_estimator.popart.settings.hints import (
     AccumulateOuterFragmentSettings,
     BatchSerializationSettings,
@@ -221,13 +220,3 @@ class SessionOptions(Hints):
             raise popart_exception(f"{name} must be at least 1, got {value}.")
         if value is ReductionType.NoReduction:
             raise popart_exception(f"{name} must be Sum or Mean, got NoReduction.")
-
-
-def checks_floats(options: SessionOptions) -> bool:
-    by_engine = is_true(options.engineOptions.get("debug.floatPointOpException"))
-    return options.enableFloatingPointChecks or by_engine
-
-
-def rounds_stochastically(options: SessionOptions) -> bool:
-    by_engine = is_true(options.engineOptions.get("prng.enableStochasticRounding"))
-    return options.enableStochasticRounding or by_engine

@@ -30,9 +30,6 @@ class Patterns:
         patterns: The names of the only patterns to enable.
     """
 
-    _enabled: dict[str, bool]
-    _others: bool
-
     def __init__(
         self,
         level: PatternsLevel | Iterable[str] = PatternsLevel.Default,

@@ -1,8 +1,7 @@
 """Sessions that are made from a PyTorch module and sample tensors."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -34,32 +33,7 @@ from ipu_estimator.popart.torch.export import (
 from ipu_estimator.popart.torch.optimizers import parameter_groups, state_of, to_popart
 
 
-@dataclasses.dataclass(frozen=True)
-class _ExportedModule:
-    """A PyTorch module and its losses as an ONNX model of one batch."""
-
-    model: onnx.ModelProto
-    losses: list[Loss]
-    streams: list[str]
-    anchors: list[str]
-
-    @classmethod
-    def of(
-        cls, module: Module, inputs: Any, targets: Any, losses: Any, size: int, *, training: bool
-    ) -> Self:
-        check_module("torchModel", module)
-        inputs, targets = _one_batch("input", inputs, size), _one_batch("target", targets, size)
-        targets = {n: x.int() if as_numpy(x).dtype == np.int64 else x for n, x in targets.items()}
-        outputs = {f"output_{i}": y for i, y in enumerate(outputs_of(module, [*inputs.values()]))}
-        model = export(module, inputs, list(outputs), training=training)
-        declare_inputs(model, targets)
-        added = [_add_loss(model, i, x, outputs | targets) for i, x in enumerate(as_list(losses))]
-        anchors = [*outputs, *targets, *(loss.output(0) for loss in added)]
-        return cls(model, added, [*inputs, *targets], anchors)
-
-
 class _TorchSession(session.Session):
-    _streams: list[str]
     _anchor_arrays: dict[str, np.ndarray] | None = None
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
@@ -76,6 +50,20 @@ class _TorchSession(session.Session):
             )
         inputs = dict(zip(self._streams, map(as_numpy, tensors), strict=True))
         super().run(PyStepIO(inputs, self._anchor_arrays or self.initAnchorArrays()), debugName)
+
+    def _export(
+        self, module: Module, inputs: Any, targets: Any, losses: Any, size: int, *, training: bool
+    ) -> tuple[onnx.ModelProto, list[Loss], list[str]]:
+        """Returns the ONNX model of one batch, its losses and its anchors. Sets `run`'s inputs."""
+        check_module("torchModel", module)
+        inputs, targets = _one_batch("input", inputs, size), _one_batch("target", targets, size)
+        targets = {n: x.int() if as_numpy(x).dtype == np.int64 else x for n, x in targets.items()}
+        outputs = {f"output_{i}": y for i, y in enumerate(outputs_of(module, [*inputs.values()]))}
+        model = export(module, inputs, list(outputs), training=training)
+        declare_inputs(model, targets)
+        added = [_add_loss(model, i, x, outputs | targets) for i, x in enumerate(as_list(losses))]
+        self._streams: list[str] = [*inputs, *targets]
+        return model, added, [*outputs, *targets, *(loss.output(0) for loss in added)]
 
 
 class InferenceSession(_TorchSession, session.InferenceSession):
@@ -106,18 +94,17 @@ class InferenceSession(_TorchSession, session.InferenceSession):
         userOptions: SessionOptions | None = None,
         **old_keywords: Any,
     ) -> None:
-        exported = _ExportedModule.of(
+        model, losses, anchors = self._export(
             torchModel, inputs, targets, losses, batch_size, training=False
         )
-        self._streams = exported.streams
         super().__init__(
-            exported.model,
-            DataFlow(batches_per_step, exported.anchors),
+            model,
+            DataFlow(batches_per_step, anchors),
             deviceInfo,
             inputShapeInfo,
             old_keywords.pop("passes", patterns),
             userOptions,
-            loss=exported.losses,
+            loss=losses,
             **old_keywords,
         )
 
@@ -145,20 +132,20 @@ class TrainingSession(_TorchSession, session.TrainingSession):
         userOptions: SessionOptions | None = None,
         **old_keywords: Any,
     ) -> None:
-        exported = _ExportedModule.of(
+        model, losses, anchors = self._export(
             torchModel, inputs, targets, losses, batch_size, training=True
         )
-        self._module, self._streams = torchModel, exported.streams
+        self._module = torchModel
         trained: Collection[str] = (
             [n for n, p in torchModel.named_parameters(remove_duplicate=False) if p.requires_grad]
             if isinstance(optimizer, Optimizer)
             else parameter_groups(optimizer, torchModel)
         )
-        self._trained = {tensor.name for tensor in exported.model.graph.initializer} & set(trained)
+        self._trained = {tensor.name for tensor in model.graph.initializer} & set(trained)
         super().__init__(
-            _freeze_initializers(exported.model, but=self._trained),
-            DataFlow(batches_per_step, exported.anchors),
-            exported.losses,
+            _freeze_initializers(model, but=self._trained),
+            DataFlow(batches_per_step, anchors),
+            losses,
             self._to_popart(optimizer),
             deviceInfo,
             inputShapeInfo,
