@@ -15,8 +15,9 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 
 from ipu_ops import errors
 from ipu_ops.devices.layout import Layout
-from ipu_ops.execution.executable import ProgramGraph, executable_for
+from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.run import Run
+from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import (
     CALLS,
     Atom,
@@ -28,17 +29,9 @@ from ipu_ops.lowering.bodies import (
     walk,
 )
 from ipu_ops.lowering.interpreter import Env, abstract, lookup
-from ipu_ops.lowering.primitives import (
-    COLLECTIVES,
-    all_gather_p,
-    branch_p,
-    divisor_p,
-    loop_p,
-    replica_index_p,
-)
 
-_ON_HOST = (*COLLECTIVES, divisor_p, replica_index_p)
-_CONTROL_FLOW = (*CALLS, branch_p, loop_p, primitives.cond_p)
+_ON_HOST = (*markers.COLLECTIVES, markers.divisor_p, markers.replica_index_p)
+_CONTROL_FLOW = (*CALLS, markers.branch_p, markers.loop_p, primitives.cond_p)
 _REMEDY = "Give every step a full batch of one shape for each replica, as `repeat().batch(n)` does."
 
 RunningReplica: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
@@ -68,10 +61,10 @@ class LockstepBody:
     def __init__(self, body: Body, layout: Layout, name: str = "") -> None:
         self._body = body
         # The replica's index has no operands. Computing it first avoids splitting a compiled part.
-        eqns = sorted(body.eqns, key=lambda eqn: eqn.primitive is not replica_index_p)
+        eqns = sorted(body.eqns, key=lambda eqn: eqn.primitive is not markers.replica_index_p)
         last_use = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
         last_use |= dict.fromkeys(variables(body.outvars), len(eqns))
-        self._parts: list[_CompiledPart | _HostPart] = []
+        self._parts: list[tuple[Body, Executable] | _HostPart] = []
         end = 0
         for needs_host, run in itertools.groupby(eqns, lambda eqn: contains([eqn], _ON_HOST)):
             end += len(group := list(run))
@@ -79,31 +72,22 @@ class LockstepBody:
                 self._parts += (_HostPart(eqn, layout) for eqn in group)
             else:
                 live = [var for eqn in group for var in eqn.outvars if last_use.get(var, 0) >= end]
-                self._parts.append(
-                    _CompiledPart(Body(free_variables(group), group, live), layout, name)
-                )
+                part = Body(free_variables(group), group, live)
+                executable = executable_for(ProgramGraph(part), layout, frozenset(), name=name)
+                self._parts.append((part, executable))
                 name = ""
 
     def __call__(self, replica: ReplicaContext, args: Sequence[Any]) -> RunningReplica:
-        body = self._body
-        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        env = self._body.environment(args)
         for part in self._parts:
-            if isinstance(part, _CompiledPart):
-                part(replica.run, env)
-            else:
+            if isinstance(part, _HostPart):
                 results = yield from part(replica, _values(env, part.eqn.invars))
                 env.update(zip(part.eqn.outvars, results, strict=True))
-        return _values(env, body.outvars)
-
-
-class _CompiledPart:
-    def __init__(self, body: Body, layout: Layout, name: str) -> None:
-        self._body = body
-        self._executable = executable_for(ProgramGraph(body), layout, frozenset(), name=name)
-
-    def __call__(self, run: Run, env: Env) -> None:
-        results = self._executable(run, [], lookup(env, self._body.invars))
-        env.update(zip(self._body.outvars, (result.array for result in results), strict=True))
+            else:
+                body, executable = part
+                stored = executable(replica.run, [], lookup(env, body.invars))
+                env.update(zip(body.outvars, (result.array for result in stored), strict=True))
+        return _values(env, self._body.outvars)
 
 
 class _HostPart:
@@ -120,13 +104,13 @@ class _HostPart:
 
     def __call__(self, replica: ReplicaContext, operands: list[Any]) -> RunningReplica:
         primitive = self.eqn.primitive
-        if primitive in COLLECTIVES:
+        if primitive in markers.COLLECTIVES:
             return [(yield self.eqn, operands[0])]
-        if primitive is replica_index_p:
+        if primitive is markers.replica_index_p:
             return [np.asarray(replica.index, np.int32)]
-        if primitive is divisor_p:
+        if primitive is markers.divisor_p:
             return [np.asarray(replica.divide_by(float(operands[0])), np.float32)]
-        if primitive is loop_p:
+        if primitive is markers.loop_p:
             return (yield from self._loop(replica, operands))
         side = 0 if primitive in CALLS else int(operands.pop(0))
         return (yield from self._bodies[side](replica, operands))
@@ -143,11 +127,11 @@ class _HostPart:
 
 def check_collectives_match(bodies: Sequence[Body]) -> None:
     """Raises unless the bodies, one for each replica, have matching collectives."""
-    found = [[eqn for eqn in walk(body.eqns) if eqn.primitive in COLLECTIVES] for body in bodies]
+    found = [[e for e in walk(body.eqns) if e.primitive in markers.COLLECTIVES] for body in bodies]
     if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
         raise _mismatch()
     for eqn in found[0]:
-        if eqn.primitive is all_gather_p and len(bodies) % eqn.params["group"]:
+        if eqn.primitive is markers.all_gather_p and len(bodies) % eqn.params["group"]:
             raise errors.InvalidArgumentError(
                 f"The model gathers from {eqn.params['group']} replicas, but the data ends with a "
                 f"step that has batches for only {len(bodies)}. {_REMEDY}"
@@ -179,7 +163,7 @@ def run_in_lockstep(
 
 def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> np.ndarray:
     stacked = np.stack(operands)
-    if eqn.primitive is all_gather_p:
+    if eqn.primitive is markers.all_gather_p:
         return stacked
     if not jnp.issubdtype(stacked.dtype, jnp.inexact):
         return np.asarray(stacked.sum(0, dtype=stacked.dtype))

@@ -21,7 +21,7 @@ from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Body
 from ipu_ops.lowering.interpreter import Env, lookup
-from ipu_ops.lowering.stages import Task, split_stages
+from ipu_ops.lowering.stages import split_stages
 
 # How many ticks the host may dispatch ahead. It bounds the memory that waiting tasks hold.
 _LOOKAHEAD = 2
@@ -45,7 +45,13 @@ class MultiDevicePipeline:
             for var in task.body.invars:
                 self.readers[var].append(number)
         self._per_iteration = Traffic.of(self.body.eqns)
-        _check_feeds_have_one_task(self.tasks)
+        feeds = [port.feed for task in self.tasks for port in Traffic.of(task.body.eqns).uses]
+        if len(feeds) != len(set(feeds)):
+            raise errors.UnimplementedError(
+                "Two stages of a pipeline read one infeed, so which element each gets would depend "
+                "on the schedule. Read it in the first of them and pass the values on, or use two "
+                "queues."
+            )
 
     def __call__(self, run: Run, env: Env) -> None:
         eqn, target = self._eqn, self.target
@@ -151,12 +157,3 @@ class _Dispatcher:
         """Sends a value to the tasks that read it, for one micro-batch or, with `None`, for all."""
         for number in self._pipeline.readers.get(var, ()):
             self._inboxes[number][micro_batch][var] = self._pipeline.targets[number].put(value, var)
-
-
-def _check_feeds_have_one_task(tasks: Sequence[Task]) -> None:
-    feeds = [port.feed for task in tasks for port in Traffic.of(task.body.eqns).uses]
-    if len(feeds) != len(set(feeds)):
-        raise errors.UnimplementedError(
-            "Two stages of a pipeline read one infeed, so which element each gets would depend on "
-            "the schedule. Read it in the first of them and pass the values on, or use two queues."
-        )

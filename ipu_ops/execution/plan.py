@@ -122,8 +122,7 @@ class HostBranch:
         (self._eqn,) = part.eqns
         self._target = target
         _require_uniform(self._eqn.invars[0], target)
-        sides = self._eqn.params["branches"]
-        self._plans = [Plan(body, target, part.cells) for body in sides]
+        self._plans = [Plan(body, target, part.cells) for body in inner_bodies(self._eqn)]
         self.kernels = [kernel for plan in self._plans for kernel in plan.kernels]
 
     def __call__(self, run: Run, env: Env) -> None:

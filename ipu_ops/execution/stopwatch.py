@@ -88,9 +88,8 @@ def timed(part: Part) -> contextlib.AbstractContextManager[None]:
     """Charges a `with` block to `part`. Input time counts as compute while the device is busy."""
     if not (stopwatches := _running.get()):
         return _UNTIMED
-    return _charging(
-        stopwatches, Part.COMPUTE if part is Part.INPUT and _device_is_busy() else part
-    )
+    is_overlapped = part is Part.INPUT and _device_is_busy()
+    return _charging(stopwatches, Part.COMPUTE if is_overlapped else part)
 
 
 def wait_for_input(arrival: threading.Condition, seconds: float) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 from jax.extend.core import JaxprEqn
@@ -57,10 +57,9 @@ class Traffic:
 
     @classmethod
     def _of_one(cls, eqn: JaxprEqn) -> Self | None:
-        if eqn.primitive is dequeue_p:
-            return cls(Counter([Port(eqn.params["feed"], _avals(eqn.outvars), None)]))
-        if eqn.primitive is enqueue_p:
-            return cls(Counter([Port(eqn.params["feed"], _avals(eqn.invars), eqn.params["keep"])]))
+        if eqn.primitive in (dequeue_p, enqueue_p):
+            avals = tuple(atom.aval for atom in (*eqn.invars, *eqn.outvars))
+            return cls(Counter([Port(eqn.params["feed"], avals, eqn.params.get("keep"))]))
         if eqn.primitive is print_p:
             return cls(Counter(), prints=True)
         if eqn.primitive is branch_p:
@@ -90,7 +89,3 @@ class Traffic:
         """Returns the bytes of buffers needed for all replicas, counting only buffered ports."""
         ports = (port for port in self.uses if port.is_buffered)
         return replicas * sum(port.nbytes * self.uses[port] for port in ports)
-
-
-def _avals(atoms: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(atom.aval for atom in atoms)

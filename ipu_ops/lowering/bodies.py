@@ -51,6 +51,10 @@ class Body:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def environment(self, args: Sequence[Any]) -> dict[Var, Any]:
+        """Maps the body's constants to their values, and its inputs to `args`."""
+        return {**self.consts, **dict(zip(self.invars, args, strict=True))}
+
     def prune(self, *, keep_effects: bool = True) -> Self:
         """Drops the equations and constants that neither an output nor an effect needs."""
         live = set(variables(self.outvars))

@@ -22,10 +22,6 @@ def channels_of(eqns: Iterable[JaxprEqn]) -> set[int]:
     return {eqn.params.get("feed", CONSOLE) for eqn in uses}
 
 
-def infeeds_of(eqn: JaxprEqn) -> set[int]:
-    return {inner.params["feed"] for inner in walk([eqn]) if inner.primitive is dequeue_p}
-
-
 class Channels:
     """The feed buffers and their cursors while a kernel is being traced.
 
@@ -86,6 +82,9 @@ class Channels:
             end = {feed: jnp.maximum(count, self.counts[feed]) for feed, count in end.items()}
         self.counts.update(end)
         return results
+
+    def infeed_cursors(self) -> dict[int, Any]:
+        return {feed: self.counts[feed] for feed in self._infeeds}
 
     def dequeue(self, feed: int) -> list[Any]:
         return self.element(feed, self._count(feed))

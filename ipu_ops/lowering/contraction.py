@@ -5,10 +5,10 @@ A product already contracts an axis, so the replicas' operands are concatenated 
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from ipu_ops.lowering.bodies import Body, variables
@@ -45,9 +45,7 @@ def contract_replicas(body: Body) -> Body:
 
 def join(stacked: Any, axis: int) -> Any:
     """Merges the leading replica axis into `axis` of one replica's operand."""
-    moved = jnp.moveaxis(stacked, 0, axis)
-    shape: Sequence[int] = moved.shape
-    return moved.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    return lax.collapse(jnp.moveaxis(stacked, 0, axis), axis, axis + 2)
 
 
 def _summed_axes(eqn: JaxprEqn) -> tuple[int, int] | None:
@@ -58,10 +56,8 @@ def _summed_axes(eqn: JaxprEqn) -> tuple[int, int] | None:
     if eqn.primitive is primitives.dot_general_p:
         (left, right), _ = eqn.params["dimension_numbers"]
         return (left[0], right[0]) if left else None
-    if (
-        eqn.primitive is primitives.conv_general_dilated_p
-        and eqn.params["feature_group_count"] == 1
-    ):
+    is_convolution = eqn.primitive is primitives.conv_general_dilated_p
+    if is_convolution and eqn.params["feature_group_count"] == 1:
         numbers = eqn.params["dimension_numbers"]
         return numbers.lhs_spec[1], numbers.rhs_spec[1]
     return None

@@ -52,26 +52,16 @@ def fingerprint(body: Body) -> Hashable:
             return value.aval, contents(value.val)
         return numbers[value]
 
+    def equation(eqn: JaxprEqn) -> Hashable:
+        operands, results = tuple(map(atom, eqn.invars)), tuple(map(atom, eqn.outvars))
+        return eqn.primitive, Tag.SHARD.of(eqn), Tag.PART.of(eqn), _params(eqn), operands, results
+
     return (
         tuple((atom(var), var.aval) for var in body.invars),
         tuple((atom(var), contents(value)) for var, value in body.consts.items()),
-        tuple(
-            (
-                eqn.primitive,
-                _tags(eqn),
-                _params(eqn),
-                *map(atom, eqn.invars),
-                None,
-                *map(atom, eqn.outvars),
-            )
-            for eqn in body.eqns
-        ),
+        tuple(map(equation, body.eqns)),
         tuple(map(atom, body.outvars)),
     )
-
-
-def _tags(eqn: JaxprEqn) -> Hashable:
-    return Tag.SHARD.of(eqn), Tag.PART.of(eqn)
 
 
 def _params(eqn: JaxprEqn) -> Hashable:

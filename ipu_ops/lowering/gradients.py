@@ -1,9 +1,8 @@
 """Replaces each `gradients` marker with `jax.vjp` of the equations that computed its loss."""
 
-import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,7 @@ from ipu_ops.lowering.native import Native
 from ipu_ops.lowering.primitives import assign_p, detach_p, gradients_p, loop_p
 
 
-@dataclasses.dataclass(frozen=True)
-class GradientPath:
+class GradientPath(NamedTuple):
     """The equations and variables through which a gradient flows from a loss to its inputs."""
 
     eqns: list[JaxprEqn]
@@ -33,11 +31,10 @@ def find_path(eqns: Sequence[JaxprEqn], xs: Iterable[Atom], loss: Atom) -> Gradi
     needed = tracked.intersection(variables([loss]))
     between = []
     for eqn in reversed(eqns):
-        if not needed.isdisjoint(_differentiable_results(eqn)):
-            sources = tracked.intersection(variables(eqn.invars))
-            if sources:
-                between.append(eqn)
-                needed |= sources
+        sources = tracked.intersection(variables(eqn.invars))
+        if sources and not needed.isdisjoint(_differentiable_results(eqn)):
+            between.append(eqn)
+            needed |= sources
     return GradientPath(between[::-1], needed)
 
 
@@ -72,17 +69,16 @@ class GradientResolver(Interpreter):
         self.rules = dict.fromkeys((assign_p, loop_p), self._assign)
 
     def resolve(self, args: Sequence[Any]) -> list[Any]:
-        body = self._body
-        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        env = self._body.environment(args)
         pending: list[JaxprEqn] = []
-        for eqn in body.eqns:
+        for eqn in self._body.eqns:
             if eqn.primitive is gradients_p:
                 self._differentiate(eqn, pending, env)
                 pending = []
             else:
                 pending.append(eqn)
         self.execute(pending, env)
-        return lookup(env, body.outvars)
+        return lookup(env, self._body.outvars)
 
     def _differentiate(self, marker: JaxprEqn, pending: Sequence[JaxprEqn], env: Env) -> None:
         """Runs the `pending` equations under `jax.vjp`, storing results and gradients in `env`."""

@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from ipu_ops.lowering.bodies import Atom, Body, callee
+from ipu_ops.lowering.bodies import Atom, Body, callee, map_jaxprs
 
 Env: TypeAlias = MutableMapping[Var, Any]
 Rule: TypeAlias = Callable[..., Any]
@@ -45,7 +45,7 @@ class Interpreter:
         self.active: Any = None
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
-        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        env = body.environment(args)
         self.execute(body.eqns, env)
         return lookup(env, body.outvars)
 
@@ -53,7 +53,9 @@ class Interpreter:
         """Evaluates equations in order, adding their results to `env`."""
         for eqn in eqns:
             rule = self.rules.get(eqn.primitive, self.default)
-            with self.origin(eqn):
+            # New equations keep the source line and the name scopes of `eqn`.
+            scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes):
                 results = rule(eqn, *lookup(env, eqn.invars))
             if not eqn.primitive.multiple_results:
                 results = [results]
@@ -65,11 +67,15 @@ class Interpreter:
     def inline(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         return self.run(callee(eqn), args)
 
-    def retrace(self, jaxpr: Any) -> Any:
-        """Returns a new jaxpr in which the rules have been applied to the equations of `jaxpr`."""
-        body = Body.of(jaxpr)
-        closed = jax.make_jaxpr(lambda *args: self.run(body, args))(*map(abstract, body.invars))
-        return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
+    def retrace(self, eqn: JaxprEqn) -> JaxprEqn:
+        """Returns a copy of `eqn` in whose inner jaxprs the rules have been applied."""
+
+        def traced(jaxpr: Any) -> Any:
+            body = Body.of(jaxpr)
+            closed = jax.make_jaxpr(lambda *args: self.run(body, args))(*map(abstract, body.invars))
+            return closed if isinstance(jaxpr, type(closed)) else closed.jaxpr
+
+        return eqn.replace(params={name: map_jaxprs(traced, x) for name, x in eqn.params.items()})
 
     def masked(self, flag: Any) -> Any:
         """Returns a flag that is true if `flag` is true and this replica is active."""
@@ -86,9 +92,3 @@ class Interpreter:
             yield
         finally:
             self.active = outer
-
-    @staticmethod
-    def origin(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
-        """Returns a context that gives new equations the source line and name scopes of `eqn`."""
-        scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        return source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)

@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn, primitives
 from ipu_ops.devices.layout import Layout
 from ipu_ops.lowering import contraction, cpu
 from ipu_ops.lowering import primitives as markers
-from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, inner_bodies, map_jaxprs
-from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of, infeeds_of
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, inner_bodies
+from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
 from ipu_ops.lowering.cpu import products
 from ipu_ops.lowering.failures import Checks, Failure, checks_first
 from ipu_ops.lowering.interpreter import Interpreter, Rule, forward, lookup
@@ -37,23 +37,22 @@ class PureLowering(Interpreter):
         super().__init__()
         self._layout, self._failure = layout, failure
         self.replicas = Replicas(layout)
-        rewrites: Mapping[Any, Any] = cpu.RULES if layout.platform == "cpu" else {}
         self.rules = {
             **dict.fromkeys(CALLS, self.inline),
             **dict.fromkeys((markers.assign_p, markers.detach_p, markers.borrowed_key_p), forward),
-            **{primitive: _with_params(rule) for primitive, rule in rewrites.items()},
             markers.divisor_p: lambda _, _own, shared: shared,
             primitives.remat_p: self._recompute,
             markers.replica_index_p: _with_params(self.replicas.index),
             markers.all_reduce_p: _with_params(self.replicas.all_reduce),
             markers.all_gather_p: _with_params(self.replicas.all_gather),
             markers.print_p: _with_params(functools.partial(print_unordered, self.replicas)),
+            contraction.joint_product_p: self._joint_product,
+            contraction.finish_reduction_p: self._finish_reduction,
         }
-        self.rules[contraction.joint_product_p] = self._joint_product
-        self.rules[contraction.finish_reduction_p] = self._finish_reduction
         if failure.checks:
             self.rules[markers.check_p] = self._check
         if layout.platform == "cpu":
+            self.rules |= {primitive: _with_params(rule) for primitive, rule in cpu.RULES.items()}
             self.rules[products.oriented_product_p] = _with_params(products.multiply)
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
@@ -70,8 +69,7 @@ class PureLowering(Interpreter):
         if self._failure.checks and eqn.primitive in THREADED and Checks.of([eqn]):
             return self._control_flow_with_checks(eqn, args)
         if any(contains(body.eqns, self.rules) for body in inner_bodies(eqn)):
-            lower = self._inner(Failure(Checks(), self.replicas, None)).retrace
-            eqn = eqn.replace(params={k: map_jaxprs(lower, v) for k, v in eqn.params.items()})
+            eqn = self._inner(Failure(Checks(), self.replicas, None)).retrace(eqn)
         return super().default(eqn, *args)
 
     def _inner(self, failure: Failure) -> "PureLowering":
@@ -144,7 +142,7 @@ class Lowering(PureLowering):
         if not Checks.of(body.eqns):
             return self.run(body, args)
         body, used = self._prepared(body), channels_of(body.eqns)
-        env = {**body.consts, **dict(zip(body.invars, args, strict=True))}
+        env = body.environment(args)
         checking, rest = checks_first(body)
 
         def finish() -> list[Any]:
@@ -199,10 +197,9 @@ class Lowering(PureLowering):
         return index, carry
 
     def _whole_loop(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-        counts, looks_ahead = self._channels.counts, eqn.params["form"].looks_ahead
-        cursors = {feed: counts[feed] for feed in infeeds_of(eqn)} if looks_ahead else {}
+        cursors = self._channels.infeed_cursors() if eqn.params["form"].looks_ahead else {}
         _, carry = self.loop(eqn, jnp.int32(0), *operands)
-        counts.update(cursors)
+        self._channels.counts.update(cursors)
         return carry
 
     def _branch(self, eqn: JaxprEqn, predicate: Any, *operands: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Converts `loop` and `branch` markers to `jax.lax` control flow, for JAX to transform."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -10,20 +10,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipu_ops import errors
-from ipu_ops.lowering.bodies import Body, contains, inner_bodies, map_jaxprs
+from ipu_ops.lowering import primitives as markers
+from ipu_ops.lowering.bodies import Body, contains, inner_bodies
 from ipu_ops.lowering.interpreter import Interpreter, forward
 from ipu_ops.lowering.jax_control import THREADED
-from ipu_ops.lowering.primitives import (
-    LoopForm,
-    assign_p,
-    branch_p,
-    check_p,
-    dequeue_p,
-    detach_p,
-    enqueue_p,
-    loop_p,
-    print_p,
-)
 
 
 class Native(Interpreter):
@@ -37,27 +27,27 @@ class Native(Interpreter):
         super().__init__()
         self._silent = silent
         self.rules = {
-            loop_p: lambda eqn, *args: self.loop(*args, **eqn.params),
-            branch_p: lambda eqn, *args: self.branch(*args, **eqn.params),
-            assign_p: lambda _, value: lax.stop_gradient(value),
-            detach_p: forward,
-            dequeue_p: self._refuse_feed,
-            enqueue_p: self._refuse_feed,
-            print_p: self._print,
-            check_p: lambda eqn, ok, *rest: self.default(eqn, self.or_inactive(ok), *rest),
+            markers.loop_p: lambda eqn, *args: self.loop(*args, **eqn.params),
+            markers.branch_p: lambda eqn, *args: self.branch(*args, **eqn.params),
+            markers.assign_p: lambda _, value: lax.stop_gradient(value),
+            markers.detach_p: forward,
+            markers.dequeue_p: self._refuse_feed,
+            markers.enqueue_p: self._refuse_feed,
+            markers.print_p: self._print,
+            markers.check_p: lambda eqn, ok, *rest: self.default(eqn, self.or_inactive(ok), *rest),
             primitives.jit_p: self._call,
             primitives.remat_p: self._call,
         }
 
     def default(self, eqn: JaxprEqn, *args: Any) -> Any:
         if eqn.primitive in THREADED and self._has_masked_checks(eqn):
-            return THREADED[eqn.primitive](self._stateless, eqn, args, None)[0]
-        if any(contains(body.eqns, [print_p]) for body in inner_bodies(eqn)):
-            retrace = Native(silent=self._silent).retrace
-            eqn = eqn.replace(params={k: map_jaxprs(retrace, v) for k, v in eqn.params.items()})
+            rebuild = THREADED[eqn.primitive]
+            return rebuild(lambda body, xs, _: (self.run(body, xs), None), eqn, args, None)[0]
+        if any(contains(body.eqns, [markers.print_p]) for body in inner_bodies(eqn)):
+            eqn = Native(silent=self._silent).retrace(eqn)
         return super().default(eqn, *args)
 
-    def loop(self, *operands: Any, body: Body, form: LoopForm) -> list[Any]:
+    def loop(self, *operands: Any, body: Body, form: markers.LoopForm) -> list[Any]:
         stop, constants, initial = form.split(operands)
 
         def advance(index: Any, carry: list[Any]) -> list[Any]:
@@ -100,10 +90,7 @@ class Native(Interpreter):
 
     def _has_masked_checks(self, eqn: JaxprEqn) -> bool:
         """Returns whether `eqn` has checks in a branch that `vmap` may run without taking it."""
-        return self.active is not None and contains([eqn], [check_p])
-
-    def _stateless(self, body: Body, args: Sequence[Any], _: None) -> tuple[list[Any], None]:
-        return self.run(body, args), None
+        return self.active is not None and contains([eqn], [markers.check_p])
 
     def _refuse_feed(self, *_: Any) -> NoReturn:
         raise errors.UnimplementedError(

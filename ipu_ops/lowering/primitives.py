@@ -1,8 +1,8 @@
 """The marker primitives that device code leaves in its jaxpr.
 
 A marker records what the program asked for, and a later pass replaces it. JAX itself can run only
-`check`. Cells and feeds are named by their index in the program, so that two traces of
-the same code give equal equations.
+`check`. Cells and feeds are named by their index in the program, so that two traces of the same
+code give equal equations.
 
 | Primitive | Operands | Parameters | Replaced by |
 |---|---|---|---|
@@ -10,7 +10,7 @@ the same code give equal equations.
 | `gradients` | loss, *xs | | `gradients.py` |
 | `detach` | value | | itself, when differentiated |
 | `assign` | value | `cell` | its operand |
-| `divisor` | own count, shared count | | the shared count, or `divisors.py` |
+| `divisor` | own count, shared count | | the shared count, or `program/divisors.py` |
 | `loop` | stop, *constants, *carry | see `LoopForm` | `lower.py`, or the host |
 | `branch` | predicate, *operands | `branches` (false, true) | `lower.py`, or the host |
 | `dequeue`, `enqueue` | | `feed`, ... | buffer reads and writes |

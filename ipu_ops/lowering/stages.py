@@ -33,16 +33,14 @@ class Task:
 
 def split_stages(body: Body, form: LoopForm) -> list[Task]:
     """Splits a pipeline loop's body into its non-empty tasks, in execution order."""
-    assert form.pipeline is not None
-    return _Splitter(body, form).tasks(form.pipeline.parts, form.pipeline.recompute)
+    return _Splitter(body, form).tasks()
 
 
 class _Splitter:
     def __init__(self, body: Body, form: LoopForm) -> None:
         assert form.pipeline is not None
-        self._body = body
+        self._body, self._form = body, form.pipeline
         self._last = len(form.pipeline.parts) - 1
-        self._training = form.pipeline.training
         self._producer = {var: eqn for eqn in body.eqns for var in eqn.outvars}
         self._part = {id(eqn): Tag.PART.of(eqn) for eqn in body.eqns}
         _, constants, carry = form.split(body.invars)
@@ -52,17 +50,17 @@ class _Splitter:
         self._place_early(floating=self._counters(carry, constants))
         self._place_late()
 
-    def tasks(self, parts: Sequence[tuple[int, int]], recompute: Recompute) -> list[Task]:
-        numbers = range(2 * self._last + 1 if self._training else self._last + 1)
+    def tasks(self) -> list[Task]:
+        numbers = range(2 * self._last + 1 if self._form.training else self._last + 1)
         results = set(variables(self._body.outvars))
-        eqns = [self._equations(number, results, recompute) for number in numbers]
+        eqns = [self._equations(number, results) for number in numbers]
         inputs = list(map(free_variables, eqns))
         wanted = results.union(*inputs)
         tasks = []
         for number in numbers:
             own = (eqn for eqn in eqns[number] if self._task.get(id(eqn), 0) == number)
             outputs = [var for eqn in own for var in eqn.outvars if var in wanted]
-            stage, shard = parts[min(number, self._mirror(number))]
+            stage, shard = self._form.parts[min(number, self._mirror(number))]
             if eqns[number]:
                 body = Body(inputs[number], eqns[number], outputs)
                 tasks.append(Task(stage, number > self._last, shard, body))
@@ -90,9 +88,7 @@ class _Splitter:
         for before, after in zip(carry, self._body.outvars, strict=True):
             if not after.aval.shape and jnp.issubdtype(after.aval.dtype, jnp.integer):
                 update = self._body.slice([after]).eqns
-                is_independent = all(
-                    var is before or var in fixed for var in free_variables(update)
-                )
+                is_independent = set(free_variables(update)) - fixed <= {before}
                 if is_independent and not any(eqn.effects for eqn in update):
                     found.update(map(id, update))
         return found
@@ -105,7 +101,7 @@ class _Splitter:
             earliest, part = max(after, default=0), self._part[id(eqn)]
             if id(eqn) in floating or (part is None and not after and not eqn.effects):
                 continue
-            own = [] if part is None else [part, self._mirror(part)][: 1 + self._training]
+            own = [] if part is None else [part, self._mirror(part)][: 1 + self._form.training]
             self._task[id(eqn)] = next((task for task in own if task >= earliest), earliest)
 
     def _place_late(self) -> None:
@@ -116,11 +112,11 @@ class _Splitter:
                 continue
             deadline = min((needed_by[var] for var in eqn.outvars if var in needed_by), default=0)
             if task == self._part[id(eqn)] and deadline >= self._mirror(task) and not eqn.effects:
-                task = self._task[id(eqn)] = self._mirror(task) if self._training else task
+                task = self._task[id(eqn)] = self._mirror(task) if self._form.training else task
             for var in variables(eqn.invars):
                 needed_by[var] = min(task, needed_by.get(var, task))
 
-    def _equations(self, number: int, results: set[Var], recompute: Recompute) -> list[JaxprEqn]:
+    def _equations(self, number: int, results: set[Var]) -> list[JaxprEqn]:
         """Returns a task's equations, including those that it recomputes instead of receiving."""
 
         def is_repeated(eqn: JaxprEqn) -> bool:
@@ -128,9 +124,9 @@ class _Splitter:
                 return True
             if number <= self._last or task != self._mirror(number) or eqn.effects:
                 return False
-            if id(eqn) in self._invariant or recompute is Recompute.FROM_INPUTS:
+            if id(eqn) in self._invariant or self._form.recompute is Recompute.FROM_INPUTS:
                 return True
-            return recompute is Recompute.FROM_CHECKPOINTS and not is_checkpoint(eqn)
+            return self._form.recompute is Recompute.FROM_CHECKPOINTS and not is_checkpoint(eqn)
 
         needed = {var for var in results if id(self._producer.get(var)) not in self._task}
         needed = needed if number == 0 else set()

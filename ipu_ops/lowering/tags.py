@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 class Tag(enum.Enum):
     SHARD = "shard"
-    PART = "part"  # One function of a pipeline, numbered through all its stages.
+    PART = "part"  # A pipeline's stage function, by its position among those of all stages.
     AUTOSHARD = "autoshard"
     PERIOD = "period"  # A branch that is taken once in this many steps. Only reports read it.
 

@@ -9,15 +9,8 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipu_ops import errors
+from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, refs, walk
-from ipu_ops.lowering.primitives import (
-    COLLECTIVES,
-    branch_p,
-    check_p,
-    dequeue_p,
-    loop_p,
-    replica_index_p,
-)
 
 
 class Variation:
@@ -45,21 +38,21 @@ class Variation:
         self._varying.update(var for var, flag in zip(atoms, flags, strict=True) if flag)
 
     def _results(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
-        if eqn.primitive is loop_p:
+        if eqn.primitive is markers.loop_p:
             return self._loop(eqn, operands)
-        if eqn.primitive is branch_p:
+        if eqn.primitive is markers.branch_p:
             predicate, *inputs = operands
             false, true = (self.visit(body, inputs) for body in eqn.params["branches"])
             return [predicate or a or b for a, b in zip(false, true, strict=True)]
-        if eqn.primitive is check_p:
+        if eqn.primitive is markers.check_p:
             return eqn.params["check"].split(operands)[2]
         if eqn.primitive in CALLS:
             # JAX shares one jaxpr between calls, so its variables are marked apart for each.
             return Variation(self._replicas).visit(callee(eqn), operands)
-        if eqn.primitive in COLLECTIVES and not self._is_source(eqn):
+        if eqn.primitive in markers.COLLECTIVES and not self._is_source(eqn):
             return [False]
         varies = any(operands) or any(map(self._is_source, walk([eqn])))
-        if varies and eqn.primitive is primitives.while_p and contains([eqn], COLLECTIVES):
+        if varies and eqn.primitive is primitives.while_p and contains([eqn], markers.COLLECTIVES):
             raise errors.UnimplementedError(
                 "A collective inside `jax.lax.while_loop` would wait for ever if the replicas ran "
                 "different numbers of iterations. Use `ipu_ops.while_loop` or `ipu_ops.repeat`, "
@@ -84,6 +77,8 @@ class Variation:
             carry = widened
 
     def _is_source(self, eqn: JaxprEqn) -> bool:
-        if eqn.primitive in COLLECTIVES:
+        """Returns whether the results may differ between replicas even if the operands do not."""
+        if eqn.primitive in markers.COLLECTIVES:
             return eqn.params["group"] not in (None, self._replicas)
-        return eqn.primitive in (dequeue_p, replica_index_p) or bool(refs(eqn.outvars))
+        differs = eqn.primitive in (markers.dequeue_p, markers.replica_index_p)
+        return differs or bool(refs(eqn.outvars))

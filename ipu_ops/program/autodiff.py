@@ -134,10 +134,8 @@ def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list
         )
     path = find_path(eqns, atoms, loss_atom)
     reached = {a: x for a, x in zip(atoms, values, strict=True) if a in path.variables}
-    grads = [
-        g.conj() if jnp.iscomplexobj(g) else g for g in gradients_p.bind(loss, *reached.values())
-    ]
-    results = dict(zip(reached, grads, strict=True))
+    grads = zip(reached, gradients_p.bind(loss, *reached.values()), strict=True)
+    results = {atom: grad.conj() if jnp.iscomplexobj(grad) else grad for atom, grad in grads}
     remaining = iter(atoms)
     parts = [[results[a] for a in (next(remaining) for _ in g) if a in results] for g in groups]
     return [sum(part[1:], part[0]) if part else None for part in parts]

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import logging
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -21,7 +22,7 @@ from ipu_ops.program.guards import Guards
 from ipu_ops.program.program import Program, check_captures
 from ipu_ops.program.reach import Reach, is_host_iterator
 from ipu_ops.program.replica_results import copies_of_results, to_host_with_replicas
-from ipu_ops.program.retracing import by_parameter, log_change, log_retrace
+from ipu_ops.program.retracing import log_change, log_retrace
 from ipu_ops.state.names import current_scope
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
@@ -139,9 +140,13 @@ class Call(NamedTuple):
         )
 
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
-        """Returns the arguments by parameter name, with an abstract value for each array."""
+        """Returns the arguments by parameter name, or under "args" if they do not match `fn`."""
         leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
-        return by_parameter(fn, *self.tree.unflatten(leaves))
+        args, kwargs = self.tree.unflatten(leaves)
+        try:
+            return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+        except (TypeError, ValueError):
+            return {"args": args, **kwargs}
 
     def trace(self, fn: Callable[..., Any], *, owner: Hashable = None) -> Program[PyTreeDef]:
         def flat(*arrays: Any) -> tuple[list[Any], PyTreeDef]:
@@ -160,7 +165,13 @@ class _Trace:
     """A function's program for one call signature, with the guards that detect when it is stale."""
 
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
-        _refuse_host_iterators(call)
+        for leaf in call.leaves:
+            if isinstance(leaf, Static) and is_host_iterator(leaf.value):
+                raise TypeError(
+                    f"An argument is a host iterator ({type(leaf.value).__name__}), which would be "
+                    "read only once, while tracing. Pass `next(iterator)`, or an infeed: "
+                    "`IPUInfeedQueue(data)`, or `iter(dataset)` inside `strategy.scope()`."
+                )
         arguments = call.arguments()
         before = Reach(fn, *arguments)
         self._program = call.trace(fn)
@@ -235,16 +246,6 @@ def _is_input(leaf: Any) -> bool:
         return True
     is_data = isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__")
     return is_data and not isinstance(leaf, bool | Variable | Op | enum.Enum | type)
-
-
-def _refuse_host_iterators(call: Call) -> None:
-    for value in (leaf.value for leaf in call.leaves if isinstance(leaf, Static)):
-        if is_host_iterator(value):
-            raise TypeError(
-                f"An argument is a host iterator ({type(value).__name__}), which would be read "
-                "only once, while tracing. Pass `next(iterator)`, or an infeed: "
-                "`IPUInfeedQueue(data)`, or `iter(dataset)` inside `strategy.scope()`."
-            )
 
 
 def _check_callable(fn: Any) -> None:

@@ -7,16 +7,18 @@ those of all replicas, and of all the steps over which gradients accumulate.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn, Var
 
-from ipu_ops.lowering.divisors import Divisors, count_divisors, counting_part
-from ipu_ops.lowering.interpreter import Env, forward, lookup
-from ipu_ops.lowering.primitives import assign_p, divisor_p
+from ipu_ops import errors
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, free_variables, variables, walk
+from ipu_ops.lowering.interpreter import Env, Interpreter, forward, lookup
+from ipu_ops.lowering.primitives import assign_p, dequeue_p, divisor_p, enqueue_p
 from ipu_ops.program.autodiff import gradients
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
@@ -33,6 +35,58 @@ def divisor(count: jax.Array) -> Any:
         is_alone = frame.tracing.frozen or frame.uneven  # The host then adds the counts up.
         return divisor_p.bind(count, count if is_alone else cross_replica_mean(count))
     return host_divisor(count)
+
+
+def count_divisors(body: Body) -> int:
+    return sum(eqn.primitive is divisor_p for eqn in walk(body.eqns))
+
+
+class _DivisorReplacer(Interpreter):
+    """Replaces each `divisor` marker with `replace(this replica's count, the replicas' mean)`."""
+
+    def __init__(self, replace: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.rules[divisor_p] = lambda _, *counts: replace(*counts)
+
+    def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        if not contains([eqn], [divisor_p]):
+            return super().default(eqn, *args)
+        if eqn.primitive in CALLS:
+            return self.inline(eqn, *args)
+        raise errors.UnimplementedError(
+            "A loss with `weights` is computed inside a loop or a branch of the step, where its "
+            "weights cannot be counted over several batches. Return the logits or predictions "
+            "from there, and call the loss outside."
+        )
+
+
+def counting_part(body: Body, state: Mapping[Var, Atom]) -> tuple[list[JaxprEqn], list[Var]]:
+    """Returns the equations of a step that compute the divisors of its weighted losses.
+
+    Args:
+        state: Maps each loop-carried input of the step to the output that gives its next value.
+
+    Returns:
+        The equations, and the state that they must carry from step to step.
+    """
+    roots = [var for eqn in body.eqns if contains([eqn], [divisor_p]) for var in eqn.outvars]
+    dequeues = [eqn for eqn in body.eqns if eqn.primitive is dequeue_p]
+    while True:
+        eqns = body.slice(roots).eqns
+        used = {*free_variables(eqns), *variables(roots)}
+        carried = [var for var in state if var in used]
+        # An infeed that is read twice in a step must be read twice here, to stay in step.
+        feeds = {eqn.params["feed"] for eqn in eqns if eqn.primitive is dequeue_p}
+        read = [var for eqn in dequeues if eqn.params["feed"] in feeds for var in eqn.outvars]
+        if not (missing := {*variables(state[var] for var in carried), *read}.difference(roots)):
+            break
+        roots += missing
+    if contains((eqn for eqn in eqns if eqn.primitive is not dequeue_p), [dequeue_p, enqueue_p]):
+        raise errors.UnimplementedError(
+            "The `weights` of a loss come from a loop or a branch that uses a feed, so they cannot "
+            "be counted ahead of the update. Use the feed outside that loop or branch."
+        )
+    return list(eqns), carried
 
 
 def run_steps(
@@ -122,7 +176,7 @@ def _terms(value: Any, counts: Sequence[Any]) -> jax.Array:
 
 def _rerun(step: Traced[Any], carry: Sequence[Any], replace: Callable[..., Any]) -> list[Any]:
     index = require_frame("A step").index
-    return control.run_inline(step, step.captures, [index, *carry], Divisors(replace))
+    return control.run_inline(step, step.captures, [index, *carry], _DivisorReplacer(replace))
 
 
 def _count_ahead(step: Traced[Any], length: Any, carry: Sequence[Any], bound: int | None) -> Any:
@@ -141,7 +195,7 @@ def _count_ahead(step: Traced[Any], length: Any, carry: Sequence[Any], bound: in
             counts.append(shared)
             return shared
 
-        interpreter = Divisors(record)
+        interpreter = _DivisorReplacer(record)
         interpreter.rules[assign_p] = forward
         env: Env = entry | dict(zip(needed, values, strict=True))
         env[index] = require_frame("A loop").index

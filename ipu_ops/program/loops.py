@@ -12,20 +12,13 @@ from jax.tree_util import PyTreeDef
 from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import code_of
-from ipu_ops.lowering.widths import with_cast_result
 from ipu_ops.precision import NARROW
 from ipu_ops.program.compiling import flatten_results, run_once
 from ipu_ops.program.divisors import run_steps
 from ipu_ops.state.names import rewound_naming
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
-from ipu_ops.tracing.calls import (
-    Infeed,
-    as_list,
-    call_with_element,
-    check_arguments,
-    check_infeed,
-)
+from ipu_ops.tracing.calls import Infeed, as_list, call_with_element, check_arguments, check_infeed
 from ipu_ops.tracing.frames import current_frame, require_frame
 from ipu_ops.tracing.values import Op, is_op
 
@@ -176,9 +169,8 @@ class _Loop:
         same_names = rewound_naming()  # The condition is traced before the loop and again in it.
 
         def holds(done: Any, leaves: Sequence[Any]) -> Any:
-            result = call_with_element(
-                condition, "The condition", self._tree.unflatten(leaves), None
-            )
+            carried = self._tree.unflatten(leaves)
+            result = call_with_element(condition, "The condition", carried, None)
             flag = _predicate(result, "The loop's condition")
             return flag if is_static else flag & (done < limit)
 
@@ -200,9 +192,8 @@ class _Loop:
         bound = limit if is_static else None
         count = control.INDEX.type(control.MAX_ITERATIONS if bound is None else bound)
         carry = [*front, *self.leaves]
-        return self.result(
-            control.run_loop(traced, count, carry, bound=bound, conditional=True)[2:]
-        )
+        results = control.run_loop(traced, count, carry, bound=bound, conditional=True)
+        return self.result(results[len(front) :])
 
     def result(self, leaves: Sequence[Any]) -> Any:
         values = self._tree.unflatten(leaves)
@@ -222,11 +213,15 @@ def _as_wide_as(value: Any, other: Any) -> Any:
 
 def _widened(side: Traced[PyTreeDef], other: Traced[PyTreeDef]) -> Traced[PyTreeDef]:
     """Casts a result of one branch of a `cond` to 64 bits if the other branch's has 64 bits."""
-    body = side.body
+    eqns, outvars = list(side.body.eqns), list(side.body.outvars)
     for i, like in enumerate(other.body.outvars):
-        if _wider(like.aval, body.outvars[i].aval):
-            body = with_cast_result(body, i, like.aval.dtype)
-    return dataclasses.replace(side, body=body)
+        if _wider(like.aval, outvars[i].aval):
+            with jax.enable_x64(True):
+                trace_cast = jax.make_jaxpr(jnp.astype, static_argnums=1)
+                (cast,) = trace_cast(outvars[i].aval, like.aval.dtype).eqns
+            eqns.append(cast.replace(invars=[outvars[i]]))
+            outvars[i] = cast.outvars[0]
+    return dataclasses.replace(side, body=side.body.replace(eqns=eqns, outvars=outvars))
 
 
 def _without_trailing_ops(returned: list[Any]) -> list[Any]:

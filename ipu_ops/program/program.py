@@ -24,7 +24,6 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, record_run, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
-from ipu_ops.lowering.placement import ShardPlacement
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
@@ -178,13 +177,6 @@ class Program(Generic[T]):
         cells = {self.cells[index] for index in itertools.compress(self.graph.writes, flags)}
         return [variable for variable in variables if cell_of(variable) in cells]
 
-    def shards_of(self, variables: Iterable[Variable]) -> dict[str, int]:
-        """Returns the shard that holds each variable, by name. Unread variables are left out."""
-        placement = ShardPlacement(self.graph.body)
-        cells = (self.cells[index] for index in self.graph.reads)
-        inputs = dict(zip(cells, self.graph.body.invars, strict=False))
-        return {v.name: placement.home(inputs[cell_of(v)]) for v in variables if self.reads(v)}
-
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         """Returns (cell, is_written) for each cell that the program uses and `store` lacks."""
         registry = registry_of(store)
@@ -205,9 +197,8 @@ class Program(Generic[T]):
 
     def _sent_from_host(self, state: Sequence[Stored], args: Sequence[Any]) -> list[Any]:
         pairs = zip(self.graph.reads, state, strict=True)
-        sent = [
-            (self.cells[i].label, s.array) for i, s in pairs if not isinstance(s.array, jax.Array)
-        ]
+        on_the_host = ((i, x.array) for i, x in pairs if not isinstance(x.array, jax.Array))
+        sent = [(self.cells[i].label, array) for i, array in on_the_host]
         return [*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))]
 
     def _commit(self, index: int, stored: Stored) -> None:

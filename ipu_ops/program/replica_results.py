@@ -10,21 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipu_ops.arrays import as_array, is_key
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
-from ipu_ops.lowering.bodies import Atom, Body, contains
-from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, dequeue_p, replica_index_p
+from ipu_ops.lowering.bodies import Body, contains
+from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p, replica_index_p
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.collectives import cross_replica_mean, cross_replica_sum
 from ipu_ops.tracing.frames import Frame, current_frame
 from ipu_ops.tracing.values import HostArray, to_host
-
-_COLLECTIVES = (all_reduce_p, all_gather_p)
 
 
 class _ReplicatedResult(HostArray):
@@ -37,7 +34,7 @@ def copies_of_results(program: Program[Any]) -> list[int]:
     """Returns how often each result counts in a sum: once after a collective, else per replica."""
     body, replicas = program.graph.body, program.layout.replicas
     outvars = body.outvars[len(program.graph.writes) :]
-    return [1 if contains(body.slice([x]).eqns, _COLLECTIVES) else replicas for x in outvars]
+    return [1 if contains(body.slice([x]).eqns, COLLECTIVES) else replicas for x in outvars]
 
 
 def to_host_with_replicas(result: Stored, copies: int) -> Any:
@@ -77,15 +74,12 @@ def _reduce(rows: np.ndarray, mean: bool, axis: int | Sequence[int]) -> HostArra
 
 
 def _is_combined(value: Any, frame: Frame) -> bool:
+    """Returns whether `value` comes from a collective, and from no per-replica data after it."""
     if not (isinstance(value, jax.core.Tracer) and (owner := frame.owner_of(value))):
         return False
     eqns, atoms = probe(owner, [value])
-    since_collectives = _dependencies(
-        atoms, [eqn for eqn in eqns if eqn.primitive not in _COLLECTIVES]
-    )
-    differs = contains(since_collectives, [dequeue_p, replica_index_p])
-    return contains(_dependencies(atoms, eqns), _COLLECTIVES) and not differs
-
-
-def _dependencies(atoms: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
-    return Body([], eqns, atoms).slice(atoms).eqns
+    whole = Body([], eqns, []).slice(atoms)
+    without_collectives = [eqn for eqn in whole.eqns if eqn.primitive not in COLLECTIVES]
+    since_collectives = Body([], without_collectives, []).slice(atoms)
+    differs = contains(since_collectives.eqns, [dequeue_p, replica_index_p])
+    return contains(whole.eqns, COLLECTIVES) and not differs

@@ -3,7 +3,7 @@
 import enum
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -55,16 +55,6 @@ def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_r
             in_a_row,
             path,
         )
-
-
-def by_parameter(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns a call's arguments by parameter name, or under "args" if they do not match `fn`."""
-    try:
-        return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
-        return {"args": args, **kwargs}
 
 
 def _name(fn: Callable[..., Any]) -> str:

@@ -130,15 +130,11 @@ def _source_weights(forward: Sequence[JaxprEqn], chain: Sequence[JaxprEqn]) -> d
     for eqn in forward:
         found = {w for var in variables(eqn.invars) for w in weights.get(var, ())}
         # Integers are counters and the random stream, which every shard may use.
-        if eqn.primitive is read_p and _is_inexact(eqn.outvars[0]):
+        if eqn.primitive is read_p and jnp.issubdtype(eqn.params["aval"].dtype, jnp.inexact):
             found = set(eqn.outvars)
         if found and id(eqn) not in on_chain:
             weights |= dict.fromkeys(eqn.outvars, found)
     return weights
-
-
-def _is_inexact(atom: Atom) -> bool:
-    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 def _name(eqn: JaxprEqn) -> str:

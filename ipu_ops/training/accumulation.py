@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops import errors
+from ipu_ops import arguments, errors
 from ipu_ops.arrays import as_dtype
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
@@ -151,9 +150,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         reduction_method: Any = GradientAccumulationReductionMethod.SUM,
         name: str = "GradientAccumulation",
     ) -> None:
-        self._count = operator.index(num_mini_batches)
-        if self._count < 1:
-            raise ValueError(f"`num_mini_batches` must be at least 1, got {num_mini_batches}.")
+        self._count = arguments.integer("num_mini_batches", num_mini_batches, minimum=1)
         check_state_sharding(offload_weight_update_variables, replicated_optimizer_state_sharding)
         self._dtype = dtype
         self._method = GradientAccumulationReductionMethod.parse(reduction_method)

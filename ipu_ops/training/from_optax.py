@@ -80,10 +80,9 @@ class OptaxOptimizer(Optimizer):
     lr = learning_rate
 
     def _rates(self) -> list[Variable]:
-        groups = self._groups.get(current_store(), [])
         found = [
             variable
-            for group in groups
+            for group in self._groups.get(current_store(), [])
             for path, variable in group.state.items()
             if path.endswith("hyperparams/learning_rate") and not _is_scheduled(path, group)
         ]

@@ -70,9 +70,8 @@ class LossScaleOptimizer(Wrapper):
     @property
     def loss_scale(self) -> Variable:
         """The current loss scale, as the float32 variable `<name>/loss_scale`."""
-        return self._declare(
-            f"{self._state_name}/loss_scale", filled((), self._initial_scale, np.float32)
-        )
+        start = filled((), self._initial_scale, np.float32)
+        return self._declare(f"{self._state_name}/loss_scale", start)
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None, **options: Any
@@ -87,9 +86,8 @@ class LossScaleOptimizer(Wrapper):
             apply(pairs)
 
     def _differentiate(self, outer: Differentiate, loss: Any, xs: list[Variable]) -> list[Any]:
-        scaled, scale = scale_loss(
-            loss, self.loss_scale if self._is_dynamic else self._initial_scale
-        )
+        wanted = self.loss_scale if self._is_dynamic else self._initial_scale
+        scaled, scale = scale_loss(loss, wanted)
         return [None if grad is None else _unscaled(grad, scale) for grad in outer(scaled, xs)]
 
     def _apply_if_finite(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:

@@ -1,4 +1,4 @@
-"""Traces one micro-batch through a pipeline, and puts it in its loops.
+"""Traces one micro-batch through a pipeline, and builds the loop over a window of them.
 
 A pipeline is a loop over windows. Each window is a loop over micro-batches, which adds to the
 gradient buffers, followed by the update. On one JAX device those are ordinary loops. The inner one
@@ -45,8 +45,6 @@ _WITHOUT_LABELS = "If this mode has no labels, give that argument a default, as 
 class MicroBatch:
     """One micro-batch's pass through a pipeline, traced as the body of the inner loop.
 
-    A step calls `run_stages`, then `optimize` if it trains, and then `enqueue`.
-
     Attributes:
         after_window: Functions to trace at the end of each window, after the weight update.
     """
@@ -61,6 +59,7 @@ class MicroBatch:
         self._index = self._uneven.step if self._uneven else frame.index
         self._scratch: list[Cell] = []
         self._update: Traced[Any] | None = None
+        self._first_use: dict[Cell, tuple[int, int]] = {}  # The stage and its shard.
         self._last_values: dict[Any, Cell] = {}
         self.after_window: list[Callable[[], Any]] = []
 
@@ -75,11 +74,9 @@ class MicroBatch:
         Args:
             element: The infeed's element, as a tuple of one, or an empty tuple for no infeed.
         """
-        values = jax.tree.map(
-            self._at_window_start, [as_arrays(x) for x in as_list(self.options.inputs)]
-        )
+        inputs = [as_arrays(x) for x in as_list(self.options.inputs)]
+        values = jax.tree.map(self._at_window_start, inputs)
         fed, keywords = spread(*element) if element else ((), {})
-        users: dict[Cell, tuple[int, int]] = {}
         parts = iter(range(self._last_part + 1))
         outputs: Any = None
         advice = _WITHOUT_LABELS if self._frame.tracing.frozen else ""
@@ -87,7 +84,7 @@ class MicroBatch:
             results = []
             for fn, shard in zip(stage, self.options.shards[number], strict=True):
                 check_arguments(fn, f"Stage {number}", values, fed, keywords, advice)
-                with self._part(next(parts), number), self._checking_shard(users, number, shard):
+                with self._part(next(parts), number), self._checking_shard(number, shard):
                     results.append(_call_stage(number, fn, (*values, *fed), keywords))
             outputs = results[0] if len(results) == 1 else _joined(results, number)
             (values, keywords), fed = _as_arguments(outputs), ()
@@ -170,21 +167,6 @@ class MicroBatch:
         for cell in self._scratch:
             frame.revert(cell)
 
-    def run_windows(
-        self, traced: Traced[Any], repeats: Any, *, bound: int | None, drain: bool
-    ) -> None:
-        """Adds a loop of whole windows to the body being traced."""
-        window = self.options.window
-        size = window if isinstance(window, int) else None
-        if size is None:  # An empty window has no gradients, and must not update.
-            repeats, bound = jnp.where(window > 0, repeats, 0), None
-
-        def body() -> tuple[list[Any], None]:
-            self.run_window(traced, as_arrays(window), bound=size, drain=False)
-            return [], None
-
-        control.run_loop(control.trace_loop(body, []), repeats, [], bound=bound, drain=int(drain))
-
     def _end_window_if(self, is_last: Any, update: Traced[Any]) -> None:
         """Updates the weights and clears the buffers if this step is the last of its window.
 
@@ -201,13 +183,12 @@ class MicroBatch:
             yield
 
     @contextlib.contextmanager
-    def _checking_shard(
-        self, users: dict[Cell, tuple[int, int]], stage: int, shard: int
-    ) -> Iterator[None]:
+    def _checking_shard(self, stage: int, shard: int) -> Iterator[None]:
+        """Raises if the enclosed stage uses a variable that a stage on another shard has used."""
         self._frame.touched.clear()
         yield
         for cell in self._frame.touched:
-            first, home = users.setdefault(cell, (stage, shard))
+            first, home = self._first_use.setdefault(cell, (stage, shard))
             is_counter = not cell.aval.shape and jnp.issubdtype(cell.aval.dtype, jnp.integer)
             if home != shard and not is_counter and cell is not current_registry().seed_cell:
                 raise errors.UnimplementedError(
@@ -251,11 +232,10 @@ class MicroBatch:
         options = self.options
         if options.outfeed_loss:
             return loss
-        if self._update is None and not options.accumulate_outfeed:
-            return outputs if _is_dict(outputs) or len(outputs) != 1 else outputs[0]
-        if _is_dict(outputs) and self._update is None:
-            return outputs
-        entry = [outputs] if _is_dict(outputs) else outputs
+        is_dict = isinstance(outputs, dict)
+        if not self.trains and (is_dict or not options.accumulate_outfeed):
+            return outputs if is_dict or len(outputs) != 1 else outputs[0]
+        entry = [outputs] if is_dict else outputs
         mask = [False] * len(entry) if options.outfeed_mask is None else options.outfeed_mask
         if len(mask) != len(entry):
             raise ValueError(
@@ -265,12 +245,8 @@ class MicroBatch:
         return [value for value, is_masked in zip(entry, mask, strict=True) if not is_masked]
 
 
-def _is_dict(outputs: Any) -> bool:
-    return isinstance(outputs, dict)
-
-
 def _as_arguments(outputs: Any) -> tuple[Any, dict[str, Any]]:
-    return spread(outputs if _is_dict(outputs) else tuple(outputs))
+    return spread(outputs if isinstance(outputs, dict) else tuple(outputs))
 
 
 def _call_stage(
@@ -285,10 +261,7 @@ def _call_stage(
 
 
 def _types(nest: Any) -> str:
-    def describe(leaf: Any) -> str:
-        return f"{leaf.dtype}{list(leaf.shape)}"
-
-    return str(jax.tree.map(describe, nest)).replace("'", "")
+    return str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", nest)).replace("'", "")
 
 
 def _outputs_of(returned: Any) -> Any:
@@ -296,7 +269,7 @@ def _outputs_of(returned: Any) -> Any:
 
     A `None` before a value stays, so that the value reaches the argument that it is meant for.
     """
-    if _is_dict(returned):
+    if isinstance(returned, dict):
         return as_arrays(returned)
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     while items and is_op(items[-1]):
@@ -305,6 +278,6 @@ def _outputs_of(returned: Any) -> Any:
 
 
 def _joined(results: list[Any], stage: int) -> list[Any]:
-    if any(map(_is_dict, results)):
+    if any(isinstance(result, dict) for result in results):
         raise TypeError(f"The functions of stage {stage} must return arrays or lists, not dicts.")
     return [value for result in results for value in result]

@@ -171,10 +171,9 @@ class Optimizer(FixedSettings):
         return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
 
     def _declare(self, name: str, start: Start) -> Variable:
-        self._state[name] = declare(
-            name, start, trainable=False, maker=self, category=self._category
-        )
-        return self._state[name]
+        variable = declare(name, start, trainable=False, maker=self, category=self._category)
+        self._state[name] = variable
+        return variable
 
 
 def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:

@@ -150,21 +150,17 @@ class PipelineOptions:
         self._check_hints()
 
     def form(self, *, training: bool) -> PipelineForm:
-        parts = tuple(
-            (stage, shard) for stage, shards in enumerate(self.shards) for shard in shards
-        )
+        parts = tuple((stage, shard) for stage, row in enumerate(self.shards) for shard in row)
         schedule = self.pipeline_schedule
         if schedule is None:
             is_serial = self.batch_serialization_iterations > 1
             schedule = PipelineSchedule.Sequential if is_serial else PipelineSchedule.Grouped
         if not (training and active_config().allow_recompute):
             return PipelineForm(parts, schedule, training)
-        if self.recomputation_mode in (None, RecomputationMode.Auto):
+        mode = self.recomputation_mode
+        keeps_marked = mode is RecomputationMode.RecomputeAndBackpropagateInterleaved
+        if mode in (None, RecomputationMode.Auto):
             keeps_marked = schedule is PipelineSchedule.Sequential
-        else:
-            keeps_marked = (
-                self.recomputation_mode is not RecomputationMode.RecomputeThenBackpropagate
-            )
         recompute = Recompute.FROM_CHECKPOINTS if keeps_marked else Recompute.FROM_INPUTS
         return PipelineForm(parts, schedule, training, recompute)
 

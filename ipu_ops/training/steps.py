@@ -11,14 +11,45 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import Tracer
 
+from ipu_ops.arrays import as_arrays
+from ipu_ops.lowering.bodies import Body
+from ipu_ops.lowering.interpreter import abstract
+from ipu_ops.lowering.primitives import all_reduce_p, read_p
+from ipu_ops.program.autodiff import probe
 from ipu_ops.program.divisors import run_steps, with_terms
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing import control
 from ipu_ops.tracing.frames import require_frame
-from ipu_ops.training.dependencies import Dependencies
 from ipu_ops.training.micro_batch import MicroBatch
 from ipu_ops.training.pipeline_options import PipelineOptions
+
+
+class Dependencies:
+    """The equations that some values depend on, whether or not a gradient flows through them."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        frame = require_frame("A step")
+        eqns, atoms = probe(frame, values)
+        self._body, self._cells = Body([], eqns, []).slice(atoms), list(frame.tracing.cells)
+
+    def variables(self) -> set[Variable]:
+        """Returns the variables that the values are computed from."""
+        return self._variables_in(self._body)
+
+    def has_count_of_all_replicas(self) -> bool:
+        """Returns whether the values use a count over all replicas, such as one of tokens.
+
+        A count is a scalar that is summed or averaged over replicas, and that depends on no
+        trainable variable.
+        """
+        sums = (eqn.outvars[0] for eqn in self._body.eqns if eqn.primitive is all_reduce_p)
+        scalars = (self._body.slice([var]) for var in sums if not abstract(var).shape)
+        return any(not any(v.trainable for v in self._variables_in(part)) for part in scalars)
+
+    def _variables_in(self, body: Body) -> set[Variable]:
+        read = {self._cells[eqn.params["cell"]] for eqn in body.eqns if eqn.primitive is read_p}
+        return {v for v in current_store().variables.values() if cell_of(v) in read}
 
 
 class StepContext:
@@ -123,5 +154,15 @@ class StepLoop:
 
     def add_windows(self, count: Any, *, bound: int | None, drain: bool = False) -> None:
         """Adds a loop of `count` windows of a pipeline, whose length only the device may know."""
-        assert self._batch is not None
-        self._batch.run_windows(self._traced, count, bound=bound, drain=drain)
+        batch = self._batch
+        assert batch is not None
+        window = batch.options.window
+        size = window if isinstance(window, int) else None
+        if size is None:  # An empty window has no gradients, and must not update.
+            count, bound = jnp.where(window > 0, count, 0), None
+
+        def body() -> tuple[list[Any], None]:
+            batch.run_window(self._traced, as_arrays(window), bound=size, drain=False)
+            return [], None
+
+        control.run_loop(control.trace_loop(body, []), count, [], bound=bound, drain=int(drain))

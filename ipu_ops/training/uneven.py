@@ -11,19 +11,13 @@ import numpy as np
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
+from ipu_ops.execution import lockstep
 from ipu_ops.execution.executable import ProgramGraph
-from ipu_ops.execution.lockstep import (
-    LockstepBody,
-    ReplicaContext,
-    RunningReplica,
-    check_collectives_match,
-    run_in_lockstep,
-)
 from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.stopwatch import Part, timed
-from ipu_ops.lowering.divisors import count_divisors, counting_part
 from ipu_ops.lowering.variation import Variation
 from ipu_ops.precision import x64_if
+from ipu_ops.program.divisors import count_divisors, counting_part
 from ipu_ops.program.program import Program
 from ipu_ops.state.store import VariableStore
 from ipu_ops.tracing.categories import Category
@@ -40,31 +34,11 @@ _DivideBy: TypeAlias = Callable[[float], float]
 class ReplicaProgram(Program[Any]):
     """One replica's training step for one shape of batch. `UnevenSteps.trace` makes it."""
 
-    def __init__(
-        self,
-        step: Callable[..., None],
-        shared: Sequence[Any],
-        batch: Sequence[Any],
-        *,
-        window: int,
-        buffers: dict[Hashable, Any],
-        replicas: int,
-        **naming: Any,
-    ) -> None:
-        def in_window(examples: Any, number: Any, *args: Any) -> tuple[list[Any], None]:
-            frame = require_frame("A step")
-            frame.uneven = UnevenWindow(examples, number, buffers)
-            step(StepContext(), *args)
-            frame.windows.clear()  # They need no loop, since `UnevenSteps.run` completes them.
-            return [], None
-
-        self._buffers, self.batch_arrays = buffers, len(batch)
-        place = jax.ShapeDtypeStruct((window,), np.float32), jax.ShapeDtypeStruct((), np.int32)
-        types = [*place, *shared, *batch]
-        super().__init__(in_window, types, replicas=replicas, **naming)
+    buffers: dict[Hashable, Any]  # A pipeline's gradient buffers, which all shapes share.
+    batch_arrays: int  # How many of the last arguments are the batch.
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
-        shared = self._buffers.values()
+        shared = self.buffers.values()
         return [pair for pair in super().foreign_cells(store) if pair[0] not in shared]
 
     @functools.cached_property
@@ -103,7 +77,7 @@ class UnevenSteps:
 
     def __init__(self, *, window: int, replicas: int) -> None:
         self._window, self._replicas = window, replicas
-        self._buffers: dict[Hashable, Any] = {}  # A pipeline's, which all shapes share.
+        self._buffers: dict[Hashable, Any] = {}
 
     def trace(
         self, step: Callable[..., None], shared: Sequence[Any], batch: Sequence[Any], **naming: Any
@@ -116,12 +90,23 @@ class UnevenSteps:
             batch: The types of one replica's batch.
             **naming: The `owner` and `name` of the `Program`.
         """
-        layout: Any = {"window": self._window, "buffers": self._buffers, "replicas": self._replicas}
-        return ReplicaProgram(step, shared, batch, **layout, **naming)
+
+        def in_window(examples: Any, number: Any, *args: Any) -> tuple[list[Any], None]:
+            frame = require_frame("A step")
+            frame.uneven = UnevenWindow(examples, number, self._buffers)
+            step(StepContext(), *args)
+            frame.windows.clear()  # They need no loop, since `run` completes them.
+            return [], None
+
+        examples = jax.ShapeDtypeStruct((self._window,), np.float32)
+        types = [examples, jax.ShapeDtypeStruct((), np.int32), *shared, *batch]
+        program = ReplicaProgram(in_window, types, replicas=self._replicas, **naming)
+        program.buffers, program.batch_arrays = self._buffers, len(batch)
+        return program
 
     def check(self, programs: Sequence[ReplicaProgram]) -> None:
         """Raises unless the programs of one step's replicas have matching collectives."""
-        check_collectives_match([program.whole.body for program in programs])
+        lockstep.check_collectives_match([program.whole.body for program in programs])
 
     def run(
         self,
@@ -190,16 +175,19 @@ def _run_step(
             for index, (batch, step, divide_by) in enumerate(parts)
         ]
         with x64_if(any(batch.program.is_wide for batch in batches)):
-            results = run_in_lockstep(running, [batch.examples for batch in batches])
+            results = lockstep.run_in_lockstep(running, [batch.examples for batch in batches])
     varying = set().union(*(step.varying_writes(before) for step in set(steps)))
     written: _State = {}
     for index, (step, values) in enumerate(zip(steps, results, strict=True)):
         for cell, value in zip(step.writes, values, strict=True):
-            if cell not in written:
-                is_own = cell in varying
-                written[cell] = _copy_each(before[cell], replicas) if is_own else Stored(value)
-            if cell in varying:
-                written[cell].array[index] = value
+            if cell not in varying:
+                written.setdefault(cell, Stored(value))
+                continue
+            if cell not in written:  # A replica without a batch keeps its old value.
+                old = before[cell]
+                rows = old.array if old.per_replica else [old.array] * replicas
+                written[cell] = Stored(np.array(rows), Distribution.PER_REPLICA)
+            written[cell].array[index] = value
     return written
 
 
@@ -213,11 +201,6 @@ def _loaded(cell: Cell, stored: Stored, replicas: int) -> Stored:
     return Stored(np.asarray(hosts.gather(stored.array)), Distribution.PER_REPLICA)
 
 
-def _copy_each(stored: Stored, replicas: int) -> Stored:
-    rows = stored.array if stored.per_replica else [stored.array] * replicas
-    return Stored(np.array(rows), Distribution.PER_REPLICA)
-
-
 class _CompiledStep:
     """All or part of a `ReplicaProgram`, compiled for one replica."""
 
@@ -227,19 +210,17 @@ class _CompiledStep:
         self.writes = [program.cells[index] for index in graph.writes]
         self.cells = [*program.created_cells, *self._reads, *self.writes]
         with timed(Part.COMPILE):
-            self._routine = LockstepBody(graph.body, Layout.fit(1, program.devices), program.name)
+            layout = Layout.fit(1, program.devices)
+            self._routine = lockstep.LockstepBody(graph.body, layout, program.name)
         self._varying: dict[tuple[bool, ...], set[Cell]] = {}
 
     def start(
         self, index: int, divide_by: _DivideBy, state: Mapping[Cell, Stored], args: Sequence[Any]
-    ) -> RunningReplica:
+    ) -> lockstep.RunningReplica:
         held = (state[cell] for cell in self._reads)
-        values = [
-            stored.array[index, ...] if stored.per_replica else stored.array for stored in held
-        ]
-        replica = ReplicaContext(
-            index, Run(self._program.connect_feeds(), lambda *_: None), divide_by
-        )
+        values = [x.array[index, ...] if x.per_replica else x.array for x in held]
+        run = Run(self._program.connect_feeds(), lambda *_: None)
+        replica = lockstep.ReplicaContext(index, run, divide_by)
         return self._routine(replica, [*values, *self._program.constants, *args])
 
     def varying_writes(self, state: Mapping[Cell, Stored]) -> set[Cell]:

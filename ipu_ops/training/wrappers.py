@@ -43,9 +43,19 @@ class Wrapper(Optimizer):
         **options: Any,
     ) -> Op:
         options |= given(global_step=global_step, name=name)
-        self._process_gradients(
-            checked(grads_and_vars), lambda pairs: self._apply_inner(pairs, options)
-        )
+
+        def apply(pairs: GradsAndVars) -> None:
+            self._opt.apply_gradients(pairs, **options)
+
+        def guarded(pairs: GradsAndVars) -> None:
+            guard = current_instructions().guard
+            if guard is None or isinstance(self._opt, Wrapper):
+                apply(pairs)
+            else:
+                with instructing(guard=None):
+                    guard(pairs, apply)
+
+        self._process_gradients(checked(grads_and_vars), guarded)
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
@@ -59,17 +69,6 @@ class Wrapper(Optimizer):
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
-
-    def _apply_inner(self, pairs: GradsAndVars, options: dict[str, Any]) -> None:
-        def apply(pairs: GradsAndVars) -> None:
-            self._opt.apply_gradients(pairs, **options)
-
-        guard = current_instructions().guard
-        if guard is None or isinstance(self._opt, Wrapper):
-            apply(pairs)
-        else:
-            with instructing(guard=None):
-                guard(pairs, apply)
 
 
 def has_optimizer(optimizer: Optimizer, kind: type[Optimizer]) -> bool:

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import ipu_ops
+from ipu_ops.lowering.placement import ShardPlacement
+from ipu_ops.state.variables import cell_of
 
 
 def need_devices(count):
@@ -19,6 +21,14 @@ def ipu_options(ipus, devices=1):
     config.auto_select_ipus = ipus
     config.jax_devices = devices
     return config
+
+
+def variable_shards(program, variables):
+    """Returns the shard that holds each variable, by name. Unread variables are left out."""
+    placement = ShardPlacement(program.graph.body)
+    cells = (program.cells[index] for index in program.graph.reads)
+    inputs = dict(zip(cells, program.graph.body.invars, strict=False))
+    return {v.name: placement.home(inputs[cell_of(v)]) for v in variables if program.reads(v)}
 
 
 def configure(ipus, devices=1):

@@ -13,8 +13,6 @@ from jax.extend.core import Primitive, primitives
 
 from ipu_ops.lowering.cpu import convolution, pooling
 
-__all__ = ["RULES"]
-
 RULES: dict[Primitive, Callable[..., jax.Array]] = {
     primitives.conv_general_dilated_p: convolution.convolve,
     primitives.select_and_scatter_add_p: pooling.unpool,

@@ -96,9 +96,8 @@ def _by_phase(
 
     def reach(phase: int) -> range:
         """Returns the offsets into `x` that one phase reads."""
-        return range(
-            -((low - phase) // phases), (kernel.shape[index] - 1 - low + phase) // phases + 1
-        )
+        last = (kernel.shape[index] - 1 - low + phase) // phases
+        return range(-((low - phase) // phases), last + 1)
 
     def compute(offsets: range, alike: list[int]) -> jax.Array:
         if not offsets:
@@ -166,10 +165,7 @@ def _patch_product(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: in
     rows, sizes = len(x), [axis.size for axis in axes]
     x = _split_groups(pad(x, axes), groups)
     x = lax.optimization_barrier(jnp.moveaxis(x, (-1, -2), (0, 1)))
-    patches = []
-    for position in np.ndindex(*sizes):
-        along = zip(position, window, axes, strict=True)
-        patches.append(view(x, 3, [(p * a.stride, n, a.kernel_dilation) for p, n, a in along]))
+    patches = filter_gradient.shifts(x, window, axes, first_axis=3)
     matrix = jnp.stack(patches, 3).reshape(features, groups, rows * len(patches), -1)
     kernel = kernel.reshape(-1, features, groups, outputs // groups).transpose(1, 2, 0, 3)
     y = lax.optimization_barrier(lax.batch_matmul(matrix, kernel)).sum(0, dtype=x.dtype)

@@ -72,16 +72,16 @@ def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> 
 def _shift_input(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     x, window = pad(x, axes), cotangent.shape[1:-1]
     if x.shape[-1] > FEW_CHANNELS:
-        return _product(jnp.concatenate(_shifts(x, window, axes), -1), cotangent)
+        return _product(jnp.concatenate(shifts(x, window, axes), -1), cotangent)
     # A short last axis is slow to copy, so the channels move to the front.
-    matrix = jnp.stack(_shifts(jnp.moveaxis(x, -1, 0), window, axes, first_axis=2))
+    matrix = jnp.stack(shifts(jnp.moveaxis(x, -1, 0), window, axes, first_axis=2))
     return matrix.reshape(len(matrix) * x.shape[-1], -1) @ lax.collapse(cotangent, 0, -1)
 
 
 def _shift_both(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     first, *others = axes
     height, *window = cotangent.shape[1:-1]
-    left = _shifts(pad(x, others, first_axis=2), window, others, first_axis=2)
+    left = shifts(pad(x, others, first_axis=2), window, others, first_axis=2)
     right = []
     for tap in range(first.size):
         low = tap * first.stride - first.padding[0]
@@ -91,10 +91,10 @@ def _shift_both(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax
     return product.reshape(len(product), first.size, -1).swapaxes(0, 1)
 
 
-def _shifts(
+def shifts(
     x: jax.Array, window: Sequence[int], axes: Sequence[Axis], first_axis: int = 1
 ) -> list[jax.Array]:
-    """Returns, for each filter position, the slice of the padded `x` that it multiplies."""
+    """Returns the `window`-sized slice of the padded `x` under each position of the result."""
     views = []
     for tap in np.ndindex(*(axis.size for axis in axes)):
         along = zip(tap, window, axes, strict=True)

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 from ipu_ops.lowering.bodies import Atom, Body, variables
 from ipu_ops.lowering.interpreter import abstract
 
-# A key for the lowering's rules. It stands in equations that are interpreted, and never bound.
+# A key for the lowering's rules. Its equations are only interpreted, and never bound.
 oriented_product_p = Primitive("ipu_oriented_product")
 
 
@@ -43,9 +43,8 @@ def orient(body: Body) -> Body:
             (lhs_summed, rhs_summed), (batch, _) = eqn.params["dimension_numbers"]
             rows = range(len(batch), abstract(eqn.invars[0]).ndim - len(lhs_summed))
             is_backwards = operands[0] not in lhs_summed and operands[1] in rhs_summed
-            if swap := bool(rows) and (
-                wanted[result] in rows if result in wanted else is_backwards
-            ):
+            swap = bool(rows) and (wanted[result] in rows if result in wanted else is_backwards)
+            if swap:
                 last[result] = rows[-1]
             params = eqn.params | {"last": operands, "swap": swap}
             eqns[index] = eqn.replace(primitive=oriented_product_p, params=params)

@@ -32,6 +32,5 @@ def view(x: jax.Array, first_axis: int, spans: list[tuple[int, int, int]]) -> ja
     whole = [(0, size, 1) for size in x.shape]
     whole[first_axis : first_axis + len(spans)] = spans
     starts, counts, steps = np.transpose(whole)
-    return lax.slice(
-        x, starts.tolist(), (starts + (counts - 1) * steps + 1).tolist(), steps.tolist()
-    )
+    limits = starts + (counts - 1) * steps + 1
+    return lax.slice(x, starts.tolist(), limits.tolist(), steps.tolist())

@@ -9,7 +9,7 @@ from compilations import compilations
 from estimator_support import Crash, CrashAt, Fetch, events, numbers, scalars, variables
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ipu_options
+from support import ipu_options, variable_shards
 
 import ipu_ops
 from ipu_estimator import (
@@ -434,7 +434,7 @@ def test_autosharding_gives_equal_layers_a_shard_each(tmp_path):
     model.train(lambda: [np.ones((2, 16))], [hook])
     traced = sessions[0].model
     kernels = [traced.store.variables[f"{name}/kernel"] for name in "abcd"]
-    assert list(traced.main.program.shards_of(kernels).values()) == [0, 1, 2, 3]
+    assert list(variable_shards(traced.main.program, kernels).values()) == [0, 1, 2, 3]
 
 
 @untrained

@@ -9,7 +9,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import configure
+from support import configure, variable_shards
 
 import ipu_ops
 from ipu_ops import automatic_sharding, get_variable, ipu_autoshard, ipu_shard, optimizers
@@ -23,7 +23,7 @@ def shards_of(fn, ipus=4):
     with ipu_ops.VariableStore() as store:
         batch = jax.ShapeDtypeStruct((1, 8), np.float32)
         program = Program(lambda x: (jax.tree.leaves(fn(x)), None), [batch], owner=fn)
-        return program.shards_of(store.variables.values())
+        return variable_shards(program, store.variables.values())
 
 
 def count_replicas():
