@@ -25,6 +25,7 @@ from ipu_estimator import (
     metrics,
     summary,
 )
+from ipu_estimator.estimator.engine.training import TrainingCall
 from ipu_ops import Dataset, OptimizerFunctionOutput, get_variable
 from ipu_ops.layers import Dense
 from ipu_ops.optimizers import CrossReplicaOptimizer, GradientDescentOptimizer, ShardedOptimizer
@@ -422,17 +423,17 @@ def test_autosharding_changes_no_result(tmp_path, devices):
     assert_close(np.mean((predicted - Y.reshape(-1, 3)) ** 2), loss)
 
 
-def test_autosharding_gives_equal_layers_a_shard_each(tmp_path):
+def test_autosharding_gives_equal_layers_a_shard_each(tmp_path, monkeypatch):
     def model_fn(features, mode):
         for name in "abcd":
             features = Dense(16, use_bias=False, name=name)(features)
         return EstimatorSpec(mode, loss=features.mean(), train_op=features)
 
     model = IPUEstimator(model_fn, tmp_path, config(shards=4, autosharding=True))
-    sessions, hook = [], hooks.SessionRunHook()
-    hook.end = sessions.append
-    model.train(lambda: [np.ones((2, 16))], [hook])
-    traced = sessions[0].model
+    calls = []
+    monkeypatch.setattr(TrainingCall, "end", lambda call: calls.append(call))
+    model.train(lambda: [np.ones((2, 16))])
+    traced = calls[0].model
     kernels = [traced.store.variables[f"{name}/kernel"] for name in "abcd"]
     assert list(variable_shards(traced.main.program, kernels).values()) == [0, 1, 2, 3]
 
