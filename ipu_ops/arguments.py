@@ -1,7 +1,7 @@
-"""Checks for option values.
+"""Functions that check the values of options, such as those of the IPU configuration.
 
-Each takes an option's name and a value, and returns the value in plain Python form. Lists and
-dicts come back as copies, so running the checks over a configuration also takes a snapshot of it.
+Each takes an option's name and a value, and returns the value in plain Python form. Lists and dicts
+come back as copies, so checking a whole configuration also copies it.
 """
 
 import enum

@@ -54,7 +54,7 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def as_array(value: Any, dtype: Any = None) -> Any:
-    """Converts data to an array of `dtype`, or by default of the dtype that the device would use.
+    """Converts data to an array of `dtype`. Without `dtype`, 64-bit data is narrowed if safe.
 
     64-bit host data becomes 32-bit, unless that would destroy a value (see `precision.lost_value`).
     Data that stays 64-bit is returned as a JAX array, because JAX would narrow a NumPy array. Other
@@ -134,7 +134,7 @@ def aligned_array(
 
 
 def as_numpy(value: Any) -> np.ndarray:
-    """Like `np.asarray`, but raises rather than drop a mask or round a large integer."""
+    """Like `np.asarray`, but raises `ValueError` if a mask or an integer's digits would be lost."""
     if type(value) is np.ndarray or type(value) in _PYTHON_NUMBERS:
         return np.asarray(value)
     if hasattr(value, "dtypes") and hasattr(value, "columns") and hasattr(value, "items"):
@@ -151,7 +151,6 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _is_concrete_64_bit(value: Any) -> bool:
-    """Returns whether a value is a concrete 64-bit JAX array, whose casts the host can check."""
     is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return is_concrete and value.dtype in NARROW
 
@@ -173,7 +172,7 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _lost_in(array: np.ndarray, dtype: np.dtype) -> Any:
-    """Returns a value that a cast to `dtype` would destroy, or `None`."""
+    """Returns a value of `array` that a cast to `dtype` would destroy, or `None` if all survive."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = _cast(array, dtype)
     is_float = jnp.issubdtype(dtype, jnp.inexact)
@@ -208,7 +207,7 @@ def _check_integers(parts: Sequence[Any], whole: str, remedy: str) -> None:
 
 
 def _refuse_missing(value: Any) -> None:
-    """Raises on masked or missing values, except in float columns, where pandas uses NaN."""
+    """Raises `ValueError` for masked values, and for missing integers or bools in pandas data."""
     if isinstance(value, list | tuple):
         if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
             for item in value:

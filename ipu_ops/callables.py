@@ -33,7 +33,7 @@ def check_takes(
 ) -> None:
     """Raises `TypeError` unless `fn` can be called with `args` and `keywords`.
 
-    The message names the function as `what` and the arguments as `given`, and ends with `advice`.
+    The message describes `fn` as `what` and the arguments as `given`, and ends with `advice`.
     """
     if not callable(fn):
         raise TypeError(f"{what} must be a function, got {type(fn).__name__}.")

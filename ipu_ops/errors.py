@@ -69,7 +69,10 @@ class UnimplementedError(OpError):
 
 
 def check_format(what: object, version: int, newest: int) -> None:
-    """Raises if a file's format `version` is above `newest`, or `TypeError` if not a number."""
+    """Raises `InvalidArgumentError` if the format `version` of the file `what` exceeds `newest`.
+
+    A `version` that is not a number raises `TypeError`.
+    """
     if version > newest:
         raise InvalidArgumentError(
             f"{what} has format {version}, but this release reads up to format {newest}. "

@@ -13,7 +13,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def local_path(argument: str, path: PathLike) -> str:
-    """Returns `path` as an absolute path. Raises for a URL, naming `argument` in the message."""
+    """Returns `path` made absolute. For a URL, raises `ValueError` naming the option `argument`."""
     if re.match(r"\w{2,}:/", given := os.fspath(path)):  # A `Path` drops the second slash.
         raise ValueError(f"`{argument}` is the URL {given}. Use a local or mounted directory.")
     return str(Path(given).absolute())

@@ -80,7 +80,7 @@ def _is_unmasked(weights: Any) -> bool:
 def _masked(values: jax.Array, weights: Any, shape: tuple[int, ...]) -> jax.Array:
     """Zeroes the inputs of losses whose weight is 0, so that a NaN there cannot reach a gradient.
 
-    Values that do not match the losses' `shape` are returned unchanged, for the loss to refuse.
+    Values that do not match the losses' `shape` are returned unchanged: the loss checks shapes.
     """
     if _is_unmasked(weights) or values.shape[: len(shape)] != shape:
         return values

@@ -1,4 +1,4 @@
-"""Splits a sequence of operations into shards of about equal cost."""
+"""Splits a sequence of operations into consecutive parts (shards) of about equal cost."""
 
 import bisect
 import functools

@@ -59,7 +59,7 @@ def exact_dtypes() -> Iterator[None]:
 
 
 def keeps_dtypes() -> bool:
-    """Returns whether `exact_dtypes` or JAX's 64-bit mode is on, so that nothing is narrowed."""
+    """Returns whether all 64-bit data stays 64-bit, due to `exact_dtypes` or JAX's 64-bit mode."""
     return _is_exact.get() or jax.enable_x64.value
 
 
@@ -80,7 +80,7 @@ def native(dtype: np.dtype) -> np.dtype:
 
 
 def narrowest_dtype(array: np.ndarray) -> np.dtype:
-    """Returns an array's 32-bit dtype, or its own dtype if narrowing would destroy a value."""
+    """Returns the 32-bit form of an array's dtype, or the dtype itself if a value needs 64 bits."""
     dtype = native(array.dtype)
     return NARROW[dtype] if dtype in NARROW and lost_value(array) is None else dtype
 
@@ -88,8 +88,8 @@ def narrowest_dtype(array: np.ndarray) -> np.dtype:
 def lost_value(array: np.ndarray) -> Any:
     """Returns a value of a 64-bit array that narrowing to 32 bits would destroy, or `None`.
 
-    Ordinary rounding does not count. These do: a value that is out of range, an id or a date above
-    2**24, a Unix timestamp, and distinct values that are so close that they would become equal.
+    A value is destroyed if it is out of range, looks like an id, date or Unix time above 2**24, or
+    is in an array of values so close that they would become equal. Other rounding does not count.
 
     >>> lost_value(np.array([0.1, 3e7 + 0.25, 1e30])), lost_value(np.array([7.0, 20240103.0]))
     (None, 20240103.0)

@@ -14,7 +14,10 @@ _replace_count = contextvars.ContextVar[Callable[[float], float] | None]("diviso
 
 
 def match_shapes(labels: jax.Array, predictions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives labels and predictions the same shape, if they differ only by a last axis of size 1."""
+    """Adds a last axis of size 1 to labels or predictions if only the other has it; returns both.
+
+    Any other difference between their shapes raises `ValueError`.
+    """
     if labels.shape == (*predictions.shape, 1):
         return labels, predictions[..., None]
     if predictions.shape == (*labels.shape, 1):
@@ -47,14 +50,20 @@ def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def host_divisor(count: jax.Array) -> Any:
-    """Returns the divisor of a weighted loss outside device code. See `dividing_on_host`."""
+    """Returns what a loss's sum is divided by, given the `count` of its nonzero weights.
+
+    That is `count`, or `replace(count)` within `dividing_on_host(replace)` if `count` is concrete.
+    """
     replace = _replace_count.get()
     return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
 
 
 @contextlib.contextmanager
 def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
-    """Makes the weighted losses that host code computes divide by `replace(count)`."""
+    """Returns a context in which untraced losses divide their sum by `replace(count)`.
+
+    `count` is the number of nonzero weights, which is the usual divisor.
+    """
     token = _replace_count.set(replace)
     try:
         yield

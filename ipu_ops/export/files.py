@@ -1,4 +1,4 @@
-"""The export format: `NAME.json` has the metadata, and `NAME.ipu_bin` the module and weights."""
+"""The export format: `NAME.json` has the metadata, and `NAME.ipu_bin` the StableHLO and weights."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ class Interface:
     Attributes:
         inputs, outputs: The names of the module's arguments and results, in order.
         returns: Whether a call returns one array, a list, or a dict by name.
-        tiles: Whether the batch size is fixed, but other batches may be split and padded to it.
+        tiles: Whether a batch may be split and padded to fit the module's fixed batch size.
     """
 
     inputs: Sequence[str]
@@ -84,7 +84,10 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
 
 
 def read_export(path: Path) -> tuple[Portable, Interface, bool]:
-    """Loads an export from its folder or either of its files. The bool says if it is 64-bit."""
+    """Loads the export at `path`, which is its folder or either of its two files.
+
+    Returns the module with its weights, its interface, and whether it needs JAX's 64-bit mode.
+    """
     file = _only_export(path) if path.is_dir() else path
     stem = file.with_suffix("") if file.suffix in (".json", ".ipu_bin") else file
     described, binary = files_of(stem)
@@ -156,7 +159,7 @@ def _read_description(path: Path) -> dict[str, Any]:
 
 
 def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> jax.export.Exported:
-    """Deserializes the module, or falls back on its bare StableHLO, which stays readable longer."""
+    """Deserializes a `jax.export.Exported`. If this JAX cannot, rebuilds it from its StableHLO."""
     versions = f"JAX {description['jax']} wrote {path}, and JAX {jax.__version__}"
     with contextlib.suppress(Exception):  # Another JAX version's format can raise anything.
         module = jax.export.deserialize(bytearray(entries["module"].data))
@@ -177,7 +180,7 @@ def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> ja
 
 
 def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exported:
-    """Wraps bare StableHLO in a `jax.export.Exported` that has the described signature."""
+    """Wraps StableHLO bytes in a `jax.export.Exported`, with the signature in `description`."""
     scope = jax.export.SymbolicScope()
 
     def type_of(array: Mapping[str, Any]) -> jax.ShapeDtypeStruct:

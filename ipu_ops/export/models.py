@@ -1,4 +1,4 @@
-"""Saves a model for serving, in a timestamped folder and for any batch size that it allows."""
+"""Saves a model for serving in a timestamped folder, with a variable batch size if possible."""
 
 import dataclasses
 import errno
@@ -35,7 +35,7 @@ def save_model(
     """Writes a model and its current weights to a new folder under `base`, and returns its path.
 
     Args:
-        program: Predicts from the leaves of `features`. Its `extra` is the predictions' treedef.
+        program: Maps flattened `features` to flattened predictions, whose treedef is its `extra`.
         features: A pytree of shapes and dtypes, each with the batch as its first axis.
         retrace: Traces the program for features of another batch size, which may be symbolic.
         assets: The files to copy into the export's `assets.extra` folder, by their names there.
@@ -55,7 +55,7 @@ def save_model(
 def _lower(
     program: Program[Any], interface: Interface, for_size: Callable[[Any], Portable]
 ) -> tuple[Portable, Interface]:
-    """Lowers with a symbolic batch size, or warns and keeps the program's size if that fails."""
+    """Lowers a model for any batch size. If that fails, warns and uses the traced batch size."""
     try:
         fixed = make_portable(program)
     except (NotImplementedError, ValueError) as error:
@@ -121,7 +121,7 @@ def _write(
 
 
 def _publish(partial: Path) -> Path:
-    """Renames a finished export to the Unix time, or higher if needed to make it sort last."""
+    """Renames an export's folder to the Unix time, or to a higher number if needed to sort last."""
     taken = [int(path.name) for path in partial.parent.iterdir() if path.name.isdecimal()]
     stamp = max(int(time.time()), max(taken, default=0) + 1)
     while True:

@@ -39,7 +39,7 @@ DRAWS = "the random stream"
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """A StableHLO module that takes (*weights, *arguments), with its (label, array) weights.
+    """A StableHLO module that takes (*weights, *arguments), and its weights as (name, array).
 
     If the program has runtime checks, the module's last result records which check failed.
     """

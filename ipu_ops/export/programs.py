@@ -21,7 +21,7 @@ _saved_in = weakref.WeakKeyDictionary[Program[Any], str]()
 
 
 class _ProgramSaver(Observer):
-    """Saves each program before its first run with each `serialization_output_folder`."""
+    """Saves a program before it runs, unless it was last saved to the folder that is now set."""
 
     def is_enabled(self) -> bool:
         return bool(active_config().serialization_output_folder)
@@ -37,7 +37,7 @@ register(_ProgramSaver())
 
 
 def _save(program: Program[Any], folder: str) -> None:
-    """Saves replica 0's computation, or warns if the saved files could not reproduce the run."""
+    """Exports a program to `folder`, or only warns if the program cannot run from saved files."""
     try:
         _check_self_contained(program)
         portable = make_portable(program)
@@ -50,7 +50,7 @@ def _save(program: Program[Any], folder: str) -> None:
 
 
 def _write(folder: Path, portable: Portable, interface: Interface) -> None:
-    """Writes an export named by a hash of its contents, so it replaces no other run's files."""
+    """Writes an export under a hash of its contents, so that it overwrites no different export."""
     labels = [label for label, _ in portable.weights]
     digest = hashlib.sha256(portable.module.mlir_module_serialized + repr(labels).encode())
     program = folder, digest.hexdigest()

@@ -31,9 +31,10 @@ class BatchTrials:
         self._size = fixed.arguments[0].shape[0]
 
     def check_free(self, free: Portable) -> None:
-        """Raises if the symbolic-size export is wrong at the user's batch size, or at size 1.
+        """Raises `ValueError` if `free`, an export for any batch size, gives wrong results.
 
-        A symbolic size equals no number, so a model that tests `x.shape[0] == 1` may be mistraced.
+        It is tried at the user's batch size and at size 1, since a test such as `x.shape[0] == 1`
+        is always false while a symbolic size is traced.
         """
         if free.is_random:
             return
@@ -46,7 +47,7 @@ class BatchTrials:
                     )
 
     def may_tile(self) -> bool:
-        """Returns whether splitting and padding a batch to the fixed size keeps its results."""
+        """Returns whether a batch's results stay the same if it is split and padded to fit."""
         if any(aval.shape[:1] != (self._size,) for aval in self._fixed.results):
             return False
         try:
@@ -78,7 +79,7 @@ class BatchTrials:
         return _are_close(joined, _flat(results))
 
     def _traced_for(self, size: int) -> Portable | None:
-        """Returns the model lowered for `size`, or `None` if that fails or is the fixed size."""
+        """Lowers the model for a batch `size` other than the user's. Returns `None` on failure."""
         with contextlib.suppress(Exception):  # A model written for one size can raise anything.
             return None if size == self._size else self._for_size(size)
         return None

@@ -18,7 +18,10 @@ def group_size() -> int:
 
 
 def pooled_moments(x: jax.Array, feature_axes: Any, mask: Any = None) -> tuple[jax.Array, ...]:
-    """Returns each feature's mean, biased variance and unmasked count, over the replica group."""
+    """Returns each feature's mean, biased variance and count of the values where `mask` is true.
+
+    The values come from all the replicas that share batch normalization statistics with this one.
+    """
     x = as_float(x)
     axes = tuple(np.setdiff1d(range(x.ndim), np.mod(feature_axes, x.ndim)).tolist())
     if mask is None:

@@ -22,7 +22,7 @@ class Role(enum.Enum):
 
 
 class Structure(Protocol):
-    """Rebuilds a Flax module from a flat list of arrays, each of which has a path and a role."""
+    """Rebuilds a Flax module from a flat list of arrays, given each array's path and `Role`."""
 
     paths: Sequence[str]
     roles: Sequence[Role]
@@ -33,14 +33,14 @@ class Structure(Protocol):
         """Calls the module. If `is_frozen`, its batch norms use their moving statistics."""
 
     def export(self, arrays: Sequence[Any]) -> Any:
-        """Returns the arrays as a Linen variables dict or as an NNX module."""
+        """Returns `arrays` as a variables dict for a Linen module, or as a module for NNX."""
 
     def merged_with(self, earlier: Any) -> "Structure":
-        """Returns a structure that also has the arrays that only an earlier call used."""
+        """Returns this structure plus any arrays that only the structure `earlier` has."""
 
 
 def is_loss(name: str) -> bool:
-    """Returns whether the value sown under the name `"<collection>/<path>"` is a loss.
+    """Returns whether a value that Flax's `sow` recorded as `"<collection>/<path>"` is a loss.
 
     >>> is_loss("losses/router/balance"), is_loss("aux/z_loss"), is_loss("aux/loss_head/logits")
     (True, True, False)

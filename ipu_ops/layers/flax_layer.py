@@ -42,8 +42,8 @@ class Flax(Layer):
 
     Args:
         module: A Linen module, an NNX module, or a factory `lambda rngs: Model(rngs=rngs)`. An NNX
-            module supplies the initial values and is never changed. The other two are initialized
-            from the random seed and `name`. A Linen module's `init` gets zeros for array arguments.
+            module supplies the initial values and is never changed. A Linen module or a factory is
+            initialized from the random seed and `name`. Linen's `init` gets zeros for arrays.
         name: The prefix of its variables. The default comes from the module's class.
     """
 
@@ -68,7 +68,7 @@ class Flax(Layer):
 
     @property
     def sown(self) -> dict[str, Any]:
-        """The values that the module sowed in the last call, keyed by `"<collection>/<path>"`."""
+        """The values that the last call recorded with Flax's `sow`, by `"<collection>/<path>"`."""
         if namespace := current_namespace():
             unread = namespace.unread_losses
             unread[:] = [(sown, label) for sown, label in unread if sown is not self._sown]
@@ -76,9 +76,9 @@ class Flax(Layer):
 
     @property
     def losses(self) -> list[jax.Array]:
-        """The losses that the module sowed in the last call, each summed. Add them to your loss.
+        """The losses that the last call recorded with `sow`, each summed. Add them to your loss.
 
-        A sown value is a loss if its collection or its name ends in "loss" or "losses".
+        A recorded value is a loss if its collection or its name ends in "loss" or "losses".
         """
         values = [value for name, value in self.sown.items() if is_loss(name)]
         return [jnp.sum(as_float(leaf)) for leaf in jax.tree.leaves(values)]
@@ -108,7 +108,7 @@ class Flax(Layer):
         return result
 
     def to_flax(self, *args: Any, source: VariableSource | None = None, **kwargs: Any) -> Any:
-        """Returns the current weights as a Linen variables dict, or as a new NNX module.
+        """Returns the weights as a variables dict if the module is Linen, or as a new NNX module.
 
         Args:
             *args: With `**kwargs`, the arguments of an example call. They are needed only for a
@@ -167,7 +167,7 @@ class Flax(Layer):
 
 
 def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    """Converts array arguments to JAX arrays. A list counts as one only if it is positional."""
+    """Converts array arguments, and positional lists of numbers, to JAX arrays."""
     args = tuple(as_array(x) if is_array_data(x) else x for x in args)
     return _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
 

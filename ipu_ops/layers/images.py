@@ -14,7 +14,7 @@ from ipu_ops.state.initializers import Initializer
 
 
 class _Sliding(KerasLayer):
-    """The base class of layers that slide a window. `_slide` gets channels-last images."""
+    """The base of convolution and pooling layers, whose `_slide` gets channels-last images."""
 
     def __init__(
         self, window: Sequence[int], padding: str, data_format: str | None, common: LayerOptions

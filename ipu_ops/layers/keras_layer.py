@@ -16,7 +16,7 @@ _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 
 
 class LayerOptions(TypedDict, total=False):
-    """The keywords that every layer takes. See `KerasLayer`."""
+    """The keywords `name`, `dtype` and `trainable`, which every `KerasLayer` takes."""
 
     name: str | None
     dtype: Any
@@ -73,7 +73,6 @@ class KerasLayer(FixedSettings, Flax):
         return super().__call__(as_array(inputs), **options)
 
     def _cast(self, x: jax.Array) -> jax.Array:
-        """Casts an input to the layer's compute dtype."""
         if jnp.iscomplexobj(x):
             raise TypeError(
                 f"Layer {self.name!r} takes real numbers, got {x.dtype}. Pass the real and the "

@@ -46,7 +46,7 @@ def _sown_outputs(
     key: jax.Array,
     arguments: Arguments,
 ) -> list[KeyPath]:
-    """Returns the paths of sown outputs: losses, and tuples that grow with each call."""
+    """Returns the paths of the variables that hold `sow` outputs: losses and growing tuples."""
     losses = [path for path in flat if path in usage.sown and is_loss("/".join(path))]
     others = (path for path in flat if path[0] != "params" and path not in losses)
     tuples = [path for path in others if type(flat[path]) is tuple]
@@ -56,7 +56,7 @@ def _sown_outputs(
 
 @dataclasses.dataclass
 class _LinenStructure:
-    """Rebuilds a Linen variables dict. `trees` holds the pytree structure at each path."""
+    """Rebuilds a Linen variables dict from flat arrays. `trees` holds each variable's treedef."""
 
     module: nn.Module
     trees: dict[KeyPath, Any]

@@ -1,4 +1,4 @@
-"""Adds id checks to Linen's `Embed`, and freezing and replica groups to its `BatchNorm`."""
+"""Adds range checks to Linen's `Embed`, and frozen or cross-replica statistics to `BatchNorm`."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from ipu_ops.nn.embedding import checked_flax_ids
 
 
 def adapting(*, is_frozen: bool) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that adapts `Embed` and `BatchNorm`, unless `__call__` is overridden."""
+    """Returns a context in which `Embed` checks its ids and `BatchNorm` can span replicas.
+
+    If `is_frozen`, `BatchNorm` uses its moving statistics. Overrides of `__call__` are left alone.
+    """
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module

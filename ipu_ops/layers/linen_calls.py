@@ -26,7 +26,7 @@ class UsageTracker:
 
     Attributes:
         streams: The names of the random streams.
-        sown: The path of every value that was sown.
+        sown: The path of every value that was passed to `sow`.
         dropped: The sown paths that Linen did not store in the last run.
     """
 
@@ -39,7 +39,7 @@ class UsageTracker:
         return {place[0] for place in self.sown}
 
     def run(self, call: Callable[[dict[str, jax.Array]], T], key: jax.Array) -> T:
-        """Runs `call` with a key per stream, retrying until it uses no new stream or collection."""
+        """Returns `call(rngs)`, retrying whenever it asks for a new random stream or collection."""
         while True:
             given, self.dropped = (self.streams.copy(), self.collections), set()
             try:

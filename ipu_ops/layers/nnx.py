@@ -17,7 +17,7 @@ from ipu_ops.tracing.bodies import dry_run
 
 
 def flatten(source: Any, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
-    """Returns the arrays of a module, or of a factory's new module, and their `Structure`."""
+    """Returns the arrays and `Structure` of an NNX module, or of the one that a factory makes."""
     module = source if isinstance(source, nnx.Module) else source(nnx.Rngs(key))
     if not isinstance(module, nnx.Module):
         raise TypeError(f"The factory must return an NNX module, got {module!r:.80}.")
@@ -96,7 +96,7 @@ def _other_variables(module: nnx.Module) -> list[tuple[Any, nnx.Variable[Any]]]:
 
 
 def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
-    """Returns the values that a call sowed into `module`, and keeps them out of its state."""
+    """Returns the values that `sow` added to `module` since its variables were as in `before`."""
     sown = {}
     for path, variable in _other_variables(module):
         name, value = "/".join(map(str, (type(variable).__name__, *path))), variable.get_value()
@@ -114,7 +114,7 @@ def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
-    """Calls `method` (a name or a function) on the module, dropping `training` if not accepted."""
+    """Calls a module's `method` (a name or a function), passing `training` only if it takes it."""
     fn = method if callable(method) else getattr(type(module), method or "__call__")
     if "training" in kwargs and not _accepts_training(fn, module, args, kwargs):
         del kwargs["training"]

@@ -1,4 +1,4 @@
-"""Adds id checks to NNX's `Embed`, and freezing and replica groups to its `BatchNorm`."""
+"""Adds range checks to NNX's `Embed`, and frozen or cross-replica statistics to `BatchNorm`."""
 
 import functools
 from typing import Any
@@ -10,7 +10,10 @@ from ipu_ops.nn.embedding import checked_flax_ids
 
 
 def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
-    """Adapts each `Embed` and `BatchNorm` in `module` in place, unless it overrides `__call__`."""
+    """Edits `module` so that each `Embed` checks its ids and each `BatchNorm` can span replicas.
+
+    If `is_frozen`, `BatchNorm` uses its moving statistics. Overrides of `__call__` are left alone.
+    """
     for path, node in nnx.iter_graph(module):
         kind: Any = type(node)
         if kind.__call__ is nnx.Embed.__call__:

@@ -56,7 +56,7 @@ class BatchNormalization(_Normalization):
     With `training=True` the layer uses the mean and the biased variance of this replica's batch, or
     of its replica group's if the configuration sets `distributed_batch_norm_replica_group_size`.
     Those statistics, averaged over all replicas, update `moving_mean` and `moving_variance` with a
-    weight of `1 - momentum`. Otherwise, or if it is not `trainable`, it uses the moving statistics.
+    weight of `1 - momentum`. Without `training`, or if not `trainable`, it uses the moving ones.
 
     As in Keras 2.15, `moving_variance` follows the unbiased variance if the input is a batch of
     images or volumes, with its channels first or last.
@@ -118,7 +118,7 @@ class BatchNormalization(_Normalization):
 
 
 def _is_fused(x: jax.Array, axes: tuple[int, ...]) -> bool:
-    """Returns whether Keras would use TensorFlow's fused kernel, with its unbiased variance."""
+    """Returns whether Keras would use fused batch norm, whose moving variance is unbiased."""
     return x.ndim in (4, 5) and axes in ((1,), (x.ndim - 1,)) and x.dtype != np.float64
 
 

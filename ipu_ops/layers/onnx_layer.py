@@ -130,7 +130,10 @@ class _DeclaredInput:
         self._dims = dims if tensor.HasField("shape") else None
 
     def convert(self, value: Any, *, is_static: bool) -> Any:
-        """Checks and converts an input. If `is_static`, a concrete value becomes a NumPy array."""
+        """Casts `value` to the declared dtype and checks its shape.
+
+        The result is a NumPy array if `is_static` and `value` is not traced, and else a JAX array.
+        """
         try:
             array = as_input(self._checked_cast(value), self._dtype)
         except (TypeError, ValueError) as error:
@@ -140,7 +143,6 @@ class _DeclaredInput:
         return np.asarray(array) if is_constant else jnp.asarray(array)
 
     def _checked_cast(self, value: Any) -> Any:
-        """Casts a JAX integer array to the declared dtype, and raises if a value would wrap."""
         is_integer = isinstance(value, jax.Array) and value.dtype.kind in "iu"
         if not (is_integer and self._dtype.kind in "iu") or np.can_cast(value.dtype, self._dtype):
             return value
@@ -161,7 +163,7 @@ class _DeclaredInput:
 
 
 def _store_statistics(graph: Graph, values: Values, variables: dict[str, Variable]) -> None:
-    """Assigns the updated running statistics, averaged so that all replicas stay equal."""
+    """Stores batch normalization's new running statistics, averaged over the replicas."""
     moving = [s for s in graph.statistics() if s.updated and s.name in variables]
     uses = Counter(statistic.name for statistic in moving)
     for name, updated, is_direct in moving:
@@ -175,13 +177,13 @@ def _store_statistics(graph: Graph, values: Values, variables: dict[str, Variabl
 
 
 def _keep_64_bit(output: jax.Array) -> Any:
-    """Returns a concrete 64-bit output as a NumPy array, since JAX operators would narrow it."""
+    """Converts an untraced 64-bit array to NumPy, since JAX operations would make it 32-bit."""
     is_narrowed = output.dtype in NARROW and not jax.enable_x64.value
     return np.array(output) if is_narrowed and not isinstance(output, jax.core.Tracer) else output
 
 
 def _weights(graph: Graph, static: set[str]) -> dict[str, bool]:
-    """Maps each initializer that becomes a variable to whether it is trainable."""
+    """Returns `{name: is_trainable}` for the initializers that are weights or batch statistics."""
     statistics = {statistic.name for statistic in graph.statistics()}
     differentiable = _differentiable(graph)
     return {
@@ -206,7 +208,6 @@ def _differentiable(graph: Graph) -> set[str]:
 
 
 def _non_differentiable_inputs(step: GraphNode) -> set[int]:
-    """Returns the input positions that the node's schema marks as non-differentiable."""
     if step.schema is None:
         return set()
     # Schemas before opset 13 have no marks, so those of the newest schema apply too.

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def _allowing_vectors(make: Callable[..., Initializer]) -> Initializer:
-    """Extends a JAX initializer to vectors. As in Keras, fan-in and fan-out are the length."""
+    """Extends a JAX initializer to 1-D shapes, whose length is both fan-in and fan-out."""
 
     def initialize(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
         fn = make(in_axis=(), out_axis=()) if len(shape) == 1 else make()

@@ -44,7 +44,7 @@ def embedding_lookup(
 
 
 def checked_flax_ids(ids: Any, rows: int, name: str | None = None) -> Any:
-    """Returns `ids`, and raises on any id for which Flax's `Embed` would return NaN.
+    """Returns `ids`, or raises `InvalidArgumentError` if Flax's `Embed` would give NaN for one.
 
     Flax counts a negative id from the end, and accepts any id if the table has only one row.
     """

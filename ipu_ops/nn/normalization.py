@@ -121,7 +121,6 @@ def instance_norm(
 
 
 def _standardize(x: jax.Array, groups: int, epsilon: float, *, strided: bool) -> jax.Array:
-    """Normalizes each group of `x[batch, ..., channels]` to mean 0 and variance 1."""
     *leading, channels = x.shape
     split = (channels // groups, groups) if strided else (groups, channels // groups)
     grouped = x.reshape(*leading, *split)

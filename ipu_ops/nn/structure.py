@@ -1,4 +1,4 @@
-"""`outlined_function` and the iteration counter of device loops."""
+"""Helpers for device code: a no-op outlining decorator, and the current loop iteration's index."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -22,8 +22,8 @@ def outlined_function(  # type: ignore[misc]
 ) -> Any:
     """A decorator, usable with or without arguments, that returns the function unchanged.
 
-    On an IPU it makes all calls share one copy of the code. Here the body is traced at each call,
-    so it may do whatever other device code may, and the arguments after `func` have no effect.
+    On a real IPU, this decorator makes all calls share one copy of the compiled code. Here `func`
+    is traced at each call, like any other function, and the other arguments have no effect.
 
     >>> @outlined_function(unique_sharding=True)
     ... def double(x):

@@ -31,7 +31,7 @@ def expand(
     attributes: Mapping[str, onnx.AttributeProto],
     inputs: Sequence[Any],
 ) -> tuple[onnx.GraphProto, Sequence[onnx.OperatorSetIdProto]]:
-    """Returns the body of a function operator for these inputs, and the opsets that it uses."""
+    """Returns the graph that defines the operator of the node `call`, and that graph's opsets."""
     version = function_version(schema, opset)
     if version in schema.function_opset_versions:
         data = schema.get_function_with_opset_version(version)
@@ -60,7 +60,6 @@ def _type_of(value: Any) -> onnx.TypeProto:
 
 
 def _resolve_references(node: onnx.NodeProto, callers: Mapping[str, onnx.AttributeProto]) -> None:
-    """Replaces a node's attribute references with the attributes of the function's caller."""
     for attribute in list(node.attribute):
         if not (reference := attribute.ref_attr_name):
             continue

@@ -31,8 +31,8 @@ class Statistic(NamedTuple):
     """The running mean or variance of a `BatchNormalization` node.
 
     Attributes:
-        updated: The name of the output that holds its new value, or "" if the node has none.
-        is_direct: Whether the node is in the main graph and reads the tensor itself, not a copy.
+        updated: The name of the output with the statistic's new value, or "" if there is none.
+        is_direct: Whether the node is in the main graph and has this tensor as a direct input.
     """
 
     name: str
@@ -67,7 +67,7 @@ class Graph:
     def __call__(self, given: Mapping[str, Any], **options: Any) -> Values:
         """Runs the graph and returns all its tensors by name.
 
-        `given` holds the inputs, and may override initializers. Each `GraphNode` gets `options`.
+        `given` holds the inputs, and may override initializers. `options` are fields of `Node`.
         """
         values = {**self.initializers, **given}
         for step in self.steps:
@@ -75,7 +75,11 @@ class Graph:
         return values
 
     def static_values(self, wanted: Iterable[str] = ()) -> set[str]:
-        """Returns the tensors that must be constants for all shapes, and `wanted`, to be known."""
+        """Returns the names of the tensors that must be constants while the graph is traced.
+
+        They are the tensors in `wanted`, those that determine a shape, and the tensors whose values
+        these are computed from.
+        """
         found = set(wanted)
         for step in reversed(self.steps):
             found |= step.static_inputs(must_fold=not found.isdisjoint(step.proto.output))
@@ -130,7 +134,7 @@ class GraphNode:
         self.needs = {*proto.input, *(n for g in self.graphs.values() for n in g.captured)} - {""}
 
     def __call__(self, values: Values, training: bool = False, **options: Any) -> None:
-        """Reads the node's inputs from `values`, and adds its outputs. See `Node` for options."""
+        """Runs the node on tensors from the dict `values`, and stores its outputs there by name."""
         node = self._node(values, training, **options)
         inputs = [values[name] if name else None for name in self.proto.input]
         while inputs and inputs[-1] is None:
@@ -166,7 +170,10 @@ class GraphNode:
         return outputs
 
     def static_inputs(self, *, must_fold: bool = False) -> set[str]:
-        """Returns the inputs that must be constants. `must_fold` asks for constant outputs too."""
+        """Returns the names of the inputs that must be constants while the node is traced.
+
+        With `must_fold`, they include the inputs that are needed to compute constant outputs.
+        """
         op, names = self._operator, self.proto.input
         positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())
         if must_fold and self.proto.op_type not in ("Shape", "Size"):  # They read no values.
@@ -239,7 +246,6 @@ def _domain(name: str) -> str:
 
 
 def _topological_order(steps: list[GraphNode]) -> list[GraphNode]:
-    """Sorts nodes so that producers come first. An order that is already valid is kept."""
     producers = {name: i for i, step in enumerate(steps) for name in step.proto.output if name}
     sources = {
         i: {producers[n] for n in step.needs if n in producers} for i, step in enumerate(steps)

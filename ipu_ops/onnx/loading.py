@@ -38,7 +38,7 @@ def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProt
 
 
 def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """Returns a new, unprocessed `ModelProto`, and its file's folder if `model` is a path."""
+    """Returns `model` as a new `ModelProto`, and its file's folder, or `None` if it is no path."""
     proto, folder, origin = onnx.ModelProto(), None, "The data given"
     if isinstance(model, str | os.PathLike):
         path = Path(model)
@@ -65,7 +65,7 @@ def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Inlines local functions one call depth at a time, adding the defaults that ONNX drops."""
+    """Inlines a model's local functions, with the attribute defaults that ONNX's inliner drops."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     order = graphlib.TopologicalSorter[tuple[str, str, str]]()
     for key, function in functions.items():
@@ -159,7 +159,10 @@ def _external_data(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
 
 
 def data_file(name: str, location: str, folder: Path | None) -> Path:
-    """Returns the path of a tensor's external data. A relative path must stay inside `folder`."""
+    """Returns the file that holds a tensor's external data, which the model gives as `location`.
+
+    Raises `InvalidArgumentError` if `location` is relative and leads outside `folder`.
+    """
     where = f"The tensor {name!r} keeps its data in {location!r}"
     path = Path(location)
     if not path.is_absolute():

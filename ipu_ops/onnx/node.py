@@ -15,7 +15,7 @@ Seed = int | float | None
 
 
 def key_from_store(seed: Seed) -> jax.Array:
-    """Draws the variable store's next random key. A node's `seed` replaces the store's seed."""
+    """Draws the current `VariableStore`'s next random key, using `seed`, if set, as its seed."""
     return draw_key(None if seed is None else np.array([seed], np.float64).view(np.uint32))
 
 
@@ -49,7 +49,7 @@ class Node:
         return self.attributes.get(attribute)
 
     def get(self, attribute: str, default: Any) -> Any:
-        """Returns an attribute, or `default`. For operators that have no schema with defaults."""
+        """Returns an attribute's value, or `default` if the node does not set that attribute."""
         return self.attributes.get(attribute, default)
 
     def next_key(self) -> jax.Array:

@@ -30,10 +30,10 @@ def operator(
     folds: bool = True,
     domain: str = "",
 ) -> Callable[[F], F]:
-    """Registers `fn(node, *inputs)`, which returns one array, or a tuple with one for each output.
+    """Returns a decorator that registers `fn(node, *inputs)` as the implementation of operators.
 
-    An input that is skipped is `None`, and trailing ones are not passed. An input is a NumPy array
-    if it is a constant, and else a JAX array. `fn` runs in JAX's 64-bit mode.
+    `fn` runs in JAX's 64-bit mode, and returns an array, or a tuple for several outputs. It gets
+    constants as NumPy arrays. An omitted input is `None`, or is not passed if no input follows it.
 
     Args:
         since: The first opset that `fn` implements, until a registration with a later `since`.

@@ -10,7 +10,7 @@ from ipu_ops.onnx.registry import GRAPHCORE
 
 
 def fuse_softmax_losses(graph: onnx.GraphProto, opset: int, keep: Set[str]) -> None:
-    """Sends the gradient of each `Nll` that follows a `Softmax` straight to the logits, in place.
+    """Edits `graph` so that a Graphcore `Nll` loss after a `Softmax` differentiates the logits.
 
     The logits then get the gradient `p - onehot` even where `p` underflows, which would otherwise
     stop learning on the worst samples. No node is added: `Nll` takes the logits as a third input.

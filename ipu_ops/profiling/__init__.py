@@ -1,4 +1,4 @@
-"""Reports: estimates for the modelled IPU, measurements of this machine, and the event trace."""
+"""Profiling: IPU memory and cycle estimates, wall-time measurements, and a log of device events."""
 
 from ipu_ops.profiling import watching  # noqa: F401  Importing it registers its observer.
 from ipu_ops.profiling.events import (

@@ -74,7 +74,7 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
 
 
 def _general_advice(estimate: Estimate) -> str:
-    """Suggests more IPUs, and a smaller batch or recomputation if those could free enough."""
+    """Returns advice on fitting in memory, such as using more IPUs or a smaller batch."""
     usage, capacity = max(estimate.usage, key=lambda usage: usage.peak), estimate.machine.capacity
     excess, stashed = usage.peak - capacity, usage.of(Category.STASHED)
     ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / capacity)
@@ -120,7 +120,7 @@ def _balance_advice(estimate: Estimate) -> Iterator[str]:
 
 
 def _balanced(timeline: Timeline, shards: int) -> Timeline:
-    """Returns the timeline that results if the work is divided equally among the shards."""
+    """Returns a pipeline's timeline as it would be if every IPU had an equal share of the work."""
     form = timeline.run.form
     sharing = [shard for _, shard in form.parts]
     costs: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
@@ -132,7 +132,7 @@ def _balanced(timeline: Timeline, shards: int) -> Timeline:
 
 
 def _mappings(run: PipelineRun) -> Iterator[list[int]]:
-    """Yields device mappings that keep stages in order and put each variable on only one shard."""
+    """Yields in-order assignments of pipeline stages to IPUs that keep each variable on one IPU."""
     stages, shards = run.form.stages, sorted({shard for _, shard in run.form.parts})
     if len(run.form.parts) > stages:
         return
@@ -147,7 +147,7 @@ def _mappings(run: PipelineRun) -> Iterator[list[int]]:
 
 
 def _variables(run: PipelineRun) -> set[tuple[int, Any]]:
-    """Returns a (stage, buffer) pair for each weight or accumulator that a stage reads."""
+    """Returns (stage, allocation) for each weight or gradient accumulator that a stage reads."""
     return {
         (op.site.task.stage, tensor)
         for op in run.operations

@@ -59,7 +59,7 @@ th { color: var(--soft); font-weight: 500 }
 
 
 class Span(NamedTuple):
-    """A coloured segment of a bar. `start` and `size` are in the unit of the bar's scale."""
+    """A coloured segment of a horizontal bar. `start` and `size` are in data units, not pixels."""
 
     start: float
     size: float
@@ -69,7 +69,7 @@ class Span(NamedTuple):
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Element:
-    """Returns an HTML element. Other children than elements become text. `class_` means `class`.
+    """Returns an HTML element. A child that is no element becomes text. `class_` sets `class`.
 
     >>> from xml.etree.ElementTree import tostring
     >>> tostring(tag("p", "a < ", tag("b", 2), class_="soft"), encoding="unicode")
@@ -113,7 +113,7 @@ def chart(rows: Iterable[tuple[str, Element, object]], end: str) -> Element:
 
 
 def bar(spans: Iterable[Span], scale: float, *, limit: float | None = None) -> Element:
-    """Draws spans on a bar of length `scale`, with a dashed line at `limit` if in range."""
+    """Returns an SVG bar of `spans` on an axis from 0 to `scale`, with a dashed line at `limit`."""
     svg = _canvas(_BAR_HEIGHT)
     for start, size, series, tooltip, text in spans:
         place = {"x": _along(start, scale), "width": _along(size, scale), "height": "100%"}
@@ -143,7 +143,7 @@ def stacked(parts: Iterable[tuple[float, str]]) -> list[Span]:
 
 
 def area(points: Sequence[tuple[float, str]], scale: float, *, limit: float) -> Element:
-    """Draws (value, tooltip) pairs as a step chart, with a dashed line at `limit` if in range."""
+    """Draws (value, tooltip) pairs as a step chart up to `scale`, with a dashed line at `limit`."""
     count = len(points)
     steps = "".join(f"V{_share(scale - value, scale):.1f}h1" for value, _ in points)
     shape = tag("path", d=f"M0 100{steps}V100Z", fill=_COLOURS[0])

@@ -63,7 +63,7 @@ def _flops(eqn: Any) -> int:
 
 
 def _convolution(eqn: Any) -> int:
-    """Returns a convolution's FLOPs, without those on padding or on the zeros of input dilation."""
+    """Returns a convolution's FLOPs, not counting products with padding or dilation zeros."""
     lhs, rhs, out = (atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
     params = eqn.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
@@ -81,7 +81,7 @@ def _convolution(eqn: Any) -> int:
 
 
 def _sent(eqn: JaxprEqn, replicas: int) -> int:
-    """Returns the bytes that one replica sends in a ring all-reduce or all-gather, or else 0."""
+    """Returns the bytes that a replica sends for `eqn`: 0 unless it is an all-reduce or gather."""
     if eqn.primitive.name not in ("ipu_all_reduce", "ipu_all_gather"):
         return 0
     group = eqn.params["group"] or replicas

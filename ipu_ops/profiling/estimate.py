@@ -21,7 +21,7 @@ class Estimate:
 
     Attributes:
         flat: The program as a flat list of operations.
-        usage: The memory of each shard of one replica. Shards are rounded up to a power of two.
+        usage: The memory use of each IPU of one replica. Their number is a power of two.
         peak: The peak memory, in bytes, of the IPU that needs the most.
         timeline: The timeline of the pipeline that takes the most cycles, or `None` without one.
     """
@@ -42,7 +42,7 @@ class Estimate:
 
     @functools.cached_property
     def ipus(self) -> list[int]:
-        """The index of the physical IPU that runs each shard."""
+        """The index of the physical IPU that runs each shard (each one-IPU part of the model)."""
         is_plain = any(all(a == b for a, b in run.form.parts) for run in self.flat.pipelines)
         return self.machine.physical_ipus(len(self.usage), is_plain_pipeline=is_plain)
 
@@ -60,7 +60,7 @@ class Estimate:
         return [self.stage_names[stage] for stage, home in dict.fromkeys(parts) if home == shard]
 
     def with_pipeline(self, **changes: Any) -> Self:
-        """Returns the estimate with other `PipelineForm` fields for the costliest pipeline."""
+        """Re-estimates the program with `changes`, such as `schedule`, to its slowest pipeline."""
         assert self.timeline is not None
         form = self.timeline.run.form
         new_form = dataclasses.replace(form, **changes)

@@ -1,4 +1,4 @@
-"""The events of the event trace, and functions that extract their contents."""
+"""The records of compilations, executions and transfers, and functions that read their contents."""
 
 import dataclasses
 import enum
@@ -21,7 +21,7 @@ class Module(NamedTuple):
 
 
 class CompileEnd(NamedTuple):
-    """A `COMPILE_END` event's payload. `duration` is in microseconds, and `tensor_map` is JSON."""
+    """The details of a compilation. `duration` is in microseconds, and `tensor_map` is JSON."""
 
     module_name: str = ""
     duration: int = 0
@@ -30,7 +30,7 @@ class CompileEnd(NamedTuple):
 
 
 class DataTransfer(NamedTuple):
-    """A transfer event's payload: JSON that lists `tensors`, each with a `name` and byte `size`."""
+    """The details of a host-device transfer, as JSON with each tensor's `name` and byte `size`."""
 
     data_transfer: str = ""
 
@@ -53,8 +53,8 @@ _WHY_NO_REPORT = {
 class IpuTraceEvent:
     """A compilation, program load, execution or data transfer on an IPU device.
 
-    Only the payload field that matches `type` is filled in. Printing an event shows that payload,
-    and explains why it has no report if one is missing.
+    Each kind of event has its own field of details, and only the one for `type` is filled in.
+    Printing an event shows those details, and explains why its report is missing if it is.
 
     Attributes:
         type: The kind of event: one of this class's constants, such as `EXECUTE`.

@@ -7,7 +7,11 @@ from ipu_ops.devices import SelectionOrder
 
 
 class Chip(NamedTuple):
-    """One generation of IPU. Rates are per cycle and per tile, but `link_bytes` is per IPU."""
+    """The size and speed of one generation of IPU, whose cores are called tiles.
+
+    The `operations` fields and `memory_bytes` are per cycle and tile. `link_bytes`, the bandwidth
+    to other IPUs, is per cycle and IPU.
+    """
 
     tiles: int
     tile_bytes: int
@@ -29,7 +33,7 @@ class Machine:
     """A modelled device that consists of identical IPUs.
 
     Attributes:
-        tiles_per_ipu: The tiles of each IPU, or 0 for the default of `version`.
+        tiles_per_ipu: The tiles (cores) of each IPU, or 0 for as many as the chip `version` has.
         ipus: The number of IPUs, if the device has more than the program uses.
         can_interleave: Whether advice may suggest the `Interleaved` pipeline schedule.
     """
@@ -51,7 +55,7 @@ class Machine:
         return self.chip.tiles * self.chip.tile_bytes
 
     def physical_ipus(self, count: int, *, is_plain_pipeline: bool) -> list[int]:
-        """Returns the physical IPU of each of a replica's `count` shards.
+        """Returns the physical IPU for each of the `count` shards (one-IPU parts) of a model.
 
         >>> Machine().physical_ipus(4, is_plain_pipeline=True)
         [0, 1, 3, 2]

@@ -1,4 +1,4 @@
-"""Measures where the wall time of a real run goes. Front ends import the timing tools from here."""
+"""Measures how the wall time of a run divides among compiling, waiting for input and computing."""
 
 import contextlib
 import itertools
@@ -34,7 +34,7 @@ class Measurement:
 
     @property
     def measured(self) -> dict[str, Any]:
-        """The steps, seconds by activity and verdict so far, as in a report's "measured" entry."""
+        """A dict of the "steps" so far, the "seconds" by activity, and a "verdict" with advice."""
         return summarize(self._stopwatch, steps=self._stopwatch.runs)
 
 
@@ -70,7 +70,7 @@ def measure(directory: PathLike | None = None) -> Iterator[Measurement]:
 
 
 def summarize(stopwatch: Stopwatch, *, steps: int) -> dict[str, Any]:
-    """Returns a stopwatch's times, with a verdict, as the "measured" entry of a report."""
+    """Returns a report's "measured" dict: `steps`, a stopwatch's times, and advice on them."""
     seconds, devices = stopwatch.read(), jax_devices()
     return {
         "steps": steps,

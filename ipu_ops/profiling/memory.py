@@ -1,4 +1,4 @@
-"""Estimates each shard's memory by liveness analysis: from a buffer's creation to its last read."""
+"""Estimates each IPU's memory use, counting a buffer from its creation to its last read."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from ipu_ops.tracing.categories import Category
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """The memory use of one shard over a run.
+    """The memory use of one shard (the part of a model on one IPU) over a run of the program.
 
     Attributes:
         liveness: The name of each of the shard's operations, and the bytes that are then live.
@@ -30,10 +30,10 @@ class Usage:
 
 
 def mark_stashes(program: FlatProgram) -> None:
-    """Marks as stashed the activations that the forward pass keeps for the backward pass.
+    """Gives the category `STASHED` to the activations that are kept for the backward pass.
 
-    In a pipeline, a stash is allocated for the whole run and holds several micro-batches. It is
-    also added to the pipeline's `stashes`.
+    In a pipeline, such an activation is allocated for the whole run, with room for several
+    micro-batches, and is also added to the pipeline's `stashes`.
     """
     origin = {tensor: op.site for op in program.operations for tensor in op.outputs}
 
@@ -88,7 +88,7 @@ def _lifetimes(program: FlatProgram) -> dict[Allocation, tuple[int, int]]:
 
 
 def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Allocation, int], set[Allocation]]:
-    """Returns the index of each buffer's last reader, and the buffers that fusion eliminates."""
+    """Returns the index of the last operation to read each buffer, and the fused-away buffers."""
     readers: dict[Allocation, set[int]] = defaultdict(set)
     fused = set()
     for i, operation in reversed(list(enumerate(operations))):

@@ -1,4 +1,4 @@
-"""Flattens one replica's program into a list of operations on buffers, each on a shard.
+"""Flattens one replica's program into a list of operations on buffers, each on a shard (an IPU).
 
 A loop's body appears once, with an execution count. A view, such as a reshape, shares the buffer
 of its operand.
@@ -55,11 +55,11 @@ class Allocation:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Where an operation is in the program: its name scope, shard and pipeline task.
+    """Where an operation is in the program: its name scope, its shard and its pipeline stage.
 
     Attributes:
         count: The average number of times that the operation executes in one run of the program.
-        task: In a pipeline, the forward or backward part of a stage that contains the operation.
+        task: In a pipeline, the operation's stage, and whether it is in the backward pass.
     """
 
     scope: str = ""
@@ -77,7 +77,7 @@ class Site:
 
 @dataclasses.dataclass
 class Operation:
-    """A jaxpr equation and its cost. An elementwise one may reuse the memory of a dead input."""
+    """A jaxpr equation and its cost. If elementwise, it may overwrite an input at its last use."""
 
     name: str
     site: Site
@@ -93,7 +93,7 @@ class Operation:
 
 @dataclasses.dataclass
 class PipelineRun:
-    """A pipeline's operations, and its number of accumulation windows and micro-batches in each."""
+    """A pipeline's operations, which run for `windows` weight updates of `micro_batches` each."""
 
     form: PipelineForm
     windows: float
@@ -210,12 +210,12 @@ class FlatProgram:
         return self._copies[tensor, shard]
 
     def _keep_alive(self, kind: str, values: Values, site: Site) -> None:
-        """Adds a free operation that reads `values`, so that they stay live until this point."""
+        """Adds a zero-cost operation that reads `values`, to keep them in memory until it runs."""
         reads = [tensor for tensor in values if tensor]
         self.operations.append(Operation(_name(site, kind), site, Work(), reads, []))
 
     def _branch(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
-        """Counts the memory of every branch, but the cycles of the costliest branch only."""
+        """Adds a conditional, with every branch's memory but only the slowest branch's cycles."""
         sides = []
         for body in inner_bodies(eqn):
             start = len(self.operations)

@@ -97,7 +97,7 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
 
 
 def _downsampled(points: list[tuple[str, int]]) -> list[list[Any]]:
-    """Keeps the highest point of each group of consecutive points, so that the peak survives."""
+    """Shortens a memory curve by keeping only the highest of each group of consecutive points."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [list(max(group, key=lambda point: point[1])) for group in groups]
@@ -162,7 +162,7 @@ def _pipeline(estimate: Estimate) -> dict[str, Any] | None:
 
 
 def execution_report(report: Report) -> Report:
-    """Returns a report without its memory estimates and measurements, which leaves the cycles."""
+    """Returns a report with its cycle estimates, but no memory estimates or measured times."""
     return {key: value for key, value in report.items() if key not in ("memory", "measured")}
 
 

@@ -11,7 +11,7 @@ from ipu_ops.profiling.operations import PipelineRun
 
 
 class Bar(NamedTuple):
-    """The time that one shard spends on one stage's forward or backward pass of a micro-batch."""
+    """The interval that one IPU spends on one stage's forward or backward pass of a micro-batch."""
 
     slot: Slot
     shard: int
@@ -21,9 +21,9 @@ class Bar(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """The timing of a pipeline over one gradient accumulation window.
+    """The timing of a pipeline over the micro-batches of one weight update.
 
-    All shards start each tick of the schedule together, and the slowest decides when it ends.
+    All shards (IPUs) start each step of the schedule together, and wait for the slowest to end it.
 
     Attributes:
         costs: By (stage, is_backward), the cycles that one micro-batch takes on each shard.

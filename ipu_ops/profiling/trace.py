@@ -1,4 +1,4 @@
-"""The event trace: a process-wide buffer of the events that have not been read yet."""
+"""The event trace: a process-wide buffer of unread compilation, execution and transfer events."""
 
 import collections
 import heapq
@@ -24,7 +24,7 @@ def record(event: IpuTraceEvent) -> None:
 
 
 def get_ipu_reports() -> list[IpuTraceEvent]:
-    """Removes and returns the unread trace events, oldest first. It is empty if tracing is off."""
+    """Removes and returns the unread trace events, oldest first (none if tracing is off)."""
     with _lock:
         events = [event for _, event in heapq.merge(_compilations, _others)]
         _compilations.clear()
@@ -33,13 +33,13 @@ def get_ipu_reports() -> list[IpuTraceEvent]:
 
 
 class EventTrace(Sequence[IpuTraceEvent]):
-    """A lazy sequence of trace events, which drains the event buffer when it is first read."""
+    """A sequence that takes all the process's unread trace events when it is first read."""
 
     def __init__(self) -> None:
         self._events: list[IpuTraceEvent] | None = None
 
     def fetch(self) -> list[IpuTraceEvent]:
-        """Drains the event buffer again, and returns the new events, which replace the old."""
+        """Replaces this sequence's contents with the unread trace events, and returns them."""
         self._events = get_ipu_reports()
         return list(self._events)
 
@@ -66,7 +66,7 @@ class EventTrace(Sequence[IpuTraceEvent]):
 
 
 def ipu_event_trace() -> EventTrace:
-    """Returns a lazy sequence that takes the unread trace events when it is first read.
+    """Returns a sequence that takes all the unread trace events when it is first read.
 
     You can therefore create it before running the program. If a hook fetches it with `session.run`,
     each fetch returns the events since the previous one.

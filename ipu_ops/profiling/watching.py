@@ -1,4 +1,4 @@
-"""The observer that records events, writes the configured reports and enforces memory limits."""
+"""Watches programs compile and run, to record events, write reports and enforce memory limits."""
 
 import dataclasses
 import functools
@@ -105,7 +105,7 @@ def _engine_of(executable: Executable) -> _Engine:
 
 
 def _publish(module: str, kind: str, report: Report) -> str:
-    """Saves a report in `report_directory`, if that is set, and returns the text for its event."""
+    """Writes a report to `report_directory`, if set, and returns it as text for a trace event."""
     options = active_config().reports
     contents = reports.execution_report(report) if kind == "execute" else report
     if options.report_directory and hosts.is_chief():
@@ -118,7 +118,7 @@ def _publish(module: str, kind: str, report: Report) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _capped(text: str, limit: int) -> str:
-    """Returns `text`, or "" if it is too long. The cache lets many events share one copy."""
+    """Returns `text`, or "" if it exceeds `limit` bytes. Caching lets equal texts share memory."""
     return text if len(text.encode()) <= limit else ""
 
 

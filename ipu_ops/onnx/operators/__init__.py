@@ -1,4 +1,4 @@
-"""ONNX's operators, a module for each family. Importing this registers them all."""
+"""ONNX's operators, in one module per family. Importing this package registers every operator."""
 
 import importlib
 import pkgutil

@@ -10,7 +10,7 @@ from ipu_ops.tracing.checks import checked, checked_range
 
 
 def in_range(node: Node, values: Any, start: int, stop: int, problem: str) -> Any:
-    """Returns `values`, and raises if one is outside `[start, stop)`. Constants stay constants.
+    """Returns `values`, or raises `InvalidArgumentError` if one is outside `[start, stop)`.
 
     `problem` is the error message, in which `{value}` stands for the first value out of range.
     """
@@ -26,7 +26,7 @@ def checked_lengths(node: Node, lengths: Any, most: int) -> Any:
 
 
 def divisor(node: Node, values: Any) -> Any:
-    """Returns `values`, and raises if they are integers and one of them is zero."""
+    """Returns `values`, or raises `InvalidArgumentError` if they are integers and one is zero."""
     if not jnp.issubdtype(values.dtype, jnp.integer):
         return values
     error = node.invalid("an integer is divided by zero")

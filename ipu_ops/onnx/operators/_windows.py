@@ -12,7 +12,7 @@ from ipu_ops.onnx.node import Node
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """How a kernel slides along one axis, of length `size` without its padding."""
+    """A kernel's size, stride, dilation and padding on one axis of unpadded length `size`."""
 
     size: int
     kernel: int
@@ -31,7 +31,7 @@ class Window:
 
     @property
     def spread(self) -> int:
-        """The output length of a transposed operator on this axis, before padding is removed."""
+        """A transposed convolution's output length on this axis, before padding is removed."""
         return (self.size - 1) * self.stride + self.span
 
     def taps(self) -> np.ndarray:
@@ -40,16 +40,17 @@ class Window:
         return np.add.outer(starts, np.arange(self.kernel) * self.dilation)
 
     def padded_by(self, total: int, auto_pad: str) -> Self:
-        """Splits `total` padding between both ends. Only SAME_UPPER puts the odd element last.
+        """Returns this window with `total` elements of padding, split between the two ends.
 
-        A negative total, which lengthens a transposed convolution, all goes at the end.
+        If `total` is odd, SAME_UPPER puts the extra element at the end, and other modes at the
+        start. A negative total, which lengthens a transposed convolution, all goes at the end.
         """
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         before = max(before, 0)
         return dataclasses.replace(self, before=before, after=total - before)
 
     def rounded_up(self) -> Self:
-        """Pads for a last, partial step (`ceil_mode`), unless it would start beyond the input."""
+        """Adds padding for a last, partial step (`ceil_mode`), if that step starts in the input."""
         steps = -((self.span - self.before - self.size - self.after) // self.stride) + 1
         steps -= (steps - 1) * self.stride >= self.before + self.size
         after = (steps - 1) * self.stride + self.span - self.before - self.size
@@ -62,7 +63,7 @@ def is_for_cpu(node: Node) -> bool:
 
 
 def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    """Returns a `Window` per spatial axis, padded by `pads` alone, without SAME padding."""
+    """Returns a `Window` per spatial axis, with the node's `pads` but no automatic SAME padding."""
     rank = len(sizes)
     strides, dilations = node["strides"] or [1] * rank, node["dilations"] or [1] * rank
     pads = node["pads"] or [0] * 2 * rank
@@ -84,7 +85,7 @@ def stated_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> l
 
 
 def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    """Returns a `Window` per spatial axis, padded as `pads` or `auto_pad` says."""
+    """Returns a `Window` per spatial axis, with SAME padding if `auto_pad` asks, else `pads`."""
     windows = stated_windows(node, sizes, kernel)
     if node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER"):
         return [

@@ -37,7 +37,7 @@ def if_(node: Node, condition: Any) -> tuple[Any, ...]:
 
 @operator("Loop", static=[0], folds=False)
 def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) -> tuple[Any, ...]:
-    """Implements `Loop`. With a run-time condition, gradients need a trip count up to 2**16."""
+    """Implements `Loop`. If its condition is traced, gradients need `count` to be at most 2**16."""
     if count is None and condition is None:
         raise node.invalid("it has neither a trip count nor a condition, so it would never end")
     limit = np.iinfo(np.int64).max
@@ -79,7 +79,7 @@ class _LoopBody:
         return jnp.asarray(going), _next_state(self.node, state, after), _arrays(outputs)
 
     def constant_condition(self, state: list[Any]) -> bool | None:
-        """Returns the body's output condition, or `None` if it is known only at run time."""
+        """Returns whether the body asks for another iteration, or `None` if only a run can tell."""
         if self._is_counted:
             return True
         found = []
@@ -104,7 +104,7 @@ def _conditional(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> t
 
 
 def _unrolled(body: _LoopBody, trips: int, going: Any, state: list[Any]) -> tuple[Any, ...]:
-    """Unrolls a loop whose iteration index or state determines a shape in the body."""
+    """Runs a `Loop` in Python, for a body whose shapes depend on the iteration index or state."""
     why = "a body whose inputs decide shapes"
     rows: list[list[Any]] = []
     while len(rows) < trips:
@@ -156,9 +156,9 @@ def scan(node: Node, *inputs: Any) -> tuple[Any, ...]:
 
 
 def _with_loop_keys(node: Node) -> Callable[[Any], Node]:
-    """Returns a function from an iteration's index to a copy of `node` with that iteration's keys.
+    """Returns a function that maps an iteration's index to a `Node` with its own random keys.
 
-    A loop's body is traced only once, so one key for each seed is drawn here, before the loop.
+    A loop's body is traced only once, so keys are drawn before the loop and mixed with the index.
     """
     seeds = dict.fromkeys(_seeds(node["body"], node.training))
     keys = {seed: node.key_source(seed) for seed in seeds}

@@ -16,7 +16,6 @@ from ipu_ops.onnx.registry import operator
 
 
 def _power(x: Any, y: Any) -> jax.Array:
-    """Computes `x ** y` in the dtype of `x`. The exponent may have any dtype."""
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.issubdtype(y.dtype, jnp.integer):
         is_fraction = (y < 0) & (jnp.abs(x) > 1)
         return jnp.where(is_fraction, 0, jnp.power(x, jnp.abs(y))).astype(x.dtype)
@@ -100,7 +99,7 @@ def aligned(y: Any, axis: int, rank: int) -> Any:
 
 
 def check_same_type(node: Node, *inputs: Any) -> None:
-    """Raises unless the inputs have one dtype. ONNX forbids the promotion that JAX would do."""
+    """Raises `InvalidArgumentError` unless the inputs share one dtype, as ONNX requires."""
     if len(names := {x.dtype.name for x in inputs}) > 1:
         raise node.invalid(f"its inputs must have one type, not {sorted(names)}. Insert a Cast")
 

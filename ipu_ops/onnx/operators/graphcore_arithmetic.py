@@ -135,7 +135,10 @@ def lstm(
 
 @operator("MultiConv", domain=GRAPHCORE)
 def multi_conv(node: Node, *inputs: Any) -> tuple[Array, ...]:
-    """Runs several convolutions. Each takes three inputs and its slice of each list attribute."""
+    """Runs one convolution for each (data, weights, bias) triple in `inputs`.
+
+    The attributes `strides`, `dilations` and `pads` list the values of each convolution in turn.
+    """
     if any(n != 1 for n in node.get("inDilations", ())) or any(node.get("outPads", ())):
         raise node.unsupported("inDilations or outPads")
     results, start = [], 0

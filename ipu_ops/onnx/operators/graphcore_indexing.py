@@ -78,7 +78,10 @@ def _window(node: Node, x: Array, offsets: Array) -> tuple[list[Any], list[int]]
 
 @operator("SequenceSlice", domain=GRAPHCORE)
 def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Array:
-    """Copies ranges of rows. `runs` is their lengths, source starts and target starts."""
+    """Returns `target` with ranges of rows copied into it from `source`.
+
+    `runs` is three arrays: each range's length, its start in `source` and its start in `target`.
+    """
     check_same_type(node, source, target)
     lengths, origins, starts = (signed(jnp.asarray(x))[None] for x in runs)
     if source.shape[1:] != target.shape[1:]:
@@ -100,7 +103,7 @@ def _checked_starts(node: Node, starts: Array, lengths: Array, x: Array) -> Arra
 
 @operator("ScatterReduce", domain=GRAPHCORE)
 def scatter_reduce(node: Node, x: Array, indices: Array) -> Array:
-    """Scatters `x` with a reduction. Elements that get no value are 0, or 1 for a product."""
+    """Combines the elements of `x` that share an index. Unused outputs are 0 (1 for a product)."""
     axis, size, reduction = node.get("axis", -1), node["axis_size"], node.get("reduction", "sum")
     if not -x.ndim <= axis < x.ndim:
         raise node.invalid(f"axis must be in [{-x.ndim}, {x.ndim - 1}], but got {axis}")

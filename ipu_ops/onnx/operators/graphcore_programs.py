@@ -32,7 +32,7 @@ def call(node: Node, *inputs: Any) -> tuple[Any, ...]:
 
 @operator("CopyVarUpdate", domain=GRAPHCORE, folds=False)
 def copy_var_update(node: Node, variable: Array, x: Array) -> Array:
-    """Returns the variable's new value. The caller of the graph must store it."""
+    """Returns `x` as the new value of `variable`. The code that runs the graph must store it."""
     if (x.dtype, x.shape) != (variable.dtype, variable.shape):
         raise node.invalid(
             f"a {variable.dtype}{list(variable.shape)} cannot store a {x.dtype}{list(x.shape)}"
@@ -49,7 +49,7 @@ def replicated_all_reduce(node: Node, x: Array) -> Array:
 
 
 def _strided_sum(node: Node, x: Array, size: int) -> Array:
-    """Sums `x` over this replica's orthogonal group: `size` replicas at an equal stride."""
+    """Sums `x` over a group of `size` replicas, this one included, with evenly spaced indices."""
     frame = current_frame()
     if frame is None or frame.tracing.single_replica:
         return jnp.asarray(x)

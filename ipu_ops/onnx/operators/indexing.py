@@ -128,7 +128,7 @@ def _write(node: Node, x: Any, coordinates: Coordinates, updates: Any) -> jax.Ar
 
 
 def _average_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:
-    """Averages each element with its updates, dividing first so that the sum cannot overflow."""
+    """Averages `updates` into `x` at `coordinates`, dividing before adding to avoid overflow."""
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     dtype = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float else np.int32
     counts = jnp.ones(x.shape, dtype).at[coordinates].add(1, mode="drop")
@@ -141,7 +141,7 @@ def _average_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Arr
 
 
 def _multiply_at(x: jax.Array, coordinates: Coordinates, updates: Any) -> jax.Array:
-    """Scatter-multiplies, merging repeated indices first because JAX cannot differentiate them."""
+    """Multiplies `x` by `updates` at `coordinates`, with gradients even for repeated indices."""
     leading = x.shape[: len(coordinates)]
     count = math.prod(leading)
     targets = jnp.arange(count).reshape(leading).at[coordinates].get(mode="fill", fill_value=count)

@@ -49,7 +49,7 @@ def _determinant(x: jax.Array) -> jax.Array:
 
 @_determinant.defjvp
 def _determinant_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
-    """Differentiates through the cofactors, which is also correct for a singular matrix."""
+    """Differentiates a determinant by its cofactors, which also works for a singular matrix."""
     u, values, vt = jnp.linalg.svd(*primals, full_matrices=False)
     is_self = jnp.broadcast_to(jnp.eye(u.shape[-1], dtype=bool), u.shape)
     others = jnp.where(is_self, 1, values[..., None, :]).prod(-1)
@@ -58,5 +58,5 @@ def _determinant_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> t
 
 
 def _scaled(x: jax.Array, factor: float) -> jax.Array:
-    """Multiplies by `factor`, unless it is 1, so that integers stay exact."""
+    """Returns `x * factor`. A factor of 1 is skipped, so that an integer `x` stays exact."""
     return x if factor == 1 else factor * x

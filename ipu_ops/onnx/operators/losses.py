@@ -22,7 +22,7 @@ from ipu_ops.tracing.checks import signed
 
 @operator("NegativeLogLikelihoodLoss")
 def nll_loss(node: Node, log_p: Any, labels: Any, class_weights: Any = None) -> Array:
-    """Computes the loss, and refuses a negative label, which ONNX's function body would wrap."""
+    """Computes the negative log-likelihood. A label out of range raises `InvalidArgumentError`."""
     if log_p.ndim < 2 or labels.shape != log_p.shape[:1] + log_p.shape[2:]:
         raise node.invalid(
             f"it takes scores [N, C, ...] and labels [N, ...], not {list(log_p.shape)} and "
@@ -56,7 +56,10 @@ def l1_loss(node: Node, x: Array) -> Array:
 
 @operator("Nll", domain=GRAPHCORE)
 def graphcore_nll_loss(node: Node, p: Array, labels: Array, logits: Array | None = None) -> Array:
-    """Computes the negative log-likelihood. If `logits` are given, the gradient goes to them."""
+    """Computes the negative log-likelihood of `labels` under the probabilities `p`.
+
+    If `p` is the softmax of the given `logits`, the gradient skips `p` and flows to `logits`.
+    """
     if p.ndim == 0 or labels.shape != p.shape[:-1]:
         raise node.invalid(
             f"for probabilities of shape {list(p.shape)}, with the classes last, the labels must "
@@ -83,7 +86,7 @@ def graphcore_nll_loss(node: Node, p: Array, labels: Array, logits: Array | None
 def ctc_loss(
     node: Node, log_p: Array, targets: Array, lengths: Array, target_lengths: Array
 ) -> tuple[Array, ...]:
-    """Computes the CTC loss and, optionally, the gradient of each example's loss in `log_p`."""
+    """Computes the CTC loss, and its gradient with respect to `log_p` if the node outputs that."""
     batch, blank = log_p.shape[1:2], node.get("blank", 0)
     shapes = [list(x.shape) for x in (log_p, targets, lengths, target_lengths)]
     if (log_p.ndim, targets.ndim) != (3, 2) or any(
@@ -152,7 +155,7 @@ def _reduced(node: Node, losses: Array, count: Any = None) -> Array:
 def _class_labels(
     node: Node, labels: Any, classes: int, ignored: int | None
 ) -> tuple[Array, Array]:
-    """Checks labels. Returns them with 0 for each ignored label, and a mask of the others."""
+    """Returns range-checked labels with `ignored` replaced by 0, and a mask that is false there."""
     is_kept = jnp.ones(labels.shape, bool) if ignored is None else jnp.asarray(labels != ignored)
     problem = f"the label {{value}} is not one of the {classes} classes"
     return in_range(node, jnp.where(is_kept, labels, 0), 0, classes, problem), is_kept

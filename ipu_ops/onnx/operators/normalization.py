@@ -14,7 +14,7 @@ from ipu_ops.onnx.registry import operator
 
 @operator("BatchNormalization")
 def batch_normalization(node: Node, x: Array, *parameters: Array) -> tuple[Array, ...]:
-    """Returns `y` and, in training, the new running mean and variance and those of the batch."""
+    """Normalizes `x`. Training also returns the running and the batch's means and variances."""
     if x.ndim == 1:  # ONNX reads this as one channel.
         y, *rest = batch_normalization(node, x[:, None], *parameters)
         return y[:, 0], *rest
@@ -72,7 +72,6 @@ def local_response_normalization(node: Node, x: Array) -> Array:
 
 
 def _moments(x: Array, axes: Sequence[int]) -> list[Array]:
-    """Returns the mean and the biased variance over `axes`."""
     return [moment(as_float(x), tuple(axes), keepdims=True) for moment in (jnp.mean, jnp.var)]
 
 

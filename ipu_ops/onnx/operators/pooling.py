@@ -117,7 +117,10 @@ def _reduce(node: Node, x: Array, neutral: Any, combine: Callable, windows: list
 
 
 def _positions(windows: Sequence[Window]) -> Array:
-    """Returns each window's flat image indices, `[*steps, taps]`. Padding is one past the end."""
+    """Returns the flat image index of each element of each pooling window.
+
+    The shape is `[*output_shape, window_size]`. An element in the padding gets the image's size.
+    """
     rank, flat, inside = len(windows), jnp.zeros((), np.int64), jnp.array(True)
     for axis, window in enumerate(windows):
         others = [i for i in range(2 * rank) if i not in (axis, rank + axis)]

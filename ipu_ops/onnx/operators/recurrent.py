@@ -36,7 +36,7 @@ _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [Fals
 
 
 class Direction(NamedTuple):
-    """The recurrent weights, recurrent bias, peepholes and activations of one direction."""
+    """The recurrent weights, bias, peepholes and activations for one direction through time."""
 
     weights: Array
     bias: Array
@@ -101,7 +101,7 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
         return jnp.swapaxes(array, 0, 1) if node["layout"] and array is not None else array
 
     def checked(name: str, array: Array | None, *shape: int) -> Array:
-        """Checks the shape of a per-direction input. A skipped input becomes zeros."""
+        """Checks the shape of an input that has a row per direction. Returns zeros for `None`."""
         shape = (len(backwards), *shape)
         if array is not None and array.shape != shape:
             raise node.invalid(f"{name} must have the shape {shape}, not {array.shape}")
@@ -125,7 +125,7 @@ def recurrent(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> State
 
 
 def zero_padded(node: Node, x: Array, lengths: Array) -> tuple[Array, Array]:
-    """Checks `lengths`, and zeroes the padding of `x[T, N, I]` to keep it out of gradients."""
+    """Zeroes the steps of `x[time, batch, features]` that lie past each sequence's length."""
     problem = f"the sequence length {{value}} is not from 0 to {len(x)}"
     lengths = in_range(node, lengths, 0, len(x) + 1, problem)
     is_live = jnp.arange(len(x), dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
@@ -153,7 +153,7 @@ def _scan(
 
 
 def _activations(node: Node, defaults: list[str], directions: int) -> list[list[Activation]]:
-    """Returns each direction's activations, which consume the alphas and betas in order."""
+    """Returns each direction's activation functions, with the node's alpha and beta parameters."""
     names, count = node["activations"] or defaults * directions, len(defaults)
     if len(names) < count * directions:
         raise node.invalid(f"it needs {count * directions} activations, but got {names}")

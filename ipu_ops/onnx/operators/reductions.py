@@ -18,7 +18,6 @@ Axes = tuple[int, ...]
 
 
 def _limits(dtype: np.dtype) -> tuple[Any, Any]:
-    """Returns a dtype's lowest and highest values, the identities of `max` and `min`."""
     if jnp.issubdtype(dtype, jnp.integer):
         return dtype.type(jnp.iinfo(dtype).min), dtype.type(jnp.iinfo(dtype).max)
     return (False, True) if dtype == np.bool_ else (-math.inf, math.inf)

@@ -94,7 +94,10 @@ def roi_align(node: Node, x: Array, rois: Array, batch_indices: Array) -> Array:
 
 
 def _aligned_bins(node: Node, image: Array, start: Array, end: Array, bins: int) -> Array:
-    """Pools the second axis of `[channels, size, other]`, to give `[channels, other, bins]`."""
+    """Pools the range from `start` to `end` of an image's second axis into `bins`, for RoiAlign.
+
+    `image` has the shape `[channels, size, other]`, and the result `[channels, other, bins]`.
+    """
     size = image.shape[1]
     positions, is_sample, count = _bin_samples(node, start, end, bins, size)
     is_inside = (positions >= -1) & (positions <= size)
@@ -121,7 +124,10 @@ def _aligned_bins(node: Node, image: Array, start: Array, end: Array, bins: int)
 def _bin_samples(
     node: Node, start: Array, end: Array, bins: int, size: int
 ) -> tuple[Array, Array, Array]:
-    """Returns sample positions `[bins, slots]`, a mask of used slots, and the samples per bin."""
+    """Returns where RoiAlign samples each bin along one axis, padded to a fixed number per bin.
+
+    The results are the positions, a mask that is false for padding, and the true number per bin.
+    """
     if node["coordinate_transformation_mode"] == "half_pixel":
         start, width = start - 0.5, (end - start) / bins
     else:
@@ -167,7 +173,7 @@ def _images(node: Node, x: Array, indices: Array) -> Array:
 
 
 def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:
-    """Returns a `[bins, size]` mask of the pixels that each bin overlaps."""
+    """Splits the pixels `first` to `last` into bins, and returns a `[bins, size]` overlap mask."""
     length, number = jnp.maximum(last - first + 1, 1), jnp.arange(bins)[:, None]
     offset = jnp.arange(size)[None] - first
     return ((offset + 1) * bins > number * length) & (offset * bins < (number + 1) * length)

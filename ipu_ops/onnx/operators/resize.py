@@ -20,7 +20,7 @@ _BEFORE_OPSET_11 = "simple"  # onnxruntime's name for rounding up to shrink, and
 
 @dataclasses.dataclass(frozen=True)
 class _Scaling:
-    """One axis resized from `old` to `new` elements. `start` and `end` are crop fractions."""
+    """An axis resized from length `old` to `new`, cropped from the fraction `start` to `end`."""
 
     old: int
     new: int
@@ -133,7 +133,7 @@ def _nearest(node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: 
 def _interpolate(
     node: Node, x: jax.Array, axis: int, positions: np.ndarray, scale: float
 ) -> jax.Array:
-    """Interpolates `x` at `positions` along `axis`, repeating the edge elements outside."""
+    """Interpolates `x` at `positions` along `axis`, extending `x` by repeating its edge values."""
     is_cubic, stretch = node["mode"] == "cubic", max(1 / scale, 1) if node["antialias"] else 1
     reach = math.ceil((2 if is_cubic else 1) * stretch)
     taps = np.floor(positions).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]

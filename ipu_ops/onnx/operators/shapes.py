@@ -16,12 +16,12 @@ from ipu_ops.onnx.registry import operator
 
 
 def namespace(*arrays: Any) -> Any:
-    """Returns `np` if all arrays are constants, which avoids compiling, and otherwise `jnp`."""
+    """Returns `np` if all the arrays are NumPy arrays, which avoids compiling, or else `jnp`."""
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
 
 
 def integers(node: Node, attribute: str, value: np.ndarray | None) -> Any:
-    """Returns integers from the input `value` (newer opsets) or from `attribute`, or `None`."""
+    """Returns the input `value` as a list, or the node's `attribute` if `value` is `None`."""
     return node[attribute] if value is None else value.ravel().tolist()
 
 
@@ -127,7 +127,6 @@ def pad(
 
 
 def _cropped(x: Any, widths: np.ndarray) -> Any:
-    """Crops `x` wherever the padding `widths` are negative."""
     return x[tuple(slice(-before, after or None) for before, after in widths.clip(max=0).tolist())]
 
 
