@@ -1,6 +1,6 @@
 """`Dataset` and its transformations, which all run on the host.
 
-A `Dataset` wraps a `DatasetPlan` (`plans`), which starts at one of the `sources`. Reading it opens
-a generator of blocks (`blocks`), each holding consecutive elements. The functions in `streams`,
-`batching` and `shuffling` transform such generators, and `seeking` starts one in the middle.
+A `Dataset` wraps a `plans.DatasetPlan`. Reading the plan opens a generator of `Block`s (consecutive
+elements, stacked). The modules `streams`, `batching` and `shuffling` transform such generators, and
+`seeking` starts a generator in the middle of the dataset.
 """

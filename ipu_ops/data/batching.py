@@ -1,4 +1,4 @@
-"""The `batch`, `padded_batch` and `unbatch` stages, and their effect on element shapes."""
+"""Implements `Dataset.batch`, `padded_batch` and `unbatch`, and computes their element shapes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -58,15 +58,14 @@ def padded_batch(
             _for_each_leaf(tree, values, is_one_value, "padding_values"),
             strict=True,
         )
-        yield Block(tree, [_pad(*leaf)[None] for leaf in leaves], 1)
+        yield Block(tree, [_concatenate_padded(*leaf)[None] for leaf in leaves], 1)
 
 
 def _for_each_leaf(tree: PyTreeDef, nest: Nest, is_shared: bool, name: str) -> list[Any]:
     return [nest] * tree.num_leaves if is_shared else flatten_like(tree, nest, name=f"`{name}`")
 
 
-def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndarray:
-    """Concatenates arrays, padding all axes but the first."""
+def _concatenate_padded(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndarray:
     wanted = as_shape(padded_shape)
     if wanted is None:
         wanted = (None,) * (arrays[0].ndim - 1)
@@ -95,7 +94,6 @@ def _pad(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndar
 
 
 def _dtype_that_holds(padding: Any, dtype: np.dtype) -> np.dtype:
-    """Returns `dtype` if `padding` fits in it. Widens int32 to int64 if necessary, or raises."""
     for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
         if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
             return wanted
@@ -103,7 +101,7 @@ def _dtype_that_holds(padding: Any, dtype: np.dtype) -> np.dtype:
 
 
 def padded_signature(signature: Signature, shapes: Nest) -> Signature:
-    """Returns the signature of elements after they are padded to `shapes`."""
+    """Returns the structure, shapes and dtypes of elements that have been padded to `shapes`."""
     leaves = []
     given = _for_each_leaf(signature.tree, shapes, shapes is None, "padded_shapes")
     for leaf, shape in zip(signature.leaves, map(as_shape, given), strict=True):

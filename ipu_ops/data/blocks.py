@@ -1,4 +1,4 @@
-"""Blocks: consecutive dataset elements, stacked so that a stage handles many elements at once."""
+"""Blocks: consecutive dataset elements, stacked into one array per pytree leaf (a "column")."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_leaf, flatten
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Rows:
-    """A lazy `table[index]`. Slicing, shuffling and batching change only the index."""
+    """Stands for `table[index]` without copying rows. Slicing or shuffling changes only `index`."""
 
     table: np.ndarray
     index: np.ndarray
@@ -30,7 +30,7 @@ class Rows:
         return Rows(self.table, self.index[which])
 
     def reshape(self, shape: tuple[int, ...]) -> "Rows":
-        """Reshapes without gathering. It can only split the first axis or merge the first two."""
+        """Splits the first axis in two, or merges the first two axes, without copying any rows."""
         if len(shape) >= self.table.ndim:
             return Rows(self.table, self.index.reshape(shape[: len(shape) - self.table.ndim + 1]))
         rows, width, *rest = self.table.shape
@@ -42,7 +42,7 @@ Column = np.ndarray | Rows
 
 
 def gather(column: Column) -> np.ndarray:
-    """Returns a column as a NumPy array, copying the selected rows if it is lazy."""
+    """Returns a NumPy array unchanged, and converts a `Rows` by computing its `table[index]`."""
     if isinstance(column, np.ndarray):
         return column
     # The indices are in range. With the default mode, `take` would fill a temporary and copy it.
@@ -52,7 +52,7 @@ def gather(column: Column) -> np.ndarray:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Block:
-    """`size` consecutive elements of one shape, as one stacked array per leaf. It is immutable."""
+    """`size` consecutive dataset elements of one shape, stacked leaf by leaf. It is immutable."""
 
     tree: PyTreeDef
     columns: Sequence[Column]
@@ -65,7 +65,7 @@ class Block:
         return cls(tree, [as_leaf(leaf)[None].copy() for leaf in leaves], 1)
 
     def indexed(self) -> "Block":
-        """Returns the same elements with lazy `Rows` columns, so that reordering copies no data."""
+        """Returns this block with each array wrapped in `Rows`, so reordering copies no data."""
         index = np.arange(self.size)
         columns = [
             # `take` would copy the whole of a strided table on every call.
@@ -79,11 +79,10 @@ class Block:
         return Block(self.tree, [column[which] for column in self.columns], size)
 
     def split(self) -> Iterator["Block"]:
-        """Yields a block for each element."""
         return iter([self]) if self.size == 1 else (self[i : i + 1] for i in range(self.size))
 
     def elements(self) -> Iterator[Nest]:
-        """Yields a private copy of each element."""
+        """Yields each element of the block as a copy, which the caller may change."""
         for i in range(self.size):
             yield self.tree.unflatten([_copy_row(column, i) for column in self.columns])
 
@@ -93,11 +92,11 @@ class Block:
 
     @property
     def is_cheap_to_copy(self) -> bool:
-        """Whether every column is lazy or has only one scalar per element."""
+        """Whether each leaf stores only row indices (as `Rows`), or one scalar per element."""
         return all(isinstance(column, Rows) or column.ndim == 1 for column in self.columns)
 
     def can_join(self, other: "Block") -> bool:
-        """Whether this block and `other` can be concatenated without gathering or casting."""
+        """Whether `join` can concatenate the two blocks without expanding `Rows` or casting."""
         return self.tree == other.tree and all(map(_are_alike, self.columns, other.columns))
 
 
@@ -113,7 +112,7 @@ def _are_alike(a: Column, b: Column) -> bool:
 
 
 def join(blocks: Sequence[Block]) -> Block:
-    """Concatenates blocks of one structure and shape. Lazy columns of one table stay lazy."""
+    """Concatenates blocks whose elements have the same structure and shapes into one block."""
     if len(blocks) == 1:
         return blocks[0]
     columns = [_join_columns(parts) for parts in zip(*(b.columns for b in blocks), strict=True)]
@@ -144,7 +143,7 @@ class BlockReader:
         return self._rest
 
     def read(self, limit: int) -> Block:
-        """Takes up to `limit` elements of the block that `peek` has just returned."""
+        """Consumes and returns up to `limit` elements of the block that `peek` just returned."""
         block, self._rest = self._rest, None
         assert block is not None
         if block.size <= limit:
@@ -153,7 +152,7 @@ class BlockReader:
         return block[:limit]
 
     def take(self, count: int) -> Iterator[Block]:
-        """Yields the next `count` elements, or all that are left."""
+        """Yields blocks that hold the next `count` elements, or fewer if the stream ends first."""
         while count and self.peek():
             block = self.read(count)
             count -= block.size

@@ -31,7 +31,8 @@ class Dataset:
     """A sequence of elements, each a nest of NumPy arrays, that can be read many times.
 
     Start from a static method such as `from_tensor_slices`. Each transformation returns a new
-    dataset, and nothing runs until one is read. Tuples and dicts are structure; a list is an array.
+    dataset, and nothing runs until one is read. Tuples and dicts nest arrays, but a list is
+    converted to one array.
 
     >>> [batch.tolist() for batch in Dataset.range(3).repeat(2).batch(2)]
     [[0, 1], [2, 0], [1, 2]]
@@ -53,7 +54,7 @@ class Dataset:
 
     @staticmethod
     def from_tensors(tensors: Nest) -> "Dataset":
-        """Makes a dataset of one element."""
+        """Makes a dataset whose only element is `tensors`, a nest of arrays."""
         return Dataset(sources.from_block(Block.of_element(tensors)))
 
     @staticmethod
@@ -64,14 +65,15 @@ class Dataset:
         args: Iterable[Any] | None = None,
         output_signature: Nest = None,
     ) -> "Dataset":
-        """Makes a dataset of copies of what `generator(*args)` yields, calling it for each pass.
+        """Makes a dataset of copies of what `generator(*args)` yields. Each epoch calls it anew.
 
         Args:
             generator: Any callable that returns an iterable.
             output_types: A nest of dtypes to convert the elements to.
             output_shapes: A nest of shapes to check them against. `None` is a size that varies.
             args: The arguments of `generator`.
-            output_signature: Both at once, as a nest of objects with a `shape` and a `dtype`.
+            output_signature: Replaces `output_types` and `output_shapes` with one nest of objects
+                that have a `shape` and a `dtype`.
         """
         if not callable(generator):
             raise TypeError(
@@ -97,7 +99,7 @@ class Dataset:
         return Dataset(plans.zipped(tree, [plan_of(x, "Each input of `zip`") for x in leaves]))
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """Repeats the dataset `count` times, or for ever if `None` or -1 (unless it is empty)."""
+        """Repeats the dataset `count` times. `None` or -1 repeats a non-empty dataset for ever."""
         times = None if count is None or count == -1 else arguments.integer("count", count, 0)
         return Dataset(plans.repeated(self._plan, times).with_recipe("repeat", times))
 
@@ -165,7 +167,7 @@ class Dataset:
         return _batched(plan, size, drop_remainder)
 
     def unbatch(self) -> "Dataset":
-        """Splits each element along its first axis."""
+        """Splits each element along its first axis, so that each row becomes an element."""
         plan = self._plan.with_signature(batching.unbatched_signature)
         declared = self._plan.declared
         size = declared.leaves[0].shape[0] if declared and declared.leaves else None
@@ -173,7 +175,7 @@ class Dataset:
             length = size and size * plan.length
         else:
             length = plan.length if plan.length in (0, math.inf) else UNKNOWN
-        return Dataset(plan.with_stage(batching.unbatch, length=length))
+        return Dataset(plan.transformed(batching.unbatch, length=length))
 
     def map(
         self,
@@ -183,14 +185,15 @@ class Dataset:
     ) -> "Dataset":
         """Replaces each element with `map_func(element)`, computed in order on the host.
 
-        It gets a copy, with a tuple unpacked into arguments. A returned list becomes a tuple.
+        `map_func` gets a copy of the element, unpacked into arguments if the element is a tuple.
+        If `map_func` returns a list, the list becomes a tuple.
         """
         return Dataset(plans.mapped(self._plan, _function("map_func", map_func)))
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
         """Keeps the elements for which `predicate` is true."""
         _function("predicate", predicate)
-        plan = self._plan.with_stage(lambda blocks: streams.select(blocks, predicate))
+        plan = self._plan.transformed(lambda blocks: streams.select(blocks, predicate))
         return Dataset(plan.replace(length=UNKNOWN, in_memory=False))
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
@@ -226,44 +229,44 @@ class Dataset:
         return Dataset(plans.interleaved(self._plan, expand, cycle, block))
 
     def take(self, count: int) -> "Dataset":
-        """Keeps the first `count` elements, or all if -1."""
+        """Keeps the first `count` elements. A `count` of -1 keeps them all."""
         count = arguments.integer("count", count, minimum=-1)
         if count == -1:
             return self
         length = plans.shortest([self._plan.length, count])
         whole = plans.splittable(self._plan, count)
         seek = whole.seek_through(seeking.take, count)
-        plan = whole.with_stage(lambda b: streams.take(b, count), length=length, seek=seek)
+        plan = whole.transformed(lambda b: streams.take(b, count), length=length, seek=seek)
         return Dataset(plan.with_recipe("take", count))
 
     def skip(self, count: int) -> "Dataset":
-        """Leaves out the first `count` elements, or all if -1."""
+        """Leaves out the first `count` elements. A `count` of -1 leaves them all out."""
         count = arguments.integer("count", count, minimum=-1)
         if count == -1:
             return self.take(0)
         length = 0 if self._plan.length <= count else self._plan.length - count
         whole = plans.splittable(self._plan, count)
         seek = whole.seek_through(seeking.stride, count, 1)
-        plan = whole.with_stage(lambda b: streams.skip(b, count), length=length, seek=seek)
+        plan = whole.transformed(lambda b: streams.skip(b, count), length=length, seek=seek)
         return Dataset(plan.with_recipe("skip", count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
-        """Keeps the elements `[index::num_shards]`."""
+        """Keeps every `num_shards`-th element, starting with the element at position `index`."""
         step = arguments.integer("num_shards", num_shards, minimum=1)
         start = arguments.integer("index", index)
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
         length = plans.divide(self._plan.length - start, step, round_up=True)
         seek = self._plan.seek_through(seeking.stride, start, step)
-        plan = self._plan.with_stage(lambda blocks: streams.shard(blocks, step, start))
+        plan = self._plan.transformed(lambda blocks: streams.shard(blocks, step, start))
         return Dataset(plan.replace(length=length, seek=seek).with_recipe("shard", step, start))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
-        """Reads this dataset, then another of the same structure and dtypes."""
+        """Appends the elements of `dataset`, which must have the same structure and dtypes."""
         return Dataset(plans.concatenated(self._plan, plan_of(dataset)))
 
     def enumerate(self, start: int = 0) -> "Dataset":
-        """Pairs each element with its int64 number: `(number, element)`."""
+        """Replaces each element with `(index, element)`. The int64 index counts from `start`."""
         start = arguments.integer("start", start)
         numbers = sources.from_range(builtins.range(start, start + 2**62), np.dtype(np.int64))
         return Dataset.zip(Dataset(numbers.replace(length=math.inf)), self)
@@ -278,7 +281,7 @@ class Dataset:
         return Dataset(plans.cached(self._plan))
 
     def prefetch(self, buffer_size: int | None) -> "Dataset":
-        """Has no effect, since an infeed always reads ahead in the background."""
+        """Returns the dataset unchanged: input queues always read ahead in the background."""
         return self
 
     def with_options(self, options: object) -> "Dataset":
@@ -289,8 +292,8 @@ class Dataset:
     def element_spec(self) -> Nest:
         """The `shape` and `dtype` of an element's leaves, with `None` for a size that may vary.
 
-        After `map` or an untyped generator, this reads the first element. If the dataset is empty,
-        it calls the `map` function once on zeros.
+        After `map`, or a generator with no declared types, the first element is read to find them.
+        If the input of `map` is empty, its function is called once on zeros instead.
         """
         # The function may use `jnp` or read a dataset, and the caller may be tracing.
         with jax.core.eval_context(), iterating_with(None):
@@ -308,7 +311,7 @@ class Dataset:
         return _elements(self._plan.open(self._plan.new_pass()))
 
     def __iter__(self) -> Iterator[Nest]:
-        """Returns `as_numpy_iterator()`, or an infeed queue inside an `IPUStrategy`'s scope."""
+        """Returns an `IPUInfeedQueue` in an `IPUStrategy`'s scope, else `as_numpy_iterator()`."""
         make = _make_iterator.get()
         return make(self) if make else self.as_numpy_iterator()
 
@@ -327,7 +330,7 @@ class Dataset:
 
 @contextlib.contextmanager
 def iterating_with(make: Callable[[Dataset], Any] | None) -> Iterator[None]:
-    """Makes `iter(dataset)` return `make(dataset)` in the block. `None` restores the default."""
+    """Makes `iter(dataset)` return `make(dataset)` inside a `with`. `None` gives the default."""
     token = _make_iterator.set(make)
     try:
         yield
@@ -353,7 +356,7 @@ def _batched(plan: DatasetPlan, size: int, drop_remainder: bool) -> Dataset:
 
 
 def plan_of(dataset: object, name: str = "`dataset`") -> DatasetPlan:
-    """Returns the plan that reads a dataset. `name` is for the error if it is not a `Dataset`."""
+    """Returns a `Dataset`'s `DatasetPlan`. Any other object raises a `TypeError` naming `name`."""
     if not isinstance(dataset, Dataset):
         raise TypeError(f"{name} must be a Dataset, but got a {type(dataset).__name__}.")
     return dataset._plan

@@ -19,7 +19,7 @@ Nest = Any
 
 @dataclasses.dataclass(frozen=True)
 class NominalSize:
-    """A dimension that is `size` in a full batch, but may differ, as in a short last batch."""
+    """A dimension that is usually `size`, but may differ, as it does in a short last batch."""
 
     size: int
 
@@ -61,7 +61,7 @@ class Signature(NamedTuple):
         return self.tree.unflatten(plain.leaves)
 
     def nominal(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """Returns each leaf's shape and dtype in a full batch, with 1 for an unknown dimension."""
+        """Returns each leaf's usual shape (that of a full batch) and dtype. Unknown sizes are 1."""
         return [(tuple(map(nominal_size, leaf.shape)), leaf.dtype) for leaf in self.leaves]
 
     def zeros(self) -> Nest:
@@ -92,7 +92,7 @@ def as_shape(shape: Any) -> tuple[int | None, ...] | None:
 
 
 def out_of_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """Returns a mask of the integers that do not fit in `dtype`, or `None` if all fit."""
+    """Returns a mask of the integers in `array` that overflow `dtype`, or `None` if none does."""
     if array.dtype.kind not in "iu" or dtype.kind not in "iu" or np.can_cast(array.dtype, dtype):
         return None
     limits = np.iinfo(dtype)
@@ -123,7 +123,7 @@ def as_leaf(value: Any) -> np.ndarray:
 
 
 def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
-    """Flattens tuples and mappings, treating a list as one array.
+    """Returns the leaves and the structure of nested tuples and mappings. A list is one leaf.
 
     A list of tuples whose fields differ in type, such as (int, float), is split into one list per
     field.
@@ -141,7 +141,7 @@ def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
 
 
 def _as_nest(leaf: Any) -> Any:
-    """Converts a custom mapping or a list of records to a pytree. Other leaves are unchanged."""
+    """Converts a mapping to a dict, and a list of mixed-type tuples to a tuple of lists."""
     if type(leaf) is np.ndarray:
         return leaf
     if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
@@ -161,10 +161,7 @@ def _fields(rows: list[Any]) -> Any:
 
 
 def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
-    """Returns the part of `nest` at each leaf position of `tree`.
-
-    Any list or tuple may stand for a tuple, and any mapping for a dict.
-    """
+    """Like `tree.flatten_up_to(nest)`, but lists match tuples and any mapping matches a dict."""
     if (node := tree.node_data()) is None:
         return [nest]
     (kind, keys), children, parts = node, tree.children(), None

@@ -18,7 +18,7 @@ _SLICES, _SLICE_LENGTH = 64, 1024
 
 
 def fingerprint(source: Iterable[Any]) -> dict[str, Any]:
-    """Returns a source's `length` and a checksum of its `content`, each `None` if unknown.
+    """Returns `{"length": ..., "content": checksum}` for input data. Unknown values are `None`.
 
     >>> fingerprint(Dataset.range(9).shuffle(4, 1)) == fingerprint(Dataset.range(9).shuffle(4, 2))
     False

@@ -25,18 +25,20 @@ UNKNOWN = math.nan
 
 @dataclasses.dataclass(frozen=True)
 class DatasetPlan:
-    """How to read a dataset as a stream of blocks, and what is known before reading it.
+    """How to read a dataset, and what is known about it before reading.
+
+    A pass is one iteration over the dataset. It yields a stream (generator) of `Block`s.
 
     Attributes:
-        open: Returns the lazy stream of one pass (one iteration over the whole dataset).
-        declared: The elements' signature, if it is known without running the user's code.
-        infer: Returns the signature, running the user's code if necessary.
+        open: Returns the stream of one pass.
+        declared: The elements' structure, shapes and dtypes, if known without running user code.
+        infer: Returns that structure, shapes and dtypes, running the user's code if necessary.
         in_memory: Whether reading runs none of the user's code, and so never blocks.
-        is_live: Whether it may run a generator, whose elements can depend on when they are read.
-        pass_counters: A count of passes for each reshuffling stage. Derived plans share them.
-        seek: Returns selected elements without computing the others. It needs a known length.
+        is_live: Whether reading may run a user's generator, whose output can vary with time.
+        pass_counters: Counts passes for each `shuffle` that reshuffles. Derived plans share them.
+        seek: Yields the elements at given positions without computing the others, if possible.
         caches_shuffle: Whether a `cache` follows a shuffle, and so repeats the first pass's order.
-        recipe: The source arrays and the stages' arguments, from which the fingerprint is computed.
+        recipe: The source arrays and the transformations' arguments, to checksum the dataset.
     """
 
     open: Callable[[PassKey], Stream]
@@ -51,18 +53,18 @@ class DatasetPlan:
     recipe: tuple[Any, ...] = ()
 
     def new_pass(self) -> PassKey:
-        """Returns the key for the next pass, which gives reshuffling stages a new order."""
+        """Returns the shuffle seeds for the next iteration over the dataset, and counts it."""
         return PassKey((hosts.entropy(),), (max(map(next, self.pass_counters), default=0),))
 
     def read(self, key: PassKey, wanted: Selection) -> Stream:
-        """Returns a stream of the selected elements of a pass. The plan must have a `seek`."""
+        """Yields blocks of only the elements at the positions `wanted`. `self.seek` must be set."""
         assert self.seek is not None
         wanted = wanted.within(0, self.length)
         return self.seek(key, wanted) if wanted.start else self.open(key)
 
-    def seek_through(self, stage: Callable[..., Stream], *args: Any) -> Seek | None:
-        """Returns the `seek` of this plan followed by `stage`, which is a function of `seeking`."""
-        return self.seek and functools.partial(stage, self.read, *args)
+    def seek_through(self, transformation: Callable[..., Stream], *args: Any) -> Seek | None:
+        """Returns this plan's `seek` extended by a function from `seeking`, or `None` if unset."""
+        return self.seek and functools.partial(transformation, self.read, *args)
 
     def with_recipe(self, *arguments: Any) -> "DatasetPlan":
         return self.replace(recipe=(*self.recipe, *arguments))
@@ -70,15 +72,15 @@ class DatasetPlan:
     def replace(self, **changes: Any) -> "DatasetPlan":
         return dataclasses.replace(self, **changes)
 
-    def with_stage(self, transform: Transform, **changes: Any) -> "DatasetPlan":
-        """Returns a plan whose stream also passes through `transform`, with fields changed."""
+    def transformed(self, transform: Transform, **changes: Any) -> "DatasetPlan":
+        """Returns a copy that applies `transform` to its blocks, and has the fields `changes`."""
         plan = self.replace(open=lambda key: pipe(self.open(key), transform), seek=None)
         return plan.replace(**changes)
 
     def with_grouping(self, size: int, transform: Transform, **changes: Any) -> "DatasetPlan":
-        """Adds a seekable stage that makes one output element from every `size` input elements."""
+        """Returns a plan that applies `transform`, which turns every `size` elements into one."""
         seek = self.seek_through(seeking.grouped, transform, size)
-        return self.with_stage(transform, seek=seek, **changes)
+        return self.transformed(transform, seek=seek, **changes)
 
     def with_signature(self, change: Callable[[Signature], Signature]) -> "DatasetPlan":
         declared = self.declared and change(self.declared)
@@ -92,7 +94,7 @@ class DatasetPlan:
 
 
 def pipe(blocks: Stream, transform: Transform) -> Stream:
-    # Closed here, since the traceback of a later stage's error would keep the source open.
+    # Closed here, since the traceback of a later transformation's error would keep the source open.
     with contextlib.closing(blocks):
         yield from transform(blocks)
 
@@ -135,10 +137,10 @@ def repeated(plan: DatasetPlan, times: int | None) -> DatasetPlan:
 
 
 def splittable(plan: DatasetPlan, count: int) -> DatasetPlan:
-    """Returns the input of a `take` or `skip`, with an order that ignores the training step.
+    """Returns `plan` with a shuffle order that does not depend on the training step.
 
-    A seeded shuffle normally has a new order in each call of `train`. But `take` and `skip` may
-    split it into training and evaluation data, and those must stay disjoint.
+    A seeded shuffle normally has a new order in each call of `train`. But `take(count)` and
+    `skip(count)` may split it into training and evaluation data, which must stay disjoint.
     """
     if plan.length == math.inf or not plan.pass_counters or count >= plan.length:
         return plan
@@ -150,7 +152,7 @@ def splittable(plan: DatasetPlan, count: int) -> DatasetPlan:
 
 def cached(plan: DatasetPlan) -> DatasetPlan:
     cache = streams.Cache()
-    whole = plan.with_stage(cache.read, caches_shuffle=bool(plan.pass_counters))
+    whole = plan.transformed(cache.read, caches_shuffle=bool(plan.pass_counters))
 
     def seek(key: PassKey, wanted: Selection) -> Stream:
         # After a shuffle, the cache must be filled from this pass to keep its order.
@@ -164,7 +166,7 @@ def cached(plan: DatasetPlan) -> DatasetPlan:
 def interleaved(
     plan: DatasetPlan, expand: Callable[[Nest], DatasetPlan], cycle: int, block: int
 ) -> DatasetPlan:
-    """Returns a plan that calls `expand` on each element and interleaves the resulting plans."""
+    """Returns the plan of `Dataset.interleave`. `expand` makes an inner plan from each element."""
 
     def open(key: PassKey) -> Stream:
         with contextlib.closing(plan.open(key.salted(0))) as blocks:
@@ -227,7 +229,6 @@ def _combined(
 
 
 def _common_signature(a: Signature, b: Signature) -> Signature:
-    """Returns a signature that fits the elements of both datasets, or raises `TypeError`."""
     pairs = list(zip(a.leaves, b.leaves, strict=False))
     if a.tree != b.tree or any(
         x.dtype != y.dtype or len(x.shape) != len(y.shape) for x, y in pairs

@@ -1,7 +1,7 @@
-"""Reads a dataset from the middle, without computing the earlier elements.
+"""Reads a dataset from the middle ("seeks"), without computing the earlier elements.
 
-Each function here is a dataset stage. It works out which input elements it needs and requests only
-those. Most need a start position alone, but a `shuffle` buffer also holds some earlier elements.
+Most functions here implement one dataset transformation. Each yields its output elements at the
+positions `wanted`, and asks `seek`, which reads its input, for only the elements that those need.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from ipu_ops.data.streams import Stream, Transform
 
 
 class Selection(NamedTuple):
-    """Positions in a dataset: the sorted `picks`, all below `start`, then all from `start` on."""
+    """A set of dataset positions: every one from `start` on, plus the sorted, earlier `picks`."""
 
     start: int
     picks: np.ndarray = np.empty(0, np.int64)
@@ -40,7 +40,7 @@ Seek = Callable[[PassKey, Selection], Stream]
 
 
 def select(blocks: Stream, wanted: Selection) -> Stream:
-    """Yields the selected elements of a stream by reading all of it and dropping the others."""
+    """Yields the elements at the positions `wanted`, by reading all and dropping the others."""
     first = 0
     with contextlib.closing(blocks):
         for block in blocks:
@@ -59,7 +59,7 @@ def count(numbers: range, dtype: np.dtype, key: PassKey, wanted: Selection) -> S
 
 
 def grouped(seek: Seek, transform: Transform, size: int, key: PassKey, wanted: Selection) -> Stream:
-    """Seeks through a stage that turns every `size` elements into one, as `map` and `batch` do."""
+    """Yields the `wanted` outputs of `transform`, which turns every `size` elements into one."""
     picks = wanted.picks
     if len(picks):
         picks = (picks[:, None] * size + np.arange(size)).ravel()
@@ -73,7 +73,7 @@ def take(seek: Seek, count: int, key: PassKey, wanted: Selection) -> Stream:
 
 
 def stride(seek: Seek, first: int, step: int, key: PassKey, wanted: Selection) -> Stream:
-    """Seeks through a stage that keeps the elements `[first::step]`, as `skip` and `shard` do."""
+    """Yields the `wanted` positions of the input sliced `[first::step]`, for `skip` and `shard`."""
     needed = Selection(first + step * wanted.start, first + step * wanted.picks)
     with contextlib.closing(seek(key, needed)) as blocks:
         reader = BlockReader(blocks)
@@ -101,9 +101,9 @@ def repeat(
     key: PassKey,
     wanted: Selection,
 ) -> Stream:
-    """Seeks through `repeat`, opening only the epochs that contain a selected element.
+    """Yields the `wanted` positions of a repeated dataset, opening only the epochs that hold any.
 
-    `replays_first` also reads the whole first epoch, to fill a cache in that epoch's order.
+    If `replays_first`, the whole first epoch is read too, to fill a cache in that epoch's order.
     """
     if length == np.inf:
         yield from seek(key.in_epoch(0), wanted)
@@ -128,7 +128,7 @@ def shuffle(
     key: PassKey,
     wanted: Selection,
 ) -> Stream:
-    """Seeks through `shuffle`: fetches what its buffer holds at the start position, and resumes."""
+    """Yields the `wanted` positions of a shuffled dataset, by rebuilding the shuffle's buffer."""
     size = int(min(size, length))
     evictions = length - size  # After these the input has ended, and the buffer is emptied.
     stop = int(min(wanted.start, evictions))

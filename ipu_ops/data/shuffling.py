@@ -1,4 +1,4 @@
-"""The shuffle buffer, and the keys that make its order reproducible."""
+"""The buffer of `Dataset.shuffle`, and the seeds that make its order reproducible."""
 
 import copy
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from ipu_ops.data.streams import BLOCK_SIZE, Stream
 
 
 class PassKey(NamedTuple):
-    """Seeds all the shuffles in one pass over a dataset. Each stage derives its inputs' keys.
+    """The seeds of all the shuffles in one pass (one iteration over a dataset).
 
     Attributes:
-        entropy: A random integer, followed by a salt for each stage that the key passed through.
+        entropy: A random integer, followed by numbers that tell the dataset's shuffles apart.
         epochs: The number of the pass, followed by the current epoch of each enclosing `repeat`.
         step: The training step at which the pass began, so that a shuffle with its own seed has a
             new order in each call of `train`.
@@ -78,10 +78,10 @@ def permute(blocks: list[Block], order: np.ndarray) -> Stream:
 def fast_forward(
     rng: np.random.Generator, size: int, first: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Computes the state of a shuffle buffer after `stop` evictions, without running them all.
+    """Computes what a shuffle buffer holds after yielding `stop` elements, without running it.
 
-    Returns the input positions that evictions `first` to `stop` yield, and those still buffered.
-    It advances `rng`, which must be unused. The cost does not depend on `first`.
+    Returns the input positions of the outputs `first` to `stop`, and of the elements still in the
+    buffer. `rng` must be unused, and is advanced. The cost grows with `stop - first`, not `first`.
     """
     # A slot holds the last element written to it, so search backwards until every slot has one.
     held, end = np.arange(size), first
@@ -96,7 +96,7 @@ def fast_forward(
 
 
 def _draw(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Returns `count` random slots below `size`, using exactly one step of `rng` for each."""
+    """Returns `count` random integers below `size`, using exactly one step of `rng` for each."""
     return (rng.random(count) * size).astype(np.intp)
 
 
@@ -115,7 +115,7 @@ def _singles(blocks: list[Block]) -> list[Block]:
 
 
 def _evict(slots: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Simulates many evictions at once, from a buffer that starts as `range(size)`.
+    """Simulates many replacements at once in a shuffle buffer that starts as `range(size)`.
 
     New element `size + i` replaces the element in `slots[i]`.
 

@@ -1,4 +1,4 @@
-"""Plans for the sources of datasets: arrays, ranges, generators and other iterables."""
+"""Builds the `DatasetPlan`s that read from arrays, ranges, generators and other iterables."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Dataset transformations, as functions from streams of blocks to streams of blocks.
+"""Dataset transformations on streams: generators of `Block`s, which are stacked elements.
 
 No stream holds an empty block, and none reads further ahead than its next result needs.
 """
@@ -52,7 +52,10 @@ def shard(blocks: Iterator[Block], num_shards: int, index: int) -> Stream:
 
 
 def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: bool) -> Stream:
-    """Chains `count` epochs, stopping at an empty one. `is_fixed` means that all are identical."""
+    """Yields the blocks of `open_epoch(0)`, `open_epoch(1)` and so on, for `count` epochs.
+
+    Stops at an empty epoch. `is_fixed` promises that all epochs are equal, so one can be reused.
+    """
     for epoch in itertools.count() if count is None else range(count):
         num_blocks = 0
         with contextlib.closing(open_epoch(epoch)) as blocks:
@@ -67,7 +70,7 @@ def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: 
 
 
 def _tile(block: Block, count: int | None) -> Iterator[Block]:
-    """Repeats a block in large chunks, to avoid Python overhead for each tiny epoch."""
+    """Yields `count` copies of `block`, joined into large blocks to reduce Python overhead."""
     copies = max(BLOCK_SIZE // block.size, 1)
     tiles = itertools.repeat(block[np.tile(np.arange(block.size), copies)])
     return tiles if count is None else take(tiles, count * block.size)
@@ -96,7 +99,7 @@ def select(blocks: Iterator[Block], predicate: Callable[..., Any]) -> Stream:
 
 
 def zip_streams(tree: PyTreeDef, streams: Sequence[Stream]) -> Stream:
-    """Yields nests shaped like `tree` with one element of each stream, until any stream ends."""
+    """Zips `streams` into elements with the structure `tree`, until any stream ends."""
     with contextlib.ExitStack() as stack:
         readers = [BlockReader(stack.enter_context(contextlib.closing(s))) for s in streams]
         while all(reader.peek() for reader in readers):

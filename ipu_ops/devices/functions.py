@@ -77,7 +77,7 @@ def create_ipu_config(
 
 
 def auto_select_ipus(opts: IPUConfig, num_ipus: int | Sequence[int]) -> IPUConfig:
-    """Selects a number of IPUs, or one number for each `/device:IPU:i`."""
+    """Sets how many IPUs to use: an int for one device, or a list with an int per device."""
     return _select(opts, "auto_select_ipus", num_ipus)
 
 
@@ -119,7 +119,7 @@ def set_floating_point_behaviour_options(
 
 
 def set_norm_options(opts: IPUConfig, use_stable_statistics: bool = False) -> IPUConfig:
-    """Stores an option that has no effect: normalization always uses stable statistics."""
+    """Stores an option that has no effect: normalization is always numerically stable."""
     return _set(opts, "norms.", use_stable_statistics=use_stable_statistics)
 
 
@@ -129,7 +129,7 @@ def set_ipu_model_options(
     tiles_per_ipu: int | None = None,
     ipu_model_version: str | None = None,
 ) -> IPUConfig:
-    """Sets the `ipu_model` options. The tiles and version describe the IPU in memory reports."""
+    """Sets the tiles (cores) per IPU and the IPU version that memory reports assume."""
     return _set(
         opts,
         "ipu_model.",
@@ -164,7 +164,7 @@ def set_compilation_options(opts: IPUConfig, compilation_options: Strings = None
 def set_gcl_options(
     opts: IPUConfig, gcl_options: Strings = None, *, num_io_tiles: int | None = None
 ) -> IPUConfig:
-    """Adds to `gcl_poplar_options`, which has no effect on programs."""
+    """Stores options for Graphcore's communication library, which have no effect on programs."""
     return _set(opts, "", gcl_poplar_options=gcl_options, **{"io_tiles.num_io_tiles": num_io_tiles})
 
 
@@ -218,7 +218,7 @@ def set_ipu_connection_type(
     ipu_version: int | str | None = None,
     enable_remote_buffers: bool = False,
 ) -> IPUConfig:
-    """Stores the `device_connection` options, which have no effect. Version 2 means `"ipu2"`."""
+    """Stores options for attaching to IPUs, which have no effect. `ipu_version=2` is `"ipu2"`."""
     return _set(
         opts,
         "device_connection.",
@@ -234,7 +234,10 @@ def set_report_options(
     graph_options: Strings = None,
     execution_options: Strings = None,
 ) -> IPUConfig:
-    """Stores Poplar report options, which have no effect. `report_options` adds to both kinds."""
+    """Stores options for the reports of Poplar (Graphcore's compiler), which have no effect.
+
+    `report_options` is added to both the graph options and the execution options.
+    """
     for graph, execution in (report_options, report_options), (graph_options, execution_options):
         _set(opts, "reports.", graph_poplar_options=graph, execution_poplar_options=execution)
     return opts

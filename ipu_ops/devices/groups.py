@@ -9,11 +9,11 @@ _GROUPS = {name[:i] for name in OPTIONS for i, character in enumerate(name) if c
 
 
 class _UnknownOptionError(ValueError, AttributeError):
-    """Both a ValueError, as Graphcore raises, and an AttributeError, so that `hasattr` works."""
+    """Raised for an unknown option name. It is also an `AttributeError`, so `hasattr` works."""
 
 
 class OptionGroup:
-    """A view of the options whose dotted names start with a prefix."""
+    """A group of configuration options, such as `config.reports`. Each is an attribute."""
 
     _values: dict[str, Any]
     _prefix: str

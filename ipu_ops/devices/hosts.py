@@ -1,8 +1,7 @@
 """Communication between the processes of a `jax.distributed` job, and arrays that span them.
 
-Front ends use `is_chief` to write files once, and `from_chief`, `highest` and `barrier` to keep the
-processes in agreement. Every process must make those three calls in the same order. With a single
-process they return at once.
+Every process must call `from_chief`, `highest` and `barrier` in the same order. With a single
+process, those functions return at once.
 """
 
 import functools
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 
 def count() -> int:
-    """Returns the number of processes. Outside a distributed job it starts no JAX backend."""
+    """Returns the number of JAX processes: 1 outside a distributed job, without starting JAX."""
     return len(_connect()) if jax.distributed.is_initialized() else 1
 
 
@@ -36,7 +35,7 @@ def highest(*numbers: int) -> list[int]:
 
 
 def entropy() -> int:
-    """Returns a random seed. In a distributed job, all processes share one fixed seed."""
+    """Returns a new random seed. In a distributed job, returns one that all processes share."""
     return secrets.randbits(63) if count() == 1 else int(_connect()[0, 0])
 
 
@@ -69,12 +68,12 @@ def spans_processes(value: Any) -> bool:
 
 
 def local_shard(value: Any) -> Any:
-    """Returns the first local shard of an array that spans processes, or else `value`."""
+    """Returns this process's first shard if `value` spans processes, and otherwise `value`."""
     return value.addressable_data(0) if spans_processes(value) else value
 
 
 def gather(value: Any) -> Any:
-    """Returns the whole of an array that spans processes, or else `value`. It is a collective."""
+    """Returns `value`, gathered whole if it spans processes. Every process must call this."""
     if not spans_processes(value):
         return value
     if not value.is_fully_replicated:

@@ -16,9 +16,9 @@ DEVICE_AXIS = "ipu_device"
 
 
 def count_replicas(*, ipus: int, shards: int) -> int:
-    """Returns how many copies of a program fit on a device.
+    """Returns how many replicas of a program that uses `shards` IPUs fit in `ipus` IPUs.
 
-    A replica takes a power-of-two number of IPUs, as on the hardware.
+    Each replica's IPU count is rounded up to a power of two, as on the hardware.
 
     >>> count_replicas(ipus=8, shards=3)
     2
@@ -37,7 +37,7 @@ def count_replicas(*, ipus: int, shards: int) -> int:
 class Layout:
     """An assignment of replicas to JAX devices, in order and equally many to each device.
 
-    Each process of a distributed job has an equal share. If there is one replica, they all run it.
+    The processes of a distributed job share the replicas equally. A lone replica runs in them all.
     """
 
     replicas: int
@@ -46,8 +46,8 @@ class Layout:
     @classmethod
     @functools.cache
     def fit(cls, replicas: int, available: Sequence[jax.Device]) -> Self:
-        """Returns the layout with the most devices that can hold equal numbers of replicas."""
-        groups = _by_process(replicas, available)
+        """Returns the layout that divides `replicas` equally among the most `available` devices."""
+        groups = _devices_per_process(replicas, available)
         share, most = replicas // len(groups), min(map(len, groups))
         used = max(n for n in range(1, most + 1) if share % n == 0)
         return cls(replicas, tuple(device for group in groups for device in group[:used]))
@@ -56,14 +56,14 @@ class Layout:
     def spread(
         cls, replicas: int, shards: Sequence[int], available: Sequence[jax.Device]
     ) -> dict[int, Self]:
-        """Returns a layout on separate devices for each pipeline shard, or `{}` if too few exist.
+        """Returns a layout for each of a pipeline's `shards` (IPU numbers), on disjoint devices.
 
-        All the shards of one replica are in one process.
+        Returns `{}` if there is one shard, or too few devices. Each replica stays in one process.
         """
         count = len(shards)
         if count < 2 or not available:
             return {}
-        groups = _by_process(replicas, available)
+        groups = _devices_per_process(replicas, available)
         each = min(map(len, groups)) // count
         usable = tuple(device for group in groups for device in group[: each * count])
         return {s: cls.fit(replicas, usable[i::count]) for i, s in enumerate(shards) if usable}
@@ -87,7 +87,7 @@ class Layout:
 
     @staticmethod
     def partition(replica_axis: int | None) -> PartitionSpec:
-        """Returns the spec that shards `replica_axis` over the devices, or replicates if `None`."""
+        """Returns a `PartitionSpec` that shards the axis `replica_axis`. `None` replicates."""
         if replica_axis is None:
             return PartitionSpec()
         return PartitionSpec(*[None] * replica_axis, DEVICE_AXIS)
@@ -99,8 +99,7 @@ class Layout:
         return NamedSharding(self.mesh, self.partition(replica_axis))
 
 
-def _by_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
-    """Returns the devices of each process that runs a share of the replicas."""
+def _devices_per_process(replicas: int, available: Sequence[jax.Device]) -> list[list[jax.Device]]:
     groups, processes = hosts.devices_by_process(available), hosts.count()
     if not all(groups):
         raise ValueError(

@@ -83,7 +83,7 @@ def update(config: IPUConfig, changes: Mapping[str, Any]) -> IPUConfig:
 
 
 def lookup(config: IPUConfig, name: str) -> Any:
-    """Reads an option by dotted name."""
+    """Returns the value of the option with a dotted `name`, such as `"reports.profiling"`."""
     return require_config(config)._values[name]
 
 
@@ -96,7 +96,7 @@ def require_config(config: object) -> IPUConfig:
 
 
 def check_reports(config: IPUConfig) -> None:
-    """Rejects profiling options that contradict each other."""
+    """Raises `ValueError` if the profiling options of `config` contradict each other."""
     reports = config.reports
     if reports.profiling and reports.enable_ipu_events:
         raise ValueError(
@@ -110,7 +110,7 @@ def check_reports(config: IPUConfig) -> None:
 class System:
     """The emulated IPUs that programs run on: a validated snapshot of an `IPUConfig`.
 
-    A front end that has its own configuration runs its programs inside `System(config).applied()`.
+    To run programs under a configuration of their own, use `with System(config).applied():`.
     `System.current()` returns the system in force. `System(None)` has one IPU and default options.
 
     Attributes:
@@ -132,7 +132,7 @@ class System:
 
     @staticmethod
     def current() -> "System":
-        """Returns the system of the innermost `applied` block, or else that of the process."""
+        """Returns the system of the innermost `applied()` if any, else the process-wide one."""
         return _applied_system.get() or _process_system
 
     @staticmethod
@@ -156,7 +156,7 @@ class System:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Makes this the current system within the block, on this thread only.
+        """Makes `System.current()` return this system inside a `with`, on this thread only.
 
         >>> config = IPUConfig()
         >>> config.auto_select_ipus = 4
@@ -178,7 +178,7 @@ _applied_system = contextvars.ContextVar[System | None]("system", default=None)
 
 
 def reset() -> None:
-    """Returns the process to the unconfigured system of one IPU."""
+    """Undoes `configure_ipu_system`, so that the process has one IPU and the default options."""
     global _process_system
     _process_system = System(None)
 
@@ -227,7 +227,7 @@ def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashabl
 
 
 def parse_device(name: str) -> int | None:
-    """Returns the ordinal in an IPU device's name, or `None` if the name is the CPU's.
+    """Returns the index `i` in a name such as `/device:IPU:i`, or `None` for the CPU's name.
 
     >>> [parse_device(name) for name in ("/device:IPU:1", "ipu:0", "/device:CPU:0", "cpu")]
     [1, 0, None, None]
@@ -242,7 +242,7 @@ def parse_device(name: str) -> int | None:
 
 
 def _applicable_copy(config: IPUConfig) -> IPUConfig:
-    """Returns a copy with absolute paths, after checking that the options suit this machine."""
+    """Checks that `config` suits this machine, and returns a copy with absolute directory paths."""
     config = copy.copy(require_config(config))
     System.ipu_counts(config)
     check_reports(config)

@@ -1,6 +1,5 @@
-"""The queues that carry data to and from a running program.
+"""The queues that carry data to a running program (infeeds) and from it (outfeeds).
 
-An `infeed` gets its elements from a `Prefetcher` (`prefetch`, `reader`). Its thread (`readahead`)
-converts them to device dtypes (`staging`). `iterators` keeps elements that were read ahead from a
-one-shot iterator. `states` and `history` let a checkpoint find its position in the data again.
+An infeed gets its elements from a `Prefetcher`, whose thread reads ahead and casts them to device
+dtypes. The modules `states` and `history` let a resumed run find its position in the data again.
 """

@@ -22,7 +22,10 @@ _LIMITS = {
 def queue_options(
     args: Sequence[Any], kwargs: Mapping[str, Any], *, old: Sequence[str], new: Sequence[str]
 ) -> dict[str, Any]:
-    """Returns the given options by name, checked. A string first argument selects the old order."""
+    """Checks the arguments of a queue's constructor, and returns those not `None` by name.
+
+    `args` are named by `old` if the first is a string (a feed name), and otherwise by `new`.
+    """
     order = old if args and isinstance(args[0], str) else new
     others = [name for name in dict.fromkeys([*old, *new]) if name not in order]
     signature = Signature(
@@ -37,7 +40,7 @@ def queue_options(
 
 
 def check_source(source: object) -> None:
-    """Raises if `source` cannot feed an infeed, as far as can be told without iterating it."""
+    """Raises `TypeError` or `ValueError` if an infeed cannot read `source`. Reads no element."""
     kind = type(source)
     is_iterable = isinstance(source, Iterable) or hasattr(kind, "__getitem__")
     if not is_iterable or isinstance(source, str | bytes) or getattr(source, "shape", None) == ():

@@ -42,8 +42,8 @@ def dataset_benchmark(
         print_stats: Also print a line after each epoch.
 
     Returns:
-        An object whose list `epochs` has, for each, `elements_processed`, `total_bytes_processed`,
-        `time_elapsed` in seconds, `elements_per_second`, and `bandwidth` in GB/s.
+        The JSON text `{"epochs": [...]}`. Each epoch has `elements_processed`, `time_elapsed` in
+        seconds, `total_bytes_processed`, `elements_per_second`, and `bandwidth` in GB/s.
     """
     if isinstance(dataset, IPUInfeedQueue):
         raise TypeError("Expected a dataset, but got an infeed. Use `infeed_benchmark` for that.")

@@ -1,6 +1,6 @@
 """Checksums of consumed elements, with which a resumed run detects that its data has changed.
 
-Each leaf has its own checksums, so labels can confirm the order of randomly augmented images.
+Each pytree leaf has its own checksums, so labels can be compared even if images vary at random.
 """
 
 import collections
@@ -22,14 +22,14 @@ Checksums = Sequence[int]
 
 
 class InputHistory:
-    """Records the elements that are consumed from a source.
+    """Records checksums of the input elements that a program has consumed.
 
     Attributes:
         head: The checksums of each of the first few elements.
         totals: The running checksums of all the consumed elements.
         has_checksums: Whether `head` and `totals` cover every element, and are still updated.
         origin: The random seeds with which the source started, as JSON values.
-        kept: The most recent chunks, if the source cannot produce them again.
+        kept: The most recently consumed elements, if the source cannot produce them again.
     """
 
     def __init__(self, origin: dict[str, Any], *, has_checksums: bool, keeps_chunks: bool) -> None:
@@ -54,7 +54,10 @@ class InputHistory:
                 self._kept_bytes -= _nbytes(self.kept.popleft())
 
     def take_back(self, position: int) -> list[Chunk] | None:
-        """Removes and returns the kept chunks from `position` on, or `None` if some are gone."""
+        """Removes and returns the stored copies of the consumed elements from `position` on.
+
+        Returns `None` if the element at `position` is no longer stored.
+        """
         if not self.kept or self.kept[0].start > position:
             return None
         chunks = []
@@ -69,7 +72,7 @@ class InputHistory:
         return {"head": list(self.head), "totals": list(self.totals)}
 
     def restore(self, checksums: dict[str, Any] | None) -> None:
-        """Continues from a checkpoint's checksums. With `None`, stops computing checksums."""
+        """Loads the `checksums` that a checkpoint saved. If they are `None`, stops checksumming."""
         if checksums:
             self.head, self.totals = list(checksums["head"]), list(checksums["totals"])
         else:
@@ -81,7 +84,7 @@ class InputHistory:
 
 
 class Preview:
-    """The next few elements of a source, with their checksums, for comparing two readings."""
+    """The next few input elements and their checksums, to compare two iterations over the data."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:
         self._chunks = list(chunks)
@@ -96,7 +99,7 @@ class Preview:
         return _differing(self.sums[1:], self.sums[:-1])
 
     def is_shuffle_of(self, other: "Preview", leaf: int) -> bool:
-        """Whether most examples of `leaf` that both previews contain are at different positions."""
+        """Whether most examples that both previews share have moved, judging by pytree `leaf`."""
         ours, theirs = self.example_checksums(leaf), other.example_checksums(leaf)
         known = set(theirs)
         stayed = sum(a == b for a, b in zip(ours, theirs, strict=False))
@@ -119,7 +122,7 @@ def _element_checksums(chunk: Chunk) -> list[Checksums]:
 
 
 def _sample(elements: np.ndarray) -> bytes:
-    """Returns the bytes of each small element, or of evenly spaced values of each large one."""
+    """Returns the bytes to checksum: all of a small element, and spaced values of a large one."""
     rows = elements.reshape(len(elements), -1)
     return rows[:, :: (rows.shape[1] // _SAMPLE_SIZE) | 1].tobytes()
 

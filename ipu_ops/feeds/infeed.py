@@ -30,8 +30,8 @@ class IPUInfeedQueue(PrefetchingQueue):
 
     The arguments after `dataset` are `(device_ordinal, prefetch_depth, optimise_latency)`, or in
     the older form `(feed_name, device_ordinal, replication_factor, data_to_prefetch,
-    prefetch_depth)`. A `replication_factor` is checked against the program. The name appears in
-    errors, and the others have no effect.
+    prefetch_depth)`. `replication_factor` must equal the program's number of replicas, and
+    `feed_name` appears in errors. The others have no effect.
 
     Args:
         dataset: A `Dataset`, or any iterable of nests of arrays.
@@ -52,9 +52,9 @@ class IPUInfeedQueue(PrefetchingQueue):
 
     @property
     def initializer(self) -> Op:
-        """Reading this property restarts the queue from the first element. It is optional at first.
+        """Reading this property restarts the queue from its first element. A new queue can skip it.
 
-        An iterator cannot restart, so it continues from its next unconsumed element.
+        If the dataset is an iterator, which cannot restart, it continues from its next element.
         """
         if self._prefetcher is not None:
             self._prefetcher.release()
@@ -91,7 +91,6 @@ class IPUInfeedQueue(PrefetchingQueue):
         )
 
     def _dequeue(self) -> Any:
-        """Returns the next element, in device code."""
         if not current_frame():
             raise RuntimeError(
                 "Reading an infeed works only in device code, so pass it to `strategy.run` or "
@@ -107,9 +106,9 @@ class IPUInfeedQueue(PrefetchingQueue):
         return self._dequeue()
 
     def _reader(self, replicas: int | None = None, *, entropy: int | None = None) -> Prefetcher:
-        """Returns the queue's prefetcher, starting it if needed. Checks `replicas` if it is given.
+        """Returns the queue's `Prefetcher`. If it has none, makes one with the seed `entropy`.
 
-        `entropy` decides the order of unseeded shuffles, if the queue is not yet running.
+        Raises `FailedPreconditionError` if the queue is deleted or has another number of replicas.
         """
         if replicas is not None:
             check_replication_factor(self._replication_factor, replicas, self._label)
@@ -129,7 +128,7 @@ class IPUInfeedQueue(PrefetchingQueue):
 
 
 def started_infeed(dataset: Iterable[Any]) -> IPUInfeedQueue:
-    """Returns a running infeed of `dataset`. `iter(dataset)` calls it in a strategy's scope."""
+    """Returns an initialized queue of `dataset`, for `iter(dataset)` in an `IPUStrategy` scope."""
     if current_frame():  # A `for` loop would be traced for ever: an infeed has no known end.
         raise RuntimeError(
             "A dataset cannot be iterated inside `strategy.run`. Pass `iter(dataset)` in as an "
@@ -141,7 +140,7 @@ def started_infeed(dataset: Iterable[Any]) -> IPUInfeedQueue:
 
 
 def dequeue(queue: object, feed: Feed, spec: ElementSpec) -> Any:
-    """Reads one element in device code, and returns it as a nest of traced arrays.
+    """Reads one input element while a program is traced, and returns it as a nest of tracers.
 
     Args:
         queue: Identifies the input. All reads with the same object share one stream of elements.

@@ -1,4 +1,4 @@
-"""Gives each one-shot iterator a single prefetcher, shared by all the code that reads it.
+"""Gives each one-shot iterator (one that cannot restart) a `Prefetcher` that its readers share.
 
 Elements that were read ahead exist only in the prefetcher's buffer. So the prefetcher lives as long
 as the user holds the iterator, and the next queue or call that gets the iterator reuses it.
@@ -61,7 +61,7 @@ class WeakIterator:
 
 
 def reader_of(iterator: Iterator[Any], make: Callable[[WeakIterator], T]) -> T:
-    """Returns the prefetcher of `iterator`, calling `make` if it has none yet."""
+    """Returns the `Prefetcher` that reads `iterator`. The first call creates it with `make`."""
     forget_dropped()
     if id(iterator) not in _readers:
         weak = WeakIterator(iterator)

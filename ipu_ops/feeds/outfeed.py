@@ -22,7 +22,7 @@ from ipu_ops.tracing.values import HostArray, Op
 
 
 class IPUOutfeedMode(enum.Enum):
-    """Whether an outfeed keeps every entry, or only the newest."""
+    """Whether an outfeed queue keeps every enqueued value (`ALL`), or only the newest (`LAST`)."""
 
     ALL = "all"
     LAST = "get_last"
@@ -30,7 +30,7 @@ class IPUOutfeedMode(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class _Entries:
-    """Consecutive outfeed entries, stacked into arrays of shape `[entries, replicas, ...]`."""
+    """The values of consecutive `enqueue`s, stacked to the shape `[entries, replicas, ...]`."""
 
     tree: PyTreeDef
     leaves: list[np.ndarray]
@@ -52,8 +52,8 @@ class IPUOutfeedQueue:
     The arguments are `(outfeed_mode, device_ordinal, buffer_depth, optimise_latency)`, or in the
     older layout `(feed_name, outfeed_mode, outfeed_all, device_ordinal, replication_factor,
     io_batch_size)`. The mode is `IPUOutfeedMode.ALL` by default, and `outfeed_all=False` means
-    `LAST`. A `replication_factor` is checked against the program. The name appears in errors,
-    and the others have no effect.
+    `LAST`. `replication_factor` must equal the program's number of replicas, and `feed_name`
+    appears in errors. The others have no effect.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -76,7 +76,7 @@ class IPUOutfeedQueue:
         self._replicas = 1
 
     def enqueue(self, tensors: Any) -> Op:
-        """Adds a nest of arrays as one entry, in device code. A program may have one such call."""
+        """Adds a nest of arrays to the queue as one entry. Call it at one place in device code."""
         tracing = require_frame("`enqueue`").tracing
         if self in tracing.feeds:
             raise ValueError(
@@ -98,11 +98,11 @@ class IPUOutfeedQueue:
         return enqueue(self, self._sink, leaves, Keep[self._mode.name])
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
-        """Removes and returns the waiting entries, on the host. It is safe to call during a run.
+        """Removes and returns the queue's entries, on the host. It is safe to call during a run.
 
-        A leaf of shape `s` comes back as `[entries, replicas, *s]`, oldest first. Mode `LAST` has
-        no axis for entries, and one replica has none for replicas. If entries differ in shape, as
-        after a short batch, each call returns the oldest consecutive ones with equal shapes.
+        A leaf of shape `s` comes back as `[entries, replicas, *s]`, oldest first. Mode `LAST` omits
+        the `entries` axis, and a single replica omits the `replicas` axis. If entries
+        differ in shape, each call returns only the oldest consecutive ones with equal shapes.
 
         Args:
             wait_for_completion: Whether to wait first for a program that another thread is running
@@ -157,7 +157,7 @@ class IPUOutfeedQueue:
 
     @property
     def deleter(self) -> Op:
-        """Reading this property discards the waiting entries."""
+        """Reading this property discards all the entries that have not been dequeued."""
         with self._lock:
             self._waiting.clear()
         return Op()
@@ -173,14 +173,14 @@ def mode_of(queue: IPUOutfeedQueue) -> IPUOutfeedMode:
 
 
 def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
-    """Sends one entry to the host, in device code.
+    """Makes the program that is being traced send `leaves` to the host, as one outfeed entry.
 
     Args:
         queue: Identifies the output among the program's feeds.
         feed: An object whose `connect(replicas)`, called before each run, returns a receiver. Its
             `receive(leaves)` gets NumPy arrays of shape `[entries, replicas, ...]`.
         leaves: The arrays of the entry.
-        keep: Which of the entries that a run writes reach the host.
+        keep: Which entries reach the host, such as all of them or only the last.
     """
     frame = require_frame("`enqueue`")
     frame.require_innermost("write to an outfeed or a summary")
@@ -210,7 +210,7 @@ class _OutfeedSink:
                 self.queue._waiting.append(_Entries(self.tree, leaves))
 
     def _replace(self, entry: _Entries, *, absent: np.ndarray) -> None:
-        """Replaces the waiting entry. Replicas marked in `absent` keep their previous values."""
+        """Makes `entry` the queue's only entry, keeping the old values of `absent` replicas."""
         waiting = self.queue._waiting
         if waiting and (earlier := waiting.pop()).layout == entry.layout:
             for new, old in zip(entry.leaves, earlier.leaves, strict=True):

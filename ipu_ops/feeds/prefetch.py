@@ -19,7 +19,7 @@ _SKIP_AT_ONCE = 16
 
 
 class PrefetchingQueue:
-    """The base of `IPUInfeedQueue`, through which `Prefetcher` finds a queue's data."""
+    """The base class of `IPUInfeedQueue`. It declares the members that `Prefetcher` uses."""
 
     _dataset: Iterable[Any]
     _reader: Callable[..., "Prefetcher"]
@@ -41,7 +41,8 @@ class Prefetcher(BackgroundReader):
     (3, [array([2, 3, 4], dtype=int32)])
 
     Args:
-        source: Reading starts at the first call that needs an element, in its variable store.
+        source: A `Dataset` or iterable. Reading starts at the first call that needs an element,
+            and sees the same variables as that call.
         entropy: Seeds the shuffles that have no seed. `None` gives a new order, as `iter` does.
         position: How many elements to skip.
 
@@ -53,11 +54,11 @@ class Prefetcher(BackgroundReader):
     """
 
     class StateError(ValueError):
-        """Raised by `seek` if the source's iterator refuses a saved state."""
+        """Raised by `seek` if the `set_state` method of the source's iterator fails."""
 
     @staticmethod
     def of(source: Iterable[Any], *, entropy: int | None = None) -> "Prefetcher":
-        """Returns a new prefetcher, or for a one-shot iterator the one that it already has.
+        """Returns a prefetcher of `source`. All calls with the same iterator share one.
 
         Keep a reference to `source` while reading, and call `release` afterwards.
         """
@@ -68,15 +69,15 @@ class Prefetcher(BackgroundReader):
     def of_queue(
         queue: PrefetchingQueue, replicas: int, *, entropy: int | None = None
     ) -> "Prefetcher":
-        """Returns an `IPUInfeedQueue`'s own prefetcher, to feed a program with `replicas`.
+        """Returns an `IPUInfeedQueue`'s own prefetcher, for a program with `replicas` replicas.
 
-        `entropy` applies only if this call starts the queue. Do not `release` the result.
+        `entropy` seeds shuffles, unless the queue has already started. Do not `release` the result.
         """
         return queue._reader(replicas, entropy=entropy)
 
     @staticmethod
     def length_of(source: Any) -> int | None:
-        """Returns a source's or queue's number of elements: -1 if infinite, `None` if unknown."""
+        """Counts the elements of an iterable or infeed queue: -1 if infinite, `None` if unknown."""
         if isinstance(source, PrefetchingQueue):
             source = source._dataset
         if hasattr(source, "cardinality"):  # Our datasets and TensorFlow's.
@@ -85,18 +86,18 @@ class Prefetcher(BackgroundReader):
         return -1 if isinstance(source, itertools.cycle) else known_length(source)
 
     def fingerprint(self) -> dict[str, Any]:
-        """Returns the source's `length` and a checksum of its `content`, each `None` if unknown."""
+        """Returns `{"length": ..., "content": checksum}` of the data, with `None` if unknown."""
         return fingerprint(self.source)
 
     @property
     def order(self) -> dict[str, int]:
-        """The `entropy`, `pass` and `step` that seed a dataset's shuffles. See `reorder`."""
+        """The seeds that decide the dataset's shuffle order, as a dict that `reorder` accepts."""
         (entropy,), (number,), step = self._key
         return {"entropy": entropy, "pass": number, "step": step}
 
     @property
     def state(self) -> State | None:
-        """The iterator's `get_state()` at `position`, as JSON, or `None` if it has no state."""
+        """The source iterator's `get_state()` at `position` as JSON, or `None` if it lacks one."""
         return self._log.at(self.position) if self._log else None
 
     @property
@@ -112,7 +113,10 @@ class Prefetcher(BackgroundReader):
         return known_length(self.source) is None
 
     def start_history(self, origin: dict[str, Any], *, may_rewind: bool) -> None:
-        """Starts to record consumed elements in `history`. `may_rewind` also keeps recent ones."""
+        """Starts to record checksums of consumed elements in `history`, with the seeds `origin`.
+
+        If `may_rewind`, an iterator's recent elements are stored too, so that `seek` can go back.
+        """
         # Data in memory needs no checksums, since its fingerprint covers its content.
         has_checksums = not self.position and not self.is_in_memory
         keeps_chunks = may_rewind and self.is_one_shot
@@ -136,7 +140,7 @@ class Prefetcher(BackgroundReader):
         return True
 
     def reorder(self, order: dict[str, int]) -> None:
-        """Sets `order`. If that changes it, a dataset starts again from its first element."""
+        """Sets the shuffle seeds to a saved `order`. If they change, a `Dataset` restarts."""
         key = PassKey((order["entropy"],), (order.get("pass", 0),), order.get("step", 0))
         is_new, self._key = key != self._key, key
         if is_new and isinstance(self.source, Dataset):
@@ -144,13 +148,13 @@ class Prefetcher(BackgroundReader):
             self._open(0)
 
     def seek(self, position: int, state: State | None = None) -> None:
-        """Moves to `position`, using the `state` that was saved there, if any.
+        """Makes `position` the index of the next element. `state` is `self.state` as saved there.
 
-        An iterator without a state can go back only over the elements that `history` has kept.
+        An iterator without a state can go back only over recent elements stored in `history`.
 
         Raises:
-            StateError: If the iterator refuses the state. It is then back at its start.
-            FailedPreconditionError: If it cannot go back so far.
+            StateError: If the iterator's `set_state` fails. The iterator is then back at its start.
+            FailedPreconditionError: If the iterator cannot go back as far as `position`.
         """
         _ = self.spec  # The element at `position` may be short, or missing.
         if position == self.position:
@@ -167,13 +171,13 @@ class Prefetcher(BackgroundReader):
             self._reopen(position)
 
     def skip_to(self, position: int) -> None:
-        """Consumes the elements before `position`, or all that are left."""
+        """Discards elements until the next has the index `position`, or until the data ends."""
         while self.position < position and (spec := self.spec_at(0)):
             count, _ = self.peek(min(position - self.position, _SKIP_AT_ONCE), spec)
             self.advance(count)
 
     def release(self) -> None:
-        """Closes the prefetcher, or pauses it if the user still holds its one-shot iterator."""
+        """Ends this use: pauses if the source is an iterator still referenced, and else closes."""
         if isinstance(self.source, iterators.WeakIterator):
             is_paused = self._pause()
             iterators.forget_dropped()
@@ -214,7 +218,7 @@ class Prefetcher(BackgroundReader):
             self._buffer.put_back(chunks)
 
     def _pause(self) -> bool:
-        """Stops reading ahead, and returns whether the thread is outside the source's code."""
+        """Stops reading ahead, and returns whether the background thread became idle in time."""
         buffer = self._buffer
         with buffer.changed:
             buffer.stride = buffer.needed = 0
@@ -223,7 +227,11 @@ class Prefetcher(BackgroundReader):
             )
 
     def _prepare_for_reuse(self) -> None:
-        """Rewinds an iterator that has a state to `position`, or clears a reported end."""
+        """Readies a paused prefetcher for its next user.
+
+        An iterator with `set_state` is moved back to the first unconsumed element. Any other
+        iterator that has ended will be tried again, in case it has new elements.
+        """
         old, log, state = self._buffer, self._log, self.state
         if log and state and "problem" not in state and old.size:
             self._restore(log, state, self.position)

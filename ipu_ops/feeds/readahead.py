@@ -1,4 +1,4 @@
-"""The buffer between a prefetcher and its thread, and the work that the thread does."""
+"""The thread that reads input ahead for a `Prefetcher`, and the buffer that the thread fills."""
 
 import collections
 import contextlib
@@ -23,7 +23,7 @@ from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager
 
 @dataclasses.dataclass
 class DeferredError:
-    """An error from the background thread, raised when the consumer reaches its position."""
+    """An error from reading ahead, held until all the elements before it have been consumed."""
 
     error: BaseException
     traceback: TracebackType | None
@@ -33,16 +33,16 @@ class DeferredError:
 
 
 class Buffer:
-    """The elements that have been read ahead but not consumed. Lock `changed` for every access.
+    """Input elements that are read but not yet consumed. Hold the lock `changed` for any access.
 
     Attributes:
-        size: How many elements the chunks hold.
+        size: How many elements are buffered.
         end: The position of the next element that the thread will read.
         stride: How many elements the consumer takes at a time.
         limit: The position from which elements are read only on demand.
         needed: How many elements the consumer is waiting for.
         reading_since: When the thread last began to read the source, or `None` while it is idle.
-        first: The first element's spec (inferred if there is none), or the error that hid it.
+        first: The first element's shapes and dtypes, or the error if they could not be found.
         ended: Whether no more elements will arrive. `failure` is the error that ended them, if any.
         is_end_known: Whether the consumer has been told of that end or error.
     """
@@ -62,7 +62,7 @@ class Buffer:
         self.failure: DeferredError | None = None
 
     def wait_for_room(self) -> int:
-        """Waits until more elements are wanted, and returns how many, or 0 once it is closed."""
+        """Blocks until the buffer needs elements, and returns how many, or 0 if it is closed."""
         with self.changed:
             while not self.ended:
                 self.reading_since = time.monotonic()
@@ -118,7 +118,7 @@ class Buffer:
         return time.monotonic() - max(began, self.last_arrival)
 
     def leading(self, count: int) -> Iterator[Chunk]:
-        """Yields chunks that hold the first `count` elements, or as many as there are."""
+        """Yields the first `count` buffered elements (or all, if fewer) without removing them."""
         for chunk in self.chunks:
             if count <= 0:
                 return
@@ -143,7 +143,7 @@ class Buffer:
         return popped
 
     def put_back(self, chunks: Sequence[Chunk]) -> None:
-        """Returns chunks that `pop` removed to the front of the buffer."""
+        """Undoes `pop`, by inserting `chunks` at the front of the buffer."""
         self.chunks.extendleft(reversed(chunks))
         self.size += sum(chunk.size for chunk in chunks)
 
@@ -151,7 +151,7 @@ class Buffer:
 def fill(
     buffer: Buffer, plan: DatasetPlan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
 ) -> None:
-    """Reads `blocks` into `buffer` until either ends. It is the background thread's function."""
+    """The background thread's function: moves elements from `blocks` to `buffer` until one ends."""
     with jax.enable_x64(x64):  # JAX's setting can differ by thread.
         try:
             with contextlib.closing(blocks):
@@ -173,14 +173,13 @@ def _read_blocks(
         try:
             # Other sources might block, which would delay the elements already read.
             if in_memory:
-                _extend(parts, reader, room)
+                _append_joinable(parts, reader, room)
         finally:
             for chunk in stager.stage(join(parts), buffer.end):
                 buffer.put(chunk)
 
 
-def _extend(parts: list[Block], reader: BlockReader, size: int) -> None:
-    """Appends following blocks to `parts` while they can be joined, up to `size` elements."""
+def _append_joinable(parts: list[Block], reader: BlockReader, size: int) -> None:
     room = size - parts[0].size
     while room and (block := reader.peek()) and block.can_join(parts[0]):
         parts.append(reader.read(room))

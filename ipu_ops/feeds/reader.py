@@ -37,7 +37,7 @@ _MAX_LENGTH_WITHOUT_THREAD = 2  # A thread would read this many ahead anyway.
 
 
 class BackgroundReader:
-    """The part of `Prefetcher` that runs the thread, and waits for the elements that it reads."""
+    """The base class of `Prefetcher`: reads input on a thread, and hands out the elements."""
 
     waits_for_source = True
     history: InputHistory | None = None
@@ -57,7 +57,7 @@ class BackgroundReader:
 
     @property
     def spec(self) -> ElementSpec:
-        """The `ElementSpec` of a full batch: the dataset's declared one, or the first element's."""
+        """An element's shapes and dtypes: as declared if fully known, else the first element's."""
         declared = self._declared
         if not declared or declared.has_unknown_dimension:
             first = self._first()
@@ -80,14 +80,14 @@ class BackgroundReader:
         return self._fill is None
 
     def elements(self, spec: ElementSpec, label: str = "The infeed") -> "Elements":
-        """Returns the object that a feed's `connect` gives a program, to supply these elements.
+        """Returns an `Elements`, through which a running program reads from this reader.
 
         The program raises an error that starts with `label` if an element does not match `spec`.
         """
         return Elements(self, spec, label)
 
     def limit_read_ahead(self, count: int | None) -> None:
-        """Reads ahead only for the next `count` elements, then on demand. `None` means no limit."""
+        """Stops reading ahead after the next `count` elements. `None` removes the limit."""
         with self._buffer.changed:
             self._buffer.stride = 0  # Until the next `peek`.
             self._buffer.limit = sys.maxsize if count is None else self.position + count
@@ -142,13 +142,13 @@ class BackgroundReader:
             return None
 
     def arrived(self, count: int, spec: ElementSpec) -> int:
-        """Requests `count` elements, and returns how many that match `spec` are ready now."""
+        """Starts reading `count` elements, and returns how many matching `spec` are ready now."""
         with self._buffer.changed:
             self._request(count)
             return sum(chunk.size for chunk in self._leading(count, spec))
 
     def stalled(self, offset: int) -> bool:
-        """Whether the element `offset` places ahead (or the end, or an error) is still awaited."""
+        """Whether getting the element `offset` places ahead would mean waiting for the source."""
         with self._buffer.changed:
             self._request(offset + 1)
             return offset >= self._buffer.size and not self._has_ended()
@@ -162,12 +162,12 @@ class BackgroundReader:
                 self.history.add(chunk)
 
     def close(self) -> None:
-        """Stops the thread and frees the buffer. It abandons a thread that is blocked."""
+        """Stops the thread and frees the buffer. A thread stuck in user code is left behind."""
         self._halt()
         self.source, self._log = iter(()), None  # So the source can free its files and workers.
 
     def _open(self, position: int, first: Any = None, *, is_positioned: bool = False) -> None:
-        """Makes a new buffer and thread. `is_positioned` means that the source is at `position`."""
+        """Prepares a buffer and thread to read from `position`, skipping unless `is_positioned`."""
         buffer = self._buffer = readahead.Buffer(position)
         buffer.first = first
         if isinstance(self.source, Dataset):
@@ -210,7 +210,6 @@ class BackgroundReader:
                 self._wait(began)
 
     def _wait(self, began: float, seconds: float = _QUIET_SECONDS) -> None:
-        """Waits for the thread. A long wait only warns, since the source may just be slow."""
         wait_for_input(self._buffer.changed, seconds)
         if not self._has_warned and self._buffer.quiet_seconds(began) >= _WARN_SECONDS:
             self._has_warned = True

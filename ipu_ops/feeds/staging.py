@@ -1,4 +1,4 @@
-"""Converts blocks of a dataset to chunks: contiguous arrays in the dtypes that a device uses."""
+"""Casts stacked dataset elements (`Block`s) to the dtypes that a device uses, giving `Chunk`s."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
 
 @dataclasses.dataclass(slots=True)
 class Chunk:
-    """`size` stacked elements that are ready for the device, from position `start` of the data."""
+    """`size` stacked input elements in device dtypes. The first has index `start` in the data."""
 
     spec: ElementSpec
     arrays: list[np.ndarray]
@@ -65,13 +65,13 @@ class Chunk:
 
 
 class Stager:
-    """Converts the blocks of one infeed to chunks, choosing 32 or 64 bits for each leaf.
+    """Casts one infeed's elements for the device, choosing 32 or 64 bits for each leaf.
 
     A 64-bit leaf is narrowed to 32 bits until an element has a value that narrowing would corrupt.
     From then on it stays 64-bit. For an array in memory, a sample of the whole array decides.
 
     Attributes:
-        advice: Text for an error, once a leaf has become 64-bit after the first element.
+        advice: A hint for the dtype-mismatch error, set when a leaf becomes 64-bit midway.
     """
 
     def __init__(self) -> None:
@@ -80,16 +80,16 @@ class Stager:
         self.advice = ""
 
     def may_narrow(self, signature: Signature) -> bool:
-        """Whether any leaf is 64-bit, so that its dtype on the device depends on its values."""
+        """Whether any leaf is 64-bit and will be cast to 32 bits if its values allow that."""
         return not self._keeps_dtypes and any(x.dtype in precision.NARROW for x in signature.leaves)
 
     def spec(self, tree: PyTreeDef, layouts: Iterable[_Layout]) -> ElementSpec:
-        """Returns the device's spec for leaves of these shapes and dtypes. Rejects non-numbers."""
+        """Returns the device's `ElementSpec` for leaves with the `(shape, dtype)`s `layouts`."""
         pairs = zip(self._widths_of(tree), layouts, strict=True)
         return _element_spec(tree, tuple((shape, w.dtype(dtype)) for w, (shape, dtype) in pairs))
 
     def stage(self, block: Block, start: int) -> Iterator[Chunk]:
-        """Yields a block as one chunk, or as several if a leaf must become 64-bit partway."""
+        """Casts `block`, and yields it as one `Chunk`, or several if a leaf turns 64-bit in it."""
         widths = self._widths_of(block.tree)
         for width, column in zip(widths, block.columns, strict=True):
             if not width.has_started:
@@ -127,8 +127,8 @@ class _LeafWidth:
 
     Attributes:
         is_wide: Whether the leaf has held a value that needs 64 bits.
-        whole: Which float columns began with whole numbers. They may be ids or timestamps, which
-            must stay exact. The other columns are checked only for overflow.
+        whole: For each feature of a float leaf, whether the first data read held only whole
+            numbers. Those may be ids, which must stay exact. Others are checked only for overflow.
     """
 
     keeps_dtype: bool
@@ -158,7 +158,10 @@ class _LeafWidth:
             self.whole = ((columns == np.rint(columns)) | np.isnan(columns)).all(0)
 
     def cast(self, given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, _LostValue | None]:
-        """Casts elements to `dtype`, and also returns the first value that the cast corrupts."""
+        """Returns the stacked elements `given` cast to `dtype`, and what the cast corrupted.
+
+        The second result is the first corrupted element's index and value, or `None` if none is.
+        """
         if given.dtype == dtype:
             return given, None
         cast = aligned_array(given.shape, dtype)
@@ -174,7 +177,7 @@ class _LeafWidth:
         )
 
     def _integer_columns(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
-        """Returns the float columns that may hold whole numbers too large for float32."""
+        """Returns the part of `given` that may hold ids or timestamps too large for float32."""
         whole = np.ones(1, bool) if self.whole is None else self.whole
         if not whole.any() or max(map(abs, precision.extremes(cast))) < precision.WHOLE_LIMIT:
             return given[:0]

@@ -1,4 +1,4 @@
-"""Iterators that can save and restore their own position, as Grain's do."""
+"""Saves and restores the position of iterators that have `get_state` and `set_state` methods."""
 
 import base64
 import collections
@@ -14,7 +14,7 @@ State = dict[str, Any]
 class StateLog:
     """Iterates over a source, and records its iterator's state before each unconsumed element.
 
-    Reading ahead takes the iterator past the consumer, so a checkpoint needs an earlier state.
+    The iterator runs ahead of training, so a checkpoint needs one of its earlier states.
 
     Attributes:
         iterator: The source's iterator, once it is known to have `get_state` and `set_state`.
@@ -28,7 +28,10 @@ class StateLog:
         self._states: collections.deque[tuple[int, State]] = collections.deque()
 
     def read(self, position: int, consumed: Callable[[], int]) -> Iterator[Any]:
-        """Returns an iterator that starts at 0, or at the `position` that `restore` has set."""
+        """Returns an iterator over the source, whose next element has the index `position`.
+
+        States are recorded as it advances, and dropped once they are before the index `consumed()`.
+        """
         iterator = iter(self.source) if self.iterator is None else self.iterator
         if not (hasattr(iterator, "get_state") and hasattr(iterator, "set_state")):
             return iterator
