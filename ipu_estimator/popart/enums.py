@@ -15,7 +15,7 @@ class _Spellings(enum.EnumType):
 
 
 class Enum(enum.Enum, metaclass=_Spellings):
-    """An enum whose members are also found in upper case, and as attributes of one another.
+    """An enum whose members can also be spelled in upper case, or read from another member.
 
     >>> class Kind(Enum):
     ...     All = 0

@@ -25,22 +25,22 @@ class popart_runtime_error(popart_exception):
 
 
 class OutOfMemoryException(popart_exception):
-    """The model's estimated memory exceeds that of a device that has `enforceMemory` set."""
+    """The model's estimated memory does not fit on a device created with `enforceMemory`."""
 
     def __init__(self, message: str = "", report: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self._report = report
 
     def getGraphReport(self) -> bytes:
-        """Returns the report of the model that did not fit, as JSON."""
+        """Returns the memory and cycle estimates of the model that did not fit, as JSON."""
         return json.dumps(self._report or {}).encode()
 
     def getSummaryReport(self) -> str:
-        """Returns the report of the model that did not fit, as readable text."""
+        """Returns the memory and cycle estimates of the model that did not fit, as text."""
         return as_text(self._report) if self._report else ""
 
     def getProfilePath(self) -> str:
-        """Returns the path of the JSON report, written to a temporary folder on first use."""
+        """Returns the path of a temporary file, written once, that holds `getGraphReport()`."""
         return str(self._file)
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from ipu_ops.arrays import as_numpy
 
 
 def narrowed(value: Any, dtype: np.dtype, what: str, remedy: str) -> np.ndarray:
-    """Casts a value to `dtype`. If it overflows, raises an error made of `what` and `remedy`.
+    """Casts a value to `dtype`. On overflow, the error names `what` and suggests `remedy`.
 
     >>> narrowed([1.0, 7e4], np.dtype(np.float16), "The sum", "Use float32.")
     Traceback (most recent call last):

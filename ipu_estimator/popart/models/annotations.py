@@ -1,4 +1,4 @@
-"""The node attributes that a `Builder` sets for placement, recomputation and compiler hints."""
+"""Sets and reads ONNX node attributes for IPU placement, recomputation and compiler hints."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,21 +44,24 @@ def _getter(kind: int) -> Any:
 
 
 def _placement(key: str, scope: str) -> tuple[Any, Any, Any]:
-    """Returns a setter, a test and a getter for one placement attribute, such as the IPU."""
+    """Returns the set, has and get methods for a node's IPU, pipeline stage or execution phase."""
 
     def place(self: "Annotations", nodeOutputNames: Any = 0, value: int | None = None) -> Any:
-        """Given `(outputs, n)`, sets one node's number. Given `(n)`, returns a scope that does."""
+        """Given `(outputs, n)`, puts the node with those outputs on IPU, stage or phase `n`.
+
+        Given only `(n)`, returns a context that does so for every node added inside it.
+        """
         if not isinstance(nodeOutputNames, int | np.integer):
             return self._write(nodeOutputNames, key, value or 0, AttributeProto.INT)
         number = nodeOutputNames if value is None else value
         return self._attribute_scope(make_attribute(key, number, AttributeProto.INT))
 
     def has(self: "Annotations") -> bool:
-        """Returns whether a scope for this kind of placement is open."""
+        """Returns whether a `with` block is setting the IPU, stage or phase of new nodes."""
         return key in self._tags
 
     def get(self: "Annotations", nodeOutputNames: Outputs | None = None) -> int:
-        """Returns the number set on a node or, without a node, that of the innermost scope."""
+        """Returns a node's IPU, stage or phase. Given no node, returns the one for new nodes."""
         if nodeOutputNames is not None:
             return self._read(key, nodeOutputNames, AttributeProto.INT)
         if key not in self._tags:
@@ -69,9 +72,9 @@ def _placement(key: str, scope: str) -> tuple[Any, Any, Any]:
 
 
 class Annotations:
-    """The methods of `Builder` that read and write attributes.
+    """The methods of `Builder` that read and write the attributes of nodes.
 
-    A node is addressed by the set of all its outputs, or by the id of its only one.
+    A node is addressed by the set of all its outputs, or by one id if it has a single output.
     """
 
     def __init__(self, nodes: Iterable[onnx.NodeProto]) -> None:
@@ -118,7 +121,7 @@ class Annotations:
         self._write(nodeOutputNames, RECOMPUTE, int(value))
 
     def recomputeOutput(self, value: RecomputeType = RecomputeType.Recompute) -> Scope:
-        """Returns a context that sets whether the nodes added in it are recomputed."""
+        """Returns a context that sets whether the backward pass recomputes nodes added in it."""
         return self._attribute_scope(make_attribute(RECOMPUTE, int(value)))
 
     def setAvailableMemoryProportion(
@@ -172,7 +175,7 @@ class Annotations:
             self._tags = outer
 
     def _nodes(self, outputs: Outputs) -> list[onnx.NodeProto]:
-        """Returns the node with these outputs, preceded by the int64 node that it casts, if any."""
+        """Returns `[node]` for these outputs. `argmax` and `argmin` give `[node, its Cast]`."""
         wanted = {outputs} if isinstance(outputs, str) else set(outputs)
         node = self._producers.get(min(wanted, default=""))
         if node is None or set(node.output) - {""} != wanted:

@@ -38,7 +38,8 @@ class Builder(Annotations):
 
     Args:
         modelProtoOrFilename: A model to start from, as bytes or a path.
-        opsets: Versions for "ai.onnx", "ai.onnx.ml" and "ai.graphcore", unless the model has them.
+        opsets: The opset version of "ai.onnx", "ai.onnx.ml" or "ai.graphcore", by domain. A version
+            that the starting model already declares takes precedence.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Builder(Annotations):
 
     @property
     def aiOnnx(self) -> Opset:
-        """ONNX's operators, in the model's opset. Use `aiOnnxOpset11` or the like to choose it."""
+        """Methods that add ONNX's operators. Use `aiOnnxOpset<n>` instead to choose opset n."""
         return Opset(self._adder, "", self._namespace.choose(""))
 
     @property
@@ -69,7 +70,7 @@ class Builder(Annotations):
 
     @property
     def aiGraphcore(self) -> AiGraphcore:
-        """Graphcore's own operators, such as the losses."""
+        """Methods that add Graphcore's own operators, such as the losses."""
         return AiGraphcore(self._adder)
 
     aiGraphcoreOpset1 = aiGraphcore
@@ -85,7 +86,7 @@ class Builder(Annotations):
 
     @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
-        """Adds an input, given a `TensorInfo` or a type and a shape, then an optional name."""
+        """Adds an input. Takes `(tensorInfo)` or `(dataType, shape)`, then an optional name."""
         given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
         if given and not isinstance(given[0], TensorInfo):
             given[:2] = [TensorInfo(*given[:2])]
@@ -98,7 +99,7 @@ class Builder(Annotations):
 
     @old_debug_keywords
     def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
-        """Adds an initializer that holds a copy of the array. It is also an input of the graph."""
+        """Adds a copy of the array `initVal` as an initializer and graph input. Returns its id."""
         tensor = make_tensor(initVal)
         id = tensor.name = self._new_id(debugContext or "init_input")
         self._add_input(onnx.helper.make_tensor_value_info(id, tensor.data_type, tensor.dims))
@@ -108,7 +109,7 @@ class Builder(Annotations):
 
     @old_debug_keywords
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
-        """Adds an input to a subgraph, which takes its type and shape from its caller."""
+        """Adds a subgraph input whose type and shape come from the node that calls the subgraph."""
         if not self._is_subgraph:
             raise popart_exception("Only a subgraph can have an untyped input. Use addInputTensor.")
         return self._add_input(onnx.ValueInfoProto(name=self._new_id(debugContext or "input")))
@@ -124,7 +125,7 @@ class Builder(Annotations):
         self._graph.output.append(shapes.value_info(self._tensors, outputName))
 
     def createSubgraphBuilder(self) -> "Builder":
-        """Returns a builder for a branch, loop body or callee, which can read this graph's ids."""
+        """Returns a builder for a subgraph, such as a loop body, that sees this graph's tensors."""
         child = Builder()
         child._is_subgraph, child._namespace = True, self._namespace
         child._tensors = self._tensors.new_child()
@@ -147,7 +148,7 @@ class Builder(Annotations):
         return self._prefix + name
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
-        """Returns copies of tensors that the backward pass keeps and never recomputes."""
+        """Adds copies of tensors and returns their ids. The backward pass never recomputes them."""
         ids = self._check_ids(nodeOutputNames, "checkpointOutput")
         with self.recomputeOutput(RecomputeType.Checkpoint):
             return [self.aiOnnx.identity([id]) for id in ids]
@@ -156,7 +157,7 @@ class Builder(Annotations):
     def reshape_const(
         self, aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
     ) -> str:
-        """Reshapes `args[0]` to a shape that is given as numbers."""
+        """Adds a `Reshape` of the tensor `args[0]` to `shape`, which is a list of integers."""
         return reshape_const(aiOnnx, args, shape, debugContext)
 
     @old_debug_keywords
@@ -171,7 +172,7 @@ class Builder(Annotations):
         name: str = "",
         debugContext: str = "",
     ) -> list[str]:
-        """Adds a node of any type and domain. A session runs only the operators that it knows."""
+        """Adds a node of any type and domain, even one that a session cannot run."""
         domain = "" if domain == "ai.onnx" else domain
         if domain and domain not in self._namespace.opsets:
             self._namespace.choose(domain, opVersion)
@@ -243,8 +244,8 @@ class Builder(Annotations):
     ) -> list[str]:
         """Adds a node and returns its outputs' ids. An invalid node leaves the graph unchanged.
 
-        Attributes that are `None` are omitted, and a `Builder` becomes a subgraph. The ids start
-        with `stem`, or else with `op_type`.
+        Attributes that are `None` are omitted, and one that is a `Builder` becomes a subgraph. The
+        output ids start with `stem`, or with `op_type` if `stem` is empty.
         """
         inputs = self._check_ids(inputs, op_type)
         node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
@@ -267,7 +268,7 @@ class Builder(Annotations):
         return list(node.output)
 
     def _as_graph(self, callee: Self, caller: str, num_arguments: int) -> onnx.GraphProto:
-        """Copies a callee's graph, dropping inputs from its parent graph that are not passed."""
+        """Copies `callee`'s graph. Tensors from its parent stay inputs only if they are passed."""
         graph = onnx.GraphProto()
         graph.CopyFrom(callee._graph)
         inputs = [value for value in callee._graph.input if not callee.isInitializer(value.name)]
@@ -311,7 +312,7 @@ class Builder(Annotations):
 def reshape_const(
     aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
 ) -> str:
-    """Adds an int64 `Constant` that holds the shape, and a `Reshape` of `args[0]` to it."""
+    """Adds a `Reshape` of the tensor `args[0]`, and an int64 `Constant` that holds `shape`."""
     ids = aiOnnx.adder.check_ids(args, "reshape_const")
     name = debugContext and f"{debugContext}_const"
     constant = aiOnnx.constant(np.array(shape, np.int64), debugContext=name)

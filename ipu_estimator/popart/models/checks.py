@@ -14,7 +14,7 @@ _WINDOWED = ("Conv", "ConvTranspose", "ConvInteger", "MaxPool", "AveragePool", "
 
 
 def check_count(op_type: str, what: str, given: int, least: int, most: int) -> None:
-    """Raises unless a node has `least` to `most` of `what`, which is "inputs" or "outputs"."""
+    """Raises unless `least <= given <= most`. `what` names the count: "inputs" or "outputs"."""
     if not least <= given <= most:
         allowed = f"{least} to {most}" if most < _UNBOUNDED else f"at least {least}"
         raise popart_exception(
@@ -23,7 +23,7 @@ def check_count(op_type: str, what: str, given: int, least: int, most: int) -> N
 
 
 def check_windows(node: onnx.NodeProto, tensors: TensorTypes) -> None:
-    """Checks the geometry of a convolution or a pool, if the shapes of its inputs are known."""
+    """Raises if a convolution's or pool's kernel, strides or pads do not suit its input shapes."""
     if node.domain or node.op_type not in _WINDOWED:
         return
     shapes = [tensors[name].shape if name else None for name in node.input[:2]]

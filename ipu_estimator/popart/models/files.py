@@ -1,7 +1,7 @@
 """Reads and writes models and their external data. Every file is replaced atomically.
 
-The `folder` arguments are the directory of a model's file, to which the paths of its external data
-are relative. It is `None` for a model given as bytes, whose paths start in the working directory.
+A `folder` argument is the directory of a model's file, to which the paths of its external data are
+relative. `folder` is `None` for a model given as bytes, and then means the working directory.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ def find_initializers(graph: onnx.GraphProto, ids: Iterable[str]) -> list[Tensor
 
 
 def remove_named(names: Collection[str], *fields: MutableSequence[Any]) -> None:
-    """Deletes messages by name from repeated fields, without copying those that stay."""
+    """Deletes, in place, the messages whose name is in `names` from repeated protobuf fields."""
     for messages in fields:
         for position in reversed(range(len(messages))):
             if messages[position].name in names:
@@ -66,12 +66,12 @@ def remove_named(names: Collection[str], *fields: MutableSequence[Any]) -> None:
 
 
 def serialize(proto: ModelProto, folder: Path | None) -> bytes:
-    """Returns a model as bytes, with the paths of its external data made absolute if necessary."""
+    """Returns a model as bytes. If `folder` is given, its external data paths become absolute."""
     return _relocated(proto, folder, None).SerializeToString()
 
 
 def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
-    """Writes a model to a file. Its external data is referred to, and not copied."""
+    """Writes a model to a file that refers to the existing external data files, not to copies."""
     target = model_destination(proto, folder, path)
     model = _relocated(proto, folder, target.parent)
     with writing(target) as temporary:
@@ -79,7 +79,7 @@ def save_model(proto: ModelProto, folder: Path | None, path: PathLike) -> None:
 
 
 def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) -> Path:
-    """Returns the path at which to save a model. Raises if that file holds its external data."""
+    """Resolves `path` for saving a model. Raises if the model's external data is in that file."""
     target = _destination(path)
     if any(file_of(tensor, folder) == target.resolve() for tensor in external_tensors(proto)):
         raise popart_exception(f"{str(path)!r} holds the model's external data. Use another path.")
@@ -89,7 +89,7 @@ def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) ->
 def save_externally(
     proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: PathLike
 ) -> None:
-    """Moves the data of some initializers out of `proto` and into a new file."""
+    """Moves the data of the initializers `ids` out of `proto` and into a new file."""
     tensors, target = find_initializers(proto.graph, ids), _destination(filename)
     for tensor in tensors:
         if is_external(tensor):
@@ -130,7 +130,6 @@ def append_initializer(model: ModelProto, tensor: TensorProto) -> None:
 
 
 def _relocated(proto: ModelProto, old: Path | None, new: Path | None) -> ModelProto:
-    """Returns a copy of a model whose external data paths are valid from the folder `new`."""
     model = ModelProto()
     model.CopyFrom(proto)
     for tensor in external_tensors(model) if old != new else ():
@@ -166,7 +165,6 @@ def _data_file(tensor: TensorProto, folder: Path | None) -> Path:
 
 
 def _destination(path: PathLike) -> Path:
-    """Validates a path to write. If it is a symlink, the link itself will be replaced."""
     try:
         given = Path(local_path("path", path))
     except ValueError as error:

@@ -39,14 +39,13 @@ class CommGroupType(Enum):
 
 @dataclasses.dataclass
 class CommGroup:
-    """The groups of replicas for `replicatedallreduce`."""
+    """How replicas are divided into groups, within each of which `replicatedallreduce` sums."""
 
     type: CommGroupType = CommGroupType.All
     replicaGroupSize: int = 0
 
 
 def _simple_operator(op_type: str, inputs: int) -> Any:
-    """Returns the method for an operator that has one output and no attributes."""
 
     def add(self: "AiGraphcore", args: Ids, debugContext: Any = "") -> str:
         return self._add(op_type, args, inputs, debugContext)[0]
@@ -74,8 +73,8 @@ def _with_old_keywords(cls: type[T]) -> type[T]:
 class AiGraphcore:
     """Adds operators of the domain `ai.graphcore` to a builder's graph.
 
-    A call takes a list of tensor ids, and returns the output's id, or a list if the operator has
-    several. docs/reference/popart-operators.md says what each computes.
+    Each method takes input ids as the list `args`, and returns the output's id, or a list of ids if
+    there are several outputs. docs/reference/popart-operators.md says what each operator computes.
     """
 
     def __init__(self, adder: NodeAdder) -> None:
@@ -106,7 +105,7 @@ class AiGraphcore:
     def identityloss(
         self, args: Ids, reduction: ReductionType = ReductionType.Mean, debugContext: Any = ""
     ) -> str:
-        """Adds a loss that reduces `[x]` over all its elements."""
+        """Adds a loss that is the tensor `args[0]` itself, reduced as `reduction` says."""
         return self._loss("IdentityLoss", args, 1, debugContext, reduction)
 
     def l1loss(
@@ -116,7 +115,7 @@ class AiGraphcore:
         reduction: ReductionType = ReductionType.Mean,
         debugContext: Any = "",
     ) -> str:
-        """Adds the loss `lambda_ * abs(x)` of `[x]`, reduced over all its elements."""
+        """Adds the loss `lambda_ * abs(args[0])`, reduced as `reduction` says."""
         return self._loss("L1", args, 1, debugContext, reduction, **{"lambda": float(lambda_)})
 
     def nllloss(
@@ -127,7 +126,7 @@ class AiGraphcore:
         inputIsLogProbability: bool = False,
         debugContext: Any = "",
     ) -> str:
-        """Adds the loss `-log(p[label])` of `[p, labels]`. `p` has probabilities, classes last."""
+        """Adds the loss `-log(p[..., label])`. `args` is `[p, labels]`, with probabilities `p`."""
         options = {"ignoreIndex": ignoreIndex, "inputIsLogProbability": int(inputIsLogProbability)}
         return self._loss("Nll", args, 2, debugContext, reduction, **options)
 
@@ -139,19 +138,25 @@ class AiGraphcore:
         outDataType: str = "UNDEFINED",
         debugContext: Any = "",
     ) -> str:
-        """Adds the CTC loss of `[logp[T, N, C], targets[N, S], lengths[N], target_lengths[N]]`."""
+        """Adds the CTC loss. `args` is `[log_probabilities, targets, lengths, target_lengths]`.
+
+        Their shapes are `[time, batch, classes]`, `[batch, longest target]`, `[batch]`, `[batch]`.
+        """
         kind = element_type(outDataType)
         return self._loss("Ctc", args, 4, debugContext, reduction, blank=blank, outDataType=kind)
 
     def groupnormalization(
         self, args: Ids, num_groups: int, epsilon: float = 1e-5, debugContext: Any = ""
     ) -> list[str]:
-        """Normalizes `[x, scale, bias]` by group. Returns `[y, mean, 1 / standard deviation]`."""
+        """Adds group normalization of `args = [x, scale, bias]`. Returns `[y, mean, 1 / std]`."""
         attributes = {"num_groups": num_groups, "epsilon": float(epsilon)}
         return self._add("GroupNormalization", args, 3, debugContext, 3, **attributes)
 
     def lstm(self, args: Ids, outputFullSequence: int = 1, debugContext: Any = "") -> list[str]:
-        """Adds an LSTM of `[x, weights, bias?, state?, lengths?]`. Returns `[y, cell state]`."""
+        """Adds an LSTM, and returns the ids of its output and of its last cell state.
+
+        `args` is `[x, weights]`, optionally followed by bias, initial state and sequence lengths.
+        """
         full = int(outputFullSequence)
         return self._add("LSTM", args, (2, 5), debugContext, 2, output_full_sequence=full)
 
@@ -171,7 +176,10 @@ class AiGraphcore:
         enableConvDithering: Any = (),
         debugContext: Any = "",
     ) -> list[str]:
-        """Convolves each `[x, w, bias?]`. The arguments after `strides` have no effect."""
+        """Adds a convolution for each `[x, weights]` or `[x, weights, bias]` in `args`.
+
+        The tuning arguments after `strides` have no effect.
+        """
         convolutions = [self._check_inputs("MultiConv", ids, (2, 3)) for ids in args]
         inputs = [name for ids in convolutions for name in (*ids, "")[:3]]  # "" skips the bias.
         lists = {"dilations": dilations, "inDilations": inDilations, "strides": strides}
@@ -183,20 +191,20 @@ class AiGraphcore:
         )
 
     def scale(self, args: Ids, scale: float, debugContext: Any = "") -> str:
-        """Multiplies `[x]` by the number `scale`."""
+        """Multiplies the tensor `args[0]` by the number `scale`."""
         return self._add("Scale", args, 1, debugContext, scale=float(scale))[0]
 
     def scaledadd(
         self, args: Ids, scale0: float = 1.0, scale1: float = 1.0, debugContext: Any = ""
     ) -> str:
-        """Computes `scale0 * a + scale1 * b` of `[a, b]`. Two more inputs replace the scales."""
+        """Computes `scale0 * a + scale1 * b`. `args` is `[a, b]` or `[a, b, scale0, scale1]`."""
         scales = {"scale0": float(scale0), "scale1": float(scale1)}
         return self._add("ScaledAdd", args, (2, 4), debugContext, 1, **scales)[0]
 
     def shapeddropout(
         self, args: Ids, shape: Ints, ratio: float = 0.5, debugContext: Any = ""
     ) -> str:
-        """Applies dropout to `[x]`, with a mask of `shape` that is broadcast over `x`."""
+        """Applies dropout to the tensor `args[0]`, broadcasting a mask of `shape` over it."""
         return self._add("ShapedDropout", args, 1, debugContext, shape=shape, ratio=float(ratio))[0]
 
     def init(
@@ -220,13 +228,13 @@ class AiGraphcore:
         return self._add("Reshape", [arg], 1, debugContext, shape=shape)[0]
 
     def subsample(self, args: Ids, strides: Ints, debugContext: Any = "") -> str:
-        """Takes strided elements of `[x]`: `x[::strides[0], ::strides[1], ...]`."""
+        """Computes `x[::strides[0], ::strides[1], ...]` of the tensor `x = args[0]`."""
         if any(stride < 1 for stride in strides):
             raise popart_exception(f"Subsample's strides must be positive, but got {strides}.")
         return self._add("Subsample", args, 1, debugContext, strides=strides)[0]
 
     def reverse(self, args: Ids, dimensions: Ints, debugContext: Any = "") -> str:
-        """Flips `x` along each of `dimensions`."""
+        """Flips the tensor `args[0]` along each of `dimensions`."""
         return self._add("Reverse", args, 1, debugContext, dimensions=dimensions)[0]
 
     def depthtospace(
@@ -238,27 +246,30 @@ class AiGraphcore:
     def dynamicslice(
         self, args: Ids, axes: Ints, sizes: Ints, noOverlap: int = 0, debugContext: Any = ""
     ) -> str:
-        """Takes `[x, offsets]`, and returns the slice of `sizes` along `axes` at the offsets."""
+        """Slices `x` along `axes`, taking `sizes` from `offsets` on. `args` is `[x, offsets]`."""
         window = {"axes": axes, "sizes": sizes, "noOverlap": int(noOverlap)}
         return self._add("DynamicSlice", args, 2, debugContext, 1, **window)[0]
 
     def dynamicupdate(
         self, args: Ids, axes: Ints, sizes: Ints, noOverlap: int = 0, debugContext: Any = ""
     ) -> str:
-        """Takes `[x, offsets, y]`, and returns `x` with `y` written at the offsets."""
+        """Returns `x` with its slice at `offsets` replaced by `y`. `args` is `[x, offsets, y]`."""
         window = {"axes": axes, "sizes": sizes, "noOverlap": int(noOverlap)}
         return self._add("DynamicUpdate", args, 3, debugContext, 1, **window)[0]
 
     def dynamicadd(self, args: Ids, axes: Ints, sizes: Ints, debugContext: Any = "") -> str:
-        """Takes `[x, offsets, y]`, and returns `x` with `y` added to the slice at the offsets."""
+        """Returns `x` with `y` added to its slice at `offsets`. `args` is `[x, offsets, y]`."""
         return self._add("DynamicAdd", args, 3, debugContext, axes=axes, sizes=sizes)[0]
 
     def dynamiczero(self, args: Ids, axes: Ints, sizes: Ints, debugContext: Any = "") -> str:
-        """Takes `[x, offsets]`, and returns `x` with the slice at the offsets set to zero."""
+        """Returns `x` with its slice at `offsets` set to zero. `args` is `[x, offsets]`."""
         return self._add("DynamicZero", args, 2, debugContext, axes=axes, sizes=sizes)[0]
 
     def sequenceslice(self, args: Ids, zeroUnused: int = 0, debugContext: Any = "") -> str:
-        """Copies row ranges: `[source, target, lengths, source starts, target starts]`."""
+        """Returns the tensor `target` with ranges of rows copied into it from the tensor `source`.
+
+        `args` is `[source, target, range lengths, starts in source, starts in target]`.
+        """
         return self._add("SequenceSlice", args, 5, debugContext, zeroUnused=int(zeroUnused))[0]
 
     def scatterreduce(
@@ -269,7 +280,10 @@ class AiGraphcore:
         reduction: ScatterReduction = ScatterReduction.Sum,
         debugContext: Any = "",
     ) -> str:
-        """Takes `[data, indices]`, and reduces equal indices into `axis_size` bins along `axis`."""
+        """Reduces the elements of `data` that share an index into `axis_size` bins along `axis`.
+
+        `args` is `[data, indices]`.
+        """
         how = _reduction_name(reduction, ScatterReduction).lower()
         attributes = {"axis_size": axis_size, "axis": axis, "reduction": how}
         return self._add("ScatterReduce", args, 2, debugContext, 1, **attributes)[0]
@@ -277,11 +291,11 @@ class AiGraphcore:
     def reducemedian(
         self, args: Ids, axes: Ints | None = None, keepdims: int = 1, debugContext: Any = ""
     ) -> list[str]:
-        """Returns `[values, indices]` of the lower median of `[x]` along `axes`."""
+        """Returns `[values, indices]` of the lower median of the tensor `args[0]` along `axes`."""
         return self._add("ReduceMedian", args, 1, debugContext, 2, axes=axes, keepdims=keepdims)
 
     def call(self, args: Ids, num_outputs: int, callee: Any, debugContext: Any = "") -> list[str]:
-        """Calls the graph of the `Builder` `callee` on `args`, and returns its outputs."""
+        """Calls the subgraph that the builder `callee` made on `args`, and returns its outputs."""
         inputs = [name for name in callee.getInputTensorIds() if not callee.isInitializer(name)]
         if (outputs := len(callee.getOutputTensorIds())) != num_outputs:
             raise popart_exception(
@@ -292,7 +306,7 @@ class AiGraphcore:
     def replicatedallreduce(
         self, args: Ids, commGroup: CommGroup | None = None, debugContext: Any = ""
     ) -> str:
-        """Sums `[x]` over this replica's group, which by default is all replicas."""
+        """Sums the tensor `args[0]` over the replicas in `commGroup`, by default all of them."""
         group = commGroup and [int(commGroup.type), commGroup.replicaGroupSize]
         attributes = {"__collectiveCommGroup": group}
         return self._add("ReplicatedAllReduce", args, 1, debugContext, 1, **attributes)[0]
@@ -300,13 +314,13 @@ class AiGraphcore:
     def printtensor(
         self, args: Ids, print_gradient: int = 1, debugContext: Any = "", title: str = ""
     ) -> str:
-        """Returns `[x]` unchanged, and prints it to standard error under `title` or its id."""
+        """Returns `args[0]` unchanged. Runs print it to stderr under `title`, by default its id."""
         title = title or self._check_inputs("PrintTensor", args, 1)[0]
         attributes = {"print_gradient": int(print_gradient), "title": title}
         return self._add("PrintTensor", args, 1, debugContext, 1, **attributes)[0]
 
     def abort(self, args: Ids = (), debugContext: Any = "") -> None:
-        """Makes `run` raise `poplar_runtime_error`: always, or when the input is not zero."""
+        """Makes a run raise `poplar_runtime_error` if `args` is empty or `args[0]` is nonzero."""
         self._add("Abort", args, (0, 1), debugContext, 0)
 
     def _loss(self, op: str, args: Ids, inputs: int, name: Any, reduction: Any, **more: Any) -> str:

@@ -41,10 +41,12 @@ class UniqueNames:
 
 
 class ModelNamespace:
-    """A model's names and opset versions. `opsets` applies only to domains that the model lacks.
+    """The tensor, node and graph names that a model has used, and its opset versions.
+
+    The argument `opsets` sets versions only for the domains that the model does not import.
 
     Attributes:
-        opsets: The versions that are fixed so far. ONNX's own domain is "".
+        opsets: The version of each domain that has been chosen so far. ONNX's own domain is "".
     """
 
     def __init__(self, model: onnx.ModelProto, opsets: Mapping[str, int]) -> None:
@@ -60,7 +62,7 @@ class ModelNamespace:
                 self.choose(domain, version)
 
     def choose(self, domain: str, version: int | None = None) -> int:
-        """Returns a domain's opset version, which the first call for that domain fixes."""
+        """Returns a domain's opset version, first setting it to `version` if it has none yet."""
         name = domain or "ai.onnx"
         if domain not in self.opsets:
             if version is None:
@@ -78,7 +80,7 @@ class ModelNamespace:
         return self.opsets[domain]
 
     def write_opsets(self, model: onnx.ModelProto) -> None:
-        """Writes the opsets into a model, and raises its IR version if the opsets require that."""
+        """Writes the opsets into a model, and increases its IR version if they require that."""
         opsets = {"": defaultAiOnnxOpset} | self.opsets
         imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
         model.ClearField("opset_import")

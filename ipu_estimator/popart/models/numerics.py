@@ -9,7 +9,7 @@ from ipu_ops.onnx.loading import ModelSource
 
 
 class NumericsReport:
-    """Compares run A, from the model `A0` to `A1`, with run B, from `B0` to `B1`.
+    """Compares the weight changes of two trainings: from model `A0` to `A1`, and `B0` to `B1`.
 
     With `dA = A1 - A0` and `dB = B1 - B0`, the error of each float initializer of `A0` is
     `|dA - dB|^2 / (|dA| |dB| + 1e-8)`. Initializers that `A0` lacks are ignored.
@@ -33,7 +33,7 @@ class NumericsReport:
         return {id: _error(*norms) for id, norms in self._norms.items()}
 
     def report(self, id: str) -> str:
-        """Returns a line of text with one weight's relative error and the norms behind it."""
+        """Returns text with the relative error between the two runs' changes to the weight `id`."""
         if id not in self._norms:
             raise popart_exception(f"There is no report on {id!r}, only on {list(self._norms)}.")
         a, b, gap = self._norms[id]

@@ -29,17 +29,17 @@ _OVER_NO_AXES = {
 
 
 class NodeAdder(NamedTuple):
-    """A builder's functions that add a node to its graph, and that validate a list of input ids."""
+    """Two functions of a `Builder`: one adds a node, and the other validates input ids."""
 
     add_node: Callable[..., list[str]]
     check_ids: Callable[[Iterable[str], str], list[str]]
 
 
 class Opset:
-    """The operators of one version of a domain, as methods that add a node and return its ids.
+    """The ONNX operators of one opset, as methods that add a node and return its output ids.
 
-    A call is `op(args, [num_outputs], *required, *optional, debugContext="")`, with each group of
-    attributes in ASCII order. `help(builder.aiOnnx.conv)` shows one.
+    A call is `op(args, [num_outputs], *required, *optional, debugContext="")`, where the required
+    and optional attributes are each sorted by name. `help(builder.aiOnnx.conv)` shows a signature.
     """
 
     def __init__(self, adder: NodeAdder, domain: str, version: int) -> None:
@@ -132,7 +132,7 @@ def _signature(schema: defs.OpSchema, version: int) -> inspect.Signature:
 
 
 def _attribute(schema: defs.OpSchema, name: str, value: Any) -> Any:
-    """Converts a value to the attribute type that the schema declares. `None` means to omit it."""
+    """Converts a value to the schema's attribute type. Returns `None` to omit the attribute."""
     declared = schema.attributes[name]
     kind = int(declared.type)  # type: ignore[call-overload]
     if kind == AttributeProto.GRAPH or (value is None and not declared.required):

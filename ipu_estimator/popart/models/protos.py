@@ -17,11 +17,11 @@ _TYPED = (np.float32, np.float64, np.int32, np.int64)
 
 
 def make_tensor(value: Any, name: str = "", *, raw: bool | None = None) -> TensorProto:
-    """Copies an array, in any memory layout, into a `TensorProto`, in the field that PopART uses.
+    """Copies an array, in any memory layout, into a `TensorProto`.
 
     Args:
         raw: Whether to use `raw_data` instead of a typed field such as `float_data`. By default,
-            only floats and signed integers of 32 or 64 bits use a typed field.
+            only floats and signed integers of 32 or 64 bits use a typed field, as in PopART.
 
     >>> make_tensor(np.float32([[1, 2], [3, 4]]).T).float_data
     [1.0, 3.0, 2.0, 4.0]
@@ -68,7 +68,7 @@ _CONVERSIONS: dict[int, Callable[[Any], Any]] = {
 
 
 def make_attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
-    """Makes an attribute of the `AttributeProto` type `kind`, or else of the value's own type.
+    """Makes an ONNX attribute of the type `kind`, which by default is inferred from `value`.
 
     >>> make_attribute("alpha", 2, AttributeProto.FLOAT).f
     2.0

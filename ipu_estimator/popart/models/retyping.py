@@ -29,7 +29,7 @@ _NUMBER_TYPES = {
 def retyped(
     original: onnx.ModelProto, folder: Path | None, old: int, new: int, *, clip: bool
 ) -> onnx.ModelProto:
-    """Returns a copy of a model with the type `old` changed to `new`, except optimizer state."""
+    """Copies a model, changing the element type `old` to `new` except in optimizer state."""
     model, opset = onnx.ModelProto(), opsets_of(original.opset_import).get("", 1)
     model.CopyFrom(original)
     for node in list(find_messages(model, onnx.NodeProto)):
@@ -60,7 +60,7 @@ def _cast(value: np.ndarray, dtype: np.dtype, clip: bool, name: str) -> np.ndarr
 
 
 def _make_type_explicit(node: onnx.NodeProto, kind: int, opset: int) -> None:
-    """Gives a node that outputs the type `kind` by default an attribute that states the type."""
+    """If a node's output type is `kind` by default, adds an attribute that states the type."""
     given = {attribute.name: attribute for attribute in node.attribute}
     if node.op_type == "Constant":
         for name in given.keys() & _NUMBER_TYPES.keys():
@@ -78,7 +78,7 @@ def _make_type_explicit(node: onnx.NodeProto, kind: int, opset: int) -> None:
 
 
 def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> None:
-    """Casts the fixed-type outputs of nodes such as `Shape` where they meet the new type."""
+    """Casts outputs that must stay `old`, such as `Shape`'s, for the nodes that need `new`."""
     ids, still_old = ModelNamespace(model, {}).ids, set[str]()
     _insert_before_inputs(
         model,
@@ -90,7 +90,7 @@ def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> Non
 def _restore_floats(
     model: onnx.ModelProto, original: onnx.ModelProto, folder: Path | None, opset: int
 ) -> None:
-    """Restores float32 for the inputs that ONNX requires to have it, such as `Resize`'s scales."""
+    """Converts back to float32 the inputs that ONNX allows no other type, like `Resize` scales."""
     ids, constants = ModelNamespace(model, {}).ids, _constants(original)
 
     def source(name: str) -> onnx.NodeProto:
@@ -129,7 +129,7 @@ def _insert_before_inputs(
     chosen: Callable[[onnx.NodeProto], list[int]],
     source: Callable[[str], onnx.NodeProto],
 ) -> None:
-    """Inserts the node `source(id)` in front of each input that `chosen` selects for a node."""
+    """Feeds each node's inputs at positions `chosen(node)` from a new node, `source(input id)`."""
     for graph in list(find_messages(model, onnx.GraphProto)):
         added = []
         for position, node in enumerate(graph.node):
@@ -148,7 +148,10 @@ def _schema(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
 
 
 def _inputs_to_cast(node: onnx.NodeProto, old: int, opset: int, still_old: set[str]) -> list[int]:
-    """Returns the positions of a node's inputs to cast, and adds old-type ids to `still_old`."""
+    """Returns the positions of a node's inputs that must be cast from `old` to match the others.
+
+    Also adds to `still_old` the ids of the node's outputs that keep the type `old`.
+    """
     if not (schema := _schema(node, opset)):
         return []
     # Inputs and outputs with one type variable, such as "T", must agree.
@@ -166,7 +169,7 @@ def _inputs_to_cast(node: onnx.NodeProto, old: int, opset: int, still_old: set[s
 def _formals(
     names: Sequence[str], formals: Sequence[defs.OpSchema.FormalParameter]
 ) -> dict[int, defs.OpSchema.FormalParameter]:
-    """Maps each input's or output's position to its schema parameter, if that fixes its type."""
+    """Maps positions in `names` to ONNX schema parameters, except variadic ones of mixed types."""
     last = len(formals) - 1  # It may be variadic.
     found = {i: formals[min(i, last)] for i, name in enumerate(names) if name and formals}
     return {i: formal for i, formal in found.items() if formal.is_homogeneous}

@@ -26,7 +26,7 @@ class TensorType:
     Attributes:
         shape: The shape, with -1 for a symbolic size.
         problem: Why the type or the shape is not known.
-        compute: Computes a constant from the values of `sources`, if some shape depends on it.
+        compute: Computes a constant from the values of `sources`, only when a shape needs it.
     """
 
     dtype: np.dtype | None = None
@@ -91,7 +91,7 @@ def of_graph(graph: onnx.GraphProto, opsets: Opsets, folder: Path | None) -> Ten
 
 
 def infer(node: onnx.NodeProto, opsets: Opsets, tensors: TensorTypes) -> dict[str, TensorType]:
-    """Infers the types of a node's outputs. A failure is not raised but kept in `problem`."""
+    """Infers the types of a node's outputs. On failure, each type's `problem` gives the reason."""
     try:
         graph_node = GraphNode(node, opsets)
         inputs = {name: tensors[name] for name in graph_node.needs}
@@ -131,7 +131,7 @@ def _run(node: GraphNode, output: str, values: dict[str, Any]) -> Any:
 
 
 def _constant_value(tensor: TensorType) -> Any:
-    """Computes a constant. It avoids recursion, because the chain of sources may be long."""
+    """Computes a constant tensor's value, without recursion, as its inputs may nest deeply."""
     needs: dict[TensorType, list[TensorType]] = {}
     stack = [tensor]
     while stack:

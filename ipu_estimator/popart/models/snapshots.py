@@ -51,7 +51,7 @@ def save_snapshot(
 
 
 def _own_data(path: Path) -> set[Path]:
-    """Returns the data file that `save_snapshot` wrote for the model at `path`, as a set."""
+    """Returns a set of the external data files that `save_snapshot` wrote for the model `path`."""
     if candidates := set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data")):
         with contextlib.suppress(popart_exception):
             model, folder = files.read_model(path)

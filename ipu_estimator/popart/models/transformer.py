@@ -35,8 +35,8 @@ def _narrowing(old: int, new: int) -> Callable[..., None]:
 class GraphTransformer:
     """Edits a copy of a model, given as bytes or a path. The model need not be strictly valid.
 
-    A conversion retypes initializers, tensors in attributes, declared types, and the types that
-    nodes such as `Cast` name, in subgraphs too. It leaves an optimizer's saved state as it is.
+    The methods that convert types change initializers, tensors in attributes, declared types and
+    the targets of nodes such as `Cast`, in subgraphs too. Saved optimizer state keeps its type.
     """
 
     def __init__(self, modelProtoOrFilename: ModelSource) -> None:

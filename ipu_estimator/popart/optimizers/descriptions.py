@@ -54,7 +54,7 @@ class OptimizerSpec:
         return sorted(id for id in self.given if id is not None)
 
     def value(self, name: str, weight_id: str | None = None) -> OptimizerValue:
-        """Returns a weight's own hyperparameter, else the one for all weights, else the default."""
+        """Returns the value set for `weight_id`, else that for all weights, else the default."""
         default = OptimizerValue(1 if name == "lossScaling" else self.defaults[name])
         return self.given.get(weight_id, {}).get(name, self.given[None].get(name, default))
 
@@ -77,8 +77,9 @@ def _map_of(name: str) -> Callable[["Optimizer"], OptimizerValueMap]:
 class Optimizer:
     """The base of `SGD`, `Adam` and `Adaptive`.
 
-    Each takes hyperparameters as `{key: (value, isConst)}`. Those left out are constant, at their
-    defaults. All have `defaultLearningRate`, `defaultWeightDecay` and `lossScaling`.
+    Each takes hyperparameters as `{key: (value, isConst)}`. A hyperparameter that is left out is
+    constant, at its default. All accept `defaultLearningRate`, `defaultWeightDecay` and
+    `lossScaling`.
 
     >>> sgd = SGD({"defaultLearningRate": (0.5, False)})
     >>> sgd.insertSpecific("bias", {"learningRate": (1.0, True)})
@@ -100,7 +101,7 @@ class Optimizer:
         self._spec = OptimizerSpec(type(self), self._DEFAULTS, {None: given}, groups, settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
-        """Sets hyperparameters for one weight. Keys have no `default` prefix: `learningRate`."""
+        """Sets one weight's hyperparameters, by keys without `default`, such as `learningRate`."""
         parsed = self._parsed(values, {name: name for name in self._DEFAULTS})
         self._spec.given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
 
@@ -130,9 +131,11 @@ class Optimizer:
 class SGD(Optimizer):
     """SGD with momentum: `v = mm * v + vs * (1 - dm) * (g + wd * w)`, then `w -= lr / vs * v`.
 
-    Its extra keys are `defaultMomentum` (mm), `defaultDampening` (dm), `defaultVelocityScaling`
-    (vs) and `nesterov`, whose step is `lr * (g + wd * w + mm * v / vs)`. Unlike in PyTorch,
-    dampening also applies on the first step and when there is no momentum.
+    `w` is a weight, `g` its gradient, `v` its velocity, `lr` the learning rate and `wd` the weight
+    decay. Besides `Optimizer`'s keys, `values` takes `defaultMomentum` (mm), `defaultDampening`
+    (dm), `defaultVelocityScaling` (vs) and `nesterov`. With `nesterov`, the step is
+    `lr * (g + wd * w + mm * v / vs)`. Unlike in PyTorch, dampening also applies on the first step
+    and when there is no momentum.
 
     Args:
         accumulatorAndMomentum: With `Combined`, a new momentum or weight decay acts a step late.
@@ -193,8 +196,8 @@ class ConstSGD(SGD):
 class Adam(Optimizer):
     """Adam, AdaMax or Lamb. By default, weight decay is as in AdamW.
 
-    Its extra keys are `defaultBeta1`, `defaultBeta2`, `defaultEps` and, for Lamb,
-    `defaultMaxWeightNorm`.
+    Besides `Optimizer`'s keys, `values` takes `defaultBeta1`, `defaultBeta2`, `defaultEps` and,
+    for Lamb, `defaultMaxWeightNorm`.
 
     Args:
         accum_type: The `DataType` in which gradients are summed. By default, at least float32.
@@ -242,7 +245,8 @@ class Adam(Optimizer):
 class Adaptive(Optimizer):
     """AdaGrad, RMSProp or AdaDelta, with momentum.
 
-    Its extra keys are `defaultAlpha` (the decay of averages), `defaultMomentum` and `defaultEps`.
+    Besides `Optimizer`'s keys, `values` takes `defaultAlpha` (the decay rate of the moving
+    averages), `defaultMomentum` and `defaultEps`.
 
     Args:
         accum_type: The `DataType` in which gradients are summed. By default, at least float32.
@@ -297,7 +301,6 @@ def default_key(name: str) -> str:
 
 
 def _dtypes(**types: Any) -> dict[str, np.dtype | None]:
-    """Converts each `DataType` or type name to a dtype. An unspecified type becomes `None`."""
     return {option: _dtype(option, given) for option, given in types.items()}
 
 

@@ -21,7 +21,7 @@ _LOSS_SCALING: Key = ("lossScaling", None)
 
 
 class Hyperparameters:
-    """A session's hyperparameters. Constant ones are numbers, and the others variables of `dtype`.
+    """A session's hyperparameters: numbers if they are constant, and otherwise device variables.
 
     Attributes:
         spec: A copy of what the optimizer specified when the session was made.
@@ -40,7 +40,7 @@ class Hyperparameters:
         self.loss_scale: Any = self._variables.get(_LOSS_SCALING, self._numbers[_LOSS_SCALING])
 
     def on_host(self, weight_id: str | None, new: OptimizerSpec | None = None) -> SimpleNamespace:
-        """Returns one weight's hyperparameters, as they are or as `new` would set them.
+        """Returns one weight's hyperparameters, from the optimizer `new` if that is given.
 
         Constant ones are Python floats, and the others are NumPy scalars.
         """
@@ -48,11 +48,11 @@ class Hyperparameters:
         return self._namespace(weight_id, lambda key: np.asarray(value(key)))
 
     def on_device(self, weight_id: str | None, dtype: Any = None) -> SimpleNamespace:
-        """Returns one weight's hyperparameters in device code. Constant ones are Python floats."""
+        """Returns one weight's hyperparameters as JAX arrays, or as floats if they are constant."""
         return self._namespace(weight_id, lambda key: jnp.asarray(self._variables[key], dtype))
 
     def check(self, new: OptimizerSpec) -> None:
-        """Raises if switching to `new` would need the program to be compiled again."""
+        """Raises `popart_exception` if switching to the optimizer `new` would need recompiling."""
         old = self.spec
         if new.kind != old.kind:
             _refuse("the class", old.cls.__name__, new.cls.__name__)
@@ -75,7 +75,7 @@ class Hyperparameters:
             variable.assign(np.asarray(self._numbers[key], variable.dtype))
 
     def _new_value(self, new: OptimizerSpec, key: Key) -> float:
-        """Returns a hyperparameter's value under `new`. An omitted constant is kept."""
+        """Returns `new`'s value for `key`, or the old one if it is constant and not in `new`."""
         (name, weight_id), old = key, self.spec
         for id in (weight_id, None):
             if name in new.given[id]:

@@ -1,7 +1,8 @@
 """The update formulas of PopART's optimizers, as pure functions of one weight.
 
-A hyperparameter is a Python number if it is constant, and otherwise a scalar on the device. So a
-term with a constant factor of zero is left out while tracing, and so is state that only it needs.
+`w` is the weight, `g` its gradient and `h` its hyperparameters. A slot is one tensor of its state.
+A hyperparameter is a Python number if it is constant, and otherwise a scalar on the device. A term
+with a constant factor of zero is left out while tracing, along with any slot that only it needs.
 """
 
 import dataclasses
@@ -53,7 +54,7 @@ class SGDRule:
         return "SGD"
 
     def scales(self, h: Hyper) -> dict[str, float]:
-        """Returns, for each slot that is stored scaled, the factor that it is multiplied by."""
+        """Returns the factor by which each state tensor is multiplied when it is stored."""
         return dict.fromkeys(self.slots(h), float(h.velocityScaling))
 
     def update(self, h: Hyper, w: jax.Array, g: jax.Array, state: State) -> tuple[jax.Array, State]:
@@ -77,7 +78,7 @@ class SGDRule:
         return h.momentum * state[ACCL1] + gain * _plus(g, h.weightDecay, w)
 
     def stored_decay(self, h: Hyper) -> Any:
-        """Returns the weight's coefficient in `Combined` state: the next step's weight decay."""
+        """Returns the multiple of the weight that a `Combined` velocity holds as weight decay."""
         if _is_zero(h.weightDecay):
             return 0.0
         return h.velocityScaling * (1 - h.dampening) * h.weightDecay
@@ -166,7 +167,6 @@ class AdaptiveRule:
         return w - rate * _plus(step, decay, w), new
 
     def _normalized(self, h: Hyper, g: jax.Array, state: State) -> tuple[jax.Array, State]:
-        """Returns the gradient divided by its root mean square, and the updated averages."""
         if self.mode is AdaptiveMode.AdaGrad:
             square = state[ACCL1] + g * g
         else:
@@ -201,7 +201,6 @@ def _average(old: jax.Array, sample: jax.Array, decay: Any) -> jax.Array:
 def _regularized(
     mode: WeightDecayMode, h: Hyper, w: jax.Array, g: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """Returns the gradient with any L2 term added, and the decoupled weight decay (or zero)."""
     if mode is WeightDecayMode.L2Regularization:
         return _plus(g, h.weightDecay, w), 0.0
     return g, h.weightDecay

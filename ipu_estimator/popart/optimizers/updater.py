@@ -26,7 +26,7 @@ _KEY_NAME = "stochasticRoundingKey___"
 class Updater(optimizers.Optimizer):
     """The `ipu_ops` optimizer that implements a PopART optimizer.
 
-    Create it on the host, in the store that holds the weights.
+    Create it on the host, in the `VariableStore` that holds the weights.
 
     `compute_gradients` multiplies the loss by `lossScaling`. The gradients stay scaled while they
     are summed over micro-batches and replicas, and `apply_gradients` divides them again.
@@ -78,12 +78,12 @@ class Updater(optimizers.Optimizer):
             self.state[id].assign(value)
 
     def seed(self, seed: int) -> None:
-        """Restarts the random stream of stochastic rounding, if that is on."""
+        """Reseeds the random numbers of stochastic rounding. Does nothing if that is disabled."""
         if self._key is not None:
             self._key.assign(np.array(divmod(seed % 2**64, 2**32), np.uint32))
 
     def check_loss_dtype(self, dtype: np.dtype) -> None:
-        """Raises if `lossScaling` overflows a loss's dtype, which later optimizers must fit too."""
+        """Raises if `lossScaling` overflows `dtype`, and remembers `dtype` for later checks."""
         self._loss_dtypes.add(dtype)
         self._check_loss_scaling()
 
@@ -92,7 +92,7 @@ class Updater(optimizers.Optimizer):
         return self._rule.accum_type or _compute_dtype(variable.dtype)
 
     def check(self, replacement: Optimizer) -> None:
-        """Raises unless `replacement` differs only in values that are not constant."""
+        """Raises unless `replacement` changes only hyperparameters that are not constant."""
         self._hyper.check(new := spec_of(replacement))
         self._check_loss_scaling(new)
 
@@ -101,8 +101,8 @@ class Updater(optimizers.Optimizer):
     ) -> dict[str, np.ndarray]:
         """Switches to the hyperparameters of `replacement`, on the host and without recompiling.
 
-        State whose scale factor changes is rescaled. `copies` holds host copies of the state by
-        id. Returns the rescaled versions of those that are affected.
+        State that is stored multiplied by a velocity or loss scaling is rescaled if that factor
+        changes. Returns rescaled versions of the affected `copies`, the host's state arrays by id.
         """
         self.check(replacement)
         old, new = self.scales(), self.scales(spec_of(replacement))
@@ -116,7 +116,10 @@ class Updater(optimizers.Optimizer):
         return rescaled
 
     def scales(self, replacement: OptimizerSpec | None = None) -> dict[str, float]:
-        """Returns the scale factor of each scaled state tensor, now or under `replacement`."""
+        """Returns the velocity or loss scaling that each state tensor is stored multiplied by.
+
+        If the optimizer `replacement` is given, the factors come from its hyperparameters.
+        """
         return {
             prefix + id: scale
             for id in self._slot_specs
@@ -124,7 +127,7 @@ class Updater(optimizers.Optimizer):
         }
 
     def unrecorded_scales(self) -> dict[str, float]:
-        """Returns the scale factors to assume for a model that this library saved without any.
+        """Returns the `scales` to assume if this library saved a model without recording them.
 
         In such a model, Adam's state is scaled only if `lossScaling` is constant.
         """
@@ -176,7 +179,7 @@ class Updater(optimizers.Optimizer):
         return {id: functools.partial(self._tensor, *how) for id, how in sorted(tensors.items())}
 
     def velocity(self, weight_id: str, running_sum: jax.Array) -> jax.Array | None:
-        """Returns the velocity that SGD would use if `running_sum` were the whole gradient.
+        """Returns the velocity that SGD would use if `running_sum` were the weight's gradient.
 
         Call it in device code, before the update. Without momentum the result is `running_sum`.
         For optimizers other than SGD it is `None`.
@@ -220,7 +223,6 @@ class Updater(optimizers.Optimizer):
             narrowed(scaling, dtype, "`lossScaling`", "Lower it, or compute the loss in float32.")
 
     def _read(self, id: str) -> tuple[Any, jax.Array, State]:
-        """Returns a weight's hyperparameters, value and slots, in at least float32."""
         dtype = _compute_dtype(self._weights[id].dtype)
         state = {p: jnp.asarray(self.state[p + id], dtype) for p in self._slot_specs[id]}
         return self._hyper.on_device(id, dtype), jnp.asarray(self._weights[id], dtype), state
@@ -230,7 +232,7 @@ class Updater(optimizers.Optimizer):
         return grad.astype(dtype) / (self._divisor * self._hyper.on_device(id, dtype).lossScaling)
 
     def _decayed_state(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Returns the initial `Combined` SGD state, which holds the first step's weight decay."""
+        """Returns SGD's initial velocities in `Combined` mode: the first step's weight decay."""
         if not isinstance(self._rule, SGDRule):
             return {}
         return {
@@ -245,7 +247,7 @@ class Updater(optimizers.Optimizer):
         return jnp.asarray(self._with_derived(self._hyper.on_device(weight_id))[name], dtype)
 
     def _with_derived(self, h: Any) -> dict[str, Any]:
-        """Returns the hyperparameters by name, plus the two that PopART derives for SGD."""
+        """Returns `h` as a dict. For SGD, adds PopART's scaled learning rate and decay factor."""
         if not isinstance(self._rule, SGDRule):
             return vars(h)
         rate = h.learningRate * (1 - h.dampening)
@@ -277,12 +279,12 @@ class Updater(optimizers.Optimizer):
 
 
 class Accumulator(optimizers.GradientAccumulationOptimizerV2):
-    """The runtime's gradient accumulation, with windows that may span calls of the program."""
+    """Accumulates gradients over micro-batches, even across several calls of a program."""
 
     _verify_usage = False
 
     def reset(self) -> None:
-        """Discards the gradients of an unfinished window, on the host."""
+        """Discards the gradients accumulated since the last weight update. Call it on the host."""
         for variable in self._state.values():
             variable.assign(np.zeros(variable.shape, variable.dtype))
 

@@ -14,7 +14,8 @@ from ipu_estimator.popart.errors import popart_exception
 class SGDAccumulatorAndMomentum(Enum):
     """How SGD stores its momentum.
 
-    `Separate` stores the last velocity. `Combined` stores the next velocity without its gradient.
+    `Separate` stores the last step's velocity. `Combined` stores the part of the next step's
+    velocity that is known before its gradient is: the momentum and weight decay terms.
     """
 
     Combined = 0
@@ -39,7 +40,7 @@ class AdamMode(Enum):
 
 
 class AdaptiveMode(Enum):
-    """The variants of `Adaptive`."""
+    """Which algorithm the `Adaptive` optimizer uses."""
 
     AdaGrad = 0
     RMSProp = 1
@@ -111,7 +112,7 @@ class ClipNormSettings:
 
 
 def hyperparameter(key: str, given: Any) -> OptimizerValue:
-    """Validates a `(value, isConst)` pair, or a number meant as a constant, and converts it."""
+    """Returns a validated `OptimizerValue` for a `(value, isConst)` pair or a constant number."""
     match given:
         case OptimizerValue():
             value = given

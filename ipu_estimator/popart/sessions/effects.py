@@ -1,4 +1,4 @@
-"""Finds a model's side effects: updates of initializers, and aborts.
+"""Finds a model's side effects: updates of initializers, and `Abort` nodes, which stop a run.
 
 A session acts only on tensors of the main graph. So a subgraph's effects become extra outputs of
 its node, and a loop carries those outputs from one iteration to the next.
@@ -23,7 +23,9 @@ from ipu_ops.onnx.loading import find_messages
 
 @dataclasses.dataclass
 class _GraphState:
-    """The values that the variables (initializers and abort flags) have within one graph.
+    """Tracks which tensor holds each variable's value, as one graph's nodes are visited.
+
+    A variable is an initializer, or a flag that an `Abort` node in a subgraph sets.
 
     Attributes:
         aliases: The variable that each id refers to.
@@ -44,9 +46,9 @@ class Effects:
 
     Attributes:
         updates: For each initializer that a micro-batch updates, the id of its new value.
-        aborts: Maps each tensor that stops the run when nonzero to the id passed to `abort`. Both
-            ids are "" for an unconditional `abort`.
-        statistics: The initializers that are running means and variances.
+        aborts: Maps the id of each tensor that stops the run when nonzero to the id that the user
+            passed to `abort`. Both ids are "" for an unconditional `abort`.
+        statistics: The initializers that are batch normalization's running means and variances.
     """
 
     def __init__(self, model: onnx.ModelProto, *, training: bool) -> None:
@@ -84,7 +86,7 @@ class Effects:
                 self._visit_loop(node, scope)
 
     def _visit_batch_norm(self, node: NodeProto, scope: _GraphState) -> None:
-        """Records a node's updates of running statistics. Nodes that share them update in turn."""
+        """Records how a node updates running statistics, after any earlier node's updates."""
         for position, id in list(enumerate(node.input))[3:]:
             is_updated = self._training and len(node.output) > position - 2
             if is_updated and id in self._constants and id not in scope.aliases:
@@ -148,7 +150,7 @@ class Effects:
         return scope
 
     def _flag_nodes(self, condition: str, scope: _GraphState) -> list[NodeProto]:
-        """Returns nodes that add the number of nonzero elements of `condition` to a new flag."""
+        """Returns nodes that make a new abort flag nonzero if `condition` has a nonzero element."""
         flag, one, is_set, ones, count, total = (self._new_id() for _ in range(6))
         self._flags[flag] = condition
         before, scope.latest[flag] = scope.read(flag), total
@@ -162,7 +164,7 @@ class Effects:
 
 
 def unshare_statistics(model: onnx.ModelProto) -> None:
-    """Replaces each `Identity` copy of a running statistic with an initializer of its own.
+    """Replaces each `Identity` copy of a batch-norm running statistic with its own initializer.
 
     Exporters store equal initializers only once, but training must update each one separately.
     """

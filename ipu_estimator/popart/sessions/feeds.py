@@ -1,4 +1,4 @@
-"""The infeed and outfeeds that pass data between a session's program and its step IO."""
+"""The feeds that pass a run's inputs and anchors (outputs) between a program and an `IStepIO`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ _KEEP = {AnchorReturnTypeId.Final: Keep.LAST, AnchorReturnTypeId.Sum: Keep.SUM}
 
 
 class Feed:
-    """An infeed or outfeed of the program. `open` attaches it to the step IO of each run."""
+    """An infeed or outfeed of a session's program. `open` attaches it to a run's `IStepIO`."""
 
     def open(self, io: IStepIO) -> None:
         self._io = io
@@ -25,11 +25,11 @@ class Feed:
         return self
 
     def close(self) -> None:
-        """Called after a run that did not fail."""
+        """Delivers any output that was held back until the end of a successful run."""
 
 
 class Inputs(Feed):
-    """The infeed of all inputs. It never runs out, since the step IO has been checked."""
+    """The infeed of all the model's inputs. It never runs out, as their sizes are checked first."""
 
     def __init__(self, types: Mapping[str, Type]) -> None:
         self._types = types
@@ -62,7 +62,7 @@ class Inputs(Feed):
 
 
 class Anchor(Feed):
-    """The outfeed of one anchor.
+    """The outfeed of one anchor, which is a tensor whose values a run returns.
 
     Attributes:
         type: The shape and dtype of the tensor, once it has been traced.

@@ -38,7 +38,7 @@ class Forward:
                     run([step for step, _ in pairs], values)
 
     def watch(self, names: Collection[str], values: Values) -> None:
-        """Copies each tensor among `names` whose gradient is anchored, to keep that separate.
+        """Copies each tensor in `names` whose gradient a run returns, so it has its own gradient.
 
         Otherwise an `Identity`'s input and output would be one JAX value, with one gradient.
         """
@@ -62,7 +62,7 @@ class Forward:
         values.update(made | results)  # Constants stay on the host.
 
     def _marked(self, steps: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, bool]]:
-        """Yields each node and whether to recompute it. `Standard` keeps about √n of n nodes."""
+        """Yields each node, and whether the backward pass recomputes its outputs."""
         mode, stride = self._recomputation, math.isqrt(len(steps)) + 1
         for position, step in enumerate(steps, 1):
             node, mark = step.proto, tag(step, RECOMPUTE)
@@ -74,6 +74,6 @@ class Forward:
             elif mode is RecomputationType.NormOnly:
                 yield step, node.op_type in _NORMS
             elif mode is RecomputationType.Standard:
-                yield step, position % stride > 0
+                yield step, position % stride > 0  # Keeps about √n of n nodes.
             else:
                 yield step, mode is not RecomputationType.NoRecompute

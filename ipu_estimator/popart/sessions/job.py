@@ -27,10 +27,11 @@ _BACKWARD = names.GRADIENT, names.ACCUM, names.ACCL_TO_UPDATE
 class Job:
     """Everything needed to trace a session's program, except the placement of nodes on IPUs.
 
-    Making a job modifies `proto`, and creates variables in the current store.
+    The constructor modifies `proto`, and creates variables in the current `VariableStore`.
 
     Attributes:
-        loss_factor: The loss's multiplier: `1 / replicas` if that is how replicas are averaged.
+        loss_factor: The loss's multiplier: `1 / replicas` if the mean over replicas is taken by
+            scaling the loss, and otherwise 1.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Job:
 
 
 def parse_id(name: str) -> tuple[str, str]:
-    """Splits an id into a reserved prefix, if it has one, and the id of a model's tensor."""
+    """Splits an id such as "Gradient___w" into its reserved prefix (or "") and the rest, "w"."""
     for prefix in (*_BACKWARD, names.RESTORED):
         if name.startswith(prefix):
             subject = name.removeprefix(prefix)
@@ -117,7 +118,7 @@ def _check_ids(model: Model, flow: DataFlow, *, is_training: bool) -> None:
 
 
 def _mean_factors(options: SessionOptions, batching: Batching) -> tuple[int, float]:
-    """Returns the divisor of the summed gradients, and the multiplier of the loss."""
+    """Returns the gradient divisor and loss multiplier for the averaging that `options` set."""
     if options.accumulationAndReplicationReductionType is not ReductionType.Mean:
         is_mean = options.accumulationReductionType is ReductionType.Mean
         return batching.accumulation if is_mean else 1, 1

@@ -28,7 +28,7 @@ class LossSpec:
     tags: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def nodes(self, scalar: str) -> list[onnx.NodeProto]:
-        """Returns the nodes for the per-sample loss, and for its reduction to the id `scalar`."""
+        """Returns a node for the per-sample loss, and one for its reduction, named `scalar`."""
         make: Any = functools.partial(helper.make_node, domain="ai.graphcore", **self.tags)
         loss = functools.partial(make, self.op_type, self.inputs, **self.attributes)
         reduction = "Mean" if self.reduction is ReductionType.Mean else "Sum"
@@ -40,7 +40,7 @@ class LossSpec:
 
 
 class Loss:
-    """A loss whose output has one value for each sample. `reduction` only scales the gradient."""
+    """A loss that outputs one value per sample. `reduction` affects only the gradient's scale."""
 
     _op_type: str
 
@@ -66,7 +66,7 @@ class Loss:
 
 
 class NllLoss(Loss):
-    """The negative log-likelihood of each label. `reduction` may be the fourth argument too."""
+    """Each label's negative log-likelihood. A `ReductionType` may take `ignore_index`'s place."""
 
     _op_type = "Nll"
 
@@ -84,7 +84,7 @@ class NllLoss(Loss):
 
 
 class L1Loss(Loss):
-    """The sum of `lambda * abs(input)` over each sample. `lambda` is also accepted as a keyword."""
+    """A loss that sums `lambda_ * abs(input)` in each sample. The keyword `lambda` works too."""
 
     _op_type = "L1"
 
@@ -103,7 +103,7 @@ class L1Loss(Loss):
 
 
 class IdentityLoss(Loss):
-    """The sum of the input over each sample."""
+    """A loss that sums the elements of `input` within each sample."""
 
     _op_type = "IdentityLoss"
 
@@ -114,7 +114,7 @@ class IdentityLoss(Loss):
 
 
 def add_losses(graph: onnx.GraphProto, losses: Sequence[Loss], replicas: int) -> dict[str, float]:
-    """Adds the losses' nodes to a graph. Returns each scalar loss's id and weight in the total."""
+    """Adds the losses' nodes to a graph. Returns each one's factor in the total, by scalar id."""
     ids, terms = tensor_ids(graph), {}
     for loss in losses:
         if not isinstance(loss, Loss):

@@ -18,17 +18,17 @@ _NO_GRADIENT = ("Detach", "Shape", "Size")
 
 
 class Model:
-    """A model without the nodes that no anchor, loss, update or side effect depends on.
+    """A model pruned to the nodes that a run's outputs, its loss or a side effect depend on.
 
     Args:
         proto: A self-contained model, which is modified.
         anchored: The ids whose values are wanted. Ids that the model lacks are ignored.
         gradients: The ids whose gradients are wanted.
-        objective: The weight of each scalar in the total loss, by id. It is empty in inference.
+        objective: The factor of each scalar in the total loss, by id. It is empty in inference.
 
     Attributes:
         ids: The id of every tensor, including those of dropped nodes.
-        inputs: The type of each input that must be streamed.
+        inputs: The type of each input that the remaining nodes or the outputs need.
         streamable: The ids of all inputs, including unused ones.
         updates, aborts: See `Effects`.
         floats: The float initializers that are read, except those that determine a shape.
@@ -83,7 +83,6 @@ def tensor_ids(graph: onnx.GraphProto) -> set[str]:
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Yields the ids that a node or its subgraphs read."""
     for inner in find_messages(node, onnx.NodeProto):
         yield from inner.input
         yield from (value.name for attribute in inner.attribute for value in attribute.g.output)

@@ -16,7 +16,7 @@ from ipu_ops.partitions import balanced_cuts
 
 @dataclasses.dataclass(frozen=True)
 class NodePlacement:
-    """Each node's IPU, pipeline stage and execution phase. A mapping is empty if it is unused."""
+    """Each node's IPU, pipeline stage and execution phase. A disabled feature's map is empty."""
 
     ipus: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
     stages: Mapping[GraphNode, int] = dataclasses.field(default_factory=dict)
@@ -36,7 +36,7 @@ class NodePlacement:
 
 
 def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -> NodePlacement:
-    """Places the nodes as their attributes say or, in the automatic modes, by balancing memory.
+    """Assigns nodes to IPUs by their attributes or, if the mode is automatic, by memory use.
 
     Args:
         device_ipus: How many IPUs all the replicas have together.
@@ -115,7 +115,7 @@ def _stage_tags(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:
 def _balanced_split(
     model: Model, steps: Sequence[GraphNode], types: Mapping[str, Type], parts: int
 ) -> dict[GraphNode, int]:
-    """Assigns the nodes to consecutive parts with about equal bytes of weights and activations."""
+    """Splits the nodes, in order, into `parts` with about equal weight and activation bytes."""
     weights, sizes = set(model.floats), {n: x.size * x.dtype.itemsize for n, x in types.items()}
     costs = [
         1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))

@@ -1,4 +1,4 @@
-"""Traces one run of a session as a program of the runtime."""
+"""Traces one run of a session as an `ipu_ops` program. Anchors are the tensors that it returns."""
 
 import collections
 import functools
@@ -25,10 +25,11 @@ from ipu_ops.onnx.graph import GraphNode, Values
 
 
 class SessionProgram:
-    """The program of one `Session.run`: a loop of micro-batches, with its inputs and anchors.
+    """The program of one `Session.run`: a loop over micro-batches, with its inputs and outputs.
 
     Args:
-        stepwise: Trace a loop of one step, or one pipeline window, and call it many times in a run.
+        stepwise: Trace only one micro-batch, or one weight update's micro-batches if pipelined,
+            and call that program repeatedly in a run.
         optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest there.
 
     Attributes:
@@ -68,7 +69,7 @@ class SessionProgram:
 
     @functools.cached_property
     def stepwise(self) -> "SessionProgram":
-        """This program, traced so that it delivers each step's outputs before the next step."""
+        """A version of this program that delivers outputs before it reads the next inputs."""
         return SessionProgram(self._job, self.placement, stepwise=True)
 
     def run(self, io: IStepIO) -> None:
@@ -132,7 +133,7 @@ class SessionProgram:
         self._end(context)
 
     def _begin(self, context: StepContext) -> None:
-        """Fills the table of tensors, which all stages share, with the inputs and weights."""
+        """Puts a micro-batch's inputs and the weights in `_values`, for every stage to read."""
         weights, self._index = self._job.weights, self._start + context.index
         self._values.update(weights.constants | self._inputs.dequeue())
         for name, variable in weights.stateful.items():
@@ -153,7 +154,7 @@ class SessionProgram:
     def _sum_dtype(self, weight: ipu_ops.Variable) -> np.dtype:
         """Returns the dtype in which a weight's gradients accumulate.
 
-        Users choose a running mean to avoid overflow, so that strategy gets at least float32.
+        It is at least float32 with `MeanReductionStrategy.Running`, whose aim is to avoid overflow.
         """
         strategy = self._job.options.meanAccumulationAndReplicationReductionStrategy
         is_running = strategy is MeanReductionStrategy.Running
@@ -184,7 +185,7 @@ class SessionProgram:
             minimize()
 
     def _differentiate(self, loss: jax.Array, variables: Sequence[ipu_ops.Variable]) -> list[Any]:
-        """Returns the weights' gradients, and records all anchored gradients from the same pass."""
+        """Returns the gradients of `variables`, and records the gradients that the run outputs."""
         ids = list(dict.fromkeys([*(v.name for v in variables), *self._job.model.gradients]))
         gradients = ipu_ops.gradients(loss, [self._values[name] for name in ids])
         for name, gradient in zip(ids, gradients, strict=True):
@@ -196,7 +197,7 @@ class SessionProgram:
         return [as_float(self._values[names.GRADIENT + v.name]) for v in variables]
 
     def _end(self, context: StepContext) -> None:
-        """Sends the anchors to the host, and adds the checks that can stop the run."""
+        """Sends a micro-batch's outputs to the host, and checks for aborts, NaN and infinity."""
         for name, anchor in self._anchors.items():
             if not (self._after_update(name) or self._after_run(name)):
                 anchor.enqueue(self._value(name))
@@ -226,7 +227,6 @@ class SessionProgram:
             self._anchors[name].enqueue(jnp.asarray(self._job.weights.stateful[name]))
 
     def _value(self, name: str) -> Any:
-        """Returns this micro-batch's value of the tensor that an anchor names."""
         if name in self._values:
             return self._values[name]
         kind, subject = parse_id(name)
@@ -242,7 +242,7 @@ class SessionProgram:
         raise unknown_anchor(name, self._job.model)
 
     def _running_sum(self, weight: str) -> jax.Array:
-        """Returns an `Accum___` anchor: this replica's sum of gradients so far in the window."""
+        """Returns this replica's sum of a weight's gradients since the last weight update."""
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]
         if name not in self._values:
             wide = as_float(gradient)

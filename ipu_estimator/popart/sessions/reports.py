@@ -22,7 +22,7 @@ from ipu_ops.profiling.report import make_report
 
 
 def estimate(job: Job, placement: NodePlacement, device: DeviceInfo) -> dict[str, Any]:
-    """Returns the report of a job's memory and cycles on a device. Virtual graph n is IPU n."""
+    """Returns a report of the memory and cycles that a session's program would use on `device`."""
     # The running program may use CPU-specific operators, so trace one without them.
     program = SessionProgram(job, placement, optimize_for_cpu=False).program
     version = "ipu1" if device.version == "ipu1" else "ipu2"
@@ -33,7 +33,7 @@ def estimate(job: Job, placement: NodePlacement, device: DeviceInfo) -> dict[str
 
 
 def cycle_counts(job: Job, report: dict[str, Any]) -> dict[str, float]:
-    """Returns the value of each cycle counter that `hardwareInstrumentations` asks for, by id."""
+    """Returns the cycle counts that the option `hardwareInstrumentations` asks for, by name."""
     counts = {}
     if Instrumentation.Outer in job.options.hardwareInstrumentations:
         counts[""] = report["simulation"]["cycles"]
@@ -50,7 +50,7 @@ def encoded(report: dict[str, Any], as_cbor: bool) -> bytes:
 
 
 def spread(elements: int, ipu: int, target: dict[str, Any]) -> list[list[tuple[int, int]]]:
-    """Returns the ranges of a tensor that each tile holds, spread evenly over one IPU."""
+    """Spreads a tensor evenly over one IPU, and returns each tile's `(start, stop)` ranges."""
     tiles: list[list[tuple[int, int]]] = [[] for _ in range(target["numTiles"])]
     share = max(1, math.ceil(elements / target["tilesPerIPU"]))
     for tile, start in enumerate(range(0, elements, share), ipu * target["tilesPerIPU"]):

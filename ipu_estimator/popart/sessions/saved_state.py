@@ -35,7 +35,7 @@ class SavedState:
 
     @classmethod
     def take_from(cls, model: onnx.ModelProto) -> Self:
-        """Removes the optimizer state from a model without external data, and returns it."""
+        """Removes the optimizer state from a model, whose data must be loaded, and returns it."""
         tensors = (tensor for tensor in model.graph.initializer if is_state(tensor.name))
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
         remove_named(arrays, model.graph.initializer, model.graph.input)
@@ -75,7 +75,7 @@ class SavedState:
         return self.note.get("optimizer", updater.kind) == updater.kind and differing <= {ACCL3}
 
     def _scales(self, updater: Updater) -> Mapping[str, float]:
-        """Returns the saved state's scale factors, assuming the updater's if none were saved."""
+        """Returns the factors by which the saved arrays were scaled, by default the updater's."""
         if "scales" in self.note:
             return self.note["scales"]
         return updater.unrecorded_scales() if self.note else updater.scales()
@@ -120,12 +120,11 @@ def _note_of(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """Splits a state tensor's id into its slot prefix and the id of its weight."""
     slot, separator, weight = name.partition("___")
     return slot + separator, weight
 
 
 def _own_slot(slot: str, updater: Updater) -> str:
-    """Returns the updater's prefix for a saved slot. SGD's velocity has two possible prefixes."""
+    """Returns the id prefix that `updater` uses for the state saved under the prefix `slot`."""
     is_velocity = updater.kind == "SGD" and slot in (ACCL, ACCL1)
     return _split(next(iter(updater.state)))[0] if is_velocity else slot

@@ -1,4 +1,4 @@
-"""`InferenceSession` and `TrainingSession`."""
+"""The sessions that run and train ONNX models. Anchors are the tensors that a run returns."""
 
 import contextlib
 import copy
@@ -89,7 +89,7 @@ class Session:
                 self.setDevice(deviceInfo)
 
     def setDevice(self, deviceInfo: DeviceInfo) -> None:
-        """Places the model on a device. `prepareDevice` must follow."""
+        """Places the model on a device. Call `prepareDevice` afterwards, before running."""
         check_type("deviceInfo", deviceInfo, DeviceInfo)
         job, ipus = self._job, deviceInfo.numIpus
         with self._entered():
@@ -107,7 +107,7 @@ class Session:
         return TensorInfo(types[id].dtype, list(types[id].shape))
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        """Returns an array of zeros for each anchor, for `run` to fill."""
+        """Returns an array of zeros for each tensor that the `DataFlow` asks `run` to return."""
         streams = self._program.streams
         return {
             name: np.zeros(streams.anchor_shape(name), row.dtype)
@@ -141,7 +141,7 @@ class Session:
         self._log_progress(options.compilationProgressTotal)
 
     def run(self, stepio: IStepIO, debugName: str = "") -> None:
-        """Runs all the micro-batches of one step, and fills the anchors' arrays."""
+        """Runs `batchesPerStep` batches, reading inputs from `stepio` and writing outputs to it."""
         check_type("stepio", stepio, IStepIO)
         self._require_prepared("run")
         assert self._device is not None
@@ -237,16 +237,16 @@ class Session:
         self._pending_uploads.add("weightsFromHost")
 
     def getGraphReport(self, useCbor: bool = False) -> bytes:
-        """Returns the full report as JSON. `memory.byTile.total` lists the bytes on each tile."""
+        """Returns memory and cycle estimates as JSON. `memory.byTile.total` is bytes per tile."""
         return reports.encoded(self._prepared_report("getGraphReport"), useCbor)
 
     def getExecutionReport(self, useCbor: bool = False, resetProfile: bool = True) -> bytes:
-        """Returns JSON with one run's cycles under `simulation`. `resetProfile` has no effect."""
+        """Returns JSON whose `simulation` key estimates a run's cycles. Ignores `resetProfile`."""
         report = self._prepared_report("getExecutionReport")
         return reports.encoded(execution_report(report), useCbor)
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
-        """Returns the report as readable text. `resetProfile` has no effect."""
+        """Returns the memory and cycle estimates as readable text. Ignores `resetProfile`."""
         return as_text(self._prepared_report("getSummaryReport"))
 
     def getSerializedGraph(self) -> bytes:
@@ -257,7 +257,7 @@ class Session:
     def getTensorTileMap(self) -> dict[str, list[list[tuple[int, int]]]]:
         """Returns, for each forward tensor, the `(start, stop)` element ranges on each tile.
 
-        The estimate spreads a tensor evenly over the tiles of the first IPU that has it.
+        This is an estimate, which spreads a tensor evenly over the first IPU that uses it.
         """
         target = self._prepared_report("getTensorTileMap")["target"]
         homes: dict[str, int] = {}
@@ -271,7 +271,10 @@ class Session:
         }
 
     def getCycleCount(self, id: str = "") -> int:
-        """Returns a run's estimated cycles, or with `"inner_ipu_<n>"` a micro-batch's on IPU n."""
+        """Returns the estimated cycles of one run.
+
+        If `id` is `"inner_ipu_<n>"`, returns the cycles of one micro-batch on IPU n instead.
+        """
         if not self._options.instrumentWithHardwareCycleCounter:
             raise popart_exception(
                 "Cycles are counted only with the option `instrumentWithHardwareCycleCounter`."
@@ -304,7 +307,6 @@ class Session:
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        """Enters the session's variable store and 64-bit mode, and converts errors to PopART's."""
         with self._store, jax.enable_x64(True), as_popart_errors():
             yield
 
@@ -336,15 +338,15 @@ class Session:
 
 
 class InferenceSession(Session):
-    """Runs an ONNX model. Each `run` is one step, which may have many micro-batches.
+    """Runs an ONNX model. Each call of `run` processes `dataFlow.batchesPerStep()` batches.
 
-    The constructor checks the model, the anchors and the options. `prepareDevice` compiles.
+    The constructor checks the model, `dataFlow` and the options. `prepareDevice` compiles.
 
     Args:
         fnModel: A serialised model, or the path of one.
         patterns: Has no effect.
         name: Has no effect.
-        loss: Loss objects, whose outputs can be anchored.
+        loss: `Loss` objects, whose outputs `dataFlow` can then ask for.
     """
 
     @_with_old_keywords
@@ -369,7 +371,7 @@ class TrainingSession(Session):
     """Trains every float initializer that the loss depends on. See `InferenceSession`.
 
     Args:
-        loss: The id of a scalar, or a list of loss objects.
+        loss: The id of a scalar tensor, or a list of `Loss` objects.
     """
 
     @_with_old_keywords
@@ -394,12 +396,15 @@ class TrainingSession(Session):
         self._updater = self._job.weights.updater
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
-        """Changes the non-constant hyperparameters, keeping the state and without recompiling."""
+        """Switches to `optimizer`'s non-constant hyperparameters, without recompiling.
+
+        Optimizer state, such as momentum, is kept.
+        """
         self.updateOptimizer(optimizer)
         self.optimizerFromHost()
 
     def updateOptimizer(self, optimizer: Optimizer) -> None:
-        """Checks and stages a new optimizer, which takes effect at `optimizerFromHost`."""
+        """Checks a new optimizer, which takes effect when `optimizerFromHost` is called."""
         check_type("optimizer", optimizer, Optimizer)
         self._updater.check(optimizer)
         self._staged = copy.deepcopy(optimizer)

@@ -1,4 +1,4 @@
-"""The step IO classes, which supply a run's inputs and receive its anchors."""
+"""The classes that supply a run's inputs and receive its anchors, the tensors that it returns."""
 
 import abc
 import dataclasses
@@ -21,7 +21,7 @@ Type = jax.ShapeDtypeStruct
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """The batches per step, the accumulation factor and the number of replicas."""
+    """The numbers of batches in a run, of micro-batches accumulated per batch, and of replicas."""
 
     batches: int
     accumulation: int
@@ -41,7 +41,7 @@ class Batching:
 
 @dataclasses.dataclass(frozen=True)
 class Streams:
-    """The inputs and anchors of a run. A row is a tensor's value in one replica's micro-batch.
+    """Describes a run's inputs and outputs. A row is one replica's value for one micro-batch.
 
     Attributes:
         inputs, anchors: The type of a row, by id.
@@ -55,7 +55,7 @@ class Streams:
     batching: Batching
 
     def anchor_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape of an anchor's array, which omits leading axes of size 1."""
+        """Returns an output's shape, without any batch, accumulation or replica axis of size 1."""
         art, batching = self.flow.art(name), self.batching
         if art.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum):
             sizes = [batching.replicas]
@@ -65,12 +65,12 @@ class Streams:
 
 
 class IStepIO(abc.ABC):
-    """The base class of the objects that supply `session.run` with inputs and receive anchors."""
+    """The base class of the objects that supply `session.run` with inputs and receive outputs."""
 
     _asserts = True
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
-        """Turns size checks on or off. Without them, reads and writes wrap at an array's end."""
+        """Turns array size checks on or off. If off, reads and writes wrap at an array's end."""
         self._asserts = enable
 
     def _start(self, streams: Streams) -> None:
@@ -79,15 +79,15 @@ class IStepIO(abc.ABC):
 
     @abc.abstractmethod
     def _read(self, count: int) -> list[np.ndarray]:
-        """Returns the next `count` rows of each input."""
+        """Returns each input's next `count` values, one for each micro-batch and replica."""
 
     @abc.abstractmethod
     def _write(self, name: str, rows: np.ndarray) -> None:
-        """Receives an anchor's next rows."""
+        """Receives the next values of the output `name`, one for each micro-batch and replica."""
 
 
 class PyStepIO(IStepIO):
-    """Reads inputs from arrays and writes anchors into arrays. The arrays are not copied.
+    """Reads a run's inputs from arrays and writes its outputs into arrays, without copying them.
 
     An input is laid out as `[batches, accumulation, replicas, *shape]`, but only its number of
     elements is checked.
@@ -141,15 +141,15 @@ class PyStepIO(IStepIO):
 
 
 class PyStepIOCallback(IStepIO):
-    """Gets inputs and delivers anchors by callbacks, for each tensor, micro-batch and replica.
+    """Gets inputs and delivers outputs by callbacks, for each tensor, micro-batch and replica.
 
     A micro-batch's inputs are requested after the earlier micro-batches' outputs are delivered, so
     inputs may depend on outputs. A training pipeline requests a whole batch's inputs at once.
 
     Args:
-        input_callback: Takes an id and `False`, and returns one micro-batch.
+        input_callback: Takes an input's id and `prefetch` (always false). Returns one micro-batch.
         input_complete_callback: Takes the id, once that array has been copied.
-        output_callback: Takes an id, and returns the array to fill.
+        output_callback: Takes an output's id, and returns the array to fill.
         output_complete_callback: Takes the id, once that array is filled.
     """
 
@@ -186,7 +186,7 @@ class PyStepIOCallback(IStepIO):
 
 
 class SyntheticIO(IStepIO):
-    """Gives every micro-batch the same generated inputs, and discards the anchors."""
+    """Gives every micro-batch the same generated inputs, and discards the outputs."""
 
     def __init__(self, mode: SyntheticDataMode, inputs: Mapping[str, Type]) -> None:
         rng = np.random.default_rng(0)
@@ -209,7 +209,7 @@ class SyntheticIO(IStepIO):
 
 
 def as_input(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    """Returns a value as an array, which must have `dtype`. Only int64 is converted, to int32."""
+    """Returns a value as an array of `dtype`. Converts int64 to int32; other mismatches raise."""
     array = unmasked(f"The array for {name!r}", value)
     if (array.dtype, dtype) == (np.int64, np.int32):
         try:
@@ -260,7 +260,6 @@ def _check_names(
 
 
 def _advance(positions: dict[str, int], name: str, count: int, size: int) -> slice | np.ndarray:
-    """Returns the next `count` indices of an array of `size` elements, wrapping at its end."""
     start = positions[name]
     stop = start + count
     positions[name] = stop % max(size, 1)

@@ -18,14 +18,14 @@ from ipu_ops.extend import Snapshot, declare
 
 
 class PyWeightsIO:
-    """Arrays by tensor id, which `readWeights` fills and `writeWeights` reads. They may be flat."""
+    """Arrays by weight id, for `readWeights` to fill or `writeWeights` to read. They may be 1-D."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self._arrays = dict(weights)
 
 
 class Weights:
-    """The host and device copies of a session's weights. Create it inside the session's store.
+    """The host and device copies of a session's weights. Create it inside their `VariableStore`.
 
     Args:
         mutable: The initializers that become variables. The others are constants of the program.
@@ -50,7 +50,7 @@ class Weights:
         return ChainMap(self.updater.state if self.updater else {}, self.variables)
 
     def upload(self) -> bool:
-        """Copies the host weights to the device. Returns whether the program must be retraced."""
+        """Copies the host weights to the device. Returns whether a compiled-in constant changed."""
         values = self._with_state(self.stateful)
         for name, variable in self.stateful.items():
             variable.assign(values[name])
@@ -85,7 +85,7 @@ class Weights:
     def reset(
         self, initializers: Mapping[str, np.ndarray], state: SavedState, *, ignore_unknown: bool
     ) -> None:
-        """Replaces host weights and optimizer state with a model's, or raises and changes none."""
+        """Replaces the host's weights and optimizer state. If it raises, nothing has changed."""
         known: dict[str, Any] = {**self.constants, **self.stateful}
         new = {}
         for name, value in initializers.items():
@@ -109,7 +109,6 @@ class Weights:
         self.host |= self.updater.load(optimizer, self.host)
 
     def _with_state(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
-        """Returns the host values, plus the initial optimizer state if `names` include any."""
         if self.updater is None or all(name in self.host for name in names):
             return self.host
         return self.updater.initial_state(self.host) | self.host

@@ -57,7 +57,7 @@ class Checked:
 
 
 def converted(name: str, annotation: Any, value: Any) -> Any:
-    """Returns `value` as the annotated type, or raises `TypeError`. Containers are copied."""
+    """Returns `value` as the type `annotation`, or raises `TypeError`. Containers are copied."""
     kind = get_origin(annotation) or annotation
     accepted, convert = _PLAIN.get(kind, (kind, lambda same: same))
     if kind is set and isinstance(value, dict) and not value:  # How an empty set is often written.

@@ -1,4 +1,4 @@
-"""Which tensors a run returns, and how often."""
+"""Which tensors a session's run returns, called anchors, and how often."""
 
 import numbers
 from collections.abc import Iterable, Mapping
@@ -27,8 +27,8 @@ class AnchorReturnType:
     AnchorReturnType('EveryN', 2)
 
     Args:
-        kind: "All" for the value in every micro-batch, "EveryN" for every Nth batch, "Final" for
-            the last value, or "Sum" for the sum of the values. Case is ignored.
+        kind: "All" for the value in every micro-batch, "EveryN" for every Nth micro-batch, "Final"
+            for the last value, or "Sum" for the sum of the values. Case is ignored.
         returnPeriod: The N of "EveryN".
     """
 
@@ -76,7 +76,7 @@ class DataFlow:
 
     Args:
         anchorTensors: `{id: AnchorReturnType}`, or a list of ids.
-        anchorReturnType: The return type of every id in a list. The default is "All".
+        anchorReturnType: Applies to every id if `anchorTensors` is a list. The default is "All".
         anchorIds: Another name for `anchorTensors`.
     """
 
@@ -111,7 +111,7 @@ class DataFlow:
         return tensorId in self._anchors
 
     def art(self, tensorId: str) -> AnchorReturnType:
-        """Returns an anchor's `AnchorReturnType`."""
+        """Returns the `AnchorReturnType` that says which of a tensor's values a run returns."""
         if tensorId not in self._anchors:
             raise popart_exception(f"{tensorId!r} is not among the anchors, {self.anchors()}.")
         return self._anchors[tensorId]

@@ -50,7 +50,7 @@ class SyncPattern(Enum):
 
 @dataclasses.dataclass(eq=False)
 class DeviceInfo:
-    """A device from `DeviceManager`. As a context manager, it detaches at the end."""
+    """A device from `DeviceManager`. In a `with` block, it is detached when the block ends."""
 
     type: DeviceType
     numIpus: int = 1

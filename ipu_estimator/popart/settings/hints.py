@@ -1,6 +1,6 @@
 """The session options that tune or debug Poplar's compiler. They are checked and stored.
 
-None changes what is computed. An option that permits lower precision on an IPU is ignored.
+None of them changes what is computed, not even those that permit lower precision on an IPU.
 """
 
 from dataclasses import KW_ONLY
@@ -31,7 +31,7 @@ class TensorLocation(Checked):
 
 
 class TensorLocationSettings(Checked):
-    """Where an IPU system would store the large tensors of one kind. It has no effect."""
+    """Where an IPU system would store large weights, activations or state. It has no effect."""
 
     location: TensorLocation = new(TensorLocation)
     minElementsForOffChip: int = 2
@@ -51,7 +51,7 @@ class BatchSerializationSettings(Checked):
 
 
 class AccumulateOuterFragmentSettings(Checked):
-    """How to schedule the updates that follow accumulation. It has no effect."""
+    """How to schedule the weight updates after gradient accumulation. It has no effect."""
 
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
     excludedVirtualGraphs: list[int] = new(list)

@@ -12,7 +12,7 @@ class ReductionType(Enum):
 
 
 class MeanReductionStrategy(Enum):
-    """When gradients are divided to make their mean. The weight update is the same."""
+    """At what point gradients are divided to average them. It does not change the update."""
 
     Running = 0
     Post = 1
@@ -20,7 +20,7 @@ class MeanReductionStrategy(Enum):
 
 
 class VirtualGraphMode(Enum):
-    """How nodes get IPUs: all on one, by `virtualGraph`, automatically, or by execution phase."""
+    """How nodes are assigned to IPUs: all to one, by `virtualGraph`, automatically, or by phase."""
 
     Off = 0
     Manual = 1
@@ -30,7 +30,7 @@ class VirtualGraphMode(Enum):
 
 
 class RecomputationType(Enum):
-    """Which activations the backward pass computes again. Results are the same."""
+    """Which activations the backward pass computes again. The choice does not change results."""
 
     NoRecompute = 0
     Standard = 1
@@ -50,7 +50,7 @@ class SyntheticDataMode(Enum):
 
 
 class Instrumentation(Enum):
-    """Which cycles are counted: those of a whole run, or of each IPU's part of one batch."""
+    """Which cycles are counted: those of a whole run, or each IPU's for one micro-batch."""
 
     Outer = 0
     Inner = 1
@@ -102,7 +102,7 @@ class MergeVarUpdateType(Enum):
 
 
 class AccumulateOuterFragmentSchedule(Enum):
-    """The order of the updates that follow accumulation. It has no effect."""
+    """The order of the weight updates after gradient accumulation. It has no effect."""
 
     Scheduler = 0
     Serial = 1

@@ -42,7 +42,7 @@ _UNSUPPORTED = {
 
 
 class ExecutionPhaseSettings(Checked):
-    """The number of execution phases, and of the IPUs that they alternate over."""
+    """Splits a model into `phases` consecutive parts, which take turns on `stages` IPUs."""
 
     phases: int = 0
     stages: int = 2
@@ -179,7 +179,10 @@ class SessionOptions(Hints):
     updatableNamedBuffers: list[str] = new(list)
 
     def enableExplicitIR(self, enable: bool) -> None:
-        """Sets `useHostCopyOps`, `enableExplicitMainLoops` and `explicitRecomputation`."""
+        """Sets `useHostCopyOps`, `enableExplicitMainLoops` and `explicitRecomputation` together.
+
+        These options tune PopART's compiler, and have no effect here.
+        """
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
     @property

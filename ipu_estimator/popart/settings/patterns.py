@@ -17,7 +17,7 @@ class PatternsLevel(Enum):
 
 
 class Patterns:
-    """Records which of PopART's graph optimizations are enabled. None changes a result.
+    """Records which of PopART's graph optimizations are enabled. They never change a result.
 
     Any name is accepted. Each pattern is also a boolean attribute, which starts with a capital.
 
@@ -26,7 +26,7 @@ class Patterns:
     (True, True, False)
 
     Args:
-        level: From `Default` up, every pattern starts enabled. Or a list, as for `patterns`.
+        level: `Default` and `All` enable every pattern. A list here is treated as `patterns`.
         patterns: The names of the only patterns to enable.
     """
 

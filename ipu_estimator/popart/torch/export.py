@@ -77,7 +77,7 @@ def export(
     """Exports a module to ONNX by tracing it, without changing its buffers or its mode.
 
     Args:
-        training: Whether each layer keeps its own mode. If not, all are traced in evaluation mode.
+        training: Whether each layer keeps its training flag. If not, all are in evaluation mode.
         takes_list: Whether the module takes its inputs as one list.
     """
     torch, file = import_torch(), io.BytesIO()

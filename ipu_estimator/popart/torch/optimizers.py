@@ -42,7 +42,7 @@ def parameter_groups(optimizer: Any, module: Module) -> dict[str, Mapping[str, A
 
 
 def to_popart(optimizer: Any, groups: Mapping[str, Mapping[str, Any]]) -> Optimizer:
-    """Returns the equivalent PopART optimizer, with the first group's values as the defaults."""
+    """Converts a PyTorch optimizer to PopART's. The first parameter group gives the defaults."""
     first = optimizer.param_groups[0]
     for group in optimizer.param_groups:
         _check_group(group, first)

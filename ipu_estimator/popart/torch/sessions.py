@@ -37,12 +37,12 @@ class _TorchSession(session.Session):
     _anchor_arrays: dict[str, np.ndarray] | None = None
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        """Creates and returns the anchors' arrays, which each later `run` fills."""
+        """Creates and returns the output arrays, by tensor id, which each later `run` fills."""
         self._anchor_arrays = super().initAnchorArrays()
         return self._anchor_arrays
 
     def run(self, debugName: str, *tensors: Tensor) -> None:  # type: ignore[override]
-        """Runs one step. Pass the input tensors, followed by the target tensors."""
+        """Runs `batches_per_step` batches. Pass the input tensors, then the target tensors."""
         if not isinstance(debugName, str) or len(tensors) != len(self._streams):
             raise popart_runtime_error(
                 f"`run` takes a name and then a tensor for each of {self._streams}, but got a "
@@ -54,7 +54,7 @@ class _TorchSession(session.Session):
     def _export(
         self, module: Module, inputs: Any, targets: Any, losses: Any, size: int, *, training: bool
     ) -> tuple[onnx.ModelProto, list[Loss], list[str]]:
-        """Returns the ONNX model of one batch, its losses and its anchors. Sets `run`'s inputs."""
+        """Returns the module as an ONNX model, its losses, and the ids that a run returns."""
         check_module("torchModel", module)
         inputs, targets = _one_batch("input", inputs, size), _one_batch("target", targets, size)
         targets = {n: x.int() if as_numpy(x).dtype == np.int64 else x for n, x in targets.items()}
@@ -69,15 +69,15 @@ class _TorchSession(session.Session):
 class InferenceSession(_TorchSession, session.InferenceSession):
     """Runs a PyTorch module in evaluation mode.
 
-    The ids are `input_0`, `output_0`, `target_0`, `loss_0` and so on, and all but the inputs are
-    anchored. Weights are named as in the module's `state_dict`.
+    The tensor ids are `input_0`, `output_0`, `target_0`, `loss_0` and so on, and a run returns all
+    but the inputs. Weights are named as in the module's `state_dict`.
 
     Args:
         inputs: One sample tensor or several, of `batch_size * batches_per_step` rows.
         targets: Sample targets, in the same form as `inputs`.
-        losses: One or several, each for the output and the target in its position. `nn.NLLLoss`
-            means `popart.NllLoss`, which sums, if the output holds probabilities. A tensor means
-            that the output is itself the loss. Any other loss is computed as in PyTorch.
+        losses: One loss or several. The nth compares the nth output with the nth target. If that
+            output holds probabilities, `nn.NLLLoss` becomes `popart.NllLoss`, which sums. A tensor
+            in place of a loss makes the output itself the loss. Others are computed as in PyTorch.
     """
 
     def __init__(
@@ -159,7 +159,7 @@ class TrainingSession(_TorchSession, session.TrainingSession):
             self._job.weights.reset({}, state, ignore_unknown=False)
 
     def updateOptimizer(self, optimizer: Any) -> None:
-        """Stages a PopART or PyTorch optimizer, which takes effect at `optimizerFromHost`."""
+        """Checks a PopART or PyTorch optimizer, which takes effect at `optimizerFromHost`."""
         super().updateOptimizer(self._to_popart(optimizer))
 
     def _to_popart(self, optimizer: Any) -> Optimizer:
@@ -204,7 +204,6 @@ def _add_loss(model: onnx.ModelProto, index: int, loss: Any, samples: Mapping[st
 
 
 def _export_loss(loss: Any, inputs: Mapping[str, Tensor]) -> onnx.ModelProto:
-    """Exports a PyTorch loss as a model without initializers, whose output is named `value`."""
     torch = import_torch()
 
     def forward(output: Tensor, target: Tensor) -> Tensor:

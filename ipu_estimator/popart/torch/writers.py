@@ -1,4 +1,4 @@
-"""Writers, which save a model as ONNX and also run it in its own framework, for comparison."""
+"""Classes that save a PyTorch model as ONNX and also run it in PyTorch, to compare results."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ from ipu_ops.files import PathLike
 
 
 class NetWriter:
-    """The base class of writers, which save a model as ONNX and run it in its own framework."""
+    """The base of classes that save a model as ONNX and run it in the framework that defined it."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class NetWriter:
         raise NotImplementedError(f"{type(self).__name__} does not define `saveModel`.")
 
     def train(self, inMap: Mapping[str, Any]) -> None:
-        """Trains the model on the arrays in `inMap`, with one update for each batch of a step."""
+        """Trains on the input arrays `inMap`, making `dataFlow.batchesPerStep()` updates."""
         raise NotImplementedError(f"{type(self).__name__} does not define `train`.")
 
     def infer(self, inMap: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
@@ -52,10 +52,10 @@ class NetWriter:
 
 
 class PytorchNetWriter(NetWriter):
-    """A writer for a PyTorch module that takes a list of inputs and returns the loss first.
+    """Saves and runs a PyTorch module that takes a list of inputs and returns the loss first.
 
     Args:
-        optimizer: A PopART `SGD`. `train` runs PyTorch's SGD with its default hyperparameters.
+        optimizer: A PopART `SGD`. `train` gives PyTorch's SGD its `defaultLearningRate` and so on.
         inputShapeInfo: The type and shape of each input in one batch.
     """
 
@@ -75,7 +75,10 @@ class PytorchNetWriter(NetWriter):
         self._sgd: Any = None
 
     def saveModel(self, fnModel: PathLike) -> None:
-        """Saves the module in evaluation mode. With integer inputs, int64 is saved as int32."""
+        """Saves the module as an ONNX file, traced in evaluation mode.
+
+        If any input has an integer type, the model's int64 tensors are saved as int32.
+        """
         inputs = {
             name: self._tensor(name, np.zeros(self.inputShapeInfo.get(name).shape()))
             for name in self.inNames
@@ -102,7 +105,6 @@ class PytorchNetWriter(NetWriter):
         return {name: [as_numpy(row[i]) for row in outputs] for i, name in enumerate(self.outNames)}
 
     def _torch_sgd(self) -> Any:
-        """Returns PyTorch's SGD with the current hyperparameters. Its momentum persists."""
         if not isinstance(sgd := self.optimizer, SGD):
             raise popart_exception(f"`train` needs a popart SGD or ConstSGD, got {sgd!r:.80}.")
         self._sgd = self._sgd or import_torch().optim.SGD(self.module.parameters())
