@@ -18,7 +18,7 @@ from ipu_ops.state.names import naming
 from ipu_ops.state.snapshots import Snapshot
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import declare
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.checks import check
 from ipu_ops.tracing.values import Op
 from ipu_ops.training.instructions import instructing

@@ -2,12 +2,13 @@
 
 ```
 checkpoint                which checkpoints are kept, and which is the latest
-model.ckpt-7.index        JSON: the step, the extras, each variable's layout, and a data id
+model.ckpt-7.index        JSON: the step, other state, each variable's shape, and the data id
 model.ckpt-7/<data id>/   the bytes of all variables
 ```
 
-Each write stores its data under a new id, and then commits by renaming the new index over the old.
-An interrupted write therefore never damages an existing checkpoint.
+A checkpoint's prefix is its path without `.index`. Each write stores its data in a folder with a
+new random name, the data id, and then renames the new index over the old. An interrupted write
+therefore never damages an existing checkpoint.
 """
 
 from ipu_estimator.checkpoints.claims import claim_folder

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 _BLOCK_BYTES = 64 << 20
+_UNUSED = dict.fromkeys(("compressor", "fill_value", "filters"))
 
 
 def write_blocks(folder: Path, stream: np.ndarray) -> None:
@@ -20,23 +21,18 @@ def write_blocks(folder: Path, stream: np.ndarray) -> None:
         block, array = stream[start : start + _BLOCK_BYTES], folder / str(number)
         array.mkdir()
         (array / "0").write_bytes(block.data)
-        (array / ".zarray").write_text(json.dumps(_array_metadata(len(block))))
+        layout = {"shape": [len(block)], "chunks": [len(block)], "dtype": "|u1", "order": "C"}
+        (array / ".zarray").write_text(json.dumps({"zarr_format": 2, **layout, **_UNUSED}))
     (folder / "_METADATA").write_text(json.dumps(_tree_metadata(len(starts))))
 
 
 def read_blocks(folder: Path, size: int) -> np.ndarray:
-    """Reads the first blocks in `folder`, up to a total of `size` bytes, as a uint8 array."""
+    """Returns, as a uint8 array, the `size` bytes that `write_blocks` wrote to `folder`."""
     stream, number = bytearray(), 0
     while len(stream) < size:
         stream += (folder / str(number) / "0").read_bytes()
         number += 1
     return np.frombuffer(stream, np.uint8)
-
-
-def _array_metadata(size: int) -> dict[str, object]:
-    unused = dict.fromkeys(("compressor", "fill_value", "filters"))
-    layout = {"shape": [size], "chunks": [size], "dtype": "|u1", "order": "C"}
-    return {"zarr_format": 2, **layout, **unused}
 
 
 def _tree_metadata(count: int) -> dict[str, object]:

@@ -1,8 +1,8 @@
 """Adds and deletes checkpoints so that the next writer can clean up after a crash.
 
 Before it writes or deletes checkpoint data, a writer creates a `.pending` marker file for the
-data's id. Only marked data is ever deleted, and never through a symbolic link. Hold
-`locks.write_lock` when calling the functions that write.
+data id, which is the name of the data's folder. Only marked data is ever deleted, and never
+through a symbolic link. Hold `locks.write_lock` when calling the functions that write.
 """
 
 import contextlib
@@ -22,24 +22,25 @@ _MARK = re.compile(r"\.(.+)\.([0-9a-f]{32})\.pending")
 
 
 def add(encoded: EncodedCheckpoint, prefix: Path) -> None:
-    """Writes a checkpoint. If it replaces another, the old data remains until `finish`."""
-    _mark(prefix, indexed_id(prefix))
-    _mark(prefix, encoded.data_id)
+    """Writes a checkpoint. The data of any that it replaces remains until `finish` is called."""
+    if replaced := indexed_id(prefix):
+        _mark_path(prefix, replaced).touch()
+    _mark_path(prefix, encoded.data_id).touch()
     encoded.store(prefix)
 
 
 def drop(prefix: Path) -> None:
-    """Deletes a checkpoint's index. Its data remains until `finish`.
+    """Deletes a checkpoint's `.index` file, and marks its data for `finish` to delete.
 
-    It skips symbolic links, and indexes that have no data id, such as TensorFlow's.
+    Does nothing if `prefix` is a symbolic link, or a checkpoint that TensorFlow wrote.
     """
     if not prefix.is_symlink() and (data_id := indexed_id(prefix)):
-        _mark(prefix, data_id)
+        _mark_path(prefix, data_id).touch()
         index_path(prefix).unlink(missing_ok=True)
 
 
 def finish(directory: Path) -> None:
-    """Deletes all marked data that no index refers to, and then the marker files."""
+    """Deletes each data folder that has a `.pending` marker and no index, then the markers."""
     for name, data_id in marks(directory):
         prefix = directory / name
         if not prefix.is_symlink() and indexed_id(prefix) != data_id:
@@ -50,7 +51,7 @@ def finish(directory: Path) -> None:
 
 
 def marks(directory: Path) -> list[tuple[str, str]]:
-    """Returns the checkpoint name and the data id of each marker file in `directory`."""
+    """Returns the checkpoint name and data folder name of each `.pending` file in `directory`."""
     matches = map(_MARK.fullmatch, sorted(names_in(directory)))
     return [(match[1], match[2]) for match in matches if match]
 
@@ -58,11 +59,6 @@ def marks(directory: Path) -> list[tuple[str, str]]:
 def has_unmarked_data(prefix: Path) -> bool:
     """Returns whether a checkpoint has data that is not being written or deleted."""
     return any(not _mark_path(prefix, data_id).exists() for data_id in data_ids(prefix))
-
-
-def _mark(prefix: Path, data_id: str | None) -> None:
-    if data_id:
-        _mark_path(prefix, data_id).touch()
 
 
 def _mark_path(prefix: Path, data_id: str) -> Path:

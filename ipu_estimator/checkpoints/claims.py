@@ -21,7 +21,7 @@ _OWNER = ".owner"
 def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
     """Reserves `directory` for the run in `model_dir`, or raises if another run owns it.
 
-    Call it before the run saves anything: an empty `model_dir` is how it recognises a new run.
+    Call this before the run saves anything, since a `model_dir` with no checkpoint means a new run.
     """
     folder, home = Path(directory).resolve(), Path(model_dir).resolve()
     if folder == home or not hosts.is_chief():
@@ -41,7 +41,8 @@ def _conflict(folder: Path, home: Path) -> str | None:
     remedy = f"If it is this run's, write {os.path.relpath(home, folder)!r} in {folder / _OWNER}"
     if owner not in (None, home):
         return f"belongs to the run in {owner}. {remedy}"
-    if not _has_trained_checkpoints(folder):
+    indexes = {name for name in names_in(folder) if name.endswith(".index")}
+    if indexes <= {f"{checkpoint_name(0)}.index"}:  # A run that crashed early saved only step 0.
         return None
     if latest_checkpoint(home) is None:
         return (
@@ -57,9 +58,3 @@ def _owner(folder: Path) -> Path | None:
     if _OWNER not in names_in(folder):
         return None
     return (folder / os.fsdecode((folder / _OWNER).read_bytes().rstrip(b"\r\n"))).resolve()
-
-
-def _has_trained_checkpoints(folder: Path) -> bool:
-    """Ignores step 0, which a run that crashed at its start may have saved only here."""
-    names = {name.removesuffix(".index") for name in names_in(folder) if name.endswith(".index")}
-    return bool(names - {checkpoint_name(0)})

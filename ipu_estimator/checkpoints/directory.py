@@ -39,18 +39,19 @@ def write_checkpoint(
     spared: Collection[str] = (),
     is_new_run: bool = False,
 ) -> str:
-    """Saves `checkpoint` as the latest in `directory`, deletes old ones, and returns its prefix.
+    """Saves `checkpoint` in `directory`, deletes old ones, and returns its path without `.index`.
 
     Args:
         directory: Created if need be.
         checkpoint: Replaces any other of the same name.
         keep_max: How many of the most recently written checkpoints to keep; 0 or `None` for all.
-            It counts only checkpoints of this family: the same name apart from the `-<step>`.
-        keep_every_n_hours: Also keep one older checkpoint per this many hours, outside the listing.
+            Only checkpoints with this one's name, apart from the `-<step>`, are counted.
+        keep_every_n_hours: Also keep one older checkpoint per this many hours. The file named
+            `checkpoint`, which lists the recent checkpoints, omits these.
         name: By default `model.ckpt-<step>`.
         spared: Names of checkpoints that this write must keep, even beyond `keep_max`.
-        is_new_run: The family's existing checkpoints are from another run. They are removed from
-            the listing, but not deleted.
+        is_new_run: Whether the existing checkpoints with this name are from another run. If so,
+            they are removed from the `checkpoint` file, but not deleted.
     """
     if not hosts.is_chief():
         raise RuntimeError("Only process 0 of a jax.distributed job can write checkpoints.")
@@ -64,8 +65,7 @@ def write_checkpoint(
         with locks.write_lock(prefix.parent):
             earlier = rotation.earlier_writes(prefix, is_new_run)
             changes.add(encoded, prefix)
-            displaced = rotation.displaced_names([*earlier, prefix.name], keep_max, spared)
-            rotation.list_and_drop(prefix, earlier, displaced, keep_every_n_hours)
+            rotation.rotate(prefix, earlier, keep_max, keep_every_n_hours, spared)
             changes.finish(prefix.parent)
     except OSError as error:
         failure = type(error)(
@@ -78,7 +78,7 @@ def write_checkpoint(
 
 
 def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: Any) -> Future[str]:
-    """Starts `write_checkpoint` on a thread. Reads in this process wait for it to finish."""
+    """Starts `write_checkpoint` on a thread. Reading `directory` in this process waits for it."""
     write = Future[str]()
 
     def run() -> None:
@@ -134,7 +134,7 @@ def read_newest(
 def read_newest_together(
     directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
 ) -> Checkpoint | None:
-    """Reads, in every process, the newest checkpoint that process 0 finds. All must call it."""
+    """Returns the newest checkpoint that process 0 finds, or `None`. Every process must call it."""
     prefix, checkpoint = read_newest(directory, read) or (None, None)
     if (agreed := hosts.from_chief(prefix)) == prefix:
         return checkpoint
@@ -142,7 +142,10 @@ def read_newest_together(
 
 
 def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
-    """Reads a checkpoint prefix, or the newest in a directory. Every process must call it."""
+    """Reads the checkpoint at `path`, or the newest one in it if `path` is a directory.
+
+    In a job of several processes, every process must call this.
+    """
     chosen, wants_newest = hosts.from_chief((str(path), is_directory(path)))
     return (read_newest_together(chosen, read) if wants_newest else None) or read(chosen)
 
@@ -153,7 +156,7 @@ def is_directory(path: PathLike) -> bool:
 
 
 def check_listing(directory: Path) -> None:
-    """Raises if `directory` has an unrelated file named `checkpoint`, which saving replaces."""
+    """Raises `FileExistsError` if saving would overwrite an unrelated file named `checkpoint`."""
     names = names_in(directory)
     is_in_use = any(name.endswith(".index") for name in names)  # The listing is just damaged.
     if LISTING in names and not is_in_use and read_listing(directory).latest is None:
@@ -164,7 +167,7 @@ def check_listing(directory: Path) -> None:
 
 
 def _newest_first(directory: PathLike) -> Iterator[str]:
-    """Yields prefixes: those newer than the listing, those in the listing, and then the rest."""
+    """Yields the prefix of each checkpoint, even those that the `checkpoint` file omits."""
     locks.await_write(directory)
     folder = Path(directory)
     listing = read_listing(folder)
@@ -177,7 +180,7 @@ def _newest_first(directory: PathLike) -> Iterator[str]:
 
 
 def _missed(folder: Path, listing: Listing) -> list[str]:
-    """Returns the checkpoints with a higher step than any in the listing, highest first."""
+    """Returns the checkpoints with a higher step than any that the `checkpoint` file lists."""
     if not (listing.latest and listing.times):
         return []
     family = family_of(listing.latest)

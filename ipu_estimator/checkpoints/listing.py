@@ -20,7 +20,7 @@ class Listing(NamedTuple):
         kept: The names of the checkpoints, with the newest or the best last.
         times: When each checkpoint was written. Empty if they are ranked by a metric.
         last_preserved: When the last checkpoint that `keep_every_n_hours` kept was written.
-        superseded: Unlisted checkpoints that have a higher step than the latest but are older.
+        superseded: Checkpoints not in `kept` that have a higher step than `latest` but are older.
     """
 
     latest: str | None

@@ -35,13 +35,13 @@ def write_lock(directory: Path) -> Iterator[None]:
 
 
 def replace_locked(path: Path, contents: str | bytes) -> None:
-    """Atomically replaces a file. Hold `write_lock`, which deletes stale temporary files."""
+    """Atomically replaces a file. The caller must hold the `write_lock` of its directory."""
     replace_file(path, contents, _TEMPORARY)
 
 
 @contextlib.contextmanager
 def temporary_locked(directory: Path, name: str) -> Iterator[Path]:
-    """Yields a temporary path in `directory`, and later deletes it. Hold `write_lock`."""
+    """Yields a temporary path in `directory`, then deletes it. The caller holds `write_lock`."""
     path = directory / f".{name}{_TEMPORARY}"
     try:
         yield path
@@ -58,7 +58,7 @@ def _delete(path: Path) -> None:
 
 @contextlib.contextmanager
 def training_lock(model_dir: PathLike) -> Iterator[None]:
-    """Locks `model_dir` for one call of `train`. Raises if any thread or process holds it."""
+    """Locks `model_dir` for one `train`. Raises `FailedPreconditionError` if it is locked."""
     directory, claim = Path(model_dir).resolve(), object()
     refusal = errors.FailedPreconditionError(
         f"Another `train` is using {model_dir}, and the two would overwrite each other's "

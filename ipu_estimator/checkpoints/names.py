@@ -28,7 +28,10 @@ def split_name(name: str) -> tuple[str, int]:
 
 
 def names_after(folder: Path, family: str, after: int) -> list[str]:
-    """Lists a family's checkpoints after a step, highest first, even those with no index."""
+    """Returns the checkpoints in `folder` named `<family>-<step>` with a step above `after`.
+
+    The highest step comes first. Checkpoints that have lost their `.index` file are included.
+    """
     names = {name.removesuffix(".index") for name in names_in(folder)}
     later = [name for name in names if family_of(name) == family and split_name(name)[1] > after]
     later.sort(key=split_name, reverse=True)

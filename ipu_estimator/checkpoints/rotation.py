@@ -1,19 +1,19 @@
-"""Chooses which old checkpoints to keep when a new one is written."""
+"""Decides which checkpoints a directory keeps: the newest ones, or the best by a metric."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ipu_estimator.checkpoints import changes
+from ipu_estimator.checkpoints import changes, locks
 from ipu_estimator.checkpoints.listing import read_listing, write_listing
 from ipu_estimator.checkpoints.names import family_of, names_after, split_name
-from ipu_estimator.checkpoints.storage import index_path
+from ipu_estimator.checkpoints.storage import EncodedCheckpoint, index_path, read_checkpoint
 
 
 def earlier_writes(latest: Path, is_new_run: bool) -> dict[str, float]:
-    """Returns the write time of each earlier checkpoint that rotation may delete, by name.
+    """Returns, by name, the write time of each checkpoint that saving `latest` may delete.
 
-    These have a time in the listing, or were being written when a writer crashed.
+    Each has a time in the `checkpoint` file, or was being written when a writer crashed.
     """
     directory, now = latest.parent, time.time()
     times = dict(read_listing(directory).times)
@@ -28,18 +28,18 @@ def earlier_writes(latest: Path, is_new_run: bool) -> dict[str, float]:
     }
 
 
-def displaced_names(names: list[str], keep_max: int | None, spared: Collection[str]) -> list[str]:
-    """Returns the names beyond the newest `keep_max` in the family of the last of `names`."""
-    family = [name for name in names if family_of(name) == family_of(names[-1])]
-    return [name for name in family[:-keep_max] if name not in spared] if keep_max else []
-
-
-def list_and_drop(
-    latest: Path, earlier: dict[str, float], displaced: list[str], keep_every_n_hours: float | None
+def rotate(
+    latest: Path,
+    earlier: dict[str, float],
+    keep_max: int | None,
+    keep_every_n_hours: float | None,
+    spared: Collection[str],
 ) -> None:
-    """Updates the listing with `latest`, and then deletes the `displaced` checkpoints."""
+    """Lists `latest` in the `checkpoint` file, and deletes old ones: see `write_checkpoint`."""
     directory, now = latest.parent, time.time()
     written, (family, step) = earlier | {latest.name: now}, split_name(latest.name)
+    alike = [name for name in written if family_of(name) == family]
+    displaced = [name for name in alike[:-keep_max] if name not in spared] if keep_max else []
     kept = [name for name in written if name not in displaced]
     last_preserved = read_listing(directory).last_preserved
     last_preserved = now if last_preserved is None else last_preserved
@@ -59,3 +59,24 @@ def list_and_drop(
         for name in expired:
             changes.drop(directory / name)
     write(kept)
+
+
+def copy_checkpoint(prefix: Path, directory: Path) -> None:
+    """Verifies a checkpoint and copies it to `directory`, leaving the `checkpoint` file as is."""
+    encoded = EncodedCheckpoint(read_checkpoint(prefix))
+    directory.mkdir(parents=True, exist_ok=True)
+    with locks.write_lock(directory):
+        changes.add(encoded, directory / prefix.name)
+        changes.finish(directory)
+
+
+def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str]) -> None:
+    """Lists `kept`, given best first, in the `checkpoint` file, and then deletes `dropped`.
+
+    `latest_checkpoint(directory)` then returns the best checkpoint.
+    """
+    with locks.write_lock(directory):
+        write_listing(directory, [*reversed(kept)])
+        for name in dropped:
+            changes.drop(directory / name)
+        changes.finish(directory)

@@ -54,7 +54,7 @@ class Saver:
         self._max_to_keep = max_to_keep
 
     def save(self, session: Any, path: PathLike, global_step: Any = None) -> str:
-        """Writes the checkpoint `"<path>-<step>"`, or `"<path>"`, and returns that prefix.
+        """Writes a checkpoint and returns its prefix: `path`, plus `-<global_step>` if given.
 
         Args:
             session: Not used. Pass `None`.
@@ -87,8 +87,8 @@ class Saver:
 
         Raises:
             errors.NotFoundError: There is no such checkpoint, or it lacks a variable.
-            errors.InvalidArgumentError: It is damaged, or a variable has another shape, or a dtype
-                that cannot hold the saved value.
+            errors.InvalidArgumentError: The checkpoint is damaged, or a variable has another shape
+                or a dtype that cannot hold the saved value.
         """
         Snapshot.require_host("`Saver.restore`")
         if prefix is None:

@@ -10,7 +10,7 @@ from ipu_ops.extend import Distribution, Snapshot, Stored
 
 
 def to_arrays(snapshot: Snapshot) -> tuple[dict[str, np.ndarray], frozenset[str]]:
-    """Returns the `variables` and `per_replica` of a checkpoint. Sharded values are saved whole."""
+    """Returns a snapshot's arrays by name, and the names of those with one value per replica."""
     values = snapshot.variables.items()
     arrays = {name: x.array if x.per_replica else x.merged for name, x in values}
     return arrays, frozenset(name for name, x in values if x.per_replica)
@@ -26,7 +26,7 @@ def to_checkpoint(snapshot: Snapshot, *, step: int, extras: dict[str, Any]) -> C
 
 
 def to_state(checkpoint: Checkpoint) -> Snapshot:
-    """Returns every replica's values and the random stream's position, to resume training."""
+    """Returns a snapshot to resume training from, with every replica's values and random state."""
     variables = {
         name: Stored(array, Distribution.of(varies=name in checkpoint.per_replica))
         for name, array in checkpoint.variables.items()
@@ -37,7 +37,7 @@ def to_state(checkpoint: Checkpoint) -> Snapshot:
 
 
 def to_weights(checkpoint: Checkpoint) -> Snapshot:
-    """Returns one merged value per variable, so that inference agrees on all replicas."""
+    """Returns a snapshot for inference, in which all replicas share one value of each variable."""
     state = to_state(checkpoint)
     variables = {name: Stored(stored.merged) for name, stored in state.variables.items()}
     return Snapshot(variables, unnamed=state.unnamed)

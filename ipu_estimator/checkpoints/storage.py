@@ -52,7 +52,7 @@ class Checkpoint:
 
 
 class EncodedCheckpoint:
-    """A validated checkpoint with its index prepared. Nothing is written until `store`."""
+    """A checkpoint that has been validated and is ready for `store` to write it to disk."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._arrays = {name: _storable(name, x) for name, x in checkpoint.variables.items()}
@@ -98,7 +98,7 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
 
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
-    """Returns a value that changes when the checkpoint is rewritten, or raises NotFoundError."""
+    """Returns a value that changes when a checkpoint is rewritten. Raises if there is none."""
     await_write(Path(local_path("checkpoint_path", prefix)).parent)
     try:
         return _head(find_index(prefix))  # File times can be too coarse to tell.
@@ -123,7 +123,7 @@ def find_index(prefix: PathLike) -> Path:
 
 
 def indexed_id(prefix: Path) -> str | None:
-    """Returns the data id in a checkpoint's index, or `None` if the index is missing or damaged."""
+    """Returns the data folder's name from an index, or `None` if that is missing or damaged."""
     with contextlib.suppress(*_ABSENT):
         if match := _DATA_ID.search(_head(index_path(prefix)).decode(errors="replace")):
             return match[0]
@@ -131,12 +131,12 @@ def indexed_id(prefix: Path) -> str | None:
 
 
 def data_ids(prefix: Path) -> list[str]:
-    """Returns the ids of all the data folders under a checkpoint's prefix."""
+    """Returns the names of the data folders (32 hex digits each) in the folder `prefix`."""
     return list(filter(_DATA_ID.fullmatch, names_in(prefix)))
 
 
 def names_in(folder: Path) -> list[str]:
-    """Lists a folder, which is empty if missing. Unlike `Path.glob`, it raises other errors."""
+    """Returns the names in a folder, or `[]` if it is missing. Other OS errors propagate."""
     try:
         return os.listdir(folder)  # noqa: PTH208 (every `predict` lists its `model_dir`)
     except _ABSENT:
@@ -144,7 +144,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def _head(index: Path) -> bytes:
-    """Returns the first bytes of an index, which contain the data id."""
+    """Returns the first bytes of an index file, which include the name of its data folder."""
     with index.open("rb", buffering=0) as file:
         return file.read(_HEAD_BYTES)
 
@@ -209,10 +209,9 @@ def _load(prefix: Path) -> Checkpoint:
         raise ValueError("the index does not match its checksum")
     entries, sizes = index["variables"], variable_sizes(index)
     stream = read_blocks(prefix / index["data_id"], sum(sizes))
+    chunks = np.split(stream, np.cumsum(sizes, dtype=int))[:-1]
     variables = {}
-    for entry, data in zip(
-        entries, np.split(stream, np.cumsum(sizes, dtype=int))[:-1], strict=True
-    ):
+    for entry, data in zip(entries, chunks, strict=True):
         if array_checksum(data) != entry["crc32"]:
             raise ValueError(f"variable {entry['name']!r} does not match its checksum")
         # The copy is aligned for its type, and does not keep the whole stream alive.
@@ -223,8 +222,5 @@ def _load(prefix: Path) -> Checkpoint:
 
 def holds_other_files(prefix: Path) -> bool:
     """Returns whether `prefix` is a folder that holds files other than checkpoint data."""
-    return not index_path(prefix).exists() and not all(map(_is_data, prefix.glob("*")))
-
-
-def _is_data(path: Path) -> bool:
-    return bool(_DATA_ID.fullmatch(path.name)) and (path / "_METADATA").exists()
+    is_data = (_DATA_ID.fullmatch(x.name) and (x / "_METADATA").exists() for x in prefix.glob("*"))
+    return not index_path(prefix).exists() and not all(is_data)

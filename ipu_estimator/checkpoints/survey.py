@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints.listing import LISTING, read_listing
 
 
 def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
-    """Describes the checkpoints in `model_dir`, then those in its folders of best checkpoints."""
+    """Returns a dict of facts for each checkpoint in `model_dir` and its best-model subfolders."""
     ranked = sorted(filter(_is_ranked, _folders_under(model_dir, depth=2)))
     return [entry for folder in (model_dir, *ranked) for entry in _survey(folder, model_dir)]
 
@@ -27,7 +27,7 @@ def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _is_ranked(folder: Path) -> bool:
-    """Returns whether a folder's listing is ranked by a metric. Such a listing has no times."""
+    """Returns whether a folder keeps the best checkpoints by a metric, rather than the newest."""
     with contextlib.suppress(OSError):
         return (folder / LISTING).is_file() and not read_listing(folder).times
     return False

@@ -58,7 +58,7 @@ class WarmStartSettings:
 
 
 class WarmStart:
-    """Applies `warm_start_from`. It reads the checkpoint lazily, since a resumed run needs none."""
+    """Reads the initial values that an estimator's `warm_start_from` selects, when first needed."""
 
     def __init__(self, source: WarmStartSettings | PathLike) -> None:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
@@ -80,10 +80,11 @@ class WarmStart:
         is_training: bool,
         controls: Collection[Variable],
     ) -> Snapshot:
-        """Returns the saved values of the model's variables that the settings select.
+        """Returns the saved values of those `variables` that the `WarmStartSettings` select.
 
         Args:
-            controls: Scalars such as a learning rate, which are treated like optimizer state.
+            controls: Variables such as a learning rate. They are skipped, unless they are renamed
+                or `vars_to_warm_start` is a list.
         """
         saved = to_weights(self._read()).variables
         fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()
@@ -91,8 +92,11 @@ class WarmStart:
             n: v for n, v in variables.items() if n not in fresh and self._is_eligible(v, saved)
         }
         chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
-        if is_training:
-            self._check_renamed(chosen)
+        if is_training and (unused := sorted(self._renamed.keys() - chosen.keys())):
+            raise ValueError(
+                f"`var_name_to_prev_var_name` has {unused}, but its keys must be among the "
+                f"variables that are warm-started: {sorted(chosen)!s:.600}."
+            )
         # Evaluation and prediction may not create all the variables that the patterns select.
         self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
         return Snapshot({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
@@ -131,13 +135,6 @@ class WarmStart:
                 f"{saved[previous].array.shape}. Leave it out of `vars_to_warm_start`."
             )
         return saved[previous]
-
-    def _check_renamed(self, chosen: Mapping[str, Variable]) -> None:
-        if unused := sorted(self._renamed.keys() - chosen.keys()):
-            raise ValueError(
-                f"`var_name_to_prev_var_name` has {unused}, but its keys must be among the "
-                f"variables that are warm-started: {sorted(chosen)!s:.600}."
-            )
 
     def _check_patterns(self, names: Sequence[str]) -> None:
         for pattern in self._patterns:

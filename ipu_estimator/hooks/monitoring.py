@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ipu_estimator.checkpoints import checkpoint_name, claim_folder
 from ipu_estimator.checkpoints.locks import await_write
-from ipu_estimator.checkpoints.ranking import copy_checkpoint, rank_checkpoints
+from ipu_estimator.checkpoints.rotation import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues
 from ipu_estimator.hooks.session import HookSession, require_training, running_session

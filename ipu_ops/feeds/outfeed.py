@@ -15,9 +15,9 @@ from ipu_ops import errors
 from ipu_ops.arrays import as_arrays, is_key
 from ipu_ops.feeds.arguments import check_replication_factor, queue_options
 from ipu_ops.lowering.primitives import Keep, enqueue_p
+from ipu_ops.tracing.checks import trap
 from ipu_ops.tracing.frames import Feed, current_frame, require_frame
 from ipu_ops.tracing.running import wait_for_runs
-from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.values import HostArray, Op
 
 

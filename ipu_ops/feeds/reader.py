@@ -25,7 +25,7 @@ from ipu_ops.feeds.history import InputHistory
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
 from ipu_ops.feeds.states import StateLog
 from ipu_ops.state.store import current_store
-from ipu_ops.tracing.source_threads import source_context
+from ipu_ops.tracing.host import source_context
 
 _logger = logging.getLogger("ipu_ops")
 

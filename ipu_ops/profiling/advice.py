@@ -15,7 +15,7 @@ from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.machine import format_bytes
 from ipu_ops.profiling.operations import PipelineRun
 from ipu_ops.profiling.timeline import Timeline
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 
 _UNBALANCED = 1.3  # The busiest IPU's cycles, relative to the mean.
 _WORTHWHILE = 0.05  # The smallest relative saving that is worth suggesting.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ipu_ops.profiling.operations import Allocation, FlatProgram, Operation
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 
 
 @dataclasses.dataclass(frozen=True)

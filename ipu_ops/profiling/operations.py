@@ -21,7 +21,7 @@ from ipu_ops.lowering.tags import Tag
 from ipu_ops.profiling.costs import Work, work_of
 from ipu_ops.program.program import Program
 from ipu_ops.state.store import registry_of
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 
 _VIEWS = frozenset(
     """broadcast_in_dim copy ipu_assign ipu_borrowed_key ipu_detach name optimization_barrier

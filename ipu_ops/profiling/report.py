@@ -16,7 +16,7 @@ from ipu_ops.profiling.estimate import Estimate
 from ipu_ops.profiling.machine import Machine, format_bytes
 from ipu_ops.profiling.operations import REMATERIALIZED
 from ipu_ops.program.program import Program
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 
 Report: TypeAlias = dict[str, Any]
 

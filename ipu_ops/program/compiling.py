@@ -26,10 +26,10 @@ from ipu_ops.program.retracing import log_change, log_retrace
 from ipu_ops.state.names import current_scope
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
+from ipu_ops.tracing.checks import trap
 from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.frames import current_frame
 from ipu_ops.tracing.host import require_plain_host
-from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.values import Op, is_op, to_host
 
 _logger = logging.getLogger("ipu_ops")

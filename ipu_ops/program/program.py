@@ -34,9 +34,8 @@ from ipu_ops.tracing.bodies import Traced, trace_body
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.frames import Frame, Tracing
-from ipu_ops.tracing.host import on_host
+from ipu_ops.tracing.host import is_prefetching, on_host
 from ipu_ops.tracing.running import using
-from ipu_ops.tracing.source_threads import is_prefetching
 
 T = TypeVar("T")
 

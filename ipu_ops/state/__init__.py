@@ -1,1 +1,1 @@
-"""Variables, the stores that hold them, their names and the random stream."""
+"""Variables, the stores that hold them, their names, and the source of random keys."""

@@ -1,9 +1,8 @@
 """Indexing with variables, as in `table[ids]` and `rates[global_step]`.
 
-An index that is out of range raises here, whereas JAX would clamp it.
-
-JAX accepts `__jax_array__` objects as function arguments, but not as indices. So its `__getitem__`
-methods are wrapped when the first integer or boolean variable is created.
+An index that is out of range raises an error, whereas JAX would clamp it. JAX accepts objects with
+`__jax_array__` as function arguments but not as indices, so this module wraps JAX's `__getitem__`
+methods when the first integer or boolean variable is created.
 """
 
 import functools
@@ -19,10 +18,9 @@ from ipu_ops.tracing.checks import checked_range
 
 
 def checked_index(index: Any, shape: Sequence[int], what: str) -> tuple[Any, ...]:
-    """Returns `index` with a check that its integers are within `shape`. Negative ones wrap.
+    """Returns an array index as a tuple, checking that its integers are within `shape`.
 
-    Args:
-        what: The name of the array in the error message.
+    Negative integers count from the end. The `InvalidArgumentError` calls the array `what`.
     """
     parts = [as_array(x) if _is_variable(x) or isinstance(x, list) else x for x in _parts(index)]
     spare = len(shape) - sum(map(_axes_taken, parts))

@@ -23,7 +23,7 @@ Start: TypeAlias = tuple[ShapedArray, Callable[[], Any]]
 
 
 def constant_initializer(value: Any = 0) -> Initializer:
-    """Returns an initializer that fills a variable with a number, or an array's elements."""
+    """Returns an initializer that reshapes or broadcasts `value` to the shape of the variable."""
 
     def initialize(_key: Any, shape: Sequence[int], dtype: Any = np.float32) -> Any:
         array = as_array(value, dtype)
@@ -49,7 +49,11 @@ def with_key(initializer: Initializer) -> Initializer:
 
 
 def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start], Any]:
-    """Traces `fn`, which returns `(initial values, aux)`, and returns a `Start` each, and `aux`."""
+    """Traces `fn`, which returns `(arrays, aux)`, so that its arrays can initialise variables.
+
+    Returns:
+        For each array, its `ShapedArray` and a function that computes it later; and `aux`.
+    """
     with naming(None):
         avals, compute, extra = dry_run(fn)
     unclaimed: dict[int, Any] = {}

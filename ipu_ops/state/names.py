@@ -20,11 +20,11 @@ class Namespace:
     """The names that one trace of a program has used.
 
     Attributes:
-        owner: Identifies the traced code. Traces with equal owners share their unnamed objects.
+        owner: Identifies the traced code. Traces with equal owners share unnamed layers.
         declared: The name of each variable in the trace, and the object that declared it.
         unnamed: The objects that the trace created without a name, by their automatic names.
-        unread_losses: For each layer call whose losses have not been read yet, the values that it
-            sowed and a description of one loss.
+        unread_losses: For each layer call whose `losses` the model has not read yet, the values
+            that the call recorded with Flax's `sow`, and a description of one loss.
     """
 
     owner: Hashable
@@ -41,11 +41,11 @@ current_namespace = _namespace.get
 def naming(owner: Hashable | None) -> Iterator[Namespace]:
     """Returns a context in which unnamed layers and variables get reproducible names.
 
-    Wrap each call of a model function in it. Calls with an equal `owner` then reuse the same
-    variables, where they would otherwise create `dense_1`, `dense_2` and so on.
+    Wrap each call of a model function in this context. Calls with an equal `owner` then reuse the
+    same variables, where they would otherwise create `dense_1`, `dense_2` and so on.
 
     Args:
-        owner: A hashable that identifies the model, or `None` to number objects as on the host.
+        owner: A hashable that identifies the model. With `None`, every object gets a new number.
     """
     namespace = Namespace(owner)
     with _using(None if owner is None else namespace):
@@ -55,7 +55,7 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
 
 
 def _record_unnamed(namespace: Namespace) -> None:
-    """Records the unnamed objects, and raises if one had another name in an earlier trace."""
+    """Records a trace's unnamed layers. Raises if one had another name in an earlier trace."""
     registry = current_registry()
     known = registry.unnamed.setdefault(namespace.owner, {})
     if not namespace.unnamed.items() <= known.items():
@@ -71,7 +71,10 @@ def _record_unnamed(namespace: Namespace) -> None:
 
 
 def rewound_naming() -> contextlib.AbstractContextManager[None]:
-    """Returns a context that rewinds naming to this point, so code can be traced a second time."""
+    """Returns a context in which code that is traced again gives its layers the same names.
+
+    Inside the context, the names that were handed out after this call are free again.
+    """
     now = current_namespace()
     return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))
 
@@ -86,22 +89,21 @@ def _using(namespace: Namespace | None) -> Iterator[None]:
 
 
 def automatic_name(kind: str) -> str:
-    """Returns a name for a new unnamed object in the current scope: `dense`, `dense_1` and so on.
+    """Returns a name such as `dense` or `dense_1` for a layer or variable that was given none.
 
-    In a program, the object gets the name that the same line of code got in an earlier trace.
-    Failing that, it is numbered by its position among the objects of its kind.
+    In a program, the object gets the name that the same line of code got in an earlier trace. If
+    there is no such name, the object is numbered by its position among those of its `kind`.
     """
     wanted, namespace = scoped(kind), current_namespace()
     if namespace is None:
         return current_registry().unique_name(None, wanted)
     part = Unnamed("", wanted, current_site())
-    name = next(n for n in _names_for(part, namespace) if n not in namespace.unnamed)
+    name = next(n for n in _candidate_names(part, namespace) if n not in namespace.unnamed)
     namespace.unnamed[name] = dataclasses.replace(part, name=name)
     return name
 
 
-def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
-    """Yields candidate names for a new unnamed object, best match first."""
+def _candidate_names(part: Unnamed, namespace: Namespace) -> Iterator[str]:
     registry = current_registry()
     known = registry.unnamed.get(namespace.owner, {}).values()
     alike = (old for old in known if (old.kind, old.site[:1]) == (part.kind, part.site[:1]))
@@ -113,7 +115,7 @@ def _names_for(part: Unnamed, namespace: Namespace) -> Iterator[str]:
 
 
 class Name:
-    """The name of a layer or an optimizer, which prefixes those of its variables.
+    """The name of a layer or an optimizer, which is the prefix of the names of its variables.
 
     An unnamed object that is created on the host can be used with any store, so each store numbers
     it on first use.
@@ -145,7 +147,7 @@ class Name:
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """An open `variable_scope`."""
+    """The full name and the `reuse` setting of a `variable_scope` that has been entered."""
 
     name: str = ""
     reuse: bool | str = False

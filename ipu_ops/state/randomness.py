@@ -1,4 +1,4 @@
-"""The random stream of a store."""
+"""The random stream: the sequence of random keys that each `VariableStore` hands out."""
 
 import operator
 
@@ -16,14 +16,14 @@ from ipu_ops.tracing.frames import current_frame
 def next_rng_key() -> jax.Array:
     """Returns a JAX random key that differs on every call, step and replica.
 
-    It depends on only the seed, the number of keys drawn before, and the replica. So the numbers
+    The key depends only on the seed, the number of keys drawn before, and the replica. So the keys
     are the same for any loop length and any number of JAX devices.
     """
     return draw_key()
 
 
 def draw_key(seed: ArrayLike | None = None) -> jax.Array:
-    """Returns the next key of the stream. `seed`, two uint32s, overrides the store's seed."""
+    """Returns a key as `next_rng_key` does. A `seed` of two uint32s replaces the store's seed."""
     registry, frame = current_registry(), current_frame()
     count = registry.draws_cell.read()
     if frame is None or frame.is_innermost:
@@ -46,10 +46,10 @@ def reset_ipu_seed(
     cpu_device: str = "cpu",
     experimental_identical_replicas: bool = False,
 ) -> None:
-    """Restarts the current store's random stream, and seeds variables created afterwards.
+    """Sets the seed of `next_rng_key`, which restarts, and of variables that are created later.
 
     Args:
-        device: Has no effect, since a store has one stream.
+        device: Has no effect, since the seed belongs to the current `VariableStore`.
         cpu_device: Has no effect.
         experimental_identical_replicas: Give all replicas the same random numbers.
     """

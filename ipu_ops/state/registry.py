@@ -13,7 +13,7 @@ from ipu_ops import errors
 from ipu_ops.execution.run import Stored
 from ipu_ops.state.unnamed import Unnamed, with_shapes
 from ipu_ops.tracing.cells import Cell
-from ipu_ops.tracing.source_threads import is_prefetching
+from ipu_ops.tracing.host import is_prefetching
 
 
 class Registry:
@@ -23,9 +23,9 @@ class Registry:
         store: The `VariableStore` that users see.
         variables, cells: Each `Variable`, and the cell that holds its value, by name.
         pending: Restored values whose variables have not been created yet.
-        names: The name that `unique_name` gave to each identity.
+        names: The result of `unique_name` for each `identity` argument.
         taken: The names that are in use by layers and optimizers.
-        unnamed: For each owner of a `Namespace`, the unnamed objects that its traces created.
+        unnamed: For each `owner` given to `naming`, the layers and variables created with no name.
         seed_cell: The random stream's key, and a flag for whether replicas draw different numbers.
         draws_cell: The number of random keys drawn so far.
     """
@@ -51,7 +51,10 @@ class Registry:
         return np.frombuffer(digest, "<u4")
 
     def unique_name(self, identity: Hashable | None, wanted: str) -> str:
-        """Returns `wanted`, numbered if it is taken. The same `identity` gets the same name."""
+        """Reserves and returns the name `wanted`, with a suffix such as `_1` if it is taken.
+
+        A later call with the same `identity`, unless that is `None`, returns the same name.
+        """
         if identity in self.names:
             return self.names[identity]
         name = wanted
@@ -81,7 +84,10 @@ def current_registry() -> Registry:
 
 
 def check_new_variable(name: str) -> None:
-    """Raises if an input generator would create a second copy of a default-store variable."""
+    """Raises if a dataset's generator is about to recreate a variable of the default store.
+
+    A generator runs in the store of the program that it feeds, so it would get new weights there.
+    """
     default, *entered = registries.get()
     if is_prefetching() and len(entered) == 1 and name in default.variables:
         raise errors.FailedPreconditionError(

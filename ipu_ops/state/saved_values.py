@@ -1,4 +1,4 @@
-"""Converts a saved value to the shape and dtype of the variable that loads it."""
+"""Checks a saved value against the variable that loads it, and casts it to that dtype."""
 
 import numpy as np
 from jax.core import ShapedArray
@@ -8,10 +8,10 @@ from ipu_ops.execution.run import Distribution, Stored
 
 
 def fitted(stored: Stored, aval: ShapedArray, name: str) -> Stored:
-    """Returns a saved value in the dtype of the variable `name`. Shards are concatenated.
+    """Casts a saved value to the dtype of `aval`, first joining it if it is split over replicas.
 
     Raises:
-        errors.InvalidArgumentError: If the shapes differ, or the cast would change a number.
+        errors.InvalidArgumentError: If its shape is not `aval`'s, or the cast changes a number.
     """
     if stored.shape != aval.shape:
         raise errors.InvalidArgumentError(
@@ -39,7 +39,7 @@ def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _changed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Marks the elements whose value a cast changed, including integers that changed sign."""
+    """Returns a mask of the elements whose value or sign changed in the cast of `old` to `new`."""
     back = _converted(new, old.dtype)
     is_nan = (old != old) & (new != new)
     overflowed = np.isfinite(old) & ~np.isfinite(new)  # -inf casts back to the lowest integer.

@@ -20,13 +20,13 @@ _HAS_WORD = frozenset((*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst)
 
 
 def current_site() -> Site:
-    """Returns the stack of user calls that is executing in the program being traced."""
+    """Returns a hash of each call in the user's part of the Python stack, innermost first."""
     calls = (_digest(frame.f_code, frame.f_lasti) for frame in _users_frames())
     return tuple(itertools.islice(calls, MAX_SITE_DEPTH))
 
 
 def shared_calls(a: Site, b: Site) -> int:
-    """Returns how many calls two sites have in common, counted from the innermost."""
+    """Returns how many calls two call stacks have in common, counted from the innermost."""
     return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
 
 
@@ -42,7 +42,7 @@ def _users_frames() -> Iterator[FrameType]:
 def _digest(code: CodeType, offset: int) -> str:
     """Hashes a call by the names and constants on its line, and its rank among identical lines.
 
-    These come from the bytecode, since the source file may be missing or may have been edited.
+    It reads the bytecode, since the source file may be missing or may have been edited.
     """
     positions = list(code.co_positions())
     position, words = positions[offset // 2], _words_by_line(code)
@@ -56,7 +56,6 @@ def _digest(code: CodeType, offset: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _words_by_line(code: CodeType) -> dict[int | None, list[object]]:
-    """Returns the names, strings and numbers that each line of `code` mentions."""
     words = defaultdict[int | None, list[object]](list)
     for instruction in dis.get_instructions(code):
         is_word = isinstance(instruction.argval, str | int | float)

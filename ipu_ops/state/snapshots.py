@@ -12,13 +12,13 @@ from ipu_ops.state.saved_values import fitted
 from ipu_ops.state.store import VariableStore, registry_of
 from ipu_ops.state.unnamed import Unnamed, saved_names
 from ipu_ops.state.variables import Variable, cell_of
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.frames import current_frame
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """The values of variables at one moment: what a front end writes to a checkpoint.
+    """The values of variables at one moment, such as an estimator writes to a checkpoint.
 
     >>> with VariableStore() as store:
     ...     w = Variable(1.0, name="w")
@@ -31,7 +31,7 @@ class Snapshot:
     Attributes:
         variables: The value of each variable, by name.
         draws: The number of random keys drawn so far. `None` restarts the random stream.
-        unnamed: A JSON description of the model's unnamed layers. Save it for `renamed_for`.
+        unnamed: A JSON description of the model's unnamed layers. `renamed_for` needs it.
     """
 
     variables: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
@@ -40,7 +40,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
-        """Copies to the host a whole store, or only the given variables under the given names.
+        """Returns a host copy of a store's variables, or of a dict of variables under its keys.
 
         It gathers the values of all replicas, so every process must call it.
         """
@@ -55,7 +55,7 @@ class Snapshot:
 
     @classmethod
     def view(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
-        """Refers to the variables' current values without copying them, for `changed_in`.
+        """Returns a snapshot that copies nothing, and serves only to call `changed_in` later.
 
         Do not read its arrays: the next run of a program may overwrite them.
         """
@@ -65,21 +65,21 @@ class Snapshot:
         return cls({name: cell_of(variable).stored for name, variable in source.items()})
 
     def changed_in(self, store: VariableStore) -> list[str]:
-        """Returns the names of the variables that were assigned after this `view` was taken."""
+        """Returns the names of the variables in `store` assigned since `view` made this object."""
         cells = registry_of(store).cells
         return [n for n, old in self.variables.items() if n in cells and cells[n].stored is not old]
 
     def restore(
         self, target: VariableStore | Mapping[str, Variable], *, reuse: VariableStore | None = None
     ) -> None:
-        """Loads the values into a whole store, or into the given variables by the given names.
+        """Loads the values into a store's variables, or into a dict of variables by its keys.
 
         A variable that the snapshot lacks returns to its initial value. A store keeps any value
         that has no variable yet, and gives it to the variable when that is created.
 
         Args:
-            reuse: A store that is no longer needed. Where it holds unchanged device copies of
-                these values, they are taken over, which saves a transfer from the host.
+            reuse: A store that is no longer needed. If it still has this snapshot's values on the
+                device, `target` takes those arrays, which saves a transfer from the host.
 
         Raises:
             errors.InvalidArgumentError: If a value has the wrong shape, or the variable's dtype
@@ -114,12 +114,12 @@ class Snapshot:
         return dataclasses.replace(self, variables=kept | moved)
 
     def missing(self, variables: Iterable[Variable]) -> list[Variable]:
-        """Returns the variables that need a saved value and have none in this snapshot."""
+        """Returns the `variables` that have no value in this snapshot, except optional ones."""
         return [v for v in variables if v.name not in self.variables and not self.is_optional(v)]
 
     @staticmethod
     def is_optional(variable: Variable) -> bool:
-        """Returns whether a checkpoint may lack the variable, which then starts afresh."""
+        """Returns whether a checkpoint may lack the variable, which then has its initial value."""
         return cell_of(variable).is_optional
 
     @staticmethod

@@ -7,10 +7,10 @@ from ipu_ops.state.variables import Variable
 
 
 class VariableStore:
-    """A set of named variables, with a random stream.
+    """A set of named variables, and the state from which `next_rng_key` draws random keys.
 
-    There is a process-wide default. `with VariableStore():` starts afresh, and a store can be
-    entered again later. A name means the same variable in every program of a store.
+    Each process has a default store. `with VariableStore():` switches to an empty one, which can
+    be entered again later. All programs that run in one store share its variables by name.
 
     >>> from ipu_ops import get_variable
     >>> with VariableStore() as store:
@@ -19,8 +19,7 @@ class VariableStore:
     ['w']
 
     Args:
-        seed: With a variable's name, it fixes the variable's initial value. It also seeds
-            `next_rng_key`.
+        seed: Seeds `next_rng_key` and, together with each variable's name, its initializer.
     """
 
     def __init__(self, *, seed: int = 0) -> None:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ipu_ops.state.sites import MAX_SITE_DEPTH, Site
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +30,14 @@ class Unnamed:
         return f"{weight}/".startswith(f"{self.name}/")
 
 
-def _weights(cells: Mapping[str, Cell]) -> list[str]:
-    """Returns the names of the variables that are not optimizer state."""
+def _weight_names(cells: Mapping[str, Cell]) -> list[str]:
     state = Category.OPTIMIZER_STATE, Category.ACCUMULATORS
     return [name for name, cell in cells.items() if cell.category not in state]
 
 
 def with_shapes(parts: Iterable[Unnamed], cells: Mapping[str, Cell]) -> list[Unnamed]:
-    """Returns the unnamed objects that own variables, with their `shapes` filled in."""
-    weights = _weights(cells)
+    """Returns the `parts` that own a variable in `cells`, with their `shapes` filled in."""
+    weights = _weight_names(cells)
     shapes = {
         part: [cells[name].aval.shape for name in weights if part.owns(name)] for part in parts
     }
@@ -49,8 +47,11 @@ def with_shapes(parts: Iterable[Unnamed], cells: Mapping[str, Cell]) -> list[Unn
 def saved_names(
     saved: Sequence[Unnamed], parts: Sequence[Unnamed], cells: Mapping[str, Cell]
 ) -> dict[str, str]:
-    """Maps each variable whose layer had another number when it was saved to its saved name."""
-    pairs, weights = match(saved, parts), _weights(cells)
+    """Maps variables' current names to their names in a checkpoint, where the two differ.
+
+    `saved` are the checkpoint's unnamed layers, and `parts` are those of the current model.
+    """
+    pairs, weights = match(saved, parts), _weight_names(cells)
     sources = {
         weight: pairs[part.name] + weight.removeprefix(part.name)
         for part in parts
@@ -97,10 +98,10 @@ def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str
 def _pair_alike(
     pairs: dict[str, str], earlier: dict[str, Any], later: dict[str, Any]
 ) -> list[tuple[list[str], list[str]]]:
-    """Adds to `pairs` the names that share a key, if both sides have equally many with that key.
+    """Adds to `pairs` the unpaired names that have equal values in `later` and `earlier`.
 
     Returns:
-        For each other key of `later`, the earlier and the later names that have it.
+        The earlier and the later names of each value that the two have unequal numbers of.
     """
     taken, left = set(pairs.values()), []
     for key in dict.fromkeys(key for name, key in later.items() if name not in pairs):
@@ -114,7 +115,7 @@ def _pair_alike(
 
 
 def _places(parts: Iterable[Unnamed], paired: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    """Yields a key for each object: its kind, its shapes and the paired objects before it."""
+    """Yields each layer's name with its kind, its shapes and the matched layers that precede it."""
     before = defaultdict[str, frozenset[str]](frozenset)
     for part in parts:
         yield part.name, (part.kind, part.shapes, before[part.kind])

@@ -16,8 +16,7 @@ from ipu_ops.state.initializers import Initializer, Start, start_from, start_wit
 from ipu_ops.state.names import automatic_name, current_namespace, current_scope, scoped
 from ipu_ops.state.registry import check_new_variable, current_registry
 from ipu_ops.state.saved_values import fitted
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.checks import checked
 from ipu_ops.tracing.frames import current_frame
 from ipu_ops.tracing.values import Op
@@ -31,7 +30,7 @@ class Variable:
     >>> print(jnp.sum(v * 2))
     10.0
 
-    On the host, each call makes a new variable, and a name that is taken gets a number. In device
+    On the host, each `Variable(...)` is new, and a name that is taken gets a number. In device
     code, the next trace of the same function finds the variable again. The host sees replica 0's
     value. Raw `jax.lax` functions need `jnp.asarray(v)`. Two variables are `==` only if they are
     the same one, so that `v in variables` works; against an array, `==` compares elements.
@@ -99,7 +98,7 @@ class Variable:
         return Op()
 
     def _checked_integers(self, value: Any) -> Any:
-        """Raises if an integer would overflow the dtype. `as_array` checks NumPy arrays."""
+        """Returns `value`, with a run-time check that it fits the dtype if it is a tracer."""
         if not isinstance(value, jax.core.Tracer):
             return np.asarray(value)
         if self.dtype == bool or np.can_cast(value.dtype, self.dtype):
@@ -179,14 +178,9 @@ class Variable:
         return f"<Variable {self.name!r} {self.dtype}{list(self.shape)}>"
 
 
-def _operand(value: Any) -> Any:
-    return as_array(value) if isinstance(value, Variable | list) else value
-
-
 def _apply(op: Any, *operands: Any) -> Any:
-    """Applies an operator, in 64-bit mode if any operand is a 64-bit variable."""
     with x64_if(any(isinstance(x, Variable) and x.dtype in NARROW for x in operands)):
-        return op(*map(_operand, operands))
+        return op(*(as_array(x) if isinstance(x, Variable | list) else x for x in operands))
 
 
 def _refuse_in_place(variable: Variable, _: Any) -> NoReturn:
@@ -241,7 +235,8 @@ def declare(
             if this differs from its last declaration, so a flag that the user set is kept. `None`
             leaves an existing variable as it is, and makes a new one trainable.
         maker: The layer or optimizer that owns the variable, which may declare it repeatedly.
-        category: What the variable holds. By default, floats and trainable variables are weights.
+        category: What the variable holds. The default is `WEIGHTS` if it is trainable or of a float
+            dtype, and otherwise `TEMPORARIES`.
 
     Raises:
         ValueError: If the variable exists with another shape or dtype, or if one program declares
@@ -290,12 +285,12 @@ def declare(
 
 
 def cell_of(variable: Variable) -> Cell:
-    """Returns the cell that holds a variable's value."""
+    """Returns the `Cell`, the internal mutable array, that holds a variable's value."""
     return variable._cell
 
 
 def declare_trainable(variable: Variable, trainable: bool) -> None:
-    """Sets `trainable` as if `declare` had been called with that value."""
+    """Sets `variable.trainable`, and records that value as the last one given to `declare`."""
     variable._declared_trainable = variable._cell.trainable = trainable
 
 

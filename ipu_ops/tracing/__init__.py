@@ -1,1 +1,1 @@
-"""Records device code as equations: frames, cells, control flow, collectives and checks."""
+"""Traces device code to jaxprs, with mutable state, control flow, collectives and checks."""

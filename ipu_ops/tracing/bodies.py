@@ -1,4 +1,7 @@
-"""Traces the body of a program, loop or branch to a pure function of its cells and constants."""
+"""Traces a body (a program, a loop's step or a branch) to a pure function.
+
+The cells (mutable arrays) and constants that the body uses become its inputs and outputs.
+"""
 
 import dataclasses
 import functools
@@ -33,6 +36,7 @@ from ipu_ops.tracing.host import on_host
 
 T = TypeVar("T")
 
+_KNOWN_ONLY_AT_RUN_TIME = (dequeue_p, gradients_p, replica_index_p)
 _NO_PYTHON_CONTROL = (
     "Python's `if`, `while` and `range` cannot use a device value, which every numeric argument "
     "is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
@@ -56,15 +60,15 @@ _ADVICE = {  # Keyed by text in the error, since importing Flax's error classes 
 
 @dataclasses.dataclass(frozen=True)
 class Traced(Generic[T]):
-    """A traced body, with its gradients resolved, and the state and constants that it uses.
+    """The jaxpr of a program, loop or branch, with the cells and constants that it uses.
 
     Attributes:
-        body: Its equations. Its `invars` are the arguments alone, and its `outvars` the results.
-        reads: The jaxpr variable that stands for each cell's value on entry.
+        body: The equations, whose `invars` and `outvars` are only the arguments and the results.
+        reads: The jaxpr variable that stands for each cell (mutable array) when the body starts.
         writes: Each assigned cell's last value.
         captures: Each closed-over value, keyed by its jaxpr variable.
         windows: The gradient accumulation counts of the optimizers in the body.
-        extra: The `aux` result of the traced function.
+        extra: The second result of the traced function, which is not traced.
     """
 
     body: Body
@@ -75,14 +79,14 @@ class Traced(Generic[T]):
     extra: T
 
     def arranged(self, invars: Sequence[Atom], outvars: Sequence[Atom]) -> Body:
-        """Returns the body's equations with the given inputs and outputs."""
+        """Returns a `Body` with the same equations, and these inputs and outputs."""
         return Body(invars, self.body.eqns, outvars)
 
 
 def trace_body(
     fn: Callable[..., tuple[Sequence[Any], T]], types: Sequence[Any], frame: Frame
 ) -> Traced[T]:
-    """Traces `fn`, which takes arrays of the given types and returns `(arrays, aux)`."""
+    """Traces `fn`, which takes arrays of the given types and returns `(arrays, extra)`."""
     seen: dict[str, Any] = {}
 
     def record(*args: Any) -> list[Any]:
@@ -216,16 +220,12 @@ def _resolve_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None
         deferred.tracers = []
 
 
-_KNOWN_ONLY_AT_RUN_TIME = (dequeue_p, gradients_p, replica_index_p)
-
-
 def _evaluate(
     graph: ProgramGraph, cells: list[Cell], constants: Callable[[], list[Any]]
 ) -> list[Any]:
     with on_host():
         args = [*(cell.read() for cell in cells), *constants()]
-        executable = executable_for(
-            graph, Layout.fit(1, jax_devices()), frozenset(), runs_once=True
-        )
+        layout = Layout.fit(1, jax_devices())
+        executable = executable_for(graph, layout, frozenset(), runs_once=True)
         with x64_if(is_wide(graph.body)):
             return [result.array for result in executable(Run({}, lambda *_: None), [], args)]

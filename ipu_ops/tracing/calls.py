@@ -11,7 +11,7 @@ class Infeed(Protocol):
 
 
 def spread(element: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Converts an infeed element to the positional and keyword arguments of a call."""
+    """Returns `(args, kwargs)` for an infeed element: a tuple gives args, and a dict kwargs."""
     if isinstance(element, tuple):
         return tuple(element), {}
     if isinstance(element, dict) and all(isinstance(key, str) for key in element):

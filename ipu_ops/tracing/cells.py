@@ -1,5 +1,6 @@
 """Cells: mutable arrays that persist between runs of a program."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +15,30 @@ from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.execution.stopwatch import Part, timed
 from ipu_ops.precision import NARROW, x64_if
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.host import active_frame, on_host, require_plain_host
-from ipu_ops.tracing.source_threads import is_prefetching
+from ipu_ops.tracing.host import active_frame, is_prefetching, on_host, require_plain_host
 from ipu_ops.tracing.values import to_host
+
+
+class Category(enum.Enum):
+    """What a variable or a buffer holds, such as weights or optimizer state.
+
+    Memory reports group their totals by category, with these values as keys. A warm start skips
+    `OPTIMIZER_STATE` and `ACCUMULATORS` by default.
+    """
+
+    WEIGHTS = "weights"
+    OPTIMIZER_STATE = "optimizerState"
+    ACCUMULATORS = "accumulators"
+    CONSTANTS = "constants"
+    STASHED = "stashedActivations"
+    TEMPORARIES = "temporaries"
 
 
 class Cell:
     """An array that device code and the host can both read and replace.
 
     The initial value is computed lazily, so a cell that is restored never computes it.
-    A value from the host stays there until a program puts it on the device that needs it.
+    A value that the host assigns moves to a device only when a program needs it.
 
     Attributes:
         changes_while_fed: Whether a program that reads an infeed assigns it.
@@ -49,7 +63,7 @@ class Cell:
 
     @property
     def stored(self) -> Stored:
-        """The current value, not a copy. A run may donate its buffer, so copy it for users."""
+        """The current value, not a copy. The next run of a program may overwrite its buffer."""
         return self.initialize()
 
     @stored.setter
@@ -78,7 +92,7 @@ class Cell:
     def to_numpy(self) -> np.ndarray:
         """Returns a NumPy copy of replica 0's value.
 
-        With several processes it reads this process's first replica, so no other has to take part.
+        In a job of several processes it reads this process's first replica, without communication.
         """
         with STATE_LOCK:
             stored = self.stored
@@ -99,7 +113,7 @@ class Cell:
                 self._stored = Stored(np.array(value))
 
     def check_for_race(self) -> None:
-        """Raises if an input generator assigns a cell that an infeed program also assigns."""
+        """Raises in a dataset's generator, if a program with an infeed also assigns this cell."""
         if self.changes_while_fed and is_prefetching():
             raise errors.FailedPreconditionError(
                 f"A generator changes {self.label}, and so does a program that reads an infeed. "

@@ -1,16 +1,17 @@
 """Run-time assertions on device values.
 
 On the host a failed check raises at once. In a program, the first failure on any replica undoes
-its step and ends the run, and the call that ran the program raises it.
+its step and ends the run, and the call that ran the program raises the error.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ipu_ops import errors
+from ipu_ops.devices.system import System
 from ipu_ops.lowering.check import Check
 from ipu_ops.lowering.primitives import check_p
 from ipu_ops.precision import explicit_dtypes
@@ -27,8 +28,8 @@ def checked(value: Any, ok: Any, message: str, /, **details: Any) -> jax.Array:
     ipu_ops.errors.InvalidArgumentError: The id -4 is negative.
 
     Args:
-        details: Real arrays that broadcast to the shape of `ok`. Their elements at the first
-            failure replace each `{name}` in the message.
+        details: Arrays that broadcast to the shape of `ok`. In the message, `{name}` becomes the
+            element of the array `name` at the first position where `ok` is false.
     """
     return _bind([jnp.asarray(value)], ok, message, details, errors.InvalidArgumentError)[0]
 
@@ -46,7 +47,7 @@ def checked_range(values: Any, start: Any, stop: Any, message: str) -> jax.Array
 
 
 def signed(integers: Any) -> Any:
-    """Casts integers to int32, or to int64 if they are 64-bit, so that they can hold any length."""
+    """Casts 64-bit integers to int64 and all others to int32, so that they can hold any index."""
     return integers.astype(jnp.int64 if integers.dtype.itemsize == 8 else jnp.int32)
 
 
@@ -66,8 +67,8 @@ def check(
     Args:
         error: Makes the exception from the message. Pass a class or a module-level function:
             programs share a compiled executable only if their `error`s are equal.
-        details: Arrays that broadcast to the shape of `ok`. Their elements at the first failure
-            replace each `{name}` in the message.
+        details: Arrays that broadcast to the shape of `ok`. In the message, `{name}` becomes the
+            element of the array `name` at the first position where `ok` is false.
     """
     _bind([], ok, message, details, error)
 
@@ -92,3 +93,23 @@ def _at_least_32_bits(value: Any) -> jax.Array:
     if array.dtype.itemsize >= 4:
         return array
     return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
+
+
+def trap(values: Iterable[Any], what: str) -> None:
+    """Checks `values` for NaN and infinity, if `IPUConfig.floating_point_behaviour` asks for it.
+
+    Pass only what a program stores or outputs: JAX's own functions produce and discard infinities.
+    """
+    system = System.current()
+    for value in values if system.traps_nan or system.traps_infinity else ():
+        if not jnp.issubdtype(value.dtype, jnp.inexact):
+            continue
+        if system.traps_nan:
+            _refuse(jnp.isnan(value), f"A NaN reached {what}", "`inv` traps")
+        if system.traps_infinity:
+            _refuse(jnp.isinf(value), f"An infinity reached {what}", "`div0` or `oflo` traps")
+
+
+def _refuse(is_bad: Any, event: str, options: str) -> None:
+    message = f"{event}, which {options} in `IPUConfig.floating_point_behaviour`."
+    check(~is_bad.any(), message, error=FloatingPointError)

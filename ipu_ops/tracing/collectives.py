@@ -1,7 +1,7 @@
 """Operations across replicas.
 
-A group is a block of consecutive replicas, and its size must divide their number. On the host,
-and in a program that runs on one replica alone, every group has one member.
+A group is a run of consecutive replicas, and its size must divide the number of replicas. On the
+host, and in a program that runs on one replica alone, every group has one member.
 """
 
 import math
@@ -22,9 +22,9 @@ from ipu_ops.tracing.frames import current_frame
 def cross_replica_sum(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """Returns the sum of `x` over this replica's group, which by default is all replicas.
+    """Returns the sum of `x` over all replicas, or over each `replica_group_size` of them.
 
-    Its gradient is the group's sum of the incoming gradients.
+    Its gradient is the sum of the incoming gradients over the same replicas.
     """
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=False)
 
@@ -32,7 +32,10 @@ def cross_replica_sum(
 def cross_replica_mean(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """Returns the mean of `x` over this replica's group. Integers give float32 or float64."""
+    """Returns the mean of `x` over all replicas, or over each `replica_group_size` of them.
+
+    The mean of 64-bit integers is float64, and that of other integers is float32.
+    """
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
 
 
@@ -42,7 +45,10 @@ def replication_index(name: str | None = None) -> jax.Array:
 
 
 def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
-    """Stacks `x`, or each array in a list `x`, over a group of `replication_factor` replicas."""
+    """Returns the `x` of each of `replication_factor` replicas, stacked along a new first axis.
+
+    A list of arrays gives a list of results.
+    """
     if isinstance(x, list | tuple) and not is_array_data(x):
         return [all_gather(item, replication_factor) for item in x]
     array, group = jnp.asarray(as_array(x)), _sized_group(replication_factor)
@@ -52,7 +58,7 @@ def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
 def reduce_scatter(
     x: Any, replication_factor: int, op: str = "COLLECTIVE_OP_ADD", name: str | None = None
 ) -> Any:
-    """Sums a vector over a group, and gives each replica one chunk of the sum.
+    """Sums a vector over a group of replicas, and gives each replica one chunk of the sum.
 
     The sum is padded with zeros to a multiple of the group's size. With two replicas, [1, 2, 3]
     and [10, 20, 30] give [11, 22] and [33, 0]. A list of vectors gives a list of chunks.
@@ -80,9 +86,9 @@ def all_to_all(
     replication_factor: int,
     name: str | None = None,
 ) -> jax.Array:
-    """Sends slice j along `split_dimension` to replica j, which concatenates those it receives.
+    """Sends slice j along `split_dimension` to replica j, which concatenates what it receives.
 
-    The split axis must have one slice for each member of the group.
+    The length of `x` along `split_dimension` must equal `replication_factor`.
     """
     array = jnp.asarray(as_array(x))
     for label, axis in (("split", split_dimension), ("concat", concat_dimension)):
@@ -111,7 +117,7 @@ def _number(x: Any) -> jax.Array:
 
 
 def _group(argument: str, size: int | None) -> int | None:
-    """Records a group's size, to be checked once the number of replicas is known."""
+    """Returns how many replicas a collective spans (`None` for all), and records that number."""
     if size is not None and operator.index(size) < 1:
         raise ValueError(f"`{argument}` must be at least 1, got {size}.")
     frame = current_frame()

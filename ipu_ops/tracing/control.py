@@ -1,4 +1,4 @@
-"""Traces loops and branches over flat lists of arrays, passing cells in and out of them."""
+"""Traces loops and branches over flat lists of arrays, passing variables in and out of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -113,9 +113,9 @@ def run_inline(
     args: Sequence[Any] = (),
     interpreter: Interpreter | None = None,
 ) -> list[Any]:
-    """Adds a body that was traced elsewhere to the program, with the given closed-over values.
+    """Adds the equations of `traced` to the program, with `captures` as its closed-over values.
 
-    By default, jitted functions are inlined, so that each of their equations can get a shard.
+    With no `interpreter`, jitted functions are inlined, so each equation can go on its own IPU.
     """
     frame = require_frame("An update")
     if interpreter is None:

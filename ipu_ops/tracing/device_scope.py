@@ -1,4 +1,4 @@
-"""`ipu_scope`, which selects the IPU device that programs run on."""
+"""Selects the IPU device that programs run on."""
 
 import contextlib
 import contextvars
@@ -15,7 +15,8 @@ def ipu_scope(device: str) -> Iterator[None]:
     """Selects `device` for the programs that are compiled or called inside the block.
 
     Args:
-        device: `"/device:IPU:<ordinal>"`. The default is device 0. A CPU's name changes nothing.
+        device: `"/device:IPU:<ordinal>"`. The name of a CPU keeps the current IPU device,
+            which is device 0 outside any scope.
     """
     ordinal = parse_device(device)
     token = _ordinal.set(current_ordinal() if ordinal is None else ordinal)

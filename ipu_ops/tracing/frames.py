@@ -1,4 +1,7 @@
-"""The state of a trace in progress: one `Tracing` for the program, one `Frame` for each body."""
+"""The state of a trace in progress: a `Tracing` for the program, and a `Frame` for each body.
+
+A body is a program, a loop's step or a branch. A cell is the mutable array behind a variable.
+"""
 
 import contextlib
 import dataclasses
@@ -13,8 +16,8 @@ from ipu_ops.execution.run import Sink, Source
 from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
 from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.checks import trap
 from ipu_ops.tracing.host import active_frame, cache_generation, current_trace
-from ipu_ops.tracing.traps import trap
 from ipu_ops.tracing.windows import UnevenWindow
 
 _generations = itertools.count(1)
@@ -25,9 +28,9 @@ class Tracing:
     """The options of a program that is being traced, and the resources that it has used so far.
 
     Attributes:
-        frozen: Optimizers do nothing, as in evaluation.
-        single_replica: The program runs on one replica, whatever the device has.
-        replicas: The number of replicas, if the front end sets it. Otherwise it is derived.
+        frozen: Whether optimizers do nothing, as in evaluation.
+        single_replica: Whether the program runs on one replica, however many IPUs the device has.
+        replicas: The number of replicas, or `None` to derive it from the number of IPUs.
         cells: The index of each cell that the program uses.
         feeds: The `Feed` of each queue that the program uses, in the order of their indices.
         groups: The sizes of the groups of replicas that its collectives name.
@@ -54,11 +57,11 @@ class Feed(Protocol):
     """The connection between a program and an infeed or outfeed queue."""
 
     def connect(self, replicas: int) -> Source | Sink:
-        """Checks before each run that the queue suits this many replicas, and returns its end."""
+        """Returns the object that a run reads or writes, if the queue suits this many replicas."""
 
 
 class Deferred:
-    """Tracers whose values the host can compute once their body has been traced."""
+    """Tracers that initialise variables. `compute` gives their values after tracing has ended."""
 
     compute: Callable[[], list[Any]]
 
@@ -69,18 +72,18 @@ class Deferred:
 class Frame:
     """One body being traced: a program, a loop's body or a side of a branch.
 
-    A cell's value on entry is a `read` marker, which later becomes an input of the body. An
-    assignment rebinds the cell here, and its last value becomes an output.
+    The first read of a cell (the mutable array behind a variable) adds a `read` equation, which
+    later becomes an input of the body. The last value assigned to a cell becomes an output.
 
     Attributes:
         history: Every value that each cell has had in this body, oldest first.
         written: The cells that were assigned, in order.
         windows: The gradient accumulation counts of the optimizers in this body.
         deferred: Values that are needed on the host, to initialise variables.
-        touched: The cells that were read or assigned since this was last cleared.
+        touched: The cells that were read or assigned since a caller last cleared this set.
         shards: The shard that automatic sharding chose for each equation, by its output.
         index: The iteration of the innermost loop, if there is one.
-        uneven: The accumulation window that this step is in, if its batches are uneven.
+        uneven: This step's place among the steps of one update, if their batches differ in size.
     """
 
     def __init__(self, tracing: Tracing, parent: "Frame | None") -> None:
@@ -111,11 +114,11 @@ class Frame:
 
     @property
     def is_innermost(self) -> bool:
-        """Whether the running code is directly in this body, and not under `jit` or the like."""
+        """Whether the caller is traced directly by this frame, not by a nested `jit` or `scan`."""
         return current_trace() is self.trace
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context that adds new equations to this body, even from a nested trace."""
+        """Returns a context in which JAX traces into this frame, even inside a nested `jit`."""
         return core.set_current_trace(self.trace)
 
     def require_innermost(self, action: str) -> None:
@@ -159,7 +162,7 @@ class Frame:
             self._invalidate_jax_caches()
 
     def revert(self, cell: Cell) -> None:
-        """Discards this body's assignments to `cell` when the body ends."""
+        """Drops `cell` from the body's outputs, so assignments to it last only within the body."""
         del self.written[cell]
 
     def owner_of(self, value: Any) -> "Frame | None":

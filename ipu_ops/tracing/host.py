@@ -1,4 +1,4 @@
-"""Tells host code from device code, and leaves a trace to run code on the host."""
+"""Tells where the caller runs: in a trace, on the host, or on a thread that prefetches input."""
 
 import contextlib
 import contextvars
@@ -10,6 +10,7 @@ from jax.extend import core
 
 active_frame = contextvars.ContextVar[Any]("frame", default=None)
 """The `Frame` that is being traced, or `None` on the host."""
+_is_source = contextvars.ContextVar("is_source", default=False)
 
 # JAX caches the trace of a `jit`, `scan`, `cond` or `checkpoint` function, with the values that it
 # closed over. This context is part of the cache's key, and changes whenever those values may.
@@ -41,9 +42,21 @@ def _leaving_traces() -> Iterator[None]:
 
 
 def require_plain_host(action: str) -> None:
-    """Raises under a JAX transformation such as `jit`, where `action` would run only once."""
+    """Raises a `ValueError` that names `action` if called under a transformation such as `jit`."""
     if current_trace() is not _EAGER:
         raise ValueError(
             f"Cannot {action} under one of JAX's own transformations, such as `jit`, `vmap` or "
             "`grad`. Call it directly, or use `ipu_ops.function` in place of `jax.jit`."
         )
+
+
+def source_context() -> contextvars.Context:
+    """Returns a fresh `contextvars` context in which `is_prefetching` is true."""
+    context = contextvars.Context()
+    context.run(_is_source.set, True)
+    return context
+
+
+def is_prefetching() -> bool:
+    """Returns whether the caller is input code that runs on a prefetching thread."""
+    return _is_source.get()

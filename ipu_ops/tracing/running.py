@@ -1,10 +1,10 @@
-"""Tracks the queues that running programs use, so that another thread can wait for them."""
+"""Tracks the infeed and outfeed queues that running programs use, so a thread can wait."""
 
 import contextlib
 import threading
 from collections.abc import Container, Iterator
 
-from ipu_ops.tracing.source_threads import is_prefetching
+from ipu_ops.tracing.host import is_prefetching
 
 _runs: dict[threading.Event, Container[object]] = {}
 """The queues of each run, by the event that is set at its end."""
@@ -12,7 +12,7 @@ _runs: dict[threading.Event, Container[object]] = {}
 
 @contextlib.contextmanager
 def using(queues: Container[object]) -> Iterator[None]:
-    """Registers a run that uses `queues`, for the duration of the context."""
+    """Records, for the duration of the context, that a running program uses `queues`."""
     _runs[ended := threading.Event()] = queues
     try:
         yield
@@ -22,7 +22,7 @@ def using(queues: Container[object]) -> Iterator[None]:
 
 
 def wait_for_runs(queue: object) -> None:
-    """Waits for the runs that are using `queue` now, but not for runs that start later."""
+    """Waits for the programs that are using `queue` now, but not for any that start later."""
     ends = [ended for ended, queues in _runs.copy().items() if queue in queues]
     if ends and is_prefetching():
         raise RuntimeError(

@@ -13,8 +13,8 @@ from ipu_ops.execution.run import Stored
 class Op:
     """The token that an assignment, an optimizer update, an enqueue or a print returns.
 
-    These effects happen in program order whether or not the token is used. It lets code written
-    for TensorFlow return an op, or pass one as a `train_op`.
+    These effects happen in program order whether or not the token is used. The token lets code
+    written for TensorFlow return an op, or pass one as a `train_op`.
     """
 
     def __repr__(self) -> str:
@@ -25,7 +25,7 @@ class Op:
 
 
 def is_op(value: Any) -> bool:
-    """Returns whether a value is an op, `None`, or a non-empty list or tuple of only those."""
+    """Returns whether a value is an `Op`, `None`, or a non-empty list or tuple of only those."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(is_op, value))
     return value is None or isinstance(value, Op)
@@ -35,7 +35,7 @@ class HostArray(np.ndarray):
     """A result on the host: a NumPy array that also has TensorFlow's `numpy` method."""
 
     def numpy(self) -> Any:
-        """Returns a plain array, or as a NumPy scalar if it has no axes."""
+        """Returns the value as a plain NumPy array, or as a NumPy scalar if it has no axes."""
         return np.asarray(self)[()]
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class HostArray(np.ndarray):
 
 
 def to_host(result: Stored) -> Any:
-    """Returns a host copy of replica 0's value. A later run may donate the original buffer."""
+    """Returns a host copy of replica 0's value, which later runs of a program cannot overwrite."""
     if is_key(result.array):
         return jnp.copy(result.first)
     array = np.asarray(hosts.gather(result.array))

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 
 @dataclasses.dataclass(frozen=True)
 class UnevenWindow:
-    """A step's position in an uneven accumulation window.
+    """A step's position among the steps whose accumulated gradients make one update.
 
-    A window is the run of steps whose gradients make one update. It is uneven if its batches differ
-    in shape, or if the data ends before the window is full.
+    Those steps are a window. It is uneven if its batches differ in shape or the data ends early.
 
     Attributes:
         examples: The number of examples in each step, over all replicas; 0 after the data ends.
         step: The index of this step in the window.
-        buffers: A pipeline's scratch cells, shared by the programs for all the batch shapes.
+        buffers: A pipeline's temporary storage, which the programs for all batch shapes share.
     """
 
     examples: jax.Array

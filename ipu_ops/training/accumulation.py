@@ -15,8 +15,7 @@ from ipu_ops.arrays import as_dtype
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
 from ipu_ops.state.variables import Variable, cell_of
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import Frame, current_frame, require_frame
 from ipu_ops.training.optimizer import GradsAndVars, merged

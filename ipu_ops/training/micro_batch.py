@@ -27,8 +27,7 @@ from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced
 from ipu_ops.tracing.calls import as_list, check_arguments, spread
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import require_frame
 from ipu_ops.tracing.values import is_op
 from ipu_ops.training.accumulation import GradientBuffers, buffer_dtype

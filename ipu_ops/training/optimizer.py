@@ -17,7 +17,7 @@ from ipu_ops.program.settings import FixedSettings
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name, current_namespace
 from ipu_ops.state.variables import Variable, cell_of, declare, trainable_variables
-from ipu_ops.tracing.categories import Category
+from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.collectives import cross_replica_sum
 from ipu_ops.tracing.frames import current_frame, require_frame
 from ipu_ops.tracing.values import Op

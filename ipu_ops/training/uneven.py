@@ -20,8 +20,7 @@ from ipu_ops.precision import x64_if
 from ipu_ops.program.divisors import count_divisors, counting_part
 from ipu_ops.program.program import Program
 from ipu_ops.state.store import VariableStore
-from ipu_ops.tracing.categories import Category
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import require_frame
 from ipu_ops.tracing.host import on_host
 from ipu_ops.tracing.windows import UnevenWindow

@@ -20,7 +20,7 @@ from ipu_ops.data.dataset import Dataset
 from ipu_ops.feeds.arguments import check_source
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
-from ipu_ops.tracing.source_threads import is_prefetching
+from ipu_ops.tracing.host import is_prefetching
 
 
 def vector(size):
