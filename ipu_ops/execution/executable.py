@@ -24,9 +24,10 @@ _logger = logging.getLogger("ipu_ops")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ProgramGraph:
-    """A traced program: a body from (*cells read, *arguments) to (*cells written, *results).
+    """A traced program: a jaxpr from (*cells read, *arguments) to (*cells written, *results).
 
-    Cells and feeds appear only as indices, so two traces of one computation compare equal.
+    A cell holds a variable or other state. Cells and feeds appear only as indices, so two traces of
+    one computation compare equal.
     """
 
     body: Body
@@ -46,10 +47,10 @@ class ProgramGraph:
     def infer_variation(
         self, replicas: int, varying: frozenset[int]
     ) -> tuple[Variation, frozenset[int]]:
-        """Finds the values and cells that differ between replicas, given the cells that do now.
+        """Returns the jaxpr variables and the cells that may differ between replicas.
 
-        A cell counts as varying if any number of runs would make it so. Otherwise the program's
-        second run would see new types and compile again.
+        `varying` has the cells that differ now. A cell that would come to differ in a later run is
+        included too, or that run would see new types and compile again.
         """
         variation = Variation(replicas)
         arguments = [False] * (len(self.body.invars) - len(self.reads))
@@ -63,10 +64,10 @@ class ProgramGraph:
 
 
 class Executable:
-    """A traced program, planned for a layout of replicas on devices.
+    """A traced program, split into compiled parts for one placement of replicas on devices.
 
     Args:
-        varying: The cells that are read with a separate value for each replica.
+        varying: The indices of the cells (variables) that have a separate value for each replica.
         pool: The JAX devices over which a pipeline's stages may be distributed.
         runs_once: Whether compile time matters more than run time, as for initial values.
     """
@@ -102,7 +103,7 @@ class Executable:
         return [kernel.executable for kernel in self._plan.kernels]
 
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
-        """Runs the program on the cells' values, stores the new values and returns the results."""
+        """Runs the program on its variables' values, stores new ones and returns the results."""
         graph, target = self._graph, self._target
         if target.layout.spans_hosts:
             self.compile()
@@ -128,7 +129,7 @@ class Executable:
 
 
 def _load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
-    """Returns a cell's value on the devices that read it, and stores it there if possible."""
+    """Puts a variable's value on the devices that read it, and keeps it there if that is safe."""
     axis = target.axis(var)
     if stored.copies != (None if axis is None else target.layout.replicas):
         value = stored.merged if axis is None else target.broadcast(stored.merged)

@@ -34,10 +34,10 @@ class Kernel:
 
     Args:
         inputs, outputs: Jaxpr variables that give the types and replica axes of `fn`'s values.
-        traffic: The most elements that `fn` dequeues and enqueues, which sizes the buffers.
+        traffic: An upper bound on the elements that `fn` dequeues and enqueues, to size buffers.
         checks: The runtime checks in `fn`.
         donated: The positions of the inputs whose buffers XLA may reuse for the outputs.
-        commits: For each cell that `fn` assigns, the position of its new value in the outputs.
+        commits: For each cell (variable) that `fn` assigns, the position of its value in `outputs`.
     """
 
     def __init__(
@@ -69,12 +69,12 @@ class Kernel:
         dequeues: Mapping[int, int] | None,
         may_run_out: bool = False,
     ) -> list[Any]:
-        """Calls XLA once, stores the cells, advances the infeeds and returns the outputs.
+        """Calls XLA once, stores assigned variables, advances the infeeds and returns the outputs.
 
         Args:
             dequeues: The number of dequeues from each infeed, if known in advance. The infeeds
                 can then advance without waiting for the device.
-            may_run_out: Whether the kernel might dequeue more than was peeked. If it does, its
+            may_run_out: Whether the kernel might dequeue more than `peeked` holds. If it does, its
                 results are discarded and the infeed's error is raised.
         """
         executable = self.executable
@@ -122,7 +122,7 @@ class Kernel:
                 run.feeds[feed].require(data.elements, needed=needed, consumed=0)
 
     def _pad(self, data: InfeedData, capacity: int) -> list[Any]:
-        """Reshapes each leaf to `[capacity, replicas, ...]`, padding it with unused zeros."""
+        """Reshapes each array of `data` to `[capacity, replicas, ...]`, padding it with zeros."""
         replicas = self._layout.replicas
         steps = data.elements // replicas
         buffers = []

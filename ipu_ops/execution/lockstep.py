@@ -39,11 +39,11 @@ RunningReplica: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplicaContext:
+class LockstepReplica:
     """The state of one replica while it runs in lockstep with the others.
 
-    Attributes:
-        divide_by: Maps this replica's count for each weighted loss, in order, to the divisor.
+    `divide_by` is called for each weighted loss in turn. It takes this replica's number of nonzero
+    weights, and returns the number by which to divide the loss.
     """
 
     index: int
@@ -52,10 +52,9 @@ class ReplicaContext:
 
 
 class LockstepBody:
-    """Runs a body for one replica, as a generator that pauses at each collective.
+    """Runs a jaxpr for one replica, as a generator that pauses at each collective.
 
-    Args:
-        name: The name to log if the body has to be compiled.
+    If the jaxpr has to be compiled, `name` is logged.
     """
 
     def __init__(self, body: Body, layout: Layout, name: str = "") -> None:
@@ -77,7 +76,7 @@ class LockstepBody:
                 self._parts.append((part, executable))
                 name = ""
 
-    def __call__(self, replica: ReplicaContext, args: Sequence[Any]) -> RunningReplica:
+    def __call__(self, replica: LockstepReplica, args: Sequence[Any]) -> RunningReplica:
         env = self._body.environment(args)
         for part in self._parts:
             if isinstance(part, _HostPart):
@@ -102,7 +101,7 @@ class _HostPart:
         self.eqn = eqn
         self._bodies = [LockstepBody(body, layout) for body in inner_bodies(eqn)]
 
-    def __call__(self, replica: ReplicaContext, operands: list[Any]) -> RunningReplica:
+    def __call__(self, replica: LockstepReplica, operands: list[Any]) -> RunningReplica:
         primitive = self.eqn.primitive
         if primitive in markers.COLLECTIVES:
             return [(yield self.eqn, operands[0])]
@@ -115,7 +114,7 @@ class _HostPart:
         side = 0 if primitive in CALLS else int(operands.pop(0))
         return (yield from self._bodies[side](replica, operands))
 
-    def _loop(self, replica: ReplicaContext, operands: list[Any]) -> RunningReplica:
+    def _loop(self, replica: LockstepReplica, operands: list[Any]) -> RunningReplica:
         form, (body,) = self.eqn.params["form"], self._bodies
         stop, constants, carry = form.split(operands)
         for index in range(int(stop)):
@@ -126,7 +125,7 @@ class _HostPart:
 
 
 def check_collectives_match(bodies: Sequence[Body]) -> None:
-    """Raises unless the bodies, one for each replica, have matching collectives."""
+    """Raises `InvalidArgumentError` unless the replicas' jaxprs have matching collectives."""
     found = [[e for e in walk(body.eqns) if e.primitive in markers.COLLECTIVES] for body in bodies]
     if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
         raise _mismatch()
@@ -141,7 +140,7 @@ def check_collectives_match(bodies: Sequence[Body]) -> None:
 def run_in_lockstep(
     replicas: Sequence[RunningReplica], examples: Sequence[float]
 ) -> list[list[Any]]:
-    """Runs the replicas and returns their results. A mean weights each replica by `examples`."""
+    """Runs the replicas and returns their results. `examples` weights each cross-replica mean."""
     replies: list[Any] = [None] * len(replicas)
     while True:
         waiting, results = [], []
@@ -174,7 +173,6 @@ def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) 
 
 
 def _values(env: Env, atoms: Sequence[Atom]) -> list[Any]:
-    """Returns the values of jaxpr variables, with literals converted to NumPy arrays."""
     return [
         np.asarray(x.val, abstract(x).dtype) if isinstance(x, Literal) else env[x] for x in atoms
     ]

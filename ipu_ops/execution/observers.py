@@ -1,4 +1,4 @@
-"""The interface through which reports and exports follow programs, which never import them."""
+"""Callbacks through which reports and exports watch programs without being imported by them."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ class Observer:
     """Receives the compilations, runs and transfers of every `Program`, once it is registered."""
 
     def is_enabled(self) -> bool:
-        """Returns whether the active configuration needs this observer. Called for every run."""
+        """Returns whether the current `IPUConfig` needs this observer. Called for every run."""
         raise NotImplementedError
 
     def before_compile(self, program: Any, executable: Executable) -> None:
@@ -29,10 +29,10 @@ _observers: list[Observer] = []
 
 
 def register(observer: Observer) -> None:
-    """Adds an observer for the life of the process. Observers are called in this order."""
+    """Adds an observer for the life of the process. Observers are called in the order added."""
     _observers.append(observer)
 
 
 def enabled_observers() -> list[Observer]:
-    """Returns the observers that the active configuration needs, which is usually none."""
+    """Returns the observers whose `is_enabled` is true. Usually there are none."""
     return [observer for observer in _observers if observer.is_enabled()]

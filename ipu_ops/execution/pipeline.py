@@ -28,7 +28,7 @@ _LOOKAHEAD = 2
 
 
 class MultiDevicePipeline:
-    """The host step for a pipeline's loop. `make_plan` builds the `Plan` that runs one task."""
+    """Runs a pipeline's loop from Python. `make_plan` builds the `Plan` that runs one task."""
 
     def __init__(
         self, part: BodySlice, target: Target, *, make_plan: Callable[[Body, Target], Any]
@@ -67,7 +67,7 @@ class MultiDevicePipeline:
             run.commit(cell, Stored(env[var], target.distribution(var)))
 
     def _next_count(self, run: Run, wanted: int) -> int:
-        """Returns how many micro-batches to run before the pipeline is next flushed."""
+        """Returns how many of the `wanted` micro-batches to run next, given the infeed's data."""
         if not (wanted and self._per_iteration.dequeues and self._per_iteration.exact):
             return wanted
         replicas = self.target.layout.replicas
@@ -111,7 +111,7 @@ class _Dispatcher:
             self._send(var, value, micro_batches.start)
 
     def run_schedule(self) -> list[Any]:
-        """Dispatches every tick of the schedule, and returns the loop's final carry."""
+        """Dispatches all the tasks in the schedule's order, and returns the loop's final carry."""
         tasks, first = self._pipeline.tasks, self._micro_batches.start
         allowed = {(task.stage, task.backward): first for task in tasks}
         dispatched: deque[Run] = deque()
@@ -130,7 +130,7 @@ class _Dispatcher:
         return self._carry
 
     def _try_dispatch(self, run: Run, number: int, allowed: dict[tuple[int, bool], int]) -> bool:
-        """Dispatches a task's next micro-batch if it is due and ready. Returns whether it did."""
+        """Dispatches task `number` if the schedule and its inputs allow. Returns whether it did."""
         task, micro_batch = self._pipeline.tasks[number], self._next_micro_batch[number]
         if micro_batch >= allowed[task.stage, task.backward]:
             return False
@@ -154,6 +154,6 @@ class _Dispatcher:
         return True
 
     def _send(self, var: Var, value: Any, micro_batch: int | None) -> None:
-        """Sends a value to the tasks that read it, for one micro-batch or, with `None`, for all."""
+        """Sends a value to the tasks that read it. A `micro_batch` of `None` means every one."""
         for number in self._pipeline.readers.get(var, ()):
             self._inboxes[number][micro_batch][var] = self._pipeline.targets[number].put(value, var)

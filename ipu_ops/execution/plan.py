@@ -1,8 +1,8 @@
-"""Splits a body into host steps: the units that Python runs one after another.
+"""Splits a jaxpr into host steps: the units that Python runs one after another.
 
-Equations without feed loops form a `Segment`, which is one kernel call. A loop with feeds is a
-`ChunkedLoop`. If an inner loop's feeds are too large for one kernel, the enclosing loop or branch
-runs in Python, as a `HostLoop` or a `HostBranch`.
+A loop that uses an infeed or outfeed is a `ChunkedLoop`. Other equations form a `Segment`, which is
+one call of a kernel (a compiled function). If an inner loop's feed data is too large for one call,
+the enclosing loop or branch runs in Python, as a `HostLoop` or a `HostBranch`.
 
 If a pipeline's shards have their own devices, the loops and branches around it also run in Python,
 and the other equations form one `Segment` for each shard.
@@ -30,7 +30,7 @@ from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
 
 class HostStep(Protocol):
-    """Runs a slice of a body by calling `kernels`, and adds the results to the environment."""
+    """Runs some equations by calling `kernels`, and stores their results by jaxpr variable."""
 
     kernels: list[Kernel]
 
@@ -44,7 +44,7 @@ class Plan:
     """Runs a body as a list of host steps.
 
     Args:
-        cells: The cells whose new values are stored after each step that assigns them.
+        cells: The indices of the cells (variables) to store after each step that assigns them.
         owned: For each cell, the input that holds its old value, if that buffer may be donated.
     """
 
@@ -74,7 +74,7 @@ class Plan:
         self.kernels = [kernel for step in self._steps for kernel in step.kernels]
 
     def __call__(self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()) -> list[Any]:
-        """Runs the body and returns its results, with the replica axes of `outputs` if given."""
+        """Returns the body's results, with a replica axis where the atom in `outputs` has one."""
         env = dict(zip(self._body.invars, args, strict=True))
         for step in self._steps:
             step(run, env)

@@ -23,7 +23,7 @@ class Distribution(enum.Enum):
         REPLICATED: All replicas hold the same value. The array is that value.
         PER_REPLICA: Each replica holds its own value, and `array[i]` is that of replica `i`.
         SHARDED: `array[i]` is replica `i`'s slice of one value, which is the concatenation of the
-            slices along their first axis. A variable loads it whole; programs cannot run on it.
+            slices along their first axis. A variable joins the slices when it loads such a value.
     """
 
     REPLICATED = enum.auto()
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 
     Attributes:
         array: A NumPy or JAX array. Unless it is replicated, its first axis is the replica.
-        origin: The saved array that it was restored from, if nothing has been assigned since.
+        origin: The checkpoint's array, if the value was restored and has not been assigned since.
     """
 
     array: Any
@@ -69,7 +69,7 @@ class Stored(NamedTuple):
 
     @property
     def copies(self) -> int | None:
-        """The number of replicas if each has its own value, or `None` if it is replicated."""
+        """The number of replicas if each has its own value, or `None` if all share one value."""
         if self.distribution is Distribution.SHARDED:
             raise NotImplementedError("No replica holds all of a sharded value. Use its `merged`.")
         return len(self.array) if self.per_replica else None
@@ -110,10 +110,10 @@ class Source(Protocol):
     def advance(self, count: int) -> None: ...
 
     def stalled(self, offset: int) -> bool:
-        """Returns whether the element `offset` places ahead is still being produced."""
+        """Returns whether the element at `offset` from the read position is not yet produced."""
 
     def require(self, offset: int, *, needed: int, consumed: int) -> None:
-        """Raises the input error, or end of data, that occurs `offset` elements ahead, if any."""
+        """Raises an input error, such as `OutOfRangeError`, if element `offset` cannot be read."""
 
 
 class Sink(Protocol):
@@ -125,7 +125,7 @@ class Sink(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class _SynchronizedFeed:
-    """Wraps a feed so that all processes get the same counts, however far each has prefetched."""
+    """Wraps a feed so that all processes see the same number of prefetched elements."""
 
     feed: Any
 
@@ -164,13 +164,13 @@ class _LookaheadSource:
 
 @dataclasses.dataclass
 class Run:
-    """One call of a program. Enter it before reading the cells, and exit when the call ends.
+    """One call of a program. Use it in a `with` block around reading its variables and running.
 
     Attributes:
         feeds: A `Source` or a `Sink` for each feed's index.
-        commit: Stores a cell's new value. It is called after each kernel, so that an error
-            leaves the cells as they were after the last successful kernel.
-        postponed: Calls that would block on the device, queued for `finish`. `None` runs them now.
+        commit: Stores a new value for a cell (variable). It is called after each kernel (compiled
+            function), so that an error leaves the cells as the last successful kernel left them.
+        postponed: The calls that `later` has queued for `finish`, or `None` to queue nothing.
         records: Each kernel's latest record of failed checks, which is passed to its next call.
         failures: The error of a failed check, once it is raised. Later results are then dropped.
     """
@@ -184,7 +184,7 @@ class Run:
     _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 
     def in_step(self) -> Self:
-        """Returns a copy in which all processes split their infeeds into the same chunks."""
+        """Returns a copy whose infeeds give every process the same number of elements at a time."""
         return dataclasses.replace(
             self, feeds={i: _SynchronizedFeed(f) for i, f in self.feeds.items()}
         )
@@ -195,7 +195,7 @@ class Run:
         return dataclasses.replace(self, feeds={**self.feeds, **ahead})
 
     def later(self, fn: Callable[..., Any], *args: Any) -> None:
-        """Calls `fn`, which blocks on the device, now or, if calls are postponed, in `finish`."""
+        """Queues `fn(*args)` for `finish`, or calls it at once if `postponed` is `None`."""
         if self.postponed is None:
             fn(*args)
         else:
@@ -213,5 +213,5 @@ class Run:
 
     @classmethod
     def is_alone(cls) -> bool:
-        """Returns whether no other thread is running a program that may hold a cell's buffer."""
+        """Returns whether no other thread is running a program, and so using variables' buffers."""
         return len(cls._in_flight) <= 1

@@ -1,4 +1,4 @@
-"""The host steps that call a kernel: `Segment` for plain equations, `ChunkedLoop` for a loop."""
+"""Runs equations as kernels (compiled functions): `Segment` once, `ChunkedLoop` in a loop."""
 
 import dataclasses
 from collections import Counter
@@ -31,9 +31,9 @@ class BodySlice:
 
     Attributes:
         live: The results that later equations, or the body's caller, use.
-        written: For each cell that the slice assigns, the variable that holds the new value.
-        donatable: For each such cell, the variable with the old value, if nothing later reads it.
-        cells: All the cells whose new values the enclosing plan stores.
+        written: For each cell (model variable) that is assigned, the jaxpr variable of its value.
+        donatable: For each such cell, the jaxpr variable of its old value, if unused afterwards.
+        cells: All the cells whose new values the enclosing `Plan` stores.
     """
 
     eqns: Sequence[JaxprEqn]
@@ -46,8 +46,8 @@ class BodySlice:
 class Segment:
     """Runs a slice of equations in one kernel call.
 
-    A failed check leaves every cell unchanged: the kernel returns the old value of each donated
-    cell, and the other cells are stored only after the checks have passed.
+    A failed runtime check leaves every variable unchanged: the kernel returns the old value of each
+    variable whose buffer was donated, and the others are stored only after the checks have passed.
     """
 
     def __init__(self, part: BodySlice, target: Target) -> None:
@@ -178,7 +178,7 @@ class ChunkedLoop:
     ) -> tuple[int, list[Any]]:
         """Runs `count` iterations from `index`, and returns the next index and the loop's carry.
 
-        If `count` is 0, one iteration is tried, because it may not dequeue the missing data.
+        A `count` of 0 means that data ran out. One iteration is still tried, as it may need none.
         """
         may_run_out, count = not count, count or 1
         is_known = self._per_iteration.exact and not self._form.conditional
@@ -192,7 +192,6 @@ class ChunkedLoop:
         return int(reached) if self._form.conditional else index + count, carry
 
     def _may_wait(self, run: Run, remaining: int) -> bool:
-        """Returns whether an infeed has yet to produce some of the next chunk's data."""
         steps = min(self._chunk, remaining) * self._target.layout.replicas
         return any(run.feeds[f].stalled(steps * uses - 1) for f, uses in self._dequeues.items())
 
@@ -228,10 +227,10 @@ def _any_replica(flags: Any) -> bool:
 
 
 def _chunk_length(total: int, within_budget: int) -> int:
-    """Returns the iterations per chunk of a loop of `total`, of which `within_budget` fit at once.
+    """Returns how many of `total` iterations to run per chunk, if `within_budget` fit in memory.
 
-    A longer loop gets small chunks, because several are in memory at a time. A length that divides
-    `total` is preferred, because a short last chunk must be copied to pad it.
+    A loop that does not fit gets smaller chunks, because several are in memory at a time. A length
+    that divides `total` is preferred, because a short last chunk must be copied to pad it.
 
     >>> _chunk_length(100, 160), _chunk_length(1000, 180), _chunk_length(1009, 180)
     (100, 40, 45)

@@ -34,7 +34,7 @@ class Stopwatch:
 
     Attributes:
         runs: The number of program runs that it timed.
-        programs: The distinct programs that ran, by executable.
+        programs: The programs that ran, keyed by their `Executable`.
         in_flight: Results that the device may still be computing.
     """
 
@@ -49,7 +49,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
-        """Times a `with` block. A generator must not `yield` inside, or its caller is timed too."""
+        """Times a `with` block. A `yield` in the block would time the generator's caller too."""
         token = _running.set((*_running.get(), self))
         self.switch_to(Part.OTHER)
         try:
@@ -107,7 +107,7 @@ def dispatched(result: jax.Array) -> None:
 
 
 def record_run(key: Hashable, program: Any) -> None:
-    """Counts a program's run, and waits for its last kernel so that its time counts as compute."""
+    """Counts a program's run, and waits for the device so that the wait counts as compute time."""
     for stopwatch in _running.get():
         jax.block_until_ready(stopwatch.in_flight)
         stopwatch.runs += 1

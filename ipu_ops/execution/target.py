@@ -34,7 +34,10 @@ class Target:
     runs_once: bool = False
 
     def on(self, shard: int, *, whole: bool = False) -> Self:
-        """Returns the target for one shard. With `whole`, nested equations stay on that shard."""
+        """Returns the target for one pipeline shard.
+
+        If `whole` is true, equations in inner loops and branches also run on that shard.
+        """
         layout = self.shards.get(shard, self.layout)
         return dataclasses.replace(self, layout=layout, placement=None if whole else self.placement)
 
@@ -43,7 +46,7 @@ class Target:
         return self.shard(value, self.axis(atom))
 
     def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
-        """Returns a function that calls `put` on each value for `atoms` that is not in place."""
+        """Returns a function that calls `put` on one value per atom, unless it is already there."""
         wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
         host_type = None if self.layout.spans_hosts else np.ndarray
         return lambda values: [
@@ -54,7 +57,7 @@ class Target:
         ]
 
     def shard(self, value: Any, replica_axis: int | None) -> Any:
-        """Shards a value along its replica axis. In one process, NumPy data is left for `jit`."""
+        """Shards a value along its replica axis. With one process, NumPy data is left as it is."""
         sharding = self.layout.sharding(replica_axis)
         if isinstance(value, jax.Array):
             return value if value.sharding == sharding else hosts.put(value, sharding)
@@ -67,7 +70,7 @@ class Target:
         return Distribution.of(varies=atom in self.variation)
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
-        """Returns `source`'s value for `destination`, with a replica axis if that needs one."""
+        """Returns `value`, broadcast to replicas if `destination` varies but `source` does not."""
         if not isinstance(value, jax.Array):  # A literal may be a Python number.
             value = np.asarray(value, source.aval.dtype)
         if destination in self.variation and source not in self.variation:

@@ -19,7 +19,7 @@ _ELEMENT_OVERHEAD = 2048  # The host's cost of holding an element, however small
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """One infeed or outfeed of a program, with its element's types. An infeed has no `keep`."""
+    """One infeed or outfeed, with the types of its elements. `keep` is `None` for an infeed."""
 
     feed: int
     avals: tuple[Any, ...]
@@ -27,7 +27,7 @@ class Port:
 
     @property
     def is_buffered(self) -> bool:
-        """Whether every element needs a buffer row. A sum or a last value needs only one row."""
+        """Whether the feed buffers every element, as opposed to only their sum or the last one."""
         return self.keep in (None, Keep.ALL)
 
     @property
@@ -40,7 +40,7 @@ class Traffic:
     """An upper bound on how often some equations dequeue from and enqueue to each feed.
 
     Attributes:
-        uses: The bound for each port, in one replica. It is infinite for an unbounded loop.
+        uses: The bound for each feed, in one replica. It is infinite for an unbounded loop.
         exact: Whether the number of dequeues always equals the bound.
         prints: Whether the equations may print.
     """
@@ -82,10 +82,10 @@ class Traffic:
 
     @functools.cached_property
     def dequeues(self) -> dict[int, int]:
-        """The most dequeues from each infeed, by the feed's index."""
+        """The upper bound on the dequeues from each infeed, by the feed's index."""
         return {port.feed: count for port, count in self.uses.items() if port.keep is None}
 
     def nbytes(self, replicas: int) -> float:
-        """Returns the bytes of buffers needed for all replicas, counting only buffered ports."""
+        """Returns the bytes that all replicas need for the feeds that buffer every element."""
         ports = (port for port in self.uses if port.is_buffered)
         return replicas * sum(port.nbytes * self.uses[port] for port in ports)

@@ -1,1 +1,1 @@
-"""Passes that turn a traced program, with its marker primitives, into plain JAX."""
+"""Passes that replace this library's placeholder primitives (markers) with plain JAX."""

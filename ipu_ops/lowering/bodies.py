@@ -1,4 +1,4 @@
-"""`Body`, an editable jaxpr, and helpers for searching its equations."""
+"""`Body`, an editable jaxpr, and helpers for its equations and atoms (variables or literals)."""
 
 import dataclasses
 import functools

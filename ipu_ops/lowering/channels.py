@@ -23,14 +23,14 @@ def channels_of(eqns: Iterable[JaxprEqn]) -> set[int]:
 
 
 class Channels:
-    """The feed buffers and their cursors while a kernel is being traced.
+    """The infeed and outfeed buffers, and their read or write positions (cursors), in a trace.
 
     A buffer is `[capacity, replicas of this device, ...]`. It stays outside the `vmap` over those
     replicas, because `vmap` would turn each access into a gather or a scatter.
 
     Attributes:
-        counts: How often each channel has been used.
-        outfeeds: The buffers of each outfeed, one for each leaf.
+        counts: How often each feed has been used, which is its cursor, and the number of prints.
+        outfeeds: The buffers of each outfeed, one for each array of an entry.
         failure: The first check that has failed, if any.
     """
 

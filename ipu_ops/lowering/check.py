@@ -22,6 +22,8 @@ T = TypeVar("T")
 class Check:
     """The static description of a `check`, whose operands are (ok, *details, *guarded).
 
+    The check fails if any element of `ok` is false. It returns the `guarded` values unchanged.
+
     Attributes:
         message: The error message, with a `{name}` placeholder for each detail (a value to report).
         details: The name and the dtype of each detail. They all have the shape of `ok`.

@@ -1,4 +1,4 @@
-"""Fuses the sum of a gradient over a device's replicas into the matmul or convolution for it.
+"""Fuses a gradient's sum over a device's replicas into the matmul or convolution computing it.
 
 Otherwise each of those replicas would materialise a whole gradient, only for them to be added up.
 A product already contracts an axis, so the replicas' operands are concatenated along that axis.
@@ -44,7 +44,7 @@ def contract_replicas(body: Body) -> Body:
 
 
 def join(stacked: Any, axis: int) -> Any:
-    """Merges the leading replica axis into `axis` of one replica's operand."""
+    """Merges the leading replica axis of `stacked` into `axis`, which is numbered without it."""
     return lax.collapse(jnp.moveaxis(stacked, 0, axis), axis, axis + 2)
 
 

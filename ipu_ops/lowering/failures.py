@@ -23,7 +23,7 @@ _WORD = np.dtype(np.uint32)
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
-    """The distinct checks in some equations, as a failure record numbers them. False if empty."""
+    """The distinct checks in some equations, in the order that a failure record numbers them."""
 
     items: tuple[Check, ...] = ()
 
@@ -36,7 +36,7 @@ class Checks:
         return bool(self.items)
 
     def blank(self) -> np.ndarray | None:
-        """Returns a failure record that says that nothing failed, or `None` without checks."""
+        """Returns a failure record in which nothing failed, or `None` if there are no checks."""
         sizes = [sum(dtype.itemsize for _, dtype in check.details) for check in self.items]
         return np.zeros(1 + max(sizes) // _WORD.itemsize, _WORD) if sizes else None
 
@@ -61,7 +61,7 @@ class Failure:
         self._is_shared = True
 
     def note(self, check: Check, ok: Any, details: Sequence[Any]) -> None:
-        """Records a failure of `check` at the first false element of `ok`, if none came earlier."""
+        """Records that `check` failed, if `ok` has a false element and no check failed earlier."""
         flags = jnp.ravel(ok)
         first = jnp.argmin(flags)
         number = np.array([self.checks.items.index(check) + 1], _WORD)
@@ -71,7 +71,7 @@ class Failure:
         self.adopt(words, unless=_item(flags, first))
 
     def adopt(self, record: Any, *, unless: Any) -> None:
-        """Sets this replica's failure record, except if `unless` or if a check failed earlier."""
+        """Takes `record` as this replica's, if `unless` is false and no check failed earlier."""
         self.record = jnp.where(unless | (self.record[0] != 0), self.record, record)
         self._is_shared = False
 
@@ -95,7 +95,7 @@ class Failure:
 def checks_first(body: Body) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
     """Splits a body's equations into those needed to run its checks, and all the others.
 
-    The first list includes every effect that precedes the last check.
+    The first list includes every equation with a side effect that precedes the last check.
     """
     positions = [i for i, eqn in enumerate(body.eqns) if Checks.of([eqn])]
     results = [var for i in positions for var in body.eqns[i].outvars]

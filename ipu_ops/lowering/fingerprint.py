@@ -43,7 +43,7 @@ def is_hashable(value: object) -> bool:
 def fingerprint(body: Body) -> Hashable:
     """Returns a hashable key that is equal for bodies that differ only in variable names.
 
-    The body must have no `gradients` markers left, since the key ignores custom derivative rules.
+    The body must have no `gradients` equations left, since the key ignores custom derivative rules.
     """
     numbers: dict[Atom, int] = defaultdict(itertools.count().__next__)
 

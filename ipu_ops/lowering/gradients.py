@@ -1,4 +1,4 @@
-"""Replaces each `gradients` marker with `jax.vjp` of the equations that computed its loss."""
+"""Replaces each `gradients` marker (a placeholder equation) with a `jax.vjp` of its loss."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
@@ -53,14 +53,11 @@ def _differentiable_results(eqn: JaxprEqn) -> Iterable[Var]:
 class GradientResolver(Interpreter):
     """Evaluates one body, putting a backward pass in place of each `gradients` marker.
 
-    The equations since the previous marker run under `jax.vjp`, so the program's own forward pass
-    is the only one, and effects keep their order. A marker whose path goes back further traces
-    that part again, because an earlier `jax.vjp` has used up its custom derivative rules. XLA
-    merges the copies.
-
-    Args:
-        on_assign: Called with a cell's index and new value at each assignment, so that custom
-            derivative rules that read the cell see that value.
+    The equations since the previous marker run under `jax.vjp`, so the forward pass runs once and
+    effects keep their order. If a gradient also flows through earlier equations, they are traced
+    again, because an earlier `jax.vjp` has used up their custom derivative rules. XLA merges the
+    copies. At each assignment to a variable, `on_assign` is called with the variable's index and
+    new value, so that custom derivative rules that read the variable see that value.
     """
 
     def __init__(self, body: Body, on_assign: Callable[[int, Any], None]) -> None:
@@ -123,7 +120,7 @@ class GradientResolver(Interpreter):
         return results
 
     def _execute_detached(self, eqn: JaxprEqn, perturbed: set[Var], env: Env) -> None:
-        """Evaluates an equation that the gradient does not pass, without differentiating it."""
+        """Evaluates an equation that no gradient flows through, without differentiating it."""
         tracked = (var for var in _differentiable(eqn.invars) if var in perturbed)
         results: dict[Var, Any] = {}
         detached = {var: detach_p.bind(env[var]) for var in tracked}

@@ -22,7 +22,7 @@ def lookup(env: Env, atoms: Iterable[Atom]) -> list[Any]:
 
 
 def abstract(atom: Atom) -> ShapedArray:
-    """Returns an atom's type, to trace with. JAX would narrow a 64-bit `ShapeDtypeStruct`."""
+    """Returns an atom's type as a `ShapedArray`, which JAX does not narrow from 64 to 32 bits."""
     aval = atom.aval
     return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
@@ -78,11 +78,11 @@ class Interpreter:
         return eqn.replace(params={name: map_jaxprs(traced, x) for name, x in eqn.params.items()})
 
     def masked(self, flag: Any) -> Any:
-        """Returns a flag that is true if `flag` is true and this replica is active."""
+        """Returns `flag`, made false on each replica that has not taken the current branch."""
         return flag if self.active is None else jnp.logical_and(self.active, flag)
 
     def or_inactive(self, ok: Any) -> Any:
-        """Returns a flag that is true if `ok` is true or this replica is inactive."""
+        """Returns `ok`, made true on each replica that has not taken the current branch."""
         return ok if self.active is None else jnp.logical_or(jnp.logical_not(self.active), ok)
 
     @contextlib.contextmanager

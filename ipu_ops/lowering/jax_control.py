@@ -1,4 +1,4 @@
-"""Rebuilds JAX's `scan`, `while` and `cond` so that they carry a record of failed checks."""
+"""Rebuilds JAX's `scan`, `while` and `cond` to carry a record of failed runtime assertions."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

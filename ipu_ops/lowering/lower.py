@@ -1,4 +1,4 @@
-"""The last compiler pass, which turns a program's marker primitives into plain JAX operations."""
+"""The last compiler pass, which turns a program's placeholder primitives (markers) into JAX."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -73,7 +73,6 @@ class PureLowering(Interpreter):
         return super().default(eqn, *args)
 
     def _inner(self, failure: Failure) -> "PureLowering":
-        """Returns the lowering for the inner jaxprs of a JAX primitive such as `scan`."""
         return PureLowering(self._layout, failure)
 
     def _check(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -82,7 +81,6 @@ class PureLowering(Interpreter):
         return guarded
 
     def _control_flow_with_checks(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        """Lowers a JAX `scan`, `while` or `cond` that has checks, carrying a failure record."""
         checks = self._failure.checks
 
         def evaluate(body: Body, inputs: Sequence[Any], record: Any) -> tuple[list[Any], Any]:
@@ -111,11 +109,9 @@ class PureLowering(Interpreter):
 class Lowering(PureLowering):
     """Lowers a whole program for one replica, including its loops, branches, feeds and prints.
 
-    Replicas stay in step. Where a predicate differs between them, the code runs if any replica
-    needs it, and the others discard the results. So a collective never waits for an absent
-    replica, and one cursor serves each feed.
-
-    Once a check has failed on any replica, no loop starts another iteration.
+    If a predicate differs between replicas, all run the code that any of them needs, and the rest
+    discard the results. So a collective never waits for an absent replica, and all replicas are at
+    the same position in each feed. Once a runtime check fails, no loop starts another iteration.
     """
 
     def __init__(self, layout: Layout, variation: Variation, channels: Channels) -> None:
@@ -131,13 +127,13 @@ class Lowering(PureLowering):
         }
 
     def step(self, body: Body, args: Sequence[Any], before: Mapping[int, Any]) -> list[Any]:
-        """Lowers one step so that, if a check fails, it keeps its old state and enqueues nothing.
+        """Lowers `body` so that, if a check fails, it returns the old state and enqueues nothing.
 
         The checks run first, and the rest runs in a `cond` on their result. XLA can then update the
         weights in place, whereas selecting between old and new weights would copy them.
 
         Args:
-            before: The old state, by position among the results.
+            before: Maps the position of each result that is state to its value before `body` runs.
         """
         if not Checks.of(body.eqns):
             return self.run(body, args)

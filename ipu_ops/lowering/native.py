@@ -1,4 +1,4 @@
-"""Converts `loop` and `branch` markers to `jax.lax` control flow, for JAX to transform."""
+"""Converts this library's `loop` and `branch` primitives to `jax.lax`, for JAX to transform."""
 
 import functools
 from collections.abc import Callable
@@ -17,10 +17,9 @@ from ipu_ops.lowering.jax_control import THREADED
 
 
 class Native(Interpreter):
-    """Evaluates `loop` and `branch` markers with `jax.lax`, so that JAX can differentiate them.
+    """Evaluates `loop` and `branch` equations with `jax.lax`, so that JAX can differentiate them.
 
-    Args:
-        silent: Leave out prints, because these equations have already run once.
+    If `silent` is true, prints are left out. That is for equations that have already run once.
     """
 
     def __init__(self, *, silent: bool = False) -> None:

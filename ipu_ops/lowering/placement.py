@@ -1,4 +1,4 @@
-"""Assigns every equation and variable of a program to a shard."""
+"""Assigns every equation and variable of a program to a shard: one of a replica's IPUs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -84,7 +84,10 @@ class ShardPlacement:
             self._copy_homes(body.invars, operands)
 
     def _shard_of_largest_input(self, eqn: JaxprEqn) -> int | None:
-        """Returns the shard of the largest placed input. Scalars count only in scalar equations."""
+        """Returns the shard of the largest input that has one, or `None`.
+
+        Scalar inputs are ignored, unless all the equation's inputs and outputs are scalars.
+        """
         atoms: list[Atom] = [*eqn.invars, *eqn.outvars]
         least = 2 if any(atom.aval.size > 1 for atom in atoms) else 0
         known = [x for x in atoms[: len(eqn.invars)] if self._known(x) is not None]
@@ -110,6 +113,6 @@ class ShardPlacement:
 
 
 def pipeline_shards(body: Body) -> list[int]:
-    """Returns the sorted shards that the body's pipelines use."""
+    """Returns the sorted indices of the shards that the body's pipelines use."""
     forms = (eqn.params["form"].pipeline for eqn in walk(body.eqns) if is_pipeline(eqn))
     return sorted({shard for form in forms for _, shard in form.parts})

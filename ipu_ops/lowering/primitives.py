@@ -1,8 +1,8 @@
 """The marker primitives that device code leaves in its jaxpr.
 
 A marker records what the program asked for, and a later pass replaces it. JAX itself can run only
-`check`. Cells and feeds are named by their index in the program, so that two traces of the same
-code give equal equations.
+`check`. Cells (variables and other state) and feeds are named by their index in the program, so
+that two traces of the same code give equal equations.
 
 | Primitive | Operands | Parameters | Replaced by |
 |---|---|---|---|
@@ -91,8 +91,6 @@ def _pure(name: str, rule: Callable[..., Any], *, many: bool = False) -> Primiti
 
 
 def _effectful(name: str, rule: Callable[..., tuple[Sequence[Any], bool]]) -> Primitive:
-    """Makes a primitive whose `rule` gives its results' types and whether it has an effect."""
-
     def abstract_eval(*operands: Any, **params: Any) -> tuple[Sequence[Any], frozenset[Any]]:
         results, has_effect = rule(*operands, **params)
         return results, _EFFECTS if has_effect else frozenset()

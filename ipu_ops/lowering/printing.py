@@ -12,14 +12,14 @@ from ipu_ops.lowering.replicas import Replicas
 
 
 def show(value: Any, *, label: str, replica: int | None = None, stderr: bool = False) -> None:
-    """Prints a value with its label and replica, on the host."""
+    """Prints a value on the host, after its label and, if one is given, its replica's number."""
     heading = label if replica is None else f"{label} (replica {replica})".lstrip()
     line = f"{heading}: {np.asarray(value)}" if heading else np.asarray(value)
     print(line, file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 def print_in_order(replicas: Replicas, token: Any, value: Any, active: Any, **style: Any) -> Any:
-    """Prints each active replica's value, after the print that gave `token`.
+    """Prints `value` on each replica where `active` is true, after the print that gave `token`.
 
     JAX's ordered effects work neither under `vmap` nor on several devices. Instead each callback
     takes the result of the one before, and the last is an output of the kernel, so XLA can neither

@@ -13,10 +13,10 @@ FOLD_AXIS = "ipu_fold"
 
 
 class Replicas:
-    """Maps a function over the replicas of a layout, and implements the collectives among them.
+    """Maps a function over all replicas on their devices, and implements their collectives.
 
     Whenever there are several replicas there is a `vmap`, even over one replica per device. Thus
-    JAX treats a per-replica value alike in every layout.
+    JAX treats a per-replica value alike, however many devices there are.
     """
 
     def __init__(self, layout: Layout) -> None:

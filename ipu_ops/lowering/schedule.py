@@ -12,7 +12,8 @@ class PipelineSchedule(enum.IntEnum):
     Attributes:
         Grouped: All stages take a forward step, and then all take a backward step. Stage k keeps
             the activations of up to `2 * (K - 1 - k) + 1` micro-batches.
-        Interleaved: Neighbours alternate between forward and backward. Stage k keeps up to `K - k`.
+        Interleaved: Each stage alternates between forward and backward steps, in the opposite phase
+            to its neighbours. Stage k keeps the activations of up to `K - k` micro-batches.
         Sequential: One micro-batch at a time.
     """
 
@@ -42,7 +43,7 @@ class PipelineForm:
     """The static description of a pipeline: its stages, their shards and its schedule.
 
     Attributes:
-        parts: The stage and the shard of each stage function, in order. A stage may have several.
+        parts: A (stage, shard) pair for each function, in order. A stage may have many functions.
     """
 
     parts: tuple[tuple[int, int], ...]
@@ -73,7 +74,7 @@ class PipelineForm:
             yield [Slot(*step, m) for step, m, rest in due if not rest and 0 <= m < micro_batches]
 
     def _timing(self) -> tuple[int, dict[tuple[int, bool], int]]:
-        """Returns the ticks between micro-batches, and the tick of each pass of the first one."""
+        """Returns the ticks between micro-batches, and the tick of each pass of micro-batch 0."""
         forward = [(stage, False) for stage in range(self.stages)]
         backward = [(stage, True) for stage in reversed(range(self.stages))]
         steps = forward + backward if self.training else forward

@@ -21,8 +21,7 @@ from ipu_ops.lowering.tags import Tag
 class Task:
     """The forward or backward pass of one pipeline stage function on one micro-batch.
 
-    The inputs of its `body` are the loop's own, or outputs of earlier tasks. Those that a backward
-    task takes from its forward task are the stashed activations.
+    Each input of `body` is an input of the pipeline's loop, or an output of an earlier task.
     """
 
     stage: int
@@ -70,7 +69,7 @@ class _Splitter:
         return 2 * self._last - number
 
     def _computed_from(self, sources: Iterable[Var]) -> set[int]:
-        """Returns the ids of the effect-free equations that depend only on `sources`."""
+        """Returns the ids of the equations that have no effect and depend only on `sources`."""
         known, found = set(sources), set()
         for eqn in self._body.eqns:
             if not eqn.effects and known.issuperset(variables(eqn.invars)):
@@ -94,7 +93,10 @@ class _Splitter:
         return found
 
     def _place_early(self, floating: set[int]) -> None:
-        """Puts each equation in the earliest task that has its inputs, preferably its stage's."""
+        """Puts each equation, except the `floating` ones, in a task where its inputs are ready.
+
+        It takes the earliest such task of its own stage, or of any stage if its own has none.
+        """
         for eqn in self._body.eqns:
             sources = (self._producer.get(var) for var in variables(eqn.invars))
             after = [self._task[id(source)] for source in sources if id(source) in self._task]
@@ -105,7 +107,7 @@ class _Splitter:
             self._task[id(eqn)] = next((task for task in own if task >= earliest), earliest)
 
     def _place_late(self) -> None:
-        """Moves equations that only the backward pass needs into it, to store fewer activations."""
+        """Moves equations that only a backward task needs into it, to store fewer activations."""
         needed_by = dict.fromkeys(variables(self._body.outvars), 0)
         for eqn in reversed(self._body.eqns):
             if (task := self._task.get(id(eqn))) is None:

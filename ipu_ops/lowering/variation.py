@@ -27,7 +27,7 @@ class Variation:
         return [atom in self for atom in atoms]
 
     def visit(self, body: Body, inputs: Sequence[bool]) -> list[bool]:
-        """Records a body's varying values, given which inputs vary. Returns which outputs do."""
+        """Records which values of `body` vary if `inputs` do, and returns which outputs vary."""
         if self._replicas > 1:
             self._mark(body.invars, inputs)
             for eqn in body.eqns:

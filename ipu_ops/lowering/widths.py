@@ -1,4 +1,4 @@
-"""Finds 64-bit values in a body."""
+"""Finds 64-bit values in a jaxpr."""
 
 from ipu_ops.lowering.bodies import Body, walk
 from ipu_ops.precision import NARROW

@@ -30,8 +30,8 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
         xs: Variables, inputs or intermediate values. A single one need not be in a list.
 
     Returns:
-        A list with `None` wherever no differentiable path leads from that `x` to `loss`. As in
-        TensorFlow, the gradient for a complex `x` is the conjugate of `jax.grad`'s.
+        One gradient for each `x`, or `None` if no differentiable path leads from it to `loss`. As
+        in TensorFlow, the gradient for a complex `x` is the conjugate of `jax.grad`'s.
     """
     frame = require_frame("`gradients`, like an optimizer's `minimize` and `compute_gradients`,")
     _check_not_callable(loss)
@@ -51,8 +51,8 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
 def scale_loss(loss: Any, scale: float | Variable) -> tuple[Any, Any]:
     """Returns `loss * scale` in at least float32, and the value of `scale` that was used.
 
-    `loss` may be a list. A loss from outside the current `cond` is scaled out there, because that
-    is where `gradients` differentiates it.
+    `loss` may be a list. If it was computed outside the current `cond`, the multiplication is
+    traced outside too, because that is where `gradients` differentiates it.
     """
     _check_not_callable(loss)
     frame = require_frame("Loss scaling")
@@ -82,7 +82,7 @@ def _innermost_owner(frame: Frame, losses: Sequence[Any]) -> Frame:
 
 
 def _values_of(x: Any, frame: Frame) -> list[Any]:
-    """Returns `[x]` for an array, or every value that a variable has had in the frame."""
+    """Returns `[x]` for an array, or every value that a variable has had in the trace `frame`."""
     if isinstance(x, Variable):
         return frame.history.get(cell_of(x), [])
     if not isinstance(x, jax.Array):
@@ -94,7 +94,7 @@ def _values_of(x: Any, frame: Frame) -> list[Any]:
 
 
 def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
-    """Returns the equations that a frame has traced so far, and the jaxpr atoms for `values`."""
+    """Returns the equations of the unfinished trace `frame`, and the jaxpr atoms for `values`."""
     with frame.resumed():
         gradients_p.bind(*values)  # Its results go unused, so it is pruned.
     *eqns, marker = equations_so_far(frame.trace)
@@ -102,7 +102,7 @@ def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Ato
 
 
 def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None:
-    """Raises if `loss` depends on `xs` through a value computed outside its loop or `cond`.
+    """Raises `ValueError` if `loss` depends on `xs` through a value outside its loop or `cond`.
 
     Each body is differentiated separately, so that part of the gradient would be lost.
     """

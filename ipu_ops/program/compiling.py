@@ -47,9 +47,9 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
     [array(3., dtype=float32)]
 
     Returns:
-        Replica 0's results, as NumPy arrays that also have `.numpy()`. Flat results make a list,
-        even a single one, and nested ones keep their structure. Ops are dropped. With no values
-        at all, `None`.
+        Replica 0's results, as NumPy arrays that also have `.numpy()`. One array, or a flat
+        sequence of arrays, gives a list. Nested results keep their structure. Each `Op`, such as
+        `minimize` returns, is dropped. If no arrays remain, the result is `None`.
     """
     _check_callable(computation)
     if not isinstance(inputs, list | tuple | None):
@@ -73,15 +73,15 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a compiled callable, like `tf.function`.
 
     `fn` is traced for each set of argument shapes and dtypes, and again when a closure, a global
-    or an attribute that it reads has changed. Arrays, numbers and lists of numbers are inputs. Any
-    other argument, such as a bool, a string, a queue or a variable, is passed as it is, and a new
-    one means a new trace.
+    or an attribute that it reads has changed. Arrays, numbers and lists of numbers are traced. Any
+    other argument, such as a bool, a string, a queue or a variable, is static: `fn` gets it as it
+    is, and is traced again for each new value.
 
     >>> double = function(lambda x: 2 * x)
     >>> double([1, 2]).numpy()
     array([2, 4], dtype=int32)
 
-    Results keep `fn`'s structure, with `None` for each op. In device code it is simply `fn`.
+    Results keep their structure, with `None` for each `Op`. In device code the callable calls `fn`.
     """
     _check_callable(fn)
     traces = _TraceCache(fn)
@@ -140,7 +140,7 @@ class Call(NamedTuple):
         )
 
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
-        """Returns the arguments by parameter name, or under "args" if they do not match `fn`."""
+        """Returns the arguments by name, with positional ones under "args" if `fn` rejects them."""
         leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
         args, kwargs = self.tree.unflatten(leaves)
         try:
@@ -162,7 +162,7 @@ class Call(NamedTuple):
 
 
 class _Trace:
-    """A function's program for one call signature, with the guards that detect when it is stale."""
+    """A function's program for one call signature, with the `Guards` that detect a stale trace."""
 
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         for leaf in call.leaves:
@@ -190,7 +190,7 @@ class _CacheEntry:
 
 
 class _TraceCache:
-    """The cache of one function's traces. A trace is replaced when its guards report a change."""
+    """The cache of one function's traces. A trace is replaced when a value that it read changes."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
@@ -214,7 +214,7 @@ class _TraceCache:
 
 
 def flatten_results(results: Any) -> tuple[list[Any], PyTreeDef]:
-    """Flattens a function's results to arrays and a structure, replacing each op with `None`."""
+    """Flattens a function's results to arrays and a structure, replacing each `Op` with `None`."""
     return jax.tree.flatten(jax.tree.map(lambda x: None if is_op(x) else as_arrays(x), results))
 
 
@@ -235,7 +235,6 @@ class Static(Identity):
 
 
 def _is_leaf(node: Any) -> bool:
-    """Whether to treat a pytree node as a single argument, such as a list of numbers."""
     if type(node) in _COMMON_NODES:
         return False
     return isinstance(node, Variable | Iterator) or is_array_data(node)

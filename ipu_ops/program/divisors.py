@@ -1,8 +1,8 @@
 """Makes a weighted loss over many batches equal that of one large batch.
 
-A weighted loss is a sum divided by a count. If each batch divided by its own count, their mean
-would be a mean of means. So each divides by the mean count of the batches that make one update:
-those of all replicas, and of all the steps over which gradients accumulate.
+A weighted loss is a sum divided by a count of nonzero weights. If each batch used its own count,
+the result would be a mean of means. So each divides by the mean count of the batches that make one
+update: those of all replicas, and of all the steps over which gradients accumulate.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ def count_divisors(body: Body) -> int:
 
 
 class _DivisorReplacer(Interpreter):
-    """Replaces each `divisor` marker with `replace(this replica's count, the replicas' mean)`."""
+    """Replaces each loss's divisor with `replace(this replica's count, the mean count)`."""
 
     def __init__(self, replace: Callable[[Any, Any], Any]) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ def counting_part(body: Body, state: Mapping[Var, Atom]) -> tuple[list[JaxprEqn]
         state: Maps each loop-carried input of the step to the output that gives its next value.
 
     Returns:
-        The equations, and the state that they must carry from step to step.
+        The equations, and the keys of `state` that they need.
     """
     roots = [var for eqn in body.eqns if contains([eqn], [divisor_p]) for var in eqn.outvars]
     dequeues = [eqn for eqn in body.eqns if eqn.primitive is dequeue_p]
@@ -142,8 +142,8 @@ def with_terms(step: Traced[T], send: Callable[[Any, Any], None]) -> Traced[T]:
 
     Args:
         step: A loop body without carried values.
-        send: If there are weighted losses, it gets their counts, `[losses]`, and the terms,
-            `[values, losses]`. A value that is not a single float has no terms.
+        send: Called if there are weighted losses, with their counts, `[losses]`, and their
+            contributions, `[results, losses]`. These are zero for a result that is not one float.
 
     Returns:
         The same step, without its results.
@@ -180,7 +180,7 @@ def _rerun(step: Traced[Any], carry: Sequence[Any], replace: Callable[..., Any])
 
 
 def _count_ahead(step: Traced[Any], length: Any, carry: Sequence[Any], bound: int | None) -> Any:
-    """Adds a loop that sums the counts of the next steps, and changes no variable or feed."""
+    """Adds a loop that sums each loss's count over `length` steps, changing no variable or feed."""
     frame, (index, *carried) = require_frame("A loop"), step.body.invars
     entry = {var: frame.read(cell) for cell, var in step.reads.items()}
     entry |= step.captures | dict(zip(carried, carry, strict=True))

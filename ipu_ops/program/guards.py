@@ -15,7 +15,7 @@ _MOST_ELEMENTS = 2**16
 
 
 class Guards:
-    """Watches the Python values that a program's function reads, and its `trainable` flags.
+    """Watches the Python values that a traced function reads, and its variables' `trainable`.
 
     Args:
         before, after: The values that the function can read, before and after tracing.
@@ -32,7 +32,7 @@ class Guards:
         self._values = [place.value for place in self._places]
 
     def change(self) -> str | None:
-        """Returns the path of a value that changed since the trace, or `None`."""
+        """Returns the name, such as `self.rate`, of a value changed since the trace, or `None`."""
         try:
             now = list(map(operator.call, self._reads))
         except IndexError:
@@ -45,7 +45,7 @@ class Guards:
 
 
 def _unchanged_places(before: Reach, after: Reach) -> Iterator[Place]:
-    """Yields the places that the traced function did not itself change.
+    """Yields the places (names, attributes and items) that tracing the function did not change.
 
     Watching a value that tracing changes, such as a trace counter, would retrace on every call. A
     place that the function sets for the first time, as a layer does when it is built, is watched.
@@ -63,7 +63,7 @@ def _unchanged_places(before: Reach, after: Reach) -> Iterator[Place]:
 
 
 def _array_contents(reach: Reach, program: Program[Any]) -> Iterator[Place]:
-    """Yields a place for the bytes of each writable array. Large arrays are only sampled."""
+    """Yields a `Place` that reads each writable array's bytes, or a sample of a large array's."""
     most = max([_MOST_ELEMENTS, *(constant.size for constant in program.constants)])
     for path, array in reach.arrays:
         if _can_change(array):

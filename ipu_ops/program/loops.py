@@ -38,13 +38,13 @@ def repeat(
 
     Args:
         n: A Python integer, or an integer scalar computed on the device.
-        body: Takes the carried values and then one infeed element. A tuple element is spread, and
-            a dict becomes keywords. Returns the new carried values, followed by any ops.
+        body: Takes the carried values and then one infeed element, as `*element` if it is a tuple
+            or `**element` if a dict. Returns the new carried values, followed by any `Op`s.
         inputs: The first carried values: a list, a tuple or a single value.
         use_while_v1: Has no effect.
 
     Returns:
-        The last carried value if there is one, a list if there are several, and an op if none.
+        The final carried values: a list of several, a single one alone, or an `Op` if none.
     """
     if not current_frame():
         return run_once(lambda: repeat(n, body, inputs, infeed_queue), owner=code_of(body))
@@ -130,7 +130,7 @@ class _Loop:
         self.leaves, self._tree = jax.tree.flatten(values)
 
     def trace(self, step: Callable[..., Any], *front: Any) -> Traced[None]:
-        """Traces `step(*front, *leaves)`, and retraces if it widens a carried value to 64 bits."""
+        """Traces `step(*front, *self.leaves)`, again if it widens a carried value to 64 bits."""
         feeds, same_names = require_frame("A loop").tracing.feeds, rewound_naming()
         known, leaves = len(feeds), self.leaves
         traced = control.trace_loop(step, [*front, *leaves])
@@ -203,7 +203,6 @@ class _Loop:
 
 
 def _wider(a: Any, b: Any) -> bool:
-    """Whether `a` has the 64-bit counterpart of `b`'s dtype."""
     return a.dtype in NARROW and NARROW[a.dtype] == b.dtype
 
 
@@ -212,7 +211,7 @@ def _as_wide_as(value: Any, other: Any) -> Any:
 
 
 def _widened(side: Traced[PyTreeDef], other: Traced[PyTreeDef]) -> Traced[PyTreeDef]:
-    """Casts a result of one branch of a `cond` to 64 bits if the other branch's has 64 bits."""
+    """Returns the `cond` branch `side`, with each result cast to 64 bits if it is so in `other`."""
     eqns, outvars = list(side.body.eqns), list(side.body.outvars)
     for i, like in enumerate(other.body.outvars):
         if _wider(like.aval, outvars[i].aval):

@@ -35,13 +35,13 @@ def has_settings(kind: type) -> bool:
 
 
 def is_bookkeeping(owner: Any, name: str, value: Any) -> bool:
-    """Returns whether an attribute is private state of a layer or optimizer, not a setting."""
+    """Returns whether an attribute is a private dict or sub-object of a layer or an optimizer."""
     is_record = isinstance(value, dict) or _is_layer_or_optimizer(type(value))
     return is_record and name.startswith("_") and _is_layer_or_optimizer(type(owner))
 
 
 def is_user_code(definition: Any, home: str) -> bool:
-    """Returns whether a function, class or module is in package `home`, or is not installed."""
+    """Returns whether a function, class or module is in package `home` or outside site-packages."""
     package = _package_of(definition)
     return package not in _LIBRARY_PACKAGES and (package == home or not _is_installed(package))
 

@@ -177,14 +177,14 @@ class Program(Generic[T]):
         return [variable for variable in variables if cell_of(variable) in cells]
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
-        """Returns (cell, is_written) for each cell that the program uses and `store` lacks."""
+        """Returns (cell, is_written) for each cell that the program uses from outside `store`."""
         registry = registry_of(store)
         own = {registry.draws_cell, registry.seed_cell, *registry.cells.values()}
         used = sorted({*self.graph.reads, *self.graph.writes})
         return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
 
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
-        """Returns the executable specialized to which cells have a value for each replica."""
+        """Returns the executable that suits which values in `state` differ between replicas."""
         pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
         varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
         if varying not in self._executables:
@@ -205,7 +205,6 @@ class Program(Generic[T]):
 
 
 def _graph_of(traced: Traced[Any], tracing: Tracing) -> ProgramGraph:
-    """Turns the cells and constants of a trace into explicit inputs and outputs."""
     body = traced.arranged(
         [*traced.reads.values(), *traced.captures, *traced.body.invars],
         [*traced.writes.values(), *traced.body.outvars],
@@ -234,7 +233,7 @@ def _check_trace(traced: Traced[Any], tracing: Tracing, replicas: int) -> None:
 
 
 def check_captures(values: Sequence[Any]) -> None:
-    """Raises if any of the values is a tracer, which must have leaked from another trace."""
+    """Raises `ValueError` if any value is a tracer, which must have leaked from another trace."""
     if any(isinstance(value, jax.core.Tracer) for value in values):
         raise ValueError(
             "The program uses a value that was traced elsewhere: in another program, or in a "

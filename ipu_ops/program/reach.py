@@ -82,7 +82,7 @@ class Reach:
         return is_new
 
     def _read(self, holder: Any, key: Hashable, path: str, get: Any, *args: Any) -> Any:
-        """Records a place, which `get(*args)` reads, and returns its value."""
+        """Records a `Place` whose value `get(*args)` reads, and returns that value."""
         read = functools.partial(get, *args)
         return self.places.setdefault((id(holder), key), Place(path, read, read())).value
 
@@ -141,7 +141,7 @@ class Reach:
         return ABSENT
 
     def _bind(self, member: Any, owner: Any, steps: Accesses, path: str, full: str) -> None:
-        """Follows a class member, such as a method, property or slot, accessed through `owner`."""
+        """Records the values read through a member of `owner`'s class, such as a method."""
         is_class = isinstance(owner, type)
         method = member.fget if isinstance(member, property) else member
         if isinstance(member, types.MemberDescriptorType) and not is_class:
@@ -162,7 +162,7 @@ class Reach:
             self._visit(member, steps, full)
 
     def _call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], path: str) -> None:
-        """Follows a call of `fn`. `args` and `kwargs` hold the arguments that are known."""
+        """Records the values that a call of `fn` can read, given those arguments that are known."""
         if not self._is_new((id(fn), *map(id, args), None, *map(id, kwargs.values())), (fn, args)):
             return
         if isinstance(fn, types.MethodType):
@@ -252,7 +252,7 @@ def is_host_iterator(value: Any) -> bool:
 
 
 def sample(size: int, *, whole_up_to: int) -> slice:
-    """Returns a slice of all `size` positions, or of an evenly spaced few if over `whole_up_to`."""
+    """Returns a slice that takes all `size` items if `size <= whole_up_to`, else about 256."""
     return slice(None, None, 1 if size <= whole_up_to else size // _SAMPLE)
 
 
@@ -294,5 +294,5 @@ def _bound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 
 def _is_used(name: str, member: Any) -> bool:
-    """Returns false for dunder data in a class or module, such as `__annotations__`."""
+    """Returns whether code may read a member: any but dunder data, such as `__annotations__`."""
     return not name.startswith("__") or isinstance(member, types.FunctionType)

@@ -25,13 +25,13 @@ from ipu_ops.tracing.values import HostArray, to_host
 
 
 class _ReplicatedResult(HostArray):
-    """Replica 0's result, with all replicas' results in `rows`. Derived arrays have no `rows`."""
+    """Replica 0's result. `rows` has all replicas' results, or `None` in a derived array."""
 
     rows: np.ndarray | None = None
 
 
 def copies_of_results(program: Program[Any]) -> list[int]:
-    """Returns how often each result counts in a sum: once after a collective, else per replica."""
+    """Returns how often each result counts in a sum: 1 if from a collective, else per replica."""
     body, replicas = program.graph.body, program.layout.replicas
     outvars = body.outvars[len(program.graph.writes) :]
     return [1 if contains(body.slice([x]).eqns, COLLECTIVES) else replicas for x in outvars]
@@ -74,7 +74,7 @@ def _reduce(rows: np.ndarray, mean: bool, axis: int | Sequence[int]) -> HostArra
 
 
 def _is_combined(value: Any, frame: Frame) -> bool:
-    """Returns whether `value` comes from a collective, and from no per-replica data after it."""
+    """Returns whether `value` comes from a collective, with no per-replica data mixed in later."""
     if not (isinstance(value, jax.core.Tracer) and (owner := frame.owner_of(value))):
         return False
     eqns, atoms = probe(owner, [value])

@@ -45,7 +45,7 @@ def log_retrace(
 
 
 def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_row: int) -> None:
-    """Logs a retrace due to a value that `fn` closes over. Warns after five such calls in a row."""
+    """Logs that `fn` is retraced because the value at `path` changed. Warns at five in a row."""
     logger.info("Tracing `%s` again: `%s` changed.", _name(fn), path)
     if in_a_row == _SLOW_AFTER:
         logger.warning(

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 
 class FixedSettings:
-    """A base class that raises at `layer.units = 3`, which would otherwise have no effect.
+    """A base class that raises `AttributeError` for an assignment that would have no effect.
 
-    An attribute with the name of a constructor argument can be set only if the class declares it.
-    Users' subclasses are exempt.
+    An attribute named after a constructor argument, as in `layer.units = 3`, can be set only if the
+    class defines or annotates it. Users' subclasses are exempt.
     """
 
     if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.

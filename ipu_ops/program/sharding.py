@@ -1,4 +1,4 @@
-"""Splitting a model over the IPUs of one replica, by hand or automatically."""
+"""Splitting a model into shards, one for each IPU of a replica, by hand or automatically."""
 
 import contextlib
 import itertools
@@ -88,7 +88,7 @@ def _device_values(name: str, given: Any) -> list[Any]:
 def _costs(
     forward: Sequence[JaxprEqn], inputs: Sequence[Atom], *, activations: bool
 ) -> tuple[list[JaxprEqn], list[int]]:
-    """Returns the equations to shard, and the bytes of each one's outputs and new weights."""
+    """Returns the equations to shard, and the bytes of outputs and weights that each one adds."""
     is_limited = any(Tag.AUTOSHARD.of(eqn) is not None for eqn in forward)
     downstream, uncharged = set(variables(inputs)), dict[Var, int]()
     chain, costs = [], []
@@ -108,7 +108,7 @@ def _costs(
 def _cut_points(
     chain: Sequence[JaxprEqn], forward: Sequence[JaxprEqn], edge_filter: EdgeFilter | None
 ) -> list[int]:
-    """Returns where a shard may start without splitting a filtered edge or the uses of a weight."""
+    """Returns where a shard may start without parting a weight's uses or an `edge_filter` pair."""
     weights = _source_weights(forward, chain)
     is_kept = edge_filter or (lambda _: False)
     may_cut = np.ones(len(chain), bool)

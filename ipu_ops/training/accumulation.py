@@ -28,8 +28,8 @@ _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variabl
 class GradientAccumulationReductionMethod(enum.Enum):
     """How the gradients of n accumulated mini-batches are combined.
 
-    `MEAN` adds `g / n` each time. `RUNNING_MEAN` holds the mean so far, which keeps a float16
-    buffer in range. A method can also be given by its name, in upper or lower case.
+    `SUM` adds each gradient `g`, and `MEAN` adds `g / n`. `RUNNING_MEAN` holds the mean so far,
+    which keeps a float16 buffer in range. A method can also be given by its name, in either case.
     """
 
     SUM = 0
@@ -49,7 +49,7 @@ class GradientAccumulationReductionMethod(enum.Enum):
 
 @dataclasses.dataclass
 class GradientBuffers:
-    """Accumulates gradients over a window of mini-batches, for an optimizer or a pipeline.
+    """Accumulates the gradients of a window: the mini-batches that make one weight update.
 
     Attributes:
         count: The number of mini-batches in a window.
@@ -64,9 +64,9 @@ class GradientBuffers:
     _buffers: list[tuple[Cell | None, Variable]] = dataclasses.field(default_factory=list)
 
     def add(self, pairs: GradsAndVars, index: Any, *, clear_if: Any = None) -> GradsAndVars:
-        """Adds the gradients of the window's mini-batch `index`, and returns the new totals.
+        """Adds the gradients of mini-batch number `index`, and returns the new totals.
 
-        If the traced flag `clear_if` is true, the buffers are left at zero for the next window.
+        If the traced flag `clear_if` is true, the buffers are then reset to zero.
         """
         totals: GradsAndVars = []
         for grad, var in pairs:

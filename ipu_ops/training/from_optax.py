@@ -20,8 +20,8 @@ class _VariableGroup:
     """The state of the transformation for one set of variables.
 
     Attributes:
-        sets: Each set of variable names that has used this state. Freezing a variable adds a set.
-        last_trace: The namespace of the last trace that used this state, or `None` for the host.
+        sets: Each set of variable names that has used this state, as before and after freezing one.
+        last_trace: Identifies the last trace that used this state. It is `None` for eager code.
         state: The variable that stores each leaf of the optax state, by the leaf's path.
     """
 
@@ -51,9 +51,9 @@ class OptaxOptimizer(Optimizer):
     """Updates variables with an optax transformation.
 
     The transformation sees a flat `{variable name: array}` dict of the variables that have a
-    gradient, in float32 or wider, so masks use names. Its schedules count updates, and its state
-    is saved as `<name>/<leaf path>`. Each set of variables that it updates has separate state. A
-    wrapper that is given a bare transformation puts it in an `OptaxOptimizer`.
+    gradient, in float32 or wider, so an optax mask selects variables by name. A schedule advances
+    once per weight update. The state is saved as `<name>/<leaf path>`, separately for each set of
+    variables. Wrappers such as `CrossReplicaOptimizer` put a bare transformation in this class.
     """
 
     def __init__(self, transformation: Any, name: str = "Optax") -> None:
@@ -69,7 +69,7 @@ class OptaxOptimizer(Optimizer):
 
     @property
     def learning_rate(self) -> Variable:
-        """The variable for the rate of `optax.inject_hyperparams`, made by the first update."""
+        """The learning rate variable of `optax.inject_hyperparams`. The first update creates it."""
         return self._rates()[0]
 
     @learning_rate.setter
@@ -130,7 +130,7 @@ class OptaxOptimizer(Optimizer):
         return self._layouts[key]
 
     def _group(self, names: frozenset[str]) -> _VariableGroup:
-        """Returns the state for these variables, reusing an earlier trace's subset or superset."""
+        """Returns the state for `names`, reusing another trace's state for a subset or superset."""
         groups, trace = self._groups.setdefault(current_store(), []), current_namespace()
         same = [group for group in groups if names in group.sets]
         nested = [
@@ -147,7 +147,6 @@ class OptaxOptimizer(Optimizer):
         return group
 
     def _leaf(self, group: _VariableGroup, path: str, start: Start) -> Variable:
-        """Returns the variable for one leaf of a group's optax state, declaring it if it is new."""
         others = [g.state[path] for g in self._groups[current_store()] if path in g.state]
         if path not in group.state and others:
             name = f"{self._state_name}/set_{group.number}/{path}".rstrip("/")
@@ -157,7 +156,7 @@ class OptaxOptimizer(Optimizer):
         return group.state[path]
 
     def _declare_with_fallback(self, other: Variable, name: str, start: Start) -> Variable:
-        """Declares state that starts from `other`'s restored value if a checkpoint lacks it."""
+        """Declares a variable that starts at `other`'s restored value if a checkpoint lacks it."""
         aval, first_value = start
 
         def initial_value() -> Any:
@@ -171,9 +170,9 @@ class OptaxOptimizer(Optimizer):
 
 
 def _refresh_hyperparams(layout: _StateLayout, fresh_leaves: list[Any]) -> None:
-    """Stores the injected hyperparameters that the code has changed since the last update.
+    """Stores each `inject_hyperparams` argument whose value has changed since the last update.
 
-    The others keep their stored values, which the user may have assigned.
+    The other hyperparameters keep their stored values, which the user may have assigned.
     """
     for position, given in layout.injected.items():
         slot, value = layout.slots[position], fresh_leaves[position]

@@ -1,4 +1,4 @@
-"""Settings that a front end or a wrapper passes to the innermost optimizer.
+"""Settings that an estimator, a session or a wrapping optimizer passes to an inner optimizer.
 
 They are a context variable, because they must pass through `model_fn` and through a user's own
 `compute_gradients` or `apply_gradients`, which accept no extra arguments.
@@ -38,7 +38,7 @@ def instructing(**changes: Any) -> Iterator[None]:
             - `differentiate(loss, variables)` replaces `ipu_ops.gradients`. Under loss scaling it
               receives the scaled loss.
             - `guard(pairs, apply)` receives the final (gradient, variable) pairs from the innermost
-              wrapper. It calls `apply(pairs)`, or else the update is skipped.
+              wrapper. The weights are updated only if it calls `apply(pairs)`.
             - `sum_replicas=True` sums the gradients over all replicas before the update.
     """
     token = _instructions.set(dataclasses.replace(current_instructions(), **changes))

@@ -1,8 +1,8 @@
-"""Traces one micro-batch through a pipeline, and builds the loop over a window of them.
+"""Traces one micro-batch through a pipeline, and builds the loops that repeat it.
 
-A pipeline is a loop over windows. Each window is a loop over micro-batches, which adds to the
-gradient buffers, followed by the update. On one JAX device those are ordinary loops. The inner one
-also carries a `PipelineForm`, which lets the runtime spread the stages over several devices.
+A window is the micro-batches that make one weight update. A pipeline is a loop over windows, each
+an inner loop that accumulates gradients and then the update. On one JAX device both are ordinary
+loops. The inner loop's `PipelineForm` lets the runtime spread the stages over several devices.
 """
 
 import contextlib
@@ -71,7 +71,7 @@ class MicroBatch:
         """Traces all the stages, and returns the last one's outputs as a dict or a list.
 
         Args:
-            element: The infeed's element, as a tuple of one, or an empty tuple for no infeed.
+            element: A tuple that holds the infeed's element, or is empty if there is no infeed.
         """
         inputs = [as_arrays(x) for x in as_list(self.options.inputs)]
         values = jax.tree.map(self._at_window_start, inputs)
@@ -90,7 +90,7 @@ class MicroBatch:
         return outputs
 
     def optimize(self, outputs: Any) -> Any:
-        """Adds the gradients to the buffers, traces the update, and returns the loss."""
+        """Traces `optimizer_function`, the gradients and the update, and returns the loss."""
         fn = self.options.optimizer_function
         assert fn is not None
         args, keywords = _as_arguments(outputs)
@@ -125,7 +125,10 @@ class MicroBatch:
         return task.loss
 
     def enqueue(self, outputs: Any, loss: Any) -> None:
-        """Sends the outputs or the loss to the outfeed, or adds them to the window's sums."""
+        """Enqueues `loss` if the option `outfeed_loss` is set, and otherwise `outputs`.
+
+        With `accumulate_outfeed`, their sum over the window is enqueued at the window's end.
+        """
         queue, entry = self.options.outfeed_queue, self._entry(outputs, loss)
         if not jax.tree.leaves(entry):
             return
@@ -169,7 +172,7 @@ class MicroBatch:
     def _end_window_if(self, is_last: Any, update: Traced[Any]) -> None:
         """Updates the weights and clears the buffers if this step is the last of its window.
 
-        This replaces the loop when the batches of a window differ in shape.
+        It is used in place of `run_window` when the batches of a window differ in shape.
         """
         control.run_branch(is_last, update, control.trace_branch(lambda: ([], None)))
         for cell in self._scratch:
@@ -183,7 +186,7 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def _checking_shard(self, stage: int, shard: int) -> Iterator[None]:
-        """Raises if the enclosed stage uses a variable that a stage on another shard has used."""
+        """Raises `UnimplementedError` if the block uses a variable that another shard has used."""
         self._frame.touched.clear()
         yield
         for cell in self._frame.touched:
@@ -264,7 +267,7 @@ def _types(nest: Any) -> str:
 
 
 def _outputs_of(returned: Any) -> Any:
-    """Returns a stage's results without its ops, and with each variable read as an array.
+    """Returns a stage's results without any `Op`, and with each variable read as an array.
 
     A `None` before a value stays, so that the value reaches the argument that it is meant for.
     """

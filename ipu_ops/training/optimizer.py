@@ -138,13 +138,13 @@ class Optimizer(FixedSettings):
         raise NotImplementedError(f"{type(self).__name__} must override `apply_gradients`.")
 
     def _loss_scale(self) -> float | Variable | None:
-        """Returns the factor for the loss, if `_apply` expects the gradients of a scaled loss."""
+        """Returns the factor by which to scale the loss before differentiating, or `None`."""
         return None
 
     def _slot(
         self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None, shape: Any = None
     ) -> Variable:
-        """Returns the slot `name` of `var`, by default of its shape and at least float32."""
+        """Returns `var`'s state variable `name`, which by default has the shape of `var`."""
         dtype = dtype or jnp.promote_types(var.dtype, jnp.float32)
         start = filled(var.shape if shape is None else shape, fill, dtype)
         slot = self._declare(self._slot_name(var, name), start)
@@ -155,7 +155,7 @@ class Optimizer(FixedSettings):
         return f"{var.name}/{self._state_name}/{name}"
 
     def _add(self, var: Variable, update: Any) -> None:
-        """Adds `update` to a weight. Half-precision rounding error carries over to the next one."""
+        """Adds `update` to `var`. In half precision, the rounding error joins the next update."""
         if not is_half(var.dtype):
             var.assign_add(update)
             return
@@ -235,7 +235,7 @@ def _joint_norm(arrays: list[jax.Array]) -> jax.Array:
 
 
 def _precise(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context that enables JAX's 64-bit mode on the host if any value is 64-bit."""
+    """Returns a context that enables JAX's 64-bit mode in eager code if any value is 64-bit."""
     return x64_if(current_frame() is None and any(value.dtype in NARROW for value in values))
 
 
@@ -276,6 +276,6 @@ def _variables(var_list: Any) -> list[Variable]:
 
 
 def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
-    """Returns the type and initializer, as `declare` takes them, of an array full of `fill`."""
+    """Returns the abstract value and the initializer of an array full of `fill`, for `declare`."""
     dtype = as_dtype(dtype)
     return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)

@@ -1,4 +1,4 @@
-"""The public functions `pipeline` and `recomputation_checkpoint`."""
+"""Pipelining: running a model as a sequence of stages on different IPUs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,11 +60,11 @@ def pipeline(
     *,
     pipeline_depth: Any = None,
 ) -> Op:
-    """Runs micro-batches through stages, each on a shard, and trains if given an optimizer.
+    """Runs micro-batches through stages, each on a shard (IPU), and trains if given an optimizer.
 
     A window is `gradient_accumulation_count` micro-batches on each replica. They all see the same
-    weights, and their gradients make one update. The schedule, the mapping, recomputation and the
-    number of JAX devices change results only by rounding.
+    weights, and their gradients make one update. The schedule, `device_mapping`, recomputation and
+    the number of JAX devices change results only by rounding.
 
     >>> from ipu_ops import Dataset, compile
     >>> infeed, outfeed = IPUInfeedQueue(Dataset.range(4)), IPUOutfeedQueue()
@@ -92,8 +92,8 @@ def pipeline(
         device_mapping: Each stage's shard. By default stage i is on shard i. Stages that share a
             variable must share a shard.
         outfeed_loss: Enqueue only the loss.
-        accumulate_outfeed: Enqueue one sum for each window, in `accumulate_outfeed_dtype`. By
-            default that is the value's own, but of at least 32 bits.
+        accumulate_outfeed: Enqueue one sum for each window, in `accumulate_outfeed_dtype`. The
+            default is each output's dtype, widened to at least 32 bits.
         outfeed_mask: True for each output that is not to be enqueued.
         name: Stage i is called `<name>_stage_<i>` in profiles.
 

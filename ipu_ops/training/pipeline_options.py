@@ -197,7 +197,6 @@ class PipelineOptions:
         return shards
 
     def _window(self) -> Any:
-        """Returns the number of micro-batches in one update: an integer or a device scalar."""
         counts = self.gradient_accumulation_count, self.pipeline_depth
         given = [count for count in counts if count is not None]
         if len(given) != 1:

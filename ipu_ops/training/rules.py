@@ -1,4 +1,7 @@
-"""TensorFlow's optimizers. A learning rate may be a number, a device value or a function."""
+"""TensorFlow's optimizers. A learning rate may be a number, a device value or a function.
+
+In the formulas, `w` is a weight, `g` its gradient, `a` its velocity and `rate` the learning rate.
+"""
 
 import inspect
 import numbers
@@ -29,7 +32,7 @@ class _Elementwise(Optimizer):
 
     @property
     def learning_rate(self) -> Any:
-        """The learning rate. A number passed to the constructor on the host becomes a variable."""
+        """The learning rate. If the constructor got a number in eager code, this is a variable."""
         return self._learning_rate
 
     @learning_rate.setter
@@ -60,7 +63,7 @@ class _Elementwise(Optimizer):
         return float(rate) if isinstance(rate, numbers.Real) else as_array(rate)
 
     def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
-        """Updates the slots of `var`, and returns the amount to subtract from `var`."""
+        """Updates the optimizer's state for `var`, and returns what to subtract from `var`."""
         raise NotImplementedError
 
 
@@ -125,7 +128,8 @@ class SGD(_Elementwise):
 class AdamOptimizer(_Elementwise):
     """Adam: `w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
 
-    Unlike in optax, `epsilon` is added to the root of the uncorrected `v`.
+    `m` and `v` are the moving averages of `g` and `g**2`, and `t` counts the updates. Unlike in
+    optax, `epsilon` is added to the root of `v` before its bias correction.
     """
 
     def __init__(
@@ -187,7 +191,6 @@ class RMSPropOptimizer(_Elementwise):
 
 
 def _current_frame_ref() -> object:
-    """Returns a weak reference to the frame that is being traced, or `None` on the host."""
     frame = current_frame()
     return frame and weakref.ref(frame)
 

@@ -1,4 +1,4 @@
-"""The loop of a front end's steps, whether they are plain, accumulating or pipelined.
+"""Builds the loop of training or evaluation steps, with or without accumulation or a pipeline.
 
 `pipeline`, the estimators and PopART's sessions each write one step as a function of a
 `StepContext`. `StepLoop` traces that function once and builds the loops around it.
@@ -38,7 +38,7 @@ class Dependencies:
         return self._variables_in(self._body)
 
     def has_count_of_all_replicas(self) -> bool:
-        """Returns whether the values use a count over all replicas, such as one of tokens.
+        """Returns whether the values depend on a count over all replicas, such as a token count.
 
         A count is a scalar that is summed or averaged over replicas, and that depends on no
         trainable variable.
@@ -53,7 +53,7 @@ class Dependencies:
 
 
 class StepContext:
-    """Gives a front end access to the step that is being traced.
+    """Gives a step function access to the state of its own trace.
 
     Attributes:
         index: The number of the step within the innermost loop, as a device scalar.
@@ -75,7 +75,7 @@ class StepContext:
         return self.micro_batch
 
     def after_update(self, action: Callable[[], Any]) -> None:
-        """Traces `action` after the weight update, which a pipeline puts off to a window's end."""
+        """Traces `action` now, or in a training pipeline after its accumulated weight update."""
         if self.micro_batch and self.micro_batch.trains:
             self.micro_batch.after_window.append(action)
         else:
@@ -109,9 +109,9 @@ class StepLoop:
 
     Args:
         step: Traces one step. It returns nothing, unless `send_terms` is given.
-        send_terms: For evaluation, where `step` returns the arrays that make up its loss. If these
-            contain weighted losses, this function is traced with their counts of weights,
-            `[losses]`, and their contribution to each array, `[arrays, losses]`.
+        send_terms: For evaluation, where `step` returns the arrays that make up its loss. If the
+            step has weighted losses, this function gets each one's number of nonzero weights, of
+            shape `[losses]`, and its contribution to each array, of shape `[arrays, losses]`.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class StepLoop:
 
     @property
     def window(self) -> int:
-        """The number of steps in a window. It is 1 unless gradients accumulate."""
+        """The number of steps per weight update. It is 1 unless gradients accumulate."""
         if self._batch and self._batch.trains:
             return int(self._batch.options.window)
         return math.lcm(*self._traced.windows)
@@ -153,7 +153,7 @@ class StepLoop:
             self._batch.run_window(self._traced, count, bound=bound, drain=drain)
 
     def add_windows(self, count: Any, *, bound: int | None, drain: bool = False) -> None:
-        """Adds a loop of `count` windows of a pipeline, whose length only the device may know."""
+        """Adds a loop that runs a pipeline `count` times, each for one window of micro-batches."""
         batch = self._batch
         assert batch is not None
         window = batch.options.window

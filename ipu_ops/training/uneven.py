@@ -46,7 +46,7 @@ class ReplicaProgram(Program[Any]):
 
     @functools.cached_property
     def counting(self) -> "_CompiledStep":
-        """The part of the step that computes the counts of weighted losses."""
+        """The part of the step that counts the nonzero weights of each weighted loss."""
         body, reads, writes = self.graph.body, self.graph.reads, self.graph.writes
         inputs = dict(zip(reads, body.invars, strict=False))
         outputs = dict(zip(writes, body.outvars, strict=True))
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
 
 
 class UnevenSteps:
-    """Runs a weight update whose batches differ in shape, or do not fill every replica.
+    """Runs the steps of a weight update whose batches differ in shape, or leave a replica idle.
 
     One XLA program cannot do that. So the step is traced for one replica and each shape of batch,
     and the host runs the replicas in turn and completes their collectives.
@@ -104,7 +104,7 @@ class UnevenSteps:
         return program
 
     def check(self, programs: Sequence[ReplicaProgram]) -> None:
-        """Raises unless the programs of one step's replicas have matching collectives."""
+        """Raises `InvalidArgumentError` unless the replicas' programs have matching collectives."""
         lockstep.check_collectives_match([program.whole.body for program in programs])
 
     def run(
@@ -112,7 +112,7 @@ class UnevenSteps:
         batches: Sequence[Sequence[tuple[ReplicaProgram, Sequence[np.ndarray], float]]],
         shared: Sequence[Any],
     ) -> Iterator[None]:
-        """Runs the steps of one update, which may be fewer than a window, and yields after each.
+        """Runs the steps of one weight update, at most `window` of them, and yields after each.
 
         Every example has the same weight in a cross-replica mean, and a replica without a batch
         takes no part in a step.
@@ -140,7 +140,7 @@ class UnevenSteps:
 
 
 def _total_counts(steps: Sequence[Sequence[Batch]], args: Sequence[Sequence[Any]]) -> list[float]:
-    """Returns each weighted loss's count, summed over the steps, and changes no variable."""
+    """Returns each weighted loss's number of nonzero weights in all steps, changing no variable."""
     totals = collections.defaultdict[int, float](float)
 
     def recorder() -> _DivideBy:
@@ -163,7 +163,7 @@ def _total_counts(steps: Sequence[Sequence[Batch]], args: Sequence[Sequence[Any]
 def _run_step(
     parts: Sequence[tuple[Batch, "_CompiledStep", _DivideBy]], args: Sequence[Any], state: _State
 ) -> _State:
-    """Runs one step and returns the cells' new values. `state` overrides their current values."""
+    """Runs one step and returns the variables' new values. `state` overrides their old values."""
     batches, steps, _ = zip(*parts, strict=True)
     replicas = batches[0].program.replicas
     with on_host(), timed(Part.COMPUTE):
@@ -191,9 +191,9 @@ def _run_step(
 
 
 def _loaded(cell: Cell, stored: Stored, replicas: int) -> Stored:
-    """Copies a cell's value to the host.
+    """Copies a variable's value to the host, averaging a gradient buffer over the replicas.
 
-    Gradient buffers are merged, so that the update includes those of a replica without a batch.
+    The update thus includes the earlier gradients of a replica that has no batch in the last step.
     """
     if stored.copies != replicas or cell.category is Category.ACCUMULATORS:
         return Stored(stored.merged)
@@ -219,11 +219,11 @@ class _CompiledStep:
         held = (state[cell] for cell in self._reads)
         values = [x.array[index, ...] if x.per_replica else x.array for x in held]
         run = Run(self._program.connect_feeds(), lambda *_: None)
-        replica = lockstep.ReplicaContext(index, run, divide_by)
+        replica = lockstep.LockstepReplica(index, run, divide_by)
         return self._routine(replica, [*values, *self._program.constants, *args])
 
     def varying_writes(self, state: Mapping[Cell, Stored]) -> set[Cell]:
-        """Returns the cells to which the replicas may give different values."""
+        """Returns the cells (variables) to which the replicas may give different values."""
         cells = tuple(state[cell].per_replica for cell in self._reads)
         if cells not in self._varying:
             arrays = self._program.batch_arrays

@@ -94,7 +94,7 @@ class CrossReplicaOptimizer(Wrapper):
 
 
 class ShardedOptimizer(Wrapper):
-    """Acts exactly as `optimizer` does: gradients always use their forward pass's shard."""
+    """Acts exactly as `optimizer` does, since gradients always run on their forward pass's IPU."""
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer, "ShardedOptimizer")

@@ -19,7 +19,7 @@ def unfused(fn: Callable[[], jax.Array]) -> jax.Array:
 def shortcut_if(
     is_safe: jax.Array, shortcut: Callable[[], jax.Array], direct: Callable[[], jax.Array]
 ) -> jax.Array:
-    """Runs `shortcut` if `is_safe`, and otherwise `direct`. Under `vmap`, all must be safe."""
+    """Runs `shortcut` if `is_safe` (for all elements, under `vmap`), and otherwise `direct`."""
     return lax.cond(_for_all(is_safe), shortcut, direct)
 
 

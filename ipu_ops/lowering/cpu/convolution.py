@@ -60,7 +60,6 @@ def _batch_groups_as_features(x: jax.Array, groups: int) -> jax.Array:
 
 
 def _by_shape(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
-    """Computes a channels-last convolution by the method that is fastest for its shape."""
     for index, axis in enumerate(axes):
         if axis.input_dilation > 1 and axis.stride == axis.kernel_dilation == 1:
             return _by_phase(x, kernel, axes, groups, index)
@@ -88,8 +87,9 @@ def _by_phase(
 ) -> jax.Array:
     """Convolves without one axis's input dilation, as in the input gradient of a strided layer.
 
-    An input dilated by `d` is mostly zeros, and a position of the result meets only every
-    `d`th tap. So compute the `d` phases as extra outputs of a shorter kernel, and interleave them.
+    An input dilated by `d` is mostly zeros, and a position of the result meets only every `d`th
+    kernel element. So the positions fall into `d` phases, by their index modulo `d`. The phases are
+    computed as extra outputs of a shorter kernel, and then interleaved.
     """
     size, _, (low, _), phases, _ = axes[index]
     steps, grouped = math.ceil(size / phases), _split_groups(kernel, groups)
@@ -117,7 +117,7 @@ def _by_phase(
 
 
 def _sum_of_shifts(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
-    """Adds weighted, shifted views of `x`, which XLA fuses into one vectorised pass."""
+    """Convolves by adding weighted, shifted views of `x`, which XLA fuses into one pass."""
     *window, features, _ = kernel.shape
     x = _split_groups(lax.optimization_barrier(pad(x, axes)), groups)
     kernel = _split_groups(kernel, groups)
@@ -160,7 +160,7 @@ def _in_chunks(
 
 
 def _patch_product(x: jax.Array, kernel: jax.Array, axes: list[Axis], groups: int) -> jax.Array:
-    """Copies out the patch under each position of the result, and multiplies by the kernel."""
+    """Convolves by copying the input's windows into a matrix and multiplying it by the kernel."""
     *window, features, outputs = kernel.shape
     rows, sizes = len(x), [axis.size for axis in axes]
     x = _split_groups(pad(x, axes), groups)

@@ -22,9 +22,9 @@ _CHUNK_POSITIONS = 2**10  # With fewer, adding up the chunks' results takes too 
 
 
 def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Computes the gradient `[*taps, feature, output]` from `[example, *space, channel]` arrays.
+    """Returns a filter's gradient, `[*window, feature, output]`, from its input and cotangent.
 
-    The axes describe a convolution of `x` that has the cotangent as its kernel.
+    Both are `[example, *space, channel]`. `axes` describe the convolution of `x` by `cotangent`.
     """
     features, outputs = x.shape[-1], cotangent.shape[-1]
     taps, first = math.prod(axis.size for axis in axes), axes[0]
@@ -47,7 +47,7 @@ def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.A
 
 
 def _sum_chunks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
-    """Sums `fn` over chunks of at most `most` examples.
+    """Splits `arrays` into chunks of at most `most` examples, and sums `fn` over the chunks.
 
     The loop slices the arrays without reshaping them, since XLA would recompute reshaped arrays.
     """
@@ -94,7 +94,7 @@ def _shift_both(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax
 def shifts(
     x: jax.Array, window: Sequence[int], axes: Sequence[Axis], first_axis: int = 1
 ) -> list[jax.Array]:
-    """Returns the `window`-sized slice of the padded `x` under each position of the result."""
+    """Returns, for each output position of a convolution, the `window` of `x` that it reads."""
     views = []
     for tap in np.ndindex(*(axis.size for axis in axes)):
         along = zip(tap, window, axes, strict=True)

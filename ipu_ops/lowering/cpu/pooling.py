@@ -33,7 +33,7 @@ REDUCTIONS = {
 
 
 def pool(primitive: Primitive, x: jax.Array, **params: Any) -> jax.Array:
-    """Computes one of the `REDUCTIONS`. The sum serves average pooling and also its gradient."""
+    """Computes a max, min or sum over windows. Average pooling and its gradient use the sum."""
     original = partial(primitive.bind, **params)
     window = params["window_dimensions"]
     if not _are_floats(x, jax.eval_shape(original, x)) or _is_already_fast(x.shape, window):
@@ -79,12 +79,11 @@ def unpool(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
 
 
 def _are_floats(*arrays: jax.Array) -> bool:
-    """Returns whether every array is floating-point and not empty."""
     return all(jnp.issubdtype(array.dtype, jnp.floating) and array.size for array in arrays)
 
 
 def _is_already_fast(shape: Sequence[int], window: Sequence[int]) -> bool:
-    """Returns whether XLA is fast anyway: a tiny window, or the gradient of a global average."""
+    """Returns whether XLA's pooling is fast: for a tiny window, or a global average's gradient."""
     is_broadcast = all(n == 1 or size == 2 * n - 1 for size, n in zip(shape, window, strict=True))
     return math.prod(window) <= _TINY_WINDOW or is_broadcast
 

@@ -52,7 +52,7 @@ def orient(body: Body) -> Body:
 
 
 def _wanted_last(eqns: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> dict[Atom, int]:
-    """Maps each variable to the axis that its consumers in `eqns` want innermost in memory."""
+    """Maps each variable to the axis that its consumers read fastest if it is last in memory."""
     wanted: dict[Atom, int] = dict.fromkeys(variables(outputs), -1)
     for eqn in reversed(eqns):
         if eqn.primitive is not primitives.transpose_p or not eqn.params["permutation"]:

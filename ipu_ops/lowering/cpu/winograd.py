@@ -31,7 +31,7 @@ _MAX_CONTRAST = 16  # The largest ratio of a tile's mean window norm to its smal
 
 
 def tile_size(x: jax.Array, kernel: np.ndarray, padding: Padding) -> int | None:
-    """Returns the fastest tile size, or `None` if a direct convolution is better."""
+    """Returns the fastest side length for a tile of results, or `None` if Winograd is slower."""
     if kernel.shape[:-2] != (3, 3) or min(kernel.shape[-2:]) < _MIN_CHANNELS:
         return None
     if not x.dtype == kernel.dtype == np.float32 or x.shape[-1] != kernel.shape[-2]:
