@@ -13,7 +13,7 @@ _EVEN_UP_TO = 0.25
 def fine_thresholds() -> np.ndarray:
     """Returns the default thresholds of `auc`, which are dense near 0, 1/2 and 1.
 
-    Their logits are evenly spaced around 0. Further out, each logit is 0.09% beyond the last.
+    The thresholds' logits are evenly spaced near 0, and grow by 0.09% each far from 0.
     """
     low, high = np.arcsinh(np.divide(_LOGITS, _EVEN_UP_TO))
     logits = _EVEN_UP_TO * np.sinh(np.linspace(low, high, _BUCKETS - 1))
@@ -21,7 +21,9 @@ def fine_thresholds() -> np.ndarray:
 
 
 def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
-    """Returns the probability that a positive outscores a negative. Ties count as one half.
+    """Returns the area under the ROC curve: the chance that a positive outscores a negative.
+
+    The arguments count the examples in each bucket of scores, lowest first. A tie counts as half.
 
     >>> print(area_under_roc(np.array([1.0, 1.0]), np.array([2.0, 0.0])))
     0.75
@@ -32,9 +34,10 @@ def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
 
 
 def area_under_pr(positives: np.ndarray, negatives: np.ndarray) -> np.float64:
-    """Integrates precision over recall, assuming that each bucket mixes its labels evenly.
+    """Returns the area under the precision-recall curve, from counts of examples per score bucket.
 
-    Precision is then not linear across a bucket, so trapezoids would overstate the area.
+    Positives and negatives are assumed to be evenly mixed within a bucket. Precision is then not
+    linear across a bucket, so trapezoids would overstate the area.
 
     >>> print(area_under_pr(np.array([1.0]), np.array([99.0])))
     0.01

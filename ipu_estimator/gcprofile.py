@@ -1,4 +1,4 @@
-"""Saves reports to a directory, from which `ipu-estimator report` makes an HTML page."""
+"""Saves profiling reports to a directory, from which `ipu-estimator report` makes an HTML page."""
 
 import json
 import os
@@ -53,14 +53,14 @@ def save_tf_report(events: Iterable[Any], log_dir: PathLike | None = None) -> No
 def save_popart_report(
     session: Any, log_dir: PathLike | None = None, exception: Any = None
 ) -> dict[str, bytes | None] | None:
-    """Saves the reports of a prepared session, or of an `OutOfMemoryException`.
+    """Saves the profiling reports of a prepared PopART session, or of an `OutOfMemoryException`.
 
     Args:
         session: May be `None` if there is an `exception`.
-        log_dir: By default `$GC_PROFILE_LOG_DIR`. With neither, nothing is saved.
+        log_dir: By default `$GC_PROFILE_LOG_DIR`. If that is unset too, nothing is saved.
 
     Returns:
-        The JSON reports under `"graph"` and `"execution"`. For an exception, the second is `None`.
+        The JSON reports under `"graph"` and `"execution"`. The latter is `None` for an exception.
     """
     if not (log_dir := log_dir or os.environ.get("GC_PROFILE_LOG_DIR")):
         print("No report is saved: pass `log_dir`, or set GC_PROFILE_LOG_DIR.")

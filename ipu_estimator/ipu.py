@@ -29,7 +29,7 @@ def control_dependencies(control_inputs: object) -> contextlib.AbstractContextMa
 
 
 def _register(path: str, module: ModuleType) -> ModuleType:
-    """Makes `module` importable as `ipu.<path>`, and an attribute of its parent there."""
+    """Makes `module` importable as `ipu.<path>`, and sets it as an attribute of its parent."""
     name = f"{__name__}.{path}"
     parent, _, child = name.rpartition(".")
     sys.modules[name] = module

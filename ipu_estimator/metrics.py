@@ -81,7 +81,7 @@ class Metric:
 
 
 def _in_64_bits(metric: Callable[P, Metric]) -> Callable[P, Metric]:
-    """Runs a metric in 64-bit mode, so that large labels and counts above 2**24 stay exact."""
+    """Decorates a metric to run in JAX's 64-bit mode, so that counts above 2**24 stay exact."""
 
     @functools.wraps(metric)
     def wide(*args: P.args, **kwargs: P.kwargs) -> Metric:
@@ -257,7 +257,7 @@ def _is_binary(values: jax.Array) -> jax.Array:
 def _binary(
     labels: Any, predictions: Any, weights: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array, _Sums]:
-    """Returns labels and predictions as bools, the weights, and counts of invalid values."""
+    """Returns `(labels != 0, predictions != 0, weights, counts of the invalid values)`."""
     labels, predictions = match_shapes(_comparable(labels), _comparable(predictions))
     weights = _weights(weights, labels.shape)
     invalid = _counts(
@@ -299,7 +299,7 @@ def _label_sets(labels: jax.Array, scores_shape: tuple[int, ...]) -> jax.Array:
 
 
 def _in_top_k(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
-    """Returns whether each id is in the top `k`, by counting higher scores instead of sorting."""
+    """Returns whether each class id is among the `k` highest scores, without sorting."""
     classes = jnp.arange(scores.shape[-1])
     own = jnp.take_along_axis(scores, ids.astype(jnp.int32), axis=-1, mode="clip")
     others = scores[..., None, :]
@@ -309,7 +309,7 @@ def _in_top_k(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
 
 
 def _checked(state: _Sums) -> _Sums:
-    """Returns the state as NumPy arrays, or raises if the state has counted invalid data."""
+    """Returns a metric's sums as NumPy arrays. Raises `ValueError` if any data was invalid."""
     for name, message in _INVALID_DATA_MESSAGES.items():
         if count := int(state.get(name, 0)):
             raise ValueError(message.format(count))

@@ -25,7 +25,7 @@ class Outlet:
         self._blocks.append(leaves)
 
     def take(self) -> Any:
-        """Removes and returns the arrays that have arrived, or `None` if there are none."""
+        """Removes and returns the arrays that have reached the host, or `None` if none have."""
         blocks, self._blocks = self._blocks, []
         if not blocks:
             return None
@@ -37,5 +37,5 @@ def as_wide(array: Any) -> np.ndarray:
 
 
 def squeeze_replica_axis(nest: Any, replicas: int) -> Any:
-    """Drops the replica axis if the estimator has one replica, as an outfeed does."""
+    """Drops axis 1 of each `[steps, replicas, ...]` array in `nest` if `replicas` is 1."""
     return nest if replicas > 1 else jax.tree.map(lambda leaf: leaf[:, 0], nest)

@@ -12,17 +12,18 @@ from ipu_ops.extend import ElementSpec
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """The values of consecutive steps whose batches have one shape.
+    """The values that consecutive steps sent to the host, for steps with one shape of batch.
 
     Attributes:
         element: The structure, shapes and dtypes of each batch.
         examples: The number of examples in these steps, on all replicas.
         values: Nests of `[steps, replicas, ...]` arrays, under the name of a `StepResult` field:
-            `loss`, `predictions`, `metrics` or `host_args`. In evaluation, `terms` holds the counts
-            and terms of weighted losses.
+            `loss`, `predictions`, `metrics` or `host_args`. In evaluation, `terms` holds each
+            weighted loss's number of nonzero weights and its share of the loss.
         host_fn: The function that takes `host_args`.
         fetches: The last step's value, on replica 0, of everything that hooks may fetch.
-        logs: For each logging hook in order, the blocks of entries that it logged.
+        logs: For each logging hook in order, a list of the `[steps, replicas, ...]` nests it
+            logged.
     """
 
     steps: int

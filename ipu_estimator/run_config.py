@@ -36,8 +36,8 @@ class IPURunConfig(_IPURunFields):
 
     Attributes:
         iterations_per_loop: Steps in each run of the device loop. Hooks run between those runs.
-        ipu_options: Applied at the start of each `train`, `evaluate` and `predict`. `None` leaves
-            the system as it is.
+        ipu_options: An `IPUConfig` to apply in each `train`, `evaluate` and `predict`. `None` keeps
+            the current IPU configuration.
         num_replicas: Copies of the model, each with its own batch at every step.
         num_shards: IPUs in each copy. `num_replicas * num_shards` must be the device's IPU count.
         ordinal: Selects `/device:IPU:<ordinal>`.
@@ -85,7 +85,7 @@ class IPURunConfig(_IPURunFields):
 
 
 def check_ipu_count(run_config: IPURunConfig) -> None:
-    """Raises unless `ipu_options` has the IPUs that the replicas and shards need."""
+    """Raises `ValueError` unless `ipu_options` gives the device `num_replicas * num_shards` IPUs."""
     needed = run_config.num_replicas * run_config.num_shards
     demand = (
         f"IPURunConfig needs {needed} IPU(s) "
@@ -140,8 +140,8 @@ class RunConfig:
             Giving neither means 600 seconds, and giving only `None` or 0 saves no checkpoints.
         keep_checkpoint_max: How many recent checkpoints stay, by default 5. 0 or `None` keeps all.
         keep_checkpoint_every_n_hours: Also keeps one older checkpoint for each such period.
-        log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. With
-            summaries on, the speed is logged and written as often.
+        log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. If
+            summaries are on, `global_step/sec` is logged and written at the same interval.
         session_config: Accepted for ported programs, and has no effect.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.
@@ -172,7 +172,7 @@ class RunConfig:
         self._settings = _updated(defaults, settings)
 
     def replace(self, **settings: Any) -> Self:
-        """Returns a changed copy. Setting one checkpoint interval clears the other."""
+        """Returns a changed copy. Setting `save_checkpoints_steps` or `_secs` clears the other."""
         changed = copy.copy(self)
         changed._settings = _updated(self._settings, settings)
         return changed

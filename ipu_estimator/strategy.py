@@ -91,7 +91,8 @@ class IPUStrategy:
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
         """Returns the sum or mean of `run`'s results over all replicas, and over `axis` if given.
 
-        A value from the host or from a collective counts once, and not once per replica.
+        A value that was computed on the host, or by a collective such as `all_reduce`, counts once
+        and not once per replica.
         """
         is_mean = _parse(reduce_op) is ReduceOp.MEAN
         combine = functools.partial(Device.reduce, mean=is_mean, axis=axis)
@@ -112,7 +113,7 @@ class ReplicaContext:
 
 
 def get_replica_context() -> ReplicaContext:
-    """Returns a `ReplicaContext`. On the host, it acts as if there were one replica."""
+    """Returns a `ReplicaContext`. Outside device code, it acts as if there were one replica."""
     return ReplicaContext()
 
 

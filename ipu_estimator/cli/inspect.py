@@ -1,4 +1,4 @@
-"""Shows a run's checkpoints, scalars and evaluations."""
+"""Shows the checkpoints, scalar summaries and evaluation results in a model directory."""
 
 import argparse
 import contextlib

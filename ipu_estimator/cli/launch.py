@@ -1,4 +1,4 @@
-"""Runs a script as the workers of one job: all of them on this machine, or one of them."""
+"""Runs a script as a multi-process job: every worker on this machine, or one worker per machine."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Plots a run: one panel for each tag, with its training scalars and its evaluation results."""
+"""Plots the training summaries and evaluation results of a model directory, one panel per name."""
 
 import math
 import textwrap
@@ -37,7 +37,6 @@ def save_plot(run: RunContents, path: Path) -> None:
 
 
 def _panels(run: RunContents) -> dict[str, _Curves]:
-    """Returns the curves of each tag, with the tags of evaluation metrics first."""
     panels: dict[str, _Curves] = {}
     for name, scores in run.evaluations.items():
         source = f"eval_{name}" if name else "eval"

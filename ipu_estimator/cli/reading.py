@@ -29,7 +29,7 @@ class RunContents:
         checkpoints: One entry for each checkpoint, from `survey_checkpoints`.
         scalars: The points of each scalar summary, by tag.
         evaluations: The results by evaluation name, which is `""` for an unnamed evaluation.
-        verdicts: The timing verdict of each report that has one, by the file's stem.
+        verdicts: Each profiling report's one-line conclusion on timing, by the file's stem.
         problems: A message for each file that could not be read completely.
     """
 
@@ -81,7 +81,7 @@ def _is_evaluation(path: Path) -> bool:
 
 
 def _read_scores(folder: Path, problems: list[str]) -> Scores:
-    """Reads results from `history.json`, which has full precision, or else from event files."""
+    """Reads evaluation results from `history.json`, or from event files if that is unreadable."""
     try:
         if (history := History(folder)).stamp() is not None:
             return history.read()
@@ -95,10 +95,10 @@ def _read_scores(folder: Path, problems: list[str]) -> Scores:
 
 
 def _read_scalars(directory: Path, problems: list[str]) -> dict[str, list[Point]]:
-    """Returns each tag's points in step order, and appends any read errors to `problems`.
+    """Returns each scalar summary's points in step order. Read errors are added to `problems`.
 
-    A restart marker at step n discards earlier events for steps n and above. If a step has two
-    values, the one written last is kept.
+    An event that marks a restart at step n discards earlier events for steps n and above. If a step
+    has two values, the one written last is kept.
     """
     log: list[tuple[str | None, Point]] = []  # A restart marker has the tag `None`.
     for path in sorted(directory.glob("*tfevents*")):

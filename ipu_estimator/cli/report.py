@@ -1,4 +1,4 @@
-"""Shows the reports under a folder as one self-contained HTML page."""
+"""Shows the profiling reports under a folder as one self-contained HTML page."""
 
 import argparse
 import json
@@ -60,7 +60,7 @@ def _report_files(source: Path) -> list[Path]:
 
 
 def is_report(path: Path) -> bool:
-    """Returns whether a JSON file is a report. A damaged report counts, so its error is shown."""
+    """Returns whether a JSON file looks like a profiling report, even a damaged one."""
     if path.parent.name == "reports" and path.stem in _MODES:
         return True
     text = path.read_text(encoding="utf-8", errors="replace")

@@ -22,7 +22,8 @@ def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> N
     """Connects this process to the job without starting a backend, so the script can configure JAX.
 
     Args:
-        lifeline: For a job started on this machine, a pipe that closes when the launcher exits.
+        lifeline: For a job started on this machine, the descriptor of a pipe that closes when the
+            launcher exits. This process then exits too.
     """
     if lifeline is not None:
         threading.Thread(target=_exit_when_closed, args=[lifeline], daemon=True).start()

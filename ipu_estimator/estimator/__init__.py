@@ -1,1 +1,1 @@
-"""The estimators, their specs and configuration, and the engine that runs them."""
+"""The estimator classes, the specs that a `model_fn` returns, and `train_and_evaluate`."""

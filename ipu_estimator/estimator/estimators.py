@@ -1,4 +1,4 @@
-"""The estimator's public methods. `engine/` does the work of each call."""
+"""The estimator classes, which train, evaluate, predict with and export a `model_fn`."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,8 @@ class IPUEstimator:
         model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by name. It
             returns an `EstimatorSpec`, `IPUEstimatorSpec` or `IPUPipelineEstimatorSpec` for one
             step on one replica, and is traced in each call, for each shape of batch.
-        model_dir: For checkpoints and event files. The default is `config`'s, or a temporary one.
+        model_dir: The directory for checkpoints and event files. The default is `config.model_dir`
+            if that is set, and otherwise a temporary directory.
         config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.
         warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. The weights
@@ -116,7 +117,7 @@ class IPUEstimator:
 
     @property
     def params(self) -> dict[str, Any]:
-        """A copy of the parameters."""
+        """A copy of the `params` dict that was passed to the constructor."""
         return copy_containers(self._model.params)
 
     @property
@@ -124,7 +125,7 @@ class IPUEstimator:
         return self._model.model_fn
 
     def latest_checkpoint(self) -> str | None:
-        """The prefix of the newest checkpoint in `model_dir`, if there is one."""
+        """Returns the path prefix of the newest checkpoint in `model_dir`, or `None` if none."""
         return latest_checkpoint(self.model_dir)
 
     def eval_dir(self, name: str | None = None) -> str:
@@ -202,14 +203,15 @@ class IPUEstimator:
         checkpoint_path: PathLike | None = None,
         name: str | None = None,
     ) -> dict[str, Any]:
-        """Returns the spec's metrics, `"loss"` and `"global_step"`, and writes them as events.
+        """Evaluates the model, and returns its metrics, `"loss"` and `"global_step"` in a dict.
 
-        The loss is a NumPy float32, the step an int64, and each built-in metric a float64.
+        Scalar results are also written for TensorBoard. The loss is a NumPy float32, the step an
+        int64, and each built-in metric a float64.
 
         Args:
             steps: The largest number of steps. By default all the data is used, each example once.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
-            name: Keeps this evaluation's events apart from those of others.
+            name: Sends the results to the folder `eval_<name>` in `model_dir`, in place of `eval`.
         """
         steps, hooks = checked_steps("steps", steps), checked_hooks("hooks", hooks)
         directory, checkpoint_path = self.eval_dir(name), _checked_path(checkpoint_path)
@@ -351,7 +353,7 @@ class IPUEstimator:
         return step if path is None or Path(path).resolve() == own.resolve() else None
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
-        """Reads the checkpoint at `path`, or else the newest one that every process can see."""
+        """Reads the checkpoint at `path`, or for `None` the newest that all processes see."""
         read = self._checkpoints.read
         return read_newest_together(self.model_dir, read) if path is None else read_at(path, read)
 
@@ -400,7 +402,7 @@ def _step_of(state: Snapshot) -> int:
 
 
 def _with_new_random_numbers(state: Snapshot) -> Snapshot:
-    """Starts the random stream at a random place, which all processes share."""
+    """Returns `state` with a freshly drawn random-number counter, the same in every process."""
     draws = np.asarray(hosts.from_chief(secrets.randbits(32)), np.uint32)
     return dataclasses.replace(state, draws=Stored(draws))
 

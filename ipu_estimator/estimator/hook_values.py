@@ -1,7 +1,7 @@
-"""Names the device values that hooks were given inside a JAX `model_fn`.
+"""Finds the tracers that were given to hooks inside `model_fn`, so that steps can output them.
 
-A hook says what it wants only in `before_run`, when the program has already been traced, and a JAX
-tracer has no name. So the step returns every tracer that a hook refers to.
+A hook asks for values only in `before_run`, after the program has been traced. So each step sends
+the host every tracer that a hook refers to, in case the hook asks for it.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _DEPTH = 6  # References to follow from a hook, which may also refer to a whole 
 
 
 def hook_values(hooks: Iterable[SessionRunHook], context: StepContext) -> dict[str, Any]:
-    """Returns the step's values that the hooks hold or close over, named by order of discovery."""
+    """Returns the tracers of this step that the hooks refer to, as `hook_value_0` and so on."""
     values = filter(context.computed, _tracers_in(hooks))
     return {f"hook_value_{number}": value for number, value in enumerate(values)}
 

@@ -37,10 +37,10 @@ _NO_LABELS = (
 
 @dataclasses.dataclass(frozen=True)
 class JaxModel:
-    """A JAX `model_fn` as the engine's `StepModel`, with the arguments that it may ask for.
+    """Implements `StepModel` for a user's `model_fn`, and holds the arguments to pass to it.
 
     Attributes:
-        batch_sizes: The global batch size of each mode, or `None`.
+        batch_sizes: For each mode, the batch size of all replicas together, or `None` if unset.
     """
 
     model_fn: Callable[..., Any]
@@ -113,7 +113,6 @@ class JaxModel:
         )
 
     def _make_spec(self, element: Any, mode: str) -> Spec:
-        """Calls `model_fn` on one element of the data."""
         spec = self._call_model(element, mode)
         if spec.mode != mode:
             raise ValueError(f"`model_fn` was called for {mode!r} but returned {spec.mode!r}.")
@@ -221,13 +220,13 @@ def arguments_of(
 
 
 def copy_containers(nest: Any) -> Any:
-    """Copies dicts and lists, but not what they hold, which may be a queue or a large array."""
+    """Copies nested dicts and lists. Their other contents, such as arrays, are shared."""
     if type(nest) is dict:
         return {key: copy_containers(value) for key, value in nest.items()}
     return list(map(copy_containers, nest)) if type(nest) is list else nest
 
 
 def _is_one_batch(source: Any) -> bool:
-    """Returns whether `input_fn` gave arrays, as TensorFlow allows, and not a list of batches."""
+    """Returns whether `input_fn`'s result is a single batch of arrays, and not an iterable."""
     parts = source if isinstance(source, tuple) else (source,)
     return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in parts)

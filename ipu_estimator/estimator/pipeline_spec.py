@@ -16,9 +16,10 @@ _FOR_TRAINING = ("optimizer_function", "outfeed_loss", "outfeed_mask")
 
 
 class IPUPipelineEstimatorSpec(Spec):
-    """A model as pipeline stages. The first takes `inputs`, if any, and then the data's element.
+    """What a `model_fn` returns to run as a pipeline of stages.
 
-    A step is one micro-batch, so `iterations_per_loop` must be a multiple of
+    The first stage takes the `inputs` keyword argument, if given, and then one batch of the data. A
+    step is one micro-batch, so `iterations_per_loop` must be a multiple of
     `gradient_accumulation_count` in training. In PREDICT, the last stage returns one array or a
     dict.
 
@@ -90,7 +91,6 @@ class IPUPipelineEstimatorSpec(Spec):
         return type(self)(**fields.pop("pipeline_op_kwargs") | fields | changes)
 
     def _options(self, num_shards: int) -> PipelineOptions:
-        """Returns the validated options of the pipeline for this spec's mode."""
         self._check_shards(num_shards)
         arguments: dict[str, Any] = {"optimizer_function": self.optimizer_function}
         arguments |= self.pipeline_op_kwargs

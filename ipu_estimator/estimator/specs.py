@@ -29,7 +29,7 @@ _HOOK_FIELDS = {
 
 
 class Spec:
-    """The base of all specs: a mode and its hooks. The fields of other modes are ignored."""
+    """The base class of what a `model_fn` returns. Fields that `mode` does not use are ignored."""
 
     mode: str
 
@@ -53,7 +53,7 @@ class Spec:
 
 
 class StepSpec(Spec):
-    """The base of the specs that hold a step's device values, as opposed to pipeline stages."""
+    """The base class of `EstimatorSpec` and `IPUEstimatorSpec`, which validates their fields."""
 
     predictions: Any
     loss: Any
@@ -90,7 +90,7 @@ class StepSpec(Spec):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EstimatorSpec(StepSpec):
-    """One step of a model, with the fields of `tf.estimator.EstimatorSpec`.
+    """What a `model_fn` returns for one step, with the fields of `tf.estimator.EstimatorSpec`.
 
     The fields that are not listed here mean the same as in `IPUEstimatorSpec`.
 
@@ -130,7 +130,7 @@ class EstimatorSpec(StepSpec):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class IPUEstimatorSpec(StepSpec):
-    """One step of a model.
+    """What a `model_fn` returns for one step: its results, and functions to run on the host.
 
     Attributes:
         predictions: For PREDICT: an array or a dict of arrays.

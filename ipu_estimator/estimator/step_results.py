@@ -1,4 +1,4 @@
-"""Turns the spec that a JAX `model_fn` returns into the engine's `StepResult`."""
+"""Converts the spec that a `model_fn` returns into a `StepResult`, the values sent to the host."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from ipu_ops.extend import StepContext
 
 
 def result_of_step(spec: StepSpec) -> StepResult:
-    """Collects the fields of the spec that its mode uses."""
+    """Returns the loss, metrics, predictions and host function that the spec's mode uses."""
     if spec.mode == ModeKeys.PREDICT:
         return StepResult(predictions=checked_predictions(spec.predictions))
     is_training = spec.mode == ModeKeys.TRAIN
@@ -34,7 +34,7 @@ def result_of_step(spec: StepSpec) -> StepResult:
 def result_of_pipeline(
     spec: IPUPipelineEstimatorSpec, context: StepContext, outputs: Any
 ) -> StepResult:
-    """Finishes a micro-batch, given the last stage's outputs. In training it adds the update."""
+    """Returns a pipeline step's result from its last stage's `outputs`, and trains if in TRAIN."""
     batch, loss = context.micro_batch, None
     assert batch is not None
     if spec.mode == ModeKeys.TRAIN:
@@ -65,7 +65,7 @@ def checked_predictions(predictions: Any) -> Any:
 
 
 def only_output(outputs: Any) -> Any:
-    """Returns the one array, or the dict, that a pipeline's last stage predicts."""
+    """Returns the prediction in a last pipeline stage's `outputs`: a dict, or a single array."""
     if isinstance(outputs, dict):
         return outputs
     if len(outputs) != 1:
@@ -77,7 +77,7 @@ def only_output(outputs: Any) -> Any:
 
 
 def exported_outputs(outputs: Any) -> Any:
-    """Returns `export_outputs` as an array or a flat dict, dropping a single signature's name."""
+    """Returns `export_outputs` as an array or a flat dict. A lone signature is unwrapped."""
     if isinstance(outputs, dict) and len(outputs) == 1:
         ((name, only),) = outputs.items()
         outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
@@ -92,7 +92,7 @@ def exported_outputs(outputs: Any) -> Any:
 
 
 def _host_args(fn: Any, what: str, arrays: Any) -> tuple[Any, ...] | dict[str, Any]:
-    """Checks now that `fn` takes the arrays, and not only after a loop has compiled and run."""
+    """Returns `arrays` as arguments for `fn`. Raises during tracing if `fn` cannot take them."""
     if isinstance(arrays, dict):
         check_takes(fn, what, (), arrays, f"the keywords {list(arrays)}")
         return arrays

@@ -1,4 +1,4 @@
-"""Trains a model and evaluates its checkpoints in turn: `train_and_evaluate` and its specs."""
+"""`train_and_evaluate`, which evaluates checkpoints during training, and its argument classes."""
 
 import dataclasses
 import time
@@ -124,9 +124,9 @@ def train_and_evaluate(
 
 
 class _Evaluator(SessionRunHook, CheckpointSaverListener):
-    """Evaluates each checkpoint as a saver's listener, and runs the exporters as a hook.
+    """Evaluates each checkpoint after it is saved, and then runs the `EvalSpec`'s exporters.
 
-    The export waits for the next `before_run`, which shows that the checkpoint is not the last.
+    Exporters run in the next `before_run`, since only then is the checkpoint known not to be last.
 
     Attributes:
         step, results: The global step and the metrics of the last evaluation.
@@ -168,12 +168,12 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
             self.export(is_final=False)
 
     def end(self, session: HookSession, global_step_value: int | None = None) -> None:
-        """Evaluates the final checkpoint. Only the call as a listener passes a step."""
+        """Evaluates the final checkpoint if called as a listener, which passes the step."""
         if global_step_value is not None and global_step_value != self.step:
             self._evaluate(global_step_value)
 
     def finish_earlier_run(self, monitors: list[MonitorHook]) -> None:
-        """Evaluates the newest checkpoint when `train` ran nothing, having reached `max_steps`."""
+        """Evaluates the newest checkpoint, for when an earlier run had reached `max_steps`."""
         if (newest := self._estimator._checkpoint(None)) is None:
             raise ValueError("The warm start's `global_step` has already reached `max_steps`.")
         with following(monitors, self._estimator.model_dir, self._spec.name, newest.step):

@@ -1,4 +1,4 @@
-"""Host code that runs around each device loop."""
+"""Hooks: host code that runs before and after each device loop of `iterations_per_loop` steps."""
 
 from ipu_estimator.hooks.base import (
     SessionRunArgs,

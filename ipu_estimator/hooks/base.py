@@ -23,14 +23,14 @@ class SessionRunValues(NamedTuple):
 
 
 class SessionRunContext:
-    """Gives `before_run` and `after_run` the `HookSession`, and a way to stop the call."""
+    """Gives `before_run` and `after_run` the `HookSession`, and a way to stop the estimator."""
 
     def __init__(self, session: HookSession) -> None:
         self.session = session
         self.stop_requested = False
 
     def request_stop(self) -> None:
-        """Ends the call normally, after this loop."""
+        """Ends `train`, `evaluate` or `predict` normally, after the current device loop."""
         self.stop_requested = True
 
 
@@ -38,13 +38,13 @@ class SessionRunHook:
     """Host code that runs around each device loop. Override any of the methods."""
 
     def begin(self) -> None:
-        """Called first, once the model is traced and its variables exist."""
+        """Called before any other method, once the model is traced and its variables exist."""
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         """Called once the variables are restored."""
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        """Called before each loop. It may ask for values."""
+        """Called before each device loop. Return `SessionRunArgs` to get values in `after_run`."""
         return None
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
@@ -61,7 +61,8 @@ class Timer:
     """Tells a hook when to act: at first use, and then after each interval of steps or seconds.
 
     Args:
-        intervals: The hook's two arguments, steps and then seconds, by name. One must be `None`.
+        intervals: Two keyword arguments, an interval in steps and then one in seconds, of which
+            exactly one is `None`. Their names appear in error messages.
     """
 
     def __init__(self, **intervals: float | None) -> None:

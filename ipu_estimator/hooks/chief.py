@@ -1,4 +1,4 @@
-"""Hooks that only the chief process runs."""
+"""Restricts a hook to the chief, which is the first process of a multi-process job."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ def on_chief(hook: SessionRunHook) -> SessionRunHook:
 
 
 class _ChiefOnly(SessionRunHook):
-    """Calls a hook on the chief. Every process holds it, so that all trace the same fetches."""
+    """Calls a hook only in the first process. All processes hold it, so their traces match."""
 
     def __init__(self, hook: SessionRunHook) -> None:
         self._hook = hook

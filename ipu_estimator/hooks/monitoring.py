@@ -69,7 +69,7 @@ class MonitorHook(SessionRunHook):
         self._stamp: Hashable = None
 
     def _poll(self, step: int) -> bool:
-        """Acts on any new evaluation up to `step`, and returns whether training should stop."""
+        """Passes new evaluations up to `step` to `_act`. Returns whether to stop training."""
         changed = hosts.from_chief(self._changed_scores(step) if hosts.is_chief() else None)
         if not changed:
             return False
@@ -85,7 +85,7 @@ class MonitorHook(SessionRunHook):
         return bool(values) and self._act({s: self._sign * x for s, x in values.items()})
 
     def _changed_scores(self, step: int) -> list[tuple[int, dict[str, float]]] | None:
-        """Returns the scores by step, up to `step`, or `None` if the history is unchanged."""
+        """Returns each evaluation's step and metrics, or `None` if unchanged since last read."""
         stamp, self._stamp = self._stamp, self._history.stamp()
         if stamp == self._stamp:
             return None
@@ -105,7 +105,7 @@ class MonitorHook(SessionRunHook):
         )
 
     def _act(self, costs: dict[int, float]) -> bool:
-        """Returns whether to stop, given the metric by step, signed so that lower is better."""
+        """Returns whether to stop. `costs` has each step's metric, negated if higher is better."""
         raise NotImplementedError
 
 
@@ -113,7 +113,7 @@ class MonitorHook(SessionRunHook):
 def following(
     monitors: Sequence[MonitorHook], model_dir: str, eval_name: str | None, step: int
 ) -> Iterator[None]:
-    """Makes the hooks act on an evaluation of `step` that the block runs outside `train`."""
+    """Makes `monitors` act on an evaluation of `step` that runs in the `with` block."""
     for monitor in monitors:
         monitor._open(model_dir, eval_name, step)
     yield
@@ -177,8 +177,8 @@ class BestCheckpointHook(MonitorHook):
 
     Args:
         keep: How many of the best checkpoints to keep.
-        directory: Where the copies go, relative to `model_dir` unless it is absolute. A directory
-            that holds another run's checkpoints is refused.
+        directory: Where the copies go, relative to `model_dir` unless it is absolute. Training
+            raises `CLAIMERR` if it holds another run's checkpoints.
     """
 
     def __init__(
@@ -213,7 +213,7 @@ class BestCheckpointHook(MonitorHook):
         claim_folder(self._target, model_dir)
 
     def _awaited(self) -> set[str]:
-        """Returns the checkpoints that rotation must keep, since this hook has yet to rank them."""
+        """Names the checkpoints that must not be deleted yet, since this hook may copy them."""
         steps = self._history.announced()  # Read first, so that no new score is missed.
         steps |= {step for step, each in self._history.read().items() if self._monitor in each}
         return set(map(checkpoint_name, steps - self._ranked))
@@ -233,7 +233,6 @@ class BestCheckpointHook(MonitorHook):
         return False
 
     def _ensure_copy(self, step: int) -> bool:
-        """Copies a step's checkpoint if needed, and returns whether a copy now exists."""
         name = checkpoint_name(step)
         original, copy = self._source / name, index_path(self._target / name)
         # A copy that is there before its step has been trained comes from an abandoned run.

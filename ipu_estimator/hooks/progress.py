@@ -16,7 +16,7 @@ _logger.addFilter(lambda record: record.levelno > logging.INFO or hosts.is_chief
 
 
 class ProgressHook(SessionRunHook):
-    """Shows the step, loss and examples per second. Leaving a `with` block closes the bar."""
+    """Shows a progress bar and logs the loss. As a context manager, it closes the bar on exit."""
 
     def __init__(self, config: RunConfig) -> None:
         wanted = config.progress_bar

@@ -116,8 +116,8 @@ class CheckpointSaverHook(SessionRunHook):
     """Saves a checkpoint when training starts, at each interval, and when training ends.
 
     This hook replaces the estimator's default saver. Training continues while a checkpoint is
-    written, unless there are listeners. A `checkpoint_dir` that holds another run's checkpoints is
-    refused.
+    written, unless there are listeners. Training raises `CLAIMERR` if `checkpoint_dir` holds
+    another run's checkpoints.
     """
 
     def __init__(
@@ -207,13 +207,13 @@ class CheckpointSaverHook(SessionRunHook):
 
 
 def save_now(session: TrainingHookSession) -> None:
-    """Makes every saver write a checkpoint and waits for it, without calling the listeners."""
+    """Makes every `CheckpointSaverHook` write a checkpoint and wait. No listener is called."""
     for saver in session.savers:
         saver._write(session, wait=True)
 
 
 def finish_writes(session: TrainingHookSession) -> None:
-    """Waits for every saver's background write, even if an earlier one raises."""
+    """Waits for the background write of every `CheckpointSaverHook`, even if one of them raises."""
     with contextlib.ExitStack() as stack:
         for saver in session.savers:
             stack.callback(saver._finish_write)

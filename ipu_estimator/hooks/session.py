@@ -54,16 +54,16 @@ class HookSession:
         return self.config.model_dir
 
     def run(self, fetches: Any) -> Any:
-        """Returns the NumPy values of a nest of variables and device values.
+        """Returns the NumPy values of a nest of variables and of arrays traced in `model_fn`.
 
-        A device value must have been given to a hook inside `model_fn`. Its result is that of the
+        A traced array must have been given to a hook inside `model_fn`. Its value is that of the
         last step, on replica 0. An `ipu_event_trace()` gives the pending events, and any other
         object comes back unchanged.
         """
         return self._fetch(fetches)
 
     def request_stop(self) -> None:
-        """Ends the call normally, after the current loop."""
+        """Ends `train`, `evaluate` or `predict` normally, after the current device loop."""
         self.stop_requested = True
 
 
@@ -72,12 +72,13 @@ class TrainingHookSession(HookSession):
     """The `HookSession` of `train`, with what hooks need to save and evaluate the model.
 
     Attributes:
-        checkpoint: Returns the current variables and position in the data.
+        checkpoint: A function that returns the current variables and position in the data.
         last_step: The global step at which training stops, if it has a limit.
         restored: The checkpoint that training started from, if any.
-        scheduled_step: The step of the last checkpoint that was due, and not forced by a signal.
+        scheduled_step: The step of the last regular checkpoint, as opposed to one saved on a
+            signal.
         savers: Each `CheckpointSaverHook`, with the listeners that this call adds to it.
-        eval_name: The name of the evaluation that hooks follow, unless they name another.
+        eval_name: The evaluation that hooks such as `EarlyStoppingHook` watch by default.
         is_finished: Whether training has reached its end, as opposed to being interrupted.
     """
 
@@ -91,7 +92,7 @@ class TrainingHookSession(HookSession):
 
 
 def require_training(hook: object, session: HookSession) -> TrainingHookSession:
-    """Returns the session if it is that of `train`, and otherwise raises, naming the hook."""
+    """Returns `session` if it belongs to `train`. Otherwise raises a `ValueError` naming `hook`."""
     if not isinstance(session, TrainingHookSession):
         raise ValueError(f"{type(hook).__name__} works only in `train`.")
     return session
@@ -101,7 +102,7 @@ _session = contextvars.ContextVar[HookSession]("session")
 
 
 def running_session() -> HookSession:
-    """Returns the session whose hooks are being called. A hook's `begin` takes no argument."""
+    """Returns the current `HookSession`, for a hook's `begin`, which is not passed one."""
     return _session.get()
 
 

@@ -53,7 +53,7 @@ class NanTensorHook(SessionRunHook):
     """Stops the run after a device loop in which `loss_tensor` was NaN.
 
     A hook created in `model_fn` checks every step on every replica. A hook created outside it
-    checks the value of a variable or a fetch at the end of each loop.
+    checks the value of `loss_tensor`, such as a variable, only at the end of each loop.
 
     Args:
         fail_on_nan_loss: Raise `NanLossDuringTrainingError`. If false, warn and stop normally.

@@ -185,14 +185,12 @@ def _by_key(tensors: Any) -> dict[Any, Any]:
 
 
 def _stacked(blocks: tuple[np.ndarray, ...]) -> Any:
-    """Joins logged values into one array, or into a list if their shapes differ."""
     if len({block.shape[1:] for block in blocks}) == 1:
         return np.concatenate(blocks)
     return [entry for block in blocks for entry in block]
 
 
 def _format_value(value: Any) -> str:
-    """Formats an array on one line, with no scientific notation."""
     if isinstance(value, list):
         return f"[{' '.join(map(_format_value, value))}]"
     formatter: Any = {"float_kind": lambda x: np.format_float_positional(x, trim="0")}

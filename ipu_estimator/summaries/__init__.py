@@ -1,1 +1,1 @@
-"""What a run records for TensorBoard and for early stopping."""
+"""Records summaries for TensorBoard, and the history of evaluations for early stopping."""

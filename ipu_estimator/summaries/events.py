@@ -43,7 +43,7 @@ class EventWriter:
         self._paused_at: int | None = None
 
     def resume_at(self, step: int) -> None:
-        """Makes the next write tell TensorBoard to drop a killed run's events from `step` on."""
+        """Makes the next write mark a restart: TensorBoard drops older events from `step` on."""
         self._resumed_at = None if step == self._paused_at else step
         self._paused_at = None
 
@@ -106,7 +106,7 @@ class EventWriter:
             self._file, self._resumed_at = path, None
 
     def _current_file(self) -> Path:
-        """Returns the event file. Starts one on first use, after its deletion or after a fork."""
+        """Returns the event file's path. A new file starts if there is none, or after a fork."""
         if self._file is None or self._process != os.getpid() or not self._file.exists():
             self._directory.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, so the time comes first.
@@ -120,7 +120,7 @@ _writers: dict[Path, EventWriter] = {}
 
 
 def event_writer(directory: PathLike) -> EventWriter:
-    """Returns this process's shared `EventWriter` for `directory`, which is created if needed."""
+    """Creates `directory` if needed, and returns this process's shared `EventWriter` for it."""
     path = Path(local_path("directory", directory)).resolve()
     path.mkdir(parents=True, exist_ok=True)
     return _writers.setdefault(path, EventWriter(path))

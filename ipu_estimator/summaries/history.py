@@ -1,4 +1,4 @@
-"""The evaluation results of each checkpoint, which decide early stopping and best checkpoints."""
+"""Stores each checkpoint's evaluation results, for early stopping and `BestCheckpointHook`."""
 
 import contextlib
 import json
@@ -67,7 +67,7 @@ class History:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def announce(self, step: int) -> None:
-        """Records the step about to be evaluated, so that a trainer keeps its checkpoint."""
+        """Records that `step` is being evaluated, so that training keeps that checkpoint."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with locks.write_lock(self._path.parent):
             locks.replace_locked(self._path.with_name(_ANNOUNCED), str(step))

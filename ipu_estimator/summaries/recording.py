@@ -71,7 +71,7 @@ class DeviceRecorder:
         self.logs[hook] = Outlet(values, keep)
 
     def take_summaries(self) -> list[Summary]:
-        """Removes and returns the received summaries, merged over replicas and in step order."""
+        """Removes and returns the summaries that reached the host, merged over replicas."""
         summaries = []
         for kind, tag, outlet in self._summaries:
             for present, steps, values in zip(*outlet.take() or (), strict=True):

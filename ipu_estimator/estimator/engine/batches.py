@@ -1,4 +1,4 @@
-"""Infers the number of examples in a batch from its shapes, and checks its structure."""
+"""Infers the number of examples in a batch from the shapes of its arrays."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,16 +19,18 @@ def check_batch(found: ElementSpec, first: ElementSpec) -> None:
 
 
 def examples_in(element: ElementSpec) -> int:
-    """Guesses a batch's size: the most common first dimension of its labels, or of all arrays."""
+    """Guesses the number of examples in a batch, as the most common first dimension of its arrays.
+
+    If the batch is `(features, labels)` and the labels have a batch axis, only the labels count.
+    """
     votes = Counter(size for (size,) in _first_axes([element]))
     return max(votes, key=lambda size: (votes[size], size), default=1)
 
 
 def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
-    """Returns each batch's weight in a mean, which is proportional to its number of examples.
+    """Returns a weight for each shape of batch, proportional to its number of examples.
 
-    It ignores an array whose first dimension is the same in all the batches, such as a lookup
-    table.
+    An array whose first dimension is the same in all batches, such as a lookup table, is ignored.
     """
     distinct = list(dict.fromkeys(elements))
     changing = sorted({axis for axis in _first_axes(distinct) if len(set(axis)) > 1})
@@ -43,7 +45,7 @@ def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
 
 
 def _first_axes(elements: Sequence[ElementSpec]) -> list[tuple[int, ...]]:
-    """Returns, for each label array (or each array, if none), its length in each of the batches."""
+    """Returns each label array's length in every batch. Without labels, all arrays are used."""
     nests: list[Any] = [element.tree.unflatten(element.leaves) for element in elements]
     is_pair = isinstance(nests[0], tuple) and len(nests[0]) == 2
     return (_lengths([nest[1] for nest in nests]) if is_pair else []) or _lengths(nests)

@@ -1,4 +1,4 @@
-"""One call of `train`, `evaluate` or `predict`: runs its hooks around its loops."""
+"""Runs the hooks of one call of `train`, `evaluate` or `predict`, around each loop of steps."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,7 +57,7 @@ class EstimatorCall(Generic[S]):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Makes this call's variables, configuration and session the current ones."""
+        """Within a `with` block, makes this call's variables and `HookSession` the current ones."""
         with self.model.entered(), running(self.session):
             yield
 
@@ -83,7 +83,7 @@ class EstimatorCall(Generic[S]):
         return session.loop
 
     def record(self, outputs: Outputs) -> None:
-        """Adds the outputs of some steps to the results of the current loop."""
+        """Appends the values that some steps sent to the host to `session.loop`, for hooks."""
         session, replicas = self.session, self.model.main.replicas
         session.loop.outputs.append(outputs)
         session.steps_run += outputs.steps

@@ -60,12 +60,12 @@ class DeviceLoop(DeviceStep):
             )
 
     def run(self, reader: Prefetcher, steps: int, summary_schedule: tuple[int, int]) -> Outputs:
-        """Runs up to `steps` steps, in whole windows, and returns their outputs.
+        """Runs up to `steps` steps, in a multiple of `window`, and returns their outputs.
 
         The loop ends early at a batch of another shape, and at the end of the data.
 
         Args:
-            summary_schedule: The first step that records summaries, and the period.
+            summary_schedule: `(first, period)`: record summaries every `period` steps from `first`.
         """
         self._reader = reader
         try:
@@ -76,7 +76,7 @@ class DeviceLoop(DeviceStep):
         return outputs
 
     def connect(self, replicas: int) -> Any:
-        """Returns the source of the program's infeed: the reader that `run` was given."""
+        """Returns the batches for the infeed. The runtime calls this before each run."""
         return self._reader and self._reader.elements(self.element)
 
     def _trace(self, count: Any, *summary_schedule: Any) -> tuple[list[Any], None]:

@@ -22,7 +22,7 @@ MOST_STEPS = 2**31 - 1  # The global step is an int32, so a longer loop or perio
 
 
 class DeviceStep:
-    """The base class of the programs that run a model's step. They trace it in the current store.
+    """The base class of programs that trace a model's step, in the current `VariableStore`.
 
     Args:
         hooks: The caller's hooks, which may ask for values of the step.
@@ -66,7 +66,7 @@ class DeviceStep:
     def _trace_step(
         self, context: StepContext, element: Any, summary_schedule: Sequence[Any]
     ) -> list[Any]:
-        """Traces the step. In evaluation, returns the arrays from which the host gets the loss."""
+        """Traces the step. In evaluation, returns the loss, or the arrays to compute it from."""
         is_training = self._mode == ModeKeys.TRAIN
         self.recorder = DeviceRecorder(summary_schedule if is_training else None)
         with recording(self.recorder):
@@ -88,7 +88,6 @@ class DeviceStep:
 
 
 def _outlets_for(result: StepResult) -> dict[str, Outlet]:
-    """Enqueues each field that the result has on an outfeed of its own."""
     outlets = {}
     if result.loss is not None:
         outlets["loss"] = Outlet(result.loss)

@@ -21,7 +21,7 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 def evaluate(call: InferenceCall, steps: int | None) -> dict[str, Any]:
-    """Sums each metric's state over steps and replicas, in float64, and then finalises it."""
+    """Runs an evaluation and returns its metrics, loss and global step, by name."""
     source = call.data.reader.source
     if steps is None and isinstance(source, Dataset) and source.cardinality() == -1:
         # No error, since a hook may stop it, and a repeat ends at an epoch that is empty.
@@ -48,7 +48,7 @@ def evaluate(call: InferenceCall, steps: int | None) -> dict[str, Any]:
 
 
 def _step_results(outputs: Outputs, mean: MeanLoss, replicas: int) -> Mapping[str, Metric]:
-    """Adds the loss of some steps to `mean`, and returns their metrics."""
+    """Adds a loss that the device computed to `mean`, and returns the same steps' metrics."""
     losses = as_wide(outputs.values["loss"])
     mean.add(outputs, float(losses.mean()), lambda arrays: float(np.mean(arrays)), [losses])
     if outputs.host_fn is None:
@@ -60,7 +60,7 @@ def _step_results(outputs: Outputs, mean: MeanLoss, replicas: int) -> Mapping[st
 
 
 def _host_results(outputs: Outputs, mean: MeanLoss, replicas: int) -> Mapping[str, Metric]:
-    """Adds the loss to `mean` and returns the metrics, where the host function computes both."""
+    """Calls a pipeline's `eval_metrics_fn`, adds its loss to `mean` and returns its metrics."""
     tree: Any
     leaves, tree = jax.tree.flatten(outputs.values["host_args"])
     counts: list[float] = []
@@ -88,7 +88,6 @@ def _add(total: Metric, metric: Metric) -> Metric:
 
 
 def _split_loss(results: Any) -> tuple[float, dict[str, Any]]:
-    """Splits the result of an `eval_metrics_fn` into the mean loss and the metrics."""
     if not isinstance(results, Mapping):
         raise TypeError(f"`eval_metrics_fn` must return a dict, got {type(results).__name__}.")
     if LOSS_METRIC_KEY not in results:

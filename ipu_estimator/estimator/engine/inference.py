@@ -15,17 +15,18 @@ from ipu_estimator.outputs import Outputs
 
 
 class InferenceCall(EstimatorCall[HookSession]):
-    """A call that never pads or drops a batch.
+    """One call of `evaluate` or `predict`. It never pads or drops a batch.
 
-    Padding cannot be taken out of a scalar loss. So when there are too few batches of one shape to
-    fill every replica, each of them runs alone on one replica.
+    Padding would change a scalar loss. So when there are too few batches of one shape to fill every
+    replica, each of those batches runs alone on one replica.
     """
 
     def loops(self, steps: int | None = None, per_loop: int = 0) -> Iterator[list[Outputs]]:
-        """Runs one loop each time it is advanced, for `steps` steps or to the end of the data.
+        """Yields the outputs of each device loop, until `steps` steps have run or the data ends.
 
         Args:
-            per_loop: The largest number of batches in a loop. 0 means the configured number.
+            per_loop: The largest number of batches in a loop. 0 means `iterations_per_loop` batches
+                for each replica.
         """
         run_config = self.session.config.ipu_run_config
         per_loop = per_loop or run_config.iterations_per_loop * run_config.num_replicas
@@ -91,7 +92,7 @@ def _selected(arrays: Any, keys: Sequence[str] | None) -> Any:
 
 
 def _by_example(arrays: Any) -> Any:
-    """Merges the axes of steps, replicas and, if there is one, the batch."""
+    """Flattens `[steps, replicas, batch]` into one axis. The batch axis may be absent."""
     if len({leaf.shape[2:3] for leaf in jax.tree.leaves(arrays)}) > 1:
         shapes = {key: value.shape[2:] for key, value in arrays.items()}
         raise ValueError(

@@ -1,7 +1,7 @@
 """Detects whether the input has changed since a checkpoint was written.
 
-A leaf that differs between two fresh readings is random, as with augmentation, and is ignored. The
-other leaves must then show that the examples still come in the same order.
+An array of a batch that differs between two readings from the start is taken to be random, as with
+augmentation, and is ignored. The other arrays must show that the order of examples is the same.
 """
 
 import logging
@@ -23,7 +23,7 @@ _SEED_IT = "give its shuffle a seed, or make its `tf.data` dataset inside `input
 
 
 def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
-    """Describes how two fingerprints differ, or returns `None`. Unknown fields are ignored."""
+    """Describes a change in a dataset's shapes, length or content hash, or else returns `None`."""
     for name, message in _FINGERPRINT_CHANGES.items():
         old, new = saved.get(name), found[name]
         if None not in (old, new) and _without_widths(old) != _without_widths(new):
@@ -33,12 +33,12 @@ def fingerprint_change(saved: dict[str, Any], found: dict[str, Any]) -> str | No
 
 
 def _without_widths(value: Any) -> Any:
-    """Rewrites 64-bit dtypes in a description as 32-bit, since narrowing is not a data change."""
+    """Rewrites 64-bit dtype names in a string as 32-bit, so that the two compare as equal."""
     return re.sub(r"(int|float)64\[", r"\g<1>32[", value) if isinstance(value, str) else value
 
 
 class BatchCheck:
-    """Compares a source's batches with the checksums that a checkpoint saved.
+    """Compares the batches of an input source with their checksums in a checkpoint.
 
     Args:
         place: The checkpoint's position in the data, from `Input.place`.
@@ -56,7 +56,7 @@ class BatchCheck:
         self._varying: set[int] = set()
 
     def change(self) -> str | None:
-        """Describes how the batches differ from the saved ones, or returns `None`."""
+        """Describes how the batches differ from the checkpoint's. Returns `None` if they match."""
         change = self._change_in_head()
         if change or self._reader.can_seek or self._has_state:
             return change

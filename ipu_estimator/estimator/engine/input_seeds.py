@@ -19,8 +19,6 @@ _TORCH = "torch"
 
 
 class _Generator(NamedTuple):
-    """Gets and sets the state of a random number generator, as text."""
-
     get: Callable[[], str]
     set: Callable[[str], object]
 
@@ -28,8 +26,8 @@ class _Generator(NamedTuple):
 class InputSeeds:
     """Records the random state with which an input starts, or replays a recorded state.
 
-    A global generator is recorded only if the input draws from it. If its state has to be replaced,
-    `close` restores the user's state.
+    A global generator is recorded only if the input draws from it. If this class overwrites a
+    global generator's state, `close` restores the earlier state.
 
     Args:
         seed: Seeds the shuffles that the user has not seeded.
@@ -44,7 +42,7 @@ class InputSeeds:
         self._tf_seeds: list[int] = []
 
     def make(self, make_source: Callable[[], Any]) -> Any:
-        """Calls `input_fn` with the random generators prepared, and returns its result."""
+        """Seeds or restores the random generators, then calls `make_source` for the data."""
         self._control(_global_generators())
         source = None
         if "tensorflow" not in sys.modules:
@@ -56,7 +54,7 @@ class InputSeeds:
         return source
 
     def record(self) -> dict[str, Any]:
-        """Returns the starting states, for a checkpoint. Call it after reading one element."""
+        """Returns the starting state of each generator that was used. Read a batch first."""
         record: dict[str, Any] = {"tf.data": self._tf_seeds} if self._tf_seeds else {}
         for name, (generator, start) in self._generators.items():
             if generator.get() != start:
@@ -89,7 +87,7 @@ class InputSeeds:
             self._generators[name][0].set(self._user_states.pop(name))
 
     def _next_tf_seed(self, user_value: int | None, reshuffles: bool) -> int:
-        """Chooses the next `tf.data` seed. `user_value` derives from the user's global seed."""
+        """Returns the seed for the next `tf.data` shuffle or sampling that was given none."""
         index, saved = len(self._tf_seeds), self._saved.get("tf.data", ())
         if index < len(saved):
             seed = saved[index]

@@ -23,9 +23,9 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and large, so that nearby seeds and ste
 class Input:
     """Reads the batches that an `input_fn` returns, and saves and restores the position in them.
 
-    A "place" is the JSON dict that a checkpoint stores for that purpose. Without one, a queue or
-    iterator that the user holds continues from its first unconsumed batch, and an exhausted queue
-    restarts.
+    A "place" is such a position, as the JSON dict that a checkpoint stores. If `open` gets no
+    place, a queue or iterator that the user holds continues from its first unconsumed batch, and an
+    exhausted queue restarts.
 
     Args:
         steps: The most steps that the call will run. No batch for a later step is read ahead.
@@ -86,7 +86,7 @@ class Input:
         }
 
     def stop_waiting(self) -> None:
-        """Treats a source that yields nothing for a second as ended. Safe in a signal handler."""
+        """From now on, treats a second without a batch as the data's end. Signal-safe."""
         if hasattr(self, "reader"):
             self.reader.waits_for_source = False
 
@@ -100,7 +100,7 @@ class Input:
         self._cleanup.close()
 
     def _connect(self, place: dict[str, Any] | None) -> None:
-        """Calls `input_fn` and starts reading, with the shuffle order saved in `place` if any."""
+        """Calls `input_fn` and starts reading. A `place` supplies the saved shuffle order."""
         self.close()
         order = place or self._new_order()
         if self.mode == ModeKeys.PREDICT:  # It may stay open, so it must not set global seeds.
@@ -123,7 +123,7 @@ class Input:
             self._start_history()
 
     def _is_source_shared(self) -> bool:
-        """Whether other code holds the source, so that `input_fn` may return it again."""
+        """Whether user code still refers to `input_fn`'s result, and so may return it again."""
         unshared = types.SimpleNamespace(value=object())
         is_held = sys.getrefcount(self._source) > sys.getrefcount(unshared.value)
         return is_held or isinstance(self._source, IPUInfeedQueue)
@@ -190,7 +190,7 @@ class Input:
             )
 
     def _seek(self, place: dict[str, Any]) -> str | None:
-        """Moves to `place`. Returns the reason if the iterator refuses, and otherwise `None`."""
+        """Moves to a saved position. Returns a message if the iterator rejects its state."""
         try:
             self.reader.seek(place["position"], place.get("state"))
         except Prefetcher.StateError as error:
@@ -200,7 +200,7 @@ class Input:
         return None
 
     def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
-        """Returns a reader at the start of the data, in the same order, or `None` if it cannot."""
+        """Returns a reader that repeats the data from its start, or `None` if there is none."""
         before = self.reader
         self._connect(place)
         if self.reader is before:
@@ -227,7 +227,7 @@ class Input:
 
 
 def _without_own_read_ahead(source: Any) -> Any:
-    """Turns off `tf.data`'s automatic prefetching, which would give `predict` stale requests."""
+    """Turns off `tf.data`'s prefetching, since the next batch may depend on the last prediction."""
     tf = sys.modules.get("tensorflow")
     if not tf or not isinstance(source, tf.data.Dataset) or source.cardinality() >= 0:
         return source
@@ -242,7 +242,7 @@ def _is_used_up(reader: Prefetcher) -> bool:
 
 
 def _describe(element: ElementSpec) -> str:
-    """Formats a spec for a fingerprint. Unlike `str`, it never includes an object's address."""
+    """Lists a batch's dtypes and shapes as text that is the same in every process and run."""
     leaves = jax.tree.leaves_with_path(element.tree.unflatten(element.leaves))
     parts = (f"{jax.tree_util.keystr(path)} {x.dtype}{list(x.shape)}" for path, x in leaves)
     return ", ".join(part.strip() for part in parts)

@@ -1,7 +1,7 @@
 """Averages an evaluation's loss over many batches, to the value that one large batch would give.
 
-The loss is split into one term for each weighted loss in it, and a remainder. A term is averaged by
-its number of nonzero weights, and the remainder by the number of examples.
+The loss is treated as a sum. Each weighted loss in it (from `ipu_ops.losses`) is a "term", and is
+averaged by its "count" of nonzero weights. What is left is averaged by the number of examples.
 """
 
 import collections
@@ -22,7 +22,7 @@ LossOf: TypeAlias = Callable[[Sequence[np.ndarray]], float]
 
 
 class MeanLoss:
-    """The running mean loss: a total and a count for each term, and for each shape's remainder."""
+    """Accumulates the losses of an evaluation's batches, and computes their overall mean."""
 
     def __init__(self) -> None:
         self._terms = collections.defaultdict[Hashable, Any](lambda: np.zeros(2))
@@ -36,14 +36,16 @@ class MeanLoss:
         arrays: Sequence[np.ndarray],
         host_counts: Sequence[float] = (),
     ) -> None:
-        """Adds the batches of some steps.
+        """Adds the loss of the steps in `outputs` to the mean.
 
-        `loss_of` may be the user's code, which cannot be inspected. So each term is measured as
-        the amount by which the loss grows when that term is doubled.
+        `loss_of` may be the user's code, which cannot be inspected. So the share of each weighted
+        loss is measured as the amount by which the total loss grows when that weighted loss is
+        doubled.
 
         Args:
             loss: What `loss_of(arrays)` gives.
-            host_counts: The counts of the weighted losses that `loss_of` itself computes.
+            host_counts: The number of nonzero weights in each weighted loss that `loss_of`
+                computes.
         """
         doubled: list[tuple[Hashable, float, float]] = []
         if "terms" in outputs.values:
@@ -74,7 +76,11 @@ class MeanLoss:
 
 
 def _pooled(counts: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the summed counts, the terms, and the terms rescaled to the batches' mean count."""
+    """Prepares weighted losses (`terms`) for averaging, given their numbers of nonzero weights.
+
+    Returns the `counts` summed over batches, the `terms` with non-finite values set to 0, and those
+    terms multiplied by their batch's count over the mean count.
+    """
     counts, terms = as_wide(counts), np.where(np.isfinite(terms), as_wide(terms), 0)
     means = counts.mean((0, 1))
     ratios = counts / np.where(means > 0, means, 1)
@@ -82,7 +88,7 @@ def _pooled(counts: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _plus(arrays: Sequence[np.ndarray], changes: np.ndarray) -> list[np.ndarray]:
-    """Adds `changes[:, :, i]` to `arrays[i]`. Only arrays of one float per batch have changes."""
+    """Returns `arrays[i] + changes[:, :, i]` for each i. An all-zero change is skipped."""
 
     def changed(array: np.ndarray, change: np.ndarray) -> np.ndarray:
         dtype = np.float64 if array.dtype == np.float64 else np.float32

@@ -1,4 +1,4 @@
-"""The programs of a model in one call of an estimator, and the variables that they share."""
+"""Traces a model for each shape of batch in one call of `train`, `evaluate` or `predict`."""
 
 import contextlib
 import functools
@@ -26,13 +26,14 @@ _stores = weakref.WeakSet[VariableStore]()
 
 
 class TracedModel:
-    """A model in one mode, with a program for each shape of batch that the call has met.
+    """A model in one `ModeKeys` mode, with its variables and a program for each shape of batch.
 
-    Each call traces the model again, and so sees the current values of its closures. A trace that
-    equals an earlier one shares its executable, so nothing is compiled twice.
+    Each estimator call traces the model again, and so sees the current values of its closures. A
+    trace that equals an earlier one shares its executable, so nothing is compiled twice.
 
     Attributes:
-        main: The loop for the shape of the first batch, on all replicas. Its hooks are the call's.
+        main: The loop for the shape of the first batch, on all replicas. Only the hooks that
+            `model_fn` returned in this trace are run.
         store: The model's variables.
     """
 
@@ -59,7 +60,7 @@ class TracedModel:
             yield
 
     def state_from(self, saved: Snapshot) -> Snapshot:
-        """Matches a checkpoint's values to the variables. Raises if a trace reads one it lacks."""
+        """Returns a checkpoint's values under this model's variable names. See `state_for`."""
         self._saved = saved
         return state_for(saved, self.main.program, self.store)
 
@@ -72,7 +73,7 @@ class TracedModel:
         return [variable for variable in read if variable not in self.main.loss_variables]
 
     def loop(self, element: ElementSpec, *, single_replica: bool = False) -> DeviceLoop:
-        """Returns the loop over batches of one shape, on all replicas or on one."""
+        """Returns the device loop for batches of shape `element`, tracing it on first use."""
         make = functools.partial(
             DeviceLoop, self._model, self.mode, element, self._hooks, single_replica=single_replica
         )
@@ -84,12 +85,15 @@ class TracedModel:
         return self._step(element, "replica", make)
 
     def fetch_name(self, item: Any) -> str | None:
-        """Returns the name of a device value that a hook asks for, from any of the traces."""
+        """Returns the key under which steps send the tracer `item` to the host, or `None`."""
         names = (step.result.fetch_name(item) for step in self._steps.values())
         return next((name for name in names if name is not None), None)
 
     def counterpart(self, variable: Variable) -> Variable:
-        """Maps a variable that a hook kept from an earlier call to this call's of that name."""
+        """Returns this model's variable of the same name if `variable` is from an earlier trace.
+
+        A variable that was made outside any `model_fn` is returned unchanged.
+        """
         name = variable.name
         is_from_a_model = any(store.variables.get(name) is variable for store in list(_stores))
         return self.store.variables.get(name, variable) if is_from_a_model else variable

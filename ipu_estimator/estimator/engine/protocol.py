@@ -1,4 +1,4 @@
-"""What the engine needs from a model. It knows nothing else about `model_fn` or specs."""
+"""The interface that a model implements so that an estimator can trace and run its steps."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ipu_ops.extend import StepContext
 
 @dataclasses.dataclass(frozen=True)
 class StepResult:
-    """The device values of one traced step, which the engine sends to the host.
+    """The device values of one traced step, which the estimator sends to the host.
 
     Attributes:
         loss: A scalar, in training and evaluation. If an evaluation has none, `host_fn` returns it
@@ -39,11 +39,11 @@ class StepResult:
 
 
 class StepModel(Protocol):
-    """A model that the engine can train, evaluate and predict with."""
+    """A model that an estimator can train, evaluate and predict with."""
 
     @property
     def model_fn(self) -> Callable[..., Any]:
-        """The user's function. Logs and reports call the model by its name."""
+        """The user's model function, whose name identifies the model in logs and reports."""
 
     @property
     def config(self) -> RunConfig: ...
@@ -59,4 +59,4 @@ class StepModel(Protocol):
         """
 
     def serve(self, features: Any, context: StepContext) -> Any:
-        """Traces what an export returns for one batch: an array or a dict of arrays."""
+        """Traces the exported model on one batch, and returns an array or a dict of arrays."""

@@ -20,10 +20,10 @@ _logger = logging.getLogger("ipu_estimator")
 
 @contextlib.contextmanager
 def reporting(call: EstimatorCall, stopwatch: Stopwatch, model_dir: str) -> Iterator[None]:
-    """Writes a report after the block, if a `ProfilerHook` or the configuration asks for one.
+    """Writes a profiling report after the `with` block, if a hook or the configuration wants one.
 
-    The stopwatch starts before tracing, which is what reveals the spec's hooks. If no report is
-    wanted, the stopwatch is cancelled before the first step. A block that raises writes no report.
+    `stopwatch` is already running, since a `ProfilerHook` from `model_fn` is known only after
+    tracing. It is cancelled if no report is wanted. If the block raises, no report is written.
     """
     has_hook = any(isinstance(hook, ProfilerHook) for hook in call.session.hooks)
     with call.model.entered():

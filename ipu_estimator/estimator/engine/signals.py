@@ -1,4 +1,4 @@
-"""Holds back SIGTERM and Ctrl-C until training can be saved."""
+"""Delays SIGTERM and Ctrl-C until training has saved a checkpoint."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 
 class HeldSignals:
-    """A context in which the signals are only noted. On leaving, one that is held is delivered.
+    """A `with` block that delays SIGTERM and Ctrl-C (SIGINT) until the block ends.
 
     A second Ctrl-C acts at once. A second SIGTERM does not, since supervisors often send several.
 
@@ -41,7 +41,7 @@ class HeldSignals:
             signal.raise_signal(number)
 
     def deliver(self, number: int) -> None:
-        """Gives a signal to its earlier handler. If that returns, signals are held again."""
+        """Runs the original handler of signal `number`, and then resumes delaying signals."""
         self.held = number
         self.__exit__()
         self.__enter__()

@@ -35,10 +35,10 @@ _logger = logging.getLogger("ipu_estimator")
 
 
 class TrainingCall(EstimatorCall[TrainingHookSession]):
-    """A call that advances the global step, and that hooks can save as a checkpoint."""
+    """One call of `train`, which runs training steps and provides checkpoints for hooks to save."""
 
     def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
-        """Runs `steps` steps, or to the end of the data.
+        """Runs `steps` training steps, or all the remaining data if `steps` is `None`.
 
         Args:
             may_restart: Start the data over if an earlier call has used it up.
@@ -105,7 +105,7 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
         event_writer(self.session.model_dir).text("compile_summary", text, self.session.step)
 
     def _has_work(self) -> bool:
-        """Waits for data, and returns whether to run another loop. A signal saves a checkpoint."""
+        """Returns whether to run another loop. On SIGTERM or Ctrl-C, saves a checkpoint first."""
         session = self.session
         while not session.is_finished:
             try:
@@ -182,7 +182,6 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
             return UnevenUpdate(elements, self.model.replica_step, self.model.uneven, main.replicas)
 
     def _next_elements(self, count: int) -> list[ElementSpec]:
-        """Returns the shapes of the next `count` batches, or of fewer if the data ends."""
         reader, elements = self.data.reader, list[ElementSpec]()
         while len(elements) < count and (element := reader.spec_at(len(elements))):
             # Nearly always they are all alike, and many have arrived.

@@ -1,4 +1,4 @@
-"""Training on the batches of one update when they differ in shape, or are too few."""
+"""Runs a weight update whose batches differ in shape, or are too few for all replicas and steps."""
 
 import dataclasses
 import itertools
@@ -43,7 +43,7 @@ class ReplicaStep(DeviceStep):
 
 
 class UnevenUpdate:
-    """One weight update on the next batches of the data, each run by the step for its shape.
+    """One weight update, in which each batch is run by the `ReplicaStep` traced for its shape.
 
     As in a loop, replica r gets batch `t * replicas + r` in step t. Only `run` consumes batches.
     """
@@ -62,7 +62,7 @@ class UnevenUpdate:
             uneven.check([part.program for part in parts])
 
     def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
-        """Yields the outputs of each step."""
+        """Runs the update on `reader`'s next batches, and yields the outputs of each step."""
         batches = [self._take(reader, parts) for parts in self._steps]
         schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
         for parts, _ in zip(self._steps, self._uneven.run(batches, schedule), strict=True):
@@ -85,7 +85,7 @@ class UnevenUpdate:
 
 
 def _as_one_step(by_shape: Sequence[Outputs], *, by_examples: bool) -> Outputs:
-    """Joins the outputs of one step's replicas. The first entry includes replica 0."""
+    """Merges the outputs of replicas that ran one step on batches of different shapes."""
     weights = [outputs.examples if by_examples else outputs.steps for outputs in by_shape]
     with np.errstate(invalid="ignore"):
         losses = [outputs.values["loss"].mean(dtype=np.float64) for outputs in by_shape]

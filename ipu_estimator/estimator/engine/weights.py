@@ -24,7 +24,7 @@ _STUCK = (
 class ReplicaCheck:
     """Raises if the replicas' trainable variables differ after a loop.
 
-    It compares only the variables that the program's jaxpr does not prove equal, usually none.
+    Variables that the program's jaxpr proves equal on all replicas (usually all) are skipped.
     """
 
     def __init__(self, model: TracedModel) -> None:
@@ -77,7 +77,7 @@ class WeightCheck:
         self._previous = step, checksums
 
     def _check_finite(self, weights: dict[str, Stored], step: int) -> None:
-        """Catches a bad last update, which the loss check misses: the loss precedes the update."""
+        """Raises if a weight has more NaN or infinite elements than at the start of training."""
         counts = {name: int(np.count_nonzero(~np.isfinite(w.first))) for name, w in weights.items()}
         if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
             self._non_finite_at_start = counts
@@ -90,5 +90,4 @@ class WeightCheck:
 
 
 def _checksums(stored: Stored) -> set[int]:
-    """Returns the checksums of the distinct values that the replicas hold."""
     return set(map(array_checksum, stored.array if stored.per_replica else [stored.array]))
