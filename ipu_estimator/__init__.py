@@ -4,8 +4,7 @@ from ipu_estimator import hooks, metrics, summary
 from ipu_estimator.checkpoints import latest_checkpoint
 from ipu_estimator.checkpoints.saver import Saver
 from ipu_estimator.checkpoints.warm_start import WarmStartSettings
-from ipu_estimator.estimator.estimators import IPUEstimator
-from ipu_estimator.estimator.pipeline_estimator import IPUPipelineEstimator
+from ipu_estimator.estimator.estimators import IPUEstimator, IPUPipelineEstimator
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
 from ipu_estimator.estimator.validation import EvalSpec, TrainSpec, train_and_evaluate

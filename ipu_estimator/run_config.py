@@ -85,7 +85,7 @@ class IPURunConfig(_IPURunFields):
 
 
 def check_ipu_count(run_config: IPURunConfig) -> None:
-    """Raises `ValueError` unless `ipu_options` gives the device `num_replicas * num_shards` IPUs."""
+    """Raises `ValueError` unless the selected device has `num_replicas * num_shards` IPUs."""
     needed = run_config.num_replicas * run_config.num_shards
     demand = (
         f"IPURunConfig needs {needed} IPU(s) "

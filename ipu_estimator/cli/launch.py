@@ -1,4 +1,4 @@
-"""Runs a script as a multi-process job: every worker on this machine, or one worker per machine."""
+"""Runs a script as a multi-process job: all its workers, or one with `--coordinator`."""
 
 import argparse
 import contextlib
@@ -63,7 +63,6 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _launch(argv: Sequence[str], count: int) -> int:
-    """Starts the workers, and returns the job's exit status once they have all ended."""
     workers: list[subprocess.Popen[bytes]] = []
     signals: list[int] = []
 

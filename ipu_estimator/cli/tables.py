@@ -85,6 +85,6 @@ def _table(title: str, rows: Sequence[Sequence[str]], alignments: str) -> str:
 
 
 def _width(text: str) -> int:
-    """Returns the width of text in a terminal, where accents take 0 columns and ideographs 2."""
+    """Returns the width of text in a terminal, where accents take 0 cells and ideographs 2."""
     spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

@@ -45,7 +45,7 @@ def join(coordinator: str, count: int, index: int, *, lifeline: int | None) -> N
 
 
 def _keep_gloo_on_loopback() -> None:
-    """Makes Gloo listen on 127.0.0.1 and not on the host's address. JAX has no setting for this."""
+    """Makes Gloo, JAX's CPU collectives, listen on 127.0.0.1. JAX has no setting for this."""
     from jaxlib import _jax  # A private module, so only this command imports it.
 
     gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
+import os
 import secrets
 import tempfile
 import warnings
@@ -16,8 +18,10 @@ import numpy as np
 from ipu_estimator.checkpoints import (
     Checkpoint,
     checkpoint_name,
+    checkpoint_stamp,
     latest_checkpoint,
     read_at,
+    read_checkpoint,
     read_newest,
     read_newest_together,
     training_lock,
@@ -30,10 +34,9 @@ from ipu_estimator.estimator.engine.inference import InferenceCall
 from ipu_estimator.estimator.engine.inputs import Input
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.estimator.engine.reporting import reporting, timing
-from ipu_estimator.estimator.engine.saving import CheckpointCache
 from ipu_estimator.estimator.engine.training import TrainingCall
 from ipu_estimator.estimator.export import export_model
-from ipu_estimator.estimator.model_fn import JaxModel, copy_containers
+from ipu_estimator.estimator.model_fn import JaxModel, JaxPipeline, copy_containers
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
@@ -103,7 +106,7 @@ class IPUEstimator:
         config = config.replace(model_dir=self._model_dir)
         self._model = self._model_type(model_fn, config, params, batch_sizes)
         self._idle_stores: dict[str, VariableStore] = {}
-        self._checkpoints = CheckpointCache()
+        self._read = _caching_reader()
         self._input_store = current_store()  # A call from a hook is inside a model's store.
         self._unsaved_step = 0
 
@@ -294,9 +297,7 @@ class IPUEstimator:
     def _input(
         self, input_fn: Callable[..., Any], mode: str, steps: int | None = None, first_step: int = 0
     ) -> Input:
-        def make_source() -> Any:
-            return self._model.make_input(input_fn, mode)
-
+        make_source = functools.partial(self._model.make_input, input_fn, mode)
         return Input(make_source, self.config, mode, steps, first_step)
 
     @contextlib.contextmanager
@@ -334,7 +335,6 @@ class IPUEstimator:
                 self._idle_stores[mode] = model.store
 
     def _system(self) -> System:
-        """Returns the IPU configuration for one call, without changing the global one."""
         run_config = self.config.ipu_run_config
         if run_config.ipu_options is None:
             return System.current()
@@ -354,11 +354,11 @@ class IPUEstimator:
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """Reads the checkpoint at `path`, or for `None` the newest that all processes see."""
-        read = self._checkpoints.read
+        read = self._read
         return read_newest_together(self.model_dir, read) if path is None else read_at(path, read)
 
     def _newest(self) -> Checkpoint:
-        if newest := read_newest(self.model_dir, self._checkpoints.read):
+        if newest := read_newest(self.model_dir, self._read):
             return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
@@ -372,13 +372,34 @@ class IPUEstimator:
             )
         if checkpoint:
             return to_weights(checkpoint)
-        if self._warm_start:
-            return None
-        message = (
-            f"There is no checkpoint in {self.model_dir}, so the model is freshly initialised."
-        )
-        warnings.warn(message, stacklevel=stacklevel)
+        if not self._warm_start:
+            warnings.warn(
+                f"There is no checkpoint in {self.model_dir}, so the model is freshly initialised.",
+                stacklevel=stacklevel,
+            )
         return None
+
+
+class IPUPipelineEstimator(IPUEstimator):
+    """An `IPUEstimator` whose model is a pipeline.
+
+    Args:
+        model_fn: Takes any of `mode`, `params` and `config`, and returns an
+            `IPUPipelineEstimatorSpec`. The first stage gets each batch with its labels: a tuple as
+            positional arguments, or a dict as keywords.
+    """
+
+    _model_type = JaxPipeline
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        model_dir: PathLike | None = None,
+        config: RunConfig | None = None,
+        params: dict[str, Any] | None = None,
+        warm_start_from: WarmStartSettings | PathLike | None = None,
+    ) -> None:
+        super().__init__(model_fn, model_dir, config, params, warm_start_from)
 
 
 def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
@@ -390,6 +411,17 @@ def _choose_directory(argument: PathLike | None, configured: str | None) -> str:
     if given:
         return given.pop()
     return hosts.from_chief(tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else "")
+
+
+def _caching_reader() -> Callable[[PathLike], Checkpoint]:
+    """Returns a `read_checkpoint` that caches the last checkpoint until its files change."""
+
+    @functools.lru_cache(maxsize=1)
+    def read(prefix: str, _stamp: object) -> Checkpoint:
+        with timed(Part.CHECKPOINTS):
+            return read_checkpoint(prefix)
+
+    return lambda prefix: read(os.fspath(prefix), checkpoint_stamp(prefix))
 
 
 def _checked_path(path: PathLike | None) -> str | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from ipu_estimator.estimator.engine.model import state_for
 from ipu_estimator.estimator.engine.protocol import StepModel
-from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope

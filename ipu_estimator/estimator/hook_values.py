@@ -22,11 +22,6 @@ _DEPTH = 6  # References to follow from a hook, which may also refer to a whole 
 
 def hook_values(hooks: Iterable[SessionRunHook], context: StepContext) -> dict[str, Any]:
     """Returns the tracers of this step that the hooks refer to, as `hook_value_0` and so on."""
-    values = filter(context.computed, _tracers_in(hooks))
-    return {f"hook_value_{number}": value for number, value in enumerate(values)}
-
-
-def _tracers_in(hooks: Iterable[SessionRunHook]) -> list[Any]:
     level: list[Any] = list(hooks)
     seen = {id(item): item for item in level}
     found = []
@@ -35,7 +30,8 @@ def _tracers_in(hooks: Iterable[SessionRunHook]) -> list[Any]:
         level = [part for key, part in parts.items() if key not in seen]
         seen |= parts
         found += [part for part in level if isinstance(part, jax.core.Tracer) and not is_key(part)]
-    return found
+    values = filter(context.computed, found)
+    return {f"hook_value_{number}": value for number, value in enumerate(values)}
 
 
 def _parts(item: Any) -> Iterator[Any]:

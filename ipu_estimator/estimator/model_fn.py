@@ -1,4 +1,4 @@
-"""Calls a JAX `model_fn` and `input_fn`, passing each the arguments that it names."""
+"""Calls a user's `model_fn` and `input_fn`, and converts the returned spec to a `StepResult`."""
 
 import dataclasses
 import inspect
@@ -6,24 +6,22 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from ipu_estimator.estimator.engine.protocol import StepResult
 from ipu_estimator.estimator.hook_values import hook_values
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec, needs_element
 from ipu_estimator.estimator.specs import ModeKeys, Spec, StepSpec
-from ipu_estimator.estimator.step_results import (
-    checked_predictions,
-    exported_outputs,
-    only_output,
-    result_of_pipeline,
-    result_of_step,
-)
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, automatic_sharding
-from ipu_ops.extend import PipelineOptions, StepContext
+from ipu_ops.arrays import as_array, as_arrays
+from ipu_ops.callables import check_takes
+from ipu_ops.export import flat_dict
+from ipu_ops.extend import StepContext
 
-CONTEXT = ("mode", "params", "config")
+_CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {
     ModeKeys.TRAIN: "train_batch_size",
     ModeKeys.EVAL: "eval_batch_size",
@@ -60,16 +58,15 @@ class JaxModel:
 
     def make_input(self, input_fn: Callable[..., Any], mode: str) -> Any:
         """Calls `input_fn`, and checks that it returns an iterable of batches."""
-        wanted = arguments_of(input_fn, "input_fn", CONTEXT, others_may_default=True)
+        wanted = _arguments_of(input_fn, "input_fn", _CONTEXT, others_may_default=True)
         if self.batch_sizes.get(mode) is not None and "params" not in wanted:
             raise ValueError(
                 f"`{_BATCH_SIZE_ARGUMENTS[mode]}` is set, so `input_fn` must take `params` and "
                 "batch by `params['batch_size']`."
             )
         source = input_fn(**self._context(mode, wanted))
-        is_iterable = isinstance(source, Iterable | IPUInfeedQueue) or hasattr(
-            source, "__getitem__"
-        )
+        is_indexable = hasattr(source, "__getitem__")
+        is_iterable = is_indexable or isinstance(source, Iterable | IPUInfeedQueue)
         if not is_iterable or isinstance(source, str | bytes | Mapping) or _is_one_batch(source):
             raise ValueError(
                 "`input_fn` must return a Dataset, an IPUInfeedQueue or another iterable of "
@@ -83,10 +80,10 @@ class JaxModel:
     ) -> StepResult:
         spec = self._make_spec(element, mode)
         if isinstance(spec, IPUPipelineEstimatorSpec):
-            result = result_of_pipeline(spec, context, self._run_stages(spec, element, context))
+            result = _result_of_pipeline(spec, context, self._run_stages(spec, element, context))
         else:
             assert isinstance(spec, StepSpec)
-            result = result_of_step(spec)
+            result = _result_of_step(spec)
             if self.config.ipu_run_config.autosharding:
                 self._shard(spec, element)
         own_hooks = spec._hooks()
@@ -100,7 +97,7 @@ class JaxModel:
     def serve(self, features: Any, context: StepContext) -> Any:
         spec = self._make_spec(features, ModeKeys.PREDICT)
         if isinstance(spec, IPUPipelineEstimatorSpec):
-            return checked_predictions(only_output(self._run_stages(spec, features, context)))
+            return _checked_predictions(_only_output(self._run_stages(spec, features, context)))
         assert isinstance(spec, StepSpec)
         if isinstance(features, tuple) and len(features) == 2 and features[1] is not None:
             raise ValueError(
@@ -108,9 +105,9 @@ class JaxModel:
                 "alone, or (features, None) if they are a tuple themselves."
             )
         outputs = getattr(spec, "export_outputs", None)
-        return (
-            checked_predictions(spec.predictions) if outputs is None else exported_outputs(outputs)
-        )
+        if outputs is None:
+            return _checked_predictions(spec.predictions)
+        return _exported_outputs(outputs)
 
     def _make_spec(self, element: Any, mode: str) -> Spec:
         spec = self._call_model(element, mode)
@@ -122,12 +119,9 @@ class JaxModel:
         self, spec: IPUPipelineEstimatorSpec, element: Any, context: StepContext
     ) -> Any:
         options = spec._options(self.config.ipu_run_config.num_shards)
-        fed = (element,) if self._feeds_first_stage(options) else ()
-        return context.pipeline(options).run_stages(fed)
-
-    def _feeds_first_stage(self, options: PipelineOptions) -> bool:
-        """Returns false if `model_fn` has already passed the data to the stages as `inputs`."""
-        return needs_element(options)
+        # A `model_fn` that takes the data may have passed it to the stages as `inputs`.
+        is_fed = isinstance(self, JaxPipeline) or needs_element(options)
+        return context.pipeline(options).run_stages((element,) if is_fed else ())
 
     def _shard(self, spec: StepSpec, element: Any) -> None:
         result = spec.predictions if spec.mode == ModeKeys.PREDICT else spec.loss
@@ -168,7 +162,7 @@ class JaxModel:
         return spec
 
     def _model_arguments(self) -> Collection[str]:
-        wanted = arguments_of(self.model_fn, "model_fn", ("features", "labels", *CONTEXT))
+        wanted = _arguments_of(self.model_fn, "model_fn", ("features", "labels", *_CONTEXT))
         if "features" not in wanted:
             raise ValueError(f"`model_fn` must have a `features` argument, but has {wanted}.")
         return wanted
@@ -196,7 +190,28 @@ class JaxModel:
             )
 
 
-def arguments_of(
+class JaxPipeline(JaxModel):
+    """A `model_fn` that takes no features or labels, and returns pipeline stages."""
+
+    def _call_model(self, element: Any, mode: str) -> Spec:
+        spec = self.model_fn(**self._context(mode, self._model_arguments()))
+        if not isinstance(spec, IPUPipelineEstimatorSpec):
+            raise TypeError(
+                f"`model_fn` must return an IPUPipelineEstimatorSpec, got {type(spec).__name__}."
+            )
+        return spec
+
+    def _model_arguments(self) -> Collection[str]:
+        names = inspect.signature(self.model_fn).parameters if callable(self.model_fn) else ()
+        if "features" in names or "labels" in names:
+            raise ValueError(
+                "A pipeline's `model_fn` must not have `features` or `labels`. They are the "
+                "arguments of its first stage."
+            )
+        return _arguments_of(self.model_fn, "model_fn", _CONTEXT)
+
+
+def _arguments_of(
     fn: Callable[..., Any], name: str, known: Collection[str], *, others_may_default: bool = False
 ) -> list[str]:
     """Returns the `known` arguments that `fn` takes, and raises if it takes any other."""
@@ -230,3 +245,86 @@ def _is_one_batch(source: Any) -> bool:
     """Returns whether `input_fn`'s result is a single batch of arrays, and not an iterable."""
     parts = source if isinstance(source, tuple) else (source,)
     return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in parts)
+
+
+def _result_of_step(spec: StepSpec) -> StepResult:
+    if spec.mode == ModeKeys.PREDICT:
+        return StepResult(predictions=_checked_predictions(spec.predictions))
+    is_training = spec.mode == ModeKeys.TRAIN
+    field = "host_call" if is_training else "eval_metrics"
+    fn, arrays = getattr(spec, field) or (None, ())
+    return StepResult(
+        loss=as_array(spec.loss, np.float32).reshape(()),
+        metrics={} if is_training else dict(spec.eval_metric_ops or {}),
+        host_fn=fn,
+        host_args=() if fn is None else _host_args(fn, f"The `{field}` function", arrays),
+    )
+
+
+def _result_of_pipeline(
+    spec: IPUPipelineEstimatorSpec, context: StepContext, outputs: Any
+) -> StepResult:
+    """Returns a pipeline step's result from its last stage's `outputs`, and trains if in TRAIN."""
+    batch, loss = context.micro_batch, None
+    assert batch is not None
+    if spec.mode == ModeKeys.TRAIN:
+        loss = batch.optimize(outputs)
+        result = StepResult(loss=jnp.mean(as_array(loss, np.float32)))
+    elif not outputs:
+        raise ValueError(f"In mode {spec.mode!r} the last stage must return its results.")
+    elif spec.mode == ModeKeys.EVAL:
+        fn, what = spec.eval_metrics_fn, "`eval_metrics_fn`, which follows the last stage,"
+        result = StepResult(host_fn=fn, host_args=_host_args(fn, what, outputs))
+    else:
+        result = StepResult(predictions=_checked_predictions(_only_output(outputs)))
+    if batch.options.outfeed_queue is not None:
+        batch.enqueue(outputs, loss)
+    return result
+
+
+def _checked_predictions(predictions: Any) -> Any:
+    """Returns the predictions as an array or a flat dict of arrays, and raises for other nests."""
+    arrays = as_arrays(dict(predictions) if isinstance(predictions, Mapping) else predictions)
+    parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
+    if not parts or not jax.tree_util.all_leaves(parts):
+        raise ValueError(
+            "`predictions` must be an array or a non-empty dict of arrays, got "
+            f"{jax.tree.structure(arrays)}."
+        )
+    return arrays
+
+
+def _only_output(outputs: Any) -> Any:
+    """Returns the prediction in a last pipeline stage's `outputs`: a dict, or a single array."""
+    if isinstance(outputs, dict):
+        return outputs
+    if len(outputs) != 1:
+        raise ValueError(
+            f"In prediction the last stage must return one array or a dict, got {len(outputs)} "
+            "outputs."
+        )
+    return outputs[0]
+
+
+def _exported_outputs(outputs: Any) -> Any:
+    """Returns `export_outputs` as an array or a flat dict. A lone signature is unwrapped."""
+    if isinstance(outputs, dict) and len(outputs) == 1:
+        ((name, only),) = outputs.items()
+        outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
+    try:
+        flat = flat_dict(outputs) if isinstance(outputs, dict) else outputs
+        return _checked_predictions(flat)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`export_outputs` must be an array, a dict of arrays, or a dict of such dicts, got "
+            f"{outputs!r:.200}."
+        ) from error
+
+
+def _host_args(fn: Any, what: str, arrays: Any) -> tuple[Any, ...] | dict[str, Any]:
+    """Returns `arrays` as arguments for `fn`. Raises during tracing if `fn` cannot take them."""
+    if isinstance(arrays, dict):
+        check_takes(fn, what, (), arrays, f"the keywords {list(arrays)}")
+        return arrays
+    check_takes(fn, what, arrays, {}, f"{len(arrays)} arrays")
+    return tuple(map(as_arrays, arrays))

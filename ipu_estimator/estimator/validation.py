@@ -199,19 +199,16 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
 
     def _score(self) -> dict[str, Any]:
         spec, hooks = self._spec, list(self._spec.hooks or ())
+        evaluate = self._estimator.evaluate
         if spec.steps != "auto":
-            return self._estimator.evaluate(
-                spec.input_fn, spec.steps, hooks, self._prefix, spec.name
-            )
+            return evaluate(spec.input_fn, spec.steps, hooks, self._prefix, spec.name)
         source = self._estimator._model.make_input(spec.input_fn, ModeKeys.EVAL)
         steps = None
         if (length := Prefetcher.length_of(source)) == -1:
             steps = _STEPS_IF_ENDLESS
         elif length is None:
             steps, hooks = _MOST_STEPS_IF_UNKNOWN + 1, [_MustEnd(), *hooks]
-        return self._estimator.evaluate(
-            lambda params: source, steps, hooks, self._prefix, spec.name
-        )
+        return evaluate(lambda params: source, steps, hooks, self._prefix, spec.name)
 
     def _recorded(self, step: int) -> dict[str, Any] | None:
         scalars = hosts.from_chief(self._history.read().get(step) if hosts.is_chief() else None)
@@ -224,7 +221,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
 
 
 class _MustEnd(SessionRunHook):
-    """Raises if the evaluation stopped at the step limit, before the end of its data."""
+    """Raises if an evaluation of data of unknown length has not ended after 10,000 steps."""
 
     def end(self, session: HookSession) -> None:
         if session.steps_run > _MOST_STEPS_IF_UNKNOWN:

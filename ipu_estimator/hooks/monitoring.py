@@ -178,7 +178,7 @@ class BestCheckpointHook(MonitorHook):
     Args:
         keep: How many of the best checkpoints to keep.
         directory: Where the copies go, relative to `model_dir` unless it is absolute. Training
-            raises `CLAIMERR` if it holds another run's checkpoints.
+            raises `FailedPreconditionError` if it holds another run's checkpoints.
     """
 
     def __init__(

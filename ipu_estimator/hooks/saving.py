@@ -116,8 +116,8 @@ class CheckpointSaverHook(SessionRunHook):
     """Saves a checkpoint when training starts, at each interval, and when training ends.
 
     This hook replaces the estimator's default saver. Training continues while a checkpoint is
-    written, unless there are listeners. Training raises `CLAIMERR` if `checkpoint_dir` holds
-    another run's checkpoints.
+    written, unless there are listeners. Training raises `FailedPreconditionError` if
+    `checkpoint_dir` holds another run's checkpoints.
     """
 
     def __init__(
@@ -199,7 +199,6 @@ class CheckpointSaverHook(SessionRunHook):
         hosts.barrier()
 
     def _finish_write(self) -> None:
-        """Waits for the background write, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             with timed(Part.CHECKPOINTS):

@@ -9,15 +9,6 @@ import jax
 from ipu_ops.extend import ElementSpec
 
 
-def check_batch(found: ElementSpec, first: ElementSpec) -> None:
-    """Raises unless two batches have the same structure. Their shapes and dtypes may differ."""
-    if found.tree != first.tree:
-        raise ValueError(
-            f"The data's elements must all have one structure, but {first} is followed by {found}. "
-            "Give each the same keys, and labels either always or never."
-        )
-
-
 def examples_in(element: ElementSpec) -> int:
     """Guesses the number of examples in a batch, as the most common first dimension of its arrays.
 

@@ -200,7 +200,7 @@ class Input:
         return None
 
     def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
-        """Returns a reader that repeats the data from its start, or `None` if there is none."""
+        """Returns a reader that repeats the data from its start, or `None` if it cannot restart."""
         before = self.reader
         self._connect(place)
         if self.reader is before:

@@ -7,15 +7,13 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ipu_estimator.estimator.engine.batches import check_batch
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.device_step import DeviceStep
 from ipu_estimator.estimator.engine.protocol import StepModel
-from ipu_estimator.estimator.engine.saving import state_for
 from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
-from ipu_ops import Variable, VariableStore, ipu_scope
+from ipu_ops import Variable, VariableStore, errors, ipu_scope
 from ipu_ops.extend import ElementSpec, Program, Snapshot, System, UnevenSteps
 from ipu_ops.profiling.measuring import log_retrace
 
@@ -100,15 +98,20 @@ class TracedModel:
 
     def _step(self, element: ElementSpec, kind: str, make: Callable[[], S]) -> S:
         if (element, kind) not in self._steps:
-            check_batch(element, self.main.element)
-            _log_retrace(self._model, self.main.element, element)
+            first = self.main.element
+            if element.tree != first.tree:
+                raise ValueError(
+                    f"The data's elements must all have one structure, but {first} is followed by "
+                    f"{element}. Give each the same keys, and labels either always or never."
+                )
+            _log_retrace(self._model, first, element)
             with self.entered():
                 self._check_values_are_the_same()
                 try:
                     step = make()
                     self._check_variables_are_its_own(step.program)
                 except Exception as error:
-                    error.add_note(_OTHER_SHAPE.format(self.main.element, element))
+                    error.add_note(_OTHER_SHAPE.format(first, element))
                     raise
             if self._saved is not None:
                 state_for(self._saved, step.program, self.store)
@@ -116,12 +119,9 @@ class TracedModel:
         return self._steps[element, kind]  # type: ignore[no-any-return]
 
     def _check_values_are_the_same(self) -> None:
-        """Raises if a Python value that the model reads has changed since the first trace."""
-
         def trace_again() -> Hashable:
-            return DeviceLoop(
-                self._model, self.mode, self.main.element, self._hooks
-            ).program.fingerprint()
+            loop = DeviceLoop(self._model, self.mode, self.main.element, self._hooks)
+            return loop.program.fingerprint()
 
         if self.mode != ModeKeys.PREDICT and not (self._hooks or self.main.result.hooks):
             return  # Neither a hook nor the caller has had a turn.
@@ -146,6 +146,24 @@ class TracedModel:
                     "neither trained nor saved. Make it inside `model_fn`, or with "
                     "`trainable=False`."
                 )
+
+
+def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> Snapshot:
+    """Returns a checkpoint's values under the names of the variables in `store`.
+
+    Raises `NotFoundError` if the checkpoint lacks a variable that `program` reads.
+    """
+    state = saved.renamed_for(store)
+    if missing := sorted(
+        v.name for v in state.missing(store.variables.values()) if program.reads(v)
+    ):
+        raise errors.NotFoundError(
+            f"The checkpoint has no value for {', '.join(map(repr, missing))}. It was saved by "
+            "another model or optimizer. Use that one, or train into another `model_dir`, where "
+            "`warm_start_from` can take the variables that it does have. A layer that is made "
+            "outside `model_fn` needs a `name`, or each new one gets a number."
+        )
+    return state
 
 
 _OTHER_SHAPE = (

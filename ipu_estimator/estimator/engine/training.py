@@ -68,7 +68,9 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
             stack.callback(finish_writes, session)
             event_writer(session.model_dir).resume_at(session.step)
             if session.config.ipu_run_config.compile_summary:
-                self._write_compile_summary()
+                with self.active():
+                    text = as_text(make_report(self.model.main.program))
+                event_writer(session.model_dir).text("compile_summary", text, session.step)
             self.begin()
             while self._has_work():
                 self._run_loop()
@@ -97,12 +99,6 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
         loss = session.loop.loss if session.loop.outputs else None
         extras = {"input": place, "scheduled_step": session.scheduled_step, "loss": loss}
         return to_checkpoint(state, step=session.step, extras=extras)
-
-    def _write_compile_summary(self) -> None:
-        program = self.model.main.program
-        with self.active():
-            text = as_text(make_report(program))
-        event_writer(self.session.model_dir).text("compile_summary", text, self.session.step)
 
     def _has_work(self) -> bool:
         """Returns whether to run another loop. On SIGTERM or Ctrl-C, saves a checkpoint first."""
