@@ -1,7 +1,7 @@
 """TensorFlow's Estimator and Graphcore's IPU programming model, on JAX."""
 
 from ipu_estimator import hooks, metrics, summary
-from ipu_estimator.checkpoints import latest_checkpoint
+from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.saver import Saver
 from ipu_estimator.checkpoints.warm_start import WarmStartSettings
 from ipu_estimator.estimator.estimators import IPUEstimator, IPUPipelineEstimator

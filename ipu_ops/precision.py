@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipu_ops.contexts import setting
+
 NARROW = {
     np.dtype(np.float64): np.dtype(np.float32),
     np.dtype(np.int64): np.dtype(np.int32),
@@ -50,12 +52,8 @@ def exact_dtypes() -> Iterator[None]:
     ...     compile(lambda x, y: (x / 3, y / 3), [np.float64(1), 1.0])
     [array(0.33333333), array(0.33333334, dtype=float32)]
     """
-    token = _is_exact.set(True)
-    try:
-        with explicit_dtypes():
-            yield
-    finally:
-        _is_exact.reset(token)
+    with setting(_is_exact, True), explicit_dtypes():
+        yield
 
 
 def keeps_dtypes() -> bool:

@@ -1,14 +1,15 @@
 """The rules for labels, predictions and weights that losses and metrics share."""
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_float
+from ipu_ops.contexts import setting
 
 _replace_count = contextvars.ContextVar[Callable[[float], float] | None]("divisor", default=None)
 
@@ -58,14 +59,9 @@ def host_divisor(count: jax.Array) -> Any:
     return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))
 
 
-@contextlib.contextmanager
-def dividing_on_host(replace: Callable[[float], float]) -> Iterator[None]:
+def dividing_on_host(replace: Callable[[float], float]) -> AbstractContextManager[None]:
     """Returns a context in which untraced losses divide their sum by `replace(count)`.
 
     `count` is the number of nonzero weights, which is the usual divisor.
     """
-    token = _replace_count.set(replace)
-    try:
-        yield
-    finally:
-        _replace_count.reset(token)
+    return setting(_replace_count, replace)

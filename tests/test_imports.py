@@ -18,6 +18,7 @@ HELPERS = (
     "arguments",
     "arrays",
     "callables",
+    "contexts",
     "errors",
     "files",
     "partitions",

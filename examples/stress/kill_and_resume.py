@@ -32,7 +32,7 @@ from ipu_estimator import (
     hooks,
     latest_checkpoint,
 )
-from ipu_estimator.checkpoints import read_checkpoint
+from ipu_estimator.checkpoints.storage import read_checkpoint
 from ipu_ops import layers, optimizers
 
 REPLICAS = 2

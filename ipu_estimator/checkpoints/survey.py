@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints import latest_checkpoint, storage
+from ipu_estimator.checkpoints import storage
+from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.listing import LISTING, read_listing
 
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ipu_estimator.checkpoints import Checkpoint, latest_checkpoint, read_at
-from ipu_estimator.checkpoints.directory import is_directory
+from ipu_estimator.checkpoints.directory import is_directory, latest_checkpoint, read_at
 from ipu_estimator.checkpoints.state import to_weights
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
 from ipu_ops.extend import Category, Snapshot, Stored

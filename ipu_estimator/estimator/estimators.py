@@ -15,18 +15,16 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ipu_estimator.checkpoints import (
-    Checkpoint,
-    checkpoint_name,
-    checkpoint_stamp,
+from ipu_estimator.checkpoints.directory import (
     latest_checkpoint,
     read_at,
-    read_checkpoint,
     read_newest,
     read_newest_together,
-    training_lock,
 )
+from ipu_estimator.checkpoints.locks import training_lock
+from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.state import to_state, to_weights
+from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_estimator.checkpoints.warm_start import WarmStart, WarmStartSettings
 from ipu_estimator.estimator.engine import evaluation, inference
 from ipu_estimator.estimator.engine.call import EstimatorCall

@@ -12,8 +12,9 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
-from ipu_estimator.checkpoints import checkpoint_name, claim_folder
+from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.locks import await_write
+from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.rotation import copy_checkpoint, rank_checkpoints
 from ipu_estimator.checkpoints.storage import index_path
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues

@@ -4,12 +4,13 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ipu_estimator.checkpoints import Checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.outputs import LoopResults
 from ipu_estimator.run_config import RunConfig
+from ipu_ops.contexts import setting
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -106,10 +107,5 @@ def running_session() -> HookSession:
     return _session.get()
 
 
-@contextlib.contextmanager
-def running(session: HookSession) -> Iterator[None]:
-    token = _session.set(session)
-    try:
-        yield
-    finally:
-        _session.reset(token)
+def running(session: HookSession) -> contextlib.AbstractContextManager[None]:
+    return setting(_session, session)

@@ -1,9 +1,9 @@
 """Recorders, which collect the summaries and logged values of device code or of a `host_call`."""
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.outlets import Outlet
 from ipu_estimator.summaries.events import event_writer
 from ipu_ops import cond
+from ipu_ops.contexts import setting
 from ipu_ops.extend import Keep
 
 
@@ -84,14 +85,9 @@ _recorder = contextvars.ContextVar[HostRecorder | DeviceRecorder | None]("record
 current_recorder = _recorder.get
 
 
-@contextlib.contextmanager
-def recording(recorder: HostRecorder | DeviceRecorder) -> Iterator[None]:
+def recording(recorder: HostRecorder | DeviceRecorder) -> AbstractContextManager[None]:
     """Sends the `summary.*` calls made inside a `with` block to `recorder`."""
-    token = _recorder.set(recorder)
-    try:
-        yield
-    finally:
-        _recorder.reset(token)
+    return setting(_recorder, recorder)
 
 
 def merged_summaries(summaries: Iterable[Summary]) -> list[Summary]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from ipu_ops import arguments
+from ipu_ops.contexts import setting
 from ipu_ops.data import batching, plans, seeking, shuffling, sources, streams
 from ipu_ops.data.blocks import Block
 from ipu_ops.data.elements import Nest, NominalSize, as_dtype, call, flatten
@@ -328,14 +329,11 @@ class Dataset:
         return f"<Dataset of {declared.nest()!r}>" if declared else "<Dataset>"
 
 
-@contextlib.contextmanager
-def iterating_with(make: Callable[[Dataset], Any] | None) -> Iterator[None]:
+def iterating_with(
+    make: Callable[[Dataset], Any] | None,
+) -> contextlib.AbstractContextManager[None]:
     """Makes `iter(dataset)` return `make(dataset)` inside a `with`. `None` gives the default."""
-    token = _make_iterator.set(make)
-    try:
-        yield
-    finally:
-        _make_iterator.reset(token)
+    return setting(_make_iterator, make)
 
 
 def _elements(blocks: Stream) -> Iterator[Nest]:

@@ -1,17 +1,18 @@
 """`IPUConfig`, and `System`: the emulated IPUs that result from applying a configuration."""
 
-import contextlib
 import contextvars
 import copy
 import functools
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
 from jax.extend.backend import get_backend
 
 from ipu_ops import arguments
+from ipu_ops.contexts import setting
 from ipu_ops.devices import hosts
 from ipu_ops.devices.groups import OptionGroup
 from ipu_ops.devices.options import OPTIONS, ExecutionProfileType, checked
@@ -154,8 +155,7 @@ class System:
             )
         return tuple(counts or [arguments.IPUS_BY_ID[ipu_id] for ipu_id in ids] or [1])
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> AbstractContextManager[None]:
         """Makes `System.current()` return this system inside a `with`, on this thread only.
 
         >>> config = IPUConfig()
@@ -166,11 +166,7 @@ class System:
         >>> ipu_count(0)
         1
         """
-        token = _applied_system.set(self)
-        try:
-            yield
-        finally:
-            _applied_system.reset(token)
+        return setting(_applied_system, self)
 
 
 _process_system = System(None)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import Final
 
+from ipu_ops.contexts import setting
 from ipu_ops.state.registry import current_registry
 from ipu_ops.state.sites import current_site, shared_calls
 from ipu_ops.state.unnamed import Unnamed, match, with_shapes
@@ -48,7 +49,7 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
         owner: A hashable that identifies the model. With `None`, every object gets a new number.
     """
     namespace = Namespace(owner)
-    with _using(None if owner is None else namespace):
+    with setting(_namespace, None if owner is None else namespace):
         yield namespace
     if namespace.unnamed:
         _record_unnamed(namespace)
@@ -76,16 +77,9 @@ def rewound_naming() -> contextlib.AbstractContextManager[None]:
     Inside the context, the names that were handed out after this call are free again.
     """
     now = current_namespace()
-    return _using(now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy()))
-
-
-@contextlib.contextmanager
-def _using(namespace: Namespace | None) -> Iterator[None]:
-    token = _namespace.set(namespace)
-    try:
-        yield
-    finally:
-        _namespace.reset(token)
+    return setting(
+        _namespace, now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy())
+    )
 
 
 def automatic_name(kind: str) -> str:
@@ -180,11 +174,8 @@ def variable_scope(
         raise TypeError(f"A scope's name must be a string, got {name!r}.")
     path = name.name if isinstance(name, Scope) else scoped(name)
     scope = Scope(path, reuse or current_scope().reuse)
-    token = _scope.set(scope)
-    try:
+    with setting(_scope, scope):
         yield scope
-    finally:
-        _scope.reset(token)
 
 
 def scoped(name: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from ipu_ops.contexts import setting
 from ipu_ops.devices import parse_device
 
 _ordinal = contextvars.ContextVar("ordinal", default=0)
@@ -19,8 +20,5 @@ def ipu_scope(device: str) -> Iterator[None]:
             which is device 0 outside any scope.
     """
     ordinal = parse_device(device)
-    token = _ordinal.set(current_ordinal() if ordinal is None else ordinal)
-    try:
+    with setting(_ordinal, current_ordinal() if ordinal is None else ordinal):
         yield
-    finally:
-        _ordinal.reset(token)

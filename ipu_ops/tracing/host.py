@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from ipu_ops.contexts import setting
+
 active_frame = contextvars.ContextVar[Any]("frame", default=None)
 """The `Frame` that is being traced, or `None` on the host."""
 _is_source = contextvars.ContextVar("is_source", default=False)
@@ -33,12 +35,8 @@ def on_host() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _leaving_traces() -> Iterator[None]:
-    token = active_frame.set(None)
-    try:
-        with jax.core.eval_context(), cache_generation(0):
-            yield
-    finally:
-        active_frame.reset(token)
+    with setting(active_frame, None), jax.core.eval_context(), cache_generation(0):
+        yield
 
 
 def require_plain_host(action: str) -> None:

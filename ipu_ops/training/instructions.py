@@ -4,12 +4,13 @@ They are a context variable, because they must pass through `model_fn` and throu
 `compute_gradients` or `apply_gradients`, which accept no extra arguments.
 """
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+from ipu_ops.contexts import setting
 from ipu_ops.program.autodiff import gradients
 
 Differentiate: TypeAlias = Callable[[Any, Any], list[Any]]
@@ -28,8 +29,7 @@ _instructions = contextvars.ContextVar("instructions", default=Instructions())  
 current_instructions = _instructions.get
 
 
-@contextlib.contextmanager
-def instructing(**changes: Any) -> Iterator[None]:
+def instructing(**changes: Any) -> AbstractContextManager[None]:
     """Changes how every optimizer that is called in the `with` block works.
 
     Args:
@@ -41,8 +41,4 @@ def instructing(**changes: Any) -> Iterator[None]:
               wrapper. The weights are updated only if it calls `apply(pairs)`.
             - `sum_replicas=True` sums the gradients over all replicas before the update.
     """
-    token = _instructions.set(dataclasses.replace(current_instructions(), **changes))
-    try:
-        yield
-    finally:
-        _instructions.reset(token)
+    return setting(_instructions, dataclasses.replace(current_instructions(), **changes))

@@ -22,7 +22,8 @@ from ipu_estimator import (
     IPURunConfig,
     RunConfig,
 )
-from ipu_estimator.checkpoints import Checkpoint, read_newest, write_checkpoint
+from ipu_estimator.checkpoints.directory import read_newest, write_checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_ops import Dataset, OptimizerFunctionOutput, layers, optimizers
 
 STRESS = ROOT / "examples" / "stress"

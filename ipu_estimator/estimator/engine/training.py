@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from ipu_estimator import hooks
-from ipu_estimator.checkpoints import Checkpoint
 from ipu_estimator.checkpoints.state import to_checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.signals import HeldSignals

@@ -17,13 +17,8 @@ from hypothesis.extra import numpy as hnp
 from paths import FIXTURES
 
 from ipu_estimator import checkpoints
-from ipu_estimator.checkpoints import (
-    Checkpoint,
-    checkpoint_stamp,
-    latest_checkpoint,
-    read_checkpoint,
-    write_checkpoint,
-)
+from ipu_estimator.checkpoints.directory import latest_checkpoint, write_checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_ops import errors
 from ipu_ops.files import replacing
 

@@ -21,7 +21,9 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, NanLossDuringTrainingError, hooks, latest_checkpoint
-from ipu_estimator.checkpoints import Checkpoint, read_newest, storage, write_checkpoint
+from ipu_estimator.checkpoints import storage
+from ipu_estimator.checkpoints.directory import read_newest, write_checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_ops import errors
 
 TOTAL = sum(range(8))

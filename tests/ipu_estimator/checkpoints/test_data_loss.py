@@ -29,7 +29,8 @@ from ipu_estimator import (
     summary_iterator,
     train_and_evaluate,
 )
-from ipu_estimator.checkpoints import Checkpoint, read_checkpoint, read_newest, write_checkpoint
+from ipu_estimator.checkpoints.directory import read_newest, write_checkpoint
+from ipu_estimator.checkpoints.storage import Checkpoint, read_checkpoint
 from ipu_ops import errors
 
 

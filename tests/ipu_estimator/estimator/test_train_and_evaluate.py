@@ -21,7 +21,7 @@ from ipu_estimator import (
     metrics,
     train_and_evaluate,
 )
-from ipu_estimator.checkpoints import read_checkpoint
+from ipu_estimator.checkpoints.storage import read_checkpoint
 from ipu_estimator.estimator import validation
 from ipu_estimator.summaries.history import History
 from ipu_ops import files
