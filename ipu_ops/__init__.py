@@ -2,7 +2,8 @@
 
 from ipu_ops import errors, export, layers, losses, nn, optimizers, profiling, utils  # noqa: F401
 from ipu_ops.data.dataset import Dataset
-from ipu_ops.devices import IPUConfig, SelectionOrder
+from ipu_ops.devices.options import SelectionOrder
+from ipu_ops.devices.system import IPUConfig
 from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
 from ipu_ops.lowering.schedule import PipelineSchedule

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ipu_ops.devices import IPUConfig, system
+from ipu_ops.devices import system
 from ipu_ops.devices.functions import (
     auto_select_ipus,
     create_ipu_config,
@@ -35,6 +35,7 @@ from ipu_ops.devices.functions import (
     set_serialization_options,
 )
 from ipu_ops.devices.options import DeviceConnectionType, ExecutionProfileType, SelectionOrder
+from ipu_ops.devices.system import IPUConfig
 from ipu_ops.export.arrays import write_npz
 from ipu_ops.export.files import positional
 from ipu_ops.feeds.benchmarks import dataset_benchmark, infeed_benchmark

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
-from ipu_estimator import checkpoints
+from ipu_estimator.checkpoints.claims import claim_folder
+from ipu_estimator.checkpoints.directory import latest_checkpoint, write_in_background
+from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
@@ -134,7 +136,7 @@ class CheckpointSaverHook(SessionRunHook):
 
     def begin(self) -> None:
         session = require_training(self, running_session())
-        checkpoints.claim_folder(self._directory, session.model_dir)
+        claim_folder(self._directory, session.model_dir)
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         session = require_training(self, session)
@@ -143,8 +145,8 @@ class CheckpointSaverHook(SessionRunHook):
         for listener in self._listeners:
             listener.begin()
         self._timer.fires(session.scheduled_step)
-        restored = str(Path(self._directory, checkpoints.checkpoint_name(session.step)))
-        self._save(session, is_written=checkpoints.latest_checkpoint(self._directory) == restored)
+        restored = str(Path(self._directory, checkpoint_name(session.step)))
+        self._save(session, is_written=latest_checkpoint(self._directory) == restored)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         session = require_training(self, run_context.session)
@@ -182,7 +184,7 @@ class CheckpointSaverHook(SessionRunHook):
             checkpoint = session.checkpoint()  # All processes take part in gathering it.
         if hosts.is_chief() and not is_written:
             rankers = [hook for hook in session.hooks if isinstance(hook, BestCheckpointHook)]
-            self._pending = checkpoints.write_in_background(
+            self._pending = write_in_background(
                 self._directory,
                 checkpoint,
                 keep_max=session.config.keep_checkpoint_max,

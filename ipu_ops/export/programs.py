@@ -6,7 +6,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ipu_ops.devices import active_config, hosts
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import active_config
 from ipu_ops.execution.observers import Observer, register
 from ipu_ops.export.files import Interface, files_of, positional, write_export
 from ipu_ops.export.portable import Portable, make_portable

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.arrays import as_float
-from ipu_ops.devices import active_config
+from ipu_ops.devices.system import active_config
 from ipu_ops.tracing.collectives import cross_replica_sum
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from ipu_ops.devices import SelectionOrder
+from ipu_ops.devices.options import SelectionOrder
 
 
 class Chip(NamedTuple):

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ipu_ops.devices import hosts, jax_devices
+from ipu_ops.devices import hosts
+from ipu_ops.devices.system import jax_devices
 from ipu_ops.execution.stopwatch import Part, Stopwatch, timed
 from ipu_ops.files import PathLike, local_path
 from ipu_ops.profiling.report import make_report, write_report

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipu_ops import errors
-from ipu_ops.devices import active_config
+from ipu_ops.devices.system import active_config
 from ipu_ops.files import PathLike, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ipu_ops import errors
-from ipu_ops.devices import ExecutionProfileType, active_config, hosts
-from ipu_ops.devices.system import is_watched
+from ipu_ops.devices import hosts
+from ipu_ops.devices.options import ExecutionProfileType
+from ipu_ops.devices.system import active_config, is_watched
 from ipu_ops.execution.executable import Executable
 from ipu_ops.execution.observers import Observer, register
 from ipu_ops.execution.stopwatch import Part, timed

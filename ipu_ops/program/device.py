@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ipu_ops.data.dataset import iterating_with
-from ipu_ops.devices import parse_device
+from ipu_ops.devices.system import parse_device
 from ipu_ops.feeds.infeed import started_infeed
 from ipu_ops.program.compiling import Static, function
 from ipu_ops.program.replica_results import over_replicas

@@ -16,8 +16,9 @@ import jax
 
 from ipu_ops import errors
 from ipu_ops.callables import name_of
-from ipu_ops.devices import hosts, ipu_count, jax_devices
+from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout, count_replicas
+from ipu_ops.devices.system import ipu_count, jax_devices
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored

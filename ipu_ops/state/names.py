@@ -77,9 +77,8 @@ def rewound_naming() -> contextlib.AbstractContextManager[None]:
     Inside the context, the names that were handed out after this call are free again.
     """
     now = current_namespace()
-    return setting(
-        _namespace, now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy())
-    )
+    copy = now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy())
+    return setting(_namespace, copy)
 
 
 def automatic_name(kind: str) -> str:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ipu_ops.devices import parse_device
+from ipu_ops.devices.system import parse_device
 from ipu_ops.lowering.primitives import borrowed_key_p
 from ipu_ops.state.registry import current_registry
 from ipu_ops.tracing.collectives import replication_index

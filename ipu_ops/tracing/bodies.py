@@ -12,8 +12,8 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipu_ops.devices import jax_devices
 from ipu_ops.devices.layout import Layout
+from ipu_ops.devices.system import jax_devices
 from ipu_ops.execution.executable import ProgramGraph, executable_for
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables, inner_bodies, variables

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Iterator
 
 from ipu_ops.contexts import setting
-from ipu_ops.devices import parse_device
+from ipu_ops.devices.system import parse_device
 
 _ordinal = contextvars.ContextVar("ordinal", default=0)
 current_ordinal = _ordinal.get

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_ops.devices import active_config
+from ipu_ops.devices.system import active_config
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue, mode_of
 from ipu_ops.lowering.schedule import PipelineForm, PipelineSchedule, Recompute
 from ipu_ops.program.loops import iterations

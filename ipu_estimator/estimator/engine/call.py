@@ -46,7 +46,7 @@ class EstimatorCall(Generic[S]):
     ) -> None:
         self.model, self.data = model, data
         self._fetched: Mapping[str, Any] = {}
-        self.session = self._make_session(
+        self.session: S = self._make_session(
             mode=model.mode,
             config=config,
             step=step,
@@ -99,8 +99,8 @@ class EstimatorCall(Generic[S]):
             for hook in self.session.hooks:
                 hook.end(self.session)
 
-    def _make_session(self, **fields: Any) -> S:
-        raise NotImplementedError
+    def _make_session(self, **fields: Any) -> Any:
+        return HookSession(**fields)
 
     def _fetch_now(self, fetches: Any) -> Any:
         with self.active():

@@ -36,9 +36,6 @@ class InferenceCall(EstimatorCall[HookSession]):
             batches = int(min(per_loop, self._remaining))
             yield self.run_loop(functools.partial(self._run_batches, batches)).outputs
 
-    def _make_session(self, **fields: Any) -> HookSession:
-        return HookSession(**fields)
-
     def _run_batches(self, batches: int) -> None:
         while batches and (loop := self._next_loop(batches)):
             outputs = loop.run(self.data.reader, min(batches // loop.replicas, loop.bound), (0, 0))

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ipu_ops.devices import jax_devices
+from ipu_ops.devices.system import jax_devices
 from ipu_ops.onnx.node import Node
 
 

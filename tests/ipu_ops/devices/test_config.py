@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 from paths import ROOT
 
 from ipu_ops import devices, utils
-from ipu_ops.devices import IPUConfig
 from ipu_ops.devices.options import OPTIONS
-from ipu_ops.devices.system import System
+from ipu_ops.devices.system import IPUConfig, System
 
 MANUAL = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 HALF = {"partialsType": "half"}

@@ -6,8 +6,7 @@ import pytest
 
 import ipu_ops
 from ipu_ops import errors
-from ipu_ops.devices import IPUConfig
-from ipu_ops.devices.system import System
+from ipu_ops.devices.system import IPUConfig, System
 from ipu_ops.execution import observers
 from ipu_ops.program.program import Program
 
