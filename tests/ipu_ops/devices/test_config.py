@@ -14,9 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from paths import ROOT
 
-from ipu_ops import devices, utils
+from ipu_ops import utils
 from ipu_ops.devices.options import OPTIONS
-from ipu_ops.devices.system import IPUConfig, System
+from ipu_ops.devices.system import (
+    IPUConfig,
+    System,
+    active_config,
+    ipu_count,
+    jax_devices,
+    parse_device,
+)
 
 MANUAL = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 HALF = {"partialsType": "half"}
@@ -38,9 +45,9 @@ def config_with(values):
 
 
 def test_unconfigured_means_one_ipu_on_all_jax_devices():
-    assert System.ipu_counts(devices.active_config()) == (1,)
+    assert System.ipu_counts(active_config()) == (1,)
     assert utils.get_num_of_ipus_in_device("/device:IPU:0") == 1
-    assert devices.jax_devices() == tuple(jax.devices())
+    assert jax_devices() == tuple(jax.devices())
     with pytest.raises(RuntimeError, match="configure_ipu_system"):
         utils.get_ipu_config()
 
@@ -54,7 +61,7 @@ def test_each_device_gets_its_count_in_both_styles(counts, container):
     for i, count in enumerate(counts):
         assert utils.get_num_of_ipus_in_device(f"/device:IPU:{i}") == count
     with pytest.raises(ValueError, match=f"no /device:IPU:{len(counts)}"):
-        devices.ipu_count(len(counts))
+        ipu_count(len(counts))
 
 
 def test_a_system_applies_only_to_its_block_and_its_thread():
@@ -146,7 +153,7 @@ def test_functions_add_to_dictionaries_and_change_nothing_on_error():
 def test_configuring_takes_a_snapshot():
     config = config_with({"auto_select_ipus": [2]})
     config.configure_ipu_system()
-    active = devices.active_config()
+    active = active_config()
     assert active == config_with({"auto_select_ipus": (2,)})
 
     for edited in config, utils.get_ipu_config()[0]:
@@ -156,7 +163,7 @@ def test_configuring_takes_a_snapshot():
     assert IPUConfig().matmuls.poplar_options == {}
 
     config.configure_ipu_system()
-    assert devices.ipu_count(1) == 4
+    assert ipu_count(1) == 4
 
 
 def test_edits_in_place_are_checked_when_applied():
@@ -178,9 +185,9 @@ def test_copies_are_equal_and_independent(duplicate):
 def test_jax_devices_narrows_the_devices():
     everything = tuple(jax.devices())
     config_with({"jax_devices": 1}).configure_ipu_system()
-    assert devices.jax_devices() == everything[:1]
+    assert jax_devices() == everything[:1]
     config_with({"jax_devices": np.array(everything)[::-2]}).configure_ipu_system()
-    assert devices.jax_devices() == everything[::-2]
+    assert jax_devices() == everything[::-2]
     with pytest.raises(ValueError, match="duplicates"):
         config_with({"jax_devices": everything * 2})
 
@@ -259,15 +266,15 @@ def test_a_refused_configuration_leaves_the_system_as_it_was(values, error, mess
     config = config_with(values)
     with pytest.raises(error, match=message):
         config.configure_ipu_system()
-    assert devices.ipu_count(0) == 3
+    assert ipu_count(0) == 3
 
 
 def test_device_names():
-    assert devices.parse_device("/job:localhost/replica:0/task:0/device:IPU:12") == 12
-    assert devices.parse_device("/cpu:0") is None
+    assert parse_device("/job:localhost/replica:0/task:0/device:IPU:12") == 12
+    assert parse_device("/cpu:0") is None
     for name in "", "/device:GPU:0", "/device:IPU:-1", "/device:IPU:", "ipu0", 0, None:
         with pytest.raises(ValueError, match="device name"):
-            devices.parse_device(name)
+            parse_device(name)
     with pytest.raises(ValueError, match="Expected an IPU device"):
         utils.get_num_of_ipus_in_device("cpu")
 
@@ -304,6 +311,6 @@ def test_a_process_count_is_refused_since_it_would_join_no_processes():
 def test_folders_are_fixed_when_applied(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config_with({name: "out"}).configure_ipu_system()
-    assert devices.active_config() == config_with({name: tmp_path / "out"})
+    assert active_config() == config_with({name: tmp_path / "out"})
     with pytest.raises(ValueError, match="URL"):
         config_with({name: "gs://bucket/out"}).configure_ipu_system()
