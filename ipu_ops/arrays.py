@@ -172,7 +172,6 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _lost_in(array: np.ndarray, dtype: np.dtype) -> Any:
-    """Returns a value of `array` that a cast to `dtype` would destroy, or `None` if all survive."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = _cast(array, dtype)
     is_float = jnp.issubdtype(dtype, jnp.inexact)
@@ -207,7 +206,6 @@ def _check_integers(parts: Sequence[Any], whole: str, remedy: str) -> None:
 
 
 def _refuse_missing(value: Any) -> None:
-    """Raises `ValueError` for masked values, and for missing integers or bools in pandas data."""
     if isinstance(value, list | tuple):
         if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
             for item in value:

@@ -53,7 +53,8 @@ def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
 def host_divisor(count: jax.Array) -> Any:
     """Returns what a loss's sum is divided by, given the `count` of its nonzero weights.
 
-    That is `count`, or `replace(count)` within `dividing_on_host(replace)` if `count` is concrete.
+    Inside `dividing_on_host(replace)`, a concrete `count` gives `replace(count)`. In every other
+    case the divisor is `count`.
     """
     replace = _replace_count.get()
     return count if replace is None or isinstance(count, jax.core.Tracer) else replace(float(count))

@@ -111,7 +111,7 @@ class Dataset:
 
         Args:
             buffer_size: At least the dataset's length for a uniform shuffle.
-            seed: Makes the sequence of orders the same in every run.
+            seed: Makes each epoch's order reproducible from one run of the script to the next.
             reshuffle_each_iteration: Whether each epoch and each `iter` has a new order. If false
                 there is one order, the same in every run even without a seed.
         """
@@ -156,7 +156,8 @@ class Dataset:
 
         Args:
             batch_size: The number of elements in a full batch.
-            padded_shapes: A shape for each leaf. `None` or -1 is the largest size in the batch.
+            padded_shapes: A shape for each leaf. A size of `None` or -1 pads that axis to its
+                largest size in the batch.
             padding_values: One scalar, or one for each leaf. The default is zero.
             drop_remainder: Whether to leave out a short last batch.
         """
@@ -293,8 +294,8 @@ class Dataset:
     def element_spec(self) -> Nest:
         """The `shape` and `dtype` of an element's leaves, with `None` for a size that may vary.
 
-        After `map`, or a generator with no declared types, the first element is read to find them.
-        If the input of `map` is empty, its function is called once on zeros instead.
+        After `map`, or a generator with no declared types, this reads the first element.
+        If the input of `map` is empty, `map_func` is called once on zeros instead.
         """
         # The function may use `jnp` or read a dataset, and the caller may be tracing.
         with jax.core.eval_context(), iterating_with(None):

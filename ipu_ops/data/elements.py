@@ -141,7 +141,6 @@ def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
 
 
 def _as_nest(leaf: Any) -> Any:
-    """Converts a mapping to a dict, and a list of mixed-type tuples to a tuple of lists."""
     if type(leaf) is np.ndarray:
         return leaf
     if isinstance(leaf, Mapping):  # Such as a tokenizer's output.

@@ -57,7 +57,6 @@ def _checksum(nest: Any) -> int:
 
 
 def _sample(array: np.ndarray) -> bytes:
-    """Returns the bytes of a small array, or of evenly spaced slices of a large one."""
     if array.size > _SLICES * _SLICE_LENGTH:
         starts = np.linspace(0, array.size - _SLICE_LENGTH, _SLICES).astype(np.int64)
         array = array.flat[(starts[:, None] + np.arange(_SLICE_LENGTH)).ravel()]

@@ -63,7 +63,7 @@ class DatasetPlan:
         return self.seek(key, wanted) if wanted.start else self.open(key)
 
     def seek_through(self, transformation: Callable[..., Stream], *args: Any) -> Seek | None:
-        """Returns this plan's `seek` extended by a function from `seeking`, or `None` if unset."""
+        """Returns a `seek` for the output of `transformation`, or `None` if this plan has none."""
         return self.seek and functools.partial(transformation, self.read, *args)
 
     def with_recipe(self, *arguments: Any) -> "DatasetPlan":
@@ -73,7 +73,7 @@ class DatasetPlan:
         return dataclasses.replace(self, **changes)
 
     def transformed(self, transform: Transform, **changes: Any) -> "DatasetPlan":
-        """Returns a copy that applies `transform` to its blocks, and has the fields `changes`."""
+        """Returns a copy of this plan with `transform` applied to its blocks and `changes` set."""
         plan = self.replace(open=lambda key: pipe(self.open(key), transform), seek=None)
         return plan.replace(**changes)
 
@@ -140,7 +140,8 @@ def splittable(plan: DatasetPlan, count: int) -> DatasetPlan:
     """Returns `plan` with a shuffle order that does not depend on the training step.
 
     A seeded shuffle normally has a new order in each call of `train`. But `take(count)` and
-    `skip(count)` may split it into training and evaluation data, which must stay disjoint.
+    `skip(count)` may split the shuffled data into training and evaluation sets, which a new order
+    would mix.
     """
     if plan.length == math.inf or not plan.pass_counters or count >= plan.length:
         return plan

@@ -70,7 +70,6 @@ def repeat(open_epoch: Callable[[int], Stream], count: int | None, *, is_fixed: 
 
 
 def _tile(block: Block, count: int | None) -> Iterator[Block]:
-    """Yields `count` copies of `block`, joined into large blocks to reduce Python overhead."""
     copies = max(BLOCK_SIZE // block.size, 1)
     tiles = itertools.repeat(block[np.tile(np.arange(block.size), copies)])
     return tiles if count is None else take(tiles, count * block.size)

@@ -254,7 +254,6 @@ def _select(opts: IPUConfig, name: str, selection: object) -> IPUConfig:
 
 
 def _set(opts: IPUConfig, prefix: str, **given: Any) -> IPUConfig:
-    """Sets the options under `prefix`, skipping `None` values and merging dictionaries."""
     changes = {prefix + name: value for name, value in given.items() if value is not None}
     for name, value in changes.items():
         if isinstance(earlier := lookup(opts, name), dict):

@@ -105,7 +105,6 @@ def _connect() -> np.ndarray:
 
 
 def _exchange(row: Any) -> np.ndarray:
-    """Returns every process's `row`, stacked. It runs eagerly, even during tracing."""
     with jax.core.eval_context():
         rows = np.broadcast_to(row, (jax.process_count(), *row.shape))
         return np.asarray(gather(put(rows, _row_each())))

@@ -37,7 +37,8 @@ def count_replicas(*, ipus: int, shards: int) -> int:
 class Layout:
     """An assignment of replicas to JAX devices, in order and equally many to each device.
 
-    The processes of a distributed job share the replicas equally. A lone replica runs in them all.
+    A distributed job's processes share the replicas equally. If there is just one replica, every
+    process runs it.
     """
 
     replicas: int
@@ -46,7 +47,7 @@ class Layout:
     @classmethod
     @functools.cache
     def fit(cls, replicas: int, available: Sequence[jax.Device]) -> Self:
-        """Returns the layout that divides `replicas` equally among the most `available` devices."""
+        """Returns the layout on as many `available` devices as can share `replicas` equally."""
         groups = _devices_per_process(replicas, available)
         share, most = replicas // len(groups), min(map(len, groups))
         used = max(n for n in range(1, most + 1) if share % n == 0)

@@ -238,7 +238,6 @@ def parse_device(name: str) -> int | None:
 
 
 def _applicable_copy(config: IPUConfig) -> IPUConfig:
-    """Checks that `config` suits this machine, and returns a copy with absolute directory paths."""
     config = copy.copy(require_config(config))
     System.ipu_counts(config)
     check_reports(config)

@@ -24,7 +24,7 @@ def queue_options(
 ) -> dict[str, Any]:
     """Checks the arguments of a queue's constructor, and returns those not `None` by name.
 
-    `args` are named by `old` if the first is a string (a feed name), and otherwise by `new`.
+    `old` and `new` list the parameters in order. `old` applies if `args[0]` is a feed name (a str).
     """
     order = old if args and isinstance(args[0], str) else new
     others = [name for name in dict.fromkeys([*old, *new]) if name not in order]

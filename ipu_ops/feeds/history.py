@@ -122,7 +122,6 @@ def _element_checksums(chunk: Chunk) -> list[Checksums]:
 
 
 def _sample(elements: np.ndarray) -> bytes:
-    """Returns the bytes to checksum: all of a small element, and spaced values of a large one."""
     rows = elements.reshape(len(elements), -1)
     return rows[:, :: (rows.shape[1] // _SAMPLE_SIZE) | 1].tobytes()
 

@@ -52,9 +52,10 @@ class IPUInfeedQueue(PrefetchingQueue):
 
     @property
     def initializer(self) -> Op:
-        """Reading this property restarts the queue from its first element. A new queue can skip it.
+        """Reading this property restarts the queue from its first element.
 
-        If the dataset is an iterator, which cannot restart, it continues from its next element.
+        A new queue works without this. If the dataset is an iterator, which cannot restart, the
+        queue continues from the iterator's next element.
         """
         if self._prefetcher is not None:
             self._prefetcher.release()

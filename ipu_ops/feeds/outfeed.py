@@ -191,8 +191,6 @@ def enqueue(queue: object, feed: Feed, leaves: list[Any], keep: Keep) -> Op:
 
 @dataclasses.dataclass(frozen=True)
 class _OutfeedSink:
-    """Receives the entries of one program's `enqueue`, and adds them to the queue."""
-
     queue: IPUOutfeedQueue
     tree: PyTreeDef
     avals: tuple[Any, ...]

@@ -97,7 +97,7 @@ class Prefetcher(BackgroundReader):
 
     @property
     def state(self) -> State | None:
-        """The source iterator's `get_state()` at `position` as JSON, or `None` if it lacks one."""
+        """The source iterator's `get_state()` at `position` as JSON; `None` without that method."""
         return self._log.at(self.position) if self._log else None
 
     @property
@@ -113,7 +113,7 @@ class Prefetcher(BackgroundReader):
         return known_length(self.source) is None
 
     def start_history(self, origin: dict[str, Any], *, may_rewind: bool) -> None:
-        """Starts to record checksums of consumed elements in `history`, with the seeds `origin`.
+        """Starts a `history` of the source's initial seeds `origin` and of element checksums.
 
         If `may_rewind`, an iterator's recent elements are stored too, so that `seek` can go back.
         """
@@ -148,9 +148,10 @@ class Prefetcher(BackgroundReader):
             self._open(0)
 
     def seek(self, position: int, state: State | None = None) -> None:
-        """Makes `position` the index of the next element. `state` is `self.state` as saved there.
+        """Makes `position` the index of the next element.
 
-        An iterator without a state can go back only over recent elements stored in `history`.
+        `state` is the value that `self.state` had at that position. An iterator without a state can
+        go back only over recent elements stored in `history`.
 
         Raises:
             StateError: If the iterator's `set_state` fails. The iterator is then back at its start.
@@ -177,7 +178,7 @@ class Prefetcher(BackgroundReader):
             self.advance(count)
 
     def release(self) -> None:
-        """Ends this use: pauses if the source is an iterator still referenced, and else closes."""
+        """Closes the prefetcher, or only pauses it if the user still holds its source iterator."""
         if isinstance(self.source, iterators.WeakIterator):
             is_paused = self._pause()
             iterators.forget_dropped()

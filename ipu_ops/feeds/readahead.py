@@ -151,7 +151,7 @@ class Buffer:
 def fill(
     buffer: Buffer, plan: DatasetPlan, blocks: Stream, skip: int, stager: Stager, *, x64: bool
 ) -> None:
-    """The background thread's function: moves elements from `blocks` to `buffer` until one ends."""
+    """Moves elements from `blocks` to `buffer` until the blocks end or the buffer is closed."""
     with jax.enable_x64(x64):  # JAX's setting can differ by thread.
         try:
             with contextlib.closing(blocks):

@@ -102,11 +102,11 @@ class BackgroundReader:
         Args:
             count: The most to return. The thread then reads up to twice this many ahead.
             spec: The spec that each element must have.
-            at_least: Return with only this many if the source pauses, as it does when it is
-                waiting for the device's results.
+            at_least: If the source pauses, stop waiting once this many elements are ready. A source
+                may pause because it is waiting for the device's results.
 
         Returns:
-            The number of elements, and an array for each leaf. Do not write to them.
+            The number of elements, and an array for each leaf. Do not write to the arrays.
         """
         buffer, began = self._buffer, time.monotonic()
         with buffer.changed:
@@ -167,7 +167,7 @@ class BackgroundReader:
         self.source, self._log = iter(()), None  # So the source can free its files and workers.
 
     def _open(self, position: int, first: Any = None, *, is_positioned: bool = False) -> None:
-        """Prepares a buffer and thread to read from `position`, skipping unless `is_positioned`."""
+        """Prepares to read from `position`. `is_positioned` says the source is already there."""
         buffer = self._buffer = readahead.Buffer(position)
         buffer.first = first
         if isinstance(self.source, Dataset):

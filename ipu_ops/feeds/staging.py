@@ -177,7 +177,6 @@ class _LeafWidth:
         )
 
     def _integer_columns(self, given: np.ndarray, cast: np.ndarray) -> np.ndarray:
-        """Returns the part of `given` that may hold ids or timestamps too large for float32."""
         whole = np.ones(1, bool) if self.whole is None else self.whole
         if not whole.any() or max(map(abs, precision.extremes(cast))) < precision.WHOLE_LIMIT:
             return given[:0]

@@ -62,7 +62,6 @@ class StateLog:
 
 
 def _state_of(iterator: Any) -> State:
-    """Returns a JSON snapshot of `iterator.get_state()`, or the reason why that failed."""
     try:
         state = iterator.get_state()
         if isinstance(state, bytes | bytearray):

@@ -56,7 +56,6 @@ def naming(owner: Hashable | None) -> Iterator[Namespace]:
 
 
 def _record_unnamed(namespace: Namespace) -> None:
-    """Records a trace's unnamed layers. Raises if one had another name in an earlier trace."""
     registry = current_registry()
     known = registry.unnamed.setdefault(namespace.owner, {})
     if not namespace.unnamed.items() <= known.items():
@@ -74,7 +73,7 @@ def _record_unnamed(namespace: Namespace) -> None:
 def rewound_naming() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which code that is traced again gives its layers the same names.
 
-    Inside the context, the names that were handed out after this call are free again.
+    Call this before the first trace, and enter the returned context for the second.
     """
     now = current_namespace()
     copy = now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy())
@@ -115,9 +114,9 @@ class Name:
 
     Args:
         kind: The base name of an unnamed object, such as `dense`.
-        given: The user's name for it, which is used as it is.
-        reserve: Number it now, even on the host, so that its name does not depend on the order in
-            which objects are first used.
+        given: The name that the user chose, if any. It never gets a number.
+        reserve: Number an unnamed object now, even on the host, so that its name does not depend
+            on the order in which objects are first used.
     """
 
     def __init__(self, kind: str, given: str | None = None, *, reserve: bool = True) -> None:
@@ -164,7 +163,7 @@ def variable_scope(
     Args:
         name: A name, or a scope that an earlier `with` yielded, to enter it again.
         reuse: `True` looks variables up and makes none. `AUTO_REUSE` makes those that are missing.
-            Inner scopes inherit it.
+            Inner scopes inherit this setting.
         use_resource: Has no effect.
     """
     if reuse not in (None, False, True, AUTO_REUSE):

@@ -46,7 +46,7 @@ def reset_ipu_seed(
     cpu_device: str = "cpu",
     experimental_identical_replicas: bool = False,
 ) -> None:
-    """Sets the seed of `next_rng_key`, which restarts, and of variables that are created later.
+    """Restarts `next_rng_key` from `seed`, which also seeds the initializers of later variables.
 
     Args:
         device: Has no effect, since the seed belongs to the current `VariableStore`.

@@ -86,7 +86,7 @@ def current_registry() -> Registry:
 def check_new_variable(name: str) -> None:
     """Raises if a dataset's generator is about to recreate a variable of the default store.
 
-    A generator runs in the store of the program that it feeds, so it would get new weights there.
+    Generators run in the store of the program they feed, where the variable would get a new value.
     """
     default, *entered = registries.get()
     if is_prefetching() and len(entered) == 1 and name in default.variables:

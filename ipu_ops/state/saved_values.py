@@ -1,4 +1,4 @@
-"""Checks a saved value against the variable that loads it, and casts it to that dtype."""
+"""Checks a saved value against the variable that loads it, and casts it to the variable's dtype."""
 
 import numpy as np
 from jax.core import ShapedArray
@@ -8,7 +8,7 @@ from ipu_ops.execution.run import Distribution, Stored
 
 
 def fitted(stored: Stored, aval: ShapedArray, name: str) -> Stored:
-    """Casts a saved value to the dtype of `aval`, first joining it if it is split over replicas.
+    """Casts a saved value to `aval`'s dtype, first merging any shards that replicas hold.
 
     Raises:
         errors.InvalidArgumentError: If its shape is not `aval`'s, or the cast changes a number.
@@ -39,7 +39,6 @@ def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _changed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Returns a mask of the elements whose value or sign changed in the cast of `old` to `new`."""
     back = _converted(new, old.dtype)
     is_nan = (old != old) & (new != new)
     overflowed = np.isfinite(old) & ~np.isfinite(new)  # -inf casts back to the lowest integer.

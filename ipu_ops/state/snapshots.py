@@ -65,7 +65,10 @@ class Snapshot:
         return cls({name: cell_of(variable).stored for name, variable in source.items()})
 
     def changed_in(self, store: VariableStore) -> list[str]:
-        """Returns the names of the variables in `store` assigned since `view` made this object."""
+        """Returns the names of `store`'s variables that were assigned after this snapshot.
+
+        The snapshot must come from `Snapshot.view`, or unchanged variables may be listed too.
+        """
         cells = registry_of(store).cells
         return [n for n, old in self.variables.items() if n in cells and cells[n].stored is not old]
 

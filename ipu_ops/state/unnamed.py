@@ -101,7 +101,7 @@ def _pair_alike(
     """Adds to `pairs` the unpaired names that have equal values in `later` and `earlier`.
 
     Returns:
-        The earlier and the later names of each value that the two have unequal numbers of.
+        `(earlier names, later names)` for each value left unpaired because the counts differ.
     """
     taken, left = set(pairs.values()), []
     for key in dict.fromkeys(key for name, key in later.items() if name not in pairs):
@@ -115,7 +115,6 @@ def _pair_alike(
 
 
 def _places(parts: Iterable[Unnamed], paired: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    """Yields each layer's name with its kind, its shapes and the matched layers that precede it."""
     before = defaultdict[str, frozenset[str]](frozenset)
     for part in parts:
         yield part.name, (part.kind, part.shapes, before[part.kind])

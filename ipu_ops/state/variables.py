@@ -98,7 +98,6 @@ class Variable:
         return Op()
 
     def _checked_integers(self, value: Any) -> Any:
-        """Returns `value`, with a run-time check that it fits the dtype if it is a tracer."""
         if not isinstance(value, jax.core.Tracer):
             return np.asarray(value)
         if self.dtype == bool or np.can_cast(value.dtype, self.dtype):

@@ -160,7 +160,7 @@ def _resolve_gradients(body: Body, frame: Frame) -> Body:
 def defer(values: Sequence[Any], frame: Frame | None = None) -> Callable[[], list[Any]]:
     """Returns a function that computes `values` on the host, once the program has been traced.
 
-    In device code even `jnp.zeros(3)` is a tracer, yet it must be able to initialise a variable.
+    In device code even `jnp.zeros(3)` is a tracer, but a variable needs a concrete initial value.
     """
     frame = frame or current_frame()
     owned: dict[Frame, list[int]] = {}

@@ -41,7 +41,7 @@ class Cell:
     A value that the host assigns moves to a device only when a program needs it.
 
     Attributes:
-        changes_while_fed: Whether a program that reads an infeed assigns it.
+        changes_while_fed: Whether the cell is assigned by a program that reads an infeed.
         is_optional: Whether a checkpoint may lack the cell, which then has its initial value.
     """
 

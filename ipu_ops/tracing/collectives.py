@@ -1,6 +1,6 @@
 """Operations across replicas.
 
-A group is a run of consecutive replicas, and its size must divide the number of replicas. On the
+A group is a set of consecutive replicas, and its size must divide the number of replicas. On the
 host, and in a program that runs on one replica alone, every group has one member.
 """
 
@@ -22,7 +22,7 @@ from ipu_ops.tracing.frames import current_frame
 def cross_replica_sum(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """Returns the sum of `x` over all replicas, or over each `replica_group_size` of them.
+    """Returns the sum of `x` over all replicas, or within groups of `replica_group_size`.
 
     Its gradient is the sum of the incoming gradients over the same replicas.
     """
@@ -32,7 +32,7 @@ def cross_replica_sum(
 def cross_replica_mean(
     x: Any, replica_group_size: int | None = None, name: str | None = None
 ) -> jax.Array:
-    """Returns the mean of `x` over all replicas, or over each `replica_group_size` of them.
+    """Returns the mean of `x` over all replicas, or within groups of `replica_group_size`.
 
     The mean of 64-bit integers is float64, and that of other integers is float32.
     """
@@ -117,7 +117,6 @@ def _number(x: Any) -> jax.Array:
 
 
 def _group(argument: str, size: int | None) -> int | None:
-    """Returns how many replicas a collective spans (`None` for all), and records that number."""
     if size is not None and operator.index(size) < 1:
         raise ValueError(f"`{argument}` must be at least 1, got {size}.")
     frame = current_frame()

@@ -16,8 +16,8 @@ def ipu_scope(device: str) -> Iterator[None]:
     """Selects `device` for the programs that are compiled or called inside the block.
 
     Args:
-        device: `"/device:IPU:<ordinal>"`. The name of a CPU keeps the current IPU device,
-            which is device 0 outside any scope.
+        device: `"/device:IPU:<ordinal>"`. Naming a CPU leaves the selection unchanged.
+            Outside any scope, IPU device 0 is selected.
     """
     ordinal = parse_device(device)
     with setting(_ordinal, current_ordinal() if ordinal is None else ordinal):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 class UnevenWindow:
     """A step's position among the steps whose accumulated gradients make one update.
 
-    Those steps are a window. It is uneven if its batches differ in shape or the data ends early.
+    Those steps form a window, which is uneven if its batches differ in shape or data ends early.
 
     Attributes:
         examples: The number of examples in each step, over all replicas; 0 after the data ends.
