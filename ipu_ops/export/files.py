@@ -180,7 +180,6 @@ def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> ja
 
 
 def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exported:
-    """Wraps StableHLO bytes in a `jax.export.Exported`, with the signature in `description`."""
     scope = jax.export.SymbolicScope()
 
     def type_of(array: Mapping[str, Any]) -> jax.ShapeDtypeStruct:

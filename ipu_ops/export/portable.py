@@ -132,7 +132,6 @@ class _PortableLowering(Lowering):
 
 
 def _without_locations(module: jax.export.Exported) -> jax.export.Exported:
-    """Removes the paths and lines of the Python source, which JAX records for each operation."""
     version = stablehlo.get_version_from_compatibility_requirement(
         stablehlo.StablehloCompatibilityRequirement.WEEK_4
     )

@@ -22,7 +22,7 @@ _saved_in = weakref.WeakKeyDictionary[Program[Any], str]()
 
 
 class _ProgramSaver(Observer):
-    """Saves a program before it runs, unless it was last saved to the folder that is now set."""
+    """Saves a program before it first runs, and again if `serialization_output_folder` changes."""
 
     def is_enabled(self) -> bool:
         return bool(active_config().serialization_output_folder)

@@ -33,8 +33,8 @@ class BatchTrials:
     def check_free(self, free: Portable) -> None:
         """Raises `ValueError` if `free`, an export for any batch size, gives wrong results.
 
-        It is tried at the user's batch size and at size 1, since a test such as `x.shape[0] == 1`
-        is always false while a symbolic size is traced.
+        `free` is tried at the user's batch size and at size 1, since a test such as
+        `x.shape[0] == 1` is always false for a symbolic size. A random model is not checked.
         """
         if free.is_random:
             return
@@ -85,7 +85,6 @@ class BatchTrials:
         return None
 
     def _sample(self, module: Portable) -> tuple[Arrays, Arrays]:
-        """Returns random inputs that the module accepts, and its results for them."""
         with contextlib.suppress(errors.InvalidArgumentError):
             return (arrays := _random_inputs(module, first_id=0)), self._run(module, arrays)
         return (arrays := _random_inputs(module, first_id=1)), self._run(module, arrays)

@@ -42,7 +42,7 @@ class Layer:
         return [variable for variable in self.variables if variable.trainable]
 
     def _variable(self, name: str, start: Start, *, is_weight: bool) -> Variable:
-        """Finds or creates the variable `name`. `start` is its type and its initializer."""
+        """Finds or creates the variable `name`. `start` is (shape and dtype, initializer)."""
         is_known = name in self._variables and (
             self._variables[name] is current_store().variables.get(name)
         )

@@ -43,7 +43,8 @@ class Flax(Layer):
     Args:
         module: A Linen module, an NNX module, or a factory `lambda rngs: Model(rngs=rngs)`. An NNX
             module supplies the initial values and is never changed. A Linen module or a factory is
-            initialized from the random seed and `name`. Linen's `init` gets zeros for arrays.
+            initialized from the random seed and `name`. Linen's `init` gets zeros in place of the
+            first call's array arguments.
         name: The prefix of its variables. The default comes from the module's class.
     """
 
@@ -167,7 +168,6 @@ class Flax(Layer):
 
 
 def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    """Converts array arguments, and positional lists of numbers, to JAX arrays."""
     args = tuple(as_array(x) if is_array_data(x) else x for x in args)
     return _map_arrays(lambda x: jnp.asarray(as_array(x)), (args, kwargs))
 

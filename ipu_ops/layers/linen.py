@@ -105,7 +105,6 @@ def _apply(
     key: jax.Array,
     arguments: Arguments,
 ) -> tuple[Any, dict[KeyPath, Any]]:
-    """Calls the module, and returns its result and all its variables after the call."""
     args, kwargs = arguments
 
     def call(keys: dict[str, jax.Array]) -> Any:

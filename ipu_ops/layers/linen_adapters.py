@@ -13,7 +13,8 @@ from ipu_ops.nn.embedding import checked_flax_ids
 def adapting(*, is_frozen: bool) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which `Embed` checks its ids and `BatchNorm` can span replicas.
 
-    If `is_frozen`, `BatchNorm` uses its moving statistics. Overrides of `__call__` are left alone.
+    If `is_frozen`, `BatchNorm` uses its moving statistics. A subclass's own `__call__` is not
+    intercepted.
     """
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -122,8 +122,6 @@ def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
 
 
 def _accepts_training(fn: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> bool:
-    """Returns whether `fn` accepts `training`. If it takes `**kwargs`, a trial call decides."""
-
     def attempt() -> tuple[list[Any], None]:
         fn(nnx.clone(module), *args, **kwargs)
         return [], None

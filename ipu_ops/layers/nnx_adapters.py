@@ -12,7 +12,8 @@ from ipu_ops.nn.embedding import checked_flax_ids
 def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
     """Edits `module` so that each `Embed` checks its ids and each `BatchNorm` can span replicas.
 
-    If `is_frozen`, `BatchNorm` uses its moving statistics. Overrides of `__call__` are left alone.
+    If `is_frozen`, `BatchNorm` uses its moving statistics. Subclasses that override `__call__`
+    are not adapted.
     """
     for path, node in nnx.iter_graph(module):
         kind: Any = type(node)

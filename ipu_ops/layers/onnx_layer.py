@@ -66,7 +66,7 @@ class Onnx(Layer):
         super().__init__("onnx", name)
 
     def __call__(self, /, *inputs: Any, training: bool = False, **inputs_by_name: Any) -> Any:
-        """Returns the model's only output, or else a dict of its outputs by name.
+        """Returns the model's output, or a dict by name if the model has several outputs.
 
         Args:
             *inputs: The graph's inputs in order, other than those with an initializer.

@@ -172,7 +172,8 @@ class GraphNode:
     def static_inputs(self, *, must_fold: bool = False) -> set[str]:
         """Returns the names of the inputs that must be constants while the node is traced.
 
-        With `must_fold`, they include the inputs that are needed to compute constant outputs.
+        `must_fold` means that the node's outputs must be constants, so the inputs that they are
+        computed from are included.
         """
         op, names = self._operator, self.proto.input
         positions = op.static if op else functions.STATIC_INPUTS.get(self.proto.op_type, ())

@@ -38,7 +38,7 @@ def load_model(model: ModelSource, folder: Path | None = None) -> onnx.ModelProt
 
 
 def parse_model(model: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """Returns `model` as a new `ModelProto`, and its file's folder, or `None` if it is no path."""
+    """Returns `model` as a new `ModelProto`, and its folder (`None` unless `model` is a path)."""
     proto, folder, origin = onnx.ModelProto(), None, "The data given"
     if isinstance(model, str | os.PathLike):
         path = Path(model)

@@ -15,7 +15,7 @@ Seed = int | float | None
 
 
 def key_from_store(seed: Seed) -> jax.Array:
-    """Draws the current `VariableStore`'s next random key, using `seed`, if set, as its seed."""
+    """Draws the current `VariableStore`'s next random key. A `seed` replaces the store's seed."""
     return draw_key(None if seed is None else np.array([seed], np.float64).view(np.uint32))
 
 
@@ -29,7 +29,7 @@ class Node:
     Attributes:
         outputs: How many outputs the node lists, skipped ones included.
         values: The tensors of the enclosing graph by name, which a subgraph may read.
-        training: Whether dropout applies, for operators that have no input to say so.
+        training: Whether dropout applies, for operators that have no `training_mode` input.
         optimize_for_cpu: On a CPU, use the forms of convolution and pooling that are fastest
             there. Turn it off to trace a program for an IPU memory estimate.
         key_source: Gives random operators their keys.

@@ -74,7 +74,6 @@ def _pipeline_options(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
 
 
 def _general_advice(estimate: Estimate) -> str:
-    """Returns advice on fitting in memory, such as using more IPUs or a smaller batch."""
     usage, capacity = max(estimate.usage, key=lambda usage: usage.peak), estimate.machine.capacity
     excess, stashed = usage.peak - capacity, usage.of(Category.STASHED)
     ipus = math.ceil(sum(usage.peak for usage in estimate.usage) / capacity)

@@ -69,7 +69,7 @@ class Span(NamedTuple):
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Element:
-    """Returns an HTML element. A child that is no element becomes text. `class_` sets `class`.
+    """Returns an HTML element. Non-element children become text. `class_` sets `class`.
 
     >>> from xml.etree.ElementTree import tostring
     >>> tostring(tag("p", "a < ", tag("b", 2), class_="soft"), encoding="unicode")

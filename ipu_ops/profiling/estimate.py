@@ -60,7 +60,7 @@ class Estimate:
         return [self.stage_names[stage] for stage, home in dict.fromkeys(parts) if home == shard]
 
     def with_pipeline(self, **changes: Any) -> Self:
-        """Re-estimates the program with `changes`, such as `schedule`, to its slowest pipeline."""
+        """Estimates again with the slowest pipeline's fields, such as `schedule`, changed."""
         assert self.timeline is not None
         form = self.timeline.run.form
         new_form = dataclasses.replace(form, **changes)

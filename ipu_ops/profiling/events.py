@@ -54,7 +54,7 @@ class IpuTraceEvent:
     """A compilation, program load, execution or data transfer on an IPU device.
 
     Each kind of event has its own field of details, and only the one for `type` is filled in.
-    Printing an event shows those details, and explains why its report is missing if it is.
+    Printing an event shows those details. If its report is missing, the text says how to get one.
 
     Attributes:
         type: The kind of event: one of this class's constants, such as `EXECUTE`.

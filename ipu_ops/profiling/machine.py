@@ -34,7 +34,7 @@ class Machine:
 
     Attributes:
         tiles_per_ipu: The tiles (cores) of each IPU, or 0 for as many as the chip `version` has.
-        ipus: The number of IPUs, if the device has more than the program uses.
+        ipus: The least number of IPUs to report. A program that needs more gets more.
         can_interleave: Whether advice may suggest the `Interleaved` pipeline schedule.
     """
 

@@ -88,7 +88,7 @@ def _lifetimes(program: FlatProgram) -> dict[Allocation, tuple[int, int]]:
 
 
 def _last_reads(operations: Sequence[Operation]) -> tuple[dict[Allocation, int], set[Allocation]]:
-    """Returns the index of the last operation to read each buffer, and the fused-away buffers."""
+    """Returns the index of each buffer's last reader, and the buffers that fusion eliminates."""
     readers: dict[Allocation, set[int]] = defaultdict(set)
     fused = set()
     for i, operation in reversed(list(enumerate(operations))):

@@ -77,7 +77,7 @@ class Site:
 
 @dataclasses.dataclass
 class Operation:
-    """A jaxpr equation and its cost. If elementwise, it may overwrite an input at its last use."""
+    """A jaxpr equation and its cost. If elementwise, it may reuse a dead input's memory."""
 
     name: str
     site: Site
@@ -215,7 +215,7 @@ class FlatProgram:
         self.operations.append(Operation(_name(site, kind), site, Work(), reads, []))
 
     def _branch(self, eqn: JaxprEqn, args: Values, site: Site) -> Values:
-        """Adds a conditional, with every branch's memory but only the slowest branch's cycles."""
+        """Adds every branch's memory, but only the cycles of the one that moves the most bytes."""
         sides = []
         for body in inner_bodies(eqn):
             start = len(self.operations)

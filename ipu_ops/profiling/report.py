@@ -97,7 +97,6 @@ def _memory(estimate: Estimate, ipus: int) -> dict[str, Any]:
 
 
 def _downsampled(points: list[tuple[str, int]]) -> list[list[Any]]:
-    """Shortens a memory curve by keeping only the highest of each group of consecutive points."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [list(max(group, key=lambda point: point[1])) for group in groups]

@@ -268,7 +268,7 @@ class Builder(Annotations):
         return list(node.output)
 
     def _as_graph(self, callee: Self, caller: str, num_arguments: int) -> onnx.GraphProto:
-        """Copies `callee`'s graph. Tensors from its parent stay inputs only if they are passed."""
+        """Copies `callee`'s graph. Parent tensors stay inputs only if `caller` passes them."""
         graph = onnx.GraphProto()
         graph.CopyFrom(callee._graph)
         inputs = [value for value in callee._graph.input if not callee.isInitializer(value.name)]

@@ -1,7 +1,7 @@
 """Reads and writes models and their external data. Every file is replaced atomically.
 
 A `folder` argument is the directory of a model's file, to which the paths of its external data are
-relative. `folder` is `None` for a model given as bytes, and then means the working directory.
+relative. For a model given as bytes, `folder` is `None`, which means the working directory.
 """
 
 import contextlib

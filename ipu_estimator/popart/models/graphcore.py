@@ -295,7 +295,7 @@ class AiGraphcore:
         return self._add("ReduceMedian", args, 1, debugContext, 2, axes=axes, keepdims=keepdims)
 
     def call(self, args: Ids, num_outputs: int, callee: Any, debugContext: Any = "") -> list[str]:
-        """Calls the subgraph that the builder `callee` made on `args`, and returns its outputs."""
+        """Passes `args` to the subgraph that the builder `callee` made, and returns its outputs."""
         inputs = [name for name in callee.getInputTensorIds() if not callee.isInitializer(name)]
         if (outputs := len(callee.getOutputTensorIds())) != num_outputs:
             raise popart_exception(
@@ -314,7 +314,7 @@ class AiGraphcore:
     def printtensor(
         self, args: Ids, print_gradient: int = 1, debugContext: Any = "", title: str = ""
     ) -> str:
-        """Returns `args[0]` unchanged. Runs print it to stderr under `title`, by default its id."""
+        """Returns `args[0]`, which runs print to stderr under `title` or else the tensor's id."""
         title = title or self._check_inputs("PrintTensor", args, 1)[0]
         attributes = {"print_gradient": int(print_gradient), "title": title}
         return self._add("PrintTensor", args, 1, debugContext, 1, **attributes)[0]

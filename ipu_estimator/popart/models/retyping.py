@@ -90,7 +90,7 @@ def _insert_casts(model: onnx.ModelProto, old: int, new: int, opset: int) -> Non
 def _restore_floats(
     model: onnx.ModelProto, original: onnx.ModelProto, folder: Path | None, opset: int
 ) -> None:
-    """Converts back to float32 the inputs that ONNX allows no other type, like `Resize` scales."""
+    """Restores the type of the inputs that ONNX requires to be float32, such as `Resize` scales."""
     ids, constants = ModelNamespace(model, {}).ids, _constants(original)
 
     def source(name: str) -> onnx.NodeProto:

@@ -22,7 +22,7 @@ def save_snapshot(
 ) -> None:
     """Saves a copy of a model with `values` as its initializers, adding any that the model lacks.
 
-    The data is stored in the model's file or, if it is too large for that, in a new file beside it.
+    The initializers go in the model's file if they fit, and otherwise in a new file beside it.
     """
     target = files.model_destination(proto, folder, path)
     model = ModelProto()

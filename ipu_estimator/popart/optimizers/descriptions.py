@@ -101,7 +101,7 @@ class Optimizer:
         self._spec = OptimizerSpec(type(self), self._DEFAULTS, {None: given}, groups, settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
-        """Sets one weight's hyperparameters, by keys without `default`, such as `learningRate`."""
+        """Sets one weight's hyperparameters. Keys have no `default` prefix, as in `momentum`."""
         parsed = self._parsed(values, {name: name for name in self._DEFAULTS})
         self._spec.given.setdefault(converted("weightId", str, weightId), {}).update(parsed)
 
@@ -203,7 +203,7 @@ class Adam(Optimizer):
         accum_type: The `DataType` in which gradients are summed. By default, at least float32.
         accl1_type: The `DataType` of the first moment.
         accl2_type: The `DataType` of the second moment.
-        scaled_optimizer_state: Store the moments of the gradient times `lossScaling`,
+        scaled_optimizer_state: Store the moments of `gradient * lossScaling`,
             so that small moments do not underflow in half precision.
     """
 

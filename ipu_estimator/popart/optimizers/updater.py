@@ -78,7 +78,7 @@ class Updater(optimizers.Optimizer):
             self.state[id].assign(value)
 
     def seed(self, seed: int) -> None:
-        """Reseeds the random numbers of stochastic rounding. Does nothing if that is disabled."""
+        """Reseeds the random numbers of stochastic rounding. Does nothing without `stochastic`."""
         if self._key is not None:
             self._key.assign(np.array(divmod(seed % 2**64, 2**32), np.uint32))
 
@@ -102,7 +102,7 @@ class Updater(optimizers.Optimizer):
         """Switches to the hyperparameters of `replacement`, on the host and without recompiling.
 
         State that is stored multiplied by a velocity or loss scaling is rescaled if that factor
-        changes. Returns rescaled versions of the affected `copies`, the host's state arrays by id.
+        changes. `copies` holds the host's state arrays by id. Those affected are returned rescaled.
         """
         self.check(replacement)
         old, new = self.scales(), self.scales(spec_of(replacement))
@@ -127,9 +127,10 @@ class Updater(optimizers.Optimizer):
         }
 
     def unrecorded_scales(self) -> dict[str, float]:
-        """Returns the `scales` to assume if this library saved a model without recording them.
+        """Returns the `scales` to assume for saved state whose metadata does not list them.
 
-        In such a model, Adam's state is scaled only if `lossScaling` is constant.
+        This applies to files that this library wrote, in which Adam's state is scaled only if
+        `lossScaling` is constant.
         """
         is_constant = isinstance(self._hyper.on_host(None).lossScaling, float)
         return self.scales() if is_constant or isinstance(self._rule, SGDRule) else {}

@@ -86,7 +86,6 @@ class Effects:
                 self._visit_loop(node, scope)
 
     def _visit_batch_norm(self, node: NodeProto, scope: _GraphState) -> None:
-        """Records how a node updates running statistics, after any earlier node's updates."""
         for position, id in list(enumerate(node.input))[3:]:
             is_updated = self._training and len(node.output) > position - 2
             if is_updated and id in self._constants and id not in scope.aliases:
@@ -193,7 +192,6 @@ def _constant(id: str, value: float) -> NodeProto:
 
 
 def _arguments(node: NodeProto, graph: GraphProto) -> dict[str, str]:
-    """Maps each input of a subgraph to the id that the calling node passes for it."""
     defaults = {tensor.name for tensor in graph.initializer}
     parameters = (value.name for value in graph.input if value.name not in defaults)
     return dict(zip(parameters, node.input, strict=False))

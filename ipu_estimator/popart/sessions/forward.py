@@ -38,7 +38,7 @@ class Forward:
                     run([step for step, _ in pairs], values)
 
     def watch(self, names: Collection[str], values: Values) -> None:
-        """Copies each tensor in `names` whose gradient a run returns, so it has its own gradient.
+        """Replaces each tensor in `names` with a copy, if a run returns that tensor's gradient.
 
         Otherwise an `Identity`'s input and output would be one JAX value, with one gradient.
         """

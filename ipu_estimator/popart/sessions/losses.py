@@ -66,7 +66,10 @@ class Loss:
 
 
 class NllLoss(Loss):
-    """Each label's negative log-likelihood. A `ReductionType` may take `ignore_index`'s place."""
+    """A loss that is the negative log of each label's probability.
+
+    The fourth positional argument can be either `ignore_index` or `reduction`.
+    """
 
     _op_type = "Nll"
 

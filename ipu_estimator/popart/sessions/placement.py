@@ -115,7 +115,6 @@ def _stage_tags(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:
 def _balanced_split(
     model: Model, steps: Sequence[GraphNode], types: Mapping[str, Type], parts: int
 ) -> dict[GraphNode, int]:
-    """Splits the nodes, in order, into `parts` with about equal weight and activation bytes."""
     weights, sizes = set(model.floats), {n: x.size * x.dtype.itemsize for n, x in types.items()}
     costs = [
         1 + sum(sizes.get(name, 0) for name in (*step.proto.output, *step.needs & weights))

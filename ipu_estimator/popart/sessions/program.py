@@ -242,7 +242,6 @@ class SessionProgram:
         raise unknown_anchor(name, self._job.model)
 
     def _running_sum(self, weight: str) -> jax.Array:
-        """Returns this replica's sum of a weight's gradients since the last weight update."""
         name, gradient = names.ACCUM + weight, self._values[names.GRADIENT + weight]
         if name not in self._values:
             wide = as_float(gradient)

@@ -46,7 +46,7 @@ class SavedState:
     ) -> dict[str, np.ndarray]:
         """Returns the saved state, converted to the updater's tensor ids, scaling and dtypes.
 
-        `weights` are the weights that were saved with it. If another algorithm saved the state, the
+        `weights` are the weights from the same model. If another algorithm saved the state, the
         result is the updater's initial state.
         """
         if not (updater and updater.state and self.arrays):
@@ -75,7 +75,6 @@ class SavedState:
         return self.note.get("optimizer", updater.kind) == updater.kind and differing <= {ACCL3}
 
     def _scales(self, updater: Updater) -> Mapping[str, float]:
-        """Returns the factors by which the saved arrays were scaled, by default the updater's."""
         if "scales" in self.note:
             return self.note["scales"]
         return updater.unrecorded_scales() if self.note else updater.scales()

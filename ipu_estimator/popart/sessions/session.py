@@ -289,7 +289,6 @@ class Session:
         return max(1, round(counts[id]))
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        """Returns the nodes of the session's forward pass as JSON."""
         check_type("format", format, IrSerializationFormat)
         program = self._program
         return reports.graph_json(self._job.model.graph, program.placement, program.types)

@@ -50,7 +50,7 @@ class SyncPattern(Enum):
 
 @dataclasses.dataclass(eq=False)
 class DeviceInfo:
-    """A device from `DeviceManager`. In a `with` block, it is detached when the block ends."""
+    """A device from `DeviceManager`. Used as a context manager, it detaches on exit."""
 
     type: DeviceType
     numIpus: int = 1

@@ -69,7 +69,7 @@ class AutomaticLossScalingSettings(Checked):
 
 
 class SessionOptions(Hints):
-    """The options of a session, which copies them when it is made.
+    """The options of a session. Changing them does not affect a session that already exists.
 
     Setting an option of an older PopART release also sets the option that replaced it.
 

@@ -19,7 +19,7 @@ class PatternsLevel(Enum):
 class Patterns:
     """Records which of PopART's graph optimizations are enabled. They never change a result.
 
-    Any name is accepted. Each pattern is also a boolean attribute, which starts with a capital.
+    Any name is accepted. A name that starts with a capital also works as a boolean attribute.
 
     >>> patterns = Patterns(["InPlace"]).enablePattern("PreUniRepl", True)
     >>> patterns.InPlace, patterns.isPatternEnabled("PreUniRepl"), patterns.MatMulOp

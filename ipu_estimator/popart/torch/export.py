@@ -122,7 +122,6 @@ def declare_inputs(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None
 
 @contextlib.contextmanager
 def _restoring(module: Module) -> Iterator[None]:
-    """Restores the module's buffers and each layer's training mode on exit."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     modes = {layer: layer.training for layer in module.modules()}
     try:

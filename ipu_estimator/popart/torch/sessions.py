@@ -75,9 +75,10 @@ class InferenceSession(_TorchSession, session.InferenceSession):
     Args:
         inputs: One sample tensor or several, of `batch_size * batches_per_step` rows.
         targets: Sample targets, in the same form as `inputs`.
-        losses: One loss or several. The nth compares the nth output with the nth target. If that
-            output holds probabilities, `nn.NLLLoss` becomes `popart.NllLoss`, which sums. A tensor
-            in place of a loss makes the output itself the loss. Others are computed as in PyTorch.
+        losses: One loss or several. Loss n compares output n with target n as in PyTorch, with two
+            exceptions. A tensor in place of loss n makes output n itself the loss. If the sample
+            inputs give no negative value in output n, `nn.NLLLoss` becomes `popart.NllLoss`, which
+            takes probabilities and sums over the batch.
     """
 
     def __init__(

@@ -52,10 +52,10 @@ class NetWriter:
 
 
 class PytorchNetWriter(NetWriter):
-    """Saves and runs a PyTorch module that takes a list of inputs and returns the loss first.
+    """Saves and runs a PyTorch module that takes a list and whose first output is the loss.
 
     Args:
-        optimizer: A PopART `SGD`. `train` gives PyTorch's SGD its `defaultLearningRate` and so on.
+        optimizer: A PopART `SGD`. `train` copies its `default*` values to PyTorch's SGD.
         inputShapeInfo: The type and shape of each input in one batch.
     """
 

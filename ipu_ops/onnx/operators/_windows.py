@@ -50,7 +50,7 @@ class Window:
         return dataclasses.replace(self, before=before, after=total - before)
 
     def rounded_up(self) -> Self:
-        """Adds padding for a last, partial step (`ceil_mode`), if that step starts in the input."""
+        """Pads for a last, partial step (`ceil_mode`), unless it starts past the input's end."""
         steps = -((self.span - self.before - self.size - self.after) // self.stride) + 1
         steps -= (steps - 1) * self.stride >= self.before + self.size
         after = (steps - 1) * self.stride + self.span - self.before - self.size

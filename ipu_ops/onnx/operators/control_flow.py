@@ -37,7 +37,11 @@ def if_(node: Node, condition: Any) -> tuple[Any, ...]:
 
 @operator("Loop", static=[0], folds=False)
 def loop(node: Node, count: Any = None, condition: Any = None, *initial: Any) -> tuple[Any, ...]:
-    """Implements `Loop`. If its condition is traced, gradients need `count` to be at most 2**16."""
+    """Implements `Loop`.
+
+    If the condition is traced and `count` is absent or above 2**16, the result comes from
+    `lax.while_loop`, which has no reverse-mode gradient.
+    """
     if count is None and condition is None:
         raise node.invalid("it has neither a trip count nor a condition, so it would never end")
     limit = np.iinfo(np.int64).max
@@ -177,7 +181,6 @@ def _with_loop_keys(node: Node) -> Callable[[Any], Node]:
 
 
 def _seeds(graph: Any, training: bool) -> Iterator[Seed]:
-    """Yields the `seed` attribute of each random operator in a graph and its subgraphs."""
     for step in graph.steps:
         kind = step.proto.op_type
         is_dropout = training and kind.endswith("Dropout")

@@ -103,7 +103,7 @@ def _checked_starts(node: Node, starts: Array, lengths: Array, x: Array) -> Arra
 
 @operator("ScatterReduce", domain=GRAPHCORE)
 def scatter_reduce(node: Node, x: Array, indices: Array) -> Array:
-    """Combines the elements of `x` that share an index. Unused outputs are 0 (1 for a product)."""
+    """Reduces the elements of `x` into bins by index. An empty bin is 0, or 1 for a product."""
     axis, size, reduction = node.get("axis", -1), node["axis_size"], node.get("reduction", "sum")
     if not -x.ndim <= axis < x.ndim:
         raise node.invalid(f"axis must be in [{-x.ndim}, {x.ndim - 1}], but got {axis}")

@@ -49,7 +49,7 @@ def replicated_all_reduce(node: Node, x: Array) -> Array:
 
 
 def _strided_sum(node: Node, x: Array, size: int) -> Array:
-    """Sums `x` over a group of `size` replicas, this one included, with evenly spaced indices."""
+    """Sums `x` over this replica's group, which is `size` replicas with evenly spaced indices."""
     frame = current_frame()
     if frame is None or frame.tracing.single_replica:
         return jnp.asarray(x)

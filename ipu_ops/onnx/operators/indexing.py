@@ -86,7 +86,6 @@ def _checked(node: Node, indices: Any, length: int) -> Any:
 
 
 def _element_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
-    """Returns the index arrays for `GatherElements` and `ScatterElements`, one per axis."""
     if indices.ndim != x.ndim:
         raise node.invalid(f"its indices have rank {indices.ndim}, but its data has rank {x.ndim}")
     coordinates = list(np.indices(indices.shape, np.int32, sparse=True))
@@ -95,7 +94,6 @@ def _element_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
 
 
 def _slice_coordinates(node: Node, x: Any, indices: Any) -> Coordinates:
-    """Returns the index arrays for `GatherND` and `ScatterND`, with any batch axes first."""
     batch = np.indices(indices.shape[:-1], np.int32, sparse=True)[: node["batch_dims"] or 0]
     coordinates = (*batch, *(indices[..., i] for i in range(indices.shape[-1])))
     if not indices.shape[-1]:

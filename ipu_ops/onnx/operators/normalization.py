@@ -14,7 +14,7 @@ from ipu_ops.onnx.registry import operator
 
 @operator("BatchNormalization")
 def batch_normalization(node: Node, x: Array, *parameters: Array) -> tuple[Array, ...]:
-    """Normalizes `x`. Training also returns the running and the batch's means and variances."""
+    """Normalizes `x`. In training, also returns the running, then the batch, mean and variance."""
     if x.ndim == 1:  # ONNX reads this as one channel.
         y, *rest = batch_normalization(node, x[:, None], *parameters)
         return y[:, 0], *rest

@@ -119,7 +119,7 @@ def _reduce(node: Node, x: Array, neutral: Any, combine: Callable, windows: list
 def _positions(windows: Sequence[Window]) -> Array:
     """Returns the flat image index of each element of each pooling window.
 
-    The shape is `[*output_shape, window_size]`. An element in the padding gets the image's size.
+    The shape is `[*output_shape, window_size]`. Padding gets the index just past the image's end.
     """
     rank, flat, inside = len(windows), jnp.zeros((), np.int64), jnp.array(True)
     for axis, window in enumerate(windows):

@@ -74,7 +74,6 @@ def _expand(node: Node, parameter: Any, x: Any) -> jax.Array:
 
 
 def _by_row(parameter: Any) -> Any:
-    """Reshapes a 1-D scale or zero point to a column, so that it applies per row."""
     return parameter if parameter is None or parameter.ndim != 1 else aligned(parameter, 0, 2)
 
 

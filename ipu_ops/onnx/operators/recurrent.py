@@ -153,7 +153,6 @@ def _scan(
 
 
 def _activations(node: Node, defaults: list[str], directions: int) -> list[list[Activation]]:
-    """Returns each direction's activation functions, with the node's alpha and beta parameters."""
     names, count = node["activations"] or defaults * directions, len(defaults)
     if len(names) < count * directions:
         raise node.invalid(f"it needs {count * directions} activations, but got {names}")

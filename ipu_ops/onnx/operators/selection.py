@@ -55,7 +55,6 @@ def non_max_suppression(
 
 
 def _overlaps_with_first(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Returns the intersection over union of the first box with each of the other boxes."""
     areas = (high - low).prod(-1)
     shared = (np.minimum(high[0], high[1:]) - np.maximum(low[0], low[1:])).clip(0).prod(-1)
     return shared / np.where(shared > 0, areas[0] + areas[1:] - shared, 1)
