@@ -29,7 +29,6 @@ def control_dependencies(control_inputs: object) -> contextlib.AbstractContextMa
 
 
 def _register(path: str, module: ModuleType) -> ModuleType:
-    """Makes `module` importable as `ipu.<path>`, and sets it as an attribute of its parent."""
     name = f"{__name__}.{path}"
     parent, _, child = name.rpartition(".")
     sys.modules[name] = module
@@ -40,7 +39,6 @@ def _register(path: str, module: ModuleType) -> ModuleType:
 
 
 def _module(path: str, *members: Any, **aliases: Any) -> ModuleType:
-    """Creates the module `ipu.<path>`, with each of `members` under its own `__name__`."""
     module = module_from_spec(ModuleSpec(f"{__name__}.{path}", None, is_package=True))
     contents = {member.__name__: member for member in members} | aliases
     vars(module).update(contents, __all__=list(contents))

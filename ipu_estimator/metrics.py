@@ -299,7 +299,6 @@ def _label_sets(labels: jax.Array, scores_shape: tuple[int, ...]) -> jax.Array:
 
 
 def _in_top_k(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
-    """Returns whether each class id is among the `k` highest scores, without sorting."""
     classes = jnp.arange(scores.shape[-1])
     own = jnp.take_along_axis(scores, ids.astype(jnp.int32), axis=-1, mode="clip")
     others = scores[..., None, :]

@@ -39,11 +39,11 @@ class Outputs:
 
 @dataclasses.dataclass
 class LoopResults:
-    """The outputs of one loop: the steps that run between `before_run` and `after_run`.
+    """The outputs of the steps that run between a hook's `before_run` and its `after_run`.
 
     Attributes:
         start: The global step before the loop.
-        outputs: One entry for each run of consecutive batches with the same shape.
+        outputs: The steps' values in order. Each entry covers consecutive batches of one shape.
     """
 
     start: int

@@ -42,8 +42,8 @@ class IPURunConfig(_IPURunFields):
         num_shards: IPUs in each copy. `num_replicas * num_shards` must be the device's IPU count.
         ordinal: Selects `/device:IPU:<ordinal>`.
         prefetch_depth: Must be from 0 to 255, and has no effect.
-        compile_summary: Whether `train` writes the compile report for TensorBoard. It needs
-            profiling.
+        compile_summary: Whether `train` writes the compile report for TensorBoard. `True` raises
+            `ValueError` unless `ipu_options` turns profiling on.
         autosharding: Lets a model without `ipu_shard` scopes occupy `num_shards` IPUs.
     """
 
@@ -137,7 +137,7 @@ class RunConfig:
         save_summary_steps: Steps between summaries, by default 100. 0 or `None` writes none.
         save_checkpoints_steps: Steps between checkpoints.
         save_checkpoints_secs: Seconds between checkpoints. Set at most one of the two intervals.
-            Giving neither means 600 seconds, and giving only `None` or 0 saves no checkpoints.
+            Omitting both means 600 seconds. Passing only `None` or 0 turns checkpoints off.
         keep_checkpoint_max: How many recent checkpoints stay, by default 5. 0 or `None` keeps all.
         keep_checkpoint_every_n_hours: Also keeps one older checkpoint for each such period.
         log_step_count_steps: Steps between logs of the loss, by default 100, or `None`. If
@@ -145,7 +145,7 @@ class RunConfig:
         session_config: Accepted for ported programs, and has no effect.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.
-        progress_bar: Whether to show a progress bar. `None` shows it on a terminal.
+        progress_bar: Whether to show a progress bar. `None` shows it only on a terminal.
     """
 
     ipu_run_config: IPURunConfig = _setting("ipu_run_config")

@@ -33,7 +33,8 @@ def histogram(name: str, value: Any) -> Op:
 def image(name: str, value: Any, max_outputs: int = 3) -> Op:
     """Records replica 0's `[H, W]` or `[H, W, C]` image, or images from an `[N, H, W, C]` batch.
 
-    A batch is cut to its first `max_outputs`. Floats range from 0 to 1, and integers from 0 to 255.
+    Only the first `max_outputs` images of a batch are recorded. Float pixels range from 0 to 1, and
+    integer pixels from 0 to 255.
     """
     array = as_array(value)
     if array.ndim not in (2, 3, 4) or (array.ndim > 2 and array.shape[-1] not in (1, 3, 4)):

@@ -22,7 +22,7 @@ _MARK = re.compile(r"\.(.+)\.([0-9a-f]{32})\.pending")
 
 
 def add(encoded: EncodedCheckpoint, prefix: Path) -> None:
-    """Writes a checkpoint. The data of any that it replaces remains until `finish` is called."""
+    """Writes a checkpoint. If one was already at `prefix`, its data remains until `finish` runs."""
     if replaced := indexed_id(prefix):
         _mark_path(prefix, replaced).touch()
     _mark_path(prefix, encoded.data_id).touch()

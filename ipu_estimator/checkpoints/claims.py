@@ -21,7 +21,8 @@ _OWNER = ".owner"
 def claim_folder(directory: PathLike, model_dir: PathLike) -> None:
     """Reserves `directory` for the run in `model_dir`, or raises if another run owns it.
 
-    Call this before the run saves anything, since a `model_dir` with no checkpoint means a new run.
+    Call this before the run saves anything. A run counts as new only while its `model_dir` has no
+    checkpoint.
     """
     folder, home = Path(directory).resolve(), Path(model_dir).resolve()
     if folder == home or not hosts.is_chief():

@@ -45,7 +45,7 @@ def write_checkpoint(
         directory: Created if need be.
         checkpoint: Replaces any other of the same name.
         keep_max: How many of the most recently written checkpoints to keep; 0 or `None` for all.
-            Only checkpoints with this one's name, apart from the `-<step>`, are counted.
+            Only checkpoints whose names equal `name`, ignoring the `-<step>`, are counted.
         keep_every_n_hours: Also keep one older checkpoint per this many hours. The file named
             `checkpoint`, which lists the recent checkpoints, omits these.
         name: By default `model.ckpt-<step>`.

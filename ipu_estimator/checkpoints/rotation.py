@@ -13,7 +13,8 @@ from ipu_estimator.checkpoints.storage import EncodedCheckpoint, index_path, rea
 def earlier_writes(latest: Path, is_new_run: bool) -> dict[str, float]:
     """Returns, by name, the write time of each checkpoint that saving `latest` may delete.
 
-    Each has a time in the `checkpoint` file, or was being written when a writer crashed.
+    The times come from the `checkpoint` file. A checkpoint that a crashed writer left out of that
+    file gets the current time.
     """
     directory, now = latest.parent, time.time()
     times = dict(read_listing(directory).times)

@@ -123,7 +123,7 @@ def find_index(prefix: PathLike) -> Path:
 
 
 def indexed_id(prefix: Path) -> str | None:
-    """Returns the data folder's name from an index, or `None` if that is missing or damaged."""
+    """Returns the data folder's name from an index, or `None` if the index is absent or damaged."""
     with contextlib.suppress(*_ABSENT):
         if match := _DATA_ID.search(_head(index_path(prefix)).decode(errors="replace")):
             return match[0]

@@ -28,7 +28,6 @@ def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _is_ranked(folder: Path) -> bool:
-    """Returns whether a folder keeps the best checkpoints by a metric, rather than the newest."""
     with contextlib.suppress(OSError):
         return (folder / LISTING).is_file() and not read_listing(folder).times
     return False

@@ -83,8 +83,8 @@ class WarmStart:
         """Returns the saved values of those `variables` that the `WarmStartSettings` select.
 
         Args:
-            controls: Variables such as a learning rate. They are skipped, unless they are renamed
-                or `vars_to_warm_start` is a list.
+            controls: Training settings held in variables, such as a learning rate. One is skipped
+                unless it is in `var_name_to_prev_var_name`, or `vars_to_warm_start` is a list.
         """
         saved = to_weights(self._read()).variables
         fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()

@@ -47,7 +47,6 @@ def _has_reports(folder: Path) -> bool:
 
 
 def _plotter(path: Path, model_dir: Path) -> Callable[[RunContents, Path], None]:
-    """Validates `--plot` and returns the plotting function, before the slow reading of the run."""
     if path.suffix.lower() != ".png":
         raise ValueError(f"--plot must end in .png, got {path}.")
     if path.resolve().is_relative_to(model_dir.resolve()):

@@ -102,7 +102,6 @@ def _start(
 
 
 def _wait_for(workers: Sequence[subprocess.Popen[bytes]], signals: Sequence[int]) -> list[str]:
-    """Waits until all workers exit or one fails, and returns a message for each failed worker."""
     while True:
         codes = [process.poll() for process in workers]
         # After a signal, the workers save a checkpoint and then exit with a nonzero code.

@@ -74,7 +74,6 @@ def _number(value: float | None) -> str:
 
 
 def _table(title: str, rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """Formats rows under a title. `alignments` has a `<` (left) or `>` (right) for each column."""
     columns = []
     for cells, alignment in zip(zip(*rows, strict=True), alignments, strict=True):
         texts = [printable(cell) for cell in cells]

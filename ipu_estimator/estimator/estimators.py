@@ -163,7 +163,7 @@ class IPUEstimator:
                 `IPUInfeedQueue` or any iterable, whose element is one replica's batch:
                 `(features, labels)`, or features alone.
             steps: How many more steps to run.
-            max_steps: The global step to stop at. Training always ends if the data does.
+            max_steps: The global step to stop at. Training stops earlier if the data runs out.
         """
         if steps is not None and max_steps is not None:
             raise ValueError(f"Give `steps` or `max_steps`, not both. Got {steps} and {max_steps}.")

@@ -214,7 +214,7 @@ class JaxPipeline(JaxModel):
 def _arguments_of(
     fn: Callable[..., Any], name: str, known: Collection[str], *, others_may_default: bool = False
 ) -> list[str]:
-    """Returns the `known` arguments that `fn` takes, and raises if it takes any other."""
+    """Returns the names of `fn`'s parameters that are in `known`. Raises for an unknown one."""
     if not callable(fn):
         raise ValueError(f"`{name}` must be a function, got {type(fn).__name__}.")
     bound = getattr(fn, "keywords", {})  # Those that `functools.partial` has filled in.
@@ -242,7 +242,6 @@ def copy_containers(nest: Any) -> Any:
 
 
 def _is_one_batch(source: Any) -> bool:
-    """Returns whether `input_fn`'s result is a single batch of arrays, and not an iterable."""
     parts = source if isinstance(source, tuple) else (source,)
     return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in parts)
 
@@ -283,7 +282,6 @@ def _result_of_pipeline(
 
 
 def _checked_predictions(predictions: Any) -> Any:
-    """Returns the predictions as an array or a flat dict of arrays, and raises for other nests."""
     arrays = as_arrays(dict(predictions) if isinstance(predictions, Mapping) else predictions)
     parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
     if not parts or not jax.tree_util.all_leaves(parts):
@@ -295,7 +293,7 @@ def _checked_predictions(predictions: Any) -> Any:
 
 
 def _only_output(outputs: Any) -> Any:
-    """Returns the prediction in a last pipeline stage's `outputs`: a dict, or a single array."""
+    """Returns the last pipeline stage's `outputs` if they are a dict, or else their only array."""
     if isinstance(outputs, dict):
         return outputs
     if len(outputs) != 1:
@@ -307,7 +305,7 @@ def _only_output(outputs: Any) -> Any:
 
 
 def _exported_outputs(outputs: Any) -> Any:
-    """Returns `export_outputs` as an array or a flat dict. A lone signature is unwrapped."""
+    """Returns `export_outputs` as an array or a flat dict, unwrapping a dict of one signature."""
     if isinstance(outputs, dict) and len(outputs) == 1:
         ((name, only),) = outputs.items()
         outputs = only if name == "serving_default" or isinstance(only, dict) else outputs

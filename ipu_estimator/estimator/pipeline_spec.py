@@ -25,8 +25,8 @@ class IPUPipelineEstimatorSpec(Spec):
 
     Args:
         eval_metrics_fn: For EVAL. After each loop it gets the last stage's outputs on the host, as
-            `[steps, replicas, ...]` without the axis for a single replica. It returns a dict of
-            metrics, and under `"loss"` an array whose elements are averaged.
+            `[steps, replicas, ...]`, or `[steps, ...]` if there is one replica. It returns a dict
+            of metrics, and under `"loss"` an array whose elements are averaged.
         optimizer_function: For TRAIN. Takes the last stage's outputs, and returns an
             `OptimizerFunctionOutput`.
         loss_accumulator_dtype: Has no effect. The logged loss is averaged in float64.

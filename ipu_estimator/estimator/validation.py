@@ -126,7 +126,8 @@ def train_and_evaluate(
 class _Evaluator(SessionRunHook, CheckpointSaverListener):
     """Evaluates each checkpoint after it is saved, and then runs the `EvalSpec`'s exporters.
 
-    Exporters run in the next `before_run`, since only then is the checkpoint known not to be last.
+    Exporters must be told whether a checkpoint is the final one, so they wait until the next
+    `before_run` or the end of training.
 
     Attributes:
         step, results: The global step and the metrics of the last evaluation.
@@ -168,7 +169,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
             self.export(is_final=False)
 
     def end(self, session: HookSession, global_step_value: int | None = None) -> None:
-        """Evaluates the final checkpoint if called as a listener, which passes the step."""
+        """Evaluates the final checkpoint. Does nothing when called as a hook, without the step."""
         if global_step_value is not None and global_step_value != self.step:
             self._evaluate(global_step_value)
 

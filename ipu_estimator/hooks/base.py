@@ -16,7 +16,7 @@ class SessionRunArgs(NamedTuple):
 class SessionRunValues(NamedTuple):
     """The values that `before_run` asked for, read after the loop.
 
-    The global step is the exception: it has the value that it had before the loop.
+    Only the global step is read earlier: its value is from before the loop.
     """
 
     results: Any

@@ -19,7 +19,7 @@ def on_chief(hook: SessionRunHook) -> SessionRunHook:
 
 
 class _ChiefOnly(SessionRunHook):
-    """Calls a hook only in the first process. All processes hold it, so their traces match."""
+    """Calls a hook only in process 0. Every process keeps the hook, so all trace one program."""
 
     def __init__(self, hook: SessionRunHook) -> None:
         self._hook = hook

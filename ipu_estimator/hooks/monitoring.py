@@ -1,7 +1,7 @@
 """Hooks that act on the results of evaluations.
 
 These hooks recompute their decisions from the whole evaluation history on disk each time that the
-history changes. A restart at any moment therefore changes no decision.
+history changes. Restarting training at any moment therefore changes no decision.
 """
 
 import contextlib
@@ -179,7 +179,7 @@ class BestCheckpointHook(MonitorHook):
     Args:
         keep: How many of the best checkpoints to keep.
         directory: Where the copies go, relative to `model_dir` unless it is absolute. Training
-            raises `FailedPreconditionError` if it holds another run's checkpoints.
+            raises `FailedPreconditionError` if the directory holds another run's checkpoints.
     """
 
     def __init__(

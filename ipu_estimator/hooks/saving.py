@@ -196,7 +196,6 @@ class CheckpointSaverHook(SessionRunHook):
             self._await_write()
 
     def _await_write(self) -> None:
-        """Returns once every process can read the checkpoint."""
         self._finish_write()
         hosts.barrier()
 
@@ -208,7 +207,7 @@ class CheckpointSaverHook(SessionRunHook):
 
 
 def save_now(session: TrainingHookSession) -> None:
-    """Makes every `CheckpointSaverHook` write a checkpoint and wait. No listener is called."""
+    """Makes every `CheckpointSaverHook` finish writing a checkpoint now, calling no listener."""
     for saver in session.savers:
         saver._write(session, wait=True)
 

@@ -106,7 +106,6 @@ class EventWriter:
             self._file, self._resumed_at = path, None
 
     def _current_file(self) -> Path:
-        """Returns the event file's path. A new file starts if there is none, or after a fork."""
         if self._file is None or self._process != os.getpid() or not self._file.exists():
             self._directory.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, so the time comes first.

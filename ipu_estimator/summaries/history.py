@@ -79,7 +79,7 @@ class History:
         return set()
 
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
-        """Adds an evaluation's scalar results. Metrics already recorded for `step` are kept."""
+        """Adds an evaluation's scalar results. A metric already recorded at `step` is unchanged."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with locks.write_lock(self._path.parent):
             scores = self.read()

@@ -36,7 +36,6 @@ def batch_sizes(elements: Iterable[ElementSpec]) -> dict[ElementSpec, int]:
 
 
 def _first_axes(elements: Sequence[ElementSpec]) -> list[tuple[int, ...]]:
-    """Returns each label array's length in every batch. Without labels, all arrays are used."""
     nests: list[Any] = [element.tree.unflatten(element.leaves) for element in elements]
     is_pair = isinstance(nests[0], tuple) and len(nests[0]) == 2
     return (_lengths([nest[1] for nest in nests]) if is_pair else []) or _lengths(nests)

@@ -25,7 +25,7 @@ class DeviceLoop(DeviceStep):
         single_replica: Run on one replica, as inference does for the last few batches.
 
     Attributes:
-        bound: The largest number of steps in one run.
+        bound: The largest number of steps in one call of `run`.
         window: The number of steps that must run together, because gradients accumulate over them.
     """
 
@@ -60,7 +60,7 @@ class DeviceLoop(DeviceStep):
             )
 
     def run(self, reader: Prefetcher, steps: int, summary_schedule: tuple[int, int]) -> Outputs:
-        """Runs up to `steps` steps, in a multiple of `window`, and returns their outputs.
+        """Runs at most `steps` steps, in whole groups of `window`, and returns their outputs.
 
         The loop ends early at a batch of another shape, and at the end of the data.
 
@@ -76,7 +76,7 @@ class DeviceLoop(DeviceStep):
         return outputs
 
     def connect(self, replicas: int) -> Any:
-        """Returns the batches for the infeed. The runtime calls this before each run."""
+        """Returns the batches for the infeed. Called each time the compiled loop starts."""
         return self._reader and self._reader.elements(self.element)
 
     def _trace(self, count: Any, *summary_schedule: Any) -> tuple[list[Any], None]:

@@ -54,7 +54,10 @@ class InputSeeds:
         return source
 
     def record(self) -> dict[str, Any]:
-        """Returns the starting state of each generator that was used. Read a batch first."""
+        """Returns the starting state of each random generator that the input has drawn from.
+
+        Call this only after reading a batch, or a generator may wrongly appear unused.
+        """
         record: dict[str, Any] = {"tf.data": self._tf_seeds} if self._tf_seeds else {}
         for name, (generator, start) in self._generators.items():
             if generator.get() != start:
@@ -87,7 +90,6 @@ class InputSeeds:
             self._generators[name][0].set(self._user_states.pop(name))
 
     def _next_tf_seed(self, user_value: int | None, reshuffles: bool) -> int:
-        """Returns the seed for the next `tf.data` shuffle or sampling that was given none."""
         index, saved = len(self._tf_seeds), self._saved.get("tf.data", ())
         if index < len(saved):
             seed = saved[index]
@@ -148,7 +150,6 @@ def _global_generators() -> dict[str, _Generator]:
 
 
 def _loader_generators(source: Any) -> dict[str, _Generator]:
-    """Returns the generators that the user gave to a PyTorch loader or to its sampler."""
     torch = sys.modules.get(_TORCH)
     if not torch or not isinstance(source, torch.utils.data.DataLoader):
         return {}

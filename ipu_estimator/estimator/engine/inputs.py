@@ -29,7 +29,7 @@ class Input:
 
     Args:
         steps: The most steps that the call will run. No batch for a later step is read ahead.
-        first_step: The global step at which training begins. It changes the order of shuffles.
+        first_step: The global step at which training begins. The shuffle order depends on it.
 
     Attributes:
         element: The structure, shapes and dtypes of a full batch.
@@ -86,7 +86,7 @@ class Input:
         }
 
     def stop_waiting(self) -> None:
-        """From now on, treats a second without a batch as the data's end. Signal-safe."""
+        """Makes the data end once a batch takes over one second. Safe in a signal handler."""
         if hasattr(self, "reader"):
             self.reader.waits_for_source = False
 
@@ -100,7 +100,6 @@ class Input:
         self._cleanup.close()
 
     def _connect(self, place: dict[str, Any] | None) -> None:
-        """Calls `input_fn` and starts reading. A `place` supplies the saved shuffle order."""
         self.close()
         order = place or self._new_order()
         if self.mode == ModeKeys.PREDICT:  # It may stay open, so it must not set global seeds.
@@ -200,7 +199,6 @@ class Input:
         return None
 
     def _read_again(self, place: dict[str, Any]) -> Prefetcher | None:
-        """Returns a reader that repeats the data from its start, or `None` if it cannot restart."""
         before = self.reader
         self._connect(place)
         if self.reader is before:

@@ -79,7 +79,7 @@ def _pooled(counts: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """Prepares weighted losses (`terms`) for averaging, given their numbers of nonzero weights.
 
     Returns the `counts` summed over batches, the `terms` with non-finite values set to 0, and those
-    terms multiplied by their batch's count over the mean count.
+    terms multiplied by `count in their batch / mean count per batch`.
     """
     counts, terms = as_wide(counts), np.where(np.isfinite(terms), as_wide(terms), 0)
     means = counts.mean((0, 1))

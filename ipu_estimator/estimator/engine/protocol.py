@@ -15,8 +15,8 @@ class StepResult:
     """The device values of one traced step, which the estimator sends to the host.
 
     Attributes:
-        loss: A scalar, in training and evaluation. If an evaluation has none, `host_fn` returns it
-            under the key `"loss"`.
+        loss: A scalar, in training and evaluation. In evaluation it may be `None`, if `host_fn`
+            returns the loss under the key `"loss"`.
         predictions: An array or a dict of arrays, in prediction.
         metrics: The evaluation's metrics by name. Their states are summed on the device.
         host_fn: Runs on the host after each loop. In training it is called once for each step. In

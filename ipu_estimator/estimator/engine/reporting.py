@@ -23,7 +23,7 @@ def reporting(call: EstimatorCall, stopwatch: Stopwatch, model_dir: str) -> Iter
     """Writes a profiling report after the `with` block, if a hook or the configuration wants one.
 
     `stopwatch` is already running, since a `ProfilerHook` from `model_fn` is known only after
-    tracing. It is cancelled if no report is wanted. If the block raises, no report is written.
+    tracing. If no report is wanted, `stopwatch` is cancelled. A block that raises gets no report.
     """
     has_hook = any(isinstance(hook, ProfilerHook) for hook in call.session.hooks)
     with call.model.entered():
