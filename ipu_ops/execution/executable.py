@@ -129,7 +129,7 @@ class Executable:
 
 
 def _load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
-    """Puts a variable's value on the devices that read it, and keeps it there if that is safe."""
+    """Returns a variable's value on `target`'s devices, where later runs may reuse the copy."""
     axis = target.axis(var)
     if stored.copies != (None if axis is None else target.layout.replicas):
         value = stored.merged if axis is None else target.broadcast(stored.merged)

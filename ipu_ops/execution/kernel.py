@@ -122,7 +122,6 @@ class Kernel:
                 run.feeds[feed].require(data.elements, needed=needed, consumed=0)
 
     def _pad(self, data: InfeedData, capacity: int) -> list[Any]:
-        """Reshapes each array of `data` to `[capacity, replicas, ...]`, padding it with zeros."""
         replicas = self._layout.replicas
         steps = data.elements // replicas
         buffers = []

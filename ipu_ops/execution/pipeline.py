@@ -67,7 +67,6 @@ class MultiDevicePipeline:
             run.commit(cell, Stored(env[var], target.distribution(var)))
 
     def _next_count(self, run: Run, wanted: int) -> int:
-        """Returns how many of the `wanted` micro-batches to run next, given the infeed's data."""
         if not (wanted and self._per_iteration.dequeues and self._per_iteration.exact):
             return wanted
         replicas = self.target.layout.replicas
@@ -130,7 +129,6 @@ class _Dispatcher:
         return self._carry
 
     def _try_dispatch(self, run: Run, number: int, allowed: dict[tuple[int, bool], int]) -> bool:
-        """Dispatches task `number` if the schedule and its inputs allow. Returns whether it did."""
         task, micro_batch = self._pipeline.tasks[number], self._next_micro_batch[number]
         if micro_batch >= allowed[task.stage, task.backward]:
             return False

@@ -74,7 +74,7 @@ class Plan:
         self.kernels = [kernel for step in self._steps for kernel in step.kernels]
 
     def __call__(self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()) -> list[Any]:
-        """Returns the body's results, with a replica axis where the atom in `outputs` has one."""
+        """Runs the body. Result i gets a replica axis if the jaxpr atom `outputs[i]` has one."""
         env = dict(zip(self._body.invars, args, strict=True))
         for step in self._steps:
             step(run, env)

@@ -164,7 +164,7 @@ class _LookaheadSource:
 
 @dataclasses.dataclass
 class Run:
-    """One call of a program. Use it in a `with` block around reading its variables and running.
+    """One call of a program. Enter it with `with`, then read the program's variables and run.
 
     Attributes:
         feeds: A `Source` or a `Sink` for each feed's index.
@@ -213,5 +213,5 @@ class Run:
 
     @classmethod
     def is_alone(cls) -> bool:
-        """Returns whether no other thread is running a program, and so using variables' buffers."""
+        """Returns whether no other thread runs a program, which could use the same buffers."""
         return len(cls._in_flight) <= 1

@@ -178,7 +178,7 @@ class ChunkedLoop:
     ) -> tuple[int, list[Any]]:
         """Runs `count` iterations from `index`, and returns the next index and the loop's carry.
 
-        A `count` of 0 means that data ran out. One iteration is still tried, as it may need none.
+        A `count` of 0 means an infeed ran out. One iteration is still tried: it may not dequeue.
         """
         may_run_out, count = not count, count or 1
         is_known = self._per_iteration.exact and not self._form.conditional

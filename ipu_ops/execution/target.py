@@ -46,7 +46,7 @@ class Target:
         return self.shard(value, self.axis(atom))
 
     def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
-        """Returns a function that calls `put` on one value per atom, unless it is already there."""
+        """Returns a function that `put`s one value per atom, skipping values already in place."""
         wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
         host_type = None if self.layout.spans_hosts else np.ndarray
         return lambda values: [
@@ -70,7 +70,7 @@ class Target:
         return Distribution.of(varies=atom in self.variation)
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
-        """Returns `value`, broadcast to replicas if `destination` varies but `source` does not."""
+        """Adds a replica axis to `value` if the atom `destination` has one and `source` has not."""
         if not isinstance(value, jax.Array):  # A literal may be a Python number.
             value = np.asarray(value, source.aval.dtype)
         if destination in self.variation and source not in self.variation:

@@ -44,12 +44,11 @@ def contract_replicas(body: Body) -> Body:
 
 
 def join(stacked: Any, axis: int) -> Any:
-    """Merges the leading replica axis of `stacked` into `axis`, which is numbered without it."""
+    """Merges the leading replica axis of `stacked` into axis `axis` of one replica's array."""
     return lax.collapse(jnp.moveaxis(stacked, 0, axis), axis, axis + 2)
 
 
 def _summed_axes(eqn: JaxprEqn) -> tuple[int, int] | None:
-    """Returns a contracted axis of each operand of a matmul or convolution, or else `None`."""
     result: Any = eqn.outvars[0].aval
     if result.dtype not in (jnp.float32, jnp.float64):  # A narrower sum could overflow.
         return None

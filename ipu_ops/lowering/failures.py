@@ -71,7 +71,7 @@ class Failure:
         self.adopt(words, unless=_item(flags, first))
 
     def adopt(self, record: Any, *, unless: Any) -> None:
-        """Takes `record` as this replica's, if `unless` is false and no check failed earlier."""
+        """Sets this replica's record to `record`, if `unless` is false and no check has failed."""
         self.record = jnp.where(unless | (self.record[0] != 0), self.record, record)
         self._is_shared = False
 

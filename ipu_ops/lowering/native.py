@@ -19,7 +19,7 @@ from ipu_ops.lowering.jax_control import THREADED
 class Native(Interpreter):
     """Evaluates `loop` and `branch` equations with `jax.lax`, so that JAX can differentiate them.
 
-    If `silent` is true, prints are left out. That is for equations that have already run once.
+    If `silent` is true, prints are left out, so that equations evaluated again do not print twice.
     """
 
     def __init__(self, *, silent: bool = False) -> None:

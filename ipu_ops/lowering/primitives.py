@@ -8,7 +8,7 @@ that two traces of the same code give equal equations.
 |---|---|---|---|
 | `read` | | `cell`, `aval` | an input of the body |
 | `gradients` | loss, *xs | | `gradients.py` |
-| `detach` | value | | itself, when differentiated |
+| `detach` | value | | its operand, with a zero derivative |
 | `assign` | value | `cell` | its operand |
 | `divisor` | own count, shared count | | the shared count, or `program/divisors.py` |
 | `loop` | stop, *constants, *carry | see `LoopForm` | `lower.py`, or the host |
@@ -62,7 +62,7 @@ class LoopForm:
         drain: If positive, the loop stops without an error when its infeed runs out, after a
             multiple of this many iterations. Otherwise running out of data is an error.
         pipeline: The stages and schedule, if each iteration is a micro-batch of a pipeline.
-        looks_ahead: Whether it only peeks at its infeeds, so the next loop gets the same data.
+        looks_ahead: Whether the loop only peeks at its infeeds, so the next gets the same data.
     """
 
     constants: int

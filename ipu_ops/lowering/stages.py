@@ -95,7 +95,7 @@ class _Splitter:
     def _place_early(self, floating: set[int]) -> None:
         """Puts each equation, except the `floating` ones, in a task where its inputs are ready.
 
-        It takes the earliest such task of its own stage, or of any stage if its own has none.
+        An equation goes in the earliest such task of its stage or, failing that, of any stage.
         """
         for eqn in self._body.eqns:
             sources = (self._producer.get(var) for var in variables(eqn.invars))
@@ -107,7 +107,7 @@ class _Splitter:
             self._task[id(eqn)] = next((task for task in own if task >= earliest), earliest)
 
     def _place_late(self) -> None:
-        """Moves equations that only a backward task needs into it, to store fewer activations."""
+        """Moves forward equations to the backward task if only needed there, to save memory."""
         needed_by = dict.fromkeys(variables(self._body.outvars), 0)
         for eqn in reversed(self._body.eqns):
             if (task := self._task.get(id(eqn))) is None:

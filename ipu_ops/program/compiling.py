@@ -140,7 +140,7 @@ class Call(NamedTuple):
         )
 
     def inputs(self, fn: Callable[..., Any]) -> dict[str, Any]:
-        """Returns the arguments by name, with positional ones under "args" if `fn` rejects them."""
+        """Returns the arguments by name. If binding to `fn` fails, positionals go in "args"."""
         leaves = (x if isinstance(x, Static) else array_type(*x) for x in self.leaves)
         args, kwargs = self.tree.unflatten(leaves)
         try:

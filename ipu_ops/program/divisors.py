@@ -138,12 +138,12 @@ def over_window(
 def with_terms(step: Traced[T], send: Callable[[Any, Any], None]) -> Traced[T]:
     """Rewrites a step to report how much each weighted loss contributes to each of its results.
 
-    Evaluation needs this, because it knows the total counts only at the end of the data.
+    Evaluation knows each loss's total count of nonzero weights only at the end of the data.
 
     Args:
         step: A loop body without carried values.
         send: Called if there are weighted losses, with their counts, `[losses]`, and their
-            contributions, `[results, losses]`. These are zero for a result that is not one float.
+            contributions, `[results, losses]`. A non-scalar or non-float result gets zeros.
 
     Returns:
         The same step, without its results.

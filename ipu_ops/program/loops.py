@@ -130,7 +130,7 @@ class _Loop:
         self.leaves, self._tree = jax.tree.flatten(values)
 
     def trace(self, step: Callable[..., Any], *front: Any) -> Traced[None]:
-        """Traces `step(*front, *self.leaves)`, again if it widens a carried value to 64 bits."""
+        """Traces `step(*front, *self.leaves)`. Retraces if a carried value widens to 64 bits."""
         feeds, same_names = require_frame("A loop").tracing.feeds, rewound_naming()
         known, leaves = len(feeds), self.leaves
         traced = control.trace_loop(step, [*front, *leaves])
@@ -211,7 +211,6 @@ def _as_wide_as(value: Any, other: Any) -> Any:
 
 
 def _widened(side: Traced[PyTreeDef], other: Traced[PyTreeDef]) -> Traced[PyTreeDef]:
-    """Returns the `cond` branch `side`, with each result cast to 64 bits if it is so in `other`."""
     eqns, outvars = list(side.body.eqns), list(side.body.outvars)
     for i, like in enumerate(other.body.outvars):
         if _wider(like.aval, outvars[i].aval):

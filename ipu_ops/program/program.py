@@ -185,7 +185,6 @@ class Program(Generic[T]):
         return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
 
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
-        """Returns the executable that suits which values in `state` differ between replicas."""
         pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
         varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
         if varying not in self._executables:

@@ -82,7 +82,6 @@ class Reach:
         return is_new
 
     def _read(self, holder: Any, key: Hashable, path: str, get: Any, *args: Any) -> Any:
-        """Records a `Place` whose value `get(*args)` reads, and returns that value."""
         read = functools.partial(get, *args)
         return self.places.setdefault((id(holder), key), Place(path, read, read())).value
 
@@ -252,7 +251,7 @@ def is_host_iterator(value: Any) -> bool:
 
 
 def sample(size: int, *, whole_up_to: int) -> slice:
-    """Returns a slice that takes all `size` items if `size <= whole_up_to`, else about 256."""
+    """Returns a slice of about 256 of `size` items, or of all if `size <= whole_up_to`."""
     return slice(None, None, 1 if size <= whole_up_to else size // _SAMPLE)
 
 
@@ -283,7 +282,6 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _bound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the known arguments and the defaults of a call, by parameter name."""
     signature = inspect.signature(fn, follow_wrapped=False)
     try:
         bound = signature.bind_partial(*args, **kwargs)
@@ -294,5 +292,4 @@ def _bound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 
 def _is_used(name: str, member: Any) -> bool:
-    """Returns whether code may read a member: any but dunder data, such as `__annotations__`."""
     return not name.startswith("__") or isinstance(member, types.FunctionType)

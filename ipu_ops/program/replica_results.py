@@ -25,13 +25,13 @@ from ipu_ops.tracing.values import HostArray, to_host
 
 
 class _ReplicatedResult(HostArray):
-    """Replica 0's result. `rows` has all replicas' results, or `None` in a derived array."""
+    """Replica 0's result, with all replicas' in `rows`. Arrays computed from it have no `rows`."""
 
     rows: np.ndarray | None = None
 
 
 def copies_of_results(program: Program[Any]) -> list[int]:
-    """Returns how often each result counts in a sum: 1 if from a collective, else per replica."""
+    """Returns, for each result, 1 if it depends on a collective, else the number of replicas."""
     body, replicas = program.graph.body, program.layout.replicas
     outvars = body.outvars[len(program.graph.writes) :]
     return [1 if contains(body.slice([x]).eqns, COLLECTIVES) else replicas for x in outvars]

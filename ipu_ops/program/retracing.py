@@ -45,7 +45,7 @@ def log_retrace(
 
 
 def log_change(logger: logging.Logger, fn: Callable[..., Any], path: str, in_a_row: int) -> None:
-    """Logs that `fn` is retraced because the value at `path` changed. Warns at five in a row."""
+    """Logs that a change at `path` retraces `fn`. Warns on the fifth consecutive retrace."""
     logger.info("Tracing `%s` again: `%s` changed.", _name(fn), path)
     if in_a_row == _SLOW_AFTER:
         logger.warning(

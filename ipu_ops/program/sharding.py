@@ -108,7 +108,10 @@ def _costs(
 def _cut_points(
     chain: Sequence[JaxprEqn], forward: Sequence[JaxprEqn], edge_filter: EdgeFilter | None
 ) -> list[int]:
-    """Returns where a shard may start without parting a weight's uses or an `edge_filter` pair."""
+    """Returns the indices in `chain` at which a new shard may start.
+
+    All uses of a weight stay on one shard, as do two operations for which `edge_filter` is true.
+    """
     weights = _source_weights(forward, chain)
     is_kept = edge_filter or (lambda _: False)
     may_cut = np.ones(len(chain), bool)

@@ -29,7 +29,7 @@ class GradientAccumulationReductionMethod(enum.Enum):
     """How the gradients of n accumulated mini-batches are combined.
 
     `SUM` adds each gradient `g`, and `MEAN` adds `g / n`. `RUNNING_MEAN` holds the mean so far,
-    which keeps a float16 buffer in range. A method can also be given by its name, in either case.
+    which keeps a float16 buffer in range. A method's name, in upper or lower case, also works.
     """
 
     SUM = 0
@@ -196,7 +196,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         """Advances the mini-batch counter, and returns this mini-batch's index in the window.
 
         A step may call `apply_gradients` several times with different variables. Those calls count
-        as one mini-batch. Otherwise only the call that ends the window would ever update.
+        as one mini-batch, so that all of them update their variables at the end of the window.
         """
         counter = self._counter("mini_batch")
         index = jnp.asarray(counter)

@@ -20,7 +20,7 @@ class _VariableGroup:
     """The state of the transformation for one set of variables.
 
     Attributes:
-        sets: Each set of variable names that has used this state, as before and after freezing one.
+        sets: The sets of variable names that have used this state. Freezing a variable adds a set.
         last_trace: Identifies the last trace that used this state. It is `None` for eager code.
         state: The variable that stores each leaf of the optax state, by the leaf's path.
     """
@@ -53,7 +53,7 @@ class OptaxOptimizer(Optimizer):
     The transformation sees a flat `{variable name: array}` dict of the variables that have a
     gradient, in float32 or wider, so an optax mask selects variables by name. A schedule advances
     once per weight update. The state is saved as `<name>/<leaf path>`, separately for each set of
-    variables. Wrappers such as `CrossReplicaOptimizer` put a bare transformation in this class.
+    variables. Wrappers such as `CrossReplicaOptimizer` wrap a transformation in this class.
     """
 
     def __init__(self, transformation: Any, name: str = "Optax") -> None:
@@ -130,7 +130,7 @@ class OptaxOptimizer(Optimizer):
         return self._layouts[key]
 
     def _group(self, names: frozenset[str]) -> _VariableGroup:
-        """Returns the state for `names`, reusing another trace's state for a subset or superset."""
+        """Returns the state for `names`. It may be another trace's, for more or fewer variables."""
         groups, trace = self._groups.setdefault(current_store(), []), current_namespace()
         same = [group for group in groups if names in group.sets]
         nested = [
@@ -156,7 +156,7 @@ class OptaxOptimizer(Optimizer):
         return group.state[path]
 
     def _declare_with_fallback(self, other: Variable, name: str, start: Start) -> Variable:
-        """Declares a variable that starts at `other`'s restored value if a checkpoint lacks it."""
+        """Declares `name`. If a checkpoint has `other` but not `name`, both get `other`'s value."""
         aval, first_value = start
 
         def initial_value() -> Any:

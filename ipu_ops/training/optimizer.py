@@ -206,7 +206,7 @@ def merged(pairs: GradsAndVars) -> GradsAndVars:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Drops the options that are `None`, which a user's overriding method may not accept."""
+    """Returns the options that are not `None`, as a user's override may lack those parameters."""
     return {name: value for name, value in options.items() if value is not None}
 
 

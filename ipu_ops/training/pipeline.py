@@ -83,10 +83,10 @@ def pipeline(
         gradient_accumulation_dtype: The dtype of the gradient buffers, or a function that maps a
             variable to it. The default is each variable's dtype, but at least float32.
         repeat_count: How many windows to run.
-        batch_serialization_iterations: Multiplies the length of a window. Above 1 it needs one
-            shard, the `Sequential` schedule and the reduction method SUM.
-        outfeed_queue: Gets the last stage's outputs for each micro-batch. In training they are
-            always a list.
+        batch_serialization_iterations: Multiplies the length of a window. A value above 1 needs all
+            stages on one shard, the `Sequential` schedule and the reduction method SUM.
+        outfeed_queue: Gets the last stage's outputs for each micro-batch. In training, each entry
+            is a list, even of a single output.
         optimizer_function: Takes the last stage's outputs and returns an `OptimizerFunctionOutput`.
             A learning rate that it computes is taken from the window's last micro-batch.
         device_mapping: Each stage's shard. By default stage i is on shard i. Stages that share a

@@ -153,7 +153,7 @@ class StepLoop:
             self._batch.run_window(self._traced, count, bound=bound, drain=drain)
 
     def add_windows(self, count: Any, *, bound: int | None, drain: bool = False) -> None:
-        """Adds a loop that runs a pipeline `count` times, each for one window of micro-batches."""
+        """Adds a loop that runs a pipeline for `count` windows (weight updates)."""
         batch = self._batch
         assert batch is not None
         window = batch.options.window

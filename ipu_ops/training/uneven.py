@@ -65,9 +65,9 @@ class Batch(NamedTuple):
 
 
 class UnevenSteps:
-    """Runs the steps of a weight update whose batches differ in shape, or leave a replica idle.
+    """Runs one weight update's steps when batches differ in shape or a replica has no batch.
 
-    One XLA program cannot do that. So the step is traced for one replica and each shape of batch,
+    One XLA program has fixed shapes. So one replica's step is traced for each shape of batch,
     and the host runs the replicas in turn and completes their collectives.
 
     Args:

@@ -22,9 +22,10 @@ _CHUNK_POSITIONS = 2**10  # With fewer, adding up the chunks' results takes too 
 
 
 def correlate(x: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Returns a filter's gradient, `[*window, feature, output]`, from its input and cotangent.
+    """Returns the gradient of a convolution's filter, as `[*window, feature, output]`.
 
-    Both are `[example, *space, channel]`. `axes` describe the convolution of `x` by `cotangent`.
+    `x` is the convolution's input and `cotangent` is the gradient of its output. Both are
+    `[example, *space, channel]`. `axes` describe the convolution of `x` by `cotangent`.
     """
     features, outputs = x.shape[-1], cotangent.shape[-1]
     taps, first = math.prod(axis.size for axis in axes), axes[0]

@@ -83,7 +83,6 @@ def _are_floats(*arrays: jax.Array) -> bool:
 
 
 def _is_already_fast(shape: Sequence[int], window: Sequence[int]) -> bool:
-    """Returns whether XLA's pooling is fast: for a tiny window, or a global average's gradient."""
     is_broadcast = all(n == 1 or size == 2 * n - 1 for size, n in zip(shape, window, strict=True))
     return math.prod(window) <= _TINY_WINDOW or is_broadcast
 
@@ -133,7 +132,6 @@ def _argmax_disjoint(scores: jax.Array, window: Sequence[int], strides: Sequence
 
 
 def _upsample(pooled: jax.Array, strides: Sequence[int], shape: Sequence[int]) -> jax.Array:
-    """Upsamples `pooled` by repeating it `strides` times, then zero-pads or crops it to `shape`."""
     for axis, stride in enumerate(strides):
         pooled = jnp.repeat(pooled, stride, axis)
     margins = [(0, wanted - n, 0) for wanted, n in zip(shape, pooled.shape, strict=True)]
@@ -143,7 +141,6 @@ def _upsample(pooled: jax.Array, strides: Sequence[int], shape: Sequence[int]) -
 def _flat_indices(
     grid: Sequence[int], shape: Sequence[int], strides: Sequence[int] | None = None
 ) -> jax.Array:
-    """Returns the row-major indices of a strided grid of elements in an array of `shape`."""
     # Unlike a reshaped `arange`, a sum of iotas fuses into its consumers without a division.
     indices = jnp.zeros(grid, np.int32)
     for axis, stride in enumerate(strides or [1] * len(grid)):

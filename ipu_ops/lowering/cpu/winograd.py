@@ -2,7 +2,7 @@
 
 Along one axis, `m` results need `3 * m` products directly, but only `m + 2` once the input and the
 filter have been transformed. Over two axes, tiles of 4x4 results take a quarter of the products.
-Transforming a filter costs more than that saves, so this is for filters known on the host.
+Transforming the filter on each call would cancel the gain, so the filter must be a constant.
 
 Rounding errors are a few times those of the direct sum, but in proportion to a whole tile's input.
 So a NaN or a huge value would spoil results that do not read it, which `is_accurate` detects.
