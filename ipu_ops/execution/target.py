@@ -46,7 +46,10 @@ class Target:
         return self.shard(value, self.axis(atom))
 
     def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
-        """Returns a function that `put`s one value per atom, skipping values already in place."""
+        """Returns a function that moves a list of values to these devices, unless they are there.
+
+        Value i gets the sharding of the jaxpr variable `atoms[i]`.
+        """
         wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
         host_type = None if self.layout.spans_hosts else np.ndarray
         return lambda values: [

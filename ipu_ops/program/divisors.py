@@ -180,7 +180,10 @@ def _rerun(step: Traced[Any], carry: Sequence[Any], replace: Callable[..., Any])
 
 
 def _count_ahead(step: Traced[Any], length: Any, carry: Sequence[Any], bound: int | None) -> Any:
-    """Adds a loop that sums each loss's count over `length` steps, changing no variable or feed."""
+    """Returns each loss's number of nonzero weights, summed over the next `length` steps.
+
+    The loop that counts them consumes no input and changes no variable.
+    """
     frame, (index, *carried) = require_frame("A loop"), step.body.invars
     entry = {var: frame.read(cell) for cell, var in step.reads.items()}
     entry |= step.captures | dict(zip(carried, carry, strict=True))

@@ -162,7 +162,7 @@ class Frame:
             self._invalidate_jax_caches()
 
     def revert(self, cell: Cell) -> None:
-        """Drops `cell` from the body's outputs, so assignments to it last only within the body."""
+        """Makes assignments to `cell`, a variable's storage, last only until this body ends."""
         del self.written[cell]
 
     def owner_of(self, value: Any) -> "Frame | None":

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 @dataclasses.dataclass(frozen=True)
 class UnevenWindow:
-    """A step's position among the steps whose accumulated gradients make one update.
+    """The steps of one weight update, if their batches differ in shape or the data ends early.
 
-    Those steps form a window, which is uneven if its batches differ in shape or data ends early.
+    Such a group of steps is called a window. This object also says which of them is running.
 
     Attributes:
         examples: The number of examples in each step, over all replicas; 0 after the data ends.

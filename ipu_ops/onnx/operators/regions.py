@@ -173,7 +173,10 @@ def _images(node: Node, x: Array, indices: Array) -> Array:
 
 
 def _whole_bins(first: Array, last: Array, bins: int, size: int) -> Array:
-    """Splits the pixels `first` to `last` into bins, and returns a `[bins, size]` overlap mask."""
+    """Splits the pixels from `first` to `last`, inclusive, into `bins` equal bins.
+
+    Returns a `[bins, size]` mask that is true where a bin covers any part of a pixel.
+    """
     length, number = jnp.maximum(last - first + 1, 1), jnp.arange(bins)[:, None]
     offset = jnp.arange(size)[None] - first
     return ((offset + 1) * bins > number * length) & (offset * bins < (number + 1) * length)
