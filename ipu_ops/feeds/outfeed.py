@@ -35,6 +35,9 @@ class _Entries:
     tree: PyTreeDef
     leaves: list[np.ndarray]
 
+    def __len__(self) -> int:
+        return len(self.leaves[0])
+
     @property
     def layout(self) -> Any:
         return self.tree, [(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
@@ -145,7 +148,7 @@ class IPUOutfeedQueue:
             if not self._waiting:
                 raise StopIteration
             entries = self._waiting.popleft()
-            if len(entries.leaves[0]) > 1:
+            if len(entries) > 1:
                 rest = [leaf[1:] for leaf in entries.leaves]
                 self._waiting.appendleft(_Entries(entries.tree, rest))
         return self._unflatten(entries, 0)

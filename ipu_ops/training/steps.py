@@ -143,7 +143,8 @@ class StepLoop:
             bound: The largest number of steps.
             drain: If the infeed runs out, end the loop after the last whole window, with no error.
         """
-        limited = jnp.minimum(count, bound) if isinstance(count, Tracer) else min(count, bound)
+        most = min(bound, control.MAX_ITERATIONS)
+        limited = jnp.minimum(count, most) if isinstance(count, Tracer) else min(count, most)
         count = control.INDEX.type(self.window) * (limited // self.window)
         if self._batch is None:
             run_steps(self._traced, count, [], bound=bound, drain=drain)

@@ -12,7 +12,6 @@ from ipu_ops import errors, profiling, utils
 from ipu_ops.profiling import IpuTraceEvent as Event
 from ipu_ops.profiling import get_ipu_reports, ipu_event_trace, trace
 from ipu_ops.profiling.report import read_report
-from ipu_ops.program.program import Program
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +40,7 @@ def kinds(events):
 
 
 def test_with_the_trace_off_nothing_is_recorded_or_estimated(monkeypatch):
-    monkeypatch.delattr(Program, "report")
+    monkeypatch.delattr("ipu_ops.profiling.report.make_report")
     run()
     assert ipu_event_trace() == []
 
@@ -50,7 +49,7 @@ def test_bare_events_follow_real_compilations_and_changes_of_program(monkeypatch
     def other(x):
         return x * 3.25 - 7
 
-    monkeypatch.delattr(Program, "report")
+    monkeypatch.delattr("ipu_ops.profiling.report.make_report")
     configure(enable_ipu_events=True)
     run(times=2)
     first = ["COMPILE_BEGIN", "COMPILE_END", "LOAD_ENGINE", "EXECUTE"]
