@@ -19,7 +19,7 @@ from ipu_ops import IPUInfeedQueue, automatic_sharding
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
 from ipu_ops.export import flat_dict
-from ipu_ops.extend import StepContext
+from ipu_ops.extend import PipelineOptions, StepContext
 
 _CONTEXT = ("mode", "params", "config")
 _BATCH_SIZE_ARGUMENTS = {
@@ -119,9 +119,12 @@ class JaxModel:
         self, spec: IPUPipelineEstimatorSpec, element: Any, context: StepContext
     ) -> Any:
         options = spec._options(self.config.ipu_run_config.num_shards)
-        # A `model_fn` that takes the data may have passed it to the stages as `inputs`.
-        is_fed = isinstance(self, JaxPipeline) or needs_element(options)
-        return context.pipeline(options).run_stages((element,) if is_fed else ())
+        fed = (element,) if self._feeds_first_stage(options) else ()
+        return context.pipeline(options).run_stages(fed)
+
+    def _feeds_first_stage(self, options: PipelineOptions) -> bool:
+        """Returns false if `model_fn` has already passed the data to the stages as `inputs`."""
+        return needs_element(options)
 
     def _shard(self, spec: StepSpec, element: Any) -> None:
         result = spec.predictions if spec.mode == ModeKeys.PREDICT else spec.loss
@@ -192,6 +195,9 @@ class JaxModel:
 
 class JaxPipeline(JaxModel):
     """A `model_fn` that takes no features or labels, and returns pipeline stages."""
+
+    def _feeds_first_stage(self, options: PipelineOptions) -> bool:
+        return True
 
     def _call_model(self, element: Any, mode: str) -> Spec:
         spec = self.model_fn(**self._context(mode, self._model_arguments()))
