@@ -7,6 +7,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_arrays
 from ipu_ops.extend import Keep, enqueue
+from ipu_ops.precision import wide_dtype
 
 
 class Outlet:
@@ -33,7 +34,7 @@ class Outlet:
 
 
 def as_wide(array: Any) -> np.ndarray:
-    return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
+    return np.asarray(array, wide_dtype(array))
 
 
 def squeeze_replica_axis(nest: Any, replicas: int) -> Any:

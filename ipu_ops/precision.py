@@ -56,6 +56,11 @@ def exact_dtypes() -> Iterator[None]:
         yield
 
 
+def wide_dtype(array: Any) -> type:
+    """Returns the dtype in which to sum `array`: complex128 if it is complex, or else float64."""
+    return np.complex128 if np.iscomplexobj(array) else np.float64
+
+
 def keeps_dtypes() -> bool:
     """Returns whether all 64-bit data stays 64-bit, due to `exact_dtypes` or JAX's 64-bit mode."""
     return _is_exact.get() or jax.enable_x64.value

@@ -29,6 +29,7 @@ from ipu_ops.lowering.bodies import (
     walk,
 )
 from ipu_ops.lowering.interpreter import Env, abstract, lookup
+from ipu_ops.precision import wide_dtype
 
 _ON_HOST = (*markers.COLLECTIVES, markers.divisor_p, markers.replica_index_p)
 _CONTROL_FLOW = (*CALLS, markers.branch_p, markers.loop_p, primitives.cond_p)
@@ -166,7 +167,7 @@ def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) 
         return stacked
     if not jnp.issubdtype(stacked.dtype, jnp.inexact):
         return np.asarray(stacked.sum(0, dtype=stacked.dtype))
-    wide = stacked.astype(np.complex128 if np.iscomplexobj(stacked) else np.float64)
+    wide: np.ndarray = stacked.astype(wide_dtype(stacked))
     with np.errstate(all="ignore"):  # An overflow gives infinity, as it does on a device.
         total = np.average(wide, 0, examples) if eqn.params["mean"] else wide.sum(0)
         return np.asarray(total).astype(stacked.dtype)

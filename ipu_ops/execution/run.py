@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.devices import hosts
+from ipu_ops.precision import wide_dtype
 
 STATE_LOCK = threading.RLock()
 """Held to read a cell, and from the donation of a cell's buffer until its new value is stored."""
@@ -94,8 +95,7 @@ class Stored(NamedTuple):
         copies = np.asarray(hosts.gather(self.array))
         if (copies == copies[0]).all():
             return copies[0, ...]
-        wide = np.complex128 if np.iscomplexobj(copies) else np.float64
-        return np.asarray(copies.mean(0, dtype=wide), copies.dtype)
+        return np.asarray(copies.mean(0, dtype=wide_dtype(copies)), copies.dtype)
 
 
 class Source(Protocol):

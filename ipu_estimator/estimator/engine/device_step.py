@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ipu_estimator.estimator.engine.protocol import StepModel, StepResult
 from ipu_estimator.estimator.specs import ModeKeys
@@ -17,6 +16,7 @@ from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops.arrays import as_array
 from ipu_ops.callables import code_of, name_of
 from ipu_ops.extend import ElementSpec, Keep, Program, StepContext
+from ipu_ops.precision import wide_dtype
 
 MOST_STEPS = 2**31 - 1  # The global step is an int32, so a longer loop or period means no more.
 
@@ -105,4 +105,4 @@ def _outlets_for(result: StepResult) -> dict[str, Outlet]:
 def _as_64_bit(state: Any) -> Any:
     """Widens a metric's state, so that its sum over a loop neither overflows nor rounds."""
     array = jnp.asarray(as_array(state))
-    return array.astype(np.complex128 if jnp.iscomplexobj(array) else np.float64)
+    return array.astype(wide_dtype(array))
