@@ -7,14 +7,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
+from ipu_ops.execution.loading import load
 from ipu_ops.execution.plan import Plan
 from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.target import Target
-from ipu_ops.lowering.bodies import Atom, Body
+from ipu_ops.lowering.bodies import Body
 from ipu_ops.lowering.fingerprint import fingerprint
 from ipu_ops.lowering.placement import ShardPlacement, pipeline_shards
 from ipu_ops.lowering.variation import Variation
@@ -115,9 +115,7 @@ class Executable:
             stored.array
             if stored.distribution is Distribution.REPLICATED
             and getattr(stored.array, "sharding", 0) is self._shardings[i]
-            else _load(
-                run, reads[i], stored, invars[i], self._targets[i], reads[i] in self._written
-            )
+            else load(run, reads[i], stored, invars[i], self._targets[i], reads[i] in self._written)
             for i, stored in enumerate(cells)
         ]
         values = self._plan(run, [*inputs, *args])
@@ -126,26 +124,6 @@ class Executable:
             for cell, stored in zip(graph.writes, results, strict=False):
                 run.commit(cell, stored)
         return results[len(graph.writes) :]
-
-
-def _load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
-    """Returns a variable's value on `target`'s devices, where later runs may reuse the copy."""
-    axis = target.axis(var)
-    if stored.copies != (None if axis is None else target.layout.replicas):
-        value = stored.merged if axis is None else target.broadcast(stored.merged)
-    else:
-        value = stored.array
-    is_same_form = value is stored.array
-    if isinstance(value, jax.Array):
-        value = target.put(value, var)
-    elif is_written and not var.aval.shape:  # A scalar is fastest as a NumPy argument.
-        return target.put(np.array(value), var)
-    else:  # Copy it, because the device may take over the host's buffer and later write to it.
-        value = hosts.put(np.array(value), target.layout.sharding(axis))
-    if is_same_form and value is not stored.array and run.is_alone():
-        # A written cell's buffer may be donated, so it no longer matches its checkpoint.
-        run.commit(cell, Stored(value, stored.distribution, None if is_written else stored.origin))
-    return value
 
 
 def executable_for(

@@ -50,7 +50,7 @@ class Target:
 
         Value i gets the sharding of the jaxpr variable `atoms[i]`.
         """
-        wanted = [(atom, self.layout.sharding(self.axis(atom))) for atom in atoms]
+        wanted = [(atom, self.sharding(atom)) for atom in atoms]
         host_type = None if self.layout.spans_hosts else np.ndarray
         return lambda values: [
             x
@@ -65,6 +65,10 @@ class Target:
         if isinstance(value, jax.Array):
             return value if value.sharding == sharding else hosts.put(value, sharding)
         return hosts.put(value, sharding) if self.layout.spans_hosts else value
+
+    def sharding(self, atom: Atom) -> jax.sharding.Sharding:
+        """Returns how the value of the jaxpr variable `atom` is laid out over these devices."""
+        return self.layout.sharding(self.axis(atom))
 
     def axis(self, atom: Atom) -> int | None:
         return 0 if atom in self.variation else None

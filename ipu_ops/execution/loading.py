@@ -1,0 +1,31 @@
+"""Moves a variable's value to the devices that a program needs it on."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipu_ops.devices import hosts
+from ipu_ops.execution.run import Run, Stored
+from ipu_ops.execution.target import Target
+from ipu_ops.lowering.bodies import Atom
+
+
+def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
+    """Returns a variable's value on `target`'s devices, where later runs may reuse the copy."""
+    axis = target.axis(var)
+    if stored.copies != (None if axis is None else target.layout.replicas):
+        value = stored.merged if axis is None else target.broadcast(stored.merged)
+    else:
+        value = stored.array
+    is_same_form = value is stored.array
+    if isinstance(value, jax.Array):
+        value = target.put(value, var)
+    elif is_written and not var.aval.shape:  # A scalar is fastest as a NumPy argument.
+        return target.put(np.array(value), var)
+    else:  # Copy it, because the device may take over the host's buffer and later write to it.
+        value = hosts.put(np.array(value), target.sharding(var))
+    if is_same_form and value is not stored.array and run.is_alone():
+        # A written cell's buffer may be donated, so it no longer matches its checkpoint.
+        run.commit(cell, Stored(value, stored.distribution, None if is_written else stored.origin))
+    return value
