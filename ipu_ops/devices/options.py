@@ -51,6 +51,12 @@ def _execution_profile(name: str, value: object) -> ExecutionProfileType:
     return ExecutionProfileType.DEVICE_PROFILE if value else ExecutionProfileType.NO_PROFILE
 
 
+def _sharded_state(name: str, value: object) -> object:
+    if value not in (None, "optimizer_state", "weights"):
+        raise ValueError(f"`{name}` must be 'optimizer_state', 'weights' or None, got {value!r}.")
+    return value
+
+
 _OFF = Option(False, arguments.flag)
 _ON = Option(True, arguments.flag)
 _ZERO = Option(0, arguments.size)
@@ -61,6 +67,8 @@ OPTIONS: Mapping[str, Option] = {
     "select_ipus": Option([], arguments.ipu_ids),
     "jax_devices": Option(None, arguments.optional(arguments.jax_devices)),
     "allow_recompute": _OFF,
+    "shard_across_replicas": Option(None, _sharded_state),
+    "optimizations.minimum_remote_tensor_size": Option(128, arguments.size),
     "serialization_output_folder": Option("", arguments.path),
     "ipu_model.enforce_memory": _OFF,
     "reports.profiling": _OFF,
@@ -117,7 +125,6 @@ OPTIONS: Mapping[str, Option] = {
     "optimizations.maximum_send_recv_cluster_size": _ZERO,
     "optimizations.merge_infeed_io_copies": _OFF,
     "optimizations.merge_remote_buffers": _OFF,
-    "optimizations.minimum_remote_tensor_size": Option(128, arguments.size),
     "optimizations.prefetch_data_streams": _ON,
     "optimizations.triangular_solve_expander_block_size": _ZERO,
     "pooling.poplar_options": _STRINGS,

@@ -53,6 +53,9 @@ class IPUConfig(OptionGroup):
         jax_devices: The JAX devices to run on: `None` for all, an int for the first few, or a
             sequence of `jax.Device`.
         allow_recompute: Whether activations may be recomputed to save memory.
+        shard_across_replicas: What the replicas' JAX devices divide among them, in place of holding
+            a copy each. `"optimizer_state"` is the optimizers' slots and gradient accumulators, and
+            `"weights"` is those and the weights too. Results change only by rounding.
     """
 
     def __init__(self) -> None:
@@ -219,7 +222,8 @@ def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashabl
     config = system.config
     norm_group = config.norms.experimental.distributed_batch_norm_replica_group_size
     traps = system.traps_nan, system.traps_infinity
-    return ipu_count(ordinal), jax_devices(), config.allow_recompute, norm_group, traps
+    sharding = config.shard_across_replicas, config.optimizations.minimum_remote_tensor_size
+    return ipu_count(ordinal), jax_devices(), config.allow_recompute, norm_group, traps, sharding
 
 
 def parse_device(name: str) -> int | None:

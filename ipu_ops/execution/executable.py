@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,15 +28,19 @@ class ProgramGraph:
 
     A cell holds a variable or other state. Cells and feeds appear only as indices, so two traces of
     one computation compare equal.
+
+    Attributes:
+        sharded: The cells to divide among the replicas' devices, each with a label for messages.
     """
 
     body: Body
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    sharded: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        return fingerprint(self.body), self.reads, self.writes
+        return fingerprint(self.body), self.reads, self.writes, frozenset(self.sharded)
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -105,6 +105,7 @@ class Program(Generic[T]):
         known = registry_of(self.store).cells
         self.created_cells = [known[name] for name in namespace.declared if name in known]
         self._cells_read = frozenset(traced.reads)
+        self._averaged = frozenset(map(tracing.cell_index, tracing.averaged))
 
         self._feeds = tracing.feeds
         self._has_infeed = bool(self._feeds) and contains(self.graph.body.eqns, [dequeue_p])
@@ -187,6 +188,7 @@ class Program(Generic[T]):
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
         pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
         varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
+        varying -= self._averaged  # Loading takes the mean of their copies.
         if varying not in self._executables:
             with timed(Part.COMPILE):
                 self._executables[varying] = executable_for(
@@ -210,7 +212,7 @@ def _graph_of(traced: Traced[Any], tracing: Tracing) -> ProgramGraph:
         [*traced.writes.values(), *traced.body.outvars],
     )
     reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
-    return ProgramGraph(body, reads, writes)
+    return ProgramGraph(body, reads, writes, tracing.sharded_cells())
 
 
 def _check_trace(traced: Traced[Any], tracing: Tracing, replicas: int) -> None:

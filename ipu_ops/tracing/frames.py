@@ -12,15 +12,27 @@ from typing import Any, Protocol, Self
 import jax
 from jax.extend import core
 
+from ipu_ops.devices.system import active_config
 from ipu_ops.execution.run import Sink, Source
 from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
-from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.checks import trap
 from ipu_ops.tracing.host import active_frame, cache_generation, current_trace
 from ipu_ops.tracing.windows import UnevenWindow
 
 _generations = itertools.count(1)
+
+TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
+_SHARDED_BY_OPTION = {
+    None: (),
+    "optimizer_state": TRAINING_STATE,
+    "weights": (*TRAINING_STATE, Category.WEIGHTS),
+}
+
+
+def _configured_sharding() -> set[Category | Cell]:
+    return set(_SHARDED_BY_OPTION[active_config().shard_across_replicas])
 
 
 @dataclasses.dataclass
@@ -35,6 +47,8 @@ class Tracing:
         feeds: The `Feed` of each queue that the program uses, in the order of their indices.
         groups: The sizes of the groups of replicas that its collectives name.
         shards: The number of shards, which is the highest shard index plus 1.
+        sharded: The cells, and categories of cells, of which each JAX device holds only a part.
+        averaged: The cells of which only the mean over replicas matters to the program.
     """
 
     frozen: bool = False
@@ -44,9 +58,23 @@ class Tracing:
     feeds: dict[object, "Feed"] = dataclasses.field(default_factory=dict)
     groups: set[int] = dataclasses.field(default_factory=set)
     shards: int = 1
+    sharded: set[Category | Cell] = dataclasses.field(default_factory=_configured_sharding)
+    averaged: set[Cell] = dataclasses.field(default_factory=set)
 
     def cell_index(self, cell: Cell) -> int:
         return self.cells.setdefault(cell, len(self.cells))
+
+    def sharded_cells(self) -> dict[int, str]:
+        """Returns the label of each cell that is to be sharded, by the cell's index."""
+        least = active_config().optimizations.minimum_remote_tensor_size
+        return {
+            index: cell.label
+            for cell, index in self.cells.items()
+            if cell in self.sharded
+            or (
+                cell.category in self.sharded and cell.aval.size * cell.aval.dtype.itemsize >= least
+            )
+        }
 
     def feed_index(self, queue: object, feed: "Feed") -> int:
         self.feeds.setdefault(queue, feed)

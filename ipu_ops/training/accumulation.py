@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import arguments, errors
-from ipu_ops.arrays import as_dtype
+from ipu_ops.arrays import as_dtype, as_float
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.collectives import cross_replica_mean
-from ipu_ops.tracing.frames import Frame, current_frame, require_frame
-from ipu_ops.training.optimizer import GradsAndVars, merged
+from ipu_ops.tracing.frames import TRAINING_STATE, Frame, current_frame, require_frame
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer, merged, reduces_first
 from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper
 
 _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
@@ -55,12 +55,14 @@ class GradientBuffers:
         count: The number of mini-batches in a window.
         dtype: The dtype of the buffers, in any form that `buffer_dtype` accepts.
         allocate: Takes a variable and a dtype, and returns a buffer of zeros for its gradient.
+        optimizer: The optimizer that receives the totals, if it is known.
     """
 
     count: Any
     method: GradientAccumulationReductionMethod
     dtype: Any
     allocate: Callable[[Variable, Any], Cell]
+    optimizer: Optimizer | None = None
     _buffers: list[tuple[Cell | None, Variable]] = dataclasses.field(default_factory=list)
 
     def add(self, pairs: GradsAndVars, index: Any, *, clear_if: Any = None) -> GradsAndVars:
@@ -69,10 +71,16 @@ class GradientBuffers:
         If the traced flag `clear_if` is true, the buffers are then reset to zero.
         """
         totals: GradsAndVars = []
+        tracing = require_frame("Accumulation").tracing
+        # Replicas can share one sharded buffer if the optimizer would combine their buffers anyway.
+        is_shared = Category.ACCUMULATORS in tracing.sharded and _combines_replicas(self.optimizer)
         for grad, var in pairs:
             buffer = total = None
             if grad is not None:
                 buffer = self.allocate(var, buffer_dtype(self.dtype, var))
+                if is_shared:
+                    grad = cross_replica_mean(as_float(grad))
+                    tracing.averaged.add(buffer)
                 total = self._combine(buffer.read(), grad, index)
                 buffer.write(total if clear_if is None else jnp.where(clear_if, 0, total))
             self._buffers.append((buffer, var))
@@ -97,6 +105,12 @@ class GradientBuffers:
         elif self.method is GradientAccumulationReductionMethod.RUNNING_MEAN:
             total, grad = total * (index / (index + 1)), grad / (index + 1)
         return (total + grad).astype(dtype)
+
+
+def _combines_replicas(optimizer: Optimizer | None) -> bool:
+    if optimizer is None:
+        return False
+    return type(optimizer) is CrossReplicaOptimizer or reduces_first(optimizer)
 
 
 def buffer_dtype(dtype: Any, like: Any) -> Any:
@@ -130,7 +144,8 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
     Args:
         offload_weight_update_variables: Has no effect.
-        replicated_optimizer_state_sharding: Has no effect.
+        replicated_optimizer_state_sharding: Divides the program's optimizer state among the
+            replicas' JAX devices, as `IPUConfig.shard_across_replicas = "optimizer_state"` does.
         dtype: The dtype of the accumulated gradients, or a function from a variable to that dtype.
             By default it is each variable's dtype, but at least float32.
         reduction_method: A `GradientAccumulationReductionMethod`. The default is the sum.
@@ -151,7 +166,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
     ) -> None:
         self._count = arguments.integer("num_mini_batches", num_mini_batches, minimum=1)
         check_state_sharding(offload_weight_update_variables, replicated_optimizer_state_sharding)
-        self._dtype = dtype
+        self._dtype, self._shards_state = dtype, replicated_optimizer_state_sharding
         self._method = GradientAccumulationReductionMethod.parse(reduction_method)
         super().__init__(self._inner(opt), name)
 
@@ -166,6 +181,8 @@ class GradientAccumulationOptimizerV2(Wrapper):
                 f"An optimizer that accumulates {self._count} mini-batches was applied 1 time, on "
                 "the host. Put the training step in `ipu_ops.repeat` or an estimator."
             )
+        if self._shards_state:
+            frame.tracing.sharded.update(TRAINING_STATE)
         pairs = merged(pairs)
         # Without `verify_usage`, a window is independent of the loop and outlasts the data's end.
         uneven = frame.uneven if self._verify_usage else None
@@ -173,7 +190,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         updated = frozenset(var for grad, var in pairs if grad is not None)
         index = self._count_mini_batch(frame, updated, is_cut_short)
         is_last = (index + 1 >= self._count) | is_cut_short
-        buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer)
+        buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer, self._opt)
         totals = buffers.add(pairs, index, clear_if=is_last)
 
         def update() -> None:

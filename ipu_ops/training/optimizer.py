@@ -141,6 +141,11 @@ class Optimizer(FixedSettings):
         """Returns the factor by which to scale the loss before differentiating, or `None`."""
         return None
 
+    def _reduces_first(self) -> bool:
+        instructions = current_instructions()
+        is_standard = type(self).apply_gradients is Optimizer.apply_gradients
+        return is_standard and instructions.sum_replicas and instructions.guard is None
+
     def _slot(
         self, var: Variable, name: str, *, fill: float = 0, dtype: Any = None, shape: Any = None
     ) -> Variable:
@@ -174,6 +179,11 @@ class Optimizer(FixedSettings):
         variable = declare(name, start, trainable=False, maker=self, category=self._category)
         self._state[name] = variable
         return variable
+
+
+def reduces_first(optimizer: Optimizer) -> bool:
+    """Returns whether `optimizer` sums or averages gradients over all replicas before other use."""
+    return optimizer._reduces_first()  # noqa: SLF001 (the class is this module's)
 
 
 def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:

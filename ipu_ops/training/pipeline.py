@@ -95,10 +95,12 @@ def pipeline(
         accumulate_outfeed: Enqueue one sum for each window, in `accumulate_outfeed_dtype`. The
             default is each output's dtype, widened to at least 32 bits.
         outfeed_mask: True for each output that is not to be enqueued.
+        replicated_optimizer_state_sharding: Divides the optimizer's state and the gradient buffers
+            among the JAX devices that run a stage's replicas.
+        replicated_weight_sharding: Does the same for the weights.
         name: Stage i is called `<name>_stage_<i>` in profiles.
 
-    The `*_poplar_options`, `offload_*`, `*_sharding` and `*_captured_grads` arguments are hints
-    with no effect.
+    The `*_poplar_options`, `offload_*` and `*_captured_grads` arguments are hints with no effect.
     """
     arguments = dict(locals())
     del arguments["repeat_count"], arguments["infeed_queue"]

@@ -12,6 +12,8 @@ from ipu_ops.devices.system import active_config
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue, mode_of
 from ipu_ops.lowering.schedule import PipelineForm, PipelineSchedule, Recompute
 from ipu_ops.program.loops import iterations
+from ipu_ops.tracing.cells import Category
+from ipu_ops.tracing.frames import TRAINING_STATE
 from ipu_ops.training.accumulation import (
     GradientAccumulationOptimizerV2,
     GradientAccumulationReductionMethod,
@@ -151,6 +153,12 @@ class PipelineOptions:
         self._check_serialization()
         self._check_outfeed()
         self._check_hints()
+
+    @property
+    def sharded(self) -> set[Category]:
+        """What the options ask to divide among the replicas' devices."""
+        state = TRAINING_STATE if self.replicated_optimizer_state_sharding else ()
+        return {*state, *([Category.WEIGHTS] if self.replicated_weight_sharding else [])}
 
     def form(self, *, training: bool) -> PipelineForm:
         parts = tuple((stage, shard) for stage, row in enumerate(self.shards) for shard in row)
