@@ -114,7 +114,7 @@ def test_a_crash_at_every_commit_changes_nothing(
             raise Crash
 
     monkeypatch.setattr(Path, "replace", crashing)
-    monkeypatch.setattr(files, "sync", lambda path: None)
+    monkeypatch.setattr(files.operations, "sync", lambda path: None)
     model, seen, results = make(tmp_path), Evaluations(), None
     for _ in range(60):
         try:
