@@ -6,7 +6,7 @@ A body is a program, a loop's step or a branch. A cell is the mutable array behi
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, Self
 
 import jax
@@ -49,6 +49,7 @@ class Tracing:
         shards: The number of shards, which is the highest shard index plus 1.
         sharded: The cells, and categories of cells, of which each JAX device holds only a part.
         averaged: The cells of which only the mean over replicas matters to the program.
+        window_rows: For each gradient buffer, the numbers of rows in the gradients given to it.
     """
 
     frozen: bool = False
@@ -60,6 +61,7 @@ class Tracing:
     shards: int = 1
     sharded: set[Category | Cell] = dataclasses.field(default_factory=_configured_sharding)
     averaged: set[Cell] = dataclasses.field(default_factory=set)
+    window_rows: dict[Hashable, set[float]] = dataclasses.field(default_factory=dict)
 
     def cell_index(self, cell: Cell) -> int:
         return self.cells.setdefault(cell, len(self.cells))
