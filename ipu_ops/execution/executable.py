@@ -17,6 +17,7 @@ from ipu_ops.execution.target import Target
 from ipu_ops.lowering.bodies import Body
 from ipu_ops.lowering.fingerprint import fingerprint
 from ipu_ops.lowering.placement import ShardPlacement, pipeline_shards
+from ipu_ops.lowering.sharded import ShardedValues
 from ipu_ops.lowering.variation import Variation
 
 _logger = logging.getLogger("ipu_ops")
@@ -88,17 +89,19 @@ class Executable:
     ) -> None:
         self._graph = graph
         variation, _ = graph.infer_variation(layout.replicas, varying)
-        self._target = Target(layout, variation, runs_once=runs_once)
-        self._targets = [self._target] * len(graph.reads)  # Where each cell is read.
         cell_vars = dict(zip(graph.reads, graph.body.invars, strict=False))
-        if shards := Layout.spread(layout.replicas, pipeline_shards(graph.body), pool):
-            placement = ShardPlacement(graph.body)
-            self._target = Target(shards[min(shards)], variation, shards, placement)
-            self._targets = [self._target.on(placement.home(var)) for var in cell_vars.values()]
+        shards = Layout.spread(layout.replicas, pipeline_shards(graph.body), pool)
+        layout = shards[min(shards)] if shards else layout
+        cells = {var: cell for cell, var in cell_vars.items()}
+        sharded = ShardedValues(graph.body, cells, graph.sharded, variation, len(layout.devices))
+        placement = ShardPlacement(graph.body) if shards else None
+        self._target = target = Target(layout, variation, sharded, shards, placement, runs_once)
+        # Where each cell is read.
+        self._targets = [target.on(placement.home(var)) if placement else target for var in cells]
         self._written = frozenset(graph.writes)
         self._plan = Plan(graph.body, self._target, self._written, owned=cell_vars)
         self._shardings = [
-            None if var in variation else target.layout.sharding(None)
+            None if var in variation else target.sharding(var)
             for var, target in zip(cell_vars.values(), self._targets, strict=True)
         ]
         self._distributions = list(map(self._target.distribution, graph.body.outvars))

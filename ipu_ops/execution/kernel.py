@@ -19,6 +19,7 @@ from ipu_ops.lowering.channels import CONSOLE, Channels
 from ipu_ops.lowering.cpu.compiler import compiler_options
 from ipu_ops.lowering.failures import Checks, Failure
 from ipu_ops.lowering.lower import Lowering
+from ipu_ops.lowering.partitioned import PartitionedReplicas
 from ipu_ops.lowering.replicas import Replicas
 
 
@@ -145,7 +146,8 @@ class Kernel:
 
     def _compile(self) -> jax.stages.Compiled:
         layout, target = self._layout, self._target
-        replicas = Replicas(layout)
+        shapes = target.sharded.shapes
+        replicas = PartitionedReplicas(layout, shapes) if shapes else Replicas(layout)
         input_axes = tuple(map(target.axis, self._inputs))
         output_axes = list(map(target.axis, self._outputs))
 
@@ -156,24 +158,21 @@ class Kernel:
                 outfeeds = _buffers(self._outfeeds, replicas.fold, jnp.zeros)
                 failure = Failure(self._checks, replicas, record)
                 channels = Channels(replicas, infeeds, outfeeds, failure)
-                outputs = self._fn(Lowering(layout, target.variation, channels), *inputs)
+                lowering = Lowering(layout, target.variation, channels, target.sharded)
+                outputs = self._fn(lowering, *inputs)
                 return outputs, channels.counts, channels.outfeeds, failure.shared()
 
             result_axes = output_axes, None, None, None
             return replicas.over_fold(on_replica, input_axes, result_axes)(*inputs)
 
         axes = (*input_axes, 1, None), (output_axes, None, 1, None)
-        outfeed_axis = None if layout.spans_hosts else 1  # Each process gets all replicas' data.
-        in_shardings, out_shardings = jax.tree.map(
-            layout.sharding,
-            (axes[0], (output_axes, None, outfeed_axis, None)),
-            is_leaf=lambda axis: axis is None,
-        )
+        whole, by_replica = layout.sharding(None), layout.sharding(1)
+        outfed = whole if layout.spans_hosts else by_replica  # Each process gets every entry.
         # `over_devices` is a `shard_map`. `over_fold` is a `vmap` over one device's replicas.
         jitted = jax.jit(
             replicas.over_devices(on_device, *axes),
-            in_shardings=in_shardings,
-            out_shardings=out_shardings,
+            in_shardings=(*map(target.sharding, self._inputs), by_replica, whole),
+            out_shardings=(list(map(target.sharding, self._outputs)), whole, outfed, whole),
             donate_argnums=self._donated,
         )
         infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)

@@ -131,7 +131,8 @@ def check_collectives_match(bodies: Sequence[Body]) -> None:
     if len({tuple(map(_signature, eqns)) for eqns in found}) > 1:
         raise _mismatch()
     for eqn in found[0]:
-        if eqn.primitive is markers.all_gather_p and len(bodies) % eqn.params["group"]:
+        needs_all = eqn.primitive in (markers.all_gather_p, markers.all_to_all_p)
+        if needs_all and len(bodies) % eqn.params["group"]:
             raise errors.InvalidArgumentError(
                 f"The model gathers from {eqn.params['group']} replicas, but the data ends with a "
                 f"step that has batches for only {len(bodies)}. {_REMEDY}"
@@ -158,18 +159,28 @@ def run_in_lockstep(
         size, replies = eqns[0].params["group"] or len(replicas), []
         for start in range(0, len(replicas), size):
             group = slice(start, start + size)
-            replies += [_combine(eqns[0], operands[group], examples[group])] * len(operands[group])
+            replies += _results(eqns[0], operands[group], examples[group])
 
 
-def _combine(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> np.ndarray:
-    stacked = np.stack(operands)
+def _results(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> list[Any]:
+    """Returns a collective's result for each member of one group."""
+    stacked, members = np.stack(operands), range(len(operands))
     if eqn.primitive is markers.all_gather_p:
-        return stacked
+        return [stacked for _ in members]
+    if eqn.primitive is markers.all_to_all_p:
+        return [stacked[:, member] for member in members]
+    total = _total(stacked, examples if eqn.params.get("mean") else None)
+    is_scattered = eqn.primitive is markers.reduce_scatter_p
+    return [total[member, ...] if is_scattered else total for member in members]
+
+
+def _total(stacked: np.ndarray, weights: Sequence[float] | None) -> np.ndarray:
+    """Returns the sum of the rows, or with `weights` their weighted mean."""
     if not jnp.issubdtype(stacked.dtype, jnp.inexact):
         return np.asarray(stacked.sum(0, dtype=stacked.dtype))
     wide: np.ndarray = stacked.astype(wide_dtype(stacked))
     with np.errstate(all="ignore"):  # An overflow gives infinity, as it does on a device.
-        total = np.average(wide, 0, examples) if eqn.params["mean"] else wide.sum(0)
+        total = wide.sum(0) if weights is None else np.average(wide, 0, weights)
         return np.asarray(total).astype(stacked.dtype)
 
 

@@ -13,6 +13,7 @@ from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.run import Distribution
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.placement import ShardPlacement
+from ipu_ops.lowering.sharded import NOTHING_SHARDED, ShardedValues
 from ipu_ops.lowering.variation import Variation
 
 
@@ -22,19 +23,21 @@ class Target:
 
     Attributes:
         variation: The values that differ between replicas, and so have a leading replica axis.
-        shards: The layout of each pipeline shard, if there are enough JAX devices for them all.
+        sharded: The values that all replicas share, and of which each device holds a part.
+        shards: The layout of each shard (IPU), if there are enough JAX devices for them all.
         placement: The shard that runs each equation, if there are `shards`.
         runs_once: Whether the program only computes initial values.
     """
 
     layout: Layout
     variation: Variation
+    sharded: ShardedValues = NOTHING_SHARDED
     shards: Mapping[int, Layout] = dataclasses.field(default_factory=dict)
     placement: ShardPlacement | None = None
     runs_once: bool = False
 
     def on(self, shard: int, *, whole: bool = False) -> Self:
-        """Returns the target for one pipeline shard.
+        """Returns the target for one shard.
 
         If `whole` is true, equations in inner loops and branches also run on that shard.
         """
@@ -43,7 +46,7 @@ class Target:
 
     def put(self, value: Any, atom: Atom) -> Any:
         """Puts a value on these devices, with the sharding of the jaxpr variable `atom`."""
-        return self.shard(value, self.axis(atom))
+        return self.shard(value, self._split_axis(atom))
 
     def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
         """Returns a function that moves a list of values to these devices, unless they are there.
@@ -59,18 +62,22 @@ class Target:
             for x, (atom, place) in zip(values, wanted, strict=True)
         ]
 
-    def shard(self, value: Any, replica_axis: int | None) -> Any:
-        """Shards a value along its replica axis. With one process, NumPy data is left as it is."""
-        sharding = self.layout.sharding(replica_axis)
+    def shard(self, value: Any, axis: int | None) -> Any:
+        """Divides a value among the devices along `axis`. With one process, NumPy data stays."""
+        sharding = self.layout.sharding(axis)
         if isinstance(value, jax.Array):
             return value if value.sharding == sharding else hosts.put(value, sharding)
         return hosts.put(value, sharding) if self.layout.spans_hosts else value
 
     def sharding(self, atom: Atom) -> jax.sharding.Sharding:
         """Returns how the value of the jaxpr variable `atom` is laid out over these devices."""
-        return self.layout.sharding(self.axis(atom))
+        return self.layout.sharding(self._split_axis(atom))
+
+    def _split_axis(self, atom: Atom) -> int | None:
+        return 0 if atom in self.variation else self.sharded.axis(atom)
 
     def axis(self, atom: Atom) -> int | None:
+        """Returns the position of the replica axis in the value of `atom`, if it has one."""
         return 0 if atom in self.variation else None
 
     def distribution(self, atom: Atom) -> Distribution:

@@ -13,7 +13,7 @@ from ipu_ops.export.files import Interface, files_of, positional, write_export
 from ipu_ops.export.portable import Portable, make_portable
 from ipu_ops.files import local_path
 from ipu_ops.lowering.bodies import contains
-from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, dequeue_p, enqueue_p
+from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p, enqueue_p
 from ipu_ops.program.program import Program
 
 # Where this process last saved each program. Saving it with new weights deletes those files.
@@ -70,5 +70,5 @@ def _check_self_contained(program: Program[Any]) -> None:
     eqns, replicas = program.graph.body.eqns, program.layout.replicas
     if contains(eqns, [dequeue_p, enqueue_p]):
         raise ValueError("It has an infeed or outfeed. For an estimator, use `export_saved_model`.")
-    if replicas > 1 and contains(eqns, [all_gather_p, all_reduce_p]):
+    if replicas > 1 and contains(eqns, COLLECTIVES):
         raise ValueError(f"Its {replicas} replicas exchange values. Run it on one replica.")

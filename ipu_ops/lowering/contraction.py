@@ -14,9 +14,9 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from ipu_ops.lowering.bodies import Body, variables
 from ipu_ops.lowering.primitives import all_reduce_p
 
-# Keys for the lowering's rules. They are only interpreted, and never bound.
+# A key for the lowering's rules, which is only interpreted and never bound. Its `chain` is the
+# product, and then the equations that rearrange its result.
 joint_product_p = Primitive("ipu_joint_product")
-finish_reduction_p = Primitive("ipu_finish_reduction")
 
 _REARRANGEMENTS = (primitives.transpose_p, primitives.reshape_p, primitives.squeeze_p)
 
@@ -29,18 +29,21 @@ def contract_replicas(body: Body) -> Body:
     producers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
     uses = Counter(variables([*body.outvars, *(var for eqn in body.eqns for var in eqn.invars)]))
 
-    def sole_source(eqn: JaxprEqn) -> JaxprEqn | None:
+    def sole_sources(eqn: JaxprEqn) -> list[JaxprEqn]:
         sources = (producers.get(var) for var in variables(eqn.invars[:1]) if uses[var] == 1)
-        source = next(sources, None)
-        return sole_source(source) if source and source.primitive in _REARRANGEMENTS else source
+        if (source := next(sources, None)) is None:
+            return []
+        return [*sole_sources(source), source] if source.primitive in _REARRANGEMENTS else [source]
 
-    replaced = {}
+    replaced: dict[int, list[JaxprEqn]] = {}
     for reduction in reductions:
-        if (product := sole_source(reduction)) and (axes := _summed_axes(product)):
-            params = {"product": product, "axes": axes}
-            replaced[id(product)] = product.replace(primitive=joint_product_p, params=params)
-            replaced[id(reduction)] = reduction.replace(primitive=finish_reduction_p)
-    return body.replace(eqns=[replaced.get(id(eqn), eqn) for eqn in body.eqns])
+        if (chain := sole_sources(reduction)) and (axes := _summed_axes(chain[0])):
+            params = {"chain": chain, "axes": axes, "mean": reduction.params["mean"]}
+            joint = chain[0].replace(
+                primitive=joint_product_p, outvars=reduction.outvars, params=params
+            )
+            replaced |= {id(eqn): [] for eqn in (*chain, reduction)} | {id(chain[0]): [joint]}
+    return body.replace(eqns=[new for eqn in body.eqns for new in replaced.get(id(eqn), [eqn])])
 
 
 def join(stacked: Any, axis: int) -> Any:

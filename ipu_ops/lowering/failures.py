@@ -56,7 +56,7 @@ class Failure:
     """Tracks one replica's failure record while a kernel is being traced."""
 
     def __init__(self, checks: Checks, replicas: Replicas, record: Any) -> None:
-        self.checks, self._replicas = checks, replicas
+        self.checks, self.replicas = checks, replicas
         self.record = record
         self._is_shared = True
 
@@ -77,8 +77,8 @@ class Failure:
 
     def shared(self) -> Any:
         """Returns the failure record of the first replica that failed. This is a collective."""
-        if not self._is_shared and self._replicas.count > 1:
-            records = self._replicas.all_gather(self.record, group=self._replicas.count)
+        if not self._is_shared and self.replicas.count > 1:
+            records = self.replicas.all_gather(self.record, group=self.replicas.count)
             first = jnp.argmax(records[:, 0] != 0)
             self.restore(lax.dynamic_index_in_dim(records, first, keepdims=False))
         return self.record

@@ -17,9 +17,12 @@ from ipu_ops.lowering.cpu import products
 from ipu_ops.lowering.failures import Checks, Failure, checks_first
 from ipu_ops.lowering.interpreter import Interpreter, Rule, forward, lookup
 from ipu_ops.lowering.jax_control import THREADED
+from ipu_ops.lowering.partitioned import PartitionedReplicas
 from ipu_ops.lowering.printing import print_unordered
-from ipu_ops.lowering.replicas import Replicas
+from ipu_ops.lowering.sharded import NOTHING_SHARDED, ShardedValues
 from ipu_ops.lowering.variation import Variation
+
+_PRODUCTS = primitives.dot_general_p, primitives.conv_general_dilated_p, products.oriented_product_p
 
 
 def _with_params(rule: Callable[..., Any]) -> Rule:
@@ -36,7 +39,7 @@ class PureLowering(Interpreter):
     def __init__(self, layout: Layout, failure: Failure) -> None:
         super().__init__()
         self._layout, self._failure = layout, failure
-        self.replicas = Replicas(layout)
+        self.replicas = failure.replicas
         self.rules = {
             **dict.fromkeys(CALLS, self.inline),
             **dict.fromkeys((markers.assign_p, markers.detach_p, markers.borrowed_key_p), forward),
@@ -45,21 +48,39 @@ class PureLowering(Interpreter):
             markers.replica_index_p: _with_params(self.replicas.index),
             markers.all_reduce_p: _with_params(self.replicas.all_reduce),
             markers.all_gather_p: _with_params(self.replicas.all_gather),
+            markers.reduce_scatter_p: _with_params(self.replicas.reduce_scatter),
+            markers.all_to_all_p: _with_params(self.replicas.all_to_all),
             markers.print_p: _with_params(functools.partial(print_unordered, self.replicas)),
             contraction.joint_product_p: self._joint_product,
-            contraction.finish_reduction_p: self._finish_reduction,
         }
         if failure.checks:
             self.rules[markers.check_p] = self._check
         if layout.platform == "cpu":
             self.rules |= {primitive: _with_params(rule) for primitive, rule in cpu.RULES.items()}
             self.rules[products.oriented_product_p] = _with_params(products.multiply)
+        self._local_rules = dict(self.rules)  # For equations that are inside a `shard_map`.
+        if isinstance(self.replicas, PartitionedReplicas):
+            self._guide_partitioner(self.replicas)
+
+    def _guide_partitioner(self, replicas: PartitionedReplicas) -> None:
+        """Adds rules for the equations in which a replica's data meets sharded weights."""
+
+        def product(eqn: JaxprEqn, *operands: Any) -> Any:
+            return replicas.keep_local(self._locally(eqn, *operands))
+
+        def gather(eqn: JaxprEqn, table: Any, ids: Any) -> Any:
+            return replicas.look_up(functools.partial(self._locally, eqn), table, ids)
+
+        self.rules |= dict.fromkeys(_PRODUCTS, product) | {primitives.gather_p: gather}
+
+    def _locally(self, eqn: JaxprEqn, *operands: Any) -> Any:
+        return self._local_rules.get(eqn.primitive, self.default)(eqn, *operands)
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         return super().run(self._prepared(body), args)
 
     def _prepared(self, body: Body) -> Body:
-        if self.replicas.fold > 1:
+        if self._layout.fold > 1:
             body = contraction.contract_replicas(body)
         if products.oriented_product_p in self.rules:
             body = products.orient(body)
@@ -92,12 +113,15 @@ class PureLowering(Interpreter):
         return results
 
     def _joint_product(self, eqn: JaxprEqn, *operands: Any) -> Any:
-        product = eqn.params["product"]
-        joined = map(contraction.join, map(self.replicas.stack_fold, operands), eqn.params["axes"])
-        return self.rules.get(product.primitive, self.default)(product, *joined)
+        product, *rearrangements = eqn.params["chain"]
 
-    def _finish_reduction(self, eqn: JaxprEqn, partial: Any) -> Any:
-        total = self.replicas.sum_devices(partial)
+        def partial_sum(*stacks: Any) -> Any:
+            result = self._locally(product, *map(contraction.join, stacks, eqn.params["axes"]))
+            for rearrangement in rearrangements:
+                result = self.default(rearrangement, result)
+            return result
+
+        total = self.replicas.sum_over_devices(partial_sum, *operands)
         return total / self.replicas.count if eqn.params["mean"] else total
 
     def _recompute(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
@@ -114,11 +138,18 @@ class Lowering(PureLowering):
     the same position in each feed. Once a runtime check fails, no loop starts another iteration.
     """
 
-    def __init__(self, layout: Layout, variation: Variation, channels: Channels) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        variation: Variation,
+        channels: Channels,
+        sharded: ShardedValues = NOTHING_SHARDED,
+    ) -> None:
         super().__init__(layout, channels.failure)
-        self._variation = variation
+        self._variation, self._sharded = variation, sharded
         self._channels = channels
         self.rules |= {
+            markers.assign_p: lambda eqn, value: self._laid_out(eqn.outvars, [value])[0],
             markers.loop_p: self._whole_loop,
             markers.branch_p: self._branch,
             markers.dequeue_p: lambda eqn: channels.dequeue(eqn.params["feed"]),
@@ -180,10 +211,11 @@ class Lowering(PureLowering):
             index, carry, channel_state = state
             self._channels.restore(channel_state)
             with self.only_where(self.masked(carry[0]) if diverges else self.active):
-                results = self.step(body, [index, *constants, *carry], dict(enumerate(carry)))
+                args = self._laid_out(body.invars, [index, *constants, *carry])
+                results = self.step(body, args, dict(enumerate(form.split(args)[2])))
             if diverges:
                 results = _select(carry[0], results, carry)
-            return index + 1, results, self._channels.save(used)
+            return index + 1, self._laid_out(eqn.outvars, results), self._channels.save(used)
 
         state = start, initial, self._channels.save(used)
         index, carry, channel_state = lax.while_loop(is_running, iterate, state)
@@ -191,6 +223,15 @@ class Lowering(PureLowering):
         if form.conditional and failure.checks:  # Or the host would ask for the next chunk.
             carry = [carry[0] & ~failure.happened(), *carry[1:]]
         return index, carry
+
+    def _laid_out(self, atoms: Sequence[Atom], values: Sequence[Any]) -> list[Any]:
+        """Gives each cell's value its layout, which XLA might otherwise change inside a loop."""
+        if not isinstance(replicas := self.replicas, PartitionedReplicas):
+            return list(values)
+        return [
+            replicas.constrain(x, self._sharded.axis(atom)) if atom in self._sharded else x
+            for atom, x in zip(atoms, values, strict=True)
+        ]
 
     def _whole_loop(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
         cursors = self._channels.infeed_cursors() if eqn.params["form"].looks_ahead else {}

@@ -16,7 +16,7 @@ that two traces of the same code give equal equations.
 | `dequeue`, `enqueue` | | `feed`, ... | buffer reads and writes |
 | `print` | value, is the replica active | `label` | a callback |
 | `check` | ok, *details, *guarded | `check` | a record, in `failures.py` |
-| `all_reduce`, `all_gather`, `replica_index` | | `group`, ... | `replicas.py` |
+| the `COLLECTIVES`, `replica_index` | | `group`, ... | `replicas.py` |
 """
 
 import dataclasses
@@ -130,7 +130,12 @@ check_p = _effectful("check", _check_type)
 replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
-COLLECTIVES = (all_reduce_p, all_gather_p)
+
+# These two take one row for each member of the group, and give every member a different result.
+reduce_scatter_p = _pure("reduce_scatter", lambda x, *, group: ShapedArray(x.shape[1:], x.dtype))
+all_to_all_p = _pure("all_to_all", lambda x, *, group: x)
+SCATTERS = (reduce_scatter_p, all_to_all_p)
+COLLECTIVES = (all_reduce_p, all_gather_p, *SCATTERS)
 
 # Marks the count that a weighted loss divides by. Under `vmap` the loss is that of one element,
 # not of a batch, so it keeps its own count.
@@ -159,9 +164,21 @@ def _detach_jvp(primals: Sequence[Any], _: Sequence[Any]) -> tuple[Any, ad.Zero]
     return value, ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def _all_gather_transpose(cotangent: Any, _: Any, *, group: int) -> list[Any]:
-    total = all_reduce_p.bind(cotangent, group=group, mean=False)
-    return [lax.dynamic_index_in_dim(total, replica_index_p.bind() % group, keepdims=False)]
+def _define_transpose(collective: Primitive, transpose: Primitive) -> None:
+    def rule(cotangent: Any, _: Any, **params: Any) -> list[Any]:
+        return [transpose.bind(cotangent, **params)]
+
+    ad.deflinear2(collective, rule)
+
+
+def _define_batching(collective: Primitive, operand_axis: int, result_axis: int) -> None:
+    """Makes `vmap` put its axis at these positions, after any axis of the group's members."""
+
+    def rule(args: Sequence[Any], axes: Sequence[int], *, group: int) -> tuple[Any, int]:
+        operand = jnp.moveaxis(args[0], axes[0], operand_axis)
+        return collective.bind(operand, group=group), result_axis
+
+    batching.primitive_batchers[collective] = rule
 
 
 def _print_batched(args: Sequence[Any], _: Any, **style: Any) -> tuple[list[Any], list[Any]]:
@@ -180,13 +197,14 @@ def _borrowed_key_batched(axis: Any, args: Sequence[Any], dims: Sequence[Any]) -
 
 
 ad.primitive_jvps[detach_p] = _detach_jvp
-ad.deflinear2(all_reduce_p, lambda cotangent, _, **params: [all_reduce_p.bind(cotangent, **params)])
-ad.deflinear2(all_gather_p, _all_gather_transpose)
+_define_transpose(all_reduce_p, all_reduce_p)
+_define_transpose(all_gather_p, reduce_scatter_p)
+_define_transpose(reduce_scatter_p, all_gather_p)
+_define_transpose(all_to_all_p, all_to_all_p)
+_define_batching(all_gather_p, 0, 1)
+_define_batching(reduce_scatter_p, 1, 0)
+_define_batching(all_to_all_p, 1, 1)
 batching.defvectorized(all_reduce_p)
 batching.fancy_primitive_batchers[borrowed_key_p] = _borrowed_key_batched
 batching.primitive_batchers[divisor_p] = lambda args, axes: (args[0], axes[0])
 batching.primitive_batchers[print_p] = _print_batched
-batching.primitive_batchers[all_gather_p] = lambda args, axes, *, group: (
-    all_gather_p.bind(*args, group=group),
-    axes[0] + 1,
-)

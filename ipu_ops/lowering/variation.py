@@ -79,6 +79,7 @@ class Variation:
     def _is_source(self, eqn: JaxprEqn) -> bool:
         """Returns whether the results may differ between replicas even if the operands do not."""
         if eqn.primitive in markers.COLLECTIVES:
-            return eqn.params["group"] not in (None, self._replicas)
+            is_grouped = eqn.params["group"] not in (None, self._replicas)
+            return is_grouped or eqn.primitive in markers.SCATTERS
         differs = eqn.primitive in (markers.dequeue_p, markers.replica_index_p)
         return differs or bool(refs(eqn.outvars))

@@ -8,12 +8,14 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ipu_ops.lowering.bodies import Atom, nbytes
+from ipu_ops.lowering.primitives import COLLECTIVES, all_reduce_p
 from ipu_ops.profiling.machine import Chip
 
 # Primitives that only move data. A primitive with no rule here costs one FLOP per element.
 _MOVES = frozenset(
-    """concatenate dynamic_slice dynamic_update_slice gather iota ipu_all_gather ipu_dequeue
-    ipu_enqueue ipu_print pad rev scatter slice split stack tile unstack""".split()  # noqa: SIM905
+    """concatenate dynamic_slice dynamic_update_slice gather iota ipu_all_gather ipu_all_to_all
+    ipu_dequeue ipu_enqueue ipu_print pad rev scatter slice split stack tile
+    unstack""".split()  # noqa: SIM905
 )
 
 
@@ -81,9 +83,9 @@ def _convolution(eqn: Any) -> int:
 
 
 def _sent(eqn: JaxprEqn, replicas: int) -> int:
-    """Returns the bytes that a replica sends for `eqn`: 0 unless it is an all-reduce or gather."""
-    if eqn.primitive.name not in ("ipu_all_reduce", "ipu_all_gather"):
+    """Returns the bytes that a replica sends for `eqn`: 0 unless it is a collective."""
+    if eqn.primitive not in COLLECTIVES:
         return 0
     group = eqn.params["group"] or replicas
-    passes = 2 if eqn.primitive.name == "ipu_all_reduce" else 1
-    return passes * nbytes(eqn.outvars) * (group - 1) // group
+    passes = 2 if eqn.primitive is all_reduce_p else 1
+    return passes * max(nbytes(eqn.invars), nbytes(eqn.outvars)) * (group - 1) // group

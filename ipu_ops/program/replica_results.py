@@ -16,7 +16,7 @@ from ipu_ops.arrays import as_array, is_key
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
 from ipu_ops.lowering.bodies import Body, contains
-from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p, replica_index_p
+from ipu_ops.lowering.primitives import COLLECTIVES, SCATTERS, dequeue_p, replica_index_p
 from ipu_ops.program.autodiff import probe
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.collectives import cross_replica_mean, cross_replica_sum
@@ -79,7 +79,8 @@ def _is_combined(value: Any, frame: Frame) -> bool:
         return False
     eqns, atoms = probe(owner, [value])
     whole = Body([], eqns, []).slice(atoms)
-    without_collectives = [eqn for eqn in whole.eqns if eqn.primitive not in COLLECTIVES]
+    combining = set(COLLECTIVES) - set(SCATTERS)
+    without_collectives = [eqn for eqn in whole.eqns if eqn.primitive not in combining]
     since_collectives = Body([], without_collectives, []).slice(atoms)
-    differs = contains(since_collectives.eqns, [dequeue_p, replica_index_p])
+    differs = contains(since_collectives.eqns, [dequeue_p, replica_index_p, *SCATTERS])
     return contains(whole.eqns, COLLECTIVES) and not differs

@@ -13,8 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipu_ops.arrays import as_array, is_array_data
-from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, replica_index_p
+from ipu_ops.arrays import as_array, as_float, is_array_data
+from ipu_ops.lowering.primitives import (
+    all_gather_p,
+    all_reduce_p,
+    all_to_all_p,
+    reduce_scatter_p,
+    replica_index_p,
+)
 from ipu_ops.precision import NARROW
 from ipu_ops.tracing.frames import current_frame
 
@@ -74,9 +80,15 @@ def reduce_scatter(
     if vector.ndim != 1:
         raise ValueError(f"`reduce_scatter` takes a vector, got shape {vector.shape}. Flatten it.")
     chunk = math.ceil(len(vector) / group)
-    total = _all_reduce(vector, group, mean=op == "COLLECTIVE_OP_MEAN")
-    chunks = jnp.pad(total, (0, chunk * group - len(vector))).reshape(group, chunk)
-    return lax.dynamic_index_in_dim(chunks, replication_index() % group, keepdims=False)
+    chunks = jnp.pad(vector, (0, chunk * group - len(vector))).reshape(group, chunk)
+    mean = op == "COLLECTIVE_OP_MEAN"
+    if group == 1 or _is_uneven():  # Only an all-reduce weights replicas by their examples.
+        total = _all_reduce(chunks, group, mean=mean)
+        return lax.dynamic_index_in_dim(total, replication_index() % group, keepdims=False)
+    if not mean:
+        return reduce_scatter_p.bind(chunks, group=group)
+    chunks = _inexact(chunks)  # In half precision the sum could overflow, although the mean fits.
+    return (reduce_scatter_p.bind(as_float(chunks), group=group) / group).astype(chunks.dtype)
 
 
 def all_to_all(
@@ -100,15 +112,29 @@ def all_to_all(
             f"`all_to_all` needs one slice for each of {replication_factor} replicas along axis "
             f"{split_dimension}, but `x` has shape {array.shape}."
         )
-    everything = all_gather(array, replication_factor)
-    mine = lax.dynamic_index_in_dim(everything, replication_index() % group, axis=split + 1)
-    return jnp.concatenate(list(mine), axis=concat_dimension)
+    slices = jnp.moveaxis(array, split, 0)
+    received = slices[:1] if group == 1 else all_to_all_p.bind(slices, group=group)
+    concat = concat_dimension % array.ndim
+    pieces = jnp.moveaxis(jnp.expand_dims(received, split + 1), 0, concat)
+    return lax.collapse(pieces, concat, concat + 2)
 
 
 def _all_reduce(array: jax.Array, group: int | None, *, mean: bool) -> jax.Array:
-    if mean and not jnp.issubdtype(array.dtype, jnp.inexact):
-        array = as_array(array, np.float64 if array.dtype in NARROW else np.float32)
+    array = _inexact(array) if mean else array
     return array if group == 1 else all_reduce_p.bind(array, group=group, mean=mean)
+
+
+def _inexact(array: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    return as_array(array, np.float64 if array.dtype in NARROW else np.float32)
+
+
+def _is_uneven() -> bool:
+    frame = current_frame()
+    while frame and not frame.uneven:
+        frame = frame.parent
+    return frame is not None
 
 
 def _number(x: Any) -> jax.Array:

@@ -57,7 +57,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize(("replicas", "k"), [(1, 1), (4, 4), (4, 2), (8, 4), (4, 1)])
+@pytest.mark.parametrize(("replicas", "k"), [(1, 1), (4, 4), (4, 2), (8, 4), (4, 1), (12, 2)])
 def test_values_and_gradients_match_the_maths_on_whole_groups(replicas, k, devices):
     configure(replicas, devices)
     data = np.random.default_rng(0).normal(size=(replicas, k, 3)).astype(np.float32)
