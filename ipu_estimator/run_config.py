@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from ipu_ops import IPUConfig, arguments
 from ipu_ops.extend import System
-from ipu_ops.files import local_path
+from ipu_ops.files import absolute_path
 
 __all__ = ["IPURunConfig", "RunConfig"]
 
@@ -132,7 +132,7 @@ class RunConfig:
         master: Remote servers are not supported, so it must be `None`, `""` or `"local"`.
 
     Keyword Args:
-        model_dir: The directory for checkpoints and summaries. It is made absolute.
+        model_dir: The directory or URL for checkpoints and summaries. It is made absolute.
         tf_random_seed: Seeds initial values and random operations.
         save_summary_steps: Steps between summaries, by default 100. 0 or `None` writes none.
         save_checkpoints_steps: Steps between checkpoints.
@@ -230,7 +230,7 @@ def _time_interval(name: str, value: Any) -> float | None:
 def _directory(name: str, value: object) -> str:
     if not (path := arguments.path(name, value)):
         raise ValueError(f"`{name}` is empty. Name a directory, or pass None for a temporary one.")
-    return local_path(name, path)
+    return absolute_path(name, path)
 
 
 def _master(name: str, value: object) -> object:

@@ -9,9 +9,11 @@ model.ckpt-7.<index hash>.extras    what TensorFlow has no place for: a line of 
 """
 
 import contextlib
+import io
 import json
 import re
-from collections.abc import Hashable
+import tempfile
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from ipu_estimator.checkpoints.tensors import TensorReader, open_tensors, write_
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops.errors import check_format
 from ipu_ops.extend import Distribution, Stored
-from ipu_ops.files import sync
+from ipu_ops.files import AnyPath, RemotePath, copy_file, names_in, replace_file, sync
 
 EXTRAS_VERSION = 1
 DATA_ID = "bundle"  # In `.pending` markers, it stands for all files of a checkpoint but the index.
@@ -50,17 +52,19 @@ class EncodedBundle:
         self._description = json.dumps(contents.describe(checkpoint, self._others, EXTRAS_VERSION))
         self._meta_graph, self._slices = bundle.meta_graph, bundle.slices
 
-    def store(self, prefix: Path) -> None:
+    def store(self, prefix: AnyPath) -> None:
         """Writes the checkpoint. At every moment, `prefix` has the old one or the new one intact.
 
         The new data file cannot replace one that the old index still refers to. In that case, the
         checkpoint is first written with two data files, which have other names.
         """
-        with temporary_locked(prefix.parent, DATA_ID) as folder:
-            folder.mkdir()
+        with _staging_folder(prefix) as folder:
             write_tensors(final := folder / "final", self._tensors, slices=self._slices)
             is_in_use = len(layout.shard_paths(prefix)) == 1
-            if is_in_use and layout.index_digest(prefix) != layout.index_digest(final):
+            is_atomic = isinstance(prefix, Path)
+            if is_in_use and not (
+                is_atomic and layout.index_digest(prefix) == layout.index_digest(final)
+            ):
                 shards = self._tensors, {_FILLER: np.zeros(1)}
                 write_tensors(interim := folder / "interim", *shards, slices=self._slices)
                 self._install(interim, prefix)
@@ -68,23 +72,59 @@ class EncodedBundle:
         if self._meta_graph is None:
             layout.meta_path(prefix).unlink(missing_ok=True)
 
-    def _install(self, staged: Path, prefix: Path) -> None:
+    def _install(self, staged: Path, prefix: AnyPath) -> None:
         """Adds the other files to the tensors at `staged`, and moves all of them to `prefix`."""
-        with layout.extras_path(staged).open("wb") as file:
+        with staged.with_name(layout.extras_path(staged).name).open("wb") as file:
             file.write(f"{self._description}\n".encode())
             file.writelines(contents.bytes_of(array).data for array in self._others.values())
         if self._meta_graph is not None:
             layout.meta_path(staged).write_bytes(self._meta_graph)
         for paths in (layout.bundle_files(staged), [layout.index_path(staged)]):
             for path in paths:
-                sync(path)
-                path.replace(f"{prefix}{path.name.removeprefix(staged.name)}")
+                _move(path, layout.with_ending(prefix, path.name.removeprefix(staged.name)))
             sync(prefix.parent)
 
 
-def load_bundle(prefix: Path) -> Checkpoint:
+@contextlib.contextmanager
+def _staging_folder(prefix: AnyPath) -> Iterator[Path]:
+    """Yields an empty local folder, in which TensorFlow writes the files for `prefix`."""
+    if isinstance(prefix, RemotePath):
+        with tempfile.TemporaryDirectory() as name:
+            yield Path(name)
+    else:
+        with temporary_locked(prefix.parent, DATA_ID) as folder:
+            folder.mkdir()
+            yield folder
+
+
+def _move(source: AnyPath, target: AnyPath) -> None:
+    if isinstance(source, Path) and isinstance(target, Path):
+        sync(source)
+        source.replace(target)
+    elif target.suffix.startswith(".data-"):  # No index refers to it yet.
+        copy_file(source, target)
+    else:
+        replace_file(target, source.read_bytes())
+
+
+@contextlib.contextmanager
+def local_bundle(prefix: AnyPath) -> Iterator[Path]:
+    """Yields a local prefix with the index and data files of `prefix`, for TensorFlow to read."""
+    if isinstance(prefix, Path):
+        yield prefix
+        return
+    with _staging_folder(prefix) as folder:
+        layout.index_path(copy := folder / prefix.name).write_bytes(
+            layout.index_path(prefix).read_bytes()
+        )
+        for shard in layout.shard_paths(copy):
+            copy_file(prefix.with_name(shard.name), shard)
+        yield copy
+
+
+def load_bundle(prefix: AnyPath) -> Checkpoint:
     """Loads a TensorFlow checkpoint, together with its `.extras` file if it has one."""
-    with open_tensors(prefix) as reader:
+    with local_bundle(prefix) as local, open_tensors(local) as reader:
         tensors = {key: reader.read(key) for key in reader.keys if key != _FILLER}
         step = saved_step(prefix, reader)
     bundle = Bundle(frozenset(tensors), _contents_of(layout.meta_path(prefix)), reader.slices)
@@ -95,7 +135,7 @@ def load_bundle(prefix: Path) -> Checkpoint:
     return Checkpoint(rest.step, tensors | rest.variables, rest.per_replica, rest.extras, bundle)
 
 
-def saved_step(prefix: Path, reader: TensorReader) -> int:
+def saved_step(prefix: AnyPath, reader: TensorReader) -> int:
     """Returns the tensor `global_step`, or else the number that ends the name, or else 0."""
     if GLOBAL_STEP in reader.keys:
         step = reader.read(GLOBAL_STEP)
@@ -104,14 +144,20 @@ def saved_step(prefix: Path, reader: TensorReader) -> int:
     return int(match[1]) if (match := re.search(r"-(\d+)$", prefix.name)) else 0
 
 
-def read_description(prefix: Path) -> dict[str, Any] | None:
+def read_description(prefix: AnyPath) -> dict[str, Any] | None:
     """Returns the JSON in a checkpoint's `.extras` file, or `None` if it has no such file."""
-    with contextlib.suppress(FileNotFoundError), layout.extras_path(prefix).open("rb") as file:
-        return _parse(prefix, file.readline())
+    with contextlib.suppress(FileNotFoundError):
+        extras = layout.extras_path(prefix)
+        with (
+            extras.open("rb")
+            if isinstance(extras, Path)
+            else io.BytesIO(extras.read_bytes()) as file
+        ):
+            return _parse(prefix, file.readline())
     return None
 
 
-def bundle_stamp(prefix: Path) -> Hashable:
+def bundle_stamp(prefix: AnyPath) -> Hashable:
     """Returns a value that changes when a checkpoint's tensors or its extras are rewritten."""
     extras = layout.extras_path(prefix)
     with contextlib.suppress(FileNotFoundError):
@@ -119,16 +165,16 @@ def bundle_stamp(prefix: Path) -> Hashable:
     return extras.name
 
 
-def stale_files(prefix: Path) -> list[Path]:
+def stale_files(prefix: AnyPath) -> list[AnyPath]:
     """Returns the files of `prefix` in TensorFlow's format that its index does not refer to."""
     used = layout.shard_paths(prefix)
     used += [layout.meta_path(prefix), layout.extras_path(prefix)] if used else []
     return [path for path in layout.bundle_files(prefix) if path not in used]
 
 
-def orphaned_extras(directory: Path) -> list[Path]:
+def orphaned_extras(directory: AnyPath) -> list[AnyPath]:
     """Returns the `.extras` files that TensorFlow left behind when it deleted their checkpoints."""
-    names = layout.names_in(directory)
+    names = names_in(directory)
     files = [match for match in map(layout.BUNDLE_FILE.fullmatch, names) if match]
     present = {match[1] for match in files if match[2].startswith("data-")}
     present |= {name.removesuffix(".index") for name in names if name.endswith(".index")}
@@ -143,7 +189,7 @@ def _tensor(checkpoint: Checkpoint, key: str) -> np.ndarray:
     return np.asarray(Stored(contents.storable(key, value), distribution).merged)
 
 
-def _parse(prefix: Path, line: bytes) -> dict[str, Any]:
+def _parse(prefix: AnyPath, line: bytes) -> dict[str, Any]:
     description = json.loads(line)
     check_format(f"The checkpoint {prefix}", description["format_version"], EXTRAS_VERSION)
     if "crc32" not in description or not contents.matches_checksum(description):
@@ -151,7 +197,7 @@ def _parse(prefix: Path, line: bytes) -> dict[str, Any]:
     return description
 
 
-def _contents_of(path: Path) -> bytes | None:
+def _contents_of(path: AnyPath) -> bytes | None:
     with contextlib.suppress(FileNotFoundError):
         return path.read_bytes()
     return None

@@ -8,8 +8,6 @@ functions that write.
 
 import contextlib
 import re
-import shutil
-from pathlib import Path
 
 from ipu_estimator.checkpoints import bundles
 from ipu_estimator.checkpoints.layout import (
@@ -18,14 +16,14 @@ from ipu_estimator.checkpoints.layout import (
     index_path,
     indexed_id,
     is_bundle,
-    names_in,
 )
 from ipu_estimator.checkpoints.storage import EncodedCheckpoint
+from ipu_ops.files import AnyPath, names_in, remove_tree
 
 _MARK = re.compile(rf"\.(.+)\.([0-9a-f]{{32}}|{bundles.DATA_ID})\.pending")
 
 
-def add(encoded: EncodedCheckpoint | bundles.EncodedBundle, prefix: Path) -> None:
+def add(encoded: EncodedCheckpoint | bundles.EncodedBundle, prefix: AnyPath) -> None:
     """Writes a checkpoint. If one was already at `prefix`, its data remains until `finish` runs."""
     if replaced := indexed_id(prefix):
         _mark_path(prefix, replaced).touch()
@@ -33,7 +31,7 @@ def add(encoded: EncodedCheckpoint | bundles.EncodedBundle, prefix: Path) -> Non
     encoded.store(prefix)
 
 
-def drop(prefix: Path, *, even_bundle: bool) -> None:
+def drop(prefix: AnyPath, *, even_bundle: bool) -> None:
     """Deletes a checkpoint's `.index` file, and marks its data for `finish` to delete.
 
     Does nothing if `prefix` is a symbolic link. A checkpoint in TensorFlow's format is deleted
@@ -46,7 +44,7 @@ def drop(prefix: Path, *, even_bundle: bool) -> None:
         index_path(prefix).unlink(missing_ok=True)
 
 
-def finish(directory: Path) -> None:
+def finish(directory: AnyPath) -> None:
     """Deletes the data that has a `.pending` marker and no index, then the markers."""
     for name, data_id in marks(directory):
         prefix = directory / name
@@ -54,23 +52,23 @@ def finish(directory: Path) -> None:
             for path in (*bundles.stale_files(prefix), *bundles.orphaned_extras(directory)):
                 path.unlink(missing_ok=True)
         elif not prefix.is_symlink() and indexed_id(prefix) != data_id:
-            shutil.rmtree(prefix / data_id, ignore_errors=True)
+            remove_tree(prefix / data_id)
             with contextlib.suppress(OSError):  # It holds newer data, or the user's files.
                 prefix.rmdir()
         _mark_path(prefix, data_id).unlink(missing_ok=True)
 
 
-def marks(directory: Path) -> list[tuple[str, str]]:
+def marks(directory: AnyPath) -> list[tuple[str, str]]:
     """Returns the checkpoint name and data id of each `.pending` file in `directory`."""
     matches = map(_MARK.fullmatch, sorted(names_in(directory)))
     return [(match[1], match[2]) for match in matches if match]
 
 
-def has_unmarked_data(prefix: Path) -> bool:
+def has_unmarked_data(prefix: AnyPath) -> bool:
     """Returns whether a checkpoint has data that is not being written or deleted."""
     present = data_ids(prefix) + ([bundles.DATA_ID] if has_shards(prefix) else [])
     return any(not _mark_path(prefix, data_id).exists() for data_id in present)
 
 
-def _mark_path(prefix: Path, data_id: str) -> Path:
+def _mark_path(prefix: AnyPath, data_id: str) -> AnyPath:
     return prefix.with_name(f".{prefix.name}.{data_id}.pending")

@@ -4,11 +4,10 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import changes, locks, rotation
-from ipu_estimator.checkpoints.layout import find_index, is_bundle, names_in
+from ipu_estimator.checkpoints.layout import find_index, is_bundle
 from ipu_estimator.checkpoints.listing import LISTING, Listing, read_listing
 from ipu_estimator.checkpoints.names import (
     ESTIMATOR_FAMILY,
@@ -25,7 +24,7 @@ from ipu_estimator.checkpoints.storage import (
 )
 from ipu_ops import errors
 from ipu_ops.extend import hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import AnyPath, PathLike, as_path, names_in
 
 
 def write_checkpoint(
@@ -58,7 +57,7 @@ def write_checkpoint(
     if checkpoint.step < 0 or (keep_max or 0) < 0:
         raise ValueError(f"Neither {checkpoint.step=} nor {keep_max=} may be negative.")
     encoded, for_tensorflow = encode(checkpoint), checkpoint.bundle is not None
-    prefix = Path(directory, name or checkpoint_name(checkpoint.step))
+    prefix = as_path(directory) / (name or checkpoint_name(checkpoint.step))
     check_listing(prefix.parent)
     check_same_format(prefix, checkpoint)
     try:
@@ -71,7 +70,7 @@ def write_checkpoint(
     except OSError as error:
         failure = type(error)(
             f"Could not write the checkpoint {prefix}: {error}. Earlier ones are unharmed. Check "
-            "the disk's space and the folder's permissions."
+            "the space, the permissions and, for a URL, the connection."
         )
         failure.errno = error.errno
         raise failure from error
@@ -97,8 +96,8 @@ def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: 
 
 def latest_checkpoint(directory: PathLike) -> str | None:
     """Returns the prefix of the newest checkpoint in `directory`, or `None` if there is none."""
-    local_path("directory", directory)
-    return next((p for p in _newest_first(directory) if find_index(p).exists()), None)
+    folder = as_path(directory, "directory")
+    return next((p for p in _newest_first(folder) if find_index(p).exists()), None)
 
 
 def read_newest(
@@ -126,8 +125,8 @@ def read_newest(
         return prefix, checkpoint
     if faults:
         raise DamagedCheckpointError(
-            f"Every checkpoint in {directory} is damaged: {'; '.join(faults)}. Restore one from a "
-            "copy, or to start afresh, use an empty directory.",
+            f"Every checkpoint in {as_path(directory)} is damaged: {'; '.join(faults)}. Restore "
+            "one from a copy, or to start afresh, use an empty directory.",
         )
     return None
 
@@ -147,16 +146,16 @@ def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint)
 
     In a job of several processes, every process must call this.
     """
-    chosen, wants_newest = hosts.from_chief((str(path), is_directory(path)))
+    chosen, wants_newest = hosts.from_chief((str(as_path(path)), is_directory(path)))
     return (read_newest_together(chosen, read) if wants_newest else None) or read(chosen)
 
 
 def is_directory(path: PathLike) -> bool:
     """Returns whether `path` is a directory of checkpoints, and not one checkpoint's folder."""
-    return Path(path).is_dir() and not find_index(path).exists()
+    return as_path(path).is_dir() and not find_index(path).exists()
 
 
-def check_listing(directory: Path) -> None:
+def check_listing(directory: AnyPath) -> None:
     """Raises `FileExistsError` if saving would overwrite an unrelated file named `checkpoint`."""
     names = names_in(directory)
     is_in_use = any(name.endswith(".index") for name in names)  # The listing is just damaged.
@@ -167,11 +166,11 @@ def check_listing(directory: Path) -> None:
         )
 
 
-def check_same_format(prefix: Path, checkpoint: Checkpoint) -> None:
+def check_same_format(prefix: AnyPath, checkpoint: Checkpoint) -> None:
     """Raises if saving `checkpoint` in format 1 would replace or continue a TensorFlow run."""
     if checkpoint.bundle is not None:
         return
-    present = (path for path in map(Path, _prefixes(prefix.parent)) if find_index(path).exists())
+    present = (path for path in map(as_path, _prefixes(prefix.parent)) if find_index(path).exists())
     for other in (prefix, next(present, prefix)):
         if family_of(other.name) == family_of(prefix.name) and is_bundle(other):
             raise errors.FailedPreconditionError(
@@ -184,10 +183,10 @@ def check_same_format(prefix: Path, checkpoint: Checkpoint) -> None:
 def _newest_first(directory: PathLike) -> Iterator[str]:
     """Waits for this process's writes to `directory`, and then yields its `_prefixes`."""
     locks.await_write(directory)
-    yield from _prefixes(Path(directory))
+    yield from _prefixes(as_path(directory))
 
 
-def _prefixes(folder: Path) -> Iterator[str]:
+def _prefixes(folder: AnyPath) -> Iterator[str]:
     """Yields each checkpoint, newest first, even those that the `checkpoint` file omits."""
     listing = read_listing(folder)
     listed = [name for name in (listing.latest, *reversed(listing.kept)) if name is not None]
@@ -198,7 +197,7 @@ def _prefixes(folder: Path) -> Iterator[str]:
             yield str(folder / name)
 
 
-def _missed(folder: Path, listing: Listing) -> list[str]:
+def _missed(folder: AnyPath, listing: Listing) -> list[str]:
     """Returns the checkpoints with a higher step than any that the `checkpoint` file lists."""
     if not (listing.latest and listing.times):
         return []

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ipu_estimator.checkpoints.locks import replace_locked
+from ipu_ops.files import AnyPath
 
 LISTING = "checkpoint"
 
@@ -31,7 +32,7 @@ class Listing(NamedTuple):
     superseded: list[str]
 
 
-def read_listing(directory: Path) -> Listing:
+def read_listing(directory: AnyPath) -> Listing:
     """Parses the `checkpoint` file, skipping malformed lines. A missing file lists nothing."""
     names, times = defaultdict(list), defaultdict(list)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -52,7 +53,7 @@ def read_listing(directory: Path) -> Listing:
 
 
 def write_listing(
-    directory: Path,
+    directory: AnyPath,
     kept: list[str],
     times: Mapping[str, float] | None = None,
     last_preserved: float | None = None,

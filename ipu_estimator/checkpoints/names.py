@@ -1,11 +1,10 @@
 """Checkpoint names. A name is a family, such as `model.ckpt`, and an optional `-<step>`."""
 
-import os
 import re
-from pathlib import Path
 
 from ipu_estimator.checkpoints import changes
-from ipu_estimator.checkpoints.layout import index_path, names_in
+from ipu_estimator.checkpoints.layout import index_path
+from ipu_ops.files import AnyPath, names_in
 
 ESTIMATOR_FAMILY = "model.ckpt"
 _SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
@@ -28,7 +27,7 @@ def split_name(name: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (name, -1)
 
 
-def names_after(folder: Path, family: str, after: int) -> list[str]:
+def names_after(folder: AnyPath, family: str, after: int) -> list[str]:
     """Returns the checkpoints in `folder` named `<family>-<step>` with a step above `after`.
 
     The highest step comes first. Checkpoints that have lost their `.index` file are included.
@@ -39,6 +38,11 @@ def names_after(folder: Path, family: str, after: int) -> list[str]:
     return [name for name in later if _exists(folder / name)]
 
 
-def _exists(prefix: Path) -> bool:
+def _exists(prefix: AnyPath) -> bool:
     index = index_path(prefix)  # A broken link counts, since its disk may not be mounted yet.
-    return os.path.lexists(index) or prefix.is_symlink() or changes.has_unmarked_data(prefix)
+    return (
+        index.exists()
+        or index.is_symlink()
+        or prefix.is_symlink()
+        or changes.has_unmarked_data(prefix)
+    )

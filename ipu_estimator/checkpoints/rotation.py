@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from ipu_estimator.checkpoints import changes, locks
 from ipu_estimator.checkpoints.layout import index_path, is_bundle
 from ipu_estimator.checkpoints.listing import read_listing, write_listing
 from ipu_estimator.checkpoints.names import family_of, names_after, split_name
 from ipu_estimator.checkpoints.storage import encode, read_checkpoint
+from ipu_ops.files import AnyPath, RemotePath, names_in
 
 
-def earlier_writes(latest: Path, is_new_run: bool, for_tensorflow: bool) -> dict[str, float]:
+def earlier_writes(latest: AnyPath, is_new_run: bool, for_tensorflow: bool) -> dict[str, float]:
     """Returns, by name, the write time of each checkpoint that saving `latest` may delete.
 
     The times come from the `checkpoint` file. A checkpoint that a crashed writer left out of that
@@ -26,17 +26,19 @@ def earlier_writes(latest: Path, is_new_run: bool, for_tensorflow: bool) -> dict
             times[name] = index_path(directory / name).stat().st_mtime
     for name, _ in changes.marks(directory):
         times.setdefault(name, now)
+    names, has_links = set(names_in(directory)), not isinstance(directory, RemotePath)
     return {
         name: written
         for name, written in times.items()
         if name != latest.name
-        and index_path(directory / name).exists()
+        and f"{name}.index" in names
+        and (not has_links or index_path(directory / name).exists())
         and not (is_new_run and family_of(name) == family_of(latest.name))
     }
 
 
 def rotate(
-    latest: Path,
+    latest: AnyPath,
     earlier: dict[str, float],
     keep_max: int | None,
     keep_every_n_hours: float | None,
@@ -44,6 +46,7 @@ def rotate(
 ) -> None:
     """Lists `latest` in the `checkpoint` file, and deletes old ones: see `write_checkpoint`."""
     directory, now = latest.parent, time.time()
+    locks.check_trainer(directory)
     written, (family, step) = earlier | {latest.name: now}, split_name(latest.name)
     alike = [name for name in written if family_of(name) == family]
     displaced = [name for name in alike[:-keep_max] if name not in spared] if keep_max else []
@@ -68,7 +71,7 @@ def rotate(
     write(kept)
 
 
-def copy_checkpoint(prefix: Path, directory: Path) -> None:
+def copy_checkpoint(prefix: AnyPath, directory: AnyPath) -> None:
     """Verifies a checkpoint and copies it to `directory`, leaving the `checkpoint` file as is."""
     encoded = encode(read_checkpoint(prefix))
     directory.mkdir(parents=True, exist_ok=True)
@@ -77,7 +80,7 @@ def copy_checkpoint(prefix: Path, directory: Path) -> None:
         changes.finish(directory)
 
 
-def rank_checkpoints(directory: Path, kept: Sequence[str], dropped: Sequence[str]) -> None:
+def rank_checkpoints(directory: AnyPath, kept: Sequence[str], dropped: Sequence[str]) -> None:
     """Lists `kept`, given best first, in the `checkpoint` file, and then deletes `dropped`.
 
     `latest_checkpoint(directory)` then returns the best checkpoint.

@@ -4,7 +4,6 @@ import contextlib
 import json
 import operator
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ipu_estimator.checkpoints import bundles, contents, layout, storage
@@ -13,26 +12,27 @@ from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.listing import LISTING, read_listing
 from ipu_estimator.checkpoints.tensors import TensorReader, open_tensors
 from ipu_ops import errors
+from ipu_ops.files import AnyPath, files_under, names_in, relative_name
 
 _CUT_SHORT = "damaged data: missing or cut short"
 
 
-def survey_checkpoints(model_dir: Path) -> list[dict[str, Any]]:
+def survey_checkpoints(model_dir: AnyPath) -> list[dict[str, Any]]:
     """Returns a dict of facts for each checkpoint in `model_dir` and its best-model subfolders."""
-    ranked = sorted(filter(_is_ranked, _folders_under(model_dir, depth=2)))
+    ranked = sorted(filter(_is_ranked, _folders_under(model_dir, depth=2)), key=str)
     return [entry for folder in (model_dir, *ranked) for entry in _survey(folder, model_dir)]
 
 
-def _folders_under(folder: Path, depth: int) -> Iterator[Path]:
+def _folders_under(folder: AnyPath, depth: int) -> Iterator[AnyPath]:
     """Yields subfolders. Unlike `Path.glob`, it tolerates their deletion by a running trainer."""
     with contextlib.suppress(OSError):
-        for child in filter(Path.is_dir, folder.iterdir()):
+        for child in (path for path in folder.iterdir() if path.is_dir()):
             yield child
             if depth > 1:
                 yield from _folders_under(child, depth - 1)
 
 
-def _is_ranked(folder: Path) -> bool:
+def _is_ranked(folder: AnyPath) -> bool:
     with contextlib.suppress(OSError):
         if (folder / LISTING).is_file() and not (listing := read_listing(folder)).times:
             # The listing of a `tf.estimator` run has no times either.
@@ -41,13 +41,13 @@ def _is_ranked(folder: Path) -> bool:
     return False
 
 
-def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
+def _survey(folder: AnyPath, model_dir: AnyPath) -> list[dict[str, Any]]:
     first, times, entries = latest_checkpoint(folder), read_listing(folder).times, []
-    for index in folder.glob("*.index"):
-        prefix = index.with_suffix("")
+    for index in (folder / name for name in names_in(folder) if name.endswith(".index")):
+        prefix = folder / index.name.removesuffix(".index")
         with contextlib.suppress(FileNotFoundError):  # A trainer deleted it during the read.
             entry = {
-                "name": prefix.relative_to(model_dir).as_posix(),
+                "name": relative_name(prefix, model_dir),
                 **_describe(prefix),
                 "time": times.get(prefix.name, index.stat().st_mtime),
                 "latest": str(prefix) == first and folder == model_dir,
@@ -57,7 +57,7 @@ def _survey(folder: Path, model_dir: Path) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda x: (x["step"] is None, x["step"], x["name"]))
 
 
-def _describe(prefix: Path) -> dict[str, Any]:
+def _describe(prefix: AnyPath) -> dict[str, Any]:
     path = layout.index_path(prefix)
     entry: dict[str, Any] = dict.fromkeys(("step", "loss", "bytes", "interrupted", "problem"))
     try:
@@ -72,7 +72,7 @@ def _describe(prefix: Path) -> dict[str, Any]:
     return entry
 
 
-def _facts(prefix: Path, text: bytes) -> dict[str, Any]:
+def _facts(prefix: AnyPath, text: bytes) -> dict[str, Any]:
     index = json.loads(text)
     if (version := index["format_version"]) > storage.FORMAT_VERSION:
         return {"problem": f"format version {version}: upgrade ipu-estimator"}
@@ -83,19 +83,19 @@ def _facts(prefix: Path, text: bytes) -> dict[str, Any]:
     return _progress(index) | {"bytes": size, "problem": None if is_whole else _CUT_SHORT}
 
 
-def _bundle_facts(prefix: Path) -> dict[str, Any]:
+def _bundle_facts(prefix: AnyPath) -> dict[str, Any]:
     try:
-        with open_tensors(prefix) as reader:
+        with bundles.local_bundle(prefix) as local, open_tensors(local) as reader:
             facts = _data_facts(prefix, reader)
         description = bundles.read_description(prefix)
     except ImportError:
-        return {"problem": "TensorFlow's format: pip install 'ipu-estimator[tensorflow]'"}
+        return {"problem": 'TensorFlow\'s format: pip install ".[tensorflow]"'}
     except errors.InvalidArgumentError:
         return {"problem": "newer format: upgrade ipu-estimator"}
     return facts | (_progress(description) if description else {})
 
 
-def _data_facts(prefix: Path, reader: TensorReader) -> dict[str, Any]:
+def _data_facts(prefix: AnyPath, reader: TensorReader) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError):
         size = sum(path.stat().st_size for path in layout.shard_paths(prefix))
         if size >= reader.least_bytes():
@@ -111,7 +111,7 @@ def _progress(index: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _bytes_under(folder: Path) -> int:
+def _bytes_under(folder: AnyPath) -> int:
     with contextlib.suppress(FileNotFoundError):
-        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        return sum(files_under(folder).values())
     return 0

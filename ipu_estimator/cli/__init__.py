@@ -26,5 +26,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments = parser.parse_args(words)
     try:
         return arguments.main(arguments) or 0
-    except (errors.OpError, OSError, TypeError, ValueError) as error:
+    except (errors.OpError, ImportError, OSError, TypeError, ValueError) as error:
         parser.exit(1, f"ipu-estimator: {error}\n")

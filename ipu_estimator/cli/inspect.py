@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ipu_estimator.checkpoints.listing import LISTING
-from ipu_estimator.cli.reading import RunContents, as_json, read_run
+from ipu_estimator.cli.reading import RunContents, as_json, json_files, read_run
 from ipu_estimator.cli.report import is_report
 from ipu_estimator.cli.tables import as_tables, printable
+from ipu_ops.files import AnyPath, as_path, local_path, names_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="it is only read")
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a folder or URL, only read")
     parser.add_argument("--json", action="store_true", help="print every point, as JSON")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="also draw the scalars and evaluations"
@@ -21,35 +22,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    save_plot = _plotter(arguments.plot, arguments.model_dir) if arguments.plot else None
-    run = read_run(arguments.model_dir)
+    model_dir = as_path(arguments.model_dir, "MODEL_DIR")
+    save_plot = _plotter(arguments.plot, model_dir) if arguments.plot else None
+    run = read_run(model_dir)
     print(as_json(run) if arguments.json else as_tables(run))
-    if not arguments.json and _has_reports(arguments.model_dir):
-        folder = _quoted(arguments.model_dir)
-        print(f"\nFor its reports of memory and time, run: ipu-estimator report {folder}")
-    if not (arguments.json or run.scalars or (arguments.model_dir / LISTING).exists()):
-        listings = filter(Path.is_file, arguments.model_dir.glob(f"*/{LISTING}"))
-        for folder in map(_quoted, sorted(path.parent for path in listings)):
-            print(f"For a run inside it, try: ipu-estimator inspect {folder}")
+    if not arguments.json and _has_reports(model_dir):
+        print(
+            f"\nFor its reports of memory and time, run: ipu-estimator report {_quoted(model_dir)}"
+        )
+    if not (arguments.json or run.scalars or (model_dir / LISTING).exists()):
+        for folder in filter(_is_run, (model_dir / name for name in sorted(names_in(model_dir)))):
+            print(f"For a run inside it, try: ipu-estimator inspect {_quoted(folder)}")
     if save_plot:
         save_plot(run, arguments.plot)
 
 
-def _quoted(folder: Path) -> str:
+def _quoted(folder: AnyPath) -> str:
     return printable(shlex.quote(str(folder)))
 
 
-def _has_reports(folder: Path) -> bool:
+def _is_run(folder: AnyPath) -> bool:
     with contextlib.suppress(OSError):
-        files = [*folder.glob("reports/*.json"), *folder.glob("*.json")]
-        return any(map(is_report, filter(Path.is_file, files)))
+        return (folder / LISTING).is_file()
     return False
 
 
-def _plotter(path: Path, model_dir: Path) -> Callable[[RunContents, Path], None]:
+def _has_reports(folder: AnyPath) -> bool:
+    with contextlib.suppress(OSError):
+        files = [*json_files(folder / "reports"), *json_files(folder)]
+        return any(path.is_file() and is_report(path) for path in files)
+    return False
+
+
+def _plotter(path: Path, model_dir: AnyPath) -> Callable[[RunContents, Path], None]:
+    local_path("--plot", path)
     if path.suffix.lower() != ".png":
         raise ValueError(f"--plot must end in .png, got {path}.")
-    if path.resolve().is_relative_to(model_dir.resolve()):
+    if model_dir.resolve() in path.resolve().parents:
         raise ValueError(
             f"inspect never writes in MODEL_DIR. Give --plot a path outside {model_dir}."
         )

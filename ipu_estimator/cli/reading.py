@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import math
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ipu_estimator.checkpoints.survey import survey_checkpoints
-from ipu_estimator.summaries.events import read_events
-from ipu_estimator.summaries.history import History, Scores
+from ipu_estimator.summaries.events import event_files, read_events
+from ipu_estimator.summaries.history import History, Scores, eval_directories
 from ipu_ops import errors
+from ipu_ops.files import AnyPath, names_in
 from ipu_ops.profiling.report import read_report
 
 _FORMAT_VERSION = 1
@@ -40,11 +41,11 @@ class RunContents:
     problems: list[str]
 
 
-def read_run(model_dir: Path) -> RunContents:
+def read_run(model_dir: AnyPath) -> RunContents:
     if not model_dir.is_dir():
         raise NotADirectoryError(f"{model_dir} is not a directory. Give an estimator's model_dir.")
     problems: list[str] = []
-    folders = [path for path in sorted(model_dir.iterdir()) if _is_evaluation(path)]
+    folders = eval_directories(model_dir)
     scores = {path.name.partition("_")[2]: _read_scores(path, problems) for path in folders}
     return RunContents(
         checkpoints=survey_checkpoints(model_dir),
@@ -76,11 +77,21 @@ def _number(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _is_evaluation(path: Path) -> bool:
-    return path.name.partition("_")[0] == "eval" and path.is_dir()
+def json_files(folder: AnyPath) -> list[AnyPath]:
+    return [folder / name for name in sorted(names_in(folder)) if name.endswith(".json")]
 
 
-def _read_scores(folder: Path, problems: list[str]) -> Scores:
+def _listed(
+    find: Callable[[AnyPath], list[AnyPath]], folder: AnyPath, problems: list[str]
+) -> list[AnyPath]:
+    try:
+        return find(folder)
+    except OSError as error:
+        problems.append(str(error))
+        return []
+
+
+def _read_scores(folder: AnyPath, problems: list[str]) -> Scores:
     """Reads evaluation results from `history.json`, or from event files if that is unreadable."""
     try:
         if (history := History(folder)).stamp() is not None:
@@ -94,14 +105,14 @@ def _read_scores(folder: Path, problems: list[str]) -> Scores:
     return dict(sorted(scores.items()))
 
 
-def _read_scalars(directory: Path, problems: list[str]) -> dict[str, list[Point]]:
+def _read_scalars(directory: AnyPath, problems: list[str]) -> dict[str, list[Point]]:
     """Returns each scalar summary's points in step order. Read errors are added to `problems`.
 
     An event that marks a restart at step n discards earlier events for steps n and above. If a step
     has two values, the one written last is kept.
     """
     log: list[tuple[str | None, Point]] = []  # A restart marker has the tag `None`.
-    for path in sorted(directory.glob("*tfevents*")):
+    for path in _listed(event_files, directory, problems):
         try:
             for event in read_events(path, verify_large=False):
                 if event.session_log.status == event.session_log.START:
@@ -122,12 +133,12 @@ def _read_scalars(directory: Path, problems: list[str]) -> dict[str, list[Point]
     return {tag: sorted(kept[tag].values()) for tag in sorted(kept)}
 
 
-def _read_verdicts(folder: Path, problems: list[str]) -> dict[str, str]:
+def _read_verdicts(folder: AnyPath, problems: list[str]) -> dict[str, str]:
     verdicts = {}
-    for path in sorted(folder.glob("*.json")):
+    for path in _listed(json_files, folder, problems):
         try:
             if measured := read_report(path).get("measured"):
-                verdicts[path.stem] = str(measured["verdict"])
+                verdicts[path.name.removesuffix(".json")] = str(measured["verdict"])
         except (errors.OpError, OSError, ValueError) as error:
             problems.append(str(error))
         except (LookupError, TypeError):

@@ -2,10 +2,9 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from ipu_ops import errors
-from ipu_ops.files import local_path, replace_file
+from ipu_ops.files import AnyPath, as_path, files_under, relative_name, replace_file
 from ipu_ops.profiling.page import as_html
 from ipu_ops.profiling.report import read_report
 
@@ -22,24 +21,23 @@ _HOW = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=Path, metavar="DIR", help="a model directory, any other folder, or a report"
+        "source", metavar="DIR", help="a model directory, any other folder, or a report"
     )
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="the page to write (default: DIR/report.html)"
+        "--output", metavar="FILE", help="the page to write (default: DIR/report.html)"
     )
 
 
 def main(arguments: argparse.Namespace) -> None:
-    source = arguments.source
+    source = as_path(arguments.source, "DIR")
     folder = source.parent if source.is_file() else source
-    output = arguments.output or folder / "report.html"
+    output = as_path(arguments.output, "--output") if arguments.output else folder / "report.html"
     if output.is_dir() or output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--output must name a file that ends in .html, got {output}.")
-    local_path("--output", output)
     if not arguments.output and output.exists() and _TITLE not in output.read_bytes():
         raise ValueError(f"{output} is not a page of reports. Name another file with --output.")
     try:
-        files = {path.relative_to(folder).as_posix(): path for path in _report_files(source)}
+        files = {relative_name(path, folder): path for path in _report_files(source)}
         page = as_html({name: read_report(path) for name, path in files.items()})
     except (errors.OpError, ValueError) as error:
         raise ValueError(f"{error} {_HOW}") from error
@@ -48,20 +46,21 @@ def main(arguments: argparse.Namespace) -> None:
     print(f"Wrote {output}, which shows {', '.join(files)}.")
 
 
-def _report_files(source: Path) -> list[Path]:
+def _report_files(source: AnyPath) -> list[AnyPath]:
     if source.is_file():
         return [source]
     if not source.is_dir():
         raise ValueError(f"There is no folder or file {source}.")
-    found = [path for path in sorted(source.rglob("*.json")) if path.is_file() and is_report(path)]
+    names = sorted(files_under(source), key=lambda name: name.split("/"))
+    found = list(filter(is_report, (source / name for name in names if name.endswith(".json"))))
     if not found:
         raise ValueError(f"There are no reports under {source}.")
-    return sorted(found, key=lambda path: path.stem != "train")
+    return sorted(found, key=lambda path: path.name != "train.json")
 
 
-def is_report(path: Path) -> bool:
+def is_report(path: AnyPath) -> bool:
     """Returns whether a JSON file looks like a profiling report, even a damaged one."""
-    if path.parent.name == "reports" and path.stem in _MODES:
+    if path.parent.name == "reports" and path.name.removesuffix(".json") in _MODES:
         return True
     text = path.read_text(encoding="utf-8", errors="replace")
     if '"format_version"' not in text or '"target"' not in text:

@@ -5,13 +5,11 @@ import dataclasses
 import functools
 import itertools
 import logging
-import os
 import secrets
 import tempfile
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -38,11 +36,11 @@ from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks import CheckpointSaverListener, SessionRunHook
 from ipu_estimator.hooks.base import checked_hooks
 from ipu_estimator.run_config import RunConfig, check_ipu_count
-from ipu_estimator.summaries.events import event_writer
+from ipu_estimator.summaries.events import event_writer, flushing_events
 from ipu_estimator.summaries.history import History, eval_directory, rewind_histories, scalars_of
 from ipu_ops import VariableStore, arguments, errors
 from ipu_ops.extend import Snapshot, Stored, System, hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import PathLike, absolute_path, as_path
 from ipu_ops.profiling.measuring import Part, Stopwatch, timed
 
 _logger = logging.getLogger("ipu_estimator")
@@ -198,8 +196,9 @@ class BaseEstimator:
                 results = evaluation.evaluate(call, steps)
         if step is not None:
             History(directory).record(step, results)
-        for tag, value in scalars_of(results).items():
-            event_writer(directory).scalar(tag, value, call.session.step)
+        with flushing_events():
+            for tag, value in scalars_of(results).items():
+                event_writer(directory).scalar(tag, value, call.session.step)
         return results
 
     def predict(
@@ -241,8 +240,12 @@ class BaseEstimator:
 
     @contextlib.contextmanager
     def _call(self, request: Request, watch: Stopwatch) -> Iterator[Any]:
-        directory = self.model_dir
-        with self._start(request) as call, call.session.cleanup, reporting(call, watch, directory):
+        with (
+            flushing_events(),
+            self._start(request) as call,
+            call.session.cleanup,
+            reporting(call, watch, self.model_dir),
+        ):
             yield call
 
     @contextlib.contextmanager
@@ -289,8 +292,8 @@ class BaseEstimator:
         """Returns the checkpoint's global step if it comes from `model_dir`, or else `None`."""
         if checkpoint is None:
             return None
-        own = Path(self.model_dir, checkpoint_name(checkpoint.step))
-        return checkpoint.step if path is None or Path(path).resolve() == own.resolve() else None
+        own = as_path(self.model_dir) / checkpoint_name(checkpoint.step)
+        return checkpoint.step if path is None or as_path(path).resolve() == own.resolve() else None
 
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         """Reads the checkpoint at `path`, or for `None` the newest that all processes see."""
@@ -325,10 +328,11 @@ def call_type(mode: str) -> type[EstimatorCall[Any]]:
 
 def choose_directory(argument: PathLike | None, configured: str | None) -> str:
     """Returns the `model_dir` that was given in either place, or else a new temporary one."""
-    given = {local_path("model_dir", path) for path in (argument, configured) if path}
+    given = {absolute_path("model_dir", path) for path in (argument, configured) if path}
     if len(given) > 1:
         raise ValueError(
-            f"`model_dir` is {argument}, but `config.model_dir` is {configured}. Give only one."
+            f"`model_dir` is {as_path(argument or '')}, but `config.model_dir` is {configured}. "
+            "Give only one."
         )
     if given:
         return given.pop()
@@ -343,11 +347,11 @@ def _caching_reader() -> Callable[[PathLike], Checkpoint]:
         with timed(Part.CHECKPOINTS):
             return read_checkpoint(prefix)
 
-    return lambda prefix: read(os.fspath(prefix), checkpoint_stamp(prefix))
+    return lambda prefix: read(str(as_path(prefix)), checkpoint_stamp(prefix))
 
 
 def checked_path(path: PathLike | None) -> str | None:
-    return None if path is None else local_path("checkpoint_path", path)
+    return None if path is None else absolute_path("checkpoint_path", path)
 
 
 def _with_new_random_numbers(state: Snapshot) -> Snapshot:

@@ -34,7 +34,7 @@ class IPUEstimator(BaseEstimator):
         model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`, by name. It
             returns an `EstimatorSpec`, `IPUEstimatorSpec` or `IPUPipelineEstimatorSpec` for one
             step on one replica, and is traced in each call, for each shape of batch.
-        model_dir: The directory for checkpoints and event files. The default is `config.model_dir`
+        model_dir: The folder or URL for checkpoints and events. The default is `config.model_dir`
             if that is set, and otherwise a temporary directory.
         config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.

@@ -29,6 +29,7 @@ from ipu_estimator.hooks.session import (
 )
 from ipu_estimator.summaries.history import History, eval_directory
 from ipu_ops.extend import Prefetcher, hosts
+from ipu_ops.files import as_path
 
 _STEPS_IF_ENDLESS = 100
 _MOST_STEPS_IF_UNKNOWN = 10_000
@@ -142,7 +143,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         session.eval_name = self._spec.name
         self._not_before = time.monotonic() + self._spec.start_delay_secs
         directory = directory_of(next(iter(session.savers)))  # The first has the listeners.
-        if Path(directory).resolve() != Path(session.model_dir).resolve():
+        if as_path(directory).resolve() != as_path(session.model_dir).resolve():
             raise ValueError(
                 f"`train_and_evaluate` evaluates the checkpoints in {session.model_dir}, but the "
                 f"first CheckpointSaverHook writes to {directory}. Give it the `model_dir`."
@@ -182,7 +183,7 @@ class _Evaluator(SessionRunHook, CheckpointSaverListener):
         return run_exporters(exporters, self._estimator, self._prefix, results, is_final=is_final)
 
     def _evaluate(self, step: int) -> None:
-        self._prefix = str(Path(self._estimator.model_dir, checkpoint_name(step)))
+        self._prefix = str(as_path(self._estimator.model_dir) / checkpoint_name(step))
         self.results = self._recorded(step) or self._score()
         self.step, self._is_exported = step, False
 
@@ -225,7 +226,7 @@ def run_exporters(
     exporters: Iterable[Any], estimator: Any, prefix: str, results: Any, *, is_final: bool
 ) -> list[Any]:
     """Offers the checkpoint at `prefix` to each exporter, and returns what each one returns."""
-    base = Path(estimator.model_dir, "export")
+    base = as_path(estimator.model_dir) / "export"
     return [
         x.export(estimator, str(base / x.name), prefix, dict(results), is_final) for x in exporters
     ]

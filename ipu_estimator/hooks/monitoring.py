@@ -10,7 +10,6 @@ import math
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 
 from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.locks import await_write
@@ -22,7 +21,7 @@ from ipu_estimator.hooks.session import HookSession, require_training, running_s
 from ipu_estimator.summaries.history import History, eval_directory
 from ipu_ops import arguments
 from ipu_ops.extend import hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import PathLike, RemotePath, as_path
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -51,7 +50,7 @@ class MonitorHook(SessionRunHook):
         session.stop_requested |= self._poll(session.step)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        if self._poll(run_context.session.step):
+        if self._poll(run_context.session.step, may_lag=True):
             run_context.request_stop()
 
     def end(self, session: HookSession) -> None:
@@ -69,9 +68,11 @@ class MonitorHook(SessionRunHook):
         self._earlier = hosts.from_chief(list(self._history.read()) if hosts.is_chief() else [])
         self._stamp: Hashable = None
 
-    def _poll(self, step: int) -> bool:
+    def _poll(self, step: int, *, may_lag: bool = False) -> bool:
         """Passes new evaluations up to `step` to `_act`. Returns whether to stop training."""
-        changed = hosts.from_chief(self._changed_scores(step) if hosts.is_chief() else None)
+        changed = hosts.from_chief(
+            self._changed_scores(step, may_lag) if hosts.is_chief() else None
+        )
         if not changed:
             return False
         scores = dict(changed)
@@ -85,9 +86,11 @@ class MonitorHook(SessionRunHook):
         values = {s: each[self._monitor] for s, each in scores.items() if self._monitor in each}
         return bool(values) and self._act({s: self._sign * x for s, x in values.items()})
 
-    def _changed_scores(self, step: int) -> list[tuple[int, dict[str, float]]] | None:
+    def _changed_scores(
+        self, step: int, may_lag: bool
+    ) -> list[tuple[int, dict[str, float]]] | None:
         """Returns each evaluation's step and metrics, or `None` if unchanged since last read."""
-        stamp, self._stamp = self._stamp, self._history.stamp()
+        stamp, self._stamp = self._stamp, self._history.stamp(may_lag=may_lag)
         if stamp == self._stamp:
             return None
         return [item for item in self._history.read().items() if item[0] <= step]
@@ -178,8 +181,8 @@ class BestCheckpointHook(MonitorHook):
 
     Args:
         keep: How many of the best checkpoints to keep.
-        directory: Where the copies go, relative to `model_dir` unless it is absolute. Training
-            raises `FailedPreconditionError` if the directory holds another run's checkpoints.
+        directory: Where the copies go, relative to `model_dir` unless it is absolute or a URL.
+            Training raises `FailedPreconditionError` if it holds another run's checkpoints.
     """
 
     def __init__(
@@ -193,8 +196,7 @@ class BestCheckpointHook(MonitorHook):
     ) -> None:
         super().__init__(monitor, mode, eval_name)
         self._keep = arguments.integer("keep", keep, minimum=1)
-        local_path("directory", directory)
-        self._directory = Path(directory)
+        self._directory = as_path(directory, "directory")
 
     def begin(self) -> None:
         peers = (hook for hook in running_session().hooks if isinstance(hook, BestCheckpointHook))
@@ -206,7 +208,9 @@ class BestCheckpointHook(MonitorHook):
 
     def _open(self, model_dir: str, default_eval_name: str | None, step: int) -> None:
         super()._open(model_dir, default_eval_name, step)
-        self._source, self._target = Path(model_dir), Path(model_dir, self._directory)
+        self._source, given = as_path(model_dir), self._directory
+        is_absolute = isinstance(given, RemotePath) or given.is_absolute()
+        self._target = given if is_absolute else self._source / str(given)
         if self._source.resolve() == self._target.resolve():
             raise ValueError("The best checkpoints need a `directory` other than `model_dir`.")
         self._first_step, self._handled = step, set[int]()

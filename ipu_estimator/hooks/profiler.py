@@ -1,5 +1,6 @@
 """`ProfilerHook`, which turns on the profiling report and traces chosen steps."""
 
+import contextlib
 import numbers
 from datetime import datetime
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 from ipu_estimator.hooks.base import SessionRunContext, SessionRunHook, SessionRunValues, Timer
 from ipu_estimator.hooks.session import HookSession
 from ipu_ops.extend import hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import PathLike, absolute_path, as_path, staged
 
 
 class ProfilerHook(SessionRunHook):
@@ -43,8 +44,8 @@ class ProfilerHook(SessionRunHook):
         if is_periodic and self._last:
             raise ValueError("Give `profile_batch`, or `save_steps` or `save_secs`, not both.")
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs) if is_periodic else None
-        self._directory = local_path("output_dir", output_dir) if output_dir else None
-        self._is_tracing = False
+        self._directory = absolute_path("output_dir", output_dir) if output_dir else None
+        self._trace: contextlib.ExitStack | None = None
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         session.cleanup.callback(self._stop)  # Unlike `end`, this runs after an exception too.
@@ -53,7 +54,7 @@ class ProfilerHook(SessionRunHook):
 
     def before_run(self, run_context: SessionRunContext) -> None:
         session = run_context.session
-        if not self._is_tracing and hosts.is_chief() and self._is_due(session):
+        if not self._trace and hosts.is_chief() and self._is_due(session):
             self._start(session)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
@@ -70,14 +71,16 @@ class ProfilerHook(SessionRunHook):
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and so distort the report.
         options.session_id = f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"  # Unique within a second.
-        directory = self._directory or session.model_dir
-        jax.profiler.start_trace(directory, create_perfetto_trace=True, profiler_options=options)
-        self._is_tracing = True
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(staged(as_path(self._directory or session.model_dir)))
+            jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)
+            stack.callback(jax.profiler.stop_trace)
+            self._trace = stack.pop_all()
 
     def _stop(self) -> None:
-        if self._is_tracing:
-            self._is_tracing = False
-            jax.profiler.stop_trace()
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.close()
 
 
 def _step_range(profile_batch: Any) -> tuple[int, int]:

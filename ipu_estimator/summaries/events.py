@@ -7,20 +7,20 @@ Its writer is not used, because it keeps a thread and an open file, and rewrites
 
 import contextlib
 import functools
+import io
 import os
-import secrets
 import struct
 import textwrap
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ipu_estimator.summaries.logs import LocalLog, RemoteLog
 from ipu_ops.extend import hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
 
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
@@ -32,12 +32,15 @@ _CORRUPT = "the record at byte {} is corrupt"
 
 
 class EventWriter:
-    """Appends summaries to an event file. Writes are unbuffered, so readers see them at once."""
+    """Appends summaries to a folder's event files. At a URL, they may wait for `flush`."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._file: Path | None = None
-        self._process = os.getpid()
+    def __init__(self, directory: AnyPath) -> None:
+        header = functools.partial(_record, file_version="brain.Event:2")
+        self._log = (
+            RemoteLog(directory, header)
+            if isinstance(directory, RemotePath)
+            else LocalLog(directory, header)
+        )
         self._lock = threading.Lock()
         self._resumed_at: int | None = None
         self._paused_at: int | None = None
@@ -102,6 +105,18 @@ class EventWriter:
         """Writes a serialized TensorFlow `GraphDef`, for TensorBoard's view of the graph."""
         self._append(graph_def=graph_def)
 
+    def flush(self) -> None:
+        """Stores the events that are waiting."""
+        with self._lock:
+            self._log.flush()
+
+    def abandon(self) -> None:
+        """Tries to `flush`, and drops the events if that fails, so that no later call fails too."""
+        with self._lock:
+            with contextlib.suppress(OSError):
+                self._log.flush()
+            self._log.discard()
+
     def _write(self, step: int, **value: Any) -> None:
         self._append(step=int(step), summary={"value": [value]})
 
@@ -112,30 +127,37 @@ class EventWriter:
         with self._lock:
             if self._resumed_at is not None:
                 record = _record(step=self._resumed_at, session_log={"status": "START"}) + record
-            # If the write fails, the file may end in half a record, so the next starts another.
-            path, self._file = self._current_file(), None
-            with path.open("ab") as file:
-                file.write(record)
-            self._file, self._resumed_at = path, None
-
-    def _current_file(self) -> Path:
-        if self._file is None or self._process != os.getpid() or not self._file.exists():
-            self._directory.mkdir(parents=True, exist_ok=True)
-            # TensorBoard reads files in the order of their names, so the time comes first.
-            file = self._directory / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
-            file.write_bytes(_record(file_version="brain.Event:2"))
-            self._file, self._process = file, os.getpid()
-        return self._file
+            self._log.append(record)
+            self._resumed_at = None
 
 
-_writers: dict[Path, EventWriter] = {}
+_writers: dict[AnyPath, EventWriter] = {}
 
 
 def event_writer(directory: PathLike) -> EventWriter:
-    """Creates `directory` if needed, and returns this process's shared `EventWriter` for it."""
-    path = Path(local_path("directory", directory)).resolve()
-    path.mkdir(parents=True, exist_ok=True)
+    """Returns this process's shared `EventWriter` for `directory`. Creates a local folder."""
+    path = as_path(directory, "directory").resolve()
+    if not isinstance(path, RemotePath):
+        path.mkdir(parents=True, exist_ok=True)
     return _writers.setdefault(path, EventWriter(path))
+
+
+def flush_events() -> None:
+    """Stores every waiting event. Call it before a save: a resumed run does not repeat them."""
+    for writer in _writers.copy().values():
+        writer.flush()
+
+
+@contextlib.contextmanager
+def flushing_events() -> Iterator[None]:
+    """Calls `flush_events` after the block. If the block raised, that error is the one to see."""
+    try:
+        yield
+        flush_events()
+    except BaseException:
+        for writer in _writers.copy().values():
+            writer.abandon()
+        raise
 
 
 def summary_iterator(path: PathLike) -> Iterator[Any]:
@@ -148,18 +170,23 @@ def summary_iterator(path: PathLike) -> Iterator[Any]:
     Raises:
         ValueError: A checksum is wrong.
     """
-    file = Path(local_path("path", path))
+    file = as_path(path)
     try:
         with contextlib.suppress(EOFError):
             yield from read_events(file, verify_large=True)
     except ValueError as error:
-        raise ValueError(f"{path} is damaged, or is not an event file: {error}.") from None
+        raise ValueError(f"{file} is damaged, or is not an event file: {error}.") from None
 
 
-def read_scalars(paths: Iterable[Path]) -> dict[int, dict[str, float]]:
+def event_files(directory: AnyPath) -> list[AnyPath]:
+    """Returns the event files in a folder, in the order in which TensorBoard reads them."""
+    return [directory / name for name in sorted(names_in(directory)) if "tfevents" in name]
+
+
+def read_scalars(paths: Iterable[AnyPath]) -> dict[int, dict[str, float]]:
     """Returns the scalar summaries in some event files, by step and then by tag, in step order."""
     found: dict[int, dict[str, float]] = {}
-    for path in sorted(paths):
+    for path in sorted(paths, key=str):
         with contextlib.suppress(EOFError):
             for event in read_events(path, verify_large=False):
                 values = (x for x in event.summary.value if x.HasField("simple_value"))
@@ -168,7 +195,7 @@ def read_scalars(paths: Iterable[Path]) -> dict[int, dict[str, float]]:
     return dict(sorted(found.items()))
 
 
-def read_events(path: Path, *, verify_large: bool) -> Iterator[Any]:
+def read_events(path: AnyPath, *, verify_large: bool) -> Iterator[Any]:
     """Yields a file's events. Raises `EOFError` at a truncated record, `ValueError` at a bad one.
 
     Args:
@@ -191,10 +218,10 @@ def read_events(path: Path, *, verify_large: bool) -> Iterator[Any]:
         yield event
 
 
-def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
+def _records(path: AnyPath) -> Iterator[tuple[int, bytes, bytes]]:
     """Yields the byte offset, data and stored checksum of each record in an event file."""
     length_checksum = functools.cache(_checksum)  # The same few lengths recur.
-    with path.open("rb") as file:
+    with io.BytesIO(path.read_range()) if isinstance(path, RemotePath) else path.open("rb") as file:
         start = size = 0
         while header := file.read(_HEADER_BYTES):
             if len(header) < _HEADER_BYTES:
@@ -204,7 +231,8 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
             (length,) = _LENGTH.unpack_from(header)
             end = start + _HEADER_BYTES + length + _CHECKSUM.size
             if end > size:  # The file may have grown.
-                size = os.fstat(file.fileno()).st_size
+                size = file.seek(0, os.SEEK_END)
+                file.seek(start + _HEADER_BYTES)
             if end > size:
                 raise EOFError(_CUT_SHORT.format(start))
             yield start, file.read(length), file.read(_CHECKSUM.size)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import time
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,30 @@ import numpy as np
 from ipu_estimator.checkpoints import locks
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_ops import errors
-from ipu_ops.files import PathLike
+from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
 
 _FORMAT_VERSION = 1
 _FILE = "history.json"
 _ANNOUNCED = ".scoring"
+_POLL_SECONDS = 2
+# When this process last fetched each history at a URL, and the contents. A write drops its entry.
+_fetched: dict[AnyPath, tuple[float, bytes]] = {}
 
 Scores = dict[int, dict[str, float]]
 """The scalar results of evaluations, in order of step."""
 
 
-def eval_directory(model_dir: str, name: str | None) -> Path:
+def eval_directory(model_dir: str, name: str | None) -> AnyPath:
     folder = f"eval_{name}" if name else "eval"
     if Path(folder).name != folder or "\\" in folder:
         raise ValueError(f"An evaluation's `name` cannot hold a path separator, got {name!r}.")
-    return Path(model_dir, folder)
+    return as_path(model_dir) / folder
+
+
+def eval_directories(model_dir: AnyPath) -> list[AnyPath]:
+    """Returns the folder of each evaluation in `model_dir`."""
+    names = (name for name in sorted(names_in(model_dir)) if name.partition("_")[0] == "eval")
+    return [model_dir / name for name in names if (model_dir / name).is_dir()]
 
 
 def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:
@@ -42,7 +52,7 @@ class History:
     """The `history.json` file in an evaluation's directory, which holds the results by step."""
 
     def __init__(self, directory: PathLike) -> None:
-        self._path = Path(directory, _FILE)
+        self._path = as_path(directory) / _FILE
 
     def read(self) -> Scores:
         try:
@@ -58,8 +68,19 @@ class History:
             problem = f"is damaged ({error!r}). Restore it, or delete it to forget those results"
             raise errors.InvalidArgumentError(f"{self._path} {problem}.") from error
 
-    def stamp(self) -> Hashable:
-        """Returns a token that changes whenever the file does, or `None` if there is no file."""
+    def stamp(self, *, may_lag: bool = False) -> Hashable:
+        """Returns a token that changes whenever the file does, or `None` if there is no file.
+
+        Args:
+            may_lag: At a URL, allow another process's write to go unnoticed for two seconds, so
+                that a training loop does not wait for the store each time.
+        """
+        if isinstance(self._path, RemotePath):
+            when, contents = _fetched.get(self._path, (-math.inf, b""))
+            if not may_lag or time.monotonic() - when >= _POLL_SECONDS:
+                contents = self._path.read_bytes() if self._path.exists() else b""
+                _fetched[self._path] = time.monotonic(), contents
+            return contents or None
         try:
             status = self._path.stat()
         except FileNotFoundError:
@@ -75,7 +96,7 @@ class History:
     def announced(self) -> set[int]:
         """Returns the step of the most recently started evaluation, as a set that may be empty."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return {int(self._path.with_name(_ANNOUNCED).read_text())}
+            return {int(self._path.with_name(_ANNOUNCED).read_text("utf-8"))}
         return set()
 
     def record(self, step: int, results: Mapping[Any, Any]) -> None:
@@ -98,12 +119,15 @@ class History:
         }
         document = {"format_version": _FORMAT_VERSION, "steps": steps}
         locks.replace_locked(self._path, json.dumps(document, indent=1) + "\n")
+        _fetched.pop(self._path, None)
 
 
 def rewind_histories(model_dir: str, restored_step: int | None) -> None:
     """Deletes the evaluation results after `restored_step`, since those steps are trained again."""
-    home = Path(model_dir).resolve()
-    for path in (*home.glob(f"eval/{_FILE}"), *home.glob(f"eval_*/{_FILE}")):
+    home = as_path(model_dir).resolve()
+    for path in (folder / _FILE for folder in eval_directories(home)):
+        if not path.exists():
+            continue
         if (other := path.parent.resolve().parent) != home and (other / LISTING).exists():
             raise errors.FailedPreconditionError(
                 f"{path.parent} is a link into the run in {other}, whose scores training would "

@@ -15,9 +15,10 @@ from ipu_ops.files.operations import (
     remove_tree,
     replace_file,
     replacing,
+    staged,
     sync,
 )
-from ipu_ops.files.paths import AnyPath, PathLike, absolute_path, as_path, local_path
+from ipu_ops.files.paths import AnyPath, PathLike, absolute_path, as_path, local_path, relative_name
 from ipu_ops.files.remote import RemotePath
 from ipu_ops.files.urls import hide_secrets
 
@@ -36,8 +37,10 @@ __all__ = [
     "names_in",
     "opened",
     "read_range",
+    "relative_name",
     "remove_tree",
     "replace_file",
     "replacing",
+    "staged",
     "sync",
 ]

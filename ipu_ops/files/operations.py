@@ -72,10 +72,12 @@ def names_in(folder: AnyPath) -> list[str]:
 
 def files_under(folder: AnyPath) -> dict[str, int]:
     """Returns the size of each file below `folder`, by its relative path with `/`."""
-    if isinstance(folder, Path):
-        paths = filter(Path.is_file, folder.rglob("*"))
-        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
     sizes = {}
+    if isinstance(folder, Path):
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with contextlib.suppress(FileNotFoundError):  # A trainer has just deleted it.
+                sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+        return sizes
     with contextlib.suppress(*ABSENT):
         for name, info in folder.entries().items():
             if info["type"] == "directory":
@@ -136,3 +138,15 @@ def local_copy(path: AnyPath) -> Iterator[Path]:
         else:
             copy_file(path, copy)
         yield copy
+
+
+@contextlib.contextmanager
+def staged(folder: AnyPath) -> Iterator[Path]:
+    """Yields a local folder as it is. For a URL, yields a temporary one and uploads its files."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as name:
+        yield (local := Path(name))
+        for file in files_under(local):
+            copy_file(local / file, folder / file)

@@ -42,6 +42,12 @@ def absolute_path(argument: str, path: PathLike) -> str:
     return str(as_path(path, argument).absolute())
 
 
+def relative_name(path: AnyPath, folder: AnyPath) -> str:
+    """Returns the path from `folder` down to `path`, with `/` between the names."""
+    steps = [path, *path.parents]
+    return "/".join(step.name for step in reversed(steps[: steps.index(folder)]))
+
+
 def local_path(argument: str, path: PathLike) -> str:
     """Returns `path` made absolute. For a URL, raises `ValueError` naming the option `argument`."""
     given = str(path) if isinstance(path, RemotePath) else os.fspath(path)

@@ -70,7 +70,7 @@ class RemotePath:
         return str(self) < str(other)
 
     def __truediv__(self, name: str | PurePosixPath) -> Self:
-        return self._at(self._path / name)
+        return self._at(PurePosixPath(posixpath.normpath(self._path / name)))  # S3 has no "..".
 
     @property
     def name(self) -> str:
@@ -84,6 +84,10 @@ class RemotePath:
     def parent(self) -> Self:
         return self._at(self._path.parent)
 
+    @property
+    def parents(self) -> list[Self]:
+        return [self._at(parent) for parent in self._path.parents]
+
     def with_name(self, name: str) -> Self:
         return self._at(self._path.with_name(name))
 
@@ -91,10 +95,10 @@ class RemotePath:
         return self
 
     def resolve(self) -> Self:
-        return self._at(PurePosixPath(posixpath.normpath(self._path)))
+        return self / "."
 
     def is_relative_to(self, other: object) -> bool:
-        return other in map(self._at, (self._path, *self._path.parents))
+        return other == self or other in self.parents
 
     def is_symlink(self) -> bool:
         return False
@@ -109,9 +113,12 @@ class RemotePath:
         return self._kind() not in (None, "directory")
 
     def stat(self) -> os.stat_result:
-        """Returns the size. The other fields are 0."""
+        """Returns the size, and the time of the last write or else 0. Other fields are 0."""
         with self.store() as (store, key):
-            return os.stat_result((0,) * 6 + (store.size(key),) + (0,) * 3)
+            size, written = store.size(key), 0
+            with contextlib.suppress(NotImplementedError):
+                written = store.modified(key).timestamp()
+        return os.stat_result((0, 0, 0, 0, 0, 0, size, 0, written, 0))
 
     def iterdir(self) -> Iterator[Self]:
         return (self / name for name in self.entries() if not _JOURNAL.fullmatch(name))

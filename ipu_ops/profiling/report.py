@@ -4,12 +4,11 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipu_ops import errors
 from ipu_ops.devices.system import active_config
-from ipu_ops.files import PathLike, replace_file
+from ipu_ops.files import PathLike, as_path, replace_file
 from ipu_ops.lowering.schedule import Recompute
 from ipu_ops.profiling.advice import advise
 from ipu_ops.profiling.estimate import Estimate
@@ -218,13 +217,14 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def write_report(path: PathLike, report: Report) -> None:
-    replace_file(Path(path), json.dumps(report))
+    replace_file(as_path(path), json.dumps(report))
 
 
 def read_report(path: PathLike) -> Report:
     """Loads a JSON report. Raises `InvalidArgumentError` if it is damaged or of a newer format."""
+    path = as_path(path)
     try:
-        report = json.loads(Path(path).read_bytes())
+        report = json.loads(path.read_bytes())
         errors.check_format(path, report["format_version"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         message = f"{path} is not a report, or is damaged ({error!r}). Profile the run again."

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import TypeVar
 
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.hooks import ProfilerHook
 from ipu_ops.extend import System, hosts
+from ipu_ops.files import as_path
 from ipu_ops.profiling.measuring import Stopwatch, summarize
 from ipu_ops.profiling.report import make_report, write_report
 
@@ -36,7 +36,7 @@ def reporting(call: EstimatorCall, stopwatch: Stopwatch, model_dir: str) -> Iter
     with call.model.entered():
         measured, mode = summarize(stopwatch, steps=call.session.steps_run), call.model.mode
         report = make_report(call.model.main.program, mode) | {"measured": measured}
-    write_report(path := Path(model_dir, "reports", f"{mode}.json"), report)
+    write_report(path := as_path(model_dir) / "reports" / f"{mode}.json", report)
     _logger.info("%s The report is in %s", measured["verdict"], path)
 
 

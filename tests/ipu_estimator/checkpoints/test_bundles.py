@@ -179,7 +179,7 @@ def test_without_tensorflow_the_error_says_what_to_install(old_run, monkeypatch)
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(ImportError, match=r"ckpt-3 .* 'ipu-estimator\[tensorflow\]'"):
         read_newest(old_run)
-    assert "ipu-estimator[tensorflow]" in survey_checkpoints(old_run)[0]["problem"]
+    assert 'pip install ".[tensorflow]"' in survey_checkpoints(old_run)[0]["problem"]
 
 
 @pytest.mark.parametrize("keys", [set(), {"absent"}])

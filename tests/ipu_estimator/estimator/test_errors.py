@@ -230,8 +230,8 @@ def test_variables_need_a_checkpoint_that_has_them(tmp_path):
         model.train(numbers(1)).get_variable_value("totl")
 
 
-def test_a_url_is_no_model_dir():
-    with pytest.raises(ValueError, match="local or mounted"):
-        IPUEstimator(summing, "gs://a/b", RunConfig())
-    with pytest.raises(ValueError, match="local or mounted"):
-        RunConfig(model_dir="s3://a")
+def test_an_unknown_protocol_is_no_model_dir():
+    with pytest.raises(ValueError, match=r"`model_dir`.*no protocol 'nfz'"):
+        IPUEstimator(summing, "nfz://a/b", RunConfig())
+    with pytest.raises(ValueError, match=r"`model_dir`.*no protocol 'nfz'"):
+        RunConfig(model_dir="nfz://a")

@@ -245,8 +245,8 @@ def test_train_says_when_it_has_nothing_to_do(tmp_path, caplog):
 
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_a_checkpoint_path_cannot_be_a_url(tmp_path, method):
-    with pytest.raises(ValueError, match="`checkpoint_path` is the URL"):
-        getattr(estimator(summing, tmp_path), method)(numbers(1), checkpoint_path="gs://b/model")
+    with pytest.raises(ValueError, match="`checkpoint_path` is nfz://b/model, but"):
+        getattr(estimator(summing, tmp_path), method)(numbers(1), checkpoint_path="nfz://b/model")
 
 
 def test_weights_that_were_never_saved_are_not_replaced_by_initial_ones(tmp_path):
