@@ -6,6 +6,8 @@ architecture has a complete front end as an example.
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.system import System
+from ipu_ops.execution import regions
+from ipu_ops.execution.lazy import LazyArray
 from ipu_ops.execution.run import Distribution, Stored
 from ipu_ops.feeds.block_source import BlockSource
 from ipu_ops.feeds.infeed import dequeue, infeed_options
@@ -40,6 +42,7 @@ __all__ = [
     "Distribution",
     "ElementSpec",
     "Keep",
+    "LazyArray",
     "Node",
     "Op",
     "Part",
@@ -72,6 +75,7 @@ __all__ = [
     "naming",
     "outfeed_options",
     "print_with",
+    "regions",
     "spread",
     "until_exhausted",
 ]

@@ -28,7 +28,8 @@ class _ChiefOnly(SessionRunHook):
         if not hosts.is_chief():
             return None
         before = Snapshot.view(current_store())
-        result = getattr(self._hook, method)(*args)
+        with hosts.alone(f"The chief's hook {type(self._hook).__name__}"):
+            result = getattr(self._hook, method)(*args)
         for name in before.changed_in(current_store()):
             raise ValueError(
                 f"{type(self._hook).__name__} assigns {name!r} on the chief alone, so the other "

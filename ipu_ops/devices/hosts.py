@@ -1,20 +1,26 @@
 """Communication between the processes of a `jax.distributed` job, and arrays that span them.
 
-Every process must call `from_chief`, `highest` and `barrier` in the same order. With a single
-process, those functions return at once.
+Every process must call `exchange`, `from_chief`, `failing_together`, `highest` and `barrier` in the
+same order. With a single process, those functions return at once.
 """
 
+import contextlib
+import contextvars
 import functools
 import json
 import secrets
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from ipu_ops.contexts import setting
+
 T = TypeVar("T")
+
+_alone = contextvars.ContextVar[str]("alone", default="")
 
 
 def count() -> int:
@@ -23,7 +29,7 @@ def count() -> int:
 
 
 def is_chief() -> bool:
-    """Whether this is process 0, the only one that writes files."""
+    """Whether this is process 0, which writes the files that a job has only one of."""
     return count() == 1 or jax.process_index() == 0
 
 
@@ -44,14 +50,46 @@ def barrier() -> None:
     highest(0)
 
 
+def exchange(value: T) -> list[T]:
+    """Returns each process's `value`, which must be JSON-serializable."""
+    if count() == 1:
+        return [value]
+    data: Any = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    (size,) = highest(len(data))
+    rows = _exchange(np.pad(data, (0, (1 << size.bit_length()) - len(data))))  # Few shapes compile.
+    return [json.loads(row.tobytes().rstrip(b"\0")) for row in rows]
+
+
 def from_chief(value: T) -> T:
     """Broadcasts process 0's `value`, which must be JSON-serializable, and returns it."""
-    if count() == 1:
-        return value
-    data: Any = np.frombuffer(json.dumps(value if is_chief() else None).encode(), np.uint8)
-    (size,) = highest(len(data))
-    rows = _exchange(np.pad(data, (0, size - len(data))))
-    return json.loads(rows[0].tobytes().rstrip(b"\0"))
+    return cast(T, exchange(value if is_chief() else None)[0])
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Raises in every process if the block raises in any, so that none waits for one that left.
+
+    The others get an `OSError` for an `OSError`, and else a `RuntimeError`. The block must not
+    communicate.
+    """
+    try:
+        yield
+    except Exception as error:
+        is_os_error = isinstance(error, OSError)
+        exchange([f"{type(error).__name__}: {error}", is_os_error, getattr(error, "errno", None)])
+        raise
+    reports: list[Any] = exchange(None)
+    for process, report in enumerate(reports):
+        if report:
+            text, is_os_error, number = report
+            failure: Any = (OSError if is_os_error else RuntimeError)(f"Process {process}: {text}")
+            failure.errno = number
+            raise failure
+
+
+def alone(who: str) -> contextlib.AbstractContextManager[None]:
+    """Marks a block that the other processes do not run, so that waiting for them raises."""
+    return setting(_alone, who)
 
 
 def devices_by_process(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
@@ -67,6 +105,11 @@ def spans_processes(value: Any) -> bool:
     return is_job and isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
+def is_split(value: Any) -> bool:
+    """Whether a value is an array of which this process lacks a part."""
+    return spans_processes(value) and not value.is_fully_replicated
+
+
 def local_shard(value: Any) -> Any:
     """Returns this process's first shard if `value` spans processes, and otherwise `value`."""
     return value.addressable_data(0) if spans_processes(value) else value
@@ -77,6 +120,11 @@ def gather(value: Any) -> Any:
     if not spans_processes(value):
         return value
     if not value.is_fully_replicated:
+        if who := _alone.get():
+            raise RuntimeError(
+                f"{who} runs in one process, but needs data from the others, as when it reads a "
+                "sharded variable. Make every process run it."
+            )
         value = _replicate(value.sharding.mesh)(value)
     return local_shard(value)
 

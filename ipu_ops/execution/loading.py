@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 from ipu_ops.devices import hosts
+from ipu_ops.execution import regions
+from ipu_ops.execution.lazy import LazyArray, put_in_slabs
 from ipu_ops.execution.run import Run, Stored
 from ipu_ops.execution.target import Target
 from ipu_ops.lowering.bodies import Atom
@@ -14,13 +16,19 @@ from ipu_ops.lowering.bodies import Atom
 def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_written: bool) -> Any:
     """Returns a variable's value on `target`'s devices, where later runs may reuse the copy."""
     axis = target.axis(var)
-    if stored.copies != (None if axis is None else target.layout.replicas):
+    if stored.copies == (None if axis is None else target.layout.replicas):
+        value = stored.array
+    elif stored.per_replica or not _is_large_on_host(stored.array):
         value = stored.merged if axis is None else target.broadcast(stored.merged)
     else:
-        value = stored.array
+        value = np.broadcast_to(stored.first, (target.layout.replicas, *stored.shape))
     is_same_form = value is stored.array
     if isinstance(value, jax.Array):
         value = target.put(value, var)
+    elif isinstance(value, LazyArray):
+        value = value.put(target.sharding(var))
+    elif _is_large_on_host(value):
+        value = put_in_slabs(value, target.sharding(var))
     elif is_written and not var.aval.shape:  # A scalar is fastest as a NumPy argument.
         return target.put(np.array(value), var)
     else:  # Copy it, because the device may take over the host's buffer and later write to it.
@@ -29,3 +37,7 @@ def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_writ
         # A written cell's buffer may be donated, so it no longer matches its checkpoint.
         run.commit(cell, Stored(value, stored.distribution, None if is_written else stored.origin))
     return value
+
+
+def _is_large_on_host(value: Any) -> bool:
+    return isinstance(value, np.ndarray | LazyArray) and regions.is_large(value)

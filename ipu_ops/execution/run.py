@@ -13,6 +13,7 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.devices import hosts
+from ipu_ops.execution.lazy import LazyArray
 from ipu_ops.precision import wide_dtype
 
 STATE_LOCK = threading.RLock()
@@ -23,15 +24,13 @@ class Distribution(enum.Enum):
     """How a value is laid out across the replicas.
 
     Attributes:
-        REPLICATED: All replicas hold the same value. The array is that value.
+        REPLICATED: All replicas see the same value. The array is that value, and may be sharded
+            over their devices.
         PER_REPLICA: Each replica holds its own value, and `array[i]` is that of replica `i`.
-        SHARDED: `array[i]` is replica `i`'s slice of one value, which is the concatenation of the
-            slices along their first axis. A variable joins the slices when it loads such a value.
     """
 
     REPLICATED = enum.auto()
     PER_REPLICA = enum.auto()
-    SHARDED = enum.auto()
 
     @classmethod
     def of(cls, *, varies: bool) -> "Distribution":
@@ -45,12 +44,12 @@ class Stored(NamedTuple):
     >>> rows = np.array([[1.0, 2.0], [3.0, 4.0]])
     >>> print(Stored(rows, Distribution.PER_REPLICA).merged)
     [2. 3.]
-    >>> print(Stored(rows, Distribution.SHARDED).merged)
-    [1. 2. 3. 4.]
 
     Attributes:
-        array: A NumPy or JAX array. Unless it is replicated, its first axis is the replica.
-        origin: The checkpoint's array, if the value was restored and has not been assigned since.
+        array: A NumPy array, a JAX array or a `LazyArray`. Unless it is replicated, its first axis
+            is the replica.
+        origin: A weak reference to the checkpoint's array, if the value was restored and has not
+            been assigned since.
     """
 
     array: Any
@@ -66,32 +65,28 @@ class Stored(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """The shape of the whole value, without the replica axis."""
         shape = np.shape(self.array)
-        if self.distribution is Distribution.SHARDED:
-            return shape[0] * shape[1], *shape[2:]
         return shape[1:] if self.per_replica else shape
 
     @property
     def copies(self) -> int | None:
         """The number of replicas if each has its own value, or `None` if all share one value."""
-        if self.distribution is Distribution.SHARDED:
-            raise NotImplementedError("No replica holds all of a sharded value. Use its `merged`.")
-        return len(self.array) if self.per_replica else None
+        return np.shape(self.array)[0] if self.per_replica else None
 
     @property
     def first(self) -> Any:
         """Replica 0's value. If the array spans several processes, all must read this together."""
         array = hosts.gather(self.array)
+        if isinstance(array, LazyArray):
+            array = np.asarray(array)
         return array if self.copies is None else array[0]
 
     @property
     def merged(self) -> Any:
         """A single value for all replicas.
 
-        Shards are concatenated. Per-replica floats, such as batch statistics, are averaged, and
-        other per-replica values are taken from replica 0.
+        Per-replica floats, such as batch statistics, are averaged, and other per-replica values are
+        taken from replica 0. If the array spans several processes, all must read this together.
         """
-        if self.distribution is Distribution.SHARDED:
-            return np.asarray(hosts.gather(self.array)).reshape(self.shape)
         if not (self.per_replica and jnp.issubdtype(self.array.dtype, jnp.inexact)):
             return self.first
         copies = np.asarray(hosts.gather(self.array))

@@ -55,7 +55,7 @@ def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start
         For each array, its `ShapedArray` and a function that computes it later; and `aux`.
     """
     with naming(None):
-        avals, compute, extra = dry_run(fn)
+        avals, compute, extra = dry_run(fn, lazily=True)
     unclaimed: dict[int, Any] = {}
 
     def claim(position: int) -> Any:
@@ -69,7 +69,8 @@ def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start
 def start_from(value: Any) -> Start:
     if isinstance(value, np.ndarray):
         value = value.copy()  # The caller may change it before it is first needed.
-    compute = defer([value])
+        value.flags.writeable = False
+    compute = defer([value], lazily=True)
     return jax.typeof(value), lambda: compute()[0]
 
 

@@ -1,12 +1,14 @@
 """Copies the values of variables to the host, and restores them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from ipu_ops.devices import hosts
+from ipu_ops.execution import regions
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.state.saved_values import fitted
 from ipu_ops.state.store import VariableStore, registry_of
@@ -44,14 +46,29 @@ class Snapshot:
 
         It gathers the values of all replicas, so every process must call it.
         """
+        with cls.borrowed(source) as live:
+            return live.on_host()
+
+    @classmethod
+    @contextlib.contextmanager
+    def borrowed(cls, source: VariableStore | Mapping[str, Variable]) -> Iterator[Self]:
+        """Yields a snapshot that copies nothing. No other thread runs a program during the block.
+
+        Its arrays may be sharded or lazy, and the next run of a program may overwrite them.
+        """
         with STATE_LOCK:
-            live = cls.view(source)
-            variables = {name: _on_host(stored) for name, stored in live.variables.items()}
-            if not isinstance(source, VariableStore):
-                return cls(variables)
-            registry = registry_of(source)
-            unnamed = list(map(dataclasses.asdict, registry.unnamed_with_shapes()))
-            return cls(variables, _on_host(registry.draws_cell.stored), unnamed)
+            variables = cls.view(source).variables
+            if isinstance(source, VariableStore):
+                registry = registry_of(source)
+                unnamed = list(map(dataclasses.asdict, registry.unnamed_with_shapes()))
+                yield cls(variables, _on_host(registry.draws_cell.stored), unnamed)
+            else:
+                yield cls(variables)
+
+    def on_host(self) -> Self:
+        """Returns a copy that has only NumPy arrays. Every process must call it."""
+        variables = {name: _on_host(stored) for name, stored in self.variables.items()}
+        return dataclasses.replace(self, variables=variables)
 
     @classmethod
     def view(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
@@ -138,7 +155,8 @@ class Snapshot:
 
 
 def _on_host(stored: Stored) -> Stored:
-    return Stored(np.array(hosts.gather(stored.array)), stored.distribution)
+    array = hosts.gather(stored.array)
+    return Stored(regions.copy(array) if np.shape(array) else np.array(array), stored.distribution)
 
 
 def _value_for(variable: Variable, saved: Stored | None, donor: Variable | None) -> Stored | None:

@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.devices.layout import Layout
 from ipu_ops.devices.system import jax_devices
 from ipu_ops.execution.executable import ProgramGraph, executable_for
+from ipu_ops.execution.initial import InitialValue
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables, inner_bodies, variables
 from ipu_ops.lowering.gradients import GradientResolver
@@ -157,10 +159,13 @@ def _resolve_gradients(body: Body, frame: Frame) -> Body:
     return _body_of(resolve, [var.aval for var in body.invars])
 
 
-def defer(values: Sequence[Any], frame: Frame | None = None) -> Callable[[], list[Any]]:
+def defer(
+    values: Sequence[Any], frame: Frame | None = None, *, lazily: bool = False
+) -> Callable[[], list[Any]]:
     """Returns a function that computes `values` on the host, once the program has been traced.
 
     In device code even `jnp.zeros(3)` is a tracer, but a variable needs a concrete initial value.
+    With `lazily`, a large value may come back as a `LazyArray`.
     """
     frame = frame or current_frame()
     owned: dict[Frame, list[int]] = {}
@@ -180,12 +185,16 @@ def defer(values: Sequence[Any], frame: Frame | None = None) -> Callable[[], lis
 
     def compute() -> list[Any]:
         found = {i: x for item, at in parts for i, x in zip(at, item.compute(), strict=True)}
+        if not lazily:
+            found |= {i: np.asarray(x) for i, x in found.items() if isinstance(x, InitialValue)}
         return [found.get(position, value) for position, value in enumerate(known)]
 
     return compute
 
 
-def dry_run(fn: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], Callable[[], Any], T]:
+def dry_run(
+    fn: Callable[[], tuple[Sequence[Any], T]], *, lazily: bool = False
+) -> tuple[list[Any], Callable[[], Any], T]:
     """Traces `fn`, which returns `(arrays, aux)`, without adding its effects to the program.
 
     Returns:
@@ -194,7 +203,7 @@ def dry_run(fn: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], Calla
 
     def record() -> tuple[list[Any], Any]:
         arrays, extra = fn()
-        return [], ([jax.typeof(array) for array in arrays], defer(arrays), extra)
+        return [], ([jax.typeof(array) for array in arrays], defer(arrays, lazily=lazily), extra)
 
     return trace_body(record, [], Frame(Tracing(), current_frame())).extra
 
@@ -212,20 +221,32 @@ def _resolve_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None
                 "runs. Give `get_variable` an initializer function, or start from a constant such "
                 "as `jnp.zeros(x.shape)` and `assign` to it."
             )
+        lazy = {i: x for i, atom in enumerate(wanted) if (x := InitialValue.body_of(part, atom))}
+        wanted = [atom for i, atom in enumerate(wanted) if i not in lazy]
+        part = part.slice(wanted) if lazy else part
         reads = {e.outvars[0]: cells[e.params["cell"]] for e in part.eqns if e.primitive is read_p}
         eqns = [eqn for eqn in part.eqns if eqn.primitive is not read_p]
         graph = ProgramGraph(Body([*reads, *part.consts], eqns, wanted))
         constants = defer(list(part.consts.values()), frame.parent)
-        deferred.compute = functools.partial(_evaluate, graph, list(reads.values()), constants)
+        deferred.compute = functools.partial(_evaluate, graph, [*reads.values()], constants, lazy)
         deferred.tracers = []
 
 
 def _evaluate(
-    graph: ProgramGraph, cells: list[Cell], constants: Callable[[], list[Any]]
+    graph: ProgramGraph,
+    cells: list[Cell],
+    constants: Callable[[], list[Any]],
+    lazy: dict[int, Body],
 ) -> list[Any]:
-    with on_host():
-        args = [*(cell.read() for cell in cells), *constants()]
-        layout = Layout.fit(1, jax_devices())
-        executable = executable_for(graph, layout, frozenset(), runs_once=True)
-        with x64_if(is_wide(graph.body)):
-            return [result.array for result in executable(Run({}, lambda *_: None), [], args)]
+    """Returns the graph's results, with a lazy array inserted at each position in `lazy`."""
+    values = []
+    if graph.body.outvars:
+        with on_host():
+            args = [*(cell.read() for cell in cells), *constants()]
+            layout = Layout.fit(1, jax_devices())
+            executable = executable_for(graph, layout, frozenset(), runs_once=True)
+            with x64_if(is_wide(graph.body)):
+                values = [result.array for result in executable(Run({}, lambda *_: None), [], args)]
+    for position, body in lazy.items():
+        values.insert(position, InitialValue(body))
+    return values

@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.devices import hosts
+from ipu_ops.execution.lazy import LazyArray
 from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Stored
 from ipu_ops.execution.stopwatch import Part, timed
@@ -75,12 +76,13 @@ class Cell:
         """Returns the current value, first computing the initial value if there is none."""
         if self._stored is None:
             with on_host(), timed(Part.COMPILE):  # An initializer is mostly compilation.
-                self._stored = Stored(np.array(self._initial_value()))
+                self._stored = Stored(_private(self._initial_value()))
         return self._stored
 
     def holds(self, saved: Stored) -> bool:
         """Returns whether the cell was restored from `saved` and has not been assigned since."""
-        return self._stored is not None and self._stored.origin is saved.array
+        origin = self._stored.origin if self._stored else None
+        return origin is not None and origin() is saved.array
 
     def read(self) -> Any:
         """Returns a tracer in device code, and a copy of replica 0's value on the host."""
@@ -93,9 +95,16 @@ class Cell:
         """Returns a NumPy copy of replica 0's value.
 
         In a job of several processes it reads this process's first replica, without communication.
+        It therefore refuses a value that is sharded over the processes.
         """
         with STATE_LOCK:
             stored = self.stored
+            if not stored.per_replica and hosts.is_split(stored.array):
+                raise errors.FailedPreconditionError(
+                    f"This process cannot read {self.label}, which is sharded over all processes. "
+                    "Have every process call `ipu_ops.compile(lambda: variable)`, or read it from "
+                    "a checkpoint with `get_variable_value`."
+                )
             for observer in enabled_observers():
                 if isinstance(stored.array, jax.Array):
                     observer.copied_to_host(self.label, stored.array)
@@ -121,3 +130,9 @@ class Cell:
                 "Give the generator its own state, and take its random numbers from NumPy or from "
                 "its own JAX key."
             )
+
+
+def _private(value: Any) -> Any:
+    """Returns a value that nothing else can change, copying it only if something could."""
+    is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
+    return value if is_read_only or isinstance(value, LazyArray) else np.array(value)

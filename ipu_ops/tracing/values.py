@@ -7,6 +7,7 @@ import numpy as np
 
 from ipu_ops.arrays import is_key
 from ipu_ops.devices import hosts
+from ipu_ops.execution import regions
 from ipu_ops.execution.run import Stored
 
 
@@ -49,5 +50,9 @@ def to_host(result: Stored) -> Any:
     """Returns a host copy of replica 0's value, which later runs of a program cannot overwrite."""
     if is_key(result.array):
         return jnp.copy(result.first)
-    array = np.asarray(hosts.gather(result.array))
-    return np.array(array if result.copies is None else array[0]).view(HostArray)
+    array = hosts.gather(result.array)
+    if result.per_replica:
+        array = np.asarray(array)[0]
+    elif np.shape(array):  # A scalar may be a Python number.
+        return regions.copy(array).view(HostArray)
+    return np.array(array).view(HostArray)

@@ -1,17 +1,14 @@
-"""Snapshots, and the three distributions of a stored value."""
+"""Snapshots, and the distributions of a stored value."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import ipu_ops
-from ipu_estimator.checkpoints.state import to_checkpoint
 from ipu_ops import Variable, VariableStore, errors, get_variable
 from ipu_ops.execution.run import Distribution, Stored
 from ipu_ops.state.snapshots import Snapshot
 
 ROWS = np.float32([[1, 2], [3, 4]])
-SHARDED = Snapshot({"w": Stored(ROWS, Distribution.SHARDED)})
 
 
 @pytest.mark.parametrize(
@@ -19,7 +16,6 @@ SHARDED = Snapshot({"w": Stored(ROWS, Distribution.SHARDED)})
     [
         (Distribution.REPLICATED, ROWS),
         (Distribution.PER_REPLICA, [2, 3]),
-        (Distribution.SHARDED, [1, 2, 3, 4]),
     ],
 )
 def test_each_distribution_merges_to_one_value(distribution, merged):
@@ -28,31 +24,10 @@ def test_each_distribution_merges_to_one_value(distribution, merged):
     assert stored.shape == np.shape(merged)
 
 
-def test_no_replica_has_all_of_a_sharded_value():
-    with pytest.raises(NotImplementedError, match="sharded"):
-        _ = SHARDED.variables["w"].first
-
-
-@pytest.mark.parametrize("exists", [True, False])
-def test_a_variable_loads_a_sharded_value_whole(exists):
-    with VariableStore() as store:
-        if exists:
-            get_variable("w", [4])
-        SHARDED.restore(store)
-        w = get_variable("w", [4])
-        assert_array_equal(ipu_ops.function(lambda: w * 2)(), [2, 4, 6, 8])
-
-
-def test_a_checkpoint_holds_a_sharded_value_whole():
-    checkpoint = to_checkpoint(SHARDED, step=0, extras={})
-    assert_array_equal(checkpoint.variables["w"], [1, 2, 3, 4])
-    assert not checkpoint.per_replica
-
-
 def test_a_failed_restore_changes_no_variable():
     with VariableStore() as store:
         first, _ = Variable(1.0, name="first"), get_variable("w", [2])
-    snapshot = Snapshot({"first": Stored(np.float32(5)), **SHARDED.variables})
+    snapshot = Snapshot({"first": Stored(np.float32(5)), "w": Stored(ROWS.ravel())})
     with pytest.raises(errors.InvalidArgumentError, match=r"saved value has shape \(4,\)"):
         snapshot.restore(store)
     assert first.numpy() == 1

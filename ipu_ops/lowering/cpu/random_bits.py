@@ -1,0 +1,34 @@
+"""JAX's random bits, in a form that XLA fuses with the operations that use them.
+
+On the CPU, JAX runs the rounds of Threefry in a loop, which holds three more arrays of the result's
+size. Written out, the rounds need no memory and give the same bits.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import primitives
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def draw(key: jax.Array, *, bit_width: int, shape: tuple[int, ...]) -> jax.Array:
+    """Returns what the primitive `random_bits` does."""
+    is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
+    if key.shape or not is_default or bit_width > 32 or math.prod(shape) >= 2**32:
+        return primitives.random_bits_p.bind(key, bit_width=bit_width, shape=shape)
+    first, second = jax.random.key_data(key)
+    words = first, second, first ^ second ^ _PARITY
+    position = jnp.zeros(shape, np.uint32)
+    for axis, size in enumerate(shape):
+        position = position * np.uint32(size) + jax.lax.broadcasted_iota(np.uint32, shape, axis)
+    x, y = first, position + second
+    for block in range(1, 6):
+        for turn in _ROTATIONS[(block - 1) % 2]:
+            x += y
+            y = (y << turn | y >> 32 - turn) ^ x
+        x, y = x + words[block % 3], y + words[(block + 1) % 3] + block
+    return (x ^ y).astype(f"uint{bit_width}")
