@@ -19,6 +19,7 @@ from ipu_ops.program.cutting import Node, choose_shards
 from ipu_ops.program.device import Device
 from ipu_ops.program.loops import iterations, loop_index, until_exhausted
 from ipu_ops.program.program import Program
+from ipu_ops.program.sparse import from_rows, most_replicas, row_capacities, to_rows
 from ipu_ops.state.names import naming
 from ipu_ops.state.randomness import draw_key
 from ipu_ops.state.snapshots import Snapshot
@@ -67,15 +68,19 @@ __all__ = [
     "draw_key",
     "enqueue",
     "forget",
+    "from_rows",
     "hosts",
     "infeed_options",
     "instructing",
     "iterations",
     "loop_index",
+    "most_replicas",
     "naming",
     "outfeed_options",
     "print_with",
     "regions",
+    "row_capacities",
     "spread",
+    "to_rows",
     "until_exhausted",
 ]

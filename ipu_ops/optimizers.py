@@ -10,15 +10,19 @@ from ipu_ops.training.accumulation import (
     CrossReplicaGradientAccumulationOptimizerV2,
     GradientAccumulationOptimizer,
     GradientAccumulationOptimizerV2,
-    GradientAccumulationReductionMethod,
 )
+from ipu_ops.training.buffers import GradientAccumulationReductionMethod
 from ipu_ops.training.from_optax import OptaxOptimizer
 from ipu_ops.training.loss_scaling import LossScaleOptimizer
 from ipu_ops.training.optimizer import Optimizer, clip_by_global_norm
 from ipu_ops.training.rules import (
     SGD,
+    AdadeltaOptimizer,
+    AdagradOptimizer,
     AdamOptimizer,
+    FtrlOptimizer,
     GradientDescentOptimizer,
+    LazyAdamOptimizer,
     MomentumOptimizer,
     RMSPropOptimizer,
 )
@@ -30,14 +34,18 @@ from ipu_ops.training.wrappers import (
 
 __all__ = [
     "SGD",
+    "AdadeltaOptimizer",
+    "AdagradOptimizer",
     "AdamOptimizer",
     "CrossReplicaGradientAccumulationOptimizer",
     "CrossReplicaGradientAccumulationOptimizerV2",
     "CrossReplicaOptimizer",
+    "FtrlOptimizer",
     "GradientAccumulationOptimizer",
     "GradientAccumulationOptimizerV2",
     "GradientAccumulationReductionMethod",
     "GradientDescentOptimizer",
+    "LazyAdamOptimizer",
     "LossScaleOptimizer",
     "MapGradientOptimizer",
     "MomentumOptimizer",
@@ -52,7 +60,8 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 
     def __getattr__(name: str) -> NoReturn:
         raise AttributeError(
-            f"module {__name__!r} has no attribute {name!r}. It has SGD, and under their "
-            "`tf.train` names GradientDescentOptimizer, MomentumOptimizer, AdamOptimizer and "
-            "RMSPropOptimizer. Take others from optax, as in `OptaxOptimizer(optax.adamw(1e-3))`."
+            f"module {__name__!r} has no attribute {name!r}. It has SGD, and `tf.train`'s "
+            "GradientDescentOptimizer, MomentumOptimizer, AdamOptimizer, RMSPropOptimizer, "
+            "AdagradOptimizer, AdadeltaOptimizer and FtrlOptimizer. Take others from optax, as "
+            "in `OptaxOptimizer(optax.adamw(1e-3))`."
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ipu_ops.layers.flax_layer import Flax
 
 if TYPE_CHECKING:
-    from ipu_ops.layers.basic import Dense, Dropout, Embedding, Flatten
+    from ipu_ops.layers.basic import Dense, Dropout, Embedding, EmbeddingBag, Flatten
     from ipu_ops.layers.images import AveragePooling2D, Conv2D, MaxPooling2D
     from ipu_ops.layers.normalization import BatchNormalization, LayerNormalization
     from ipu_ops.layers.onnx_layer import Onnx as Onnx
@@ -21,6 +21,7 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "Flax",
     "LayerNormalization",

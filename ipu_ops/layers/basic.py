@@ -1,5 +1,6 @@
 """`Dense`, `Embedding`, `Flatten` and `Dropout`."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -9,10 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation
-from ipu_ops.nn.embedding import embedding_lookup
+from ipu_ops.nn.embedding import check_combiner, embedding_bag, embedding_lookup
 from ipu_ops.state.initializers import Initializer
 from ipu_ops.state.randomness import next_rng_key
 
@@ -74,12 +76,45 @@ class Embedding(KerasLayer):
         self._initializer = options.initializer("embeddings_initializer", embeddings_initializer)
         super().__init__(**common)
 
-    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
+    def _table(self, scope: LayerScope) -> jax.Array:
         # `nn.Embed` has the same parameter, but its lookup would count a negative id from the end.
-        table = scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
+        return scope.param("embedding", self._initializer, self._shape, self._weight_dtype)
+
+    def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         if not jnp.issubdtype(x.dtype, jnp.integer):
             x = jnp.where(jnp.isnan(x), -1, x.astype(jnp.int32))  # A NaN must not become id 0.
-        return embedding_lookup(table, x, name=self.name)
+        return embedding_lookup(self._table(scope), x, name=self.name)
+
+
+class EmbeddingBag(Embedding):
+    """Combines the rows for the integer ids along the last axis, as `nn.embedding_bag` does.
+
+    Call it as `layer(ids)` or `layer(ids, weights=weights)`.
+    """
+
+    _default_name = "embedding_bag"
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: str | Initializer = "uniform",
+        *,
+        combiner: str = "mean",
+        padding_id: int | None = None,
+        **common: Unpack[LayerOptions],
+    ) -> None:
+        check_combiner(combiner)
+        self._bag = functools.partial(embedding_bag, combiner=combiner, padding_id=padding_id)
+        super().__init__(input_dim, output_dim, embeddings_initializer, **common)
+
+    def __call__(self, inputs: Any, training: bool | None = None, *, weights: Any = None) -> Any:
+        if not isinstance(training, bool | None):
+            raise TypeError("Pass an `EmbeddingBag` its weights as `layer(ids, weights=weights)`.")
+        return self._run(inputs, weights=None if weights is None else as_array(weights))
+
+    def _forward(self, scope: LayerScope, x: jax.Array, weights: Any = None) -> jax.Array:
+        return self._bag(self._table(scope), x, weights, name=self.name)
 
 
 class Flatten(KerasLayer):

@@ -5,12 +5,13 @@ from ipu_ops.nn.cross_entropy import (
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
-from ipu_ops.nn.embedding import embedding_lookup
+from ipu_ops.nn.embedding import embedding_bag, embedding_lookup
 from ipu_ops.nn.normalization import group_norm, instance_norm, layer_norm
 from ipu_ops.nn.structure import get_current_iteration_counter, outlined_function
 
 __all__ = [
     "dropout",
+    "embedding_bag",
     "embedding_lookup",
     "gelu",
     "get_current_iteration_counter",

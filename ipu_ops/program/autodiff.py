@@ -6,16 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from ipu_ops.arrays import as_float
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.gradients import find_path
-from ipu_ops.lowering.introspection import captures_so_far, equations_so_far
+from ipu_ops.lowering.introspection import captures_so_far
 from ipu_ops.lowering.primitives import gradients_p
+from ipu_ops.lowering.sparse.lookups import count_lookups
+from ipu_ops.program.sparse import tables, with_few_rows
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.calls import as_list
 from ipu_ops.tracing.frames import Frame, require_frame
+from ipu_ops.tracing.probing import probe
 
 
 def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
@@ -43,9 +46,8 @@ def gradients(loss: Any, xs: Any) -> list[jax.Array | None]:
     owner = _innermost_owner(frame, traced)
     with owner.resumed():
         total = traced[0] if len(traced) == 1 else sum(map(jnp.sum, traced))
-        groups = [_values_of(x, owner) for x in xs]
         _check_path_stays_inside(owner, total, xs)
-        return _differentiate(owner, total, groups)
+        return _differentiate(owner, total, xs)
 
 
 def scale_loss(loss: Any, scale: float | Variable) -> tuple[Any, Any]:
@@ -93,14 +95,6 @@ def _values_of(x: Any, frame: Frame) -> list[Any]:
     return [x]
 
 
-def probe(frame: Frame, values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
-    """Returns the equations of the unfinished trace `frame`, and the jaxpr atoms for `values`."""
-    with frame.resumed():
-        gradients_p.bind(*values)  # Its results go unused, so it is pruned.
-    *eqns, marker = equations_so_far(frame.trace)
-    return eqns, list(marker.invars)
-
-
 def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None:
     """Raises `ValueError` if `loss` depends on `xs` through a value outside its loop or `cond`.
 
@@ -124,7 +118,8 @@ def _check_path_stays_inside(frame: Frame, loss: Any, xs: Sequence[Any]) -> None
             _check_path_stays_inside(outer, value, [x for x in xs if x is not value])
 
 
-def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list[Any]:
+def _differentiate(frame: Frame, loss: Any, xs: Sequence[Any]) -> list[Any]:
+    groups = [_values_of(x, frame) for x in xs]
     values = [value for group in groups for value in group]
     eqns, (loss_atom, *atoms) = probe(frame, [loss, *values])
     if any(isinstance(atom, Literal) for atom in atoms):
@@ -136,6 +131,16 @@ def _differentiate(frame: Frame, loss: Any, groups: Sequence[list[Any]]) -> list
     reached = {a: x for a, x in zip(atoms, values, strict=True) if a in path.variables}
     grads = zip(reached, gradients_p.bind(loss, *reached.values()), strict=True)
     results = {atom: grad.conj() if jnp.iscomplexobj(grad) else grad for atom, grad in grads}
+    lookups = count_lookups(path.eqns, reached, [loss_atom])
+
+    def total(x: Any, atoms: Sequence[Atom]) -> Any:
+        parts = [results[atom] for atom in atoms]
+        grad = sum(parts[1:], parts[0]) if parts else None
+        if grad is None or not isinstance(x, Variable) or not all(map(lookups.get, atoms)):
+            return grad
+        tables.add(x)
+        return with_few_rows(grad, sum(lookups[atom] for atom in atoms))
+
     remaining = iter(atoms)
-    parts = [[results[a] for a in (next(remaining) for _ in g) if a in results] for g in groups]
-    return [sum(part[1:], part[0]) if part else None for part in parts]
+    sources = [[a for a in (next(remaining) for _ in group) if a in results] for group in groups]
+    return list(map(total, xs, sources))

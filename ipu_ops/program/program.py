@@ -26,6 +26,7 @@ from ipu_ops.execution.stopwatch import Part, record_run, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
+from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
 from ipu_ops.state.names import naming
@@ -70,6 +71,8 @@ class Program(Generic[T]):
         is_wide: Whether the program has 64-bit values, and so runs in JAX's 64-bit mode.
     """
 
+    _replicas_are_alike = True  # Whether all replicas run this program, on batches of one shape.
+
     def __init__(
         self,
         fn: Callable[..., tuple[Sequence[Any], T]],
@@ -84,9 +87,13 @@ class Program(Generic[T]):
     ) -> None:
         self.name, self.enforce_memory = name or name_of(owner), enforce_memory
         ipus = ipu_count(current_ordinal())
-        tracing = Tracing(frozen=frozen, single_replica=single_replica, replicas=replicas)
-        with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
-            traced = trace_body(fn, types, Frame(tracing, parent=None))
+        window_rows: dict[Hashable, set[Any]] = {}
+        for _ in range(2):  # Again if a later call showed that an earlier one chose wrong buffers.
+            tracing = Tracing(frozen, single_replica, replicas, window_rows=window_rows)
+            with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
+                traced = trace_body(fn, types, Frame(tracing, parent=None))
+            if all(len(calls) == 1 for calls in window_rows.values()):
+                break
         self.extra: T = traced.extra
 
         self.shards, self.devices = tracing.shards, jax_devices()
@@ -94,7 +101,9 @@ class Program(Generic[T]):
         self.layout = Layout.fit(1 if single_replica else self.replicas, self.devices)
         _check_trace(traced, tracing, self.layout.replicas)
 
-        self.graph = _graph_of(traced, tracing)
+        with on_host(), timed(Part.COMPILE):
+            replicas = self.layout.replicas if self._replicas_are_alike else None
+            self.graph = _graph_of(traced, tracing, replicas)
         self.is_wide, self._has_effects = is_wide(self.graph.body), self.graph.body.has_effects
         with x64_if(self.is_wide):
             everywhere = self.layout.sharding(None)
@@ -206,13 +215,13 @@ class Program(Generic[T]):
         self.cells[index].stored = stored
 
 
-def _graph_of(traced: Traced[Any], tracing: Tracing) -> ProgramGraph:
+def _graph_of(traced: Traced[Any], tracing: Tracing, replicas: int | None) -> ProgramGraph:
     body = traced.arranged(
         [*traced.reads.values(), *traced.captures, *traced.body.invars],
         [*traced.writes.values(), *traced.body.outvars],
     )
     reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
-    return ProgramGraph(body, reads, writes, tracing.sharded_cells())
+    return ProgramGraph(keep_rows(body, replicas), reads, writes, tracing.sharded_cells())
 
 
 def _check_trace(traced: Traced[Any], tracing: Tracing, replicas: int) -> None:

@@ -17,10 +17,10 @@ from ipu_ops.devices import hosts
 from ipu_ops.execution.run import Stored
 from ipu_ops.lowering.bodies import Body, contains
 from ipu_ops.lowering.primitives import COLLECTIVES, SCATTERS, dequeue_p, replica_index_p
-from ipu_ops.program.autodiff import probe
 from ipu_ops.program.program import Program
 from ipu_ops.tracing.collectives import cross_replica_mean, cross_replica_sum
 from ipu_ops.tracing.frames import Frame, current_frame
+from ipu_ops.tracing.probing import probe
 from ipu_ops.tracing.values import HostArray, to_host
 
 

@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 from ipu_ops.lowering.bodies import Body, nbytes, variables
 from ipu_ops.lowering.primitives import read_p
 from ipu_ops.lowering.tags import Tag
-from ipu_ops.program.autodiff import probe
 from ipu_ops.program.cutting import EdgeFilter, Node, choose_shards
 from ipu_ops.tracing.frames import current_frame, require_frame
+from ipu_ops.tracing.probing import probe
 
 
 @contextlib.contextmanager

@@ -1,131 +1,25 @@
 """Gradient accumulation: one weight update from the gradients of several mini-batches."""
 
-import dataclasses
-import enum
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ipu_ops import arguments, errors
-from ipu_ops.arrays import as_dtype, as_float
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
+from ipu_ops.program.sparse import tables
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.cells import Category, Cell
-from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import TRAINING_STATE, Frame, current_frame, require_frame
-from ipu_ops.training.optimizer import GradsAndVars, Optimizer, merged, reduces_first
+from ipu_ops.training.buffers import GradientAccumulationReductionMethod, GradientBuffers
+from ipu_ops.training.optimizer import GradsAndVars, merged
 from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper
 
 _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
 """By frame and mini-batch counter, the sets of variables already passed in this mini-batch."""
-
-
-class GradientAccumulationReductionMethod(enum.Enum):
-    """How the gradients of n accumulated mini-batches are combined.
-
-    `SUM` adds each gradient `g`, and `MEAN` adds `g / n`. `RUNNING_MEAN` holds the mean so far,
-    which keeps a float16 buffer in range. A method's name, in upper or lower case, also works.
-    """
-
-    SUM = 0
-    MEAN = 1
-    RUNNING_MEAN = 2
-
-    @classmethod
-    def parse(cls, value: Any) -> Self:
-        if isinstance(value, cls):
-            return value
-        if isinstance(value, str) and value.upper() in cls.__members__:
-            return cls[value.upper()]
-        raise ValueError(
-            f"`reduction_method` must be one of {', '.join(cls.__members__)}, got {value!r}."
-        )
-
-
-@dataclasses.dataclass
-class GradientBuffers:
-    """Accumulates the gradients of a window: the mini-batches that make one weight update.
-
-    Attributes:
-        count: The number of mini-batches in a window.
-        dtype: The dtype of the buffers, in any form that `buffer_dtype` accepts.
-        allocate: Takes a variable and a dtype, and returns a buffer of zeros for its gradient.
-        optimizer: The optimizer that receives the totals, if it is known.
-    """
-
-    count: Any
-    method: GradientAccumulationReductionMethod
-    dtype: Any
-    allocate: Callable[[Variable, Any], Cell]
-    optimizer: Optimizer | None = None
-    _buffers: list[tuple[Cell | None, Variable]] = dataclasses.field(default_factory=list)
-
-    def add(self, pairs: GradsAndVars, index: Any, *, clear_if: Any = None) -> GradsAndVars:
-        """Adds the gradients of mini-batch number `index`, and returns the new totals.
-
-        If the traced flag `clear_if` is true, the buffers are then reset to zero.
-        """
-        totals: GradsAndVars = []
-        tracing = require_frame("Accumulation").tracing
-        # Replicas can share one sharded buffer if the optimizer would combine their buffers anyway.
-        is_shared = Category.ACCUMULATORS in tracing.sharded and _combines_replicas(self.optimizer)
-        for grad, var in pairs:
-            buffer = total = None
-            if grad is not None:
-                buffer = self.allocate(var, buffer_dtype(self.dtype, var))
-                if is_shared:
-                    grad = cross_replica_mean(as_float(grad))
-                    tracing.averaged.add(buffer)
-                total = self._combine(buffer.read(), grad, index)
-                buffer.write(total if clear_if is None else jnp.where(clear_if, 0, total))
-            self._buffers.append((buffer, var))
-            totals.append((total, var))
-        return totals
-
-    def read(self) -> GradsAndVars:
-        """Returns the buffers' current contents as (gradient, variable) pairs."""
-        return [(buffer and buffer.read(), var) for buffer, var in self._buffers]
-
-    def _combine(self, total: Any, grad: Any, index: Any) -> jax.Array:
-        dtype = total.dtype
-        wide = jnp.promote_types(dtype, grad.dtype)
-        total, grad = total.astype(wide), grad.astype(wide)
-        if uneven := require_frame("Accumulation").uneven:
-            # The replicas' batch sizes differ from step to step, so average them in each step.
-            grad = cross_replica_mean(grad)
-            if self.method is not GradientAccumulationReductionMethod.SUM:
-                grad = grad * uneven.share(self.count)
-        elif self.method is GradientAccumulationReductionMethod.MEAN:
-            grad = grad / self.count
-        elif self.method is GradientAccumulationReductionMethod.RUNNING_MEAN:
-            total, grad = total * (index / (index + 1)), grad / (index + 1)
-        return (total + grad).astype(dtype)
-
-
-def _combines_replicas(optimizer: Optimizer | None) -> bool:
-    if optimizer is None:
-        return False
-    return type(optimizer) is CrossReplicaOptimizer or reduces_first(optimizer)
-
-
-def buffer_dtype(dtype: Any, like: Any) -> Any:
-    """Returns the dtype in which to accumulate values such as `like`.
-
-    `dtype` is a dtype, a function from `like` to a dtype, or `None`. `None` means the dtype of
-    `like`, widened to at least 32 bits so that the sum neither loses small terms nor overflows.
-    """
-    if callable(dtype) and not isinstance(dtype, type):
-        dtype = dtype(like)
-    if dtype is not None:
-        return as_dtype(dtype)
-    if like.dtype.itemsize >= 4:
-        return like.dtype
-    return np.dtype(np.float32 if jnp.issubdtype(like.dtype, jnp.inexact) else np.int32)
 
 
 def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
@@ -191,11 +85,11 @@ class GradientAccumulationOptimizerV2(Wrapper):
         index = self._count_mini_batch(frame, updated, is_cut_short)
         is_last = (index + 1 >= self._count) | is_cut_short
         buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer, self._opt)
-        totals = buffers.add(pairs, index, clear_if=is_last)
+        buffers.add(pairs, index, self._listed(frame, updated, buffers, pairs), clear_if=is_last)
 
         def update() -> None:
             require_frame("An update").uneven = uneven and uneven.grouped(self._count)
-            apply(totals)
+            apply(buffers.read())
 
         # A wrapper inside this one counts updates, so its window is a multiple of this one.
         others, frame.windows = frame.windows, set()
@@ -204,8 +98,24 @@ class GradientAccumulationOptimizerV2(Wrapper):
         own = {self._count * inner for inner in frame.windows or {1}}
         frame.windows = others | own if self._verify_usage else others
 
-    def _buffer(self, var: Variable, dtype: Any) -> Cell:
-        return cell_of(self._slot(var, "total", dtype=dtype))
+    def _listed(
+        self, frame: Frame, updated: Hashable, buffers: GradientBuffers, pairs: GradsAndVars
+    ) -> dict[Variable, int]:
+        """Returns the gradients to keep as lists of rows, with their capacities.
+
+        A list has one place for each step of the window, so all the calls that share the window
+        must be alike. If they are not, `Program` sees that in `window_rows` and traces again.
+        """
+        rows = buffers.capacities(pairs) if self._verify_usage else {}
+        calls = frame.tracing.window_rows.setdefault(self._counter("mini_batch"), set())
+        calls.add((updated, frozenset(rows.items())) if rows else None)
+        return rows if len(calls) == 1 else {}
+
+    def _buffer(self, var: Variable, name: str, shape: tuple[int, ...], dtype: Any) -> Cell:
+        buffer = cell_of(self._slot(var, name, dtype=dtype, shape=shape))
+        # A table's buffers depend on the batch. They are empty whenever a checkpoint is saved.
+        buffer.is_optional = self._verify_usage and (var in tables or name != "total")
+        return buffer
 
     def _count_mini_batch(
         self, frame: Frame, variables: frozenset[Variable], is_cut_short: Any

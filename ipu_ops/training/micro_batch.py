@@ -17,7 +17,6 @@ from jax.core import ShapedArray
 from ipu_ops.arrays import as_arrays
 from ipu_ops.lowering.bodies import Body, contains
 from ipu_ops.lowering.primitives import dequeue_p
-from ipu_ops.program.autodiff import probe
 from ipu_ops.program.divisors import over_window
 from ipu_ops.state.registry import current_registry
 from ipu_ops.state.variables import Variable, cell_of
@@ -26,9 +25,10 @@ from ipu_ops.tracing.bodies import Traced
 from ipu_ops.tracing.calls import as_list
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import require_frame
+from ipu_ops.tracing.probing import probe
 from ipu_ops.tracing.values import is_op
-from ipu_ops.training.accumulation import GradientBuffers, buffer_dtype
-from ipu_ops.training.optimizer import GradsAndVars, checked, given
+from ipu_ops.training.buffers import GradientBuffers, buffer_dtype
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given
 from ipu_ops.training.pipeline_options import (
     OptimizerFunctionOutput,
     PipelineOptions,
@@ -55,6 +55,7 @@ class MicroBatch:
         self._frame = frame = require_frame("A pipeline")
         highest = max(shard for shards in options.shards for shard in shards)
         frame.tracing.shards = max(frame.tracing.shards, highest + 1)
+        frame.tracing.sharded |= options.sharded
         self._stages = Stages(options)
         self._uneven = frame.uneven
         self._index = self._uneven.step if self._uneven else frame.index
@@ -87,11 +88,17 @@ class MicroBatch:
         pairs = task.opt.compute_gradients(task.loss, *task.compute_gradients_args or (), **chosen)
         args, keywords = task.apply_gradients_args or (), task.apply_gradients_kwargs or {}
         dtype = self.options.gradient_accumulation_dtype
-        self.accumulate(pairs, lambda x: task.opt.apply_gradients(x, *args, **keywords), dtype)
+        self.accumulate(
+            pairs, lambda x: task.opt.apply_gradients(x, *args, **keywords), dtype, task.opt
+        )
         return task.loss
 
     def accumulate(
-        self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any], dtype: Any
+        self,
+        pairs: GradsAndVars,
+        apply: Callable[[GradsAndVars], Any],
+        dtype: Any,
+        optimizer: Optimizer | None = None,
     ) -> None:
         """Adds this micro-batch's gradients to the window's, which `apply` gets at its end.
 
@@ -99,9 +106,13 @@ class MicroBatch:
 
         Args:
             dtype: The dtype of the sums, in any form that `gradient_accumulation_dtype` takes.
+            optimizer: The optimizer that `apply` starts by calling, if it does.
         """
-        buffers = GradientBuffers(self.options.window, self.options.method, dtype, self._new_buffer)
-        buffers.add(checked(pairs), self._index)
+        options, pairs = self.options, checked(pairs)
+        buffers = GradientBuffers(
+            options.window, options.method, dtype, self._new_buffer, optimizer
+        )
+        buffers.add(pairs, self._index, buffers.capacities(pairs))
 
         def update() -> tuple[list[Any], None]:
             apply(buffers.read())
@@ -190,8 +201,8 @@ class MicroBatch:
         cell.write(jnp.where(self._index == 0, lax.stop_gradient(value), cell.read()))
         return cell.read()
 
-    def _new_buffer(self, var: Variable, dtype: Any) -> Cell:
-        buffer = self._new_scratch(var, dtype)
+    def _new_buffer(self, var: Variable, _name: str, shape: tuple[int, ...], dtype: Any) -> Cell:
+        buffer = self._new_scratch(ShapedArray(shape, dtype))
         buffer.label, buffer.category = f"{var.name}/gradient buffer", Category.ACCUMULATORS
         return buffer
 

@@ -14,6 +14,7 @@ from ipu_ops.arrays import as_array, as_dtype, as_float
 from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.program.autodiff import scale_loss
 from ipu_ops.program.settings import FixedSettings
+from ipu_ops.program.sparse import used_rows, where_used
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name, current_namespace
 from ipu_ops.state.variables import Variable, cell_of, declare, trainable_variables
@@ -166,11 +167,12 @@ class Optimizer(FixedSettings):
             return
         remainder = self._slot(var, "remainder")
         cell_of(remainder).is_optional = True
-        old, update = as_float(var), remainder + update
+        old, total = as_float(var), remainder + update
         # Without the barrier XLA skips the rounding, and the remainder is always zero.
-        new = jax.lax.optimization_barrier((old + update).astype(var.dtype))
-        var.assign(new)
-        remainder.assign(jnp.where(jnp.isfinite(new), update - (as_float(new) - old), 0))
+        new = jax.lax.optimization_barrier((old + total).astype(var.dtype))
+        rest = jnp.where(jnp.isfinite(new), total - (as_float(new) - old), 0)
+        var.assign(where_used(used_rows(update, var), new, var))
+        remainder.assign(where_used(used_rows(update, var), rest, remainder))
 
     def _counter(self, name: str) -> Variable:
         return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))

@@ -4,6 +4,7 @@ In the formulas, `w` is a weight, `g` its gradient, `a` its velocity and `rate` 
 """
 
 import inspect
+import math
 import numbers
 import weakref
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
+from ipu_ops.program.sparse import used_rows, where_used
 from ipu_ops.state.store import VariableStore
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.frames import current_frame
@@ -132,6 +134,8 @@ class AdamOptimizer(_Elementwise):
     optax, `epsilon` is added to the root of `v` before its bias correction.
     """
 
+    _is_lazy = False
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -155,9 +159,20 @@ class AdamOptimizer(_Elementwise):
         return super()._rate() * jnp.sqrt(correction(self._beta2)) / correction(self._beta1)
 
     def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
-        m = _average(self._slot(var, "m"), grad, self._beta1)
-        v = _average(self._slot(var, "v"), _squared(grad), self._beta2)
-        return rate * m / (jnp.sqrt(v) + self._epsilon)
+        used = used_rows(grad, var) if self._is_lazy else None
+        m = _average(self._slot(var, "m"), grad, self._beta1, used)
+        v = _average(self._slot(var, "v"), _squared(grad), self._beta2, used)
+        return where_used(used, rate * m / (jnp.sqrt(v) + self._epsilon), 0)
+
+
+class LazyAdamOptimizer(AdamOptimizer):
+    """Adam that leaves a table's row, and its `m` and `v`, alone while the row has no gradient.
+
+    A step then costs the same for any size of table, but the weights differ from Adam's. Other
+    variables get Adam's update, and `t` counts all updates. The state has Adam's names.
+    """
+
+    _is_lazy = True
 
 
 class RMSPropOptimizer(_Elementwise):
@@ -190,6 +205,117 @@ class RMSPropOptimizer(_Elementwise):
         return step
 
 
+class AdagradOptimizer(_Elementwise):
+    """Adagrad: `s += g**2`, then `w -= rate * g / sqrt(s)`.
+
+    `s` starts at `initial_accumulator_value`, which must be positive.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        initial_accumulator_value: float = 0.1,
+        use_locking: bool = False,
+        name: str = "Adagrad",
+    ) -> None:
+        _check_number("initial_accumulator_value", initial_accumulator_value, "positive")
+        super().__init__(learning_rate, name)
+        self._start = initial_accumulator_value
+
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        slot = self._slot(var, "accumulator", fill=self._start)
+        slot.assign(squares := slot + _squared(grad))
+        return rate * grad / jnp.sqrt(squares)
+
+
+class AdadeltaOptimizer(_Elementwise):
+    """Adadelta: `u = g * sqrt(d + epsilon) / sqrt(s + epsilon)`, then `w -= rate * u`.
+
+    `s` is the moving average of `g**2`, and `d` that of the earlier `u**2`. Both decay by `rho`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: Any = 0.95,
+        epsilon: Any = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adadelta",
+    ) -> None:
+        super().__init__(learning_rate, name)
+        self._rho, self._epsilon = rho, epsilon
+
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        squares = _average(self._slot(var, "accum"), _squared(grad), self._rho)
+        updates = self._slot(var, "accum_update")
+        update = grad * jnp.sqrt(updates + self._epsilon) / jnp.sqrt(squares + self._epsilon)
+        _average(updates, _squared(update), self._rho)
+        return rate * update
+
+
+class FtrlOptimizer(_Elementwise):
+    """FTRL-Proximal (McMahan et al., 2013), whose L1 penalty makes weights exactly zero.
+
+    With `q(s) = s**-learning_rate_power / rate`, a step is `z += g - (q(s + g**2) - q(s)) * w` and
+    `s += g**2`. Then `w = (clip(z, -l1, l1) - z) / (q(s) + beta / rate + 2 * l2)`. A table's row
+    stays as it is while it has no gradient.
+
+    Args:
+        l2_shrinkage_regularization_strength: Adds twice this times `w` to `g` in the step of `z`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: Any = 0.0,
+        l2_regularization_strength: Any = 0.0,
+        use_locking: bool = False,
+        name: str = "Ftrl",
+        *,
+        l2_shrinkage_regularization_strength: Any = 0.0,
+        beta: Any = None,
+    ) -> None:
+        self._l1, self._l2 = l1_regularization_strength, l2_regularization_strength
+        self._shrinkage = l2_shrinkage_regularization_strength
+        self._beta = 0.0 if beta is None else beta
+        _check_number("learning_rate_power", learning_rate_power, "zero or negative")
+        for argument, value in {
+            "initial_accumulator_value": initial_accumulator_value,
+            "l1_regularization_strength": self._l1,
+            "l2_regularization_strength": self._l2,
+            "l2_shrinkage_regularization_strength": self._shrinkage,
+            "beta": self._beta,
+        }.items():
+            _check_number(argument, value, "zero or positive")
+        super().__init__(learning_rate, name)
+        self._power, self._start = -learning_rate_power, initial_accumulator_value
+
+    def _step(self, grad: jax.Array, var: Variable, rate: Any) -> jax.Array:
+        def q(squares: Any) -> jax.Array:
+            return (jnp.sqrt(squares) if self._power == 0.5 else squares**self._power) / rate
+
+        used, weights = used_rows(grad, var), jnp.asarray(var, grad.dtype)
+        slot, linear = self._slot(var, "accum", fill=self._start), self._slot(var, "linear")
+        squares = slot + _squared(grad)
+        z = linear + grad + (2 * self._shrinkage - (q(squares) - q(jnp.asarray(slot)))) * weights
+        slot.assign(squares)
+        linear.assign(where_used(used, z, linear))
+        new = (jnp.clip(z, -self._l1, self._l1) - z) / (
+            q(squares) + self._beta / rate + 2 * self._l2
+        )
+        return where_used(used, weights - jnp.where(jnp.abs(z) <= self._l1, 0, new), 0)
+
+
+def _check_number(argument: str, value: Any, rule: str) -> None:
+    """Raises unless `value` has one of the signs in `rule`. A device value is not checked."""
+    if isinstance(value, numbers.Real):
+        sign = "zero" if value == 0 else "negative" if value < 0 else "positive"
+        if sign not in rule or not math.isfinite(value):
+            raise ValueError(f"`{argument}` must be finite and {rule}, got {value!r}.")
+
+
 def _current_frame_ref() -> object:
     frame = current_frame()
     return frame and weakref.ref(frame)
@@ -212,6 +338,7 @@ def _squared(x: jax.Array) -> jax.Array:
     return (x * x.conj()).real if jnp.iscomplexobj(x) else x**2
 
 
-def _average(slot: Variable, sample: jax.Array, decay: Any) -> jax.Array:
-    slot.assign(average := decay * slot + (1 - decay) * sample)
+def _average(slot: Variable, sample: jax.Array, decay: Any, used: Any = None) -> jax.Array:
+    average = decay * slot + (1 - decay) * sample
+    slot.assign(where_used(used, average, slot))
     return average

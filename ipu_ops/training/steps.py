@@ -17,12 +17,12 @@ from ipu_ops.contexts import setting
 from ipu_ops.lowering.bodies import Body
 from ipu_ops.lowering.interpreter import abstract
 from ipu_ops.lowering.primitives import all_reduce_p, read_p
-from ipu_ops.program.autodiff import probe
 from ipu_ops.program.divisors import run_steps, with_terms
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing import control
 from ipu_ops.tracing.frames import require_frame
+from ipu_ops.tracing.probing import probe
 from ipu_ops.training.micro_batch import MicroBatch
 from ipu_ops.training.pipeline_options import PipelineOptions
 

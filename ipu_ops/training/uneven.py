@@ -35,6 +35,7 @@ class ReplicaProgram(Program[Any]):
 
     buffers: dict[Hashable, Any]  # A pipeline's gradient buffers, which all shapes share.
     batch_arrays: int  # How many of the last arguments are the batch.
+    _replicas_are_alike = False
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         shared = self.buffers.values()

@@ -1,0 +1,1 @@
+"""Keeps the gradient of a lookup as ids and rows, so that an update skips the rest of the table."""
