@@ -54,8 +54,10 @@ def parse_arguments() -> argparse.Namespace:
     for path in args.data_dir, args.resnet:
         if path and not path.exists():
             parser.error(f"{path} does not exist.")
-    if args.gpu and {"replicas", "onnx"} & set(args.only):
-        parser.error("replicas and onnx are for the CPU. Choose other sections with --only.")
+    if args.gpu and {"replicas", "tables", "onnx"} & set(args.only):
+        parser.error(
+            "replicas, tables and onnx are for the CPU. Choose other sections with --only."
+        )
     return args
 
 

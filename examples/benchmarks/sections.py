@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import clicks
 import jax
 import numpy as np
 from races import Contender, Race, Track
@@ -134,6 +135,35 @@ def replicas(setup: Setup) -> Findings:
         yield Target(f"{title}: speed over shard_map's", [*ratios], 1, at_least=True)
 
 
+def tables(setup: Setup) -> Findings:
+    small, large = 10_000, 10_000_000
+    for batch_size, fields in (256, 8), (1024, 26):
+        jobs = {}
+        for rows in small, large:
+            np.savez(
+                path := setup.scratch / f"clicks_{rows}.npz", *clicks.synthetic_log(rows, fields)
+            )
+            jobs[rows] = Job(
+                data=str(path), batch_size=batch_size, loop=25_600 // batch_size, size=rows
+            )
+        replicated = dataclasses.replace(jobs[large], replicas=4, batch_size=batch_size // 4)
+        contenders = {
+            OURS: Contender("clicks_ours:train", jobs[large]),
+            "10 thousand rows": Contender("clicks_ours:train", jobs[small]),
+            "4 replicas": Contender("clicks_ours:train", replicated),
+            "PyTorch": Contender("clicks_pytorch:train", jobs[large], setup.pythons["torch"]),
+        }
+        title = f"clicks, batch {batch_size}, {fields} fields"
+        yield (race := setup.track.race(f"{title}, 10 million rows", contenders, seconds=45))
+        ratios = race.ratios(OURS, "10 thousand rows")
+        yield Target(f"{title}: time over that with 10 thousand rows", [*ratios], 1.2)
+        yield Target(f"{title}: speed over PyTorch's", [*race.ratios("PyTorch", OURS)], 1.5, True)
+        for name in OURS, "4 replicas":
+            extra = race.records[name].memory - race.records["10 thousand rows"].memory
+            copies = extra / clicks.state_bytes(large - small)
+            yield Target(f"{title}, {name}: peak copies of the table and its slot", [copies], 1.1)
+
+
 def onnx(setup: Setup) -> Findings:
     try:
         import onnx_models as models
@@ -208,6 +238,7 @@ SECTIONS: dict[str, Callable[[Setup], Findings]] = {
     "resnet8": functools.partial(training, name="resnet8", seconds=75, lead=1),
     "transformer": functools.partial(training, name="transformer", seconds=70, lead=1),
     "replicas": replicas,
+    "tables": tables,
     "onnx": onnx,
     "calls": calls,
     "startup": startup,

@@ -1,6 +1,7 @@
 """Training through `IPUEstimator.train`."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,18 @@ def make_estimator(job: Job, clock: Clock | None) -> IPUEstimator:
         train_op = optimizer.minimize(loss)
         return EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=ticker)
 
+    return estimator_for(model_fn, job)
+
+
+def estimator_for(
+    model_fn: Callable[..., EstimatorSpec], job: Job, **settings: Any
+) -> IPUEstimator:
     options = ipu_ops.IPUConfig()
     options.auto_select_ipus, options.jax_devices = job.replicas, 1
     layout = IPURunConfig(job.loop, ipu_options=options, num_replicas=job.replicas)
     directory = tempfile.mkdtemp(dir=Path(job.data).parent)  # The parent removes it.
-    return IPUEstimator(model_fn, config=RunConfig(layout, model_dir=directory, progress_bar=False))
+    config = RunConfig(layout, model_dir=directory, progress_bar=False, **settings)
+    return IPUEstimator(model_fn, config=config)
 
 
 def train(job: Job, clock: Clock) -> None:
