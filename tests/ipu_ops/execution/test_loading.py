@@ -108,6 +108,6 @@ def test_a_lazy_value_is_cast_in_slabs_if_no_number_changes():
     Snapshot({"w": Stored(saved)}).restore(current_store())
     assert_array_equal(ipu_ops.compile(lambda: w + 0)[0], saved.array)
     assert max(saved.sizes) <= 80
-    saved.array[-1, -1] = 0.1
+    saved = Recorded(np.append(np.ones(31), 0.1).reshape(8, 4))
     with pytest.raises(errors.InvalidArgumentError, match=r"0\.1 would become"):
         Snapshot({"w": Stored(saved)}).restore(current_store())
