@@ -40,11 +40,58 @@ def is_array_data(value: Any) -> bool:
     )
 
 
+def is_table(value: Any) -> bool:
+    """Returns whether a value is a pandas data frame, or an Arrow table or record batch."""
+    return _is_frame(value) or (hasattr(type(value), "column_names") and hasattr(value, "schema"))
+
+
+def columns_of(table: Any) -> dict[Any, np.ndarray]:
+    """Returns each column of a data frame or an Arrow table by name, with its own dtype.
+
+    Text becomes an array of `str` objects, with "" for a missing value.
+
+    Raises:
+        ValueError: Two columns have one name, or a column of integers or booleans lacks a value.
+    """
+    if _is_frame(table):
+        pairs = [(name, _series_as_numpy(column)) for name, column in table.items()]
+    else:
+        named = zip(table.column_names, table.columns, strict=True)
+        pairs = [(name, arrow_as_numpy(column, name)) for name, column in named]
+    if len(columns := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"A table's columns need different names, but they are {names!s:.500}.")
+    return columns
+
+
+def arrow_as_numpy(values: Any, name: str | None = None) -> np.ndarray:
+    """Converts an Arrow array, whose lists must have one length, as `columns_of` does."""
+    import pyarrow as pa
+
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    if values.type in (pa.string(), pa.large_string()):
+        # Equal strings share one object, which saves memory, and time when they are hashed.
+        codes = (values.fill_null("") if values.null_count else values).dictionary_encode()
+        return codes.dictionary.to_numpy(zero_copy_only=False)[codes.indices.to_numpy()]
+    if values.null_count and not pa.types.is_floating(values.type):
+        raise ValueError(
+            f"The {values.type} column {name!r} has missing values, which a device cannot mark. "
+            "Pass `x.fill_null(0)`, and `x.is_valid()` beside it as a weight."
+        )
+    if not hasattr(values, "value_lengths"):
+        return values.to_numpy(zero_copy_only=False)
+    if len(lengths := values.value_lengths().unique()) > 1:
+        raise ValueError(f"The lists in the column {name!r} differ in length. Pad them to one.")
+    items = arrow_as_numpy(values.flatten(), name)
+    return items.reshape(len(values), *lengths.to_pylist(), *items.shape[1:])
+
+
 def has_dtype(value: Any) -> bool:
     """Returns whether data carries a dtype. Python numbers and lists of them do not."""
     while isinstance(value, list | tuple | range) and value:
         value = value[0]
-    return hasattr(value, "dtype") or hasattr(value, "dtypes")
+    return any(hasattr(value, name) for name in ("dtype", "dtypes", "null_count"))
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -119,8 +166,12 @@ def as_float(values: Any) -> jax.Array:
 
 
 def as_arrays(nest: Any) -> Any:
-    """Applies `as_array` to each leaf. Variables become their values."""
-    return jax.tree.map(as_array, nest, is_leaf=is_array_data)
+    """Applies `as_array` to each leaf. Variables become their values, and tables become dicts."""
+
+    def convert(leaf: Any) -> Any:
+        return as_arrays(columns_of(leaf)) if is_table(leaf) else as_array(leaf)
+
+    return jax.tree.map(convert, nest, is_leaf=is_array_data)
 
 
 def aligned_array(
@@ -137,13 +188,33 @@ def as_numpy(value: Any) -> np.ndarray:
     """Like `np.asarray`, but raises `ValueError` if a mask or an integer's digits would be lost."""
     if type(value) is np.ndarray or type(value) in _PYTHON_NUMBERS:
         return np.asarray(value)
-    if hasattr(value, "dtypes") and hasattr(value, "columns") and hasattr(value, "items"):
+    if _is_frame(value):
         return _stack_columns(value)
+    if hasattr(type(value), "null_count") and hasattr(value, "type"):
+        return arrow_as_numpy(value)
     _refuse_missing(value)
     array = np.asarray(value)
     if isinstance(value, list | tuple) and _may_have_rounded(array):
         _check_integers(jax.tree.leaves(value), "a list", "Put them in an array of their own.")
     return array
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(type(value), "items") and hasattr(value, "dtypes") and hasattr(value, "columns")
+
+
+def _series_as_numpy(series: Any) -> np.ndarray:
+    array = as_numpy(series)
+    if not array.dtype.hasobject:
+        return array
+    missing = np.asarray(series.isna())
+    first = next(iter(array[~missing]), "")
+    if isinstance(first, str):
+        return np.where(missing, "", array)
+    try:  # Lists, and numbers that are stored as objects.
+        return array if isinstance(first, bytes) else as_numpy(array.tolist())
+    except ValueError as error:
+        raise ValueError(f"The column {series.name!r} is not one array. {error}") from error
 
 
 def _is_on_device(value: Any) -> bool:

@@ -1,26 +1,55 @@
 """Implements `Dataset.batch`, `padded_batch` and `unbatch`, and computes their element shapes."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from ipu_ops.data import threads
 from ipu_ops.data.blocks import Block, BlockReader, gather, join
 from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_shape, flatten_like
-from ipu_ops.data.streams import Stream
+from ipu_ops.data.streams import Stream, Transform
 from ipu_ops.errors import InvalidArgumentError
 
 
-def batch(blocks: Iterator[Block], size: int, drop_remainder: bool) -> Stream:
-    reader = BlockReader(blocks)
-    while block := reader.peek():
-        if block.size >= size:
-            yield _as_batches(reader.read(block.size - block.size % size), size)
-        elif parts := _next_batch(reader, size, drop_remainder):
-            _check_stackable(parts, parts[0].signature)
-            joined = join(parts)
-            yield _as_batches(joined, joined.size)
+def batch(blocks: Iterator[Block], size: int, drop_remainder: bool, workers: int) -> Stream:
+    def groups() -> Generator[list[Block], None, None]:
+        reader = BlockReader(blocks)
+        while block := reader.peek():
+            if block.size >= size:
+                yield [reader.read(block.size - block.size % size)]
+            elif parts := _next_batch(reader, size, drop_remainder):
+                yield parts
+
+    return threads.mapped(lambda parts: stack(parts, size), groups(), workers)
+
+
+def stack(parts: Sequence[Block], size: int) -> Block:
+    """Returns the elements of `parts` as batches of `size`, or as one batch if they are fewer."""
+    if len(parts) > 1:
+        _check_stackable(parts, parts[0].signature)
+    joined = join(parts)
+    return _as_batches(joined, min(size, joined.size))
+
+
+def bundle(blocks: Iterator[Block], size: int, drop_remainder: bool) -> Stream:
+    """Yields an element for each batch that only lists its blocks, whose shapes may yet differ."""
+    reader, leaf = BlockReader(blocks), jax.tree.structure(0)
+    while parts := _next_batch(reader, size, drop_remainder):
+        yield Block(leaf, [np.fromiter([parts], object)], 1)
+
+
+def unbundle(decode: Callable[[Stream], Stream], stack: Transform, bundles: Stream) -> Stream:
+    """Yields the batch that each bundle stands for, by decoding and stacking its blocks."""
+    lists = (parts for block in bundles for parts in gather(block.columns[0]))
+    batches, to_decode = threads.fork(lists, 2)
+    with contextlib.closing(decode(part for parts in to_decode for part in parts)) as decoded:
+        reader = BlockReader(decoded)
+        for parts in batches:
+            yield from stack(reader.take(sum(part.size for part in parts)))
 
 
 def _next_batch(reader: BlockReader, size: int, drop_remainder: bool) -> list[Block]:
@@ -48,17 +77,22 @@ def padded_batch(
 ) -> Stream:
     reader = BlockReader(blocks)
     while parts := _next_batch(reader, size, drop_remainder):
-        tree = parts[0].tree
-        if other := next((part for part in parts if part.tree != tree), None):
-            raise InvalidArgumentError(f"Cannot batch {parts[0].signature} with {other.signature}.")
-        is_one_value = not isinstance(values, tuple | list | dict)
-        leaves = zip(
-            zip(*(map(gather, part.columns) for part in parts), strict=True),
-            _for_each_leaf(tree, shapes, shapes is None, "padded_shapes"),
-            _for_each_leaf(tree, values, is_one_value, "padding_values"),
-            strict=True,
-        )
-        yield Block(tree, [_concatenate_padded(*leaf)[None] for leaf in leaves], 1)
+        yield pad(parts, shapes, values)
+
+
+def pad(parts: Sequence[Block], shapes: Nest, values: Nest) -> Block:
+    """Returns the elements of `parts` as one batch, padded with `values` to `shapes`."""
+    tree = parts[0].tree
+    if other := next((part for part in parts if part.tree != tree), None):
+        raise InvalidArgumentError(f"Cannot batch {parts[0].signature} with {other.signature}.")
+    is_one_value = not isinstance(values, tuple | list | dict)
+    leaves = zip(
+        zip(*(map(gather, part.columns) for part in parts), strict=True),
+        _for_each_leaf(tree, shapes, shapes is None, "padded_shapes"),
+        _for_each_leaf(tree, values, is_one_value, "padding_values"),
+        strict=True,
+    )
+    return Block(tree, [_concatenate_padded(*leaf)[None] for leaf in leaves], 1)
 
 
 def _for_each_leaf(tree: PyTreeDef, nest: Nest, is_shared: bool, name: str) -> list[Any]:

@@ -1,7 +1,8 @@
 """Blocks: consecutive dataset elements, stacked into one array per pytree leaf (a "column")."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Generator, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops.arrays import aligned_array
 from ipu_ops.data.elements import ArraySpec, Nest, Signature, as_leaf, flatten
+
+_FEW = 256
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -52,7 +55,10 @@ def gather(column: Column) -> np.ndarray:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Block:
-    """`size` consecutive dataset elements of one shape, stacked leaf by leaf. It is immutable."""
+    """`size` consecutive dataset elements of one shape, stacked leaf by leaf.
+
+    A block that has been yielded is never changed.
+    """
 
     tree: PyTreeDef
     columns: Sequence[Column]
@@ -78,6 +84,11 @@ class Block:
         size = len(range(self.size)[which] if isinstance(which, slice) else which)
         return Block(self.tree, [column[which] for column in self.columns], size)
 
+    def __setitem__(self, which: np.ndarray, other: "Block") -> None:
+        """Overwrites elements with those of a block that this one `can_join`."""
+        for ours, theirs in zip(self.columns, other.columns, strict=True):
+            _stored(ours)[which] = _stored(theirs)
+
     def split(self) -> Iterator["Block"]:
         return iter([self]) if self.size == 1 else (self[i : i + 1] for i in range(self.size))
 
@@ -92,12 +103,16 @@ class Block:
 
     @property
     def is_cheap_to_copy(self) -> bool:
-        """Whether each leaf stores only row indices (as `Rows`), or one scalar per element."""
-        return all(isinstance(column, Rows) or column.ndim == 1 for column in self.columns)
+        """Whether each leaf stores only row indices (as `Rows`), or few values per element."""
+        return all(isinstance(c, Rows) or math.prod(c.shape[1:]) <= _FEW for c in self.columns)
 
     def can_join(self, other: "Block") -> bool:
         """Whether `join` can concatenate the two blocks without expanding `Rows` or casting."""
         return self.tree == other.tree and all(map(_are_alike, self.columns, other.columns))
+
+
+def _stored(column: Column) -> np.ndarray:
+    return column.index if isinstance(column, Rows) else column
 
 
 def _copy_row(column: Column, i: int) -> np.ndarray:
@@ -151,7 +166,7 @@ class BlockReader:
         self._rest = block[limit:]
         return block[:limit]
 
-    def take(self, count: int) -> Iterator[Block]:
+    def take(self, count: int) -> Generator[Block, None, None]:
         """Yields blocks that hold the next `count` elements, or fewer if the stream ends first."""
         while count and self.peek():
             block = self.read(count)

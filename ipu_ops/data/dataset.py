@@ -4,10 +4,11 @@ import builtins
 import contextlib
 import contextvars
 import functools
+import importlib.util
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +16,17 @@ import numpy as np
 
 from ipu_ops import arguments
 from ipu_ops.contexts import setting
-from ipu_ops.data import batching, plans, seeking, shuffling, sources, streams
+from ipu_ops.data import batching, bucketing, plans, sources, streams, tables, threads
 from ipu_ops.data.blocks import Block
 from ipu_ops.data.elements import Nest, NominalSize, as_dtype, call, flatten
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan
 from ipu_ops.data.shuffling import PassKey
-from ipu_ops.data.streams import Stream
+from ipu_ops.data.streams import Stream, Transform
+from ipu_ops.files import PathLike
 
 # TensorFlow takes the number of cores, which would make the order depend on the machine.
 _DEFAULT_CYCLE_LENGTH = 4
+_DEFAULT_PREFETCH = 2
 
 _make_iterator = contextvars.ContextVar[Callable[["Dataset"], Any] | None]("iterator", default=None)
 
@@ -85,6 +88,62 @@ class Dataset:
         return Dataset(sources.from_generator(make, output_types, output_shapes, output_signature))
 
     @staticmethod
+    def from_csv(
+        paths: PathLike | Iterable[PathLike],
+        columns: Iterable[str] | None = None,
+        *,
+        types: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        names: Iterable[str] | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
+        quote: str | None = '"',
+        encoding: str = "utf-8-sig",
+    ) -> "Dataset":
+        """Reads CSV files, a part at a time. Each row is an element: a dict of its columns.
+
+        Args:
+            paths: A file, folder, pattern or fsspec URL, or a list of them. A file may be
+                compressed, as in `.csv.gz`.
+            columns: The columns to read, in any letter case. The default is all of them.
+            types: `str`, `bool` or a type of number, by column. Other columns get the type that
+                their first rows show: int64, float64, bool or text.
+            defaults: What replaces a missing value, by column. Without one, missing text is "",
+                and a missing number is an error.
+            names: The names of all the columns, for files without a header.
+            separator: The default is whichever of `,`, `;`, `|` and tab each file uses.
+            decimal: The default is ".", or "," in a file with semicolons that clearly uses it.
+            quote: Encloses a cell that holds a separator or a line break. `None` turns that off.
+            encoding: The default is UTF-8, with or without a byte-order mark.
+        """
+        _require_pyarrow("from_csv")
+        from ipu_ops.data import csv_files, csv_heads
+
+        header = None if names is None else tables.as_names("names", names)
+        given = csv_heads.Format(header, separator, decimal, quote, encoding)
+        choice = tables.Choice(columns, types, defaults)
+        return Dataset(csv_files.from_csv(tables.find_files(paths), choice, given))
+
+    @staticmethod
+    def from_parquet(
+        paths: PathLike | Iterable[PathLike],
+        columns: Iterable[str] | None = None,
+        *,
+        types: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """Reads Parquet files, a part at a time. Each row is an element: a dict of its columns.
+
+        The arguments are those of `from_csv`. A column keeps the type that it has in the first
+        file, unless `types` names it. A list becomes an array with one axis.
+        """
+        _require_pyarrow("from_parquet")
+        from ipu_ops.data import parquet_files
+
+        choice = tables.Choice(columns, types, defaults)
+        return Dataset(parquet_files.from_parquet(tables.find_files(paths), choice))
+
+    @staticmethod
     def range(*args: int, output_type: Any = np.int64) -> "Dataset":
         """Makes a dataset of the integers in Python's `range(*args)`."""
         return Dataset(sources.from_range(builtins.range(*args), as_dtype(output_type)))
@@ -102,7 +161,7 @@ class Dataset:
     def repeat(self, count: int | None = None) -> "Dataset":
         """Repeats the dataset `count` times. `None` or -1 repeats a non-empty dataset for ever."""
         times = None if count is None or count == -1 else arguments.integer("count", count, 0)
-        return Dataset(plans.repeated(self._plan, times).with_recipe("repeat", times))
+        return self._rearranged("repeat", plans.repeated, times)
 
     def shuffle(
         self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True
@@ -115,19 +174,17 @@ class Dataset:
             reshuffle_each_iteration: Whether each epoch and each `iter` has a new order. If false
                 there is one order, the same in every run even without a seed.
         """
-        plan, size = self._plan, arguments.integer("buffer_size", buffer_size, minimum=1)
+        size = arguments.integer("buffer_size", buffer_size, minimum=1)
         seed = None if seed is None else arguments.integer("seed", seed)
         reshuffle = reshuffle_each_iteration in (True, None)
         make_rng = functools.partial(PassKey.generator, seed=seed, reshuffle=reshuffle)
+        counter = {itertools.count()} if reshuffle else set()
 
-        def open(key: PassKey) -> Stream:
-            rng = make_rng(key)
-            return plans.pipe(plan.open(key.salted(0)), lambda b: shuffling.shuffle(b, size, rng))
+        def change(plan: DatasetPlan) -> DatasetPlan:
+            shuffled = plans.shuffled(plan, size, make_rng)
+            return shuffled.replace(pass_counters=plan.pass_counters | counter)
 
-        counters = plan.pass_counters | ({itertools.count()} if reshuffle else set())
-        seek = plan.seek_through(seeking.shuffle, plan.length, size, make_rng)
-        shuffled = plan.replace(open=open, seek=seek, pass_counters=counters)
-        return Dataset(shuffled.with_recipe("shuffle", size, seed, reshuffle))
+        return Dataset(self._plan.rearranged(change).with_recipe("shuffle", size, seed, reshuffle))
 
     def batch(
         self,
@@ -136,10 +193,19 @@ class Dataset:
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
     ) -> "Dataset":
-        """Stacks consecutive elements. The last batch may be short, unless `drop_remainder`."""
+        """Stacks consecutive elements. The last batch may be short, unless `drop_remainder`.
+
+        `num_parallel_calls` and `deterministic` are as in `map`.
+        """
         size = arguments.integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.with_grouping(size, lambda b: batching.batch(b, size, drop_remainder))
-        return _batched(plan, size, drop_remainder)
+        workers = threads.count(num_parallel_calls)
+        workers = 1 if self._plan.in_memory else workers  # Its batches are only row numbers.
+        return _batched(
+            self._plan,
+            size,
+            drop_remainder,
+            lambda b: batching.batch(b, size, drop_remainder, workers),
+        )
 
     def padded_batch(
         self,
@@ -162,11 +228,54 @@ class Dataset:
             drop_remainder: Whether to leave out a short last batch.
         """
         size = arguments.integer("batch_size", batch_size, minimum=1)
-        plan = self._plan.with_grouping(
+        return _batched(
+            self._plan.with_signature(lambda spec: batching.padded_signature(spec, padded_shapes)),
             size,
+            drop_remainder,
             lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values),
-        ).with_signature(lambda signature: batching.padded_signature(signature, padded_shapes))
-        return _batched(plan, size, drop_remainder)
+        )
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Nest = None,
+        padding_values: Nest = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+    ) -> "Dataset":
+        """Batches elements of similar length together, so that they need little padding.
+
+        A bucket yields a batch whenever it is full. At the end, the others yield theirs in order.
+
+        >>> words = Dataset.from_generator(lambda: [[1], [2, 3, 4], [5, 6]])
+        >>> [batch.tolist() for batch in words.bucket_by_sequence_length(len, [3], [2, 2])]
+        [[[1, 0], [5, 6]], [[2, 3, 4]]]
+
+        Args:
+            element_length_func: Returns an element's length. It is called as in `map`.
+            bucket_boundaries: Increasing lengths. Each is the shortest of the next bucket.
+            bucket_batch_sizes: The batch size of each bucket: one more than there are boundaries.
+            padded_shapes: As in `padded_batch`.
+            padding_values: As in `padded_batch`.
+            pad_to_bucket_boundary: Pads each axis of unknown size to the longest length of its
+                bucket, so that a bucket has one shape. No element may reach the last boundary.
+            no_padding: Stacks the elements as they are.
+            drop_remainder: Whether to leave out each bucket's short last batch.
+        """
+        buckets = bucketing.Buckets(
+            _function("element_length_func", element_length_func),
+            bucket_boundaries,
+            bucket_batch_sizes,
+            padded_shapes,
+            padding_values,
+            pad_to_bucket_boundary,
+            no_padding,
+            drop_remainder,
+        )
+        return Dataset(buckets.plan(self._plan))
 
     def unbatch(self) -> "Dataset":
         """Splits each element along its first axis, so that each row becomes an element."""
@@ -185,12 +294,20 @@ class Dataset:
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
     ) -> "Dataset":
-        """Replaces each element with `map_func(element)`, computed in order on the host.
+        """Replaces each element with `map_func(element)`, computed on the host.
 
         `map_func` gets a copy of the element, unpacked into arguments if the element is a tuple.
-        If `map_func` returns a list, the list becomes a tuple.
+        If `map_func` returns a list, the list becomes a tuple. It should keep no state between
+        calls, because a resumed run, or one of several processes, calls it only on some elements.
+
+        Args:
+            map_func: Returns the new element.
+            num_parallel_calls: How many threads call `map_func`, ahead of the consumer. -1, which
+                is `tf.data.AUTOTUNE`, means one for each core.
+            deterministic: Allows another order if false. The order is always kept.
         """
-        return Dataset(plans.mapped(self._plan, _function("map_func", map_func)))
+        workers = threads.count(num_parallel_calls)
+        return Dataset(plans.mapped(self._plan, _function("map_func", map_func), workers))
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
         """Keeps the elements for which `predicate` is true."""
@@ -216,8 +333,9 @@ class Dataset:
             map_func: Returns a dataset.
             cycle_length: How many datasets are open at once. The default is 4.
             block_length: How many elements are read in a turn. The default is 1.
-            num_parallel_calls: Has no effect.
-            deterministic: Has no effect: the order is always the same.
+            num_parallel_calls: How many of the next datasets are opened at once, on threads. If
+                it is more than 1, each dataset of the cycle also reads ahead on a thread.
+            deterministic: Allows another order if false. The order is always kept.
         """
         _function("map_func", map_func)
         if cycle_length is None or cycle_length == -1:
@@ -228,29 +346,18 @@ class Dataset:
         def expand(element: Nest) -> DatasetPlan:
             return plan_of(call(map_func, element), "The result of `map_func`")
 
-        return Dataset(plans.interleaved(self._plan, expand, cycle, block))
+        workers = threads.count(num_parallel_calls)
+        return Dataset(plans.interleaved(self._plan, expand, cycle, block, workers))
 
     def take(self, count: int) -> "Dataset":
         """Keeps the first `count` elements. A `count` of -1 keeps them all."""
         count = arguments.integer("count", count, minimum=-1)
-        if count == -1:
-            return self
-        length = plans.shortest([self._plan.length, count])
-        whole = plans.splittable(self._plan, count)
-        seek = whole.seek_through(seeking.take, count)
-        plan = whole.transformed(lambda b: streams.take(b, count), length=length, seek=seek)
-        return Dataset(plan.with_recipe("take", count))
+        return self if count == -1 else self._rearranged("take", plans.taken, count)
 
     def skip(self, count: int) -> "Dataset":
         """Leaves out the first `count` elements. A `count` of -1 leaves them all out."""
         count = arguments.integer("count", count, minimum=-1)
-        if count == -1:
-            return self.take(0)
-        length = 0 if self._plan.length <= count else self._plan.length - count
-        whole = plans.splittable(self._plan, count)
-        seek = whole.seek_through(seeking.stride, count, 1)
-        plan = whole.transformed(lambda b: streams.skip(b, count), length=length, seek=seek)
-        return Dataset(plan.with_recipe("skip", count))
+        return self.take(0) if count == -1 else self._rearranged("skip", plans.skipped, count)
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Keeps every `num_shards`-th element, starting with the element at position `index`."""
@@ -258,10 +365,7 @@ class Dataset:
         start = arguments.integer("index", index)
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
-        length = plans.divide(self._plan.length - start, step, round_up=True)
-        seek = self._plan.seek_through(seeking.stride, start, step)
-        plan = self._plan.transformed(lambda blocks: streams.shard(blocks, step, start))
-        return Dataset(plan.replace(length=length, seek=seek).with_recipe("shard", step, start))
+        return self._rearranged("shard", plans.sharded, step, start)
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """Appends the elements of `dataset`, which must have the same structure and dtypes."""
@@ -283,8 +387,11 @@ class Dataset:
         return Dataset(plans.cached(self._plan))
 
     def prefetch(self, buffer_size: int | None) -> "Dataset":
-        """Returns the dataset unchanged: input queues always read ahead in the background."""
-        return self
+        """Computes up to `buffer_size` elements ahead on a thread. `None` and -1 mean 2."""
+        size = -1 if buffer_size is None else arguments.integer("buffer_size", buffer_size, -1)
+        if not size or self._plan.in_memory:  # Arrays in memory leave nothing to compute.
+            return self
+        return Dataset(plans.prefetched(self._plan, _DEFAULT_PREFETCH if size == -1 else size))
 
     def with_options(self, options: object) -> "Dataset":
         """Returns the dataset unchanged. It exists for programs ported from `tf.data`."""
@@ -329,6 +436,10 @@ class Dataset:
         declared = self._plan.declared
         return f"<Dataset of {declared.nest()!r}>" if declared else "<Dataset>"
 
+    def _rearranged(self, name: str, change: Callable[..., DatasetPlan], *args: Any) -> "Dataset":
+        plan = self._plan.rearranged(lambda plan: change(plan, *args))
+        return Dataset(plan.with_recipe(name, *args))
+
 
 def iterating_with(
     make: Callable[[Dataset], Any] | None,
@@ -347,11 +458,16 @@ def _elements(blocks: Stream) -> Iterator[Nest]:
             yield from block.elements()
 
 
-def _batched(plan: DatasetPlan, size: int, drop_remainder: bool) -> Dataset:
+def _batched(plan: DatasetPlan, size: int, drop_remainder: bool, stack: Transform) -> Dataset:
     dimension = size if drop_remainder else NominalSize(size)
+    plan = plans.batched(plan, size, drop_remainder, stack)
     plan = plan.with_signature(lambda spec: spec.reshape(lambda shape: (dimension, *shape)))
-    length = plans.divide(plan.length, size, round_up=not drop_remainder)
-    return Dataset(plan.replace(length=length).with_recipe("batch", size))
+    return Dataset(plan.with_recipe("batch", size))
+
+
+def _require_pyarrow(method: str) -> None:
+    if not importlib.util.find_spec("pyarrow"):
+        raise ImportError(f'`Dataset.{method}` needs pyarrow. Run `pip install ".[data]"`.')
 
 
 def plan_of(dataset: object, name: str = "`dataset`") -> DatasetPlan:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.arrays import as_numpy, has_dtype
+from ipu_ops.arrays import as_numpy, columns_of, has_dtype, is_table
 from ipu_ops.precision import narrowest_dtype
 
 Nest = Any
@@ -123,7 +123,7 @@ def as_leaf(value: Any) -> np.ndarray:
 
 
 def flatten(nest: Nest) -> tuple[list[Any], PyTreeDef]:
-    """Returns the leaves and the structure of nested tuples and mappings. A list is one leaf.
+    """Returns the leaves and the structure of tuples, mappings and tables. A list is one leaf.
 
     A list of tuples whose fields differ in type, such as (int, float), is split into one list per
     field.
@@ -145,6 +145,8 @@ def _as_nest(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
         return dict(leaf)
+    if is_table(leaf):
+        return columns_of(leaf)
     return _fields(leaf) if isinstance(leaf, list) else leaf
 
 
@@ -164,6 +166,7 @@ def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
     if (node := tree.node_data()) is None:
         return [nest]
     (kind, keys), children, parts = node, tree.children(), None
+    nest = columns_of(nest) if is_table(nest) else nest
     if issubclass(kind, tuple) and isinstance(nest, list | tuple):
         parts = nest
     elif kind in (dict, OrderedDict) and isinstance(nest, Mapping) and set(nest) == set(keys):

@@ -3,14 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
-from ipu_ops.data import seeking, streams
+from ipu_ops.data import batching, seeking, shuffling, streams, threads
+from ipu_ops.data.blocks import Block
 from ipu_ops.data.elements import ArraySpec, Dimension, Nest, NominalSize, Signature, nominal_size
 from ipu_ops.data.seeking import Seek, Selection
 from ipu_ops.data.shuffling import PassKey
@@ -39,6 +44,7 @@ class DatasetPlan:
         seek: Yields the elements at given positions without computing the others, if possible.
         caches_shuffle: Whether a `cache` follows a shuffle, and so repeats the first pass's order.
         recipe: The source arrays and the transformations' arguments, to checksum the dataset.
+        deferred: The same dataset with its parsing and mapping put last, if it has any to put off.
     """
 
     open: Callable[[PassKey], Stream]
@@ -51,6 +57,7 @@ class DatasetPlan:
     seek: Seek | None = None
     caches_shuffle: bool = False
     recipe: tuple[Any, ...] = ()
+    deferred: "Deferred | None" = None
 
     def new_pass(self) -> PassKey:
         """Returns the shuffle seeds for the next iteration over the dataset, and counts it."""
@@ -61,6 +68,19 @@ class DatasetPlan:
         assert self.seek is not None
         wanted = wanted.within(0, self.length)
         return self.seek(key, wanted) if wanted.start else self.open(key)
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether `read_from` reaches a position without running the user's code on the way."""
+        return self.split().can_skip
+
+    def read_from(self, key: PassKey, start: int) -> Stream:
+        """Yields the elements from the position `start` on, in the cheapest way that is exact."""
+        if self.seek:
+            return self.read(key, Selection(start))
+        if start and self.deferred and self.deferred.can_skip:
+            return pipe(self.deferred.raw.read_from(key, start), self.deferred.decode)
+        return pipe(self.open(key), lambda blocks: streams.skip(blocks, start))
 
     def seek_through(self, transformation: Callable[..., Stream], *args: Any) -> Seek | None:
         """Returns a `seek` for the output of `transformation`, or `None` if this plan has none."""
@@ -74,8 +94,17 @@ class DatasetPlan:
 
     def transformed(self, transform: Transform, **changes: Any) -> "DatasetPlan":
         """Returns a copy of this plan with `transform` applied to its blocks and `changes` set."""
-        plan = self.replace(open=lambda key: pipe(self.open(key), transform), seek=None)
-        return plan.replace(**changes)
+        plan = self.replace(open=lambda key: pipe(self.open(key), transform))
+        return plan.replace(**{"seek": None, "deferred": None, **changes})
+
+    def rearranged(self, change: Callable[["DatasetPlan"], "DatasetPlan"]) -> "DatasetPlan":
+        """Returns `change(self)`, for a `change` that picks elements by their positions alone."""
+        deferred = self.deferred and self.deferred._replace(raw=change(self.deferred.raw))
+        return change(self).replace(deferred=deferred)
+
+    def split(self) -> "Deferred":
+        """Returns `deferred`, or else an equivalent that puts nothing off."""
+        return self.deferred or Deferred(self, lambda blocks: blocks, self.seek is not None)
 
     def with_grouping(self, size: int, transform: Transform, **changes: Any) -> "DatasetPlan":
         """Returns a plan that applies `transform`, which turns every `size` elements into one."""
@@ -93,10 +122,34 @@ class DatasetPlan:
         return next(block.elements()) if block else self.infer().zeros()
 
 
+class Deferred(NamedTuple):
+    """A dataset in two parts: cheap raw elements in their final order, and the work on each.
+
+    Shuffling and batching do not look at elements, so they can come before parsing and `map`. A
+    reader can then leave out the work for elements that are consumed, or are another process's.
+
+    Attributes:
+        raw: Has one element, such as the unparsed rows of a batch, for each of the dataset's.
+        decode: Turns any of those into the dataset's elements, one for one.
+        can_skip: Whether `raw` can pass over elements without running the user's code on them.
+    """
+
+    raw: DatasetPlan
+    decode: Transform
+    can_skip: bool
+
+    def then(self, transform: Transform) -> "Deferred":
+        """Appends a `transform` that turns each element into one."""
+        return self._replace(decode=lambda raw: pipe(pipe(raw, self.decode), transform))
+
+
 def pipe(blocks: Stream, transform: Transform) -> Stream:
     # Closed here, since the traceback of a later transformation's error would keep the source open.
-    with contextlib.closing(blocks):
+    try:
         yield from transform(blocks)
+    finally:
+        if inspect.getgeneratorstate(blocks) != inspect.GEN_RUNNING:  # A thread may be stuck in it.
+            blocks.close()
 
 
 def shortest(lengths: Sequence[Length]) -> Length:
@@ -109,14 +162,67 @@ def divide(length: Length, divisor: int, *, round_up: bool) -> Length:
     return (length + round_up * (divisor - 1)) // divisor if isinstance(length, int) else length
 
 
-def mapped(plan: DatasetPlan, fn: Callable[..., Nest]) -> DatasetPlan:
+def mapped(plan: DatasetPlan, fn: Callable[..., Nest], workers: int) -> DatasetPlan:
+    def transform(blocks: Stream) -> Stream:
+        return threads.mapped(lambda x: streams.apply(fn, x), streams.elements(blocks), workers)
+
     return plan.with_grouping(
         1,
-        lambda blocks: (streams.apply(fn, element) for element in streams.elements(blocks)),
+        transform,
+        deferred=plan.split().then(transform),
         declared=None,
         infer=functools.cache(lambda: streams.apply(fn, plan.sample()).signature),
         in_memory=False,
     )
+
+
+def prefetched(plan: DatasetPlan, count: int) -> DatasetPlan:
+    def transform(blocks: Stream) -> Stream:
+        return threads.prefetched(blocks, count, lambda block: block.size)
+
+    return plan.with_grouping(
+        1, transform, deferred=plan.deferred and plan.deferred.then(transform)
+    )
+
+
+def batched(plan: DatasetPlan, size: int, drop_remainder: bool, stack: Transform) -> DatasetPlan:
+    """Returns a plan that applies `stack`, which turns every `size` elements into a batch."""
+    length = divide(plan.length, size, round_up=not drop_remainder)
+    whole = plan.with_grouping(size, stack, length=length)
+    if not (inner := plan.deferred):
+        return whole
+    raw = inner.raw.with_grouping(size, lambda b: batching.bundle(b, size, drop_remainder))
+    decode = functools.partial(batching.unbundle, lambda b: pipe(b, inner.decode), stack)
+    return whole.replace(deferred=inner._replace(raw=raw.replace(length=length), decode=decode))
+
+
+def shuffled(
+    plan: DatasetPlan, size: int, make_rng: Callable[[PassKey], np.random.Generator]
+) -> DatasetPlan:
+    def open(key: PassKey) -> Stream:
+        rng = make_rng(key)
+        return pipe(plan.open(key.salted(0)), lambda b: shuffling.shuffle(b, size, rng))
+
+    seek = plan.seek_through(seeking.shuffle, plan.length, size, make_rng)
+    return plan.replace(open=open, seek=seek)
+
+
+def taken(plan: DatasetPlan, count: int) -> DatasetPlan:
+    whole, length = splittable(plan, count), shortest([plan.length, count])
+    seek = whole.seek_through(seeking.take, count)
+    return whole.transformed(lambda b: streams.take(b, count), length=length, seek=seek)
+
+
+def skipped(plan: DatasetPlan, count: int) -> DatasetPlan:
+    whole, length = splittable(plan, count), 0 if plan.length <= count else plan.length - count
+    seek = whole.seek_through(seeking.stride, count, 1)
+    return whole.transformed(lambda b: streams.skip(b, count), length=length, seek=seek)
+
+
+def sharded(plan: DatasetPlan, step: int, start: int) -> DatasetPlan:
+    length = divide(plan.length - start, step, round_up=True)
+    seek = plan.seek_through(seeking.stride, start, step)
+    return plan.transformed(lambda b: streams.shard(b, step, start), length=length, seek=seek)
 
 
 def repeated(plan: DatasetPlan, times: int | None) -> DatasetPlan:
@@ -165,21 +271,38 @@ def cached(plan: DatasetPlan) -> DatasetPlan:
 
 
 def interleaved(
-    plan: DatasetPlan, expand: Callable[[Nest], DatasetPlan], cycle: int, block: int
+    plan: DatasetPlan, expand: Callable[[Nest], DatasetPlan], cycle: int, block: int, workers: int
 ) -> DatasetPlan:
     """Returns the plan of `Dataset.interleave`. `expand` makes an inner plan from each element."""
 
     def open(key: PassKey) -> Stream:
-        with contextlib.closing(plan.open(key.salted(0))) as blocks:
-            elements = enumerate(streams.elements(blocks), start=1)
-            inner = (expand(element).open(key.salted(i)) for i, element in elements)
-            yield from streams.interleave(inner, cycle, block)
+        def open_inner(numbered: tuple[int, Nest]) -> Stream:
+            blocks = expand(numbered[1]).open(key.salted(numbered[0]))
+            return blocks if workers == 1 else _started(blocks, min(2 * block, streams.BLOCK_SIZE))
+
+        def transform(blocks: Stream) -> Stream:
+            numbered = (pair for pair in enumerate(streams.elements(blocks), start=1))
+            with contextlib.closing(threads.mapped(open_inner, numbered, workers)) as inner:
+                yield from streams.interleave(inner, cycle, block)
+
+        return pipe(plan.open(key.salted(0)), transform)
 
     infer = functools.cache(lambda: expand(plan.sample()).infer())
     counters, recipe = plan.pass_counters, plan.recipe
     return DatasetPlan(
         open, UNKNOWN, None, infer, is_live=True, pass_counters=counters, recipe=recipe
     )
+
+
+def _started(blocks: Stream, count: int) -> Stream:
+    """Reads a stream's first block now, and once that is taken, `count` elements ahead."""
+    first: list[Block] = []
+    try:
+        first += itertools.islice(blocks, 1)
+    except Exception as error:  # It is raised where it would be without threads.
+        blocks = streams.failing(error)
+    whole = pipe(blocks, lambda rest: itertools.chain(first, rest))
+    return threads.prefetched(whole, count, lambda block: block.size)
 
 
 def zipped(tree: PyTreeDef, plans: Sequence[DatasetPlan]) -> DatasetPlan:
@@ -191,7 +314,17 @@ def zipped(tree: PyTreeDef, plans: Sequence[DatasetPlan]) -> DatasetPlan:
         return Signature(streams.nest_trees(tree, [part.tree for part in parts]), leaves)
 
     seek = functools.partial(seeking.zipped, tree, [plan.read for plan in plans])
-    return _combined(plans, open, seek, shortest([plan.length for plan in plans]), describe)
+    whole = _combined(plans, open, seek, shortest([plan.length for plan in plans]), describe)
+    if not any(plan.deferred for plan in plans):
+        return whole
+    raws, decoders, can_skip = zip(*(plan.split() for plan in plans), strict=True)
+
+    def decode(blocks: Stream) -> Stream:
+        parts = zip(streams.unzip(blocks, len(plans)), decoders, strict=True)
+        return streams.zip_streams(tree, list(itertools.starmap(pipe, parts)))
+
+    raw = zipped(jax.tree.structure((0,) * len(plans)), raws)
+    return whole.replace(deferred=Deferred(raw, decode, all(can_skip)))
 
 
 def concatenated(first: DatasetPlan, second: DatasetPlan) -> DatasetPlan:

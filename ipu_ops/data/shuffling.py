@@ -9,6 +9,8 @@ import numpy as np
 from ipu_ops.data.blocks import Block, BlockReader, join
 from ipu_ops.data.streams import BLOCK_SIZE, Stream
 
+_LARGE = 16
+
 
 class PassKey(NamedTuple):
     """The seeds of all the shuffles in one pass (one iteration over a dataset).
@@ -47,17 +49,15 @@ def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Str
     The order depends on `rng` alone, not on how the stream is cut into blocks.
     """
     reader = BlockReader(blocks)
-    buffer = list(reader.take(size))
+    buffer, is_joined = list(reader.take(size)), False
     for block in reader.rest():
         slots = _draw(rng, block.size, size)
-        # Joining copies the whole buffer's indices, which is worthwhile only for a large block.
-        if block.size > max(len(buffer) // 4, size // 1000, 1) and _are_cheap_to_join(
-            [block, *buffer]
-        ):
-            pool = join([*buffer, block])
-            evicted, kept = _evict(slots, size)
-            buffer = [pool[kept]]
-            yield pool[evicted]
+        # Replacing many elements at once has a fixed cost, which only large blocks make up for.
+        is_large = size >= _LARGE * len(buffer) or block.size > max(len(buffer) // 4, 1)
+        if not is_joined and is_large and _are_cheap_to_join([block, *buffer]):
+            buffer, is_joined = [join(buffer)[np.arange(size)]], True  # A copy, to overwrite.
+        if is_joined := is_joined and block.can_join(buffer[0]):
+            yield _replace(buffer[0], slots, block)
             continue
         if len(buffer) < size:
             buffer = _singles(buffer)
@@ -65,6 +65,18 @@ def shuffle(blocks: Iterator[Block], size: int, rng: np.random.Generator) -> Str
             yield buffer[slot]
             buffer[slot] = single
     yield from permute(buffer, rng.permutation(sum(block.size for block in buffer)))
+
+
+def _replace(buffer: Block, slots: np.ndarray, block: Block) -> Block:
+    """Writes each element of `block` in turn to its slot of `buffer`, and returns the evicted."""
+    if buffer.size <= block.size:
+        touched = np.arange(buffer.size)
+    else:  # The cost must not grow with the buffer.
+        touched, slots = np.unique(slots, return_inverse=True)
+    pool = join([buffer[touched], block])
+    evicted, kept = _evict(slots, len(touched))
+    buffer[touched] = pool[kept]
+    return pool[evicted]
 
 
 def permute(blocks: list[Block], order: np.ndarray) -> Stream:

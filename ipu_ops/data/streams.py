@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from ipu_ops.data import threads
 from ipu_ops.data.blocks import Block, BlockReader, join
 from ipu_ops.data.elements import Nest, call
 
@@ -80,7 +81,7 @@ def apply(fn: Callable[..., Nest], element: Nest) -> Block:
     return Block.of_element(tuple(result) if isinstance(result, list) else result)
 
 
-def elements(blocks: Iterable[Block]) -> Iterator[Nest]:
+def elements(blocks: Iterable[Block]) -> Generator[Nest, None, None]:
     return (element for block in blocks for element in block.elements())
 
 
@@ -106,6 +107,25 @@ def zip_streams(tree: PyTreeDef, streams: Sequence[Stream]) -> Stream:
             parts = [reader.read(size) for reader in readers]
             columns = [column for part in parts for column in part.columns]
             yield Block(nest_trees(tree, [part.tree for part in parts]), columns, size)
+
+
+def unzip(blocks: Iterator[Block], count: int) -> list[Stream]:
+    """Splits a stream of tuples into a stream for each of their `count` items."""
+
+    def item(blocks: Iterator[Block], index: int) -> Stream:
+        for block in blocks:
+            trees = block.tree.children()
+            start = sum(tree.num_leaves for tree in trees[:index])
+            columns = block.columns[start : start + trees[index].num_leaves]
+            yield Block(trees[index], columns, block.size)
+
+    return list(map(item, threads.fork(blocks, count), range(count)))
+
+
+def failing(error: Exception) -> Stream:
+    """Returns a stream that raises `error` when it is read."""
+    yield from ()
+    raise error
 
 
 def nest_trees(tree: PyTreeDef, subtrees: Sequence[PyTreeDef]) -> PyTreeDef:

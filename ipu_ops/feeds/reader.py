@@ -17,7 +17,6 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.data import plans, sources
 from ipu_ops.data.dataset import Dataset, plan_of
-from ipu_ops.data.seeking import Selection
 from ipu_ops.data.shuffling import PassKey
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import readahead
@@ -50,7 +49,8 @@ class BackgroundReader:
     ) -> None:
         plan = plan_of(source) if isinstance(source, Dataset) else None
         self.source, self._log = source, None if plan else StateLog(source)
-        self.is_in_memory, self.can_seek = bool(plan and plan.in_memory), bool(plan and plan.seek)
+        self.is_in_memory = bool(plan and plan.in_memory)
+        self.can_seek = bool(plan and plan.can_skip)
         self._key = plan.new_pass() if plan and entropy is None else PassKey((entropy or 0,), (0,))
         self._declared = plan.declared if plan else None
         self._x64, self.stager = jax.enable_x64.value, Stager()
@@ -173,12 +173,12 @@ class BackgroundReader:
         buffer.first = first
         if isinstance(self.source, Dataset):
             plan = plan_of(self.source)
-            is_positioned = plan.seek is not None
+            is_positioned = plan.can_skip
         else:
             assert self._log is not None
             plan = _plan_iterable(self._log, position if is_positioned else 0, buffer)
         # The thread skips the earlier elements, so that `close` can interrupt the skipping.
-        blocks = plan.read(self._key, Selection(position)) if plan.seek else plan.open(self._key)
+        blocks = plan.read_from(self._key, position) if plan.can_skip else plan.open(self._key)
         skip = 0 if is_positioned else position
         self._fill = partial(readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64)
         self._context = source_context()

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.arrays import as_array, as_arrays, is_array_data
+from ipu_ops.arrays import as_array, as_arrays, columns_of, is_array_data, is_table
 from ipu_ops.callables import code_of
 from ipu_ops.devices.system import trace_settings
 from ipu_ops.lowering.fingerprint import Identity, is_hashable
@@ -122,6 +122,8 @@ class Call(NamedTuple):
         """Splits arguments into their hashable `Call` and a flat list of their arrays."""
         require_plain_host("run a program")
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs), _is_leaf)
+        if any(type(leaf) is not np.ndarray and is_table(leaf) for leaf in leaves):
+            return cls.of(*tree.unflatten(columns_of(x) if is_table(x) else x for x in leaves))
         arrays: list[Any] = []
         described: list[Any] = []
         for leaf in leaves:

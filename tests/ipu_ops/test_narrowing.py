@@ -173,8 +173,11 @@ class Column:
 
 class Frame:
     def __init__(self, **columns):
-        self.columns, self.items = list(columns), columns.items
+        self.columns = columns
         self.dtypes = [column.dtype for column in columns.values()]
+
+    def items(self):
+        return self.columns.items()
 
 
 def test_pandas_data():

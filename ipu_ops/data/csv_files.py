@@ -1,0 +1,219 @@
+"""Builds the plan of `Dataset.from_csv`: rows are read as text, and pyarrow parses them later."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from ipu_ops import errors
+from ipu_ops.data import threads
+from ipu_ops.data.blocks import Block, gather, join
+from ipu_ops.data.csv_heads import Format, Head, decimal_mark, infer_type, read_head
+from ipu_ops.data.csv_rows import Dialect
+from ipu_ops.data.elements import ArraySpec, Signature
+from ipu_ops.data.plans import UNKNOWN, DatasetPlan, Deferred
+from ipu_ops.data.shuffling import PassKey
+from ipu_ops.data.streams import Stream
+from ipu_ops.data.tables import FILES_AT_ONCE, TEXT, Choice, Field, position_of
+from ipu_ops.files import AnyPath
+
+_SAMPLE_LENGTH, _SAMPLE_ROWS = 1 << 20, 10_000
+_HEAD_LENGTH = 1 << 16
+_RAW = Signature(
+    jax.tree.structure(("text", "file", "line")),
+    tuple(ArraySpec((), np.dtype(dtype)) for dtype in (object, int, int)),
+)
+_LEADING_ZERO = r"^\s*0[0-9xX]"
+_MAY_HAVE_LEADING_ZERO = re.compile(r"0(?<![0-9A-Za-z.]0)[0-9xX]")
+
+
+def from_csv(paths: Sequence[AnyPath], choice: Choice, given: Format) -> DatasetPlan:
+    files = _Files(paths, choice, given)
+    raw = DatasetPlan(files.read, UNKNOWN, _RAW, lambda: _RAW)
+    signature = Signature(files.tree, tuple(ArraySpec((), x.dtype) for x in files.fields))
+    return raw.transformed(
+        files.parse,
+        declared=signature,
+        infer=lambda: signature,
+        deferred=Deferred(raw, files.parse, can_skip=True),
+        recipe=([path.stat().st_size for path in paths],),
+    )
+
+
+class _Files:
+    """Some CSV files, all of whose headers have been checked."""
+
+    def __init__(self, paths: Sequence[AnyPath], choice: Choice, given: Format) -> None:
+        self._paths, self._given = paths, given
+        self.fields = _fields(paths, choice, given)
+        self.tree = jax.tree.structure({field.name: 0 for field in self.fields})
+        found = list(threads.mapped(self._inspect, (path for path in paths), FILES_AT_ONCE))
+        self._header_lines = [line for line, _ in found]
+        # Rows of files that are written alike are parsed together.
+        numbers: dict[_Parser, int] = {}
+        self._parser_of = np.array([numbers.setdefault(x, len(numbers)) for _, x in found])
+        self._parsers = list(numbers)
+
+    def read(self, key: PassKey) -> Stream:
+        """Yields each row's text, with the number of its file and of its line."""
+        for number, path in enumerate(self._paths):
+            dialect = self._parsers[self._parser_of[number]].dialect
+            with contextlib.closing(dialect.rows(path, self._given.encoding)) as pieces:
+                for rows, lines in pieces:
+                    block = Block(_RAW.tree, [rows, np.full(len(rows), number), lines], len(rows))
+                    start = np.searchsorted(lines, self._header_lines[number], side="right")
+                    if start < block.size:
+                        yield block[start:]
+
+    def parse(self, blocks: Iterator[Block]) -> Stream:
+        for block in blocks:
+            parsers = self._parser_of[gather(block.columns[1])]
+            if (parsers == parsers[0]).all():
+                yield self._parse(block)
+                continue
+            groups = [np.flatnonzero(parsers == parser) for parser in np.unique(parsers)]
+            parsed = join([self._parse(block[group]) for group in groups])
+            yield parsed[np.argsort(np.concatenate(groups))]
+
+    def _inspect(self, path: AnyPath) -> "tuple[int, _Parser]":
+        head = read_head(path, self._given, [field.name for field in self.fields], _HEAD_LENGTH)
+        places = {x: position_of(x.name, head.header, path) for x in self.fields}
+        floats = (places[x] for x in self.fields if x.dtype.kind in "fV")
+        decimal = self._given.decimal or decimal_mark(head, floats)
+        return head.line, _Parser(head.dialect, decimal, len(head.header), tuple(places.items()))
+
+    def _parse(self, block: Block) -> Block:
+        rows, files, lines = map(gather, block.columns)
+        parser = self._parsers[self._parser_of[files[0]]]
+        try:
+            return Block(self.tree, parser.parse(rows), block.size)
+        except ValueError:
+            bad = parser.first_bad(rows)
+        problem = parser.problem(rows[bad], self._header_lines[files[bad]])
+        where = f"{self._paths[files[bad]]}, line {lines[bad]}"
+        raise errors.InvalidArgumentError(f"{where}: {problem}")
+
+
+def _fields(paths: Sequence[AnyPath], choice: Choice, given: Format) -> list[Field]:
+    """Returns the columns to read, sorted as the keys of an element are."""
+    head: Head
+    for path in paths:
+        if (head := read_head(path, given, choice.mentioned, _SAMPLE_LENGTH)).rows:
+            break
+    names = sorted(choice.names(head.header, path))
+    columns = head.columns(_SAMPLE_ROWS if set(names) - set(choice.types) else 0)
+    samples = {name: columns[position_of(name, head.header, path)] for name in names}
+    return [choice.field(x, infer_type(samples[x], choice.defaults.get(x))) for x in names]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parser:
+    """Parses rows of `width` cells. `places` has the position of each column to read."""
+
+    dialect: Dialect
+    decimal: str
+    width: int
+    places: tuple[tuple[Field, int], ...]
+
+    def parse(self, rows: Sequence[str] | np.ndarray) -> list[np.ndarray]:
+        """Returns an array for each column. A bad row raises `ValueError`."""
+        text = "\n".join(rows) + "\n"
+        data = text.encode()
+        columns = zip(self.places, self._read(data, self._typed), strict=True)
+        arrays = [_to_numpy(field, values) for (field, _), values in columns]
+        # As numbers, the ids 007 and 7 would be one.
+        if self._as_text.include_columns and _MAY_HAVE_LEADING_ZERO.search(text):
+            cells = pa.concat_arrays(self._read(data, self._as_text))
+            if pc.any(pc.match_substring_regex(cells, _LEADING_ZERO)).as_py():
+                raise pa.ArrowInvalid("leading zeros")
+        return arrays
+
+    def first_bad(self, rows: np.ndarray) -> int:
+        """Returns the index of the first row that cannot be parsed. There must be one."""
+        low, high = 0, len(rows)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.error_in(rows[low:middle]) else (middle, high)
+        return low
+
+    def problem(self, row: str, header_line: int) -> str:
+        """Says why a row cannot be parsed, and what to do."""
+        cells = self.dialect.cells(row)
+        if len(cells) != self.width:
+            header = f"the header on line {header_line}" if header_line else "`names`"
+            return (
+                f"The row has {len(cells)} cells, but {header} has {self.width}: {row!r:.200}. "
+                f"Quote each cell that holds {self.dialect.separator!r}. If the separator or the "
+                "header is another, pass `separator` or `columns`."
+            )
+        for field, position in self.places:
+            error = dataclasses.replace(self, places=((field, position),)).error_in([row])
+            if isinstance(error, pa.ArrowInvalid):
+                return field.wrong_value(cells[position]) + self._hint(cells[position])
+            if error:
+                return str(error)
+        return f"The row cannot be read: {self.error_in([row])}"
+
+    def _hint(self, cell: str) -> str:
+        if re.match(r"0[0-9]+$", cell):
+            return " As a number it would lose its leading zeros."
+        other = "," if self.decimal == "." else "."
+        if re.fullmatch(rf"[+-]?[0-9]*\{other}[0-9]+", cell):
+            return f" If {other!r} is the decimal mark, pass `decimal={other!r}`."
+        return ""
+
+    def error_in(self, rows: Sequence[str] | np.ndarray) -> ValueError | None:
+        try:
+            self.parse(rows)
+        except ValueError as error:
+            return error
+        return None
+
+    def _read(self, data: bytes, conversion: Any) -> list[Any]:
+        table = pyarrow.csv.read_csv(pa.py_buffer(data), *self._options, conversion)
+        return [column.chunk(0) for column in table.combine_chunks().columns]
+
+    @functools.cached_property
+    def _options(self) -> tuple[Any, Any]:
+        names, quote = list(map(str, range(self.width))), self.dialect.quote or False
+        return (
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**31 - 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.separator, quote_char=quote, newlines_in_values=True
+            ),
+        )
+
+    @functools.cached_property
+    def _typed(self) -> Any:
+        types = {str(position): _arrow_type(field.dtype) for field, position in self.places}
+        return pyarrow.csv.ConvertOptions(
+            column_types=types, include_columns=list(types), decimal_point=self.decimal
+        )
+
+    @functools.cached_property
+    def _as_text(self) -> Any:
+        """Reads the text of the columns that are only inferred to be integers."""
+        names = [str(i) for x, i in self.places if x.is_inferred and x.dtype.kind == "i"]
+        types = dict.fromkeys(names, pa.string())
+        return pyarrow.csv.ConvertOptions(column_types=types, include_columns=names)
+
+
+def _to_numpy(field: Field, values: Any) -> np.ndarray:
+    array = field.to_numpy(values)
+    if field.dtype == TEXT and field.default:  # Only an empty cell is missing text: "NA" is not.
+        array[array == ""] = field.default
+    return array
+
+
+def _arrow_type(dtype: np.dtype) -> Any:
+    if dtype == TEXT:
+        return pa.string()
+    return pa.from_numpy_dtype(dtype) if dtype.kind in "biu" else pa.float64()
