@@ -57,9 +57,8 @@ from ipu_estimator.popart.settings.hints import (
     AutodiffSettings,
     BatchSerializationSettings,
     ReplicatedCollectivesSettings,
-    TensorLocation,
-    TensorLocationSettings,
 )
+from ipu_estimator.popart.settings.locations import TensorLocation, TensorLocationSettings
 from ipu_estimator.popart.settings.logs import VERSION as _VERSION
 from ipu_estimator.popart.settings.logs import getLogger, versionString
 from ipu_estimator.popart.settings.option_types import (

@@ -14,13 +14,15 @@ from ipu_ops.execution.loading import load
 from ipu_ops.execution.plan import Plan
 from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.target import Target
-from ipu_ops.lowering.bodies import Body
+from ipu_ops.lowering.bodies import Body, nbytes
 from ipu_ops.lowering.fingerprint import fingerprint
-from ipu_ops.lowering.placement import ShardPlacement, pipeline_shards
+from ipu_ops.lowering.placement import ShardPlacement, pipeline_shards, tagged_shards
 from ipu_ops.lowering.sharded import ShardedValues
 from ipu_ops.lowering.variation import Variation
 
 _logger = logging.getLogger("ipu_ops")
+
+_WORTH_A_WARNING = 2**20  # The bytes of a cell that was meant to be sharded and is not.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Executable:
 
     Args:
         varying: The indices of the cells (variables) that have a separate value for each replica.
-        pool: The JAX devices over which a pipeline's stages may be distributed.
+        pool: The JAX devices over which the shards (IPUs) of a replica may be distributed.
         runs_once: Whether compile time matters more than run time, as for initial values.
     """
 
@@ -90,7 +92,7 @@ class Executable:
         self._graph = graph
         variation, _ = graph.infer_variation(layout.replicas, varying)
         cell_vars = dict(zip(graph.reads, graph.body.invars, strict=False))
-        shards = Layout.spread(layout.replicas, pipeline_shards(graph.body), pool)
+        shards = _spread(graph.body, layout.replicas, pool)
         layout = shards[min(shards)] if shards else layout
         cells = {var: cell for cell, var in cell_vars.items()}
         sharded = ShardedValues(graph.body, cells, graph.sharded, variation, len(layout.devices))
@@ -98,6 +100,7 @@ class Executable:
         self._target = target = Target(layout, variation, sharded, shards, placement, runs_once)
         # Where each cell is read.
         self._targets = [target.on(placement.home(var)) if placement else target for var in cells]
+        _warn_of_whole_cells(graph, target)
         self._written = frozenset(graph.writes)
         self._plan = Plan(graph.body, self._target, self._written, owned=cell_vars)
         self._shardings = [
@@ -131,6 +134,31 @@ class Executable:
             for cell, stored in zip(graph.writes, results, strict=False):
                 run.commit(cell, stored)
         return results[len(graph.writes) :]
+
+
+def _spread(body: Body, replicas: int, pool: Sequence[jax.Device]) -> dict[int, Layout]:
+    """Returns devices for each shard of the body or, if they are too few, for its pipelines'."""
+    if len(pool) < 2:
+        return {}
+    stages = pipeline_shards(body)
+    shards = sorted({*stages, *tagged_shards(body)})
+    return Layout.spread(replicas, shards, pool) or Layout.spread(replicas, stages, pool)
+
+
+def _warn_of_whole_cells(graph: ProgramGraph, target: Target) -> None:
+    devices = len(target.layout.devices)
+    for cell, var in zip(graph.reads, graph.body.invars, strict=False):
+        is_wanted = cell in graph.sharded and devices > 1 and nbytes([var]) >= _WORTH_A_WARNING
+        if not is_wanted or target.sharded.axis(var) is not None:
+            continue
+        reason = (
+            "each replica has its own value. Put a CrossReplicaOptimizer directly inside or "
+            "outside any gradient accumulation"
+            if var in target.variation
+            else f"{devices} devices cannot divide any axis of its shape {var.aval.shape}. Round "
+            f"one axis up to a multiple of {devices}"
+        )
+        _logger.warning("The %s is not sharded, because %s.", graph.sharded[cell], reason)
 
 
 def executable_for(

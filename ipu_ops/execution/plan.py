@@ -4,12 +4,13 @@ A loop that uses an infeed or outfeed is a `ChunkedLoop`. Other equations form a
 one call of a kernel (a compiled function). If an inner loop's feed data is too large for one call,
 the enclosing loop or branch runs in Python, as a `HostLoop` or a `HostBranch`.
 
-If a pipeline's shards have their own devices, the loops and branches around it also run in Python,
-and the other equations form one `Segment` for each shard.
+If the shards (a replica's IPUs) have their own devices, a loop or branch that holds a pipeline or
+uses several shards also runs in Python, and the other equations form `Segment`s on their shards.
 """
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -20,11 +21,12 @@ from ipu_ops import errors
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.pipeline import MultiDevicePipeline
-from ipu_ops.execution.run import Run, check_end
+from ipu_ops.execution.run import STATE_LOCK, Run, Stored, check_end
 from ipu_ops.execution.steps import BodySlice, CellVars, ChunkedLoop, LookAhead, Segment
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
+from ipu_ops.lowering.failures import Checks, checks_first
 from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
 
@@ -57,13 +59,17 @@ class Plan:
         self._returns_inputs = any(
             isinstance(atom, Literal) or atom not in computed for atom in body.outvars
         )
-        groups = list(_partition(body.eqns, target))
+        checking, rest = _checks_apart(body, target)
+        groups = list(_partition(checking, target))
+        first_commit = len(groups)
+        groups += _partition(rest, target)
         last_use = {var: i for i, (*_, eqns) in enumerate(groups) for var in free_variables(eqns)}
         last_use |= dict.fromkeys(variables(body.outvars), len(groups))
         cell_vars = dict(owned or {})
         for i, (step_type, place, eqns) in enumerate(groups):
             live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
-            written = {cell: var for cell, var in _assignments(eqns) if cell in cells}
+            assigned = _assignments(eqns) if i >= first_commit else ()
+            written = {cell: var for cell, var in assigned if cell in cells}
             old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
             donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
             self._steps.append(step_type(BodySlice(eqns, live, written, donatable, cells), place))
@@ -91,10 +97,14 @@ class HostLoop:
         (self._eqn,) = part.eqns
         self._target = target
         self._body, self._form = self._eqn.params["body"], self._eqn.params["form"]
-        if self._form.conditional:
-            _require_uniform(self._eqn.outvars[0], target)
+        _require_uniform(self._eqn, target)
         self._dequeues = Traffic.of(self._body.eqns).dequeues
-        self._plan = Plan(self._body, target, part.written)
+        self._plan = Plan(self._body, target, part.written, _owned_in_loop(part))
+        self._commits = [
+            (cell, position, target.distribution(self._eqn.outvars[position]))
+            for cell, position in self._form.by_cell(range(len(self._eqn.outvars))).items()
+            if cell in part.written
+        ]
         self.kernels = self._plan.kernels
 
     def __call__(self, run: Run, env: Env) -> None:
@@ -107,9 +117,14 @@ class HostLoop:
             if form.drain and index % form.drain == 0 and not self._has_data(run):
                 break
             carry = self._plan(run, [np.int32(index), *constants, *carry], eqn.outvars)
+            with STATE_LOCK:
+                for cell, position, distribution in self._commits:
+                    run.commit(cell, Stored(carry[position], distribution))
         env.update(zip(eqn.outvars, carry, strict=True))
 
     def _has_data(self, run: Run) -> bool:
+        if not self._dequeues:
+            return True
         feed, uses = next(iter(self._dequeues.items()))
         needed = self._form.drain * uses * self._target.layout.replicas
         found, _ = run.feeds[feed].peek(needed, needed)
@@ -124,7 +139,7 @@ class HostBranch:
     def __init__(self, part: BodySlice, target: Target) -> None:
         (self._eqn,) = part.eqns
         self._target = target
-        _require_uniform(self._eqn.invars[0], target)
+        _require_uniform(self._eqn, target)
         self._plans = [Plan(body, target, part.cells) for body in inner_bodies(self._eqn)]
         self.kernels = [kernel for plan in self._plans for kernel in plan.kernels]
 
@@ -135,6 +150,31 @@ class HostBranch:
         invars = eqn.params["branches"][side].invars
         args = self._target.convert_all(operands, eqn.invars[1:], invars)
         env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
+
+
+def _checks_apart(body: Body, target: Target) -> tuple[Sequence[JaxprEqn], Sequence[JaxprEqn]]:
+    """Splits off what must pass before any shard stores a variable: a step fails as a whole."""
+    if target.placement is None or not Checks.of(body.eqns):
+        return [], body.eqns
+    checking, rest = checks_first(body)
+    has_steps = any(eqn.primitive is loop_p and eqn.params["form"].cells for eqn in walk(checking))
+    return ([], body.eqns) if has_steps else (checking, rest)
+
+
+def _owned_in_loop(part: BodySlice) -> CellVars:
+    """Returns the inputs of a loop's body whose buffers nothing else holds, in any iteration."""
+    (eqn,) = part.eqns
+    body, form = eqn.params["body"], eqn.params["form"]
+    uses = Counter(variables([*eqn.invars, *body.outvars]))
+    assigned = {inner.outvars[0] for inner in body.eqns if inner.primitive is assign_p}
+    first, inputs, outputs = map(form.by_cell, (eqn.invars, body.invars, body.outvars))
+    return {
+        cell: inputs[cell]
+        for cell, old in part.donatable.items()
+        if first[cell] is old
+        and outputs[cell] in assigned
+        and uses[old] == uses[outputs[cell]] == 1
+    }
 
 
 def _partition(
@@ -159,8 +199,7 @@ def _step_type(eqn: JaxprEqn, target: Target) -> HostStepType:
     if target.placement is not None:
         if is_pipeline(eqn):
             return functools.partial(MultiDevicePipeline, make_plan=Plan)
-        is_uniform_branch = eqn.primitive is branch_p and eqn.invars[0] not in target.variation
-        is_scattered = is_uniform_branch and target.placement.is_scattered(eqn)
+        is_scattered = not _diverges(eqn, target) and target.placement.is_scattered(eqn)
         if is_scattered or any(map(is_pipeline, walk([eqn]))):
             return in_python
     replicas = target.layout.replicas
@@ -181,8 +220,15 @@ def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
             yield from eqn.params["form"].by_cell(eqn.outvars).items()
 
 
-def _require_uniform(predicate: Atom, target: Target) -> None:
-    if predicate in target.variation:
+def _diverges(eqn: JaxprEqn, target: Target) -> bool:
+    """Returns whether the condition of a loop or a branch may differ between replicas."""
+    if eqn.primitive is branch_p:
+        return eqn.invars[0] in target.variation
+    return eqn.params["form"].conditional and eqn.outvars[0] in target.variation
+
+
+def _require_uniform(eqn: JaxprEqn, target: Target) -> None:
+    if _diverges(eqn, target):
         raise errors.UnimplementedError(
             "A condition that differs between replicas encloses a pipeline, or a loop whose feeds "
             f"have no bound or exceed {traffic.BUDGET >> 20} MiB. Make the condition the same on "

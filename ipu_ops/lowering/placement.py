@@ -37,7 +37,7 @@ class ShardPlacement:
 
     def is_scattered(self, eqn: JaxprEqn) -> bool:
         """Returns whether the equations inside a loop or a branch are on several shards."""
-        inner = (item for body in inner_bodies(eqn) for item in body.eqns)
+        inner = (item for body in inner_bodies(eqn) for item in walk(body.eqns))
         return len({self._shards.get(id(item)) for item in inner} - {None}) > 1
 
     def split(self, eqns: Sequence[JaxprEqn]) -> list[tuple[int, list[JaxprEqn]]]:
@@ -116,3 +116,11 @@ def pipeline_shards(body: Body) -> list[int]:
     """Returns the sorted indices of the shards that the body's pipelines use."""
     forms = (eqn.params["form"].pipeline for eqn in walk(body.eqns) if is_pipeline(eqn))
     return sorted({shard for form in forms for _, shard in form.parts})
+
+
+def tagged_shards(body: Body) -> set[int]:
+    """Returns the shards that `ipu_shard` names in the body, its loops and its branches."""
+    shards = {shard for eqn in body.eqns if (shard := Tag.SHARD.of(eqn)) is not None}
+    nested = (eqn for eqn in body.eqns if eqn.primitive in (loop_p, branch_p))
+    inner = (body for eqn in nested if not is_pipeline(eqn) for body in inner_bodies(eqn))
+    return shards.union(*map(tagged_shards, inner))

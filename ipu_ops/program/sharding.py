@@ -1,4 +1,4 @@
-"""Splitting a model into shards, one for each IPU of a replica, by hand or automatically."""
+"""Splitting a model among the IPUs of a replica, and its state among the replicas."""
 
 import contextlib
 import operator
@@ -13,6 +13,8 @@ from ipu_ops.lowering.bodies import Body, nbytes, variables
 from ipu_ops.lowering.primitives import read_p
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.cutting import EdgeFilter, Node, choose_shards
+from ipu_ops.state.variables import Variable, cell_of
+from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.frames import current_frame, require_frame
 from ipu_ops.tracing.probing import probe
 
@@ -24,6 +26,8 @@ def ipu_shard(index: int) -> Iterator[None]:
     Gradients follow their forward operation, and other operations follow their inputs. A program
     with S shards gives each replica S IPUs, rounded up to a power of two. Shards affect results
     only by changing the number of replicas that fit on the device.
+
+    If there is a JAX device for each shard, each shard's work and variables are on its own.
     """
     index = operator.index(index)
     if index < 0:
@@ -70,6 +74,19 @@ def automatic_sharding(
         nodes, sources, num_shards, edge_filter, activations=not frozen_inference
     )
     frame.shards |= {var: shard for node, shard in chosen.items() for var in node.outputs}
+
+
+def shard_across_replicas(state: Variable | Category, *, min_elements: int = 0) -> None:
+    """Makes the program being traced divide `state` among the JAX devices of its replicas.
+
+    Args:
+        state: A variable, or a category for all the variables and buffers of that kind.
+        min_elements: A smaller array stays whole.
+    """
+    tracing = require_frame("`shard_across_replicas`").tracing
+    key = state if isinstance(state, Category) else cell_of(state)
+    tracing.sharded.add(key)
+    tracing.least_sharded[key] = min_elements
 
 
 def _device_values(name: str, given: Any) -> list[Any]:

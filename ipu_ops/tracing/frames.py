@@ -48,6 +48,7 @@ class Tracing:
         groups: The sizes of the groups of replicas that its collectives name.
         shards: The number of shards, which is the highest shard index plus 1.
         sharded: The cells, and categories of cells, of which each JAX device holds only a part.
+        least_sharded: For some of those, the fewest elements that are worth dividing.
         averaged: The cells of which only the mean over replicas matters to the program.
         window_rows: For each gradient buffer, the numbers of rows in the gradients given to it.
     """
@@ -60,6 +61,7 @@ class Tracing:
     groups: set[int] = dataclasses.field(default_factory=set)
     shards: int = 1
     sharded: set[Category | Cell] = dataclasses.field(default_factory=_configured_sharding)
+    least_sharded: dict[Category | Cell, int] = dataclasses.field(default_factory=dict)
     averaged: set[Cell] = dataclasses.field(default_factory=set)
     window_rows: dict[Hashable, set[float]] = dataclasses.field(default_factory=dict)
 
@@ -68,15 +70,14 @@ class Tracing:
 
     def sharded_cells(self) -> dict[int, str]:
         """Returns the label of each cell that is to be sharded, by the cell's index."""
-        least = active_config().optimizations.minimum_remote_tensor_size
-        return {
-            index: cell.label
-            for cell, index in self.cells.items()
-            if cell in self.sharded
-            or (
-                cell.category in self.sharded and cell.aval.size * cell.aval.dtype.itemsize >= least
-            )
-        }
+        least_bytes = active_config().optimizations.minimum_remote_tensor_size
+
+        def is_sharded(cell: Cell) -> bool:
+            default = least_bytes / cell.aval.dtype.itemsize
+            keys = self.sharded & {cell, cell.category}
+            return any(cell.aval.size >= self.least_sharded.get(key, default) for key in keys)
+
+        return {index: cell.label for cell, index in self.cells.items() if is_sharded(cell)}
 
     def feed_index(self, queue: object, feed: "Feed") -> int:
         self.feeds.setdefault(queue, feed)

@@ -17,6 +17,7 @@ from ipu_estimator.popart.sessions.feeds import Anchor, Feed, Inputs
 from ipu_estimator.popart.sessions.forward import Forward
 from ipu_estimator.popart.sessions.job import Job, parse_id, unknown_anchor
 from ipu_estimator.popart.sessions.placement import NodePlacement
+from ipu_estimator.popart.sessions.sharding import shard_tensors
 from ipu_estimator.popart.sessions.stepio import IStepIO, Streams, Type
 from ipu_estimator.popart.settings.option_types import MeanReductionStrategy
 from ipu_ops.arrays import as_float
@@ -88,6 +89,7 @@ class SessionProgram:
             feed.close()
 
     def _trace(self, call: Any = 0) -> tuple[list[Any], None]:
+        shard_tensors(self._job)
         is_pipelined = bool(self.placement.stages)
         self._start = 0 if is_pipelined else call  # In micro-batches.
         loop = StepLoop(self._pipelined_step if is_pipelined else self._plain_step)

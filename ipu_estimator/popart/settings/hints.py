@@ -4,7 +4,6 @@ None of them changes what is computed, not even those that permit lower precisio
 """
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 from ipu_estimator.popart.settings.checked import Checked, new
 from ipu_estimator.popart.settings.option_types import (
@@ -13,29 +12,7 @@ from ipu_estimator.popart.settings.option_types import (
     BatchSerializationBatchSchedule,
     BatchSerializationMethod,
     BatchSerializationTransformContext,
-    ReplicatedTensorSharding,
-    TensorStorage,
-    TileSet,
 )
-
-
-class TensorLocation(Checked):
-    """Where an IPU system would store a tensor. It has no effect."""
-
-    storage: TensorStorage = TensorStorage.OnChip
-    replicatedTensorSharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
-    _: KW_ONLY
-    loadTileSet: TileSet = TileSet.Compute
-    storageTileSet: TileSet = TileSet.Compute
-    shardingDomain: object = None
-
-
-class TensorLocationSettings(Checked):
-    """Where an IPU system would store large weights, activations or state. It has no effect."""
-
-    location: TensorLocation = new(TensorLocation)
-    minElementsForOffChip: int = 2
-    minElementsForReplicatedTensorSharding: int = 8192
 
 
 class BatchSerializationSettings(Checked):
@@ -112,7 +89,6 @@ class Hints(Checked):
     replicatedCollectivesSettings: ReplicatedCollectivesSettings = new(
         ReplicatedCollectivesSettings
     )
-    tensorLocationSettingsOverride: dict[str, Any] = new(dict)
 
     # Limits of an IPU. Here 64-bit types are native, and a session refuses custom operators.
     customCodeletCompileFlags: str = ""

@@ -9,8 +9,8 @@ from ipu_estimator.popart.settings.hints import (
     AccumulateOuterFragmentSettings,
     BatchSerializationSettings,
     Hints,
-    TensorLocationSettings,
 )
+from ipu_estimator.popart.settings.locations import TensorLocation, TensorLocationSettings
 from ipu_estimator.popart.settings.option_types import (
     ExecutionPhaseIOSchedule,
     ExecutionPhaseSchedule,
@@ -121,6 +121,8 @@ class SessionOptions(Hints):
     # These change memory use or reports on an IPU, and have no effect here.
     explicitRecomputation: bool = False
     reportOptions: dict[str, str] = new(dict)
+
+    # These can shard tensors, except that activations already belong to one replica each.
     weightTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
     optimizerStateTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
     activationTensorLocationSettings: TensorLocationSettings = new(TensorLocationSettings)
@@ -161,6 +163,7 @@ class SessionOptions(Hints):
     separateCallOpPdfs: bool = True
 
     _: KW_ONLY
+    tensorLocationSettingsOverride: dict[str, TensorLocation] = new(dict)
     disableOptimizerStateTensorStreams: bool = False
     compilationProgressLogger: object = None
     compilationProgressTotal: int = 100
