@@ -6,6 +6,8 @@ from ipu_ops.devices.options import SelectionOrder
 from ipu_ops.devices.system import IPUConfig
 from ipu_ops.feeds.infeed import IPUInfeedQueue
 from ipu_ops.feeds.outfeed import IPUOutfeedMode, IPUOutfeedQueue
+from ipu_ops.lookups.base import HashLookup
+from ipu_ops.lookups.vocabulary import VocabularyLookup
 from ipu_ops.lowering.schedule import PipelineSchedule
 from ipu_ops.precision import exact_dtypes
 from ipu_ops.program.autodiff import gradients
@@ -17,6 +19,7 @@ from ipu_ops.state.names import AUTO_REUSE, variable_scope
 from ipu_ops.state.randomness import next_rng_key
 from ipu_ops.state.store import VariableStore
 from ipu_ops.state.variables import Variable, get_variable, trainable_variables
+from ipu_ops.strings import Strings
 from ipu_ops.tracing.collectives import (
     all_gather,
     all_to_all,
@@ -37,6 +40,7 @@ from ipu_ops.training.pipeline_options import (
 __all__ = [
     "AUTO_REUSE",
     "Dataset",
+    "HashLookup",
     "IPUConfig",
     "IPUInfeedQueue",
     "IPUOutfeedMode",
@@ -46,8 +50,10 @@ __all__ = [
     "PipelineStageOptions",
     "RecomputationMode",
     "SelectionOrder",
+    "Strings",
     "Variable",
     "VariableStore",
+    "VocabularyLookup",
     "all_gather",
     "all_to_all",
     "automatic_sharding",

@@ -14,6 +14,7 @@ from ipu_ops.feeds.infeed import dequeue, infeed_options
 from ipu_ops.feeds.outfeed import enqueue, outfeed_options
 from ipu_ops.feeds.prefetch import Prefetcher
 from ipu_ops.feeds.staging import ElementSpec
+from ipu_ops.lookups.vocabulary import check_vocabularies
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.program.cutting import Node, choose_shards
 from ipu_ops.program.device import Device
@@ -62,6 +63,7 @@ __all__ = [
     "call_with_element",
     "check",
     "check_infeed",
+    "check_vocabularies",
     "choose_shards",
     "current_store",
     "declare",

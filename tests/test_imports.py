@@ -23,6 +23,7 @@ HELPERS = (
     "files",
     "partitions",
     "precision",
+    "strings",
     "weighting",
 )
 LIBRARIES = ("export", "onnx", "profiling", "stablehlo")

@@ -20,6 +20,7 @@ from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
 from ipu_ops.export import flat_dict
 from ipu_ops.extend import PipelineOptions, StepContext
+from ipu_ops.strings import is_strings
 
 _CONTEXT = ("mode", "params", "config")
 BATCH_SIZE_ARGUMENTS = {
@@ -296,6 +297,11 @@ def _result_of_pipeline(
 
 def _checked_predictions(predictions: Any) -> Any:
     arrays = as_arrays(dict(predictions) if isinstance(predictions, Mapping) else predictions)
+    if any(map(is_strings, jax.tree.leaves(arrays, is_leaf=is_strings))):
+        raise ValueError(
+            "`predictions` cannot hold strings, since a device has only their fingerprints. "
+            "Predictions come in the order of the data, so `zip` them with its strings."
+        )
     parts = list(arrays.values()) if isinstance(arrays, dict) else [arrays]
     if not parts or not jax.tree_util.all_leaves(parts):
         raise ValueError(

@@ -13,12 +13,17 @@ from ipu_ops import errors, precision
 from ipu_ops.arrays import aligned_array
 from ipu_ops.data.blocks import Block, Column, Rows, gather
 from ipu_ops.data.elements import ArraySpec, Signature
+from ipu_ops.strings import device_type, fingerprints, holds_strings
 
 _Layout = tuple[tuple[int, ...], np.dtype]
 _LostValue = tuple[int, Any]  # An element's index, and its value that 32 bits would corrupt.
 
 _WIDE = {narrow: wide for wide, narrow in precision.NARROW.items()}
 _SAMPLE_SIZE = 2**18  # How many values of an array in memory decide its dtype.
+_UNFEEDABLE = (
+    "Only numbers, booleans and strings can be fed to a device, but {}. Encode or remove the other "
+    "values, for example with `Dataset.map`."
+)
 
 
 class ElementSpec(NamedTuple):
@@ -39,15 +44,13 @@ class ElementSpec(NamedTuple):
 def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
     element = Signature(tree, tuple(ArraySpec(*layout) for layout in layouts))
     for shape, dtype in layouts:
-        if dtype.kind in "OSUTMm" or dtype.names:
-            raise TypeError(
-                f"Only numbers and booleans can be fed to a device, but an element is {element}. "
-                "Encode or remove its strings and objects, for example with `Dataset.map`."
-            )
+        if dtype.kind in "Mm" or dtype.names:
+            raise TypeError(_UNFEEDABLE.format(f"an element is {element}"))
         if 0 in shape:
             message = f"An element with a zero-sized dimension cannot be fed, but got {element}."
             raise errors.InvalidArgumentError(message)
-    return ElementSpec(tree, tuple(precision.array_type(*layout) for layout in layouts))
+    types, tree = jax.tree.flatten(tree.unflatten(device_type(*layout) for layout in layouts))
+    return ElementSpec(tree, tuple(types))
 
 
 @dataclasses.dataclass(slots=True)
@@ -69,6 +72,7 @@ class Stager:
 
     A 64-bit leaf is narrowed to 32 bits until an element has a value that narrowing would corrupt.
     From then on it stays 64-bit. For an array in memory, a sample of the whole array decides.
+    A leaf of strings becomes their fingerprints, which the spec wraps in `Strings`.
 
     Attributes:
         advice: A hint for the dtype-mismatch error, set when a leaf becomes 64-bit midway.
@@ -96,8 +100,8 @@ class Stager:
                 width.start(column)
         spec = self.spec(block.tree, ((column.shape[1:], column.dtype) for column in block.columns))
         arrays, losses = [], []
-        for leaf, (width, column) in enumerate(zip(widths, block.columns, strict=True)):
-            array, loss = width.cast(gather(column), spec.leaves[leaf].dtype)
+        for leaf, width in enumerate(widths):
+            array, loss = width.cast(_as_numbers(block, leaf), spec.leaves[leaf].dtype)
             arrays.append(array)
             losses += [(*loss, leaf)] if loss else []
         chunk = Chunk(spec, arrays, start, block.size)
@@ -183,6 +187,15 @@ class _LeafWidth:
         if whole.all():
             return given[..., None] if given.ndim < 3 else given
         return given[..., whole] if given.shape[2:][-1:] == whole.shape else given[:0]
+
+
+def _as_numbers(block: Block, leaf: int) -> np.ndarray:
+    array = gather(block.columns[leaf])
+    try:
+        return fingerprints(array) if holds_strings(array.dtype) else array
+    except TypeError as error:
+        problem = f"`element{_path(block.tree, leaf)}` holds other objects"
+        raise TypeError(f"{_UNFEEDABLE.format(problem)} {error}") from error
 
 
 def _first_lost_value(elements: np.ndarray) -> _LostValue | None:

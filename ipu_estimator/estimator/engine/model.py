@@ -14,7 +14,7 @@ from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops import Variable, VariableStore, errors, ipu_scope
-from ipu_ops.extend import ElementSpec, Program, Snapshot, System, UnevenSteps
+from ipu_ops.extend import ElementSpec, Program, Snapshot, System, UnevenSteps, check_vocabularies
 from ipu_ops.profiling.measuring import log_retrace
 
 S = TypeVar("S", bound=DeviceStep)
@@ -167,6 +167,7 @@ def state_for(saved: Snapshot, program: Program[Any], store: VariableStore) -> S
 
     Raises `NotFoundError` if the checkpoint lacks a variable that `program` reads.
     """
+    check_vocabularies(saved.variables, store.variables)
     state = saved.renamed_for(store)
     if missing := sorted(
         v.name for v in state.missing(store.variables.values()) if program.reads(v)

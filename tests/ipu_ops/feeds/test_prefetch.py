@@ -236,7 +236,8 @@ def test_errors_wait_their_turn(error):
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        ([1, "text"], TypeError, "strings"),
+        ([1, object()], TypeError, "`element` holds other objects"),
+        ([1, np.datetime64("2020")], TypeError, "Only numbers"),
         ([1, np.zeros((2, 0))], errors.InvalidArgumentError, r"\[2, 0\]"),
     ],
 )
@@ -276,7 +277,7 @@ def test_spec():
         ([], errors.OutOfRangeError),
         (Dataset.from_generator(list), errors.OutOfRangeError),
         (short.map(lambda x: 1 // 0), ZeroDivisionError),
-        (Dataset.from_tensors("text"), TypeError),
+        (Dataset.from_tensors(np.datetime64("2020")), TypeError),
     ]:
         with pytest.raises(error):
             _ = Prefetcher(source).spec
