@@ -11,11 +11,11 @@ from ipu_estimator.estimator.engine.protocol import ExportableModel, StepModel
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope
-from ipu_ops.arrays import as_array
+from ipu_ops.arrays import as_array, as_numpy
 from ipu_ops.export import save_model
 from ipu_ops.extend import Program, Snapshot, StepContext
 from ipu_ops.files import PathLike
-from ipu_ops.precision import array_type
+from ipu_ops.strings import Strings, device_type, holds_strings
 
 
 def export_model(
@@ -37,22 +37,22 @@ def export_model(
 
 
 def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
-    def type_of(value: Any) -> jax.ShapeDtypeStruct:
+    def type_of(value: Any) -> Any:
         try:
-            array = value if isinstance(value, jax.ShapeDtypeStruct) else as_array(value)
+            array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_feature(value)
         except TypeError as error:
             raise TypeError(f"`serving_input_receiver_fn` must return features. {error}") from error
         shape = [1 if size is None and not axis else size for axis, size in enumerate(array.shape)]
         if None in shape:
             raise ValueError(f"Only the batch axis of an export is free, but got {array.shape}.")
-        return array_type(shape, array.dtype)
+        return device_type(shape, array.dtype)
 
     if not callable(receiver_fn):
         raise TypeError(
             f"`serving_input_receiver_fn` must be a function, got {type(receiver_fn).__name__}. "
             "Write `lambda: features`."
         )
-    types = jax.tree.map(type_of, receiver_fn(), is_leaf=lambda x: isinstance(x, list))
+    types = jax.tree.map(type_of, receiver_fn(), is_leaf=lambda x: isinstance(x, list | Strings))
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(types)}
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(
@@ -60,6 +60,12 @@ def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
             f"`jax.ShapeDtypeStruct`s whose first axes have one positive size. It gave {types}."
         )
     return types
+
+
+def _as_feature(value: Any) -> Any:
+    if isinstance(value, Strings):
+        return value
+    return Strings(value) if holds_strings(as_numpy(value).dtype) else as_array(value)
 
 
 def _program(model: ExportableModel, features: Any) -> Program[Any]:

@@ -3,7 +3,7 @@
 from ipu_ops.export import programs  # noqa: F401  Importing it registers its observer.
 from ipu_ops.export.arrays import read_arrays, write_arrays
 from ipu_ops.export.files import positional
-from ipu_ops.export.folders import ExportFolder, exports_in
+from ipu_ops.export.folders import ExportFolder, exports_in, remove_export
 from ipu_ops.export.models import save_model
 from ipu_ops.export.runner import flat_dict, load_exported
 
@@ -14,6 +14,7 @@ __all__ = [
     "load_exported",
     "positional",
     "read_arrays",
+    "remove_export",
     "save_model",
     "write_arrays",
 ]

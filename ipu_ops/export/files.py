@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import hashlib
-import io
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -15,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.export.archives import read_archive, write_archive
 from ipu_ops.export.portable import Portable
-from ipu_ops.files import replace_file
+from ipu_ops.files import AnyPath, names_in, replace_file
 from ipu_ops.lowering.check import Check
 from ipu_ops.lowering.failures import Checks
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +30,14 @@ class Interface:
         inputs, outputs: The names of the module's arguments and results, in order.
         returns: Whether a call returns one array, a list, or a dict by name.
         tiles: Whether a batch may be split and padded to fit the module's fixed batch size.
+        strings: The names of the inputs that are strings. The module takes their fingerprints.
     """
 
     inputs: Sequence[str]
     outputs: Sequence[Any]
     returns: Literal["array", "list", "dict"]
     tiles: bool = False
+    strings: Sequence[str] = ()
 
 
 def positional(count: int) -> list[str]:
@@ -44,21 +45,21 @@ def positional(count: int) -> list[str]:
     return [f"arr_{position}" for position in range(count)]
 
 
-def files_of(stem: Path) -> tuple[Path, Path]:
+def files_of(stem: AnyPath) -> tuple[AnyPath, AnyPath]:
     """Returns the paths of an export's `.json` and `.ipu_bin` files."""
-    return Path(f"{stem}.json"), Path(f"{stem}.ipu_bin")
+    return stem.with_name(f"{stem.name}.json"), stem.with_name(f"{stem.name}.ipu_bin")
 
 
-def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
+def write_export(stem: AnyPath, portable: Portable, interface: Interface) -> None:
     """Writes `stem.ipu_bin` and then `stem.json`, so the JSON never exists without its data."""
     module, labels = portable.module, [label for label, _ in portable.weights]
-    buffer = io.BytesIO()
+    described, binary = files_of(stem)
     entries: dict[str, Any] = {
         "module": np.frombuffer(module.serialize(), np.uint8),
         "stablehlo": np.frombuffer(module.mlir_module_serialized, np.uint8),
         **{f"weight_{i}": _as_plain(array) for i, (_, array) in enumerate(portable.weights)},
     }
-    np.savez(buffer, **entries)
+    binary_checksum = write_archive(binary, entries)
     description = {
         "format": _FORMAT_VERSION,
         "jax": jax.__version__,
@@ -69,39 +70,38 @@ def write_export(stem: Path, portable: Portable, interface: Interface) -> None:
         "weights": _described(labels, module.in_avals[: len(labels)]),
         "inputs": _described(interface.inputs, portable.arguments),
         "outputs": _described(interface.outputs, portable.results),
+        "strings": interface.strings,
         "checks": [
             {"message": check.message, "details": {name: t.name for name, t in check.details}}
             for check in portable.checks.items
         ],
         "returns": interface.returns,
         "tiles": interface.tiles,
-        "binary_sha256": hashlib.sha256(buffer.getbuffer()).hexdigest(),
+        "binary_sha256": binary_checksum,
     }
     text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
-    described, binary = files_of(stem)
-    replace_file(binary, buffer.getbuffer())
     replace_file(described, f"{text}\n")
 
 
-def read_export(path: Path) -> tuple[Portable, Interface, bool]:
+def read_export(path: AnyPath) -> tuple[Portable, Interface, bool]:
     """Loads the export at `path`, which is its folder or either of its two files.
 
     Returns the module with its weights, its interface, and whether it needs JAX's 64-bit mode.
     """
     file = _only_export(path) if path.is_dir() else path
-    stem = file.with_suffix("") if file.suffix in (".json", ".ipu_bin") else file
-    described, binary = files_of(stem)
-    description, data = _read_description(described), _read(binary)
-    if hashlib.sha256(data).hexdigest() != description["binary_sha256"]:
+    is_file = file.suffix in (".json", ".ipu_bin")
+    described, binary = files_of(file.with_name(file.name.rpartition(".")[0]) if is_file else file)
+    description = _read_description(_existing(described))
+    if (entries := read_archive(_existing(binary), description["binary_sha256"])) is None:
         raise _damaged(binary, "its checksum is wrong")
-    with np.load(io.BytesIO(data), allow_pickle=False) as entries:
-        module = _read_module(entries, description, binary)
-        weights = [
-            (weight["name"], entries[f"weight_{i}"].view(jnp.dtype(weight["dtype"])))
-            for i, weight in enumerate(description["weights"])
-        ]
+    module = _read_module(entries, description, binary)
+    weights = [
+        (weight["name"], entries[f"weight_{i}"].view(jnp.dtype(weight["dtype"])))
+        for i, weight in enumerate(description["weights"])
+    ]
     inputs, outputs = ([x["name"] for x in description[side]] for side in ("inputs", "outputs"))
-    interface = Interface(inputs, outputs, description["returns"], description["tiles"])
+    strings = description.get("strings", ())  # Formats 1 and 2 have none.
+    interface = Interface(inputs, outputs, description["returns"], description["tiles"], strings)
     return Portable(module, weights, _read_checks(description)), interface, description["x64"]
 
 
@@ -131,25 +131,34 @@ def _checksum(description: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
 
 
-def _only_export(folder: Path) -> Path:
-    found = sorted(folder.glob("*.ipu_bin")) or sorted(folder.glob("[!.]*/*.ipu_bin"))
+def _only_export(folder: AnyPath) -> AnyPath:
+    """Returns the binary in `folder`, or else that of the only whole export in its subfolders."""
+    if not (found := _binaries_in(folder)):
+        inner = (folder / name for name in sorted(names_in(folder)) if not name.startswith("."))
+        found = [binary for each in inner for binary in _binaries_in(each)]
+    if len(found) > 1:  # The description is written last.
+        found = [x for x in found if x.with_name(f"{x.name.rpartition('.')[0]}.json").exists()]
     if len(found) == 1:
         return found[0]
     if found:
         raise ValueError(f"{folder} is not one export. Name one of {', '.join(map(str, found))}.")
-    raise errors.NotFoundError(f"{folder} is not an export: it has no .ipu_bin file.")
+    raise errors.NotFoundError(f"{folder} is not an export: it has no .ipu_bin file with a .json.")
 
 
-def _read(path: Path) -> bytes:
+def _binaries_in(folder: AnyPath) -> list[AnyPath]:
+    return [folder / name for name in sorted(names_in(folder)) if name.endswith(".ipu_bin")]
+
+
+def _existing(path: AnyPath) -> AnyPath:
     if not path.is_file():
         message = f"There is no {path}. An export is a .json and an .ipu_bin file, or their folder."
         raise errors.NotFoundError(message)
-    return path.read_bytes()
+    return path
 
 
-def _read_description(path: Path) -> dict[str, Any]:
+def _read_description(path: AnyPath) -> dict[str, Any]:
     try:
-        description = json.loads(_read(path))
+        description = json.loads(path.read_bytes())
         errors.check_format(path, description["format"], _FORMAT_VERSION)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, "it is not an export's description") from error
@@ -158,7 +167,9 @@ def _read_description(path: Path) -> dict[str, Any]:
     return description
 
 
-def _read_module(entries: Any, description: Mapping[str, Any], path: Path) -> jax.export.Exported:
+def _read_module(
+    entries: Any, description: Mapping[str, Any], path: AnyPath
+) -> jax.export.Exported:
     """Deserializes a `jax.export.Exported`. If this JAX cannot, rebuilds it from its StableHLO."""
     versions = f"JAX {description['jax']} wrote {path}, and JAX {jax.__version__}"
     with contextlib.suppress(Exception):  # Another JAX version's format can raise anything.
@@ -204,5 +215,5 @@ def _rebuilt(stablehlo: bytes, description: Mapping[str, Any]) -> jax.export.Exp
     )
 
 
-def _damaged(path: Path, reason: str) -> errors.OpError:
+def _damaged(path: AnyPath, reason: str) -> errors.OpError:
     return errors.InvalidArgumentError(f"{path} is damaged: {reason}. Copy it or export it again.")

@@ -1,6 +1,7 @@
 """Saves a model for serving in a timestamped folder, with a variable batch size if possible."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from ipu_ops.export.trials import BatchTrials
 from ipu_ops.files import PathLike
 from ipu_ops.precision import array_type
 from ipu_ops.program.program import Program
+from ipu_ops.strings import is_strings
 
 
 def save_model(
@@ -79,10 +81,11 @@ def _lower(
 
 
 def _interface(features: Any, outputs: Any) -> Interface:
-    count = len(jax.tree.leaves(features))
+    leaves = jax.tree.leaves(features, is_leaf=is_strings)
     names = list(flat_dict(features)) if isinstance(features, dict) else []
-    inputs = names if len(names) == count else positional(count)
+    inputs = names if len(names) == len(leaves) else positional(len(leaves))
+    strings = list(itertools.compress(inputs, map(is_strings, leaves)))
     predictions = outputs.unflatten(range(outputs.num_leaves))
     if isinstance(predictions, dict):
-        return Interface(inputs, list(predictions), "dict")
-    return Interface(inputs, ["predictions"], "array")
+        return Interface(inputs, list(predictions), "dict", strings=strings)
+    return Interface(inputs, ["predictions"], "array", strings=strings)

@@ -30,6 +30,7 @@ from ipu_ops.lowering.variation import Variation
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import NARROW, x64_if
 from ipu_ops.program.program import Program
+from ipu_ops.tracing.cells import Cell
 
 _OUTPUT = ("ipu_enqueue", "ipu_print", "debug_callback", "debug_print")
 
@@ -75,7 +76,7 @@ def make_portable(source: Program[Any]) -> Portable:
     graph = source.graph
     body = graph.body.replace(outvars=graph.body.outvars[len(graph.writes) :])
     body = body.prune(keep_effects=False)
-    state = [(source.cells[i].label, source.cells[i].to_numpy()) for i in graph.reads]
+    state = [(source.cells[i].label, _value_of(source.cells[i])) for i in graph.reads]
     constants = [("a constant", hosts.local_shard(value)) for value in source.constants]
     held = dict(zip(body.invars, [*state, *constants], strict=False))
     arguments = body.invars[len(held) :]
@@ -103,8 +104,13 @@ def make_portable(source: Program[Any]) -> Portable:
             module = jax.export.export(program, platforms=("cpu", "cuda"))(*types)
         except Exception:  # Some linear algebra needs CUDA libraries. Other errors raise again.
             module = jax.export.export(program, platforms=("cpu",))(*types)
-    arrays = [(label, np.array(value)) for label, value in weights.values()]
+    arrays = [(label, np.asarray(value)) for label, value in weights.values()]
     return Portable(_without_locations(module), arrays, checks)
+
+
+def _value_of(cell: Cell) -> Any:
+    """Returns replica 0's value. One on the host, where nothing changes it, is not copied."""
+    return cell.to_numpy() if isinstance(cell.stored.array, jax.Array) else cell.stored.first
 
 
 class _PortableLowering(Lowering):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +11,9 @@ from ipu_ops import errors
 from ipu_ops.arrays import as_input
 from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import DRAWS, Portable
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import PathLike, as_path
 from ipu_ops.lowering.cpu.compiler import convolution_options
+from ipu_ops.strings import fingerprints, holds_strings
 
 # Each call advances the random key counter by this stride, 2**32 divided by the golden ratio.
 # Its multiples stay far apart modulo 2**32, so different calls use different keys.
@@ -21,13 +21,17 @@ _STRIDE = 0x9E3779B9
 
 
 class ArrayType(NamedTuple):
-    """The shape and dtype of an input or output. A size that depends on the batch is `None`."""
+    """The shape and dtype of an input or output. A size that depends on the batch is `None`.
+
+    An input of strings has the dtype `object`.
+    """
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('batch' if n is None else str(n) for n in self.shape)}]"
+        name = "string" if holds_strings(self.dtype) else self.dtype
+        return f"{name}[{', '.join('batch' if n is None else str(n) for n in self.shape)}]"
 
 
 def load_exported(path: PathLike) -> "Runner":
@@ -36,9 +40,10 @@ def load_exported(path: PathLike) -> "Runner":
     The model's source code is not needed, and no Python code is loaded from the export.
 
     Args:
-        path: A folder that holds one export, or an export's `.ipu_bin` or `.json` file.
+        path: A folder that holds one export, or an export's `.ipu_bin` or `.json` file. It may
+            be a URL.
     """
-    return Runner(*read_export(Path(local_path("path", path))))
+    return Runner(*read_export(as_path(path).absolute()))
 
 
 class Runner:
@@ -54,6 +59,8 @@ class Runner:
         self._module, self._interface, self._x64 = portable.module, interface, x64
         self._arguments, self._checks = portable.arguments, portable.checks
         self.inputs = self._types(interface.inputs, portable.arguments)
+        for name in interface.strings:
+            self.inputs[name] = self.inputs[name]._replace(dtype=np.dtype(object))
         self.outputs = self._types(interface.outputs, portable.results)
         self._is_batched = any(None in kind.shape for kind in self.inputs.values())
         platform = _choose_platform(self._module.platforms)
@@ -149,7 +156,7 @@ def _choose_platform(platforms: Sequence[str]) -> str:
 def _converted(name: str, value: Any, kind: ArrayType) -> np.ndarray:
     problem = f"The input {name!r} must be {kind}"
     try:
-        array = as_input(value, kind.dtype)
+        array = fingerprints(value) if holds_strings(kind.dtype) else as_input(value, kind.dtype)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{problem}. {error}") from error
     pairs = zip(kind.shape, array.shape, strict=False)

@@ -90,7 +90,7 @@ class BatchTrials:
         return (arrays := _random_inputs(module, first_id=1)), self._run(module, arrays)
 
     def _run(self, module: Portable, arrays: Arrays, *, tiles: bool = False) -> Any:
-        form = dataclasses.replace(self._interface, returns="list", tiles=tiles)
+        form = dataclasses.replace(self._interface, returns="list", tiles=tiles, strings=())
         return Runner(module, form, module.is_wide)(*arrays)
 
 

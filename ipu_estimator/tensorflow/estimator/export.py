@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from ipu_estimator.checkpoints.contents import Checkpoint
 from ipu_estimator.tensorflow.estimator.model_graph import metric_ops
-from ipu_estimator.tensorflow.estimator.run_config import local_directory
 from ipu_estimator.tensorflow.estimator.specs import EstimatorSpec, ModeKeys
 from ipu_estimator.tensorflow.graphs.markers import marker_of
 from ipu_estimator.tensorflow.graphs.saving import restore
@@ -18,7 +17,7 @@ from ipu_estimator.tensorflow.graphs.walking import describe, nested_ops
 from ipu_estimator.tensorflow.private import exports
 from ipu_estimator.tensorflow.private.graphs import compilable_graph
 from ipu_ops.export import ExportFolder
-from ipu_ops.files import PathLike
+from ipu_ops.files import PathLike, as_path
 
 _v1 = tf.compat.v1
 _MODES = (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)  # Each has the variables of the next.
@@ -112,9 +111,10 @@ def export_saved_model(
                     builder.add_meta_graph_and_variables(session, **parts)
         builder.save(as_text)
 
-    sources = {name: local_directory("assets_extra", path) for name, path in assets.items()}
-    folder = Path(ExportFolder(local_directory("export_dir_base", base), sources).write(fill))
-    path = os.path.join(os.fsdecode(base), folder.name)  # noqa: PTH118 (`Path` would drop "./")
+    sources = {name: os.fsdecode(path) for name, path in assets.items()}
+    path = ExportFolder(os.fsdecode(base), sources).write(fill)
+    if isinstance(folder := as_path(path), Path):
+        path = os.path.join(os.fsdecode(base), folder.name)  # noqa: PTH118 (`Path` would drop "./")
     tf.get_logger().info("SavedModel written to: %s", path)
     return os.fsencode(path)
 

@@ -2,7 +2,7 @@
 
 import abc
 import glob
-import shutil
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.summaries.events import read_scalars
 from ipu_estimator.tensorflow.estimator.estimators import argument_names
 from ipu_estimator.tensorflow.estimator.run_config import local_directory
-from ipu_ops.export import exports_in
+from ipu_ops.export import exports_in, remove_export
 from ipu_ops.extend import hosts
+from ipu_ops.files import AnyPath
 
 Results = Mapping[str, Any]
 
@@ -74,7 +75,7 @@ class LatestExporter(Exporter):
         path = estimator.export_saved_model(export_path, *self._arguments, checkpoint_path)
         if self._exports_to_keep and hosts.is_chief():
             for old in _exports(export_path)[: -self._exports_to_keep]:
-                shutil.rmtree(old)
+                remove_export(old)
         return path
 
     def _wants(self, estimator: Any, export_path: str, results: Results, is_final: bool) -> bool:
@@ -149,5 +150,5 @@ class BestExporter(LatestExporter):
         return [x | {GLOBAL_STEP: step} for step, x in scores if step != current.get(GLOBAL_STEP)]
 
 
-def _exports(export_path: str) -> list[Path]:
-    return exports_in(local_directory("export_path", export_path))
+def _exports(export_path: str) -> list[AnyPath]:
+    return exports_in(os.fsdecode(export_path))

@@ -252,21 +252,6 @@ def test_an_export_takes_timestamps_whole_or_refuses_them(tmp_path):
         narrow(times)
 
 
-def test_a_url_is_no_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model = estimator(summing, tmp_path / "model").train(numbers(1))
-    with pytest.raises(ValueError, match="`export_dir_base` is the URL"):
-        model.export_saved_model("memory://exports", lambda: [1.0])
-    with pytest.raises(ValueError, match="`assets_extra` is the URL"):
-        model.export_saved_model("exports", lambda: [1.0], {"words": "memory://words"})
-    with pytest.raises(ValueError, match="`path` is the URL"):
-        load_exported("memory://exports")
-    with pytest.raises(ValueError, match="is the URL"):
-        saving_in("memory://programs")
-        ipu_ops.compile(jnp.sin, [1.0])
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
-
-
 def test_the_folder_its_options_and_its_mistakes(tmp_path):
     model, base = estimator(summing, tmp_path / "model"), tmp_path / "exports"
 
@@ -379,8 +364,8 @@ def test_a_newer_or_missing_export_says_so(tmp_path):
     (tmp_path / "model.ipu_bin").touch()
     with pytest.raises(errors.NotFoundError, match=r"no .*model\.json"):
         load_exported(tmp_path)
-    (tmp_path / "model.json").write_text('{"format": 3}')
-    with pytest.raises(errors.InvalidArgumentError, match=r"format 3.*Upgrade"):
+    (tmp_path / "model.json").write_text('{"format": 4}')
+    with pytest.raises(errors.InvalidArgumentError, match=r"format 4.*Upgrade"):
         load_exported(tmp_path)
 
 
