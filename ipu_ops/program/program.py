@@ -18,6 +18,7 @@ from ipu_ops import errors
 from ipu_ops.callables import name_of
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout, count_replicas
+from ipu_ops.devices.pages import use_huge_pages
 from ipu_ops.devices.system import ipu_count, jax_devices
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.observers import enabled_observers
@@ -26,6 +27,7 @@ from ipu_ops.execution.stopwatch import Part, record_run, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
+from ipu_ops.lowering.sparse.markers import few_rows_p
 from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
@@ -116,6 +118,9 @@ class Program(Generic[T]):
         self._cells_read = frozenset(traced.reads)
         self._averaged = frozenset(map(tracing.cell_index, tracing.averaged))
 
+        # The cells that the first run puts on the device, if it updates only some of their rows.
+        self._just_placed = list(traced.writes) if contains(traced.body.eqns, [few_rows_p]) else []
+
         self._feeds = tracing.feeds
         self._has_infeed = bool(self._feeds) and contains(self.graph.body.eqns, [dequeue_p])
         for cell in traced.writes:
@@ -144,6 +149,8 @@ class Program(Generic[T]):
             with x64_if(self.is_wide):
                 results = executable(run, state, [*self.constants, *args])
             record_run(executable, self)
+        while self._just_placed:
+            use_huge_pages(self._just_placed.pop().stored.array)
         if self._has_effects:
             jax.effects_barrier()
         for observer in observers:
