@@ -56,7 +56,7 @@ def _checkpoint_row(entry: dict[str, Any]) -> list[str]:
         entry["name"],
         "-" if entry["step"] is None else str(entry["step"]),
         _number(entry["loss"]),
-        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"])),
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"])) if entry["time"] else "",
         "-" if entry["bytes"] is None else tqdm.format_sizeof(entry["bytes"], "B"),
         ", ".join(notes),
     ]

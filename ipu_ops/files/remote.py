@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, Literal, Self
 
-from ipu_ops.files.urls import hide_secrets, restore_secrets, scrub
+from ipu_ops.files.drivers import check_drivers, connected, is_object_store
+from ipu_ops.files.urls import hide_secrets, restore_secrets
 
-# These have no folders, and show a file only once all of it has arrived.
-_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"})
 # The path lies in the first link of a chain that has one, and ends before an HTTP query.
 _PARTS = re.compile(r"((?:\w+::)*(?:(https?)|[\w+-]+)://)(.*?)((?(2)\?.*|::\w+://.*))?", re.S)
 _JOURNAL = re.compile(r"\..+\.journal")
@@ -41,21 +40,7 @@ class RemotePath:
     @classmethod
     def from_url(cls, url: str, argument: str) -> Self:
         """Parses `url`, and checks that its drivers are installed."""
-        import fsspec
-
-        url, shown = restore_secrets(url), hide_secrets(url)
-        for protocol in _protocols(url):
-            try:
-                fsspec.get_filesystem_class(protocol)
-            except ImportError as error:
-                raise ImportError(
-                    f"`{argument}` is {shown}, which needs a driver: {error}"
-                ) from error
-            except ValueError:
-                raise ValueError(
-                    f"`{argument}` is {shown}, but fsspec knows no protocol {protocol!r}. Use a "
-                    "local path, or one of `fsspec.available_protocols()`, such as s3:// or gs://."
-                ) from None
+        check_drivers(url := restore_secrets(url), argument)
         parts = _PARTS.fullmatch(url)
         assert parts is not None
         return cls(parts[1], PurePosixPath(parts[3]), parts[4] or "")
@@ -188,26 +173,12 @@ class RemotePath:
     def unlink(self, missing_ok: bool = True) -> None:
         """Deletes the file. Not every store says whether there was one, so that is no error."""
         _delete(self)
-        if not self._is_object_store:
+        if not self._is_object_store and self._journal.exists():
             _delete(self._journal)
 
-    @contextlib.contextmanager
-    def store(self) -> Iterator[tuple[Any, str]]:
+    def store(self) -> contextlib.AbstractContextManager[tuple[Any, str]]:
         """Yields the fsspec file system and the path in it. Errors in the block name this path."""
-        import fsspec
-
-        # Threads share an asynchronous file system, so one could refill what another has cleared.
-        shared = (x for x in _protocols(self._url) if fsspec.get_filesystem_class(x).async_impl)
-        options = {protocol: {"use_listings_cache": False} for protocol in shared}
-        try:
-            store, key = fsspec.url_to_fs(self._url, **options)
-            store.invalidate_cache()
-            store.dircache.clear()
-            yield store, key
-        except Exception as error:
-            cause = scrub(text := f"{type(error).__name__}: {error}", self._url)
-            is_secret = cause != text or str(self) != self._url
-            raise _os_error(error, cause, str(self)) from (None if is_secret else error)
+        return connected(self._url)
 
     @property
     def _url(self) -> str:
@@ -215,7 +186,7 @@ class RemotePath:
 
     @property
     def _is_object_store(self) -> bool:
-        return _protocols(self._url)[-1] in _OBJECT_STORES
+        return is_object_store(self._url)
 
     @property
     def _journal(self) -> Self:
@@ -241,26 +212,13 @@ class RemotePath:
 
 
 def _delete(path: RemotePath) -> None:
-    with contextlib.suppress(FileNotFoundError), path.store() as (store, key):
-        store.rm_file(key)
-
-
-def _protocols(url: str) -> list[str]:
-    return re.findall(r"(?:^|(?<=::))([\w+-]+)(?=::|://)", url)
+    try:
+        with path.store() as (store, key):
+            store.rm_file(key)
+    except OSError:  # Drivers differ in what they raise for a missing file.
+        if path.exists():
+            raise
 
 
 def _seal(contents: bytes | memoryview) -> bytes:
     return b"%d %d;\n" % (memoryview(contents).nbytes, zlib.crc32(contents))
-
-
-def _os_error(error: Exception, cause: str, url: str) -> OSError:
-    """Returns the built-in `OSError` that is most like `error`."""
-    numbers = {
-        FileNotFoundError: errno.ENOENT,
-        FileExistsError: errno.EEXIST,
-        NotADirectoryError: errno.ENOTDIR,
-        IsADirectoryError: errno.EISDIR,
-        PermissionError: errno.EACCES,
-    }
-    number = next((numbers[kind] for kind in numbers if isinstance(error, kind)), None)
-    return OSError(number or getattr(error, "errno", None) or errno.EIO, cause, url)
