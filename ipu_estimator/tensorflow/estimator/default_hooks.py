@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from ipu_estimator.summaries.events import event_writer
 from ipu_estimator.tensorflow.estimator.hooks import graph_hooks
 from ipu_estimator.tensorflow.estimator.run_config import whole_steps
 from ipu_estimator.tensorflow.private.hooks import is_known, saver_hook_arguments, with_listeners
+from ipu_ops.files import as_path
 
 _v1 = tf.compat.v1
 
@@ -34,7 +34,7 @@ class _EventFile:
         """Does nothing, since the engine marks restarts itself."""
 
     def flush(self) -> None:
-        """Does nothing, since writes are not buffered."""
+        """Does nothing, since the engine stores the events before each save and at the end."""
 
 
 def summary_hooks(spec: Any, config: Any) -> list[Any]:
@@ -157,6 +157,9 @@ def saving_hooks(tf_hooks: Sequence[Any], config: Any) -> tuple[list[Any], list[
 
 
 def _saves_in(hook: Any, model_dir: str) -> bool:
-    path = Path(saver_hook_arguments(hook)["save_path"]).resolve()
+    try:
+        path = as_path(saver_hook_arguments(hook)["save_path"]).resolve()
+    except (ValueError, ImportError):  # TensorFlow has file systems of its own, such as ram://.
+        return False
     is_plain = type(hook) is _v1.train.CheckpointSaverHook
-    return is_plain and path == Path(model_dir, ESTIMATOR_FAMILY).resolve()
+    return is_plain and path == (as_path(model_dir) / ESTIMATOR_FAMILY).resolve()

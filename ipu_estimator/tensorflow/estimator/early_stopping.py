@@ -3,16 +3,16 @@
 import math
 import operator
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from ipu_estimator.hooks.base import Timer
-from ipu_estimator.summaries.events import read_scalars
+from ipu_estimator.summaries.events import event_files, read_scalars
 from ipu_estimator.tensorflow.estimator.estimators import Estimator
-from ipu_estimator.tensorflow.estimator.run_config import local_directory
+from ipu_estimator.tensorflow.estimator.run_config import absolute_directory
 from ipu_estimator.tensorflow.private.graphs import add_global_step_read
+from ipu_ops.files import as_path
 
 _v1 = tf.compat.v1
 Scores = dict[int, float]
@@ -20,7 +20,7 @@ Scores = dict[int, float]
 
 def read_eval_metrics(eval_dir: Any) -> dict[int, dict[str, float]]:
     """Returns the scalar results of the evaluations in a folder, by step."""
-    return read_scalars(Path(local_directory("eval_dir", eval_dir)).glob("events.out.tfevents.*"))
+    return read_scalars(event_files(as_path(absolute_directory("eval_dir", eval_dir))))
 
 
 def make_early_stopping_hook(

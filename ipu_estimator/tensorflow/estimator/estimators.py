@@ -4,7 +4,6 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import tensorflow as tf
@@ -20,15 +19,15 @@ from ipu_estimator.tensorflow.estimator.model_graph import GraphBuilder
 from ipu_estimator.tensorflow.estimator.reporting import as_tensorflow, report_evaluation
 from ipu_estimator.tensorflow.estimator.run_config import (
     RunConfig,
+    absolute_directory,
     agreed_directory,
     engine_config,
-    local_directory,
     whole_steps,
 )
 from ipu_estimator.tensorflow.estimator.specs import EstimatorSpec
 from ipu_estimator.tensorflow.estimator.warm_starts import as_settings, warm_start
 from ipu_estimator.tensorflow.graphs.errors import tensorflow_errors
-from ipu_ops.files import PathLike
+from ipu_ops.files import PathLike, as_path, hide_secrets, relative_name
 
 _MODEL_ARGUMENTS = ("features", "labels", "mode", "params", "config")
 _MOST_STEPS_PER_LOOP = 1000
@@ -126,7 +125,7 @@ class Estimator(ExportMethods):
         name: str | None = None,
     ) -> dict[str, Any]:
         path = _existing_checkpoint(checkpoint_path)
-        shown_path = checkpoint_path or self.latest_checkpoint()
+        shown_path = hide_secrets(os.fsdecode(checkpoint_path or self.latest_checkpoint() or ""))
         with as_tensorflow():
             results = self._engine.evaluate(input_fn, whole_steps(steps), hooks, path, name)
         return report_evaluation(results, self._engine.eval_dir(name), shown_path)
@@ -173,7 +172,7 @@ class Estimator(ExportMethods):
 
     def _as_given(self, path: str) -> str:
         """Returns a path in `model_dir`, beginning with `model_dir` as the user wrote it."""
-        relative = os.path.relpath(path, self._engine.model_dir)
+        relative = relative_name(as_path(path), as_path(self._engine.model_dir))
         return os.path.join(self._model_dir, relative)  # noqa: PTH118 (`Path` would drop "./")
 
     # The other kinds of estimator override the methods below.
@@ -250,10 +249,10 @@ def call_logit_fn(logit_fn: Any, features: Any, mode: str, params: Any, config: 
 def _existing_checkpoint(path: Any) -> str | None:
     if not path:
         return None
-    local = local_directory("checkpoint_path", path)
-    if not (find_index(local).exists() or Path(local).is_dir()):
+    absolute = absolute_directory("checkpoint_path", path)
+    if not (find_index(absolute).exists() or as_path(absolute).is_dir()):
         raise ValueError(
-            f"{local} is not a valid checkpoint. Give a prefix such as `latest_checkpoint()` "
+            f"{absolute} is not a valid checkpoint. Give a prefix such as `latest_checkpoint()` "
             "returns, without `.index` or `.meta`."
         )
-    return local
+    return absolute

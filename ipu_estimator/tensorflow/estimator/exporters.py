@@ -4,16 +4,16 @@ import abc
 import glob
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.summaries.events import read_scalars
 from ipu_estimator.tensorflow.estimator.estimators import argument_names
-from ipu_estimator.tensorflow.estimator.run_config import local_directory
+from ipu_estimator.tensorflow.estimator.run_config import absolute_directory
 from ipu_ops.export import exports_in, remove_export
 from ipu_ops.extend import hosts
-from ipu_ops.files import AnyPath
+from ipu_ops.files import AnyPath, as_path, files_under
 
 Results = Mapping[str, Any]
 
@@ -144,10 +144,16 @@ class BestExporter(LatestExporter):
     def _history(self, estimator: Any, current: Results) -> list[Results]:
         if not self._event_file_pattern:
             return []
-        folder = local_directory("model_dir", estimator.model_dir)
-        paths = glob.glob(self._event_file_pattern, root_dir=folder)  # noqa: PTH207 (may be absolute)
-        scores = read_scalars(Path(folder, path) for path in paths).items()
+        folder = as_path(absolute_directory("model_dir", estimator.model_dir))
+        scores = read_scalars(_matches(self._event_file_pattern, folder)).items()
         return [x | {GLOBAL_STEP: step} for step, x in scores if step != current.get(GLOBAL_STEP)]
+
+
+def _matches(pattern: str, folder: AnyPath) -> list[AnyPath]:
+    if isinstance(folder, Path):
+        return [folder / x for x in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207 (may be absolute)
+    pattern = pattern.removeprefix(f"{folder}/")
+    return [folder / x for x in files_under(folder) if PurePosixPath("/", x).match(f"/{pattern}")]
 
 
 def _exports(export_path: str) -> list[AnyPath]:

@@ -17,6 +17,7 @@ from ipu_estimator.tensorflow.estimator.specs import EstimatorSpec, ModeKeys
 from ipu_estimator.tensorflow.estimator.warm_starts import WarmStartSettings
 from ipu_estimator.tensorflow.private import keras_models as private
 from ipu_estimator.tensorflow.private.exports import PredictOutput
+from ipu_ops.files import as_path, staged
 
 v1 = tf.compat.v1
 
@@ -70,7 +71,8 @@ def model_to_estimator(
     model_dir = choose_directory(model_dir, config and config.model_dir)
     first_weights = f"{model_dir}/keras/keras_model.ckpt"
     if has_weights := keras_model.built and bool(keras_model.weights):
-        keras_model.save_weights(first_weights, save_format="tf")
+        with staged(as_path(model_dir) / "keras") as folder:
+            keras_model.save_weights(str(folder / "keras_model.ckpt"), save_format="tf")
 
     def model_fn(features: Any, labels: Any, mode: str) -> EstimatorSpec:
         with keeping_valid(), tf_keras.utils.custom_object_scope(recipe.custom_objects):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_estimator.summaries.events import event_writer
+from ipu_estimator.summaries.events import event_writer, flushing_events
 from ipu_estimator.tensorflow.graphs.errors import tensorflow_errors
 
 _Summary = tf.compat.v1.Summary
@@ -54,7 +54,8 @@ def report_evaluation(results: Mapping[str, Any], directory: str, path: Any) -> 
         tensor = tf.make_tensor_proto(os.fsencode(path))
         values.append(_Summary.Value(tag="checkpoint_path", tensor=tensor, metadata=text))
     if values:
-        event_writer(directory).encoded(_Summary(value=values).SerializeToString(), step)
+        with flushing_events():
+            event_writer(directory).encoded(_Summary(value=values).SerializeToString(), step)
     return {name: x for name, x in ordered if name != GLOBAL_STEP} | {GLOBAL_STEP: step}
 
 

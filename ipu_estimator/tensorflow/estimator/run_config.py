@@ -11,7 +11,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from ipu_estimator import run_config
-from ipu_ops.files import local_path
+from ipu_ops.files import absolute_path, hide_secrets
 
 _UNSET: Any = object()
 _INTERVALS = ("save_checkpoints_steps", "save_checkpoints_secs")
@@ -137,7 +137,7 @@ def engine_config(config: RunConfig) -> run_config.RunConfig:
     """Returns the settings of `config` that the estimator engine takes, on one replica."""
     counts = {name: getattr(config, name) for name in (*_COUNTS, "log_step_count_steps")}
     return run_config.RunConfig(
-        model_dir=config.model_dir and local_directory("model_dir", config.model_dir),
+        model_dir=config.model_dir and absolute_directory("model_dir", config.model_dir),
         tf_random_seed=config.tf_random_seed,
         session_config=config.session_config,
         save_checkpoints_secs=_if_finite(config.save_checkpoints_secs),
@@ -153,15 +153,15 @@ def whole_steps(count: Any) -> Any:
     return None if count == math.inf else math.ceil(count)
 
 
-def local_directory(argument: str, path: Any) -> str:
-    """Returns the absolute form of a path as TensorFlow takes it: as bytes too, or with `file://`."""
-    return local_path(argument, os.fsdecode(path).removeprefix("file://"))
+def absolute_directory(argument: str, path: Any) -> str:
+    """Returns the absolute form of a path or URL as TensorFlow takes it, which is as bytes too."""
+    return absolute_path(argument, os.fsdecode(path))
 
 
 def agreed_directory(argument: Any, other: Any, source: str) -> str | None:
     """Returns the `model_dir` that was given as an argument or in `source`, as it was written."""
     given = [_checked("model_dir", path) for path in (argument, other) if path is not None]
-    if len({local_directory("model_dir", path) for path in given}) > 1:
+    if len({absolute_directory("model_dir", path) for path in given}) > 1:
         raise ValueError(f"`model_dir` is {given[0]}, but {source} has {given[1]}. Give only one.")
     return given[0] if given else None
 
@@ -184,8 +184,8 @@ def _checked(name: str, value: Any) -> Any:
     if expected := _unmet_demand(name, value):
         raise ValueError(f"`{name}` must be {expected}, but got {value!r:.80}.")
     if name == "model_dir":
-        local_directory(name, value)
-        return os.fsdecode(value)
+        absolute_directory(name, value)
+        return hide_secrets(os.fsdecode(value))
     return value
 
 

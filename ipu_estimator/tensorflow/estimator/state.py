@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from ipu_estimator.tensorflow.graphs.saving import saved_keys, saved_slices, sav
 from ipu_estimator.tensorflow.graphs.session import HostSession
 from ipu_ops import Variable
 from ipu_ops.extend import Snapshot, hosts
-from ipu_ops.files import replacing
+from ipu_ops.files import as_path, replace_file
 
 
 def with_host_values(
@@ -74,8 +73,7 @@ def write_graph(graph: tf.Graph, saver: Any, model_dir: str, *, as_text: bool) -
     if hosts.is_chief():
         event_writer(model_dir).graph(meta_graph.graph_def.SerializeToString())
         if as_text:
-            with replacing(Path(model_dir, "graph.pbtxt")) as path:
-                path.write_text(str(meta_graph.graph_def), "utf-8")
+            replace_file(as_path(model_dir) / "graph.pbtxt", str(meta_graph.graph_def))
     return whole
 
 

@@ -1,6 +1,7 @@
 """Starts a TensorFlow model's variables from a checkpoint in either format."""
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -12,14 +13,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from ipu_estimator.checkpoints.bundles import local_bundle
 from ipu_estimator.checkpoints.directory import is_directory, latest_checkpoint
-from ipu_estimator.checkpoints.layout import indexed_id
+from ipu_estimator.checkpoints.layout import indexed_id, is_bundle
 from ipu_estimator.checkpoints.state import to_weights
 from ipu_estimator.checkpoints.storage import checkpoint_stamp, read_checkpoint
 from ipu_estimator.checkpoints.tensors import write_tensors
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.tensorflow.private.savers import OBJECT_GRAPH_KEY
 from ipu_estimator.tensorflow.private.warm_starts import whole_shapes
+from ipu_ops.files import RemotePath, as_path, hide_secrets
 
 
 class _Fields(NamedTuple):
@@ -60,7 +63,7 @@ def as_settings(warm_start_from: Any) -> WarmStartSettings | None:
 
 def warm_start(settings: WarmStartSettings) -> None:
     """Replaces the initializers of the default graph's variables that `settings` selects."""
-    source = os.fsdecode(settings.ckpt_to_initialize_from)
+    source = hide_secrets(os.fsdecode(settings.ckpt_to_initialize_from))
     if problems := list(_misfits(settings, dict(tf.train.list_variables(source)))):
         raise ValueError(
             f"The model cannot warm-start from {source}: {'; '.join(problems)}. Leave these "
@@ -82,12 +85,25 @@ def _misfits(settings: WarmStartSettings, saved: Mapping[str, list[int]]) -> Ite
 
 
 def readable_copy(path: Any) -> str | None:
-    """If a JAX model wrote the checkpoint at `path`, returns a copy in TensorFlow's format."""
-    given = os.fsdecode(path)
-    prefix = latest_checkpoint(given) if is_directory(given) else given
-    if not (prefix and indexed_id(Path(prefix))):
+    """Returns a local copy in TensorFlow's format of a checkpoint from JAX, or of one at a URL."""
+    try:
+        given = as_path(os.fsdecode(path))
+    except (ValueError, ImportError):  # TensorFlow has file systems of its own, such as ram://.
         return None
-    return _convert(prefix, checkpoint_stamp(prefix))
+    if not (prefix := latest_checkpoint(given) if is_directory(given) else str(given)):
+        return None
+    if indexed_id(as_path(prefix)):
+        return _convert(prefix, checkpoint_stamp(prefix))
+    if isinstance(given, RemotePath) and is_bundle(as_path(prefix)):
+        return _download(prefix, checkpoint_stamp(prefix))
+    return None
+
+
+@functools.cache
+def _download(prefix: str, _stamp: Hashable) -> str:
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return str(stack.enter_context(local_bundle(as_path(prefix))))
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def test_the_engine_gets_whole_numbers_and_an_absolute_folder(tmp_path):
     ("settings", "message"),
     [
         ({"model_dir": ""}, "non-empty"),
-        ({"model_dir": "gs://bucket/run"}, "local or mounted"),
+        ({"model_dir": "nfz://bucket/run"}, "no protocol 'nfz'"),
         ({"save_summary_steps": -1}, ">= 0"),
         ({"log_step_count_steps": 0}, "> 0"),
         ({"tf_random_seed": 1.5}, "integer"),
