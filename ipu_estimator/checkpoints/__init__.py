@@ -3,12 +3,12 @@
 ```
 checkpoint                which checkpoints are kept, and which is the latest
 model.ckpt-7.index        JSON: the step, other state, each variable's shape, and the data id
-model.ckpt-7/<data id>/   the bytes of all variables
+model.ckpt-7/<data id>/   an Orbax tree, with an array for each variable
 ```
 
 A checkpoint's prefix is its path without `.index`. Each write stores its data in a folder with a
-new random name, the data id, and then renames the new index over the old. An interrupted write
-therefore never damages an existing checkpoint.
+new random name, the data id, and then replaces the index. An interrupted write therefore never
+damages an existing checkpoint.
 
 TensorFlow's checkpoints are a second format for the files of one checkpoint: see `bundles`.
 """

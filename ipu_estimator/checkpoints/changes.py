@@ -8,8 +8,10 @@ functions that write.
 
 import contextlib
 import re
+from pathlib import Path
 
 from ipu_estimator.checkpoints import bundles
+from ipu_estimator.checkpoints.encoding import EncodedCheckpoint, staged_data
 from ipu_estimator.checkpoints.layout import (
     data_ids,
     has_shards,
@@ -17,7 +19,6 @@ from ipu_estimator.checkpoints.layout import (
     indexed_id,
     is_bundle,
 )
-from ipu_estimator.checkpoints.storage import EncodedCheckpoint
 from ipu_ops.files import AnyPath, names_in, remove_tree
 
 _MARK = re.compile(rf"\.(.+)\.([0-9a-f]{{32}}|{bundles.DATA_ID})\.pending")
@@ -25,10 +26,24 @@ _MARK = re.compile(rf"\.(.+)\.([0-9a-f]{{32}}|{bundles.DATA_ID})\.pending")
 
 def add(encoded: EncodedCheckpoint | bundles.EncodedBundle, prefix: AnyPath) -> None:
     """Writes a checkpoint. If one was already at `prefix`, its data remains until `finish` runs."""
-    if replaced := indexed_id(prefix):
-        _mark_path(prefix, replaced).touch()
-    _mark_path(prefix, encoded.data_id).touch()
-    encoded.store(prefix)
+    is_shared = isinstance(encoded, EncodedCheckpoint) and encoded.shares
+    if is_shared and not _mark_path(prefix, encoded.data_id).exists():
+        mark(prefix, encoded.data_id)  # Some of the data may have been written since.
+        raise FileNotFoundError("another writer to the same folder deleted the unfinished data")
+    try:
+        if replaced := indexed_id(prefix):
+            mark(prefix, replaced)
+        mark(prefix, encoded.data_id)
+        encoded.store(prefix)
+    except Exception:
+        with contextlib.suppress(OSError):  # The disk may be full.
+            finish(prefix.parent)
+        raise
+
+
+def mark(prefix: AnyPath, data_id: str) -> None:
+    """Lets `finish` delete some data, unless the checkpoint's index then refers to it."""
+    _mark_path(prefix, data_id).touch()
 
 
 def drop(prefix: AnyPath, *, even_bundle: bool) -> None:
@@ -40,7 +55,7 @@ def drop(prefix: AnyPath, *, even_bundle: bool) -> None:
     is_droppable_bundle = even_bundle and (is_bundle(prefix) or has_shards(prefix))
     data_id = indexed_id(prefix) or (bundles.DATA_ID if is_droppable_bundle else None)
     if data_id and not prefix.is_symlink():
-        _mark_path(prefix, data_id).touch()
+        mark(prefix, data_id)
         index_path(prefix).unlink(missing_ok=True)
 
 
@@ -55,6 +70,8 @@ def finish(directory: AnyPath) -> None:
             remove_tree(prefix / data_id)
             with contextlib.suppress(OSError):  # It holds newer data, or the user's files.
                 prefix.rmdir()
+        if isinstance(prefix, Path):
+            remove_tree(staged_data(prefix, data_id))
         _mark_path(prefix, data_id).unlink(missing_ok=True)
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops.extend import regions
+
 
 class Bundle(NamedTuple):
     """What TensorFlow sees of a checkpoint that is in its format, which it calls a tensor bundle.
@@ -30,61 +32,86 @@ class Bundle(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The contents of one checkpoint, as NumPy arrays and JSON.
+    """The contents of one checkpoint, as arrays and JSON.
 
     Attributes:
         step: The number of training steps done.
-        variables: The value of each variable, by name. Strings are `bytes` in object arrays.
+        variables: The value of each variable, by name. Strings are `bytes` in object arrays. A
+            value may also be a JAX array, which may span processes, or a `LazyArray`.
         per_replica: The names of the variables whose first axis has one value per replica.
         extras: Other state, such as the position in the input, as JSON values.
         bundle: Set if the checkpoint was read from, or is to be written in, TensorFlow's format.
     """
 
     step: int
-    variables: dict[str, np.ndarray]
+    variables: dict[str, Any]
     per_replica: frozenset[str] = frozenset()
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     bundle: Bundle | None = None
 
 
-def storable(name: str, value: Any) -> np.ndarray:
-    """Returns a variable's value in the native byte order. Raises unless it holds numbers."""
-    array = np.asarray(value)
+def check_numeric(name: str, array: Any) -> None:
     if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(
             f"Checkpoints hold numbers, but variable {name!r} is of type {array.dtype}."
         )
-    return array.astype(array.dtype.name, copy=False)  # The name implies the native byte order.
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return np.dtype(dtype.name)  # The name implies the native byte order.
+
+
+def storable(name: str, value: Any) -> np.ndarray:
+    """Returns a variable's value in the native byte order. Raises unless it holds numbers."""
+    check_numeric(name, array := np.asarray(value))
+    return array.astype(native(array.dtype), copy=False)
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
     return array.ravel().view(np.uint8)
 
 
-def array_checksum(array: np.ndarray) -> int:
-    return zlib.crc32(bytes_of(array).data)
+def array_checksum(array: Any) -> int:
+    """Returns the CRC-32 of the bytes of an array that this process holds."""
+    checksum = 0
+    for slab in regions.slabs(regions.whole(array.shape), array.dtype):
+        checksum = zlib.crc32(bytes_of(regions.read(array, slab)).data, checksum)
+    return checksum
+
+
+def entry(name: str, array: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns what an index of any format says about a variable."""
+    facts = {"name": name, "shape": array.shape, "dtype": array.dtype.name}
+    return facts | {"per_replica": name in checkpoint.per_replica}
+
+
+def index_of(
+    checkpoint: Checkpoint, entries: list[dict[str, Any]], version: int, data_id: str
+) -> dict[str, Any]:
+    """Returns a checkpoint's index as a reader will see it, without its checksum."""
+    index = {
+        "format_version": version,
+        "data_id": data_id,
+        "step": operator.index(checkpoint.step),
+        "extras": checkpoint.extras,
+        "variables": entries,
+    }
+    return dict(json.loads(json.dumps(index)))
+
+
+def sealed(index: dict[str, Any]) -> dict[str, Any]:
+    return index | {"crc32": _checksum(index)}
 
 
 def describe(checkpoint: Checkpoint, arrays: dict[str, np.ndarray], version: int) -> dict[str, Any]:
-    """Returns the JSON index of a checkpoint whose data is `arrays`, with a new random data id."""
-    index = {
-        "format_version": version,
-        "data_id": secrets.token_hex(16),
-        "step": operator.index(checkpoint.step),
-        "extras": checkpoint.extras,
-        "variables": [
-            {
-                "name": name,
-                "shape": array.shape,
-                "dtype": array.dtype.name,
-                "per_replica": name in checkpoint.per_replica,
-                "crc32": array_checksum(array),
-            }
-            for name, array in arrays.items()
-        ],
-    }
-    index = json.loads(json.dumps(index))  # So that the checksum covers what a reader will see.
-    return index | {"crc32": _checksum(index)}
+    """Returns the index of a checkpoint whose data is the bytes of `arrays`, one after another."""
+    entries = [entry(n, x, checkpoint) | {"crc32": array_checksum(x)} for n, x in arrays.items()]
+    return sealed(index_of(checkpoint, entries, version, secrets.token_hex(16)))
+
+
+def checkpoint_of(index: dict[str, Any], variables: dict[str, Any]) -> Checkpoint:
+    per_replica = frozenset(x["name"] for x in index["variables"] if x["per_replica"])
+    return Checkpoint(index["step"], variables, per_replica, index["extras"])
 
 
 def decode(index: dict[str, Any], stream: np.ndarray) -> Checkpoint:
@@ -92,13 +119,12 @@ def decode(index: dict[str, Any], stream: np.ndarray) -> Checkpoint:
     entries = index["variables"]
     chunks = np.split(stream, np.cumsum(variable_sizes(index), dtype=int))[:-1]
     variables = {}
-    for entry, data in zip(entries, chunks, strict=True):
-        if array_checksum(data) != entry["crc32"]:
-            raise ValueError(f"variable {entry['name']!r} does not match its checksum")
+    for item, data in zip(entries, chunks, strict=True):
+        if array_checksum(data) != item["crc32"]:
+            raise ValueError(f"variable {item['name']!r} does not match its checksum")
         # The copy is aligned for its type, and does not keep the whole stream alive.
-        variables[entry["name"]] = data.copy().view(entry["dtype"]).reshape(entry["shape"])
-    per_replica = frozenset(entry["name"] for entry in entries if entry["per_replica"])
-    return Checkpoint(index["step"], variables, per_replica, index["extras"])
+        variables[item["name"]] = data.copy().view(item["dtype"]).reshape(item["shape"])
+    return checkpoint_of(index, variables)
 
 
 def matches_checksum(index: dict[str, Any]) -> bool:

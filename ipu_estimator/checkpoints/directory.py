@@ -1,12 +1,11 @@
 """Writes a checkpoint to a directory, and finds and reads the directory's newest one."""
 
-import threading
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
-from typing import Any
 
 from ipu_estimator.checkpoints import changes, locks, rotation
+from ipu_estimator.checkpoints.bundles import EncodedBundle
 from ipu_estimator.checkpoints.layout import find_index, is_bundle
 from ipu_estimator.checkpoints.listing import LISTING, Listing, read_listing
 from ipu_estimator.checkpoints.names import (
@@ -19,7 +18,9 @@ from ipu_estimator.checkpoints.names import (
 from ipu_estimator.checkpoints.storage import (
     Checkpoint,
     DamagedCheckpointError,
+    EncodedCheckpoint,
     encode,
+    open_checkpoint,
     read_checkpoint,
 )
 from ipu_ops import errors
@@ -52,21 +53,47 @@ def write_checkpoint(
         is_new_run: Whether the existing checkpoints with this name are from another run. If so,
             they are removed from the `checkpoint` file, but not deleted.
     """
-    if not hosts.is_chief():
-        raise RuntimeError("Only process 0 of a jax.distributed job can write checkpoints.")
     if checkpoint.step < 0 or (keep_max or 0) < 0:
         raise ValueError(f"Neither {checkpoint.step=} nor {keep_max=} may be negative.")
-    encoded, for_tensorflow = encode(checkpoint), checkpoint.bundle is not None
     prefix = as_path(directory) / (name or checkpoint_name(checkpoint.step))
-    check_listing(prefix.parent)
-    check_same_format(prefix, checkpoint)
+    write_encoded(prefix, encode(checkpoint), keep_max, keep_every_n_hours, spared, is_new_run)
+    return str(prefix)
+
+
+def write_encoded(
+    prefix: AnyPath,
+    encoded: EncodedCheckpoint | EncodedBundle,
+    keep_max: int | None,
+    keep_every_n_hours: float | None,
+    spared: Collection[str] = (),
+    is_new_run: bool = False,
+) -> None:
+    """Does the work of `write_checkpoint`, or what is left of it after `reserve`."""
+    for_tensorflow = isinstance(encoded, EncodedBundle)
+    with _writing(prefix, for_tensorflow):
+        earlier = rotation.earlier_writes(prefix, is_new_run, for_tensorflow)
+        changes.add(encoded, prefix)
+        rotation.rotate(prefix, earlier, keep_max, keep_every_n_hours, spared)
+        changes.finish(prefix.parent)
+
+
+def reserve(prefix: AnyPath, encoded: EncodedCheckpoint) -> None:
+    """Marks the data that the processes of a job are about to write, in case they are killed."""
+    with _writing(prefix, for_tensorflow=False):
+        changes.mark(prefix, encoded.data_id)
+
+
+def clean(directory: AnyPath) -> None:
+    """Deletes the data of saves that were not completed."""
+    with locks.write_lock(directory):
+        changes.finish(directory)
+
+
+@contextlib.contextmanager
+def write_errors(prefix: AnyPath) -> Iterator[None]:
+    """Adds the checkpoint's name, and advice, to an `OSError`."""
     try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with locks.write_lock(prefix.parent):
-            earlier = rotation.earlier_writes(prefix, is_new_run, for_tensorflow)
-            changes.add(encoded, prefix)
-            rotation.rotate(prefix, earlier, keep_max, keep_every_n_hours, spared)
-            changes.finish(prefix.parent)
+        yield
     except OSError as error:
         failure = type(error)(
             f"Could not write the checkpoint {prefix}: {error}. Earlier ones are unharmed. Check "
@@ -74,24 +101,21 @@ def write_checkpoint(
         )
         failure.errno = error.errno
         raise failure from error
-    return str(prefix)
 
 
-def write_in_background(directory: PathLike, checkpoint: Checkpoint, **options: Any) -> Future[str]:
-    """Starts `write_checkpoint` on a thread. Reading `directory` in this process waits for it."""
-    write = Future[str]()
-
-    def run() -> None:
-        try:
-            write.set_result(write_checkpoint(directory, checkpoint, **options))
-        except BaseException as error:
-            write.set_exception(error)
-
-    locks.await_write(directory)
-    # An executor would refuse the work once the main thread has ended.
-    threading.Thread(target=run, name="ipu-checkpoint", daemon=False).start()
-    locks.announce_write(directory, write)
-    return write
+@contextlib.contextmanager
+def _writing(prefix: AnyPath, for_tensorflow: bool) -> Iterator[None]:
+    if not hosts.is_chief():
+        raise RuntimeError(
+            "Only process 0 of a jax.distributed job can write a checkpoint's index."
+        )
+    check_listing(prefix.parent)
+    if not for_tensorflow:
+        check_not_tensorflows(prefix)
+    with write_errors(prefix):
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with locks.write_lock(prefix.parent):
+            yield
 
 
 def latest_checkpoint(directory: PathLike) -> str | None:
@@ -132,22 +156,27 @@ def read_newest(
 
 
 def read_newest_together(
-    directory: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint
+    directory: PathLike, read: Callable[[str], Checkpoint] = open_checkpoint
 ) -> Checkpoint | None:
     """Returns the newest checkpoint that process 0 finds, or `None`. Every process must call it."""
-    prefix, checkpoint = read_newest(directory, read) or (None, None)
-    if (agreed := hosts.from_chief(prefix)) == prefix:
-        return checkpoint
-    return read(agreed) if agreed else None
+    with hosts.failing_together():
+        prefix, checkpoint = read_newest(directory, read) or (None, None)
+    agreed = hosts.from_chief(prefix)
+    with hosts.failing_together():
+        return checkpoint if agreed == prefix else read(agreed) if agreed else None
 
 
-def read_at(path: PathLike, read: Callable[[str], Checkpoint] = read_checkpoint) -> Checkpoint:
+def read_at(path: PathLike, read: Callable[[str], Checkpoint] = open_checkpoint) -> Checkpoint:
     """Reads the checkpoint at `path`, or the newest one in it if `path` is a directory.
 
     In a job of several processes, every process must call this.
     """
-    chosen, wants_newest = hosts.from_chief((str(as_path(path)), is_directory(path)))
-    return (read_newest_together(chosen, read) if wants_newest else None) or read(chosen)
+    with hosts.failing_together():
+        choice = str(as_path(path)), is_directory(path)
+    chosen, wants_newest = hosts.from_chief(choice)
+    newest = read_newest_together(chosen, read) if wants_newest else None
+    with hosts.failing_together():
+        return newest or read(chosen)
 
 
 def is_directory(path: PathLike) -> bool:
@@ -166,10 +195,8 @@ def check_listing(directory: AnyPath) -> None:
         )
 
 
-def check_same_format(prefix: AnyPath, checkpoint: Checkpoint) -> None:
-    """Raises if saving `checkpoint` in format 1 would replace or continue a TensorFlow run."""
-    if checkpoint.bundle is not None:
-        return
+def check_not_tensorflows(prefix: AnyPath) -> None:
+    """Raises if saving `prefix` in our format would replace or continue a TensorFlow run."""
     present = (path for path in map(as_path, _prefixes(prefix.parent)) if find_index(path).exists())
     for other in (prefix, next(present, prefix)):
         if family_of(other.name) == family_of(prefix.name) and is_bundle(other):

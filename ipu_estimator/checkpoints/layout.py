@@ -57,8 +57,11 @@ def data_ids(prefix: AnyPath) -> list[str]:
 
 def holds_other_files(prefix: AnyPath) -> bool:
     """Returns whether `prefix` is a folder that holds files other than checkpoint data."""
+    pending = names_in(prefix.parent)
     is_data = (
-        DATA_ID.fullmatch(x) and (prefix / x / "_METADATA").exists() for x in names_in(prefix)
+        DATA_ID.fullmatch(x)
+        and (f".{prefix.name}.{x}.pending" in pending or (prefix / x / "_METADATA").exists())
+        for x in names_in(prefix)
     )
     return not index_path(prefix).exists() and not all(is_data)
 

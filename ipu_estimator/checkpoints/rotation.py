@@ -7,7 +7,7 @@ from ipu_estimator.checkpoints import changes, locks
 from ipu_estimator.checkpoints.layout import index_path, is_bundle
 from ipu_estimator.checkpoints.listing import read_listing, write_listing
 from ipu_estimator.checkpoints.names import family_of, names_after, split_name
-from ipu_estimator.checkpoints.storage import encode, read_checkpoint
+from ipu_estimator.checkpoints.storage import encode, open_checkpoint
 from ipu_ops.files import AnyPath, RemotePath, names_in
 
 
@@ -73,7 +73,7 @@ def rotate(
 
 def copy_checkpoint(prefix: AnyPath, directory: AnyPath) -> None:
     """Verifies a checkpoint and copies it to `directory`, leaving the `checkpoint` file as is."""
-    encoded = encode(read_checkpoint(prefix))
+    encoded = encode(open_checkpoint(prefix))
     directory.mkdir(parents=True, exist_ok=True)
     with locks.write_lock(directory):
         changes.add(encoded, directory / prefix.name)

@@ -3,29 +3,30 @@
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from ipu_estimator.checkpoints.directory import is_directory, read_at, write_checkpoint
-from ipu_estimator.checkpoints.layout import holds_other_files
+from ipu_estimator.checkpoints.directory import is_directory, read_at
+from ipu_estimator.checkpoints.layout import holds_other_files, with_ending
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_estimator.checkpoints.names import family_of
 from ipu_estimator.checkpoints.state import to_arrays, to_state
 from ipu_estimator.checkpoints.storage import Checkpoint
+from ipu_estimator.checkpoints.writes import Write
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable, errors
 from ipu_ops.extend import Snapshot, Stored, current_store, hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, hide_secrets
 
 # The folders that this process has restored from, and the paths that it has saved to.
-_resumed: set[Path] = set()
-_started: set[Path] = set()
+_resumed: set[AnyPath] = set()
+_started: set[AnyPath] = set()
 
 
 class Saver:
     """Saves and restores variables, in the format of an estimator's checkpoints.
 
     >>> import tempfile
+    >>> from pathlib import Path
     >>> from ipu_ops import VariableStore, get_variable
     >>> with tempfile.TemporaryDirectory() as folder, VariableStore():
     ...     w = get_variable("w", initializer=1.0)
@@ -61,24 +62,29 @@ class Saver:
             global_step: An integer, or a variable that holds one.
         """
         Snapshot.require_host("`Saver.save`")
-        if not isinstance(path, str | os.PathLike):
+        if not isinstance(path, str | os.PathLike | RemotePath):
             raise TypeError(f"`path` cannot be {path!r:.80}. Write `save(None, path, step)`.")
-        local_path("path", path := os.fspath(path))
-        if os.path.basename(path) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
-            raise ValueError(f"`path` must end in a name, as in 'folder/model', got {path!r}.")
+        given = str(path) if isinstance(path, RemotePath) else os.fspath(path)
+        base, text = as_path(given), hide_secrets(given)
+        if os.path.basename(text) in ("", ".", ".."):  # noqa: PTH119 (Path drops a last slash)
+            raise ValueError(f"`path` must end in a name, as in 'folder/model', got {text!r}.")
         step = None if global_step is None else _step(global_step)
-        prefix = path if step is None else f"{path}-{step}"
-        if Path(prefix).name == LISTING:
+        ending = "" if step is None else f"-{step}"
+        prefix = with_ending(base, ending)
+        text = str(prefix) if isinstance(prefix, RemotePath) else text + ending
+        if prefix.name == LISTING:
             raise ValueError(
-                f"{prefix!r} is the file that lists a folder's checkpoints. Choose another name, "
+                f"{text!r} is the file that lists a folder's checkpoints. Choose another name, "
                 "or give a `global_step`."
             )
-        if holds_other_files(Path(prefix)):
-            raise ValueError(f"{prefix!r} is a folder. Add a name, as in '{prefix}/model'.")
-        checkpoint = self._checkpoint(step)
-        if hosts.is_chief():
-            self._write(checkpoint, Path(prefix))
-        return hosts.from_chief(prefix)  # Other processes wait here until the write is done.
+        with hosts.failing_together():
+            if holds_other_files(prefix):
+                raise ValueError(f"{text!r} is a folder. Add a name, as in '{text}/model'.")
+        text, target = hosts.from_chief((text, str(prefix.parent.resolve() / prefix.name)))
+        source = current_store() if self._variables is None else self._variables
+        with Snapshot.borrowed(source) as state:
+            self._write(_checkpoint(state, step), as_path(target))
+        return text
 
     def restore(self, session: Any, prefix: PathLike) -> None:
         """Loads the saved value of every variable. If it raises, no variable has changed.
@@ -93,7 +99,7 @@ class Saver:
         Snapshot.require_host("`Saver.restore`")
         if prefix is None:
             raise ValueError("`prefix` is None, as `latest_checkpoint` is when it finds none.")
-        source = Path(local_path("prefix", prefix))
+        source = as_path(prefix, "prefix").absolute()
         state, store = to_state(read_at(source)), current_store()
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
@@ -101,30 +107,29 @@ class Saver:
         state.restore(store if self._variables is None else self._variables)
         _resumed.add((source if is_directory(source) else source.parent).resolve())
 
-    def _write(self, checkpoint: Checkpoint, prefix: Path) -> None:
-        folder = prefix.parent.resolve()
-        family = folder / family_of(prefix.name)
-        write_checkpoint(
-            folder,
+    def _write(self, checkpoint: Checkpoint, prefix: AnyPath) -> None:
+        family = prefix.parent / family_of(prefix.name)
+        Write(
+            prefix,
             checkpoint,
-            name=prefix.name,
+            in_background=False,
             keep_max=self._max_to_keep,
             keep_every_n_hours=None,
-            is_new_run=folder not in _resumed and family not in _started,
-        )
+            is_new_run=prefix.parent not in _resumed and family not in _started,
+        ).finish()
         _started.add(family)
 
-    def _checkpoint(self, step: int | None) -> Checkpoint:
-        state = Snapshot.of(current_store() if self._variables is None else self._variables)
-        values = state.variables
-        if not values:
-            raise ValueError(
-                "There are no variables to save. A layer makes its own when it is first called."
-            )
-        if step is None:
-            step = int(values[GLOBAL_STEP].first) if GLOBAL_STEP in values else 0
-        extras = {} if state.draws is None else {"random_draws": state.draws.array.tolist()}
-        return Checkpoint(step, *to_arrays(state), extras)
+
+def _checkpoint(state: Snapshot, step: int | None) -> Checkpoint:
+    values = state.variables
+    if not values:
+        raise ValueError(
+            "There are no variables to save. A layer makes its own when it is first called."
+        )
+    if step is None:
+        step = int(values[GLOBAL_STEP].first) if GLOBAL_STEP in values else 0
+    extras = {} if state.draws is None else {"random_draws": state.draws.array.tolist()}
+    return Checkpoint(step, *to_arrays(state), extras)
 
 
 def _by_name(var_list: Any) -> dict[str, Variable]:

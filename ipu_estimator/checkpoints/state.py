@@ -6,13 +6,13 @@ import numpy as np
 
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops.extend import Distribution, Snapshot, Stored
+from ipu_ops.extend import Distribution, LazyArray, Snapshot, Stored, regions
 
 
-def to_arrays(snapshot: Snapshot) -> tuple[dict[str, np.ndarray], frozenset[str]]:
+def to_arrays(snapshot: Snapshot) -> tuple[dict[str, Any], frozenset[str]]:
     """Returns a snapshot's arrays by name, and the names of those with one value per replica."""
     values = snapshot.variables.items()
-    arrays = {name: x.array if x.per_replica else x.merged for name, x in values}
+    arrays = {name: x.array for name, x in values}
     return arrays, frozenset(name for name, x in values if x.per_replica)
 
 
@@ -39,5 +39,29 @@ def to_state(checkpoint: Checkpoint) -> Snapshot:
 def to_weights(checkpoint: Checkpoint) -> Snapshot:
     """Returns a snapshot for inference, in which all replicas share one value of each variable."""
     state = to_state(checkpoint)
-    variables = {name: Stored(stored.merged) for name, stored in state.variables.items()}
+    variables = {name: Stored(_merged(stored)) for name, stored in state.variables.items()}
     return Snapshot(variables, unnamed=state.unnamed)
+
+
+def value_of(checkpoint: Checkpoint, name: str) -> np.ndarray:
+    """Returns a new array with the value that a variable has in `to_weights`."""
+    distribution = Distribution.of(varies=name in checkpoint.per_replica)
+    return regions.copy(_merged(Stored(checkpoint.variables[name], distribution)))
+
+
+def _merged(stored: Stored) -> Any:
+    if not stored.per_replica:
+        return stored.array
+    return _Merged(stored) if stored.shape and regions.is_large(stored.array) else stored.merged
+
+
+class _Merged(LazyArray):
+    """`Stored.merged`, for an array such as a gradient accumulator that may never be needed."""
+
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(stored.shape, stored.array.dtype)
+        self._copies = stored.array
+
+    def read(self, region: tuple[range, ...]) -> np.ndarray:
+        copies = regions.read(self._copies, (range(self._copies.shape[0]), *region))
+        return np.asarray(Stored(copies, Distribution.PER_REPLICA).merged)

@@ -1,29 +1,25 @@
-"""Reads and writes one checkpoint, in format 1 (a JSON index and its data) or in TensorFlow's."""
+"""Reads one checkpoint, in our formats (a JSON index and its data) or in TensorFlow's."""
 
+import dataclasses
 import json
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
 from ipu_estimator.checkpoints import contents
-from ipu_estimator.checkpoints.blocks import read_blocks, write_blocks
+from ipu_estimator.checkpoints.blocks import read_blocks
 from ipu_estimator.checkpoints.bundles import EncodedBundle, bundle_stamp, load_bundle
 from ipu_estimator.checkpoints.contents import Bundle, Checkpoint, array_checksum
-from ipu_estimator.checkpoints.layout import (
-    ABSENT,
-    DATA_ID,
-    find_index,
-    head,
-    index_path,
-    is_bundle,
-)
-from ipu_estimator.checkpoints.locks import await_write, replace_locked, temporary_locked
+from ipu_estimator.checkpoints.encoding import FORMAT_VERSION, EncodedCheckpoint
+from ipu_estimator.checkpoints.layout import DATA_ID, find_index, head, index_path, is_bundle
+from ipu_estimator.checkpoints.locks import await_write
+from ipu_estimator.checkpoints.saved_arrays import open_arrays
 from ipu_ops import errors
 from ipu_ops.errors import check_format
-from ipu_ops.files import PathLike, local_path, sync
+from ipu_ops.files import ABSENT, AnyPath, PathLike, as_path
 
 __all__ = [
+    "FORMAT_VERSION",
     "Bundle",
     "Checkpoint",
     "DamagedCheckpointError",
@@ -32,42 +28,16 @@ __all__ = [
     "checkpoint_stamp",
     "encode",
     "index_path",
+    "open_checkpoint",
     "read_checkpoint",
 ]
 
-FORMAT_VERSION = 1
 # Any other OSError, such as too many open files, says nothing about the checkpoint.
 DAMAGE = (*ABSENT, IsADirectoryError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class DamagedCheckpointError(errors.InvalidArgumentError):
     """A checkpoint's files are truncated, modified or missing."""
-
-
-class EncodedCheckpoint:
-    """A checkpoint that has been validated and is ready for `store` to write it in format 1."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        variables = checkpoint.variables
-        self._arrays = {name: contents.storable(name, x) for name, x in variables.items()}
-        index = contents.describe(checkpoint, self._arrays, FORMAT_VERSION)
-        self._text = json.dumps(index, indent=1)
-        self.data_id = index["data_id"]
-
-    def store(self, prefix: Path) -> None:
-        """Writes the checkpoint atomically. A failure leaves any earlier one at `prefix` intact."""
-        chunks = map(contents.bytes_of, self._arrays.values())
-        stream = np.concatenate([np.empty(0, np.uint8), *chunks])
-        with temporary_locked(prefix.parent, self.data_id) as data:
-            write_blocks(data, stream)
-            for path in (*data.rglob("*"), data):
-                sync(path)
-            if prefix.is_symlink():  # The folder that it points to may be another run's.
-                prefix.unlink()
-            prefix.mkdir(exist_ok=True)
-            data.rename(prefix / self.data_id)
-        sync(prefix)
-        replace_locked(index_path(prefix), self._text + "\n")
 
 
 def encode(checkpoint: Checkpoint) -> EncodedCheckpoint | EncodedBundle:
@@ -78,7 +48,19 @@ def encode(checkpoint: Checkpoint) -> EncodedCheckpoint | EncodedBundle:
 
 
 def read_checkpoint(prefix: PathLike) -> Checkpoint:
-    """Loads a checkpoint in either format, and verifies every variable's checksum.
+    """Returns what `open_checkpoint` does, with every variable loaded as a NumPy array."""
+    checkpoint = open_checkpoint(prefix)
+    variables = {name: np.asarray(value) for name, value in checkpoint.variables.items()}
+    return dataclasses.replace(checkpoint, variables=variables)
+
+
+def open_checkpoint(prefix: PathLike, names: Collection[str] | None = None) -> Checkpoint:
+    """Verifies a checkpoint in any format, and returns it.
+
+    The arrays of format 2 are lazy, and stay readable if the checkpoint is deleted.
+
+    Args:
+        names: The only variables that are wanted. The others may have the value `None`.
 
     Raises:
         errors.NotFoundError: There is no checkpoint with this prefix.
@@ -86,14 +68,15 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
         OSError: The operating system could not read the files, which may still be intact.
         ImportError: It is in TensorFlow's format, and TensorFlow is not installed.
     """
+    prefix = as_path(prefix, "checkpoint_path")
     stamp, target = checkpoint_stamp(prefix), _followed(prefix)
     try:
         if not is_bundle(target):
-            return _load(Path(prefix))
+            return _open(prefix, names)
         checkpoint = load_bundle(target)
     except DAMAGE as error:
         if checkpoint_stamp(prefix) != stamp:  # A writer replaced it during the read.
-            return read_checkpoint(prefix)
+            return open_checkpoint(prefix, names)
         message = (
             f"The checkpoint {prefix} is damaged, or was not written by ipu-estimator or "
             f"TensorFlow ({type(error).__name__}: {error}). Use an earlier one, or restore it from "
@@ -101,12 +84,13 @@ def read_checkpoint(prefix: PathLike) -> Checkpoint:
         )
         raise DamagedCheckpointError(message) from error
     # Otherwise the tensors and the extras may come from two different writes.
-    return checkpoint if checkpoint_stamp(prefix) == stamp else read_checkpoint(prefix)
+    return checkpoint if checkpoint_stamp(prefix) == stamp else open_checkpoint(prefix, names)
 
 
 def checkpoint_stamp(prefix: PathLike) -> Hashable:
     """Returns a value that changes when a checkpoint is rewritten. Raises if there is none."""
-    await_write(Path(local_path("checkpoint_path", prefix)).parent)
+    prefix = as_path(prefix, "checkpoint_path")
+    await_write(prefix.parent)
     target = _followed(prefix)
     try:  # File times can be too coarse to tell.
         return bundle_stamp(target) if is_bundle(target) else head(index_path(target))
@@ -118,17 +102,21 @@ def checkpoint_stamp(prefix: PathLike) -> Hashable:
         raise errors.NotFoundError(message) from None
 
 
-def _followed(prefix: PathLike) -> Path:
+def _followed(prefix: AnyPath) -> AnyPath:
     """Returns the prefix that the checkpoint's index has. It differs if `prefix` is a link."""
-    return Path(str(find_index(prefix)).removesuffix(".index"))
+    index = find_index(prefix)
+    return index.parent / index.name.removesuffix(".index")
 
 
-def _load(prefix: Path) -> Checkpoint:
+def _open(prefix: AnyPath, names: Collection[str] | None) -> Checkpoint:
     index = json.loads(find_index(prefix).read_text("utf-8"))
     check_format(f"The checkpoint {prefix}", index["format_version"], FORMAT_VERSION)
     if not DATA_ID.fullmatch(index["data_id"]):
         raise ValueError("the data id is malformed")
     if not contents.matches_checksum(index):
         raise ValueError("the index does not match its checksum")
-    size = sum(contents.variable_sizes(index))
-    return contents.decode(index, read_blocks(prefix / index["data_id"], size))
+    folder, entries = prefix / index["data_id"], index["variables"]
+    if index["format_version"] == 1:
+        return contents.decode(index, read_blocks(folder, sum(contents.variable_sizes(index))))
+    arrays = open_arrays(folder, [x for x in entries if names is None or x["name"] in names])
+    return contents.checkpoint_of(index, {x["name"]: arrays.get(x["name"]) for x in entries})

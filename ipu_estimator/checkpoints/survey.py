@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from ipu_estimator.checkpoints import bundles, contents, layout, storage
+from ipu_estimator.checkpoints import bundles, contents, layout, storage, trees
 from ipu_estimator.checkpoints.claims import OWNER
 from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.listing import LISTING, read_listing
@@ -78,8 +78,13 @@ def _facts(prefix: AnyPath, text: bytes) -> dict[str, Any]:
         return {"problem": f"format version {version}: upgrade ipu-estimator"}
     if not contents.matches_checksum(index):
         return {"problem": "damaged index: wrong checksum"}
-    size = _bytes_under(prefix / index["data_id"])
-    is_whole = size >= sum(contents.variable_sizes(index))
+    sizes = _sizes_under(prefix / index["data_id"])
+    size, entries = sum(sizes.values()), index["variables"]
+    if version == 1:
+        is_whole = size >= sum(contents.variable_sizes(index))
+    else:
+        wanted = {file: trees.chunk_size(x) for x in entries for file, _ in trees.chunks_of(x)}
+        is_whole = wanted.items() <= sizes.items()
     return _progress(index) | {"bytes": size, "problem": None if is_whole else _CUT_SHORT}
 
 
@@ -111,7 +116,7 @@ def _progress(index: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _bytes_under(folder: AnyPath) -> int:
+def _sizes_under(folder: AnyPath) -> dict[str, int]:
     with contextlib.suppress(FileNotFoundError):
-        return sum(files_under(folder).values())
-    return 0
+        return files_under(folder)
+    return {}

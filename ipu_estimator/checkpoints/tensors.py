@@ -120,7 +120,7 @@ def _tensorflow(prefix: Path) -> ModuleType:
     except ImportError as error:
         raise ImportError(
             f"The checkpoint {prefix} is in TensorFlow's format, which needs the `tensorflow` "
-            "extra. Run `pip install 'ipu-estimator[tensorflow]'`."
+            'extra. Run `pip install ".[tensorflow]"`.'
         ) from error
     return tensorflow
 

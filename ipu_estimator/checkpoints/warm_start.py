@@ -13,7 +13,7 @@ from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops import Variable
 from ipu_ops.extend import Category, Snapshot, Stored
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import PathLike, RemotePath, absolute_path
 
 _TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
 
@@ -40,13 +40,14 @@ class WarmStartSettings:
 
     def __post_init__(self) -> None:
         source, renamed = self.ckpt_to_initialize_from, self.var_name_to_prev_var_name
-        if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, str | os.PathLike | RemotePath):
             raise TypeError(
                 f"A warm start needs a checkpoint's prefix or a directory, got {source!r:.80}."
             )
         if not source:
             raise ValueError("The path to warm-start from is empty.")
-        object.__setattr__(self, "ckpt_to_initialize_from", local_path("warm_start_from", source))
+        source = absolute_path("warm_start_from", source)
+        object.__setattr__(self, "ckpt_to_initialize_from", source)
         if self.var_name_to_vocab_info:
             raise NotImplementedError(
                 "`var_name_to_vocab_info` is not supported. Leave the embedding out of "
@@ -62,7 +63,7 @@ class WarmStart:
 
     def __init__(self, source: WarmStartSettings | PathLike) -> None:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
-        self._source = os.fspath(settings.ckpt_to_initialize_from)
+        self._source = str(settings.ckpt_to_initialize_from)
         self._patterns = _patterns(settings.vars_to_warm_start)
         self._model_only = isinstance(settings.vars_to_warm_start, str)
         self._renamed = dict(settings.var_name_to_prev_var_name or {})
@@ -71,7 +72,7 @@ class WarmStart:
         """Returns the global step at which training starts, without tracing the model."""
         if self._model_only or not self._matches(GLOBAL_STEP):
             return 0
-        return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).array)
+        return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).first)
 
     def state(
         self,

@@ -8,12 +8,13 @@ import logging
 import secrets
 import tempfile
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
 
+from ipu_estimator.checkpoints.cache import CheckpointCache
 from ipu_estimator.checkpoints.directory import (
     latest_checkpoint,
     read_at,
@@ -22,8 +23,8 @@ from ipu_estimator.checkpoints.directory import (
 )
 from ipu_estimator.checkpoints.locks import training_lock
 from ipu_estimator.checkpoints.names import checkpoint_name
-from ipu_estimator.checkpoints.state import to_weights
-from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
+from ipu_estimator.checkpoints.state import value_of
+from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.estimator.engine import evaluation, inference
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.inference import InferenceCall
@@ -83,7 +84,7 @@ class BaseEstimator:
         assert config.model_dir is not None
         self._config, self._model_dir = config, config.model_dir
         self._is_warm_started = is_warm_started
-        self._read = _caching_reader()
+        self._read = CheckpointCache()
         self._unsaved_step = 0
 
     @property
@@ -104,18 +105,18 @@ class BaseEstimator:
 
     def get_variable_names(self) -> list[str]:
         """Lists the newest checkpoint's variables, including optimizer state and `global_step`."""
-        return sorted(self._newest().variables)
+        return sorted(self._newest(names=()).variables)
 
     def get_variable_value(self, name: str) -> Any:
         """Returns a variable's value in the newest checkpoint.
 
         If the replicas have different values of a float variable, the result is their mean.
         """
-        variables = to_weights(self._newest()).variables
-        if name not in variables:
-            message = f"The checkpoint has no variable {name!r}. It has {sorted(variables)}."
-            raise errors.NotFoundError(message)
-        return np.array(variables[name].array)[()]
+        checkpoint = self._newest(names=[name])
+        if name not in checkpoint.variables:
+            names = sorted(checkpoint.variables)
+            raise errors.NotFoundError(f"The checkpoint has no variable {name!r}. It has {names}.")
+        return value_of(checkpoint, name)[()]
 
     def train(
         self,
@@ -141,7 +142,8 @@ class BaseEstimator:
         listeners = checked_hooks("saving_listeners", saving_listeners, CheckpointSaverListener)
         alone = training_lock(self.model_dir) if hosts.is_chief() else contextlib.nullcontext()
         with alone, Stopwatch().running() as watch:
-            checkpoint = self._checkpoint(None)
+            self._read.clear()  # Training makes it stale.
+            checkpoint = read_newest_together(self.model_dir, CheckpointCache())
             step = checkpoint.step if checkpoint else self._first_step()
             if max_steps is not None and (steps := max_steps - step) <= 0:
                 _logger.warning(
@@ -300,8 +302,8 @@ class BaseEstimator:
         read = self._read
         return read_newest_together(self.model_dir, read) if path is None else read_at(path, read)
 
-    def _newest(self) -> Checkpoint:
-        if newest := read_newest(self.model_dir, self._read):
+    def _newest(self, names: Collection[str] | None = None) -> Checkpoint:
+        if newest := read_newest(self.model_dir, functools.partial(self._read, names=names)):
             return newest[1]
         raise ValueError(f"There is no checkpoint in {self.model_dir}. Call `train` first.")
 
@@ -337,17 +339,6 @@ def choose_directory(argument: PathLike | None, configured: str | None) -> str:
     if given:
         return given.pop()
     return hosts.from_chief(tempfile.mkdtemp(prefix="ipu-estimator-") if hosts.is_chief() else "")
-
-
-def _caching_reader() -> Callable[[PathLike], Checkpoint]:
-    """Returns a `read_checkpoint` that caches the last checkpoint until its files change."""
-
-    @functools.lru_cache(maxsize=1)
-    def read(prefix: str, _stamp: object) -> Checkpoint:
-        with timed(Part.CHECKPOINTS):
-            return read_checkpoint(prefix)
-
-    return lambda prefix: read(str(as_path(prefix)), checkpoint_stamp(prefix))
 
 
 def checked_path(path: PathLike | None) -> str | None:

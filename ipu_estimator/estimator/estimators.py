@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,8 +24,10 @@ from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_ops import VariableStore
-from ipu_ops.extend import Snapshot, current_store
+from ipu_ops.extend import Snapshot, current_store, regions
 from ipu_ops.files import PathLike
+
+_WORTH_COLLECTING = 64 << 20  # Bytes.
 
 
 class IPUEstimator(BaseEstimator):
@@ -78,7 +81,7 @@ class IPUEstimator(BaseEstimator):
         config = config.replace(model_dir=choose_directory(model_dir, config.model_dir))
         super().__init__(config, is_warm_started=self._warm_start is not None)
         self._model = self._model_type(model_fn, config, params, batch_sizes)
-        self._idle_stores: dict[str, VariableStore] = {}
+        self._idle_store: VariableStore | None = None
         self._input_store = current_store()  # A call from a hook is inside a model's store.
 
     @property
@@ -126,11 +129,21 @@ class IPUEstimator(BaseEstimator):
             with self._input_store:
                 data = stack.enter_context(self._input(request, make_source))
             model = self._trace(self._model, data, request.hooks)
-            state = self._initial_state(model, request.checkpoint)
-            self._restore(model, state, reuse=self._idle_stores.pop(request.mode, None))
-            yield call_type(request.mode)(model, data, self.config, request.hooks, _step_of(state))
+            step = self._load(model, request.checkpoint)
+            if sum(map(regions.nbytes, model.store.variables.values())) >= _WORTH_COLLECTING:
+                gc.collect()  # An earlier call's variables are in reference cycles.
+            yield call_type(request.mode)(model, data, self.config, request.hooks, step)
         if request.mode != ModeKeys.TRAIN:  # The next call finds its weights on the device.
-            self._idle_stores[request.mode] = model.store
+            self._idle_store = model.store
+
+    def _load(self, model: TracedModel, checkpoint: Checkpoint | None) -> int:
+        """Gives the model its variables' values, and returns the global step."""
+        state = self._initial_state(model, checkpoint)
+        idle, self._idle_store = self._idle_store, None
+        self._restore(model, state, reuse=idle)
+        if checkpoint and model.mode == ModeKeys.TRAIN:
+            checkpoint.variables.clear()  # Each is then released once it is on the device.
+        return _step_of(state)
 
     def _initial_state(self, model: TracedModel, checkpoint: Checkpoint | None) -> Snapshot:
         is_training = model.mode == ModeKeys.TRAIN

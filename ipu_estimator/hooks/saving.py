@@ -3,17 +3,13 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable
-from concurrent.futures import Future
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 from ipu_estimator.checkpoints.claims import claim_folder
-from ipu_estimator.checkpoints.directory import (
-    check_same_format,
-    latest_checkpoint,
-    write_in_background,
-)
+from ipu_estimator.checkpoints.directory import check_not_tensorflows, latest_checkpoint
 from ipu_estimator.checkpoints.names import checkpoint_name
+from ipu_estimator.checkpoints.storage import Checkpoint
+from ipu_estimator.checkpoints.writes import Write
 from ipu_estimator.hooks.base import (
     SessionRunContext,
     SessionRunHook,
@@ -28,12 +24,13 @@ from ipu_estimator.hooks.session import (
     require_training,
     running_session,
 )
-from ipu_estimator.summaries.events import event_writer
-from ipu_ops.extend import hosts
-from ipu_ops.files import PathLike, local_path
+from ipu_estimator.summaries.events import event_writer, flush_events
+from ipu_ops.extend import hosts, regions
+from ipu_ops.files import AnyPath, PathLike, absolute_path, as_path
 from ipu_ops.profiling.measuring import Part, timed
 
 _logger = logging.getLogger("ipu_estimator")
+_SMALL_BYTES = 64 << 20
 
 
 class _TrainingHook(SessionRunHook):
@@ -57,7 +54,7 @@ class SummarySaverHook(_TrainingHook):
         output_dir: PathLike | None = None,
     ) -> None:
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
-        self._directory = local_path("output_dir", output_dir) if output_dir else None
+        self._directory = absolute_path("output_dir", output_dir) if output_dir else None
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         super().after_create_session(session, coord)
@@ -90,7 +87,7 @@ class StepCounterHook(_TrainingHook):
         output_dir: PathLike | None = None,
     ) -> None:
         self._timer = Timer(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
-        self._directory = local_path("output_dir", output_dir) if output_dir else None
+        self._directory = absolute_path("output_dir", output_dir) if output_dir else None
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         session = run_context.session
@@ -134,13 +131,14 @@ class CheckpointSaverHook(SessionRunHook):
         listeners: Iterable[CheckpointSaverListener] | None = None,
     ) -> None:
         self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
-        self._directory = local_path("checkpoint_dir", checkpoint_dir)
+        self._directory = absolute_path("checkpoint_dir", checkpoint_dir)
         self._own_listeners = checked_hooks("listeners", listeners, CheckpointSaverListener)
-        self._pending: Future[str] | None = None
+        self._pending: Write | None = None
 
     def begin(self) -> None:
         session = require_training(self, running_session())
-        claim_folder(self._directory, session.model_dir)
+        with hosts.failing_together():
+            claim_folder(self._directory, session.model_dir)
 
     def after_create_session(self, session: HookSession, coord: None) -> None:
         session = require_training(self, session)
@@ -149,12 +147,13 @@ class CheckpointSaverHook(SessionRunHook):
         for listener in self._listeners:
             listener.begin()
         self._timer.fires(session.scheduled_step)
-        restored = str(Path(self._directory, checkpoint_name(session.step)))
-        self._save(session, is_written=latest_checkpoint(self._directory) == restored)
+        with hosts.failing_together():
+            is_written = latest_checkpoint(self._directory) == str(self._prefix(session))
+        self._save(session, is_first=True, is_written=hosts.from_chief(is_written))
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         session = require_training(self, run_context.session)
-        if self._pending and self._pending.done():
+        if self._pending and self._pending.poll():
             self._finish_write()
         (is_due,) = hosts.highest(self._timer.fires(session.step) and hosts.is_chief())
         if is_due:
@@ -168,48 +167,73 @@ class CheckpointSaverHook(SessionRunHook):
             self._save(session)
         elif not self._saved_as_finished:
             self._write(session)  # Or the next `train` would treat this call as interrupted.
-        self._await_write()
+        self._finish_write()
         for listener in self._listeners:
             listener.end(session, session.step)
 
-    def _save(self, session: TrainingHookSession, *, is_written: bool = False) -> None:
+    def _save(
+        self, session: TrainingHookSession, *, is_first: bool = False, is_written: bool = False
+    ) -> None:
         for listener in self._listeners:
             listener.before_save(session, session.step)
-        self._write(session, wait=bool(self._listeners), is_written=is_written)
+        self._write(session, wait=bool(self._listeners), is_first=is_first, is_written=is_written)
         self._announced_step = session.step
         answers = [listener.after_save(session, session.step) for listener in self._listeners]
         session.stop_requested |= any(answers)
 
     def _write(
-        self, session: TrainingHookSession, *, wait: bool = False, is_written: bool = False
+        self,
+        session: TrainingHookSession,
+        *,
+        wait: bool = False,
+        is_first: bool = False,
+        is_written: bool = False,
     ) -> None:
         self._finish_write()  # First, so that only one copy of the variables waits at a time.
         with timed(Part.CHECKPOINTS):
-            checkpoint = session.checkpoint()  # All processes take part in gathering it.
-        if is_written:  # Raises now what the first real write would raise.
-            check_same_format(Path(self._directory, checkpoint_name(session.step)), checkpoint)
-        elif hosts.is_chief():
+            checkpoint, prefix = session.checkpoint(copy=False), self._prefix(session)
+            self._saved_as_finished = session.is_finished
+            with hosts.failing_together():
+                flush_events()
+                if is_written and not checkpoint.bundle:  # Raises now what the first write would.
+                    check_not_tensorflows(prefix)
+            if is_written:
+                return
+            wait = wait or session.is_finished or not _suits_background(checkpoint, is_first)
             rankers = [hook for hook in session.hooks if isinstance(hook, BestCheckpointHook)]
-            self._pending = write_in_background(
-                self._directory,
+            self._pending = Write(
+                prefix,
                 checkpoint,
+                in_background=not wait,
                 keep_max=session.config.keep_checkpoint_max,
                 keep_every_n_hours=session.config.keep_checkpoint_every_n_hours,
                 spared={name for hook in rankers for name in hook._awaited()},
             )
-        self._saved_as_finished = session.is_finished
         if wait:
-            self._await_write()
+            self._finish_write()
 
-    def _await_write(self) -> None:
-        self._finish_write()
-        hosts.barrier()
+    def _prefix(self, session: HookSession) -> AnyPath:
+        return as_path(self._directory) / checkpoint_name(session.step)
 
-    def _finish_write(self) -> None:
+    def _finish_write(self, finish: Callable[[Write], None] = Write.finish) -> None:
         pending, self._pending = self._pending, None
         if pending:
             with timed(Part.CHECKPOINTS):
-                _logger.info("Saved %s", pending.result())
+                finish(pending)
+            if pending.is_complete and hosts.is_chief():
+                _logger.info("Saved %s", pending.prefix)
+
+
+def _suits_background(checkpoint: Checkpoint, is_first: bool) -> bool:
+    """Returns whether a save is worth a copy of the variables, and a later index.
+
+    A run whose only saves are its first and its last then needs no room for a large copy. Several
+    processes can agree to write the index only after a later loop, so they finish a small save now.
+    """
+    if checkpoint.bundle:  # Its values are copies already, and process 0 writes them all.
+        return True
+    is_small = sum(map(regions.nbytes, checkpoint.variables.values())) < _SMALL_BYTES
+    return hosts.from_chief(hosts.count() == 1 if is_small else not is_first)
 
 
 def save_now(session: TrainingHookSession) -> None:
@@ -219,10 +243,13 @@ def save_now(session: TrainingHookSession) -> None:
 
 
 def finish_writes(session: TrainingHookSession) -> None:
-    """Waits for the background write of every `CheckpointSaverHook`, even if one of them raises."""
+    """Waits for the background write of every `CheckpointSaverHook`, even if one of them raises.
+
+    It does not wait for other processes, so it is safe to call after an error in only this one.
+    """
     with contextlib.ExitStack() as stack:
         for saver in session.savers:
-            stack.callback(saver._finish_write)
+            stack.callback(saver._finish_write, Write.leave)
 
 
 def directory_of(saver: CheckpointSaverHook) -> str:

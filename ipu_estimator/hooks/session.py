@@ -75,7 +75,8 @@ class TrainingHookSession(HookSession):
     """The `HookSession` of `train`, with what hooks need to save and evaluate the model.
 
     Attributes:
-        checkpoint: A function that returns the current variables and position in the data.
+        checkpoint: A function that returns the current variables and position in the data. With
+            `copy=False`, its arrays are the devices' own, and the next loop may overwrite them.
         last_step: The global step at which training stops, if it has a limit.
         restored: The checkpoint that training started from, if any.
         scheduled_step: The step of the last regular checkpoint, as opposed to one saved on a
@@ -85,7 +86,7 @@ class TrainingHookSession(HookSession):
         is_finished: Whether training has reached its end, as opposed to being interrupted.
     """
 
-    checkpoint: Callable[[], Checkpoint]
+    checkpoint: Callable[..., Checkpoint]
     last_step: int | None = None
     restored: Checkpoint | None = None
     scheduled_step: int = 0

@@ -112,6 +112,13 @@ class Executable:
     def compile(self) -> list[jax.stages.Compiled]:
         return [kernel.executable for kernel in self._plan.kernels]
 
+    def load(self, run: Run, cells: Mapping[int, Stored]) -> None:
+        """Puts some variables on the devices, given by their positions among those it reads."""
+        for i, stored in cells.items():
+            cell, var = self._graph.reads[i], self._graph.body.invars[i]
+            if stored.distribution is self._target.distribution(var):
+                load(run, cell, stored, var, self._targets[i], cell in self._written)
+
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
         """Runs the program on its variables' values, stores new ones and returns the results."""
         graph, target = self._graph, self._target

@@ -17,6 +17,7 @@ class LazyArray:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self.dtype = shape, dtype
+        self.nbytes = regions.nbytes(self)
 
     def read(self, region: Region) -> np.ndarray:
         """Returns the elements in a region, which has a `range` for each axis."""

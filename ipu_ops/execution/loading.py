@@ -18,7 +18,7 @@ def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_writ
     axis = target.axis(var)
     if stored.copies == (None if axis is None else target.layout.replicas):
         value = stored.array
-    elif stored.per_replica or not _is_large_on_host(stored.array):
+    elif stored.per_replica or not is_large_on_host(stored.array):
         value = stored.merged if axis is None else target.broadcast(stored.merged)
     else:
         value = np.broadcast_to(stored.first, (target.layout.replicas, *stored.shape))
@@ -27,7 +27,7 @@ def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_writ
         value = target.put(value, var)
     elif isinstance(value, LazyArray):
         value = value.put(target.sharding(var))
-    elif _is_large_on_host(value):
+    elif is_large_on_host(value):
         value = put_in_slabs(value, target.sharding(var))
     elif is_written and not var.aval.shape:  # A scalar is fastest as a NumPy argument.
         return target.put(np.array(value), var)
@@ -39,5 +39,5 @@ def load(run: Run, cell: int, stored: Stored, var: Atom, target: Target, is_writ
     return value
 
 
-def _is_large_on_host(value: Any) -> bool:
+def is_large_on_host(value: Any) -> bool:
     return isinstance(value, np.ndarray | LazyArray) and regions.is_large(value)

@@ -21,6 +21,7 @@ from ipu_ops.devices.layout import Layout, count_replicas
 from ipu_ops.devices.pages import use_huge_pages
 from ipu_ops.devices.system import ipu_count, jax_devices
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
+from ipu_ops.execution.loading import is_large_on_host
 from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, record_run, timed
@@ -139,10 +140,7 @@ class Program(Generic[T]):
                 self.cells[index].check_for_race()
         queues = using(self._feeds) if run.feeds else contextlib.nullcontext()
         with on_host(), timed(Part.COMPUTE), run, queues:
-            with STATE_LOCK:
-                for cell in self.created_cells:
-                    cell.initialize()  # Its initializer may read a variable that this run changes.
-                state = [self.cells[index].initialize() for index in self.graph.reads]
+            state = self._state()
             executable = self._executable_for(state)
             for observer in observers:
                 observer.before_run(self, executable, self._sent_from_host(state, args))
@@ -156,6 +154,18 @@ class Program(Generic[T]):
         for observer in observers:
             observer.after_run(self, executable, [result.array for result in results])
         return results
+
+    def load(self) -> None:
+        """Puts the large variables that the program reads on its devices, as a run would."""
+        with on_host(), timed(Part.COMPUTE), x64_if(self.is_wide):
+            state = self._state()
+            if large := {i: x for i, x in enumerate(state) if is_large_on_host(x.array)}:
+                executable, reads = self._executable_for(state), self.graph.reads
+                sent = [(self.cells[reads[i]].label, x.array) for i, x in large.items()]
+                for observer in enabled_observers():
+                    observer.before_run(self, executable, sent)
+                with (run := Run({}, self._commit)):
+                    executable.load(run, large)
 
     def compile(self) -> list[jax.stages.Compiled]:
         """Compiles the program without running it, and returns its XLA executables."""
@@ -200,6 +210,12 @@ class Program(Generic[T]):
         own = {registry.draws_cell, registry.seed_cell, *registry.cells.values()}
         used = sorted({*self.graph.reads, *self.graph.writes})
         return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
+
+    def _state(self) -> list[Stored]:
+        with STATE_LOCK:
+            for cell in self.created_cells:
+                cell.initialize()  # Its initializer may read a variable that a run changes.
+            return [self.cells[index].initialize() for index in self.graph.reads]
 
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
         pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas

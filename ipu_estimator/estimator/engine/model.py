@@ -14,7 +14,15 @@ from ipu_estimator.estimator.engine.uneven import ReplicaStep
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_ops import Variable, VariableStore, errors, ipu_scope
-from ipu_ops.extend import ElementSpec, Program, Snapshot, System, UnevenSteps, check_vocabularies
+from ipu_ops.extend import (
+    ElementSpec,
+    Program,
+    Snapshot,
+    Stored,
+    System,
+    UnevenSteps,
+    check_vocabularies,
+)
 from ipu_ops.profiling.measuring import log_retrace
 
 S = TypeVar("S", bound=DeviceStep)
@@ -71,7 +79,8 @@ class TracedModel:
 
     def state_from(self, saved: Snapshot) -> Snapshot:
         """Returns a checkpoint's values under this model's variable names. See `state_for`."""
-        self._saved = saved
+        # Later traces need only the names, and the values would stay in memory.
+        self._saved = Snapshot(dict.fromkeys(saved.variables, Stored(None)), None, saved.unnamed)
         return state_for(saved, self.main.program, self.store)
 
     def training_controls(self) -> list[Variable]:

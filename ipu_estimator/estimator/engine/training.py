@@ -76,6 +76,8 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
                 with self.active():
                     text = as_text(make_report(self.model.main.program))
                 event_writer(session.model_dir).text("compile_summary", text, session.step)
+            with self.active():  # Or the first save would need a copy of what is still lazy.
+                self.model.main.program.load()
             self.begin()
             while self._has_work():
                 self._run_loop()
@@ -96,11 +98,12 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
     def _make_session(self, **fields: Any) -> TrainingHookSession:
         return TrainingHookSession(checkpoint=self._checkpoint, **fields)
 
-    def _checkpoint(self) -> Checkpoint:
+    def _checkpoint(self, *, copy: bool = True) -> Checkpoint:
         session = self.session
         place = {**self.data.place(), "interrupted": not session.is_finished}
-        state = Snapshot.of(self.model.store)
-        self._check_weights(state, session.step)
+        with Snapshot.borrowed(self.model.store) as live:
+            self._check_weights(live, session.step)
+            state = live.on_host() if copy else live
         loss = session.loop.loss if session.loop.outputs else None
         extras = {"input": place, "scheduled_step": session.scheduled_step, "loss": loss}
         return to_checkpoint(state, step=session.step, extras=extras)

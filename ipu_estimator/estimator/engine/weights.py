@@ -1,6 +1,7 @@
 """Checks the weights for signs that training has gone wrong."""
 
 import logging
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from ipu_estimator.checkpoints.storage import array_checksum
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_ops import VariableStore
-from ipu_ops.extend import Snapshot, Stored
+from ipu_ops.extend import Snapshot, Stored, hosts, regions
 
 _logger = logging.getLogger("ipu_estimator")
 
@@ -40,7 +41,8 @@ class ReplicaCheck:
 
     def __call__(self, step: int) -> None:
         for name, variable in self._may_differ.items():
-            if len(_checksums(Snapshot.of({name: variable}).variables[name])) > 1:
+            stored = Snapshot.of({name: variable}).variables[name]
+            if stored.per_replica and len(set(map(array_checksum, stored.array))) > 1:
                 raise ValueError(
                     f"The replicas hold different values of {name!r} at step {step}, "
                     "since no cross-replica sum or mean comes before its update. "
@@ -58,17 +60,19 @@ class WeightCheck:
     def __init__(self, store: VariableStore) -> None:
         self._store = store
         self._non_finite_at_start: dict[str, int] | None = None
-        self._previous: tuple[int, dict[str, set[int]]] | None = None
+        self._previous: tuple[int, dict[str, Any]] | None = None
         self._has_warned = False
 
     def __call__(self, state: Snapshot, step: int) -> None:
-        weights = {
-            name: state.variables[name]
+        summaries = {
+            name: _summary(state.variables[name])
             for name, variable in self._store.variables.items()
             if variable.trainable and jnp.issubdtype(variable.dtype, jnp.inexact)
         }
-        self._check_finite(weights, step)
-        checksums = {name: _checksums(stored) for name, stored in weights.items()}
+        everywhere = hosts.exchange(summaries)
+        counts = {n: sum(x[n][0] for x in everywhere if n in x) for n in summaries}
+        self._check_finite(counts, step)
+        checksums = {n: [x[n][1] for x in everywhere if n in x] for n in summaries}
         last_step, last = self._previous or (step, {})
         if last_step < step and checksums and checksums == last and not self._has_warned:
             # Logged, since a warning that a filter turns into an error would cost the checkpoint.
@@ -76,9 +80,8 @@ class WeightCheck:
             self._has_warned = True
         self._previous = step, checksums
 
-    def _check_finite(self, weights: dict[str, Stored], step: int) -> None:
+    def _check_finite(self, counts: dict[str, int], step: int) -> None:
         """Raises if a weight has more NaN or infinite elements than at the start of training."""
-        counts = {name: int(np.count_nonzero(~np.isfinite(w.first))) for name, w in weights.items()}
         if self._non_finite_at_start is None:  # A weight may hold infinities on purpose.
             self._non_finite_at_start = counts
         for name, count in counts.items():
@@ -89,5 +92,19 @@ class WeightCheck:
                 )
 
 
-def _checksums(stored: Stored) -> set[int]:
-    return set(map(array_checksum, stored.array if stored.per_replica else [stored.array]))
+def _summary(stored: Stored) -> tuple[int, list[int]]:
+    """Returns the number of non-finite elements in this process's part, and that part's checksums.
+
+    Each element is counted in one process, however the variable is laid out.
+    """
+    array = np.asarray(hosts.gather(stored.array)) if stored.per_replica else stored.array
+    parts = list(array) if stored.per_replica else [*regions.local_parts(array).values()]
+    counted = parts[:1] if stored.per_replica else parts
+    is_counted = hosts.is_chief() or hosts.is_split(array)
+    count = sum(map(_count_non_finite, counted)) if is_counted else 0
+    return count, sorted(set(map(array_checksum, parts)))
+
+
+def _count_non_finite(array: Any) -> int:
+    slabs = regions.slabs(regions.whole(array.shape), array.dtype)
+    return sum(int(np.count_nonzero(~np.isfinite(regions.read(array, slab)))) for slab in slabs)

@@ -197,8 +197,8 @@ class _GraphCall:
         if model.mode == ModeKeys.TRAIN:
             call.allows_infinite_loss = True
             on_device = call.session.checkpoint
-            call.session.checkpoint = lambda: state.with_host_values(
-                on_device(), session, self._saver, self._meta_graph
+            call.session.checkpoint = lambda copy=True: state.with_host_values(
+                on_device(copy=copy), session, self._saver, self._meta_graph
             )
         return call
 

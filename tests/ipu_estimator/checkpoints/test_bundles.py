@@ -23,7 +23,6 @@ from ipu_estimator.checkpoints.directory import (
     read_at,
     read_newest,
     write_checkpoint,
-    write_in_background,
 )
 from ipu_estimator.checkpoints.listing import read_listing, write_listing
 from ipu_estimator.checkpoints.storage import (
@@ -35,6 +34,7 @@ from ipu_estimator.checkpoints.storage import (
 )
 from ipu_estimator.checkpoints.survey import survey_checkpoints
 from ipu_estimator.checkpoints.tensors import write_tensors
+from ipu_estimator.checkpoints.writes import Write
 from ipu_ops import errors
 
 tf = pytest.importorskip("tensorflow")
@@ -129,7 +129,8 @@ def test_it_works_in_a_graph_and_on_the_writers_thread(tmp_path):
     with tf.Graph().as_default() as graph:
         graph.finalize()
         write(tmp_path, sample(1))
-        write_in_background(tmp_path, sample(2), keep_max=1, keep_every_n_hours=None)
+        options = {"keep_max": 1, "keep_every_n_hours": None}
+        Write(tmp_path / "model.ckpt-2", sample(2), in_background=True, **options)
         assert plain(read_at(tmp_path)) == plain(sample(2))
 
 
@@ -177,7 +178,7 @@ def test_a_listing_with_json_strings_is_still_read(tmp_path):
 
 def test_without_tensorflow_the_error_says_what_to_install(old_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ImportError, match=r"ckpt-3 .* 'ipu-estimator\[tensorflow\]'"):
+    with pytest.raises(ImportError, match=r'ckpt-3 .* "\.\[tensorflow\]"'):
         read_newest(old_run)
     assert 'pip install ".[tensorflow]"' in survey_checkpoints(old_run)[0]["problem"]
 

@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from paths import FIXTURES
 
-from ipu_estimator import checkpoints
 from ipu_estimator.checkpoints.directory import latest_checkpoint, write_checkpoint
 from ipu_estimator.checkpoints.storage import Checkpoint, checkpoint_stamp, read_checkpoint
 from ipu_ops import errors
@@ -63,26 +61,14 @@ def test_any_variables_come_back_bit_for_bit(tmp_path, variables):
     assert contents(read_checkpoint(write(tmp_path, checkpoint))) == contents(checkpoint)
 
 
-def test_variables_may_span_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.blocks, "_BLOCK_BYTES", 3)
-    assert contents(read_checkpoint(write(tmp_path, PINNED))) == contents(PINNED)
-
-
-def test_orbax_opens_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.blocks, "_BLOCK_BYTES", 4)
-    (data,) = Path(write(tmp_path, Checkpoint(0, {"w": np.arange(6, dtype="u1")}))).iterdir()
-    with warnings.catch_warnings(action="ignore"):
-        blocks = pytest.importorskip("orbax.checkpoint").PyTreeCheckpointer().restore(data)
-    assert {key: x.tolist() for key, x in blocks.items()} == {"0": [0, 1, 2, 3], "1": [4, 5]}
-
-
 def test_strided_and_big_endian_arrays(tmp_path):
     prefix = write(tmp_path, Checkpoint(0, {"w": np.arange(6, dtype=">i4")[::-2]}))
     assert read_checkpoint(prefix).variables["w"].tolist() == [5, 3, 1]
 
 
-def test_format_1_still_loads():
-    prefix = latest_checkpoint(FIXTURES / "checkpoint_format_1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_loads(version):
+    prefix = latest_checkpoint(FIXTURES / f"checkpoint_format_{version}")
     assert contents(read_checkpoint(prefix)) == contents(PINNED)
 
 
@@ -220,12 +206,16 @@ def test_a_missing_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "damage", "message"),
     [
-        ("*.index", lambda data: data.replace(b'version": 1', b'version": 2'), "Upgrade"),
+        ("*.index", lambda data: data.replace(b'version": 2', b'version": 3'), "Upgrade"),
         ("*.index", lambda data: data[:50], "damaged"),
         ("*.index", lambda data: data.replace(b'id": "', b'id": "../'), "data id"),
-        ("*/*/0/0", lambda data: b"\1" + data[1:], "'dense/kernel' does not match its checksum"),
-        ("*/*/0/0", lambda data: data[:5], "damaged"),
-        ("*/*/0/0", lambda data: b"", "damaged"),
+        (
+            "*/*/dense/kernel/c*",
+            lambda data: b"\1" + data[1:],
+            "'dense/kernel' does not match its checksum",
+        ),
+        ("*/*/dense/kernel/c*", lambda data: data[:5], r"dense/kernel/c\.0\.0 has 5 bytes, not 24"),
+        ("*/*/dense/kernel/c*", lambda data: b"", "damaged"),
     ],
 )
 def test_damage_is_reported(tmp_path, pattern, damage, message):

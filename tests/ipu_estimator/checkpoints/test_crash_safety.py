@@ -52,8 +52,8 @@ def edit(path, change):
 
 
 DAMAGE = {
-    "truncated data": lambda p: edit(next(p.glob("*/0/0")), lambda data: data[:3]),
-    "flipped data": lambda p: edit(next(p.glob("*/0/0")), lambda data: b"\1" + data[1:]),
+    "truncated data": lambda p: edit(next(p.glob("*/total/c*")), lambda data: data[:3]),
+    "flipped data": lambda p: edit(next(p.glob("*/total/c*")), lambda data: b"\1" + data[1:]),
     "missing data": shutil.rmtree,
     "truncated index": lambda p: edit(Path(f"{p}.index"), lambda data: data[:99]),
     "changed position": lambda p: edit(

@@ -83,7 +83,7 @@ def test_it_only_reads(trained, text, tmp_path, monkeypatch):
         return {path: path.stat().st_mtime_ns for path in (trained, *trained.rglob("*"))}
 
     before = snapshot()
-    monkeypatch.setattr(storage, "read_blocks", pytest.fail)
+    monkeypatch.setattr(storage, "open_arrays", pytest.fail)
     monkeypatch.setattr(jax, "devices", pytest.fail)
     text(trained, "--plot", tmp_path / "run.png")
     assert snapshot() == before
@@ -94,7 +94,7 @@ def test_it_only_reads(trained, text, tmp_path, monkeypatch):
 def test_damage_is_shown(trained, tmp_path, document, text):
     copy = shutil.copytree(trained, tmp_path / "copy")
     (copy / "model.ckpt-0.index").write_text("[")
-    for step, old, new in [(2, '"step": 2', '"step": 3'), (4, 'version": 1', 'version": 9')]:
+    for step, old, new in [(2, '"step": 2', '"step": 3'), (4, 'version": 2', 'version": 9')]:
         index = copy / f"model.ckpt-{step}.index"
         index.write_text(index.read_text().replace(old, new))
     shutil.rmtree(copy / "model.ckpt-6")
@@ -111,7 +111,7 @@ def test_damage_is_shown(trained, tmp_path, document, text):
 
 
 def test_a_checkpoint_that_is_rotated_away_meanwhile(trained, tmp_path, document, monkeypatch):
-    copy, measure = shutil.copytree(trained, tmp_path / "copy"), survey._bytes_under
+    copy, measure = shutil.copytree(trained, tmp_path / "copy"), survey._sizes_under
 
     def rotate(data):
         if data.parent.name == "model.ckpt-0":
@@ -119,7 +119,7 @@ def test_a_checkpoint_that_is_rotated_away_meanwhile(trained, tmp_path, document
             shutil.rmtree(data.parent)
         return measure(data)
 
-    monkeypatch.setattr(survey, "_bytes_under", rotate)
+    monkeypatch.setattr(survey, "_sizes_under", rotate)
     assert [entry["step"] for entry in document(copy)["checkpoints"]] == [2, 4, 6, 8, 4]
 
 
