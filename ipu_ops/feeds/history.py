@@ -4,6 +4,7 @@ Each pytree leaf has its own checksums, so labels can be compared even if images
 """
 
 import collections
+import copy
 import itertools
 import zlib
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,8 @@ class InputHistory:
 
     Attributes:
         head: The checksums of each of the first few elements.
-        totals: The running checksums of all the consumed elements.
+        totals: The running checksums of all the consumed elements, or `None` if several processes
+            have divided them.
         has_checksums: Whether `head` and `totals` cover every element, and are still updated.
         origin: The random seeds with which the source started, as JSON values.
         kept: The most recently consumed elements, if the source cannot produce them again.
@@ -35,15 +37,20 @@ class InputHistory:
     def __init__(self, origin: dict[str, Any], *, has_checksums: bool, keeps_chunks: bool) -> None:
         self.has_checksums = has_checksums
         self.head: list[Checksums] = []
-        self.totals: list[int] = []
+        self.totals: list[int] | None = []
         self.origin = origin
         self.kept: collections.deque[Chunk] = collections.deque()
         self._keeps_chunks, self._kept_bytes = keeps_chunks, 0
 
+    @property
+    def missing_from_head(self) -> int:
+        """How many more elements `head` will take."""
+        return _HEAD_LENGTH - len(self.head) if self.has_checksums else 0
+
     def add(self, chunk: Chunk) -> None:
-        if self.has_checksums:
-            if chunk.start < _HEAD_LENGTH:
-                self.head += _element_checksums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
+        if self.has_checksums and chunk.start < _HEAD_LENGTH:
+            self.head += _element_checksums(chunk.slice(0, _HEAD_LENGTH - chunk.start))
+        if self.has_checksums and self.totals is not None:
             self.totals += [0] * (len(chunk.arrays) - len(self.totals))
             for leaf, array in enumerate(chunk.arrays):
                 self.totals[leaf] = zlib.crc32(_sample(array), self.totals[leaf])
@@ -69,18 +76,18 @@ class InputHistory:
     def checksums(self) -> dict[str, Any] | None:
         if not self.has_checksums:
             return None
-        return {"head": list(self.head), "totals": list(self.totals)}
+        return {"head": list(self.head), "totals": copy.copy(self.totals)}
 
     def restore(self, checksums: dict[str, Any] | None) -> None:
         """Loads the `checksums` that a checkpoint saved. If they are `None`, stops checksumming."""
         if checksums:
-            self.head, self.totals = list(checksums["head"]), list(checksums["totals"])
+            self.head, self.totals = list(checksums["head"]), copy.copy(checksums["totals"])
         else:
             self.has_checksums = False
 
     def differing(self, totals: Checksums) -> set[int]:
         """Returns the indices of the leaves whose running checksums differ from `totals`."""
-        return _differing([self.totals], [totals])
+        return _differing([self.totals or ()], [totals])
 
 
 class Preview:

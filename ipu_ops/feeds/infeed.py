@@ -168,4 +168,6 @@ class _QueueFeed:
     spec: ElementSpec
 
     def connect(self, replicas: int) -> Elements:
-        return self.queue._reader(replicas).elements(self.spec, self.queue._label)
+        reader = self.queue._reader(replicas)
+        reader.share(replicas)
+        return reader.elements(self.spec, self.queue._label, replicas=replicas)

@@ -127,6 +127,7 @@ class Prefetcher(BackgroundReader):
 
     def preview(self, count: int) -> Preview:
         """Returns checksums of the next `count` elements (or all that remain), consuming none."""
+        self._agree(count, replicas=1)
         self._wait_for(count - 1)
         with self._buffer.changed:
             return Preview(self._buffer.leading(count))

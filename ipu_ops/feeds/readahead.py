@@ -125,6 +125,28 @@ class Buffer:
             yield chunk if chunk.size <= count else chunk.slice(0, count)
             count -= chunk.size
 
+    def between(self, start: int, stop: int) -> Iterator[Chunk]:
+        """Yields the buffered elements whose positions are from `start` up to `stop`."""
+        for chunk in self.chunks:
+            first, last = max(start - chunk.start, 0), min(stop - chunk.start, chunk.size)
+            if first < last:
+                yield chunk if last - first == chunk.size else chunk.slice(first, last)
+
+    def replace(self, chunks: Sequence[Chunk]) -> None:
+        """Puts consecutive `chunks` in place of the buffered elements at the same positions."""
+        if chunks:
+            start, stop = chunks[0].start, chunks[-1].start + chunks[-1].size
+            before, after = self.between(0, start), self.between(stop, self.end)
+            self.chunks = collections.deque([*before, *chunks, *after])
+
+    def cut(self, end: int, failure: DeferredError | None) -> None:
+        """Ends the data at the position `end`, and drops what has been read beyond it."""
+        with self.changed:
+            self.chunks = collections.deque(self.between(0, end))
+            self.size, self.end = self.size - (self.end - end), end
+            self.ended, self.failure = True, failure
+            self.changed.notify_all()
+
     def pop(self, count: int) -> list[Chunk]:
         """Removes and returns the first `count` elements."""
         if not 0 <= count <= self.size:

@@ -18,10 +18,12 @@ from ipu_ops import errors
 from ipu_ops.data import plans, sources
 from ipu_ops.data.dataset import Dataset, plan_of
 from ipu_ops.data.shuffling import PassKey
+from ipu_ops.devices import hosts
 from ipu_ops.execution.stopwatch import Part, timed, wait_for_input
 from ipu_ops.feeds import readahead
 from ipu_ops.feeds.block_source import BlockSource, plan_blocks
 from ipu_ops.feeds.history import InputHistory
+from ipu_ops.feeds.sharing import Share
 from ipu_ops.feeds.staging import Chunk, ElementSpec, Stager, stack
 from ipu_ops.feeds.states import StateLog
 from ipu_ops.state.store import current_store
@@ -43,6 +45,7 @@ class BackgroundReader:
     history: InputHistory | None = None
     _has_warned = False
     _fill: Callable[[], None] | None  # The thread's function, until it has been started.
+    _share: Share | None  # In a job of several processes, if they can divide the work.
 
     def __init__(
         self, source: Dataset | Iterable[Any], *, entropy: int | None = None, position: int = 0
@@ -80,12 +83,25 @@ class BackgroundReader:
     def has_started(self) -> bool:
         return self._fill is None
 
-    def elements(self, spec: ElementSpec, label: str = "The infeed") -> "Elements":
+    def elements(
+        self, spec: ElementSpec, label: str = "The infeed", *, replicas: int = 1
+    ) -> "Elements":
         """Returns an `Elements`, through which a running program reads from this reader.
 
         The program raises an error that starts with `label` if an element does not match `spec`.
+        After `share`, pass the program's number of `replicas`, as for `peek`.
         """
-        return Elements(self, spec, label)
+        return Elements(self, spec, label, replicas)
+
+    def share(self, replicas: int) -> None:
+        """Has each process of a job decode only its own replicas' elements, if the source allows.
+
+        The next element is replica 0's. From now on, all processes must make the same calls.
+        """
+        if self._share and not self._share.turns and not replicas % hosts.count():
+            self._wait_for(0)
+            if not self._share.begin(replicas):
+                self._share = None
 
     def limit_read_ahead(self, count: int | None) -> None:
         """Stops reading ahead after the next `count` elements. `None` removes the limit."""
@@ -94,7 +110,7 @@ class BackgroundReader:
             self._buffer.limit = sys.maxsize if count is None else self.position + count
 
     def peek(
-        self, count: int, spec: ElementSpec, at_least: int | None = None
+        self, count: int, spec: ElementSpec, at_least: int | None = None, *, replicas: int = 1
     ) -> tuple[int, list[np.ndarray]]:
         """Stacks up to `count` next elements that match `spec`, without consuming them.
 
@@ -105,25 +121,16 @@ class BackgroundReader:
             spec: The spec that each element must have.
             at_least: If the source pauses, stop waiting once this many elements are ready. A source
                 may pause because it is waiting for the device's results.
+            replicas: How many replicas the elements are dealt out to. After `share`, those of other
+                processes' replicas may be zeros.
 
         Returns:
             The number of elements, and an array for each leaf. Do not write to the arrays.
         """
-        buffer, began = self._buffer, time.monotonic()
-        with buffer.changed:
-            buffer.stride, buffer.needed = count, 0
-            self._request(count)
-            while True:
-                chunks = self._leading(count, spec)
-                size = sum(chunk.size for chunk in chunks)
-                if size == count or size < buffer.size or self._has_ended():
-                    break
-                timeout = _QUIET_SECONDS
-                if at_least is not None and size >= at_least:
-                    timeout -= buffer.quiet_seconds(began)
-                if timeout <= 0:
-                    break
-                self._wait(began, timeout)
+        with self._buffer.changed:
+            self._buffer.stride, self._buffer.needed = count, 0
+        count = self._agree(count, at_least, replicas=replicas)
+        chunks = self._wait_for_some(count, at_least, spec)
         with timed(Part.INPUT):
             return stack(chunks, spec)
 
@@ -132,6 +139,7 @@ class BackgroundReader:
 
         If the source raised an error before that element, every call raises that error.
         """
+        self._agree(offset + 1)
         buffer = self._buffer
         with buffer.changed:
             self._wait_for(offset)
@@ -144,6 +152,7 @@ class BackgroundReader:
 
     def arrived(self, count: int, spec: ElementSpec) -> int:
         """Starts reading `count` elements, and returns how many matching `spec` are ready now."""
+        self._agree(count)
         with self._buffer.changed:
             self._request(count)
             return sum(chunk.size for chunk in self._leading(count, spec))
@@ -156,6 +165,9 @@ class BackgroundReader:
 
     def advance(self, count: int) -> None:
         """Consumes `count` elements that `peek` has returned."""
+        if self.history and self._share and self._share.turns:
+            self.history.totals = None  # No process sees all the elements.
+            self._agree(min(count, self.history.missing_from_head), replicas=1)
         with self._buffer.changed:
             chunks = self._buffer.pop(count)
         if self.history:
@@ -170,15 +182,19 @@ class BackgroundReader:
     def _open(self, position: int, first: Any = None, *, is_positioned: bool = False) -> None:
         """Prepares to read from `position`. `is_positioned` says the source is already there."""
         buffer = self._buffer = readahead.Buffer(position)
-        buffer.first = first
+        buffer.first, self._share = first, None
         if isinstance(self.source, Dataset):
             plan = plan_of(self.source)
             is_positioned = plan.can_skip
+            if hosts.count() > 1 and (plan.deferred or plan.in_memory):
+                self._share, is_positioned = Share(buffer, self.stager), True
         else:
             assert self._log is not None
             plan = _plan_iterable(self._log, position if is_positioned else 0, buffer)
-        # The thread skips the earlier elements, so that `close` can interrupt the skipping.
-        blocks = plan.read_from(self._key, position) if plan.can_skip else plan.open(self._key)
+        if self._share:
+            blocks = self._share.read(plan.split(), self._key, position)
+        else:  # The thread skips the earlier elements, so that `close` can interrupt the skipping.
+            blocks = plan.read_from(self._key, position if plan.can_skip else 0)
         skip = 0 if is_positioned else position
         self._fill = partial(readahead.fill, buffer, plan, blocks, skip, self.stager, x64=self._x64)
         self._context = source_context()
@@ -203,6 +219,46 @@ class BackgroundReader:
             while buffer.first is None:
                 self._wait(began)
             return buffer.first
+
+    def _agree(
+        self, count: int, at_least: int | None = None, *, replicas: int | None = None
+    ) -> int:
+        """After `share`, learns about the next `count` elements from the other processes.
+
+        It gets their shapes, and if `replicas` is given the values that `peek` needs. Returns
+        `count`, or fewer if the source pauses after `at_least`.
+        """
+        if not (share := self._share) or not share.turns:
+            return count
+        needed = count
+        while share.known(needed) < needed:
+            self._wait_for_some(count, at_least)
+            with timed(Part.INPUT):
+                share.agree()
+            needed = count if at_least is None else at_least
+        if replicas:
+            with timed(Part.INPUT):
+                share.fetch(count, replicas)
+        return share.known(count)
+
+    def _wait_for_some(
+        self, count: int, at_least: int | None, spec: ElementSpec | None = None
+    ) -> list[Chunk]:
+        """Waits as `peek` does, and returns the chunks. A `spec` of `None` matches any element."""
+        buffer, began = self._buffer, time.monotonic()
+        with buffer.changed:
+            self._request(count)
+            while True:
+                chunks = self._leading(count, spec) if spec else list(buffer.leading(count))
+                size = sum(chunk.size for chunk in chunks)
+                if size == count or size < buffer.size or self._has_ended():
+                    return chunks
+                timeout = _QUIET_SECONDS
+                if at_least is not None and size >= at_least:
+                    timeout -= buffer.quiet_seconds(began)
+                if timeout <= 0:
+                    return chunks
+                self._wait(began, timeout)
 
     def _wait_for(self, offset: int) -> None:
         began = time.monotonic()
@@ -252,9 +308,10 @@ class Elements:
     reader: BackgroundReader
     spec: ElementSpec
     label: str
+    replicas: int
 
     def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
-        return self.reader.peek(count, self.spec, at_least)
+        return self.reader.peek(count, self.spec, at_least, replicas=self.replicas)
 
     def advance(self, count: int) -> None:
         self.reader.advance(count)

@@ -119,6 +119,11 @@ class Stager:
         )
         yield from self.stage(block[size:], start + size)
 
+    def widen_like(self, spec: ElementSpec) -> None:
+        """Keeps 64 bits from now on in each leaf that has them in `spec`."""
+        for width, leaf in zip(self._widths_of(spec.tree), spec.leaves, strict=True):
+            width.is_wide |= leaf.dtype in precision.NARROW
+
     def _widths_of(self, tree: PyTreeDef) -> "list[_LeafWidth]":
         if tree not in self._widths:
             self._widths[tree] = [_LeafWidth(self._keeps_dtypes) for _ in range(tree.num_leaves)]

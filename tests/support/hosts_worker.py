@@ -112,6 +112,32 @@ def failed_check():
         return {"id is named": float("id 7 " in error.message), "table": table.numpy()}
 
 
+def from_file(directory):
+    """Returns results from a CSV file, and the share of its rows that this process mapped."""
+    rows = np.random.default_rng(1).normal(size=(203, 3))
+    path, mapped = directory / f"rows-{jax.process_index()}.csv", []
+    np.savetxt(path, rows, delimiter=",", header="a,b,c", comments="")
+
+    def split(batch):
+        mapped.append(len(batch["a"]))
+        return np.stack([batch["a"], batch["b"]], 1), batch["c"]
+
+    def model_fn(features, labels, mode):
+        y = layers.Dense(1)(features)[:, 0]
+        if mode == ie.ModeKeys.PREDICT:
+            return ie.EstimatorSpec(mode, predictions=y)
+        loss = jnp.mean((y - labels) ** 2)
+        return ie.EstimatorSpec(mode, loss=loss, train_op=descent().minimize(loss))
+
+    def in_order():
+        return Dataset.from_csv(path).batch(2).map(split)
+
+    model = ie.IPUEstimator(model_fn, directory / "file", config(REPLICAS))
+    model.train(lambda: Dataset.from_csv(path).shuffle(50).batch(2).map(split))
+    found = {"file/loss": model.evaluate(in_order)["loss"], "file/y": list(model.predict(in_order))}
+    return weights(model, "file/") | found, sum(mapped) / (3 * len(rows))
+
+
 class Fault(ie.hooks.SessionRunHook):
     """Kills the last process at step 8."""
 
@@ -152,5 +178,7 @@ if __name__ == "__main__":
     if sys.argv[2:] == ["--fault"]:
         train(directory / "network", [Fault()])
     else:
-        found = {**results(directory), "refusal": refusal()}
+        of_file, share = from_file(directory)
+        assert 0.45 < share < 0.55, share
+        found = {**results(directory), **of_file, "refusal": refusal()}
         np.savez(directory / f"{jax.process_index()}.npz", **found)

@@ -58,7 +58,7 @@ class BatchCheck:
     def change(self) -> str | None:
         """Describes how the batches differ from the checkpoint's. Returns `None` if they match."""
         change = self._change_in_head()
-        if change or self._reader.can_seek or self._has_state:
+        if change or self._reader.can_seek or self._has_state or self._saved["totals"] is None:
             return change
         return self._change_in_replay()
 

@@ -66,6 +66,7 @@ class Input:
         self.element, self._fingerprint = self.reader.spec, None
         if place:
             self._resume(place)
+        self.reader.share(self._config.ipu_run_config.num_replicas)
         self.is_on_demand = self.mode == ModeKeys.PREDICT and self.reader.is_live
         self.reader.limit_read_ahead(0 if self.is_on_demand else self._batches)
 

@@ -23,6 +23,7 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path, monkeypatch, capsy
     assert launch(two) == 0
     with ipu_ops.VariableStore():
         expected = hosts_worker.results(tmp_path / "one")
+        expected |= hosts_worker.from_file(tmp_path / "one")[0]
     with np.load(two / "0.npz") as chief, np.load(two / "1.npz") as other:
         for name, value in expected.items():
             np.testing.assert_allclose(chief[name], value, rtol=1e-6, atol=1e-6, err_msg=name)
