@@ -125,7 +125,7 @@ class Executable:
         if target.layout.spans_hosts:
             self.compile()
             hosts.barrier()  # A kernel's first collective waits only 30 seconds for the others.
-            run = run.in_step()
+            run = run.in_step(target.layout.replicas)
         reads, invars = graph.reads, graph.body.invars
         inputs = [
             # Most often a cell is the same in all replicas, and is already on the right devices.

@@ -6,7 +6,7 @@ import enum
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,6 +113,12 @@ class Source(Protocol):
         """Raises an input error, such as `OutOfRangeError`, if element `offset` cannot be read."""
 
 
+@runtime_checkable
+class _Divisible(Protocol):
+    def dealt_to(self, replicas: int) -> Source:
+        """Returns a source that may give zeros for the elements of other processes' replicas."""
+
+
 def check_end(source: Source, offset: int) -> None:
     """Raises the input's error if that, and not the end of the data, stops it at `offset`."""
     with contextlib.suppress(errors.OutOfRangeError):
@@ -186,11 +192,18 @@ class Run:
 
     _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 
-    def in_step(self) -> Self:
-        """Returns a copy whose infeeds give every process the same number of elements at a time."""
-        return dataclasses.replace(
-            self, feeds={i: _SynchronizedFeed(f) for i, f in self.feeds.items()}
-        )
+    def in_step(self, replicas: int) -> Self:
+        """Returns a copy for a program whose `replicas` are spread over several processes.
+
+        Its infeeds give every process the same number of elements at a time.
+        """
+        feeds = {
+            index: _SynchronizedFeed(
+                feed.dealt_to(replicas) if isinstance(feed, _Divisible) else feed
+            )
+            for index, feed in self.feeds.items()
+        }
+        return dataclasses.replace(self, feeds=feeds)
 
     def looking_ahead(self, infeeds: Iterable[int]) -> Self:
         """Returns a copy that reads the given infeeds without consuming their elements."""

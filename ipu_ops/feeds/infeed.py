@@ -168,6 +168,4 @@ class _QueueFeed:
     spec: ElementSpec
 
     def connect(self, replicas: int) -> Elements:
-        reader = self.queue._reader(replicas)
-        reader.share(replicas)
-        return reader.elements(self.spec, self.queue._label, replicas=replicas)
+        return self.queue._reader(replicas).elements(self.spec, self.queue._label)

@@ -83,15 +83,12 @@ class BackgroundReader:
     def has_started(self) -> bool:
         return self._fill is None
 
-    def elements(
-        self, spec: ElementSpec, label: str = "The infeed", *, replicas: int = 1
-    ) -> "Elements":
+    def elements(self, spec: ElementSpec, label: str = "The infeed") -> "Elements":
         """Returns an `Elements`, through which a running program reads from this reader.
 
         The program raises an error that starts with `label` if an element does not match `spec`.
-        After `share`, pass the program's number of `replicas`, as for `peek`.
         """
-        return Elements(self, spec, label, replicas)
+        return Elements(self, spec, label)
 
     def share(self, replicas: int) -> None:
         """Has each process of a job decode only its own replicas' elements, if the source allows.
@@ -308,7 +305,11 @@ class Elements:
     reader: BackgroundReader
     spec: ElementSpec
     label: str
-    replicas: int
+    replicas: int = 1
+
+    def dealt_to(self, replicas: int) -> "Elements":
+        self.reader.share(replicas)
+        return dataclasses.replace(self, replicas=replicas)
 
     def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
         return self.reader.peek(count, self.spec, at_least, replicas=self.replicas)

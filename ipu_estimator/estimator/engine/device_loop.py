@@ -77,7 +77,7 @@ class DeviceLoop(DeviceStep):
 
     def connect(self, replicas: int) -> Any:
         """Returns the batches for the infeed. Called each time the compiled loop starts."""
-        return self._reader and self._reader.elements(self.element, replicas=replicas)
+        return self._reader and self._reader.elements(self.element)
 
     def _trace(self, count: Any, *summary_schedule: Any) -> tuple[list[Any], None]:
         def step(context: StepContext) -> list[Any]:
