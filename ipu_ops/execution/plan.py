@@ -10,16 +10,16 @@ uses several shards also runs in Python, and the other equations form `Segment`s
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
+from ipu_ops.execution.ownership import branch_values, given_up, new_values, unshared
 from ipu_ops.execution.pipeline import MultiDevicePipeline
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored, check_end
 from ipu_ops.execution.steps import BodySlice, CellVars, ChunkedLoop, LookAhead, Segment
@@ -28,7 +28,7 @@ from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
 from ipu_ops.lowering.failures import Checks, checks_first
 from ipu_ops.lowering.interpreter import Env, lookup
-from ipu_ops.lowering.primitives import assign_p, branch_p, is_pipeline, loop_p
+from ipu_ops.lowering.primitives import branch_p, is_pipeline, loop_p
 
 
 class HostStep(Protocol):
@@ -68,15 +68,16 @@ class Plan:
         cell_vars = dict(owned or {})
         for i, (step_type, place, eqns) in enumerate(groups):
             live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
-            assigned = _assignments(eqns) if i >= first_commit else ()
-            written = {cell: var for cell, var in assigned if cell in cells}
+            stored = cells if i >= first_commit else ()
+            values = branch_values(eqns[0], body) if step_type is HostBranch else new_values(eqns)
+            written = {cell: var for cell, var in values.items() if cell in stored}
             old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
             donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
-            self._steps.append(step_type(BodySlice(eqns, live, written, donatable, cells), place))
-            if owned and step_type in (Segment, ChunkedLoop, LookAhead):
-                cell_vars |= written
-            else:  # After a loop or branch in Python, two variables may share a buffer.
-                cell_vars = {}
+            part = BodySlice(eqns, live, written, donatable, stored)
+            step = step_type(part, place)
+            is_kernel = step_type in (Segment, ChunkedLoop, LookAhead)
+            self._steps.append(step if is_kernel else _Unsharing(step, part))
+            cell_vars |= written
         self.kernels = [kernel for step in self._steps for kernel in step.kernels]
 
     def __call__(self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()) -> list[Any]:
@@ -90,6 +91,22 @@ class Plan:
         return [env[var] for var in outvars]
 
 
+class _Unsharing:
+    """Runs a loop or a branch in Python, and then gives each of its results a buffer of its own."""
+
+    def __init__(self, step: HostStep, part: BodySlice) -> None:
+        (self._eqn,) = part.eqns
+        self._step, self.kernels = step, step.kernels
+        position = {var: i for i, var in enumerate(self._eqn.outvars)}
+        self._own = {position[part.written[cell]]: i for cell, i in given_up(part).items()}
+
+    def __call__(self, run: Run, env: Env) -> None:
+        self._step(run, env)
+        operands, results = lookup(env, self._eqn.invars), lookup(env, self._eqn.outvars)
+        own = {result: operands[operand] for result, operand in self._own.items()}
+        env.update(zip(self._eqn.outvars, unshared(results, operands, own), strict=True))
+
+
 class HostLoop:
     """Runs a loop in Python, calling the plan of the loop's body in each iteration."""
 
@@ -99,7 +116,11 @@ class HostLoop:
         self._body, self._form = self._eqn.params["body"], self._eqn.params["form"]
         _require_uniform(self._eqn, target)
         self._dequeues = Traffic.of(self._body.eqns).dequeues
-        self._plan = Plan(self._body, target, part.written, _owned_in_loop(part))
+        inputs = self._form.by_cell(range(len(self._body.invars)))
+        owned = {
+            cell: self._body.invars[i] for cell, i in given_up(part).items() if i == inputs[cell]
+        }
+        self._plan = Plan(self._body, target, part.written, owned)
         self._commits = [
             (cell, position, target.distribution(self._eqn.outvars[position]))
             for cell, position in self._form.by_cell(range(len(self._eqn.outvars))).items()
@@ -116,7 +137,8 @@ class HostLoop:
                 break
             if form.drain and index % form.drain == 0 and not self._has_data(run):
                 break
-            carry = self._plan(run, [np.int32(index), *constants, *carry], eqn.outvars)
+            args = [np.int32(index), *constants, *carry]
+            carry = unshared(self._plan(run, args, eqn.outvars), args, dict(enumerate(carry)))
             with STATE_LOCK:
                 for cell, position, distribution in self._commits:
                     run.commit(cell, Stored(carry[position], distribution))
@@ -140,7 +162,11 @@ class HostBranch:
         (self._eqn,) = part.eqns
         self._target = target
         _require_uniform(self._eqn, target)
-        self._plans = [Plan(body, target, part.cells) for body in inner_bodies(self._eqn)]
+        owned = given_up(part).items()  # The first operand is the predicate, which no side takes.
+        self._plans = [
+            Plan(side, target, part.cells, {cell: side.invars[i - 1] for cell, i in owned if i})
+            for side in inner_bodies(self._eqn)
+        ]
         self.kernels = [kernel for plan in self._plans for kernel in plan.kernels]
 
     def __call__(self, run: Run, env: Env) -> None:
@@ -159,22 +185,6 @@ def _checks_apart(body: Body, target: Target) -> tuple[Sequence[JaxprEqn], Seque
     checking, rest = checks_first(body)
     has_steps = any(eqn.primitive is loop_p and eqn.params["form"].cells for eqn in walk(checking))
     return ([], body.eqns) if has_steps else (checking, rest)
-
-
-def _owned_in_loop(part: BodySlice) -> CellVars:
-    """Returns the inputs of a loop's body whose buffers nothing else holds, in any iteration."""
-    (eqn,) = part.eqns
-    body, form = eqn.params["body"], eqn.params["form"]
-    uses = Counter(variables([*eqn.invars, *body.outvars]))
-    assigned = {inner.outvars[0] for inner in body.eqns if inner.primitive is assign_p}
-    first, inputs, outputs = map(form.by_cell, (eqn.invars, body.invars, body.outvars))
-    return {
-        cell: inputs[cell]
-        for cell, old in part.donatable.items()
-        if first[cell] is old
-        and outputs[cell] in assigned
-        and uses[old] == uses[outputs[cell]] == 1
-    }
 
 
 def _partition(
@@ -210,14 +220,6 @@ def _step_type(eqn: JaxprEqn, target: Target) -> HostStepType:
     if has_feed_loop and Traffic.of(inside).nbytes(replicas) > traffic.BUDGET:
         return in_python
     return ChunkedLoop if is_loop and Traffic.of([eqn]).nbytes(replicas) else Segment
-
-
-def _assignments(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, Var]]:
-    for eqn in eqns:
-        if eqn.primitive is assign_p:
-            yield eqn.params["cell"], eqn.outvars[0]
-        elif eqn.primitive is loop_p:
-            yield from eqn.params["form"].by_cell(eqn.outvars).items()
 
 
 def _diverges(eqn: JaxprEqn, target: Target) -> bool:

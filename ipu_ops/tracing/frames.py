@@ -50,7 +50,7 @@ class Tracing:
         sharded: The cells, and categories of cells, of which each JAX device holds only a part.
         least_sharded: For some of those, the fewest elements that are worth dividing.
         averaged: The cells of which only the mean over replicas matters to the program.
-        window_rows: For each gradient buffer, the numbers of rows in the gradients given to it.
+        window_rows: For each accumulating optimizer, the kinds of gradient that its calls had.
     """
 
     frozen: bool = False
@@ -63,7 +63,7 @@ class Tracing:
     sharded: set[Category | Cell] = dataclasses.field(default_factory=_configured_sharding)
     least_sharded: dict[Category | Cell, int] = dataclasses.field(default_factory=dict)
     averaged: set[Cell] = dataclasses.field(default_factory=set)
-    window_rows: dict[Hashable, set[float]] = dataclasses.field(default_factory=dict)
+    window_rows: dict[Hashable, set[Hashable]] = dataclasses.field(default_factory=dict)
 
     def cell_index(self, cell: Cell) -> int:
         return self.cells.setdefault(cell, len(self.cells))

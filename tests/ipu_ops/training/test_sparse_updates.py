@@ -126,7 +126,7 @@ def test_pipeline(devices):
         )
     )
     assert_allclose(table, plain_loop(optax.adagrad(0.5, eps=0), 8), atol=1e-5)
-    assert devices > 1 or not work_on_whole(program, ROWS)
+    assert not work_on_whole(program, ROWS)
 
 
 def start(*_):
