@@ -22,6 +22,7 @@ import ipu_ops
 
 # A job that a shell starts in the background ignores Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.fsync = lambda _descriptor: None  # No test cuts the power.
 
 settings.register_profile(
     "quick",

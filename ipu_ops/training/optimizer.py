@@ -290,4 +290,4 @@ def _variables(var_list: Any) -> list[Variable]:
 def filled(shape: tuple[int, ...], fill: float, dtype: Any) -> Start:
     """Returns the abstract value and the initializer of an array full of `fill`, for `declare`."""
     dtype = as_dtype(dtype)
-    return ShapedArray(shape, dtype), lambda: np.full(shape, fill, dtype)
+    return ShapedArray(shape, dtype), lambda: np.broadcast_to(np.asarray(fill, dtype), shape)
