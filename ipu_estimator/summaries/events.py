@@ -113,9 +113,10 @@ class EventWriter:
     def abandon(self) -> None:
         """Tries to `flush`, and drops the events if that fails, so that no later call fails too."""
         with self._lock:
-            with contextlib.suppress(OSError):
+            try:
                 self._log.flush()
-            self._log.discard()
+            except OSError:
+                self._log.discard()
 
     def _write(self, step: int, **value: Any) -> None:
         self._append(step=int(step), summary={"value": [value]})

@@ -13,7 +13,7 @@ import numpy as np
 from ipu_estimator.checkpoints import locks
 from ipu_estimator.checkpoints.listing import LISTING
 from ipu_ops import errors
-from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
+from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, folders_in
 
 _FORMAT_VERSION = 1
 _FILE = "history.json"
@@ -35,8 +35,7 @@ def eval_directory(model_dir: str, name: str | None) -> AnyPath:
 
 def eval_directories(model_dir: AnyPath) -> list[AnyPath]:
     """Returns the folder of each evaluation in `model_dir`."""
-    names = (name for name in sorted(names_in(model_dir)) if name.partition("_")[0] == "eval")
-    return [model_dir / name for name in names if (model_dir / name).is_dir()]
+    return [folder for folder in folders_in(model_dir) if folder.name.partition("_")[0] == "eval"]
 
 
 def scalars_of(results: Mapping[Any, Any]) -> dict[str, float]:

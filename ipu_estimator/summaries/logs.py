@@ -11,7 +11,7 @@ from pathlib import Path
 from ipu_ops.files import RemotePath
 
 _BATCH_SECONDS = 60
-_BATCH_BYTES = 16 * 2**20
+_FILE_BYTES = 2**20
 
 
 @dataclasses.dataclass
@@ -43,39 +43,47 @@ class LocalLog:
 
 @dataclasses.dataclass
 class RemoteLog:
-    """Collects records, and writes each batch as a new file, since a store cannot append.
+    """Collects records and stores them in batches, since a store cannot append.
 
-    No file is written twice, so a failure cannot harm the events that are already stored.
+    An object store gets the growing file again, up to a megabyte, so that listings stay short. On
+    any other store a failed write could harm the earlier events, so each batch is a new file.
     """
 
     directory: RemotePath
     header: Callable[[], bytes]
     _waiting: bytearray = dataclasses.field(default_factory=bytearray)
+    _stored: bytes = b""
     _name: str = ""
     _process: int | None = None
     _flushed_at: float = -math.inf
 
     def append(self, record: bytes) -> None:
-        if not self._has_batch():
-            self._waiting, self._name = bytearray(self.header()), _new_name()
+        if self._process != os.getpid():  # A forked process leaves its parent's events alone.
             self._process = os.getpid()
+            self.discard()
         self._waiting += record
         is_due = time.monotonic() - self._flushed_at >= _BATCH_SECONDS
-        if is_due or len(self._waiting) >= _BATCH_BYTES:
+        if is_due or len(self._waiting) >= _FILE_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        if self._has_batch():
-            self.directory.mkdir(parents=True, exist_ok=True)
-            (self.directory / self._name).write_bytes(bytes(self._waiting))
-            self._flushed_at = time.monotonic()
+        if not self._waiting or self._process != os.getpid():
+            return
+        if self._stored and not (self.directory / self._name).exists():
+            self._stored, self._name = b"", ""
+        self._name = self._name or _new_name()  # A second attempt overwrites the first.
+        contents = (self._stored or self.header()) + self._waiting
+        self.directory.mkdir(parents=True, exist_ok=True)
+        (self.directory / self._name).write_bytes(contents)
+        self._flushed_at = time.monotonic()
+        if self.directory.is_object_store and len(contents) < _FILE_BYTES:
+            self._stored, self._waiting = contents, bytearray()
+        else:
             self.discard()
 
     def discard(self) -> None:
-        self._waiting.clear()
-
-    def _has_batch(self) -> bool:
-        return bool(self._waiting) and self._process == os.getpid()  # Not a forked parent's.
+        """Drops the waiting records. Later ones go to a new file."""
+        self._stored, self._waiting, self._name = b"", bytearray(), ""
 
 
 def _new_name() -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 from ipu_ops.files.urls import hide_secrets, scrub
 
-# These have no folders, and show a file only once all of it has arrived.
 _OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"})
 _ERROR_NUMBERS = {
     FileNotFoundError: errno.ENOENT,

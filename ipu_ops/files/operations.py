@@ -1,6 +1,7 @@
 """File operations that `pathlib` lacks, for local paths and for URLs."""
 
 import contextlib
+import glob
 import os
 import shutil
 import sys
@@ -70,6 +71,16 @@ def names_in(folder: AnyPath) -> list[str]:
         return []
 
 
+def folders_in(folder: AnyPath) -> list[AnyPath]:
+    """Returns the folders in a folder, in order of name, or `[]` if it is missing."""
+    if isinstance(folder, Path):
+        return [folder / name for name in sorted(names_in(folder)) if (folder / name).is_dir()]
+    with contextlib.suppress(*ABSENT):
+        entries = folder.entries()
+        return [folder / name for name in sorted(entries) if entries[name]["type"] == "directory"]
+    return []
+
+
 def files_under(folder: AnyPath) -> dict[str, int]:
     """Returns the size of each file below `folder`, by its relative path with `/`."""
     sizes = {}
@@ -93,6 +104,10 @@ def remove_tree(folder: AnyPath) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         return
     with contextlib.suppress(*ABSENT):
+        if folder.is_object_store:  # One request deletes many files, but reads names as patterns.
+            with folder.store() as (store, key):
+                if plain := [name for name in store.find(key) if not glob.has_magic(name)]:
+                    store.rm(plain)
         for name, info in folder.entries().items():
             if info["type"] == "directory":
                 remove_tree(folder / name)

@@ -73,6 +73,11 @@ class RemotePath:
     def parents(self) -> list[Self]:
         return [self._at(parent) for parent in self._path.parents]
 
+    @property
+    def is_object_store(self) -> bool:
+        """Whether the store has no folders, and replaces a file only once all of it has arrived."""
+        return is_object_store(self._url)
+
     def with_name(self, name: str) -> Self:
         return self._at(self._path.with_name(name))
 
@@ -117,7 +122,7 @@ class RemotePath:
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """Creates the folder and its parents if the store has folders. Never creates a bucket."""
-        if not self._is_object_store:
+        if not self.is_object_store:
             with self.store() as (store, key):
                 store.makedirs(key, exist_ok=exist_ok)
 
@@ -125,7 +130,7 @@ class RemotePath:
         """Deletes the folder if it is empty, and raises `OSError` if it is not."""
         if self.entries():
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
-        if not self._is_object_store:
+        if not self.is_object_store:
             with self.store() as (store, key):
                 store.rmdir(key)
 
@@ -158,7 +163,7 @@ class RemotePath:
         A store may write in place. So the contents first go to a journal with a checksum, which
         stands in for the file until the file is whole.
         """
-        if self._is_object_store:
+        if self.is_object_store:
             return self.write_bytes(contents)
         if (interrupted := self._journalled()) is not None and self.exists():
             self.write_bytes(interrupted)
@@ -173,7 +178,7 @@ class RemotePath:
     def unlink(self, missing_ok: bool = True) -> None:
         """Deletes the file. Not every store says whether there was one, so that is no error."""
         _delete(self)
-        if not self._is_object_store and self._journal.exists():
+        if not self.is_object_store and self._journal.exists():
             _delete(self._journal)
 
     def store(self) -> contextlib.AbstractContextManager[tuple[Any, str]]:
@@ -183,10 +188,6 @@ class RemotePath:
     @property
     def _url(self) -> str:
         return self._origin + (str(self._path) if self._path.parts else "") + self._ending
-
-    @property
-    def _is_object_store(self) -> bool:
-        return is_object_store(self._url)
 
     @property
     def _journal(self) -> Self:
@@ -202,7 +203,7 @@ class RemotePath:
 
     def _journalled(self) -> bytes | None:
         """Returns the contents in the journal, if there is a whole one."""
-        if self._is_object_store or not self._journal.exists():
+        if self.is_object_store or not self._journal.exists():
             return None
         with contextlib.suppress(FileNotFoundError):
             seal, _, contents = self._journal.read_range().partition(b"\n")

@@ -14,7 +14,7 @@ _SECRETS = (
     ),
     re.compile(r"(https?://[^?]*\?)(.+)()"),
 )
-_originals: dict[str, re.Match[str]] = {}
+_originals: dict[str, str] = {}
 
 
 def hide_secrets(url: str) -> str:
@@ -31,7 +31,7 @@ def hide_secrets(url: str) -> str:
 def restore_secrets(url: str) -> str:
     """Undoes `hide_secrets`."""
     for pattern in reversed(_SECRETS):
-        url = pattern.sub(lambda match: _originals.get(match[0], match)[0], url)
+        url = pattern.sub(lambda match: _originals.get(match[0], match[0]), url)
     return url
 
 
@@ -45,5 +45,5 @@ def scrub(message: str, url: str) -> str:
 def _hide(match: re.Match[str]) -> str:
     shown = match[1] + _HIDDEN + match[3]
     if shown != match[0]:
-        _originals[shown] = match
+        _originals[shown] = match[0]
     return shown

@@ -18,7 +18,7 @@ from ipu_ops.devices.system import active_config, is_watched
 from ipu_ops.execution.executable import Executable
 from ipu_ops.execution.observers import Observer, register
 from ipu_ops.execution.stopwatch import Part, timed
-from ipu_ops.files import PathLike, local_path
+from ipu_ops.files import local_path
 from ipu_ops.precision import x64_if
 from ipu_ops.profiling import events, trace
 from ipu_ops.profiling import report as reports
@@ -146,7 +146,7 @@ def file_name(number: int, module: str, kind: str) -> str:
     return f"{'_'.join([f'{number:03}', *words])}.{kind}.json"
 
 
-def next_file_number(folder: PathLike) -> int:
+def next_file_number(folder: str | Path) -> int:
     """Returns the number for the next report in a folder: one more than the highest there."""
     names = (path.name for path in Path(folder).glob("*.json"))
     matches = (re.fullmatch(r"(\d+)\w*\.(compile|execute)\.json", name) for name in names)

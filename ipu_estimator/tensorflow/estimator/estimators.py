@@ -125,7 +125,8 @@ class Estimator(ExportMethods):
         name: str | None = None,
     ) -> dict[str, Any]:
         path = _existing_checkpoint(checkpoint_path)
-        shown_path = hide_secrets(os.fsdecode(checkpoint_path or self.latest_checkpoint() or ""))
+        given: Any = checkpoint_path or self.latest_checkpoint()
+        shown_path = given and hide_secrets(os.fsdecode(given))
         with as_tensorflow():
             results = self._engine.evaluate(input_fn, whole_steps(steps), hooks, path, name)
         return report_evaluation(results, self._engine.eval_dir(name), shown_path)
