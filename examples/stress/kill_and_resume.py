@@ -2,21 +2,27 @@
 
 The model has every kind of state that a resume could lose: a shuffle, dropout, batch statistics
 on each of two replicas, Adam's moments, accumulated gradients and prefetched batches. It trains
-once as a plain model and once as a pipeline of two stages. Needs `tensorboard`, and not Windows.
+once as a plain model and once as a pipeline of two stages, in a local folder and on an S3 server
+that this script starts on 127.0.0.1. Needs the `dev` extra, and not Windows.
 """
 
 import argparse
+import contextlib
 import logging
 import multiprocessing
+import os
 import random
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import jax
 import numpy as np
 import optax
@@ -32,19 +38,23 @@ from ipu_estimator import (
     hooks,
     latest_checkpoint,
 )
+from ipu_estimator.checkpoints.changes import marks
 from ipu_estimator.checkpoints.storage import read_checkpoint
+from ipu_estimator.summaries.events import event_files
 from ipu_ops import layers, optimizers
+from ipu_ops.files import AnyPath, as_path, copy_file, names_in
 
 REPLICAS = 2
 WINDOW = 4
 LOOP = 3 * WINDOW
 SAVE_STEPS = 20 * LOOP
 STAGES = {"plain": 1, "pipeline": 2}
+STORES = ("local", "s3")
 
 # Workers fork from a server that has done the slow imports, but has started no JAX backend.
 workers = multiprocessing.get_context("forkserver")
 workers.set_forkserver_preload(
-    ["ipu_estimator", "optax", "tensorboardX", EventAccumulator.__module__]
+    ["ipu_estimator", "optax", "s3fs", "tensorboardX", EventAccumulator.__module__]
 )
 
 
@@ -88,27 +98,39 @@ class ReportStep(hooks.SessionRunHook):
             multiprocessing.parent_process().join()
 
 
-def train(model_dir: Path, stages: int, max_steps: int, report: ReportStep) -> None:
-    jax.config.update("jax_compilation_cache_dir", str(model_dir.parent / "compiled"))
+@dataclass(frozen=True)
+class Run:
+    """A training run. `s3` has the options of s3fs, and `scratch` is a local folder."""
+
+    model_dir: AnyPath
+    stages: int
+    max_steps: int
+    scratch: Path
+    s3: dict[str, Any]
+
+
+def train(run: Run, report: ReportStep) -> None:
+    warnings.filterwarnings("error", "Skipping the damaged checkpoint")  # No kill may damage one.
+    fsspec.config.conf["s3"] = run.s3
+    jax.config.update("jax_compilation_cache_dir", str(run.scratch / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ipus = ipu_ops.IPUConfig()
-    ipus.auto_select_ipus = REPLICAS * stages
+    ipus.auto_select_ipus = REPLICAS * run.stages
     config = RunConfig(
-        IPURunConfig(LOOP, ipus, num_replicas=REPLICAS, num_shards=stages, prefetch_depth=3),
+        IPURunConfig(LOOP, ipus, num_replicas=REPLICAS, num_shards=run.stages, prefetch_depth=3),
         tf_random_seed=0,
         save_checkpoints_steps=SAVE_STEPS,
         save_summary_steps=LOOP,
         keep_checkpoint_max=2,
         progress_bar=False,
     )
-    IPUEstimator(model_fn, model_dir, config).train(input_fn, [report], max_steps=max_steps)
+    estimator = IPUEstimator(model_fn, str(run.model_dir), config)
+    estimator.train(input_fn, [report], max_steps=run.max_steps)
 
 
-def launch(
-    model_dir: Path, stages: int, max_steps: int, *, limit: int | None = None
-) -> tuple[BaseProcess, ReportStep]:
+def launch(run: Run, *, limit: int | None = None) -> tuple[BaseProcess, ReportStep]:
     report = ReportStep(workers.RawValue("q"), limit)
-    worker = workers.Process(target=train, args=(model_dir, stages, max_steps, report), daemon=True)
+    worker = workers.Process(target=train, args=(run, report), daemon=True)
     worker.start()
     return worker, report
 
@@ -124,83 +146,129 @@ def wait_until(condition: Callable[[], Any], worker: BaseProcess) -> None:
         time.sleep(0.001)
 
 
-def unfinished_saves(model_dir: Path) -> set[tuple[Path, int]]:
-    """The data folders that have no index. The time tells a new attempt from a killed one."""
-    try:
-        folders = (path for path in model_dir.glob("model.ckpt-*") if path.suffix != ".index")
-        return {(p, p.stat().st_mtime_ns) for p in folders if not Path(f"{p}.index").exists()}
-    except FileNotFoundError:  # One was rotated away as we looked.
-        return unfinished_saves(model_dir)
+def finish(run: Run) -> float:
+    """Trains to the end. Returns the mean number of seconds from one save to the next."""
+    worker, report = launch(run)
+    wait_until(lambda: report.step.value, worker)
+    start = time.monotonic()
+    wait_until(lambda: report.step.value == run.max_steps, worker)
+    seconds = time.monotonic() - start
+    join(worker, 0)
+    return seconds * SAVE_STEPS / run.max_steps
 
 
-def kill_once(model_dir: Path, stages: int, max_steps: int, *, after: int, aim: bool) -> bool:
-    """Kills a launch soon after a step, or in the next save. Says whether a save was cut short."""
-    litter, limit = unfinished_saves(model_dir), max_steps - LOOP
-    worker, report = launch(model_dir, stages, max_steps, limit=limit)
+def kill_once(run: Run, *, after: int, delay: float, aim: bool) -> bool:
+    """Kills a launch `delay` seconds after a step or, with `aim`, after the next save has begun.
+
+    Returns whether a save was cut short. A save marks the data that it writes or deletes, and
+    removes its marks when it ends.
+    """
+    litter, limit = set(marks(run.model_dir)), run.max_steps - LOOP
+
+    def is_saving() -> bool:
+        return bool(set(marks(run.model_dir)) - litter)
+
+    worker, report = launch(run, limit=limit)
     wait_until(lambda: report.step.value >= after, worker)
     if aim:
-        wait_until(
-            lambda: unfinished_saves(model_dir) - litter or report.step.value >= limit, worker
-        )
-    time.sleep(random.uniform(0, 0.01))
+        wait_until(lambda: is_saving() or report.step.value >= limit, worker)
+    time.sleep(delay)
     worker.kill()
     join(worker, -signal.SIGKILL)
-    return bool(unfinished_saves(model_dir) - litter)
+    return is_saving()
 
 
-def final_state(model_dir: Path) -> dict[str, tuple[Any, ...]]:
+def final_state(run: Run) -> dict[str, tuple[Any, ...]]:
     """Every replica's copy of every variable and optimizer slot, as bytes."""
-    variables = read_checkpoint(latest_checkpoint(model_dir)).variables
-    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in variables.items()}
+    variables = read_checkpoint(latest_checkpoint(run.model_dir)).variables
+    arrays = {name: np.asarray(value) for name, value in variables.items()}
+    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in arrays.items()}
 
 
-def loss_curve(model_dir: Path) -> list[tuple[int, Any]]:
+def loss_curve(run: Run) -> list[tuple[int, Any]]:
     """What TensorBoard shows."""
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It warns of every restart.
-    events = EventAccumulator(str(model_dir), {"tensors": 0}, {"scalars": 0}).Reload()
+    with tempfile.TemporaryDirectory() as folder:
+        for file in event_files(run.model_dir):
+            copy_file(file, Path(folder, file.name))
+        events = EventAccumulator(folder, {"tensors": 0}, {"scalars": 0}).Reload()
     return [(event.step, event.tensor_proto) for event in events.Tensors("loss")]
 
 
-def stress(folder: Path, model: str, kills: int) -> None:
-    unbroken, broken, stages = folder / "unbroken", folder / "broken", STAGES[model]
-    span = kills * SAVE_STEPS
-    max_steps = span + 2 * SAVE_STEPS
-    join(launch(unbroken, stages, max_steps)[0], 0)
+def contents(run: Run) -> set[str]:
+    return {name for name in names_in(run.model_dir) if "tfevents" not in name}
 
-    moments = sorted(random.sample(range(1, span), kills))
+
+def stress(label: str, unbroken: Run, kills: int) -> None:
+    broken = replace(unbroken, model_dir=unbroken.model_dir.with_name("broken"))
+    period = finish(unbroken)
+    moments = sorted(random.sample(range(1, kills * SAVE_STEPS), kills))
     in_saves = sum(
-        kill_once(broken, stages, max_steps, after=step, aim=index % 3 == 0)
+        kill_once(broken, after=step, delay=random.uniform(0, period / 2), aim=index % 2 == 0)
         for index, step in enumerate(moments)
     )
-    join(launch(broken, stages, max_steps)[0], 0)
+    finish(broken)
 
     expected, found = final_state(unbroken), final_state(broken)
     if differing := [name for name in expected | found if expected.get(name) != found.get(name)]:
-        raise SystemExit(f"{model}: these differ from the unbroken run's: {differing}")
+        raise SystemExit(f"{label}: these differ from the unbroken run's: {differing}")
     curve = loss_curve(broken)
-    if [step for step, _ in curve] != list(range(0, max_steps, LOOP)):
-        raise SystemExit(f"{model}: TensorBoard shows a step twice, or misses one.")
+    if [step for step, _ in curve] != list(range(0, broken.max_steps, LOOP)):
+        raise SystemExit(f"{label}: TensorBoard shows a step twice, or misses one.")
     if curve != loss_curve(unbroken):
-        raise SystemExit(f"{model}: the losses differ from the unbroken run's.")
+        raise SystemExit(f"{label}: the losses differ from the unbroken run's.")
+    if litter := contents(broken) ^ contents(unbroken):
+        raise SystemExit(f"{label}: only one of the two runs has the files {sorted(litter)}.")
     print(
-        f"{model}: {kills} kills in {max_steps} steps, {in_saves} during a save. All {len(found)} "
-        f"variables are bit-identical, and TensorBoard shows the same {len(curve)} losses."
+        f"{label}: {kills} kills in {broken.max_steps} steps, {in_saves} during a save. All "
+        f"{len(found)} variables are bit-identical, and TensorBoard shows the same {len(curve)} "
+        "losses.",
+        flush=True,
     )
+
+
+@contextlib.contextmanager
+def s3_server() -> Iterator[dict[str, Any]]:
+    """Serves the empty bucket `stress`, and yields the options with which s3fs reaches it."""
+    from moto.server import ThreadedMotoServer
+
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    try:
+        options = fsspec.config.conf["s3"] = {
+            "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+            "key": "dummy",
+            "secret": "dummy",
+            "client_kwargs": {"region_name": "eu-west-1"},
+        }
+        fsspec.filesystem("s3").mkdir("stress")
+        yield options
+    finally:
+        server.stop()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="for each model (default: 50)")
+    parser.add_argument("--kills", type=int, default=50, help="for each run (default: 50)")
     parser.add_argument("--model", choices=STAGES, help="default: both")
-    parser.add_argument("--folder", type=Path, help="a new one, in which to keep the runs")
+    parser.add_argument("--store", choices=STORES, help="default: both")
+    parser.add_argument("--folder", type=Path, help="a new one, in which to keep the local runs")
     args = parser.parse_args()
     if args.kills < 1:
         parser.error(f"--kills must be at least 1, got {args.kills}.")
     if args.folder and args.folder.exists():
         parser.error(f"{args.folder} exists, and the runs must start afresh. Name a new folder.")
-    with tempfile.TemporaryDirectory() as temporary:
-        for model in [args.model] if args.model else STAGES:
-            stress(Path(args.folder or temporary, model), model, args.kills)
+    max_steps = (args.kills + 2) * SAVE_STEPS
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        s3 = {} if args.store == "local" else stack.enter_context(s3_server())
+        for store in [args.store] if args.store else STORES:
+            root = as_path("s3://stress" if store == "s3" else args.folder or scratch)
+            for model in [args.model] if args.model else STAGES:
+                run = Run(root / model / "unbroken", STAGES[model], max_steps, scratch, s3)
+                stress(f"{store}, {model}", run, args.kills)
 
 
 if __name__ == "__main__":

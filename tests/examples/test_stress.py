@@ -30,9 +30,10 @@ STRESS = ROOT / "examples" / "stress"
 
 
 def test_real_kills_change_no_bit():
-    command = [sys.executable, STRESS / "kill_and_resume.py", "--kills=2", "--model=plain"]
+    command = [sys.executable, STRESS / "kill_and_resume.py", "--kills=1", "--model=plain"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600, check=True)
-    assert re.match(r"plain: 2 kills .* All 29 variables are bit-identical", output.stdout)
+    stores = re.findall(r"(\w+), plain: 1 kills .* All 29 variables are bit-ident", output.stdout)
+    assert stores == ["local", "s3"]
 
 
 def test_64_replicas_train_to_the_weights_of_one():
