@@ -37,7 +37,6 @@ def chunk_bytes(array: Any, region: tuple[range, ...], shape: Sequence[int]) -> 
 def write_file(path: AnyPath, pieces: Iterable[Any], size: int) -> int:
     """Writes `size` bytes, and returns their checksum. A failure may leave a part of the file."""
     checksum = 0
-    path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         if isinstance(path, RemotePath):
             store, key = stack.enter_context(path.store())
@@ -53,8 +52,8 @@ def write_file(path: AnyPath, pieces: Iterable[Any], size: int) -> int:
 
 
 def read_file(path: AnyPath, size: int) -> Iterator[bytes]:
-    """Yields a file's bytes in slabs. `size` is the number to expect."""
-    if size <= regions.SLAB_BYTES:  # At a URL, this is one request.
+    """Yields a file's bytes in pieces. `size` is the number to expect."""
+    if size <= regions.LARGE_BYTES:  # At a URL, this is one request.
         with naming(path):
             data = path.read_range() if isinstance(path, RemotePath) else path.read_bytes()
         yield data
@@ -63,7 +62,7 @@ def read_file(path: AnyPath, size: int) -> Iterator[bytes]:
             yield from iter(lambda: file.read(regions.SLAB_BYTES), b"")
     else:
         with naming(path), path.open("rb") as file:
-            yield from iter(lambda: file.read(regions.SLAB_BYTES), b"")
+            yield from iter(lambda: file.read(regions.LARGE_BYTES), b"")
 
 
 @contextlib.contextmanager

@@ -81,6 +81,7 @@ def reserve(prefix: AnyPath, encoded: EncodedCheckpoint) -> None:
     """Marks the data that the processes of a job are about to write, in case they are killed."""
     with _writing(prefix, for_tensorflow=False):
         changes.mark(prefix, encoded.data_id)
+        encoded.make_folders(prefix)
 
 
 def clean(directory: AnyPath) -> None:

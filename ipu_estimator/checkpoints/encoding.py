@@ -24,8 +24,9 @@ class EncodedCheckpoint:
     """A checkpoint that has been validated and is ready for `store` to write it in format 2.
 
     Args:
-        is_shared: Whether all processes of a job write it. Each must then make this object and call
-            `store_share`. Process 0 sets `shares` to their results, and then calls `store`.
+        is_shared: Whether all processes of a job write it. Each must then make this object.
+            Process 0 calls `make_folders`, and every process `store_share`. Process 0 then sets
+            `shares` to their results, and calls `store`.
     """
 
     def __init__(self, checkpoint: Checkpoint, *, is_shared: bool = False) -> None:
@@ -61,6 +62,12 @@ class EncodedCheckpoint:
                 copy = regions.copy(array, region)
                 self._unwritten[file] = copy, regions.whole(copy.shape), entry
 
+    def make_folders(self, prefix: AnyPath) -> None:
+        """Prepares for `store_share`. Some stores fail if two writers make one folder at once."""
+        folder = self.folder(prefix)
+        for path in (folder, *(folder / entry["key"] for entry in self._entries)):
+            path.mkdir(parents=True, exist_ok=True)
+
     def store_share(self, prefix: AnyPath) -> dict[str, int]:
         """Writes this process's chunks to the disk, and returns their checksums by file."""
         folder, files = self.folder(prefix), list(self._unwritten)
@@ -82,6 +89,8 @@ class EncodedCheckpoint:
 
     def store(self, prefix: AnyPath) -> None:
         """Writes the checkpoint, index last. A failure leaves any earlier one at `prefix` whole."""
+        if not self.shares:
+            self.make_folders(prefix)
         checksums = self._gathered(prefix) if self.shares else self.store_share(prefix)
         for entry in self._index["variables"]:
             entry["crc32"] = [checksums[file] for file, _ in trees.chunks_of(entry)]

@@ -92,6 +92,8 @@ class Write:
 
     def _store_share(self) -> dict[str, int]:
         with directory.write_errors(self.prefix):
+            if not hosts.is_chief():  # Process 0 then reports a folder that is not shared.
+                self._encoded.make_folders(self.prefix)
             return self._encoded.store_share(self.prefix)
 
     def _commit(self, encoded: Any) -> None:

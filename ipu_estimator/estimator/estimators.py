@@ -1,6 +1,7 @@
 """The estimators for a `model_fn` that is written in JAX."""
 
 import contextlib
+import contextvars
 import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping
@@ -24,10 +25,12 @@ from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_ops import VariableStore
+from ipu_ops.contexts import setting
 from ipu_ops.extend import Snapshot, current_store, regions
 from ipu_ops.files import PathLike
 
-_WORTH_COLLECTING = 64 << 20  # Bytes.
+_LARGE_BYTES = 64 << 20
+_is_training = contextvars.ContextVar("is_training", default=False)
 
 
 class IPUEstimator(BaseEstimator):
@@ -129,21 +132,24 @@ class IPUEstimator(BaseEstimator):
             with self._input_store:
                 data = stack.enter_context(self._input(request, make_source))
             model = self._trace(self._model, data, request.hooks)
-            step = self._load(model, request.checkpoint)
-            if sum(map(regions.nbytes, model.store.variables.values())) >= _WORTH_COLLECTING:
+            state = self._initial_state(model, request.checkpoint)
+            self._restore(model, state, reuse=self._idle_store)
+            self._idle_store, step = None, _step_of(state)
+            if is_large := sum(map(regions.nbytes, model.store.variables.values())) >= _LARGE_BYTES:
                 gc.collect()  # An earlier call's variables are in reference cycles.
+            if request.mode == ModeKeys.TRAIN:
+                stack.enter_context(setting(_is_training, True))
+                state = Snapshot()  # Each saved array is released once it is on the device.
+                if request.checkpoint:
+                    request.checkpoint.variables.clear()
             yield call_type(request.mode)(model, data, self.config, request.hooks, step)
-        if request.mode != ModeKeys.TRAIN:  # The next call finds its weights on the device.
+        if request.mode == ModeKeys.TRAIN:
+            return
+        if is_large and _is_training.get():  # Training goes on, and needs the memory.
+            Snapshot().restore(model.store)
+            state.restore(model.store)
+        else:  # The next call finds its weights on the device.
             self._idle_store = model.store
-
-    def _load(self, model: TracedModel, checkpoint: Checkpoint | None) -> int:
-        """Gives the model its variables' values, and returns the global step."""
-        state = self._initial_state(model, checkpoint)
-        idle, self._idle_store = self._idle_store, None
-        self._restore(model, state, reuse=idle)
-        if checkpoint and model.mode == ModeKeys.TRAIN:
-            checkpoint.variables.clear()  # Each is then released once it is on the device.
-        return _step_of(state)
 
     def _initial_state(self, model: TracedModel, checkpoint: Checkpoint | None) -> Snapshot:
         is_training = model.mode == ModeKeys.TRAIN

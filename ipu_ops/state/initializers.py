@@ -67,11 +67,15 @@ def starts_from(fn: Callable[[], tuple[Sequence[Any], Any]]) -> tuple[list[Start
 
 
 def start_from(value: Any) -> Start:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and _can_change(value):
         value = value.copy()  # The caller may change it before it is first needed.
         value.flags.writeable = False
     compute = defer([value], lazily=True)
     return jax.typeof(value), lambda: compute()[0]
+
+
+def _can_change(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and (array.flags.writeable or _can_change(array.base))
 
 
 def start_with(

@@ -24,6 +24,7 @@ from ipu_estimator.checkpoints import chunks, saved_arrays, shares, trees
 from ipu_estimator.checkpoints.directory import write_checkpoint
 from ipu_estimator.checkpoints.storage import Checkpoint, open_checkpoint, read_checkpoint
 from ipu_estimator.checkpoints.writes import Write
+from ipu_estimator.estimator import estimators
 from ipu_estimator.hooks import saving
 from ipu_ops.extend import regions
 from ipu_ops.files import as_path, remove_tree
@@ -175,6 +176,23 @@ def test_training_releases_what_it_restored(tmp_path):
     model.evaluate(numbers(1))
     model.train(numbers(1), [Count()])
     assert counts == [before]
+
+
+def test_an_evaluation_during_training_frees_its_large_weights(tmp_path, monkeypatch):
+    class Evaluate(hooks.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            before = tables()
+            losses.append(model.evaluate(numbers(1))["loss"])
+            assert tables() == before
+
+    def tables():
+        return sum(array.shape == TABLE.shape for array in jax.live_arrays())
+
+    gc.collect()
+    monkeypatch.setattr(estimators, "_LARGE_BYTES", 0)
+    model, losses = estimator(model_fn, tmp_path, save_checkpoints_steps=1), []
+    model.train(numbers(2), [Evaluate()])
+    assert losses == [TABLE.sum(), (TABLE - 1).sum()]
 
 
 def test_a_damaged_shard_is_named_and_a_warm_start_falls_back(folder):
