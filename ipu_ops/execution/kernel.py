@@ -1,7 +1,7 @@
 """One `jax.jit` function of a program, with fixed-size buffers for its infeeds and outfeeds."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +37,7 @@ class Kernel:
         inputs, outputs: Jaxpr variables that give the types and replica axes of `fn`'s values.
         traffic: An upper bound on the elements that `fn` dequeues and enqueues, to size buffers.
         checks: The runtime checks in `fn`.
-        donated: The positions of the inputs whose buffers XLA may reuse for the outputs.
+        donated: For each input whose buffer XLA may reuse, the position of the output that gets it.
         commits: For each cell (variable) that `fn` assigns, the position of its value in `outputs`.
     """
 
@@ -50,11 +50,15 @@ class Kernel:
         target: Target,
         traffic: Traffic,
         checks: Checks,
-        donated: Collection[int],
+        donated: Mapping[int, int],
         commits: Mapping[int, int],
     ) -> None:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
         self._donated, self._put_all = sorted(donated), target.make_put_all(inputs)
+        # JAX gives donated buffers to the first outputs of their types, so those must come first.
+        heirs = [donated[position] for position in self._donated]
+        self._order = list(dict.fromkeys([*heirs, *range(len(outputs))]))
+        self._places = np.argsort(self._order).tolist()
         self._commits = [(cell, i, target.distribution(outputs[i])) for cell, i in commits.items()]
         self._layout, self._traffic, self._checks = target.layout, traffic, checks
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
@@ -86,7 +90,8 @@ class Kernel:
             if may_run_out or not run.is_alone():
                 for position in self._donated:
                     args[position] = jnp.copy(args[position])
-            outputs, counts, outfeeds, record = executable(*args, buffers, record)
+            ordered, counts, outfeeds, record = executable(*args, buffers, record)
+            outputs = [ordered[place] for place in self._places]
             dispatched(counts[CONSOLE])
             if may_run_out:
                 self._check_enough_data(run, peeked, counts)
@@ -149,7 +154,8 @@ class Kernel:
         shapes = target.sharded.shapes
         replicas = PartitionedReplicas(layout, shapes) if shapes else Replicas(layout)
         input_axes = tuple(map(target.axis, self._inputs))
-        output_axes = list(map(target.axis, self._outputs))
+        output_vars = [self._outputs[position] for position in self._order]
+        output_axes = list(map(target.axis, output_vars))
 
         def on_device(*args: Any) -> Any:
             *inputs, infeeds, record = args
@@ -160,7 +166,8 @@ class Kernel:
                 channels = Channels(replicas, infeeds, outfeeds, failure)
                 lowering = Lowering(layout, target.variation, channels, target.sharded)
                 outputs = self._fn(lowering, *inputs)
-                return outputs, channels.counts, channels.outfeeds, failure.shared()
+                ordered = [outputs[position] for position in self._order]
+                return ordered, channels.counts, channels.outfeeds, failure.shared()
 
             result_axes = output_axes, None, None, None
             return replicas.over_fold(on_replica, input_axes, result_axes)(*inputs)
@@ -172,7 +179,7 @@ class Kernel:
         jitted = jax.jit(
             replicas.over_devices(on_device, *axes),
             in_shardings=(*map(target.sharding, self._inputs), by_replica, whole),
-            out_shardings=(list(map(target.sharding, self._outputs)), whole, outfed, whole),
+            out_shardings=(list(map(target.sharding, output_vars)), whole, outfed, whole),
             donate_argnums=self._donated,
         )
         infeeds = _buffers(self._infeeds, layout.replicas, jax.ShapeDtypeStruct)

@@ -80,7 +80,7 @@ class Segment:
             target=target,
             traffic=self._traffic,
             checks=checks,
-            donated=set(donated.values()),
+            donated={position: commits[cell] for cell, position in donated.items()},
             commits={cell: i for cell, i in commits.items() if cell not in self._deferred},
         )
         self.kernels = [self._kernel]
@@ -137,11 +137,11 @@ class ChunkedLoop:
             target=target,
             traffic=self._per_iteration.times(self._chunk),
             checks=Checks.of(body.eqns),
-            donated=[
-                input_of[cell]
+            donated={
+                input_of[cell]: output_of[cell]
                 for cell, old in part.donatable.items()
                 if operands[cell] is old and uses[old] == 1
-            ],
+            },
             commits={cell: output_of[cell] for cell in part.written},
         )
         self.kernels = [self._kernel]

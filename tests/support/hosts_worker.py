@@ -112,6 +112,19 @@ def failed_check():
         return {"id is named": float("id 7 " in error.message), "table": table.numpy()}
 
 
+def sharded():
+    """Trains a table and its Adam state, of which each device holds a quarter."""
+    config = options(REPLICAS)
+    config.shard_across_replicas = "weights"
+    config.configure_ipu_system()
+    table = ipu_ops.get_variable("sharded", initializer=X[:72])
+    optimizer = optimizers.CrossReplicaOptimizer(optimizers.AdamOptimizer(0.1))
+    ids = ipu_ops.IPUInfeedQueue(Dataset.range(0, 72, 9))
+    ipu_ops.repeat(2, lambda id: optimizer.minimize(jnp.sin(table[id]).sum()), infeed_queue=ids)
+    held = ipu_ops.extend.Snapshot.view({"table": table}).variables["table"].array
+    return {"sharded": ipu_ops.compile(lambda: table)[0], "part": held.addressable_data(0).shape}
+
+
 def from_file(directory):
     """Returns results from a CSV file, and the share of its rows that this process mapped."""
     rows = np.random.default_rng(1).normal(size=(203, 3))
@@ -162,6 +175,7 @@ def results(directory):
         **weights(piped.train(shuffled, steps=8), "pipeline/"),
         **programs(),
         **failed_check(),
+        **sharded(),
     }
 
 

@@ -65,6 +65,31 @@ def test_layout_changes_neither_weights_nor_anchors(layout, devices):
     assert_trees_close(weights_of(session), weights)
 
 
+def test_replicated_tensor_sharding_divides_the_chosen_tensors():
+    configure(1, 2)
+    on = popart.TensorLocation(replicatedTensorSharding=popart.ReplicatedTensorSharding.On)
+    from_20 = popart.TensorLocationSettings(on, minElementsForReplicatedTensorSharding=20)
+    from_25 = popart.TensorLocationSettings(on, minElementsForReplicatedTensorSharding=25)
+    sharding = {
+        "weightTensorLocationSettings": from_25,
+        "optimizerStateTensorLocationSettings": from_20,
+        "accumulatorTensorLocationSettings": from_25,
+        "tensorLocationSettingsOverride": {"w0": on, "Accl___w1": popart.TensorLocation()},
+    }
+    optimizer = popart.SGD({"defaultLearningRate": (0.1, True), "defaultMomentum": (0.5, True)})
+    session = training(
+        classifier(), popart.DataFlow(1), optimizer, ipus=2, accumulation=3, replicas=2, **sharding
+    )
+    inputs = data(1, 3, 2)
+    run(session, {name: x[0] for name, x in inputs.items()})
+    assert_trees_close(weights_of(session), train_in_plain_loop(inputs)[0])
+    cells = session._program.program.cells
+    split = {c.label.split("'")[1] for c in cells if not c.stored.array.is_fully_replicated}
+    per_replica = {c.label for c in cells if c.stored.per_replica}
+    assert split == {"w0", "w1", "Accl___w0", "w1/GradientAccumulation/total"}
+    assert not per_replica
+
+
 @pytest.mark.parametrize("options", [{"ipus": 2}, PIPELINED | {"ipus": 4}])
 def test_anchor_kinds_span_chunks(options, monkeypatch):
     monkeypatch.setattr(traffic, "BUDGET", 50_000)

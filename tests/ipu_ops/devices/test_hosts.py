@@ -31,6 +31,7 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path, monkeypatch, capsy
             np.testing.assert_array_equal(other[name], chief[name], err_msg=name)
         assert len(chief["predictions"]) == 39
         assert chief["id is named"]
+        assert chief["part"].tolist() == [18, 3]
         np.testing.assert_allclose(chief["table"], [-0.01, -0.01, -0.02], rtol=1e-6)
         assert "3 replicas cannot be shared equally among 2 processes" in str(chief["refusal"])
 
