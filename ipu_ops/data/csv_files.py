@@ -25,8 +25,11 @@ from ipu_ops.data.streams import Stream
 from ipu_ops.data.tables import FILES_AT_ONCE, TEXT, Choice, Field, position_of
 from ipu_ops.files import AnyPath
 
+_Piece = tuple[np.ndarray, np.ndarray]  # Some rows, and their line numbers.
+
 _SAMPLE_LENGTH, _SAMPLE_ROWS = 1 << 20, 10_000
 _HEAD_LENGTH = 1 << 16
+_PARSE_LENGTH = 1 << 18
 _RAW = Signature(
     jax.tree.structure(("text", "file", "line")),
     tuple(ArraySpec((), np.dtype(dtype)) for dtype in (object, int, int)),
@@ -56,7 +59,7 @@ class _Files:
         self.fields = _fields(paths, choice, given)
         self.tree = jax.tree.structure({field.name: 0 for field in self.fields})
         found = list(threads.mapped(self._inspect, (path for path in paths), FILES_AT_ONCE))
-        self._header_lines = [line for line, _ in found]
+        self._heads = [head for head, _ in found]
         # Rows of files that are written alike are parsed together.
         numbers: dict[_Parser, int] = {}
         self._parser_of = np.array([numbers.setdefault(x, len(numbers)) for _, x in found])
@@ -64,17 +67,13 @@ class _Files:
 
     def read(self, key: PassKey) -> Stream:
         """Yields each row's text, with the number of its file and of its line."""
-        for number, path in enumerate(self._paths):
-            dialect = self._parsers[self._parser_of[number]].dialect
-            with contextlib.closing(dialect.rows(path, self._given.encoding)) as pieces:
-                for rows, lines in pieces:
-                    block = Block(_RAW.tree, [rows, np.full(len(rows), number), lines], len(rows))
-                    start = np.searchsorted(lines, self._header_lines[number], side="right")
-                    if start < block.size:
-                        yield block[start:]
+        for number, (path, head) in enumerate(zip(self._paths, self._heads, strict=True)):
+            with contextlib.closing(head.dialect.rows(path, self._given.encoding)) as pieces:
+                for rows, lines in _below_header(pieces, head, path):
+                    yield Block(_RAW.tree, [rows, np.full(len(rows), number), lines], len(rows))
 
     def parse(self, blocks: Iterator[Block]) -> Stream:
-        for block in blocks:
+        for block in _combined(blocks):
             parsers = self._parser_of[gather(block.columns[1])]
             if (parsers == parsers[0]).all():
                 yield self._parse(block)
@@ -83,12 +82,13 @@ class _Files:
             parsed = join([self._parse(block[group]) for group in groups])
             yield parsed[np.argsort(np.concatenate(groups))]
 
-    def _inspect(self, path: AnyPath) -> "tuple[int, _Parser]":
+    def _inspect(self, path: AnyPath) -> "tuple[Head, _Parser]":
         head = read_head(path, self._given, [field.name for field in self.fields], _HEAD_LENGTH)
         places = {x: position_of(x.name, head.header, path) for x in self.fields}
         floats = (places[x] for x in self.fields if x.dtype.kind in "fV")
         decimal = self._given.decimal or decimal_mark(head, floats)
-        return head.line, _Parser(head.dialect, decimal, len(head.header), tuple(places.items()))
+        parser = _Parser(head.dialect, decimal, len(head.header), tuple(places.items()))
+        return head._replace(rows=()), parser
 
     def _parse(self, block: Block) -> Block:
         rows, files, lines = map(gather, block.columns)
@@ -97,9 +97,39 @@ class _Files:
             return Block(self.tree, parser.parse(rows), block.size)
         except ValueError:
             bad = parser.first_bad(rows)
-        problem = parser.problem(rows[bad], self._header_lines[files[bad]])
+        problem = parser.problem(rows[bad], self._heads[files[bad]].line)
         where = f"{self._paths[files[bad]]}, line {lines[bad]}"
         raise errors.InvalidArgumentError(f"{where}: {problem}")
+
+
+def _below_header(pieces: Iterator[_Piece], head: Head, path: AnyPath) -> Iterator[_Piece]:
+    """Yields the rows after the header, which must still be the one that `head` has."""
+    has_passed = not head.line
+    for rows, lines in pieces:
+        start = np.searchsorted(lines, head.line, side="right")
+        if start and lines[start - 1] == head.line:
+            has_passed = head.dialect.cells(rows[start - 1]) == head.header
+        if start < len(rows):
+            if not has_passed:
+                break
+            yield rows[start:], lines[start:]
+    if not has_passed:
+        raise errors.InvalidArgumentError(
+            f"{path} has changed its header since the dataset was made."
+        )
+
+
+def _combined(blocks: Iterator[Block]) -> Stream:
+    """Joins small blocks of rows, since each parse has a fixed cost. The first stays alone."""
+    parts, length, goal = [], 0, 0
+    for block in blocks:
+        parts.append(block)
+        length += sum(map(len, gather(block.columns[0])))
+        if length >= goal:
+            yield join(parts)
+            parts, length, goal = [], 0, min(2 * length, _PARSE_LENGTH)
+    if parts:
+        yield join(parts)
 
 
 def _fields(paths: Sequence[AnyPath], choice: Choice, given: Format) -> list[Field]:

@@ -91,10 +91,10 @@ def _as_table(
         head = Head(dialect, names, int(lines[0]) if start else 0, list(rows[start:]))
         return (width == len(names), regularity, width), head
     # A title fills only the first cell of its row.
-    below_titles = [i for i, row in enumerate(cells) if width == 1 or any(row[1:])]
+    titles_last = sorted(range(len(cells)), key=lambda i: width > 1 and not any(cells[i][1:]))
     needed = set(map(folded, wanted))
-    matching = [i for i in below_titles if needed <= set(map(folded, cells[i]))]
-    if (at := next(iter(matching + below_titles), None)) is None:
+    matching = [i for i in titles_last if needed <= set(map(folded, cells[i]))]
+    if (at := next(iter(matching + titles_last), None)) is None:
         return (False, 0, 0), Head(dialect, (), 0, ())
     head = Head(dialect, cells[at], int(lines[at]), list(rows[at + 1 :]))
     return (bool(matching), regularity, width if regularity else len(cells[at])), head

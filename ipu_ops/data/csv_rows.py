@@ -52,7 +52,7 @@ class Dialect:
         >>> Dialect(",", '"').split('a,"b\nc"\n,\nd,5"\ne,"f\n', 1)
         (array(['a,"b\nc"', 'd,5"'], dtype=object), array([1, 4]), 'e,"f\n')
         """
-        if self.quote and self.quote in text:
+        if self.quote and self.quote in text and self._may_quote_line_break(text):
             found = self._row.findall(text)
             rest = found.pop() if found[-1].endswith("\n") else ""
         else:
@@ -90,6 +90,16 @@ class Dialect:
                 f"{path}, line {line}: A cell starts with {self.quote} but does not end with it. "
                 "Correct the file, or pass `quote=None` if its quotes are ordinary characters."
             )
+
+    def _may_quote_line_break(self, text: str) -> bool:
+        """False if all quotes come in pairs within one line, which is much faster than `_row`."""
+        codes = np.frombuffer(text.encode(), np.uint8)
+        quotes, breaks = (np.flatnonzero(codes == ord(mark)) for mark in (self.quote, "\n"))
+        # The index -1 is the last line break, which stands in for the one before the text.
+        opens_cell = np.isin(
+            codes[quotes[::2] - 1], list(f"\n{self.separator}{self.quote}".encode())
+        )
+        return not opens_cell.all() or bool((np.searchsorted(quotes, breaks) % 2).any())
 
     @functools.cached_property
     def _row(self) -> re.Pattern[str]:

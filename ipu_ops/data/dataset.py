@@ -16,7 +16,7 @@ import numpy as np
 
 from ipu_ops import arguments
 from ipu_ops.contexts import setting
-from ipu_ops.data import batching, bucketing, plans, sources, streams, tables, threads
+from ipu_ops.data import batching, bucketing, sources, stages, streams, tables, threads
 from ipu_ops.data.blocks import Block
 from ipu_ops.data.elements import Nest, NominalSize, as_dtype, call, flatten
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan
@@ -156,12 +156,12 @@ class Dataset:
         leaves, tree = flatten(tuple(datasets) if isinstance(datasets, list) else datasets)
         if not leaves:
             raise ValueError("`zip` needs at least one dataset.")
-        return Dataset(plans.zipped(tree, [plan_of(x, "Each input of `zip`") for x in leaves]))
+        return Dataset(stages.zipped(tree, [plan_of(x, "Each input of `zip`") for x in leaves]))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Repeats the dataset `count` times. `None` or -1 repeats a non-empty dataset for ever."""
         times = None if count is None or count == -1 else arguments.integer("count", count, 0)
-        return self._rearranged("repeat", plans.repeated, times)
+        return self._rearranged("repeat", stages.repeated, times)
 
     def shuffle(
         self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True
@@ -181,7 +181,7 @@ class Dataset:
         counter = {itertools.count()} if reshuffle else set()
 
         def change(plan: DatasetPlan) -> DatasetPlan:
-            shuffled = plans.shuffled(plan, size, make_rng)
+            shuffled = stages.shuffled(plan, size, make_rng)
             return shuffled.replace(pass_counters=plan.pass_counters | counter)
 
         return Dataset(self._plan.rearranged(change).with_recipe("shuffle", size, seed, reshuffle))
@@ -307,7 +307,7 @@ class Dataset:
             deterministic: Allows another order if false. The order is always kept.
         """
         workers = threads.count(num_parallel_calls)
-        return Dataset(plans.mapped(self._plan, _function("map_func", map_func), workers))
+        return Dataset(stages.mapped(self._plan, _function("map_func", map_func), workers))
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
         """Keeps the elements for which `predicate` is true."""
@@ -347,17 +347,17 @@ class Dataset:
             return plan_of(call(map_func, element), "The result of `map_func`")
 
         workers = threads.count(num_parallel_calls)
-        return Dataset(plans.interleaved(self._plan, expand, cycle, block, workers))
+        return Dataset(stages.interleaved(self._plan, expand, cycle, block, workers))
 
     def take(self, count: int) -> "Dataset":
         """Keeps the first `count` elements. A `count` of -1 keeps them all."""
         count = arguments.integer("count", count, minimum=-1)
-        return self if count == -1 else self._rearranged("take", plans.taken, count)
+        return self if count == -1 else self._rearranged("take", stages.taken, count)
 
     def skip(self, count: int) -> "Dataset":
         """Leaves out the first `count` elements. A `count` of -1 leaves them all out."""
         count = arguments.integer("count", count, minimum=-1)
-        return self.take(0) if count == -1 else self._rearranged("skip", plans.skipped, count)
+        return self.take(0) if count == -1 else self._rearranged("skip", stages.skipped, count)
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Keeps every `num_shards`-th element, starting with the element at position `index`."""
@@ -365,11 +365,11 @@ class Dataset:
         start = arguments.integer("index", index)
         if not 0 <= start < step:
             raise ValueError(f"`index` must be from 0 to {step - 1}, but is {start}.")
-        return self._rearranged("shard", plans.sharded, step, start)
+        return self._rearranged("shard", stages.sharded, step, start)
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """Appends the elements of `dataset`, which must have the same structure and dtypes."""
-        return Dataset(plans.concatenated(self._plan, plan_of(dataset)))
+        return Dataset(stages.concatenated(self._plan, plan_of(dataset)))
 
     def enumerate(self, start: int = 0) -> "Dataset":
         """Replaces each element with `(index, element)`. The int64 index counts from `start`."""
@@ -384,14 +384,14 @@ class Dataset:
                 f"A dataset cannot be cached in a file, but got {filename!r}. Use `cache()` for a "
                 "cache in memory, or save the arrays and open them with `np.load(mmap_mode='r')`."
             )
-        return Dataset(plans.cached(self._plan))
+        return Dataset(stages.cached(self._plan))
 
     def prefetch(self, buffer_size: int | None) -> "Dataset":
         """Computes up to `buffer_size` elements ahead on a thread. `None` and -1 mean 2."""
         size = -1 if buffer_size is None else arguments.integer("buffer_size", buffer_size, -1)
         if not size or self._plan.in_memory:  # Arrays in memory leave nothing to compute.
             return self
-        return Dataset(plans.prefetched(self._plan, _DEFAULT_PREFETCH if size == -1 else size))
+        return Dataset(stages.prefetched(self._plan, _DEFAULT_PREFETCH if size == -1 else size))
 
     def with_options(self, options: object) -> "Dataset":
         """Returns the dataset unchanged. It exists for programs ported from `tf.data`."""
@@ -460,7 +460,7 @@ def _elements(blocks: Stream) -> Iterator[Nest]:
 
 def _batched(plan: DatasetPlan, size: int, drop_remainder: bool, stack: Transform) -> Dataset:
     dimension = size if drop_remainder else NominalSize(size)
-    plan = plans.batched(plan, size, drop_remainder, stack)
+    plan = stages.batched(plan, size, drop_remainder, stack)
     plan = plan.with_signature(lambda spec: spec.reshape(lambda shape: (dimension, *shape)))
     return Dataset(plan.with_recipe("batch", size))
 

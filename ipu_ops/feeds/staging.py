@@ -121,8 +121,9 @@ class Stager:
 
     def widen_like(self, spec: ElementSpec) -> None:
         """Keeps 64 bits from now on in each leaf that has them in `spec`."""
-        for width, leaf in zip(self._widths_of(spec.tree), spec.leaves, strict=True):
-            width.is_wide |= leaf.dtype in precision.NARROW
+        for widths in list(self._widths.values()):  # Their trees lack the `Strings` of `spec`.
+            for width, leaf in zip(widths, spec.leaves, strict=False):
+                width.is_wide |= leaf.dtype in precision.NARROW
 
     def _widths_of(self, tree: PyTreeDef) -> "list[_LeafWidth]":
         if tree not in self._widths:

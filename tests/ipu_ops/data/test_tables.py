@@ -91,6 +91,11 @@ def test_files_may_differ_from_each_other(write, tmp_path):
         assert columns(Dataset.from_csv(paths, COLUMNS)) == {k: v * 2 for k, v in COLUMNS.items()}
 
 
+@pytest.mark.parametrize("text", ["a\n1\n2\n", "a,\n1,\n2,\n", "a\na;b\n1;x\n2;y\n"])
+def test_one_column_is_not_taken_for_a_title(write, text):
+    assert columns(Dataset.from_csv(write(text), ["a"])) == {"a": [1, 2]}
+
+
 def test_options(write):
     path = write('1\t\t"é\tNA\n2\t0,5\t\t7\n'.encode("cp1252"))
     dataset = Dataset.from_csv(
@@ -302,6 +307,17 @@ def test_resuming_does_not_map_the_consumed_batches(numbered, kind, position):
     calls.clear()
     assert resume(make, place) == following
     assert len(calls) <= 8 + 15  # The first batches are compared, and some are read ahead.
+
+
+def test_a_file_that_is_rewritten_is_not_misread(write, tmp_path):
+    frame, parquet = pd.DataFrame({"a": [1], "b": [2]}), tmp_path / "a.parquet"
+    frame.to_parquet(parquet)
+    datasets = Dataset.from_csv(write("a,b\n1,2\n")), Dataset.from_parquet(parquet)
+    write("b,a\n2,1\n")
+    frame[["b", "a"]].to_parquet(parquet)
+    for dataset in datasets:
+        with pytest.raises(errors.InvalidArgumentError, match="has changed"):
+            columns(dataset)
 
 
 def test_a_longer_file_is_changed_data(write):

@@ -130,7 +130,7 @@ def test_each_of_four_parses_and_maps_a_quarter(numbers, monkeypatch):
 
     monkeypatch.setattr(csv_files._Parser, "parse", counting)
     assert sorted(np.ravel(merged(in_job(4, work)))) == list(range(400))
-    assert mapped == [100, 104, 104, 104]  # All decode the first batch, to learn its shape.
+    assert 100 <= min(mapped) <= max(mapped) <= 112  # All decode the start, to learn the shapes.
     assert sum(parsed) == sum(mapped)
 
 
@@ -158,7 +158,7 @@ def test_data_of_different_lengths_is_refused():
 
 
 def test_one_large_value_widens_every_process():
-    dataset = Dataset.range(60).map(lambda x: np.int64(2**40 if x == 5 else x))
+    dataset = Dataset.range(60).map(lambda x: (np.int64(2**40 if x == 5 else x), "text"))
 
     def work(_):
         with contextlib.closing(Prefetcher(dataset, entropy=1)) as reader:
