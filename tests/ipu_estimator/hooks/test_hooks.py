@@ -11,6 +11,7 @@ from estimator_support import Crash, CrashAt, Fetch, estimator, numbers, summing
 import ipu_ops
 from ipu_estimator import NanLossDuringTrainingError, get_global_step, hooks
 from ipu_estimator.hooks.base import Timer
+from ipu_ops.extend import hosts
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no checkpoint")
 
@@ -259,7 +260,7 @@ def test_chief_hooks_run_before_the_others_and_only_in_training(tmp_path):
 
 @pytest.mark.parametrize("is_chief", [True, False])
 def test_of_several_processes_only_the_chief_runs_a_chief_hook(tmp_path, monkeypatch, is_chief):
-    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: is_chief)
+    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: is_chief, alone=hosts.alone)
     monkeypatch.setattr("ipu_estimator.hooks.chief.hosts", job)
     fetch, saver = Fetch(), hooks.CheckpointSaverHook(tmp_path / "copies", save_steps=1)
 
@@ -273,7 +274,7 @@ def test_of_several_processes_only_the_chief_runs_a_chief_hook(tmp_path, monkeyp
 
 
 def test_a_chief_hook_cannot_assign_for_several_processes(tmp_path, monkeypatch):
-    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: True)
+    job = types.SimpleNamespace(count=lambda: 2, is_chief=lambda: True, alone=hosts.alone)
     monkeypatch.setattr("ipu_estimator.hooks.chief.hosts", job)
 
     class Reset(hooks.SessionRunHook):
