@@ -20,7 +20,7 @@ T = TypeVar("T")
 Read: TypeAlias = Callable[[], Sequence[np.ndarray]]
 """Returns the arrays of a dataset's next element, or raises `tf.errors.OutOfRangeError`."""
 
-_BLOCK_ELEMENTS, _BLOCK_BYTES, _BLOCK_SECONDS = 64, 2 << 20, 0.05
+BLOCK_ELEMENTS, BLOCK_BYTES, _BLOCK_SECONDS = 64, 2 << 20, 0.05
 _INFALLIBLE_STAGES = {
     f"{name}Dataset"
     for names in (
@@ -119,8 +119,8 @@ def grouped(
                 run = []
             if not run:
                 current, deadline = key, time.monotonic() + _BLOCK_SECONDS
-                most = min(longest, _BLOCK_BYTES // size_of(item))
-                longest = 1 if is_live else min(2 * longest, _BLOCK_ELEMENTS)
+                most = min(longest, BLOCK_BYTES // size_of(item))
+                longest = 1 if is_live else min(2 * longest, BLOCK_ELEMENTS)
             run.append(item)
             if len(run) >= most or time.monotonic() > deadline:
                 yield current, run
@@ -151,7 +151,7 @@ def _block_length(specs: Sequence[tf.TensorSpec]) -> int:
     if not all(spec.shape.is_fully_defined() for spec in specs):
         return 1
     size = 1 + sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
-    return min(_BLOCK_ELEMENTS, _BLOCK_BYTES // size)
+    return min(BLOCK_ELEMENTS, BLOCK_BYTES // size)
 
 
 def _bytes(arrays: Sequence[np.ndarray]) -> int:

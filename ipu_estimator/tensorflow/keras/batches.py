@@ -8,13 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from ipu_estimator.tensorflow.graphs.datasets import DatasetSource
+from ipu_estimator.tensorflow.graphs.datasets import BLOCK_BYTES, BLOCK_ELEMENTS, DatasetSource
 from ipu_estimator.tensorflow.graphs.eager_variables import buffer_of
 from ipu_estimator.tensorflow.private.keras_training import Slices
 from ipu_ops import exact_dtypes
 from ipu_ops.extend import BlockSource, ElementSpec, Prefetcher
-
-_BLOCK_BATCHES, _BLOCK_BYTES = 64, 2 << 20
 
 
 class Batches:
@@ -78,14 +76,14 @@ class _ArraySource(BlockSource):
 
     def __init__(self, slices: Slices, whole: DatasetSource) -> None:
         self._arrays = [buffer_of(tf.convert_to_tensor(x)) for x in tf.nest.flatten(slices.arrays)]
-        padded = slices.indices.padded_batch(_BLOCK_BATCHES, padding_values=np.int64(-1))
+        padded = slices.indices.padded_batch(BLOCK_ELEMENTS, padding_values=np.int64(-1))
         self._indices, self._whole = DatasetSource(padded), whole
 
     def blocks(self, consumed: Callable[[], int]) -> Iterator[Any]:
         row_bytes = 1 + sum(array[:1].nbytes for array in self._arrays)
         for (padded,) in self._indices:
             sizes = (padded >= 0).sum(axis=1)
-            most = max(1, _BLOCK_BYTES // (row_bytes * sizes.max()))
+            most = max(1, BLOCK_BYTES // (row_bytes * sizes.max()))
             cuts = {*range(most, len(sizes), most), *np.flatnonzero(np.diff(sizes)) + 1}
             for start, stop in itertools.pairwise([0, *sorted(cuts), len(sizes)]):
                 rows = padded[start:stop, : sizes[start]]
