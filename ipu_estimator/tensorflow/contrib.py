@@ -12,6 +12,7 @@ from ipu_estimator.aliases import publish
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.tensorflow.hparams import HParams
 from ipu_estimator.tensorflow.private import old_paths
+from ipu_estimator.tensorflow.private.optimizers import LazyAdamOptimizer
 
 v1 = tf.compat.v1
 Regularizer = Callable[[tf.Tensor], tf.Tensor | None]
@@ -71,6 +72,7 @@ def install() -> None:
     )
     _module(".learn", ModeKeys)
     _module(".lookup", *old_paths.LOOKUP_TABLES, places=["compat.v1.lookup"])
+    _module(".opt", LazyAdamOptimizer)
     _module(".training", HParams, v1.train.checkpoints_iterator)
     publish("tensorflow.contrib.rnn", v1.nn.static_rnn, v1.nn.static_bidirectional_rnn)
 

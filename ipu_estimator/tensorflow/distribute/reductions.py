@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-import ipu_ops
-from ipu_estimator.tensorflow.graphs.markers import runtime_call
 from ipu_estimator.tensorflow.ipu import collectives
+from ipu_estimator.tensorflow.ipu.collectives import sum_of_gradients
+from ipu_estimator.tensorflow.ipu.slices import map_values, parts
 
 ReduceOp: TypeAlias = tf.distribute.ReduceOp
 
@@ -20,11 +20,16 @@ def all_reduce(reduce_op: ReduceOp, values: Sequence[Any], replicas: int | None)
     Args:
         replicas: The number of replicas, or `None` if only the runtime knows it.
     """
-    is_sparse = [isinstance(value, tf.IndexedSlices) for value in values]
-    dense = iter(_sums([x for x, sparse in zip(values, is_sparse, strict=True) if not sparse]))
-    pairs = zip(values, is_sparse, strict=True)
-    sums = [_sum_of_slices(x, replicas) if sparse else next(dense) for x, sparse in pairs]
-    return sums if reduce_op == ReduceOp.SUM else [_divided(total, replicas) for total in sums]
+    others = [None if _can_join(value, replicas) else value for value in values]
+    results = zip(values, sum_of_gradients(others, "all_reduce"), strict=True)
+    sums = [_joined(value, replicas) if total is None else total for value, total in results]
+    if reduce_op == ReduceOp.SUM:
+        return sums
+
+    def divided(x: tf.Tensor) -> tf.Tensor:
+        return x / (replicas or tf.cast(sum_of_gradients([1])[0], x.dtype))
+
+    return [map_values(divided, total) for total in sums]
 
 
 def all_gather(value: Any, axis: int, replicas: int) -> tf.Tensor:
@@ -35,32 +40,18 @@ def all_gather(value: Any, axis: int, replicas: int) -> tf.Tensor:
 def from_first_replica(value: tf.Tensor) -> tf.Tensor:
     is_first = tf.equal(collectives.replication_index(), 0)
     number = tf.cast(value, tf.int32) if value.dtype.is_bool else value
-    return tf.cast(_sums([tf.where(is_first, number, tf.zeros_like(number))])[0], value.dtype)
+    (total,) = sum_of_gradients([tf.where(is_first, number, tf.zeros_like(number))], "all_reduce")
+    return tf.cast(total, value.dtype)
 
 
-def _sums(values: Sequence[Any]) -> Sequence[tf.Tensor]:
-    def add_up(*arrays: Any) -> list[Any]:
-        return [ipu_ops.cross_replica_sum(array).astype(array.dtype) for array in arrays]
-
-    tensors = list(map(tf.convert_to_tensor, values))
-    return tensors and runtime_call(add_up, tensors, tensors, name="all_reduce").outputs
-
-
-def _sum_of_slices(slices: tf.IndexedSlices, replicas: int | None) -> tf.IndexedSlices:
-    if replicas and (slices.indices.shape.is_fully_defined() or slices.dense_shape is None):
-        parts = (all_gather(x, 0, replicas) for x in (slices.values, slices.indices))
-        return tf.IndexedSlices(*parts, slices.dense_shape)
-    # The replicas may have different numbers of slices, which cannot be gathered. So the result
-    # has a slice for every row. That of an unused row holds zeros, and names a row that is used.
-    rows, ones = slices.dense_shape[0], tf.ones_like(slices.indices)
-    own_uses = tf.math.unsorted_segment_sum(ones, slices.indices, rows)
-    total, uses = _sums([collectives.dense(slices), own_uses])
-    every_row = tf.range(rows, dtype=rows.dtype)
-    indices = tf.where(uses > 0, every_row, tf.argmax(uses, output_type=rows.dtype))
-    return tf.IndexedSlices(total, indices, slices.dense_shape)
+def _can_join(value: Any, replicas: int | None) -> bool:
+    """Returns whether `value` is `IndexedSlices` of which all replicas have equally many."""
+    if not (replicas and isinstance(value, tf.IndexedSlices)):
+        return False
+    return value.indices.shape.is_fully_defined() or value.dense_shape is None
 
 
-def _divided(total: Any, replicas: int | None) -> Any:
-    if isinstance(total, tf.IndexedSlices):
-        return tf.IndexedSlices(_divided(total.values, replicas), total.indices, total.dense_shape)
-    return total / (replicas or tf.cast(_sums([1])[0], total.dtype))
+def _joined(slices: tf.IndexedSlices, replicas: Any) -> tf.IndexedSlices:
+    """Returns all the replicas' slices, one after another, as TensorFlow's strategies do."""
+    values, ids = (all_gather(x, 0, replicas) for x in parts(slices))
+    return tf.IndexedSlices(values, ids, slices.dense_shape)

@@ -17,12 +17,16 @@ from ipu_estimator.tensorflow.ipu import collectives
 from ipu_estimator.tensorflow.private.distribute import replace_tpu_sum, tpu_shard_count
 
 
-def cross_replica_sum(x: Any, group_assignment: Any = None, name: str | None = None) -> tf.Tensor:
+def cross_replica_sum(x: Any, group_assignment: Any = None, name: str | None = None) -> Any:
     """Returns the sum of `x` over all replicas, or within this replica's group.
+
+    The sum of `IndexedSlices` over all replicas is sparse too.
 
     Args:
         group_assignment: A list of the replicas in each group. All groups have one size.
     """
+    if group_assignment is None and isinstance(x, tf.IndexedSlices):
+        return collectives.sum_of_gradients([x])[0]
     if group_assignment is None:
         return collectives.cross_replica_sum(x, name=name)
     groups, count = np.asarray(tf.get_static_value(group_assignment)), tpu_shard_count()

@@ -24,6 +24,7 @@ from ipu_estimator.tensorflow.graphs.walking import (
 )
 from ipu_estimator.tensorflow.private.compiler import blank_variable, to_stablehlo, with_size
 from ipu_ops import stablehlo
+from ipu_ops.extend import most_replicas
 from ipu_ops.stablehlo.values import array_of, sizes_of
 
 
@@ -31,6 +32,7 @@ class _Compiled(NamedTuple):
     function: stablehlo.Function
     markers: list[Marker]
     origins: Origins
+    replicas: set[int | None]  # Empty, unless a shape depends on the number of replicas.
 
 
 class DeviceFunction:
@@ -63,7 +65,7 @@ class DeviceFunction:
         self._ops = [op for op in ops if f"{op.name}:0" not in self._handles]
         self._feeds, self._fetches = feeds, fetches
         self.variables = list(dict.fromkeys([*used_variables(ops), *(bound or {}).values()]))
-        self._compiled: dict[Hashable, _Compiled] = {}
+        self._compiled: dict[Hashable, list[_Compiled]] = {}
 
     @classmethod
     def between(cls, feeds: Sequence[tf.Tensor], results: Sequence[Element]) -> Self:
@@ -85,10 +87,7 @@ class DeviceFunction:
         A NumPy argument is compiled in as a constant, so it can be a shape. An argument or a
         result whose size depends on the data is a `stablehlo.Padded`.
         """
-        key = tuple(map(_signature, arguments))
-        if key not in self._compiled:
-            self._compiled[key] = self._compile(arguments)
-        function, markers, origins = self._compiled[key]
+        function, markers, origins, _ = self._compiled_for(arguments)
         values = VariableValues()
 
         def run_marker(operands: list[Any]) -> list[Any]:
@@ -107,6 +106,14 @@ class DeviceFunction:
         values.write(self.variables, results[count : count + len(self.variables)])
         return results[:count]
 
+    def _compiled_for(self, arguments: Sequence[Any]) -> _Compiled:
+        versions = self._compiled.setdefault(tuple(map(_signature, arguments)), [])
+        for compiled in versions:
+            if not compiled.replicas or most_replicas() in compiled.replicas:
+                return compiled
+        versions.append(self._compile(arguments))
+        return versions[-1]
+
     def _compile(self, arguments: Sequence[Any]) -> _Compiled:
         """Compiles a pure function from the arguments and variables to the results and variables.
 
@@ -116,10 +123,10 @@ class DeviceFunction:
         specs = list(map(variable_spec, self.variables))
         handles = [blank_variable(spec.shape, spec.dtype) for spec in specs]
         pairs = list(zip(self._feeds, arguments, strict=True))
-        markers, origins = list[Marker](), Origins()
+        markers, replicas, origins = list[Marker](), set[int | None](), Origins()
 
         def function(token: tf.Tensor, *parameters: tf.Tensor) -> list[tf.Tensor]:
-            remaining, replay = iter(parameters), Replay(markers, origins, token)
+            remaining, replay = iter(parameters), Replay(markers, replicas, origins, token)
             values = {feed.name: _fed_value(feed, x, remaining) for feed, x in pairs}
             stand_ins = dict(zip(self.variables, handles, strict=True))
             values |= {name: stand_ins.get(variable) for name, variable in self._handles.items()}
@@ -140,7 +147,7 @@ class DeviceFunction:
             raise compiler_failure(error, origins) from None
         self._check_variables(markers)
         check_padding(module.padded_axes, origins)
-        return _Compiled(module, markers, origins)
+        return _Compiled(module, markers, origins, replicas)
 
     def _check_variables(self, markers: Sequence[Marker]) -> None:
         """A trace is reused for other variables as arguments, but a marker keeps the first."""

@@ -25,7 +25,7 @@ from ipu_estimator.tensorflow.private.eager import intercept_ops, spec_behind
 from ipu_estimator.tensorflow.private.graphs import eager_mode
 from ipu_ops import Variable, VariableStore, exact_dtypes
 from ipu_ops.contexts import setting
-from ipu_ops.extend import Snapshot, Stored, declare
+from ipu_ops.extend import Category, Snapshot, Stored, declare
 
 _handles: dict[int, "EagerHandle"] = {}  # By the `id` of the tensor, while that exists.
 _resident: dict[int, "EagerHandle"] = {}
@@ -39,10 +39,12 @@ class EagerHandle:
 
     Attributes:
         name: A name that no other variable has.
+        category: What the variable holds, if that is known.
         is_current_on_device: Whether the host surely has no newer value than the device.
     """
 
     type = "VarHandleOp"
+    category: Category | None = None
 
     def __init__(self, tensor: tf.Tensor, spec: tf.TensorSpec, label: str) -> None:
         self.name, self.is_current_on_device = f"{label}.{next(_numbers)}", False
@@ -61,7 +63,7 @@ class EagerHandle:
 
     @functools.cached_property
     def variable(self) -> Variable:
-        """The runtime's variable. It has a store of its own, so it is freed with this handle."""
+        """The runtime's variable, which is freed with this handle."""
         shape, dtype = self._spec.shape, self._spec.dtype
         if not (shape.is_fully_defined() and (dtype.is_numeric or dtype.is_bool)):
             raise tf.errors.InvalidArgumentError(
@@ -70,10 +72,7 @@ class EagerHandle:
                 f"Device code needs variables that are arrays of numbers with a fixed shape, but "
                 f"{self.name!r} has the dtype {dtype.name} and the shape {shape}.",
             )
-        aval = ShapedArray(tuple(shape.as_list()), np.dtype(dtype.as_numpy_dtype))
-        zeros = functools.partial(np.zeros, aval.shape, aval.dtype)
-        with VariableStore():
-            return declare(self.name, (aval, zeros), trainable=dtype.is_floating)
+        return lone_variable(self.name, self._spec, self.category)
 
     def update_device(self) -> None:
         """Copies the host's value to every replica, if the host has assigned the variable."""
@@ -105,6 +104,19 @@ class EagerHandle:
         return Snapshot.view({self.name: self.variable}).variables[self.name]
 
 
+def lone_variable(name: str, spec: tf.TensorSpec, category: Category | None = None) -> Variable:
+    """Returns a variable in a store of its own. It is zero, and takes no memory until used."""
+    aval = ShapedArray(tuple(spec.shape.as_list()), np.dtype(spec.dtype.as_numpy_dtype))
+    start = aval, functools.partial(np.zeros, aval.shape, aval.dtype)
+    with VariableStore():
+        return declare(name, start, trainable=spec.dtype.is_floating, category=category)
+
+
+def category_of(dtype: tf.DType, *, is_trainable: bool) -> Category | None:
+    """TensorFlow does not mark an optimizer's slots, so all untrained floats count as such."""
+    return Category.OPTIMIZER_STATE if dtype.is_floating and not is_trainable else None
+
+
 @contextlib.contextmanager
 def _unwatched() -> Iterator[None]:
     """Returns a context for the eager ops that copy a variable, which are not intercepted."""
@@ -131,6 +143,7 @@ def make_resident(variable: tf.Variable) -> None:
     """Lets a new eager variable stay on the device between runs."""
     _watch_host()
     if handle := eager_handle(variable.handle, variable.name.partition(":")[0]):
+        handle.category = category_of(variable.dtype, is_trainable=variable.trainable)
         _resident[id(variable.handle)] = handle
 
 

@@ -20,7 +20,7 @@ from ipu_estimator.tensorflow.graphs.variables import variable_spec
 from ipu_estimator.tensorflow.graphs.walking import bodies, called_functions, is_call, nested_ops
 from ipu_estimator.tensorflow.private.compiler import barrier, opaque
 from ipu_estimator.tensorflow.private.graphs import add_op_like, import_function
-from ipu_ops.extend import draw_key
+from ipu_ops.extend import draw_key, most_replicas
 
 _NOT_COPIED = ("_class", "_output_shapes")  # They name other ops, and the old shapes.
 _IDENTITIES = (
@@ -49,10 +49,12 @@ class Replay:
 
     Attributes:
         markers: The list to which each marker is appended.
+        assumed: The set to which `replicas` adds its result.
         checks: If false, it leaves out guards and assertions.
     """
 
     markers: list[Marker]
+    assumed: set[int | None]
     origins: Origins
     token: tf.Tensor
     checks: bool = True
@@ -109,6 +111,10 @@ class Replay:
             (self._key,) = self(_draw_unseeded_key, [], [tf.zeros([2], tf.uint32)])
         return self._key
 
+    def replicas(self) -> int | None:
+        self.assumed.add(replicas := most_replicas())
+        return replicas
+
     def prepare_key(self, op: tf.Operation) -> None:
         if any(map(is_seeded, nested_ops(op))):
             self.key()
@@ -134,7 +140,7 @@ class Replay:
         if not rule and op.type in LOOPING:
             return loop(op, inputs, self)
         tensors = list(map(self.tensor, inputs))
-        if marker := marker_of(op):
+        if not rule and (marker := marker_of(op)):
             return self._lower_marker(marker, tensors)
         if self.checks and (guard := guard_for(op)):
             guard(op, tensors[: len(op.inputs)], self)

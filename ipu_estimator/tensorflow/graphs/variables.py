@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from jax.core import ShapedArray
 
-from ipu_estimator.tensorflow.graphs.eager_variables import EagerHandle
+from ipu_estimator.tensorflow.graphs.eager_variables import EagerHandle, category_of
 from ipu_ops import Variable, errors
 from ipu_ops.extend import current_store, declare
 
@@ -34,7 +34,8 @@ def runtime_variable(handle: tf.Operation) -> Variable:
 
     is_trainable = name in {v.op.name for v in handle.graph.get_collection("trainable_variables")}
     aval = ShapedArray(tuple(spec.shape), np.dtype(spec.dtype.as_numpy_dtype))
-    return declare(name, (aval, refuse), trainable=is_trainable)
+    category = category_of(spec.dtype, is_trainable=is_trainable)
+    return declare(name, (aval, refuse), trainable=is_trainable, category=category)
 
 
 class VariableValues:

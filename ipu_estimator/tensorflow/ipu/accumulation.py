@@ -6,9 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_estimator.tensorflow.graphs.markers import has_runtime, runtime_call
-from ipu_estimator.tensorflow.ipu.collectives import dense
-from ipu_estimator.tensorflow.ipu.optimizers import CrossReplicaOptimizer, IpuOptimizer
+from ipu_estimator.tensorflow.graphs.markers import has_runtime
+from ipu_estimator.tensorflow.ipu import slices
+from ipu_estimator.tensorflow.ipu.optimizers import (
+    CrossReplicaOptimizer,
+    IpuOptimizer,
+    reduces_first,
+)
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars, GraphUpdate
 from ipu_ops import optimizers
 from ipu_ops.optimizers import GradientAccumulationReductionMethod
@@ -42,33 +46,21 @@ class AccumulatingOptimizer(IpuOptimizer):
             )
         if not has_runtime():  # An exported model never trains.
             return apply(pairs)
-        pairs = merged_gradients(pairs)
-        dtypes = [
-            (None if g is None else gradient_dtype(self._dtype, var), var) for g, var in pairs
-        ]
-        update = GraphUpdate(apply, dtypes)
-        gradients = [grad for grad, _ in pairs if grad is not None]
+        is_reducing = reduces_first(self._opt)
+        update = GraphUpdate(apply, merged_gradients(pairs), self._dtype, reduces_first=is_reducing)
         options = {} if self._dtype is None else {"dtype": update.gradient_dtype}
-        accumulator: Any = self._wrap(update, **options)
-
-        def accumulate(*arrays: Any) -> list[Any]:
-            weighted = zip(arrays, update.weights(), strict=False)
-            accumulator.apply_gradients(weighted, captured=arrays[len(gradients) :])
-            return []
-
-        with tf.control_dependencies(update.prerequisites):
-            arguments = [*gradients, *update.captures]
-            return runtime_call(accumulate, arguments, (), update.handles, self.get_name())
+        return update.marker(self._wrap(update, **options).apply_gradients, self.get_name())
 
 
 class GradientAccumulationOptimizerV2(AccumulatingOptimizer):
     """Accumulates gradients for `num_mini_batches` steps, then updates the weights once.
 
-    It does not combine the gradients of different replicas. Sparse gradients become dense.
+    It does not combine the gradients of different replicas.
 
     Args:
         offload_weight_update_variables: Has no effect.
-        replicated_optimizer_state_sharding: Has no effect.
+        replicated_optimizer_state_sharding: Divides the program's optimizer state among the
+            replicas' JAX devices.
         dtype: The dtype in which gradients are accumulated and passed on, or a function from a
             variable to that dtype. By default they are accumulated in at least float32, and passed
             on in the variable's dtype.
@@ -131,18 +123,11 @@ class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
     _inner = staticmethod(CrossReplicaOptimizer)
 
 
-def gradient_dtype(option: Any, variable: Any) -> tf.DType:
-    """Returns the dtype of `variable`'s accumulated gradient, given a dtype, function or `None`."""
-    dtype = variable.dtype if option is None else option
-    is_function = callable(dtype) and not isinstance(dtype, type)
-    return tf.as_dtype(dtype(variable) if is_function else dtype).base_dtype
-
-
 def merged_gradients(pairs: GradsAndVars) -> GradsAndVars:
-    """Returns one pair for each variable, with the dense sum of its gradients or with `None`."""
-    gradients: dict[Any, list[tf.Tensor]] = {var.ref(): [] for _, var in pairs}
+    """Returns one pair for each variable, with the sum of its gradients or with `None`."""
+    gradients: dict[Any, list[Any]] = {var.ref(): [] for _, var in pairs}
     for grad, var in pairs:
-        gradients[var.ref()] += [] if grad is None else [dense(grad)]
+        gradients[var.ref()] += [] if grad is None else [slices.shaped(grad, var)]
     if not any(gradients.values()):
         raise ValueError(f"No gradients provided for any variable: {[v.name for _, v in pairs]}.")
-    return [(tf.add_n(each) if each else None, key.deref()) for key, each in gradients.items()]
+    return [(slices.added(each) if each else None, key.deref()) for key, each in gradients.items()]

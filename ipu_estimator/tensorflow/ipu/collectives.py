@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import ipu_ops
 from ipu_estimator.tensorflow.graphs.markers import has_runtime, runtime_call
+from ipu_estimator.tensorflow.ipu.slices import dense, over_replicas
 from ipu_ops import arguments, errors
 from ipu_ops.contexts import setting
 
@@ -103,16 +104,17 @@ def all_to_all(
     return _collective(exchange, x, like, name or "all_to_all")
 
 
-def mean_of_gradients(gradients: Sequence[Any], name: str = "mean_of_gradients") -> list[Any]:
-    """Returns each gradient's mean over the replicas, as a dense tensor. A `None` stays.
+def sum_of_gradients(gradients: Sequence[Any], name: str = "sum_of_gradients") -> list[Any]:
+    """Returns each gradient's sum over the replicas. `IndexedSlices` stay sparse, and `None` stays.
 
-    It builds far fewer ops than `cross_replica_mean` would, but the results have no gradients.
+    It builds far fewer ops than `cross_replica_sum` would, but the results have no gradients.
     """
-    means = [dense(gradient) for gradient in gradients if gradient is not None]
-    if means and has_runtime():
-        means = runtime_call(_means, means, means, name=name).outputs
-    remaining = iter(means)
-    return [None if gradient is None else next(remaining) for gradient in gradients]
+    return _reduce_gradients(ipu_ops.cross_replica_sum, gradients, name)
+
+
+def mean_of_gradients(gradients: Sequence[Any], name: str = "mean_of_gradients") -> list[Any]:
+    """Like `sum_of_gradients`, but returns the means."""
+    return _reduce_gradients(ipu_ops.cross_replica_mean, gradients, name)
 
 
 def reduced_gradients() -> contextlib.AbstractContextManager[None]:
@@ -124,15 +126,24 @@ def are_gradients_reduced() -> bool:
     return _are_reduced.get()
 
 
-def dense(x: Any) -> tf.Tensor:
-    """Converts `x` to a tensor. `IndexedSlices` are added up, without TensorFlow's warning."""
-    if not isinstance(x, tf.IndexedSlices) or x.dense_shape is None:
-        return tf.convert_to_tensor(x)
-    return tf.math.unsorted_segment_sum(x.values, x.indices, x.dense_shape[0])
+def _reduce_gradients(reduce: Callable[..., Any], gradients: Sequence[Any], name: str) -> list[Any]:
+    def reduce_each(*arrays: Any) -> list[Any]:
+        return [reduce(array).astype(array.dtype) for array in arrays]
 
-
-def _means(*arrays: Any) -> list[Any]:
-    return [ipu_ops.cross_replica_mean(array) for array in arrays]
+    results = list(gradients)
+    if not has_runtime():
+        return results
+    tensors = {}
+    for position, gradient in enumerate(gradients):
+        if isinstance(gradient, tf.IndexedSlices):
+            results[position] = over_replicas(reduce, gradient)
+        elif gradient is not None:
+            tensors[position] = tf.convert_to_tensor(gradient)
+    if given := list(tensors.values()):
+        marker = runtime_call(reduce_each, given, given, name=name)
+        for position, output in zip(tensors, marker.outputs, strict=True):
+            results[position] = output
+    return results
 
 
 def _all_reduce(reduce: Callable[..., Any], x: Any, size: Any, name: str | None) -> tf.Tensor:

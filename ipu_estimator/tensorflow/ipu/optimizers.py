@@ -2,14 +2,27 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ipu_estimator.tensorflow.ipu.collectives import mean_of_gradients, reduced_gradients
+from ipu_estimator.tensorflow.ipu.slices import shaped
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars
 
 _Optimizer: Any = tf.compat.v1.train.Optimizer
+
+
+class Applier(NamedTuple):
+    """A function, as the optimizer that the wrappers take.
+
+    Attributes:
+        reduces_first: Whether it sums or averages the replicas' gradients before any other use.
+    """
+
+    apply_gradients: Callable[[GradsAndVars], Any]
+    reduces_first: bool = False
+    compute_gradients: None = None
 
 
 class IpuOptimizer(_Optimizer):
@@ -56,16 +69,13 @@ class IpuOptimizer(_Optimizer):
 
 
 class CrossReplicaOptimizer(IpuOptimizer):
-    """Averages gradients over replicas before the update, so all keep the same weights.
-
-    Sparse gradients become dense.
-    """
+    """Averages gradients over replicas before the update, so all keep the same weights."""
 
     def __init__(self, opt: Any, name: str = "CrossReplicaOptimizer") -> None:
         super().__init__(opt, name)
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> Any:
-        means = mean_of_gradients([grad for grad, _ in pairs], self.get_name())
+        means = mean_of_gradients([shaped(grad, var) for grad, var in pairs], self.get_name())
         with reduced_gradients():
             return apply([(mean, var) for mean, (_, var) in zip(means, pairs, strict=True)])
 
@@ -108,6 +118,13 @@ def has_optimizer(optimizer: Any, kind: type) -> bool:
     while isinstance(optimizer, IpuOptimizer) and not isinstance(optimizer, kind):
         optimizer = optimizer._opt
     return isinstance(optimizer, kind)
+
+
+def reduces_first(optimizer: Any) -> bool:
+    """Returns whether `optimizer` combines the replicas' gradients before any other use."""
+    if isinstance(optimizer, Applier):
+        return optimizer.reduces_first
+    return type(optimizer) is CrossReplicaOptimizer
 
 
 def apply_with(optimizer: Any, pairs: GradsAndVars, /, *args: Any, **options: Any) -> Any:

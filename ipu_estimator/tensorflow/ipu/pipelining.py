@@ -8,7 +8,7 @@ it, and the second accumulates the gradients. The runtime then splits the step b
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ import tensorflow as tf
 import ipu_ops
 from ipu_estimator.tensorflow.graphs.markers import has_runtime, runtime_call
 from ipu_estimator.tensorflow.graphs.origins import around_ops
+from ipu_estimator.tensorflow.graphs.reading import has_effect
 from ipu_estimator.tensorflow.graphs.walking import (
     ancestors,
     used_variables,
@@ -24,15 +25,13 @@ from ipu_estimator.tensorflow.graphs.walking import (
 )
 from ipu_estimator.tensorflow.ipu.accumulation import (
     AccumulatingOptimizer,
-    gradient_dtype,
     merged_gradients,
 )
-from ipu_estimator.tensorflow.ipu.collectives import dense
-from ipu_estimator.tensorflow.ipu.optimizers import apply_with, has_optimizer
-from ipu_estimator.tensorflow.ipu.updates import GradsAndVars, GraphUpdate
+from ipu_estimator.tensorflow.ipu.optimizers import apply_with, has_optimizer, reduces_first
+from ipu_estimator.tensorflow.ipu.updates import GradsAndVars, GraphUpdate, gradient_dtype
 from ipu_estimator.tensorflow.private.labels import label_of, labelling, set_label
 from ipu_estimator.tensorflow.private.loops import accessed_variables
-from ipu_ops.extend import Part, PipelineOptions, Stages, StepContext
+from ipu_ops.extend import Part, PipelineOptions, Stages, StepContext, as_list
 
 _PART = "_ipu_part"
 
@@ -74,7 +73,7 @@ class GraphMicroBatch:
         Args:
             element: A tuple that holds the infeed's element, or is empty if there is no infeed.
         """
-        inputs = tf.nest.map_structure(tf.convert_to_tensor, _as_list(self._options.inputs))
+        inputs = tf.nest.map_structure(tf.convert_to_tensor, as_list(self._options.inputs))
         values = self._started(inputs) if has_runtime() else inputs
         return self._stages.run(values, element, self._run_part)
 
@@ -83,24 +82,19 @@ class GraphMicroBatch:
         with labelling(_PART, self._stages.last), self._collecting_effects():
             task = self._stages.call_optimizer_function(outputs, OptimizerFunctionOutput)
         with self._collecting_effects():
-            pairs = merged_gradients([(self._dense(g, var), var) for g, var in _gradients(task)])
+            pairs = merged_gradients(_gradients(task))
         chosen = self._options.gradient_accumulation_dtype
-        dtypes = [(None if g is None else gradient_dtype(chosen, var), var) for g, var in pairs]
         args, keywords = task.apply_gradients_args or (), task.apply_gradients_kwargs or {}
-        update = GraphUpdate(lambda x: apply_with(task.opt, x, *args, **keywords), dtypes)
-        gradients = [grad for grad, _ in pairs if grad is not None]
-        buffers = [dtype.as_numpy_dtype for dtype, _ in dtypes if dtype is not None]
-
-        def accumulate(*arrays: Any) -> list[Any]:
-            weights, captured = update.weights(), arrays[len(gradients) :]
-            dtype_of = None if chosen is None else dict(zip(weights, buffers, strict=True)).get
-            apply = functools.partial(update.apply_gradients, captured=captured)
-            _micro_batch().accumulate(list(zip(arrays, weights, strict=False)), apply, dtype_of)
-            return []
-
-        with tf.control_dependencies([*self.effects, *update.prerequisites]):
-            arguments = [*gradients, *update.captures]
-            self.effects.append(runtime_call(accumulate, arguments, (), update.handles, "update"))
+        update = GraphUpdate(
+            lambda totals: apply_with(task.opt, totals, *args, **keywords),
+            pairs,
+            chosen,
+            reduces_first=reduces_first(task.opt),
+        )
+        dtype = None if chosen is None else update.gradient_dtype
+        with tf.control_dependencies(self.effects):
+            accumulate = functools.partial(accumulate_in_pipeline, update, dtype)
+            self.effects.append(update.marker(accumulate, "update", self._in_stage_of))
         return task.loss
 
     def enqueue(self, queue: Any, outputs: Any, loss: tf.Tensor | None) -> None:
@@ -115,12 +109,9 @@ class GraphMicroBatch:
         with tf.control_dependencies(self.effects):
             self.effects.append(queue.enqueue_with(lambda x: _micro_batch().send(x), entry))
 
-    def _dense(self, gradient: Any, variable: Any) -> Any:
-        """Makes a sparse gradient dense in its variable's stage, which so holds the buffer."""
-        if not isinstance(gradient, tf.IndexedSlices):
-            return gradient
-        with labelling(_PART, self._stages.first_user(variable_of(variable.handle))):
-            return dense(gradient)
+    def _in_stage_of(self, handle: tf.Operation) -> contextlib.AbstractContextManager[Any]:
+        """A sparse gradient is converted in its variable's stage, which so holds the buffer."""
+        return labelling(_PART, self._stages.first_user(handle))
 
     def _started(self, inputs: list[Any]) -> list[Any]:
         """Starts the micro-batch, and returns `inputs` as they were at the window's start."""
@@ -161,7 +152,15 @@ class GraphMicroBatch:
         initializers = [x.initializer for x in variables if x.initializer is not None]
         setup = set(ancestors([*initializers, *tables]))
         ops += (op for op in graph.get_operations()[start:] if op not in setup)
-        self.effects += [op for op in ops if _has_effect(op)]
+        self.effects += [op for op in ops if _changes_state(op)]
+
+
+def accumulate_in_pipeline(
+    update: GraphUpdate, dtype: Any, pairs: GradsAndVars, *, captured: Sequence[Any]
+) -> None:
+    """Adds the gradients of the micro-batch that the runtime is tracing to those of its window."""
+    apply = functools.partial(update.apply_gradients, captured=captured)
+    _micro_batch().accumulate(pairs, apply, dtype, update)
 
 
 def with_runtime_dtypes(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,14 +242,9 @@ def _reaching(loss: tf.Tensor, variables: Iterable[Any]) -> list[Any]:
     return [found[rank] for rank in sorted(found)]
 
 
-def _has_effect(op: tf.Operation) -> bool:
-    if not op.op_def.is_stateful:
-        return False
-    return not op.outputs or bool(written_variables([op]))
-
-
-def _as_list(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values] * (values is not None)
+def _changes_state(op: tf.Operation) -> bool:
+    """Tells assignments and enqueues from the other effects, such as reads and random numbers."""
+    return has_effect(op) and (not op.outputs or bool(written_variables([op])))
 
 
 def _outputs_of(returned: Any) -> Any:
@@ -260,7 +254,7 @@ def _outputs_of(returned: Any) -> Any:
     """
     if isinstance(returned, Mapping):
         return _as_tensors(dict(returned))
-    items = _as_list(returned)
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
     while items and isinstance(items[-1], tf.Operation | None):
         items.pop()
     return _as_tensors([item for item in items if not isinstance(item, tf.Operation)])

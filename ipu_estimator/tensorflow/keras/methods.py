@@ -11,7 +11,8 @@ from ipu_estimator.tensorflow.keras import assignments
 from ipu_estimator.tensorflow.keras.options import Accumulation, ModelOptions
 from ipu_ops.extend import PipelineOptions
 
-_MEMORY_HINTS = ("offload_weight_update_variables", "replicated_optimizer_state_sharding")
+_ACCUMULATION_HINTS = ("offload_weight_update_variables", "name")
+_SHARDS_STATE = "replicated_optimizer_state_sharding"
 _PIPELINE_HINTS = ("offload_", "replicated_", "forward_", "backward_", "weight_update_")
 _PIPELINE_KEYWORDS = [
     "pipeline_schedule",
@@ -41,6 +42,7 @@ def accumulation_settings(
     experimental_normalize_gradients: bool | None = None,
     gradient_accumulation_steps: int | None = None,
     dtype: Any = None,
+    replicated_optimizer_state_sharding: bool = False,
     **hints: Any,
 ) -> dict[str, Any]:
     """Makes one weight update from the gradients of several steps on each replica.
@@ -52,14 +54,18 @@ def accumulation_settings(
         experimental_normalize_gradients: Averages over both the steps and the replicas.
         gradient_accumulation_steps: The older name of the first argument.
         dtype: The dtype of the accumulated gradients, or a function from a variable to it.
+        replicated_optimizer_state_sharding: Divides the optimizer's state among the replicas' JAX
+            devices.
         hints: Options of `GradientAccumulationOptimizerV2` that have no effect.
     """
-    _check_keywords("set_gradient_accumulation_options", hints, [*_MEMORY_HINTS, "name"])
+    _check_keywords("set_gradient_accumulation_options", hints, _ACCUMULATION_HINTS)
     count = gradient_accumulation_steps_per_replica
     count = gradient_accumulation_steps if count is None else count
-    method, normalizes = gradient_accumulation_reduction_method, experimental_normalize_gradients
-    accumulation = None if count is None else Accumulation(count, method, dtype, bool(normalizes))
-    return {"accumulation": accumulation}
+    if count is None:
+        return {"accumulation": None}
+    method = gradient_accumulation_reduction_method
+    flags = bool(experimental_normalize_gradients), bool(replicated_optimizer_state_sharding)
+    return {"accumulation": Accumulation(count, method, dtype, *flags)}
 
 
 def pipelining_settings(
@@ -88,6 +94,7 @@ def pipelining_settings(
         experimental_normalize_gradients=experimental_normalize_gradients,
         gradient_accumulation_steps=gradient_accumulation_steps,
         dtype=gradient_accumulation_dtype,
+        replicated_optimizer_state_sharding=pipeline.get(_SHARDS_STATE, False),
     ).values()
     pipeline["device_mapping"] = device_mapping
     return {"pipeline_accumulation": accumulation, "pipeline": pipeline}

@@ -7,6 +7,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from ipu_estimator.tensorflow.ipu.collectives import mean_of_gradients
+from ipu_estimator.tensorflow.ipu.optimizers import Applier
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars
 from ipu_estimator.tensorflow.keras.options import Accumulation
 from ipu_estimator.tensorflow.keras.updates import Apply, accumulate, averaging
@@ -68,7 +69,7 @@ class GradientAccumulationOptimizer(IpuOptimizer):
         return super().get_config() | {"num_mini_batches": self._accumulation.count}
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Apply) -> Any:
-        return accumulate(pairs, apply, self._accumulation)
+        return accumulate(pairs, Applier(apply), self._accumulation)
 
 
 class MapGradientOptimizer(IpuOptimizer):

@@ -32,12 +32,14 @@ class Accumulation:
         count: The number of steps on each replica.
         dtype: The dtype of the sums, a function from a variable to one, or `None` for the default.
         normalizes: Whether to average over the replicas, and over the steps whatever `method` is.
+        shards_state: Whether the optimizer's state is divided among the replicas' JAX devices.
     """
 
     count: int
     method: Method = Method.SUM
     dtype: Any = None
     normalizes: bool = False
+    shards_state: bool = False
 
     def __post_init__(self) -> None:
         arguments.count("gradient_accumulation_steps_per_replica", self.count)

@@ -12,11 +12,12 @@ import ipu_ops
 from ipu_estimator.tensorflow.distribute.functions import TracedFunction
 from ipu_estimator.tensorflow.graphs.variables import runtime_variable
 from ipu_estimator.tensorflow.graphs.walking import variable_of
+from ipu_estimator.tensorflow.ipu.optimizers import Applier
 from ipu_estimator.tensorflow.ipu.pipelining import assign_to_part
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars
 from ipu_estimator.tensorflow.keras.options import ModelOptions
 from ipu_estimator.tensorflow.keras.stages import Staging
-from ipu_estimator.tensorflow.keras.updates import Apply, accumulate, intercepting
+from ipu_estimator.tensorflow.keras.updates import accumulate, intercepting
 from ipu_estimator.tensorflow.private.keras_training import with_autograph
 from ipu_ops import Variable
 from ipu_ops.extend import PipelineOptions, Stages, StepContext
@@ -101,13 +102,13 @@ class ModelStep:
             self._check_updates()
         return results
 
-    def _update(self, pairs: GradsAndVars, apply: Apply) -> Any:
+    def _update(self, pairs: GradsAndVars, applier: Applier) -> Any:
         self._updates += 1
         is_pipeline = self._staging.is_pipeline
         accumulation = self._options.accumulation_for(is_pipeline=is_pipeline)
         if accumulation is None:
-            return apply(pairs)
-        return accumulate(pairs, apply, accumulation, in_pipeline=is_pipeline)
+            return applier.apply_gradients(pairs)
+        return accumulate(pairs, applier, accumulation, in_pipeline=is_pipeline)
 
     def _check_updates(self) -> None:
         is_pipeline = self._staging.is_pipeline

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ import tensorflow as tf
 import ipu_ops
 from ipu_estimator.tensorflow.graphs.markers import has_runtime, runtime_call
 from ipu_estimator.tensorflow.ipu.accumulation import AccumulatingOptimizer, merged_gradients
-from ipu_estimator.tensorflow.ipu.optimizers import CrossReplicaOptimizer
+from ipu_estimator.tensorflow.ipu.optimizers import Applier, CrossReplicaOptimizer
+from ipu_estimator.tensorflow.ipu.pipelining import accumulate_in_pipeline
+from ipu_estimator.tensorflow.ipu.slices import map_values
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars, GraphUpdate
 from ipu_estimator.tensorflow.keras.options import Accumulation, Method
 from ipu_estimator.tensorflow.keras.patching import around_method
@@ -25,32 +27,30 @@ Apply: TypeAlias = Callable[[GradsAndVars], Any]
 _last_replicas = contextvars.ContextVar[Any]("last_replicas", default=None)
 
 
-class _Applier(NamedTuple):
-    """A function, as the optimizer that the `tf.train` wrappers take."""
-
-    apply_gradients: Apply
-    compute_gradients: None = None
-
-
 def averaging(apply: Apply) -> Apply:
     """Returns a function that gives `apply` the replicas' mean gradients, and not their sums."""
-    return CrossReplicaOptimizer(_Applier(apply)).apply_gradients
+    return CrossReplicaOptimizer(Applier(apply)).apply_gradients
 
 
 def accumulate(
-    pairs: GradsAndVars, apply: Apply, accumulation: Accumulation, *, in_pipeline: bool = False
+    pairs: GradsAndVars, inner: Applier, accumulation: Accumulation, *, in_pipeline: bool = False
 ) -> Any:
-    """Adds one step's gradients to those that `apply` gets every `accumulation.count` steps."""
+    """Adds one step's gradients to those that `inner` gets every `accumulation.count` steps."""
 
     def narrowed(totals: GradsAndVars) -> Any:
-        done = apply([(g if g is None else tf.cast(g, var.dtype), var) for g, var in totals])
+        cast = [(g if g is None else tf.cast(g, var.dtype), var) for g, var in totals]
+        done = inner.apply_gradients(cast)
         return tf.no_op() if done is None else done
 
     if accumulation.method is Method.SUM and has_runtime():
         (weight,) = runtime_call(_step_weight, like=[tf.ones([])], name="step_weight").outputs
-        pairs = merged_gradients(pairs)
-        pairs = [(g if g is None else g * tf.cast(weight, g.dtype), var) for g, var in pairs]
-    update = averaging(narrowed) if accumulation.normalizes else narrowed
+
+        def weighted(gradient: Any) -> Any:
+            return map_values(lambda x: x * tf.cast(weight, x.dtype), gradient)
+
+        pairs = [(g if g is None else weighted(g), var) for g, var in merged_gradients(pairs)]
+    update = Applier(narrowed, inner.reduces_first)
+    update = CrossReplicaOptimizer(update) if accumulation.normalizes else update
     return _Accumulator(update, accumulation, in_pipeline).apply_gradients(pairs)
 
 
@@ -72,9 +72,9 @@ def _step_weight() -> list[Any]:
 
 
 class _Accumulator(AccumulatingOptimizer):
-    def __init__(self, apply: Apply, accumulation: Accumulation, in_pipeline: bool) -> None:
+    def __init__(self, opt: Any, accumulation: Accumulation, in_pipeline: bool) -> None:
         wrap: Any = functools.partial(_RuntimeAccumulator, accumulation, in_pipeline)
-        super().__init__(_Applier(apply), wrap, "accumulation")
+        super().__init__(opt, wrap, "accumulation")
         self._dtype = accumulation.dtype
 
 
@@ -86,23 +86,25 @@ class _RuntimeAccumulator(NamedTuple):
     update: GraphUpdate
     dtype: Any = None
 
-    def apply_gradients(self, pairs: Iterable[Any], captured: Sequence[Any]) -> None:
-        if self.in_pipeline and (batch := StepContext.current().micro_batch):
-            apply = functools.partial(self.update.apply_gradients, captured=captured)
-            batch.accumulate(list(pairs), apply, self.dtype)
+    def apply_gradients(self, pairs: GradsAndVars, captured: Sequence[Any]) -> None:
+        if self.in_pipeline and StepContext.current().micro_batch:
+            accumulate_in_pipeline(self.update, self.dtype, pairs, captured=captured)
             return
         # An optimizer that is made in the trace has the same buffers for every shape of batch.
-        count, method = self.accumulation.count, self.accumulation.method
         GradientAccumulationOptimizerV2(
-            self.update, count, dtype=self.dtype, reduction_method=method
+            self.update,
+            self.accumulation.count,
+            replicated_optimizer_state_sharding=self.accumulation.shards_state,
+            dtype=self.dtype,
+            reduction_method=self.accumulation.method,
         ).apply_gradients(pairs, captured=captured)
 
 
 @contextlib.contextmanager
 def intercepting(
-    model: tf.keras.Model, handle: Callable[[GradsAndVars, Apply], Any]
+    model: tf.keras.Model, handle: Callable[[GradsAndVars, Applier], Any]
 ) -> Iterator[None]:
-    """Makes `apply_gradients` call `handle(pairs, apply)`, for each optimizer of a model.
+    """Makes `apply_gradients` call `handle(pairs, applier)`, for each optimizer of a model.
 
     Those are the optimizers among its attributes. One that another of them calls is left alone.
     """
@@ -114,7 +116,9 @@ def intercepting(
             return method(optimizer, *args, **options)
         pairs, *rest = args or [options.pop("grads_and_vars")]
         waiting.clear()
-        result = handle(list(pairs), lambda totals: method(optimizer, totals, *rest, **options))
+        is_summing = _sums_first(optimizer) and not (rest or options)
+        applier = Applier(lambda totals: method(optimizer, totals, *rest, **options), is_summing)
+        result = handle(list(pairs), applier)
         waiting.update(map(id, found))
         return result
 
@@ -122,6 +126,12 @@ def intercepting(
         for kind in set(map(type, found)):
             patches.enter_context(around_method(kind, "apply_gradients", apply_gradients))
         yield
+
+
+def _sums_first(optimizer: Any) -> bool:
+    """Keras's own optimizers start by summing the gradients over a strategy's replicas."""
+    parts = type(optimizer), getattr(optimizer, "gradient_aggregator", type(optimizer))
+    return all(getattr(part, "__module__", "").startswith("tf_keras.") for part in parts)
 
 
 def _optimizers_in(value: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""The protected interface that Keras offers to the subclasses of its optimizer."""
+"""The protected interface that TensorFlow and Keras offer to the subclasses of their optimizers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,3 +42,34 @@ class OptimizerWithSlots(tf.keras.optimizers.Optimizer):
             )
             for name, dtype in self._slot_dtypes
         ]
+
+
+class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
+    """Adam that leaves the rows outside a sparse gradient, and their moments, as they are."""
+
+    def _resource_apply_sparse(self, grad: tf.Tensor, var: Any, indices: tf.Tensor) -> Any:
+        settings = self._lr_t, self._beta1_t, self._beta2_t, self._epsilon_t
+        rate, beta1, beta2, epsilon, power1, power2 = (
+            tf.cast(x, grad.dtype) for x in (*settings, *self._get_beta_accumulators())
+        )
+        means, squares = self.get_slot(var, "m"), self.get_slot(var, "v")
+        mean = beta1 * tf.gather(means, indices) + (1 - beta1) * grad
+        square = beta2 * tf.gather(squares, indices) + (1 - beta2) * tf.square(grad)
+        step = rate * tf.sqrt(1 - power2) / (1 - power1) * mean / (tf.sqrt(square) + epsilon)
+        update, subtract = tf.raw_ops.ResourceScatterUpdate, tf.raw_ops.ResourceScatterSub
+        changes = (update, means, mean), (update, squares, square), (subtract, var, step)
+        return tf.group([op(resource=x.handle, indices=indices, updates=y) for op, x, y in changes])
+
+
+def make_sparse_rules_optional() -> None:
+    """Lets an optimizer that has only a dense rule take `IndexedSlices`, by making them dense.
+
+    Graphcore's wrappers made every gradient dense, so an optimizer inside them needed no other.
+    """
+
+    def apply_densely(optimizer: Any, grad: tf.Tensor, var: Any, indices: tf.Tensor) -> Any:
+        whole = tf.math.unsorted_segment_sum(grad, indices, tf.shape(var)[0])
+        return optimizer._resource_apply_dense(whole, var)
+
+    for base in (tf.compat.v1.train.Optimizer, tf.keras.optimizers.legacy.Optimizer):
+        base._resource_apply_sparse = apply_densely

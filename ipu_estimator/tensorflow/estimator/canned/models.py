@@ -13,6 +13,7 @@ from ipu_estimator.tensorflow.estimator.canned import columns, optimizers
 from ipu_estimator.tensorflow.estimator.canned.generations import Generation
 from ipu_estimator.tensorflow.estimator.canned.heads import Head, is_mean, summarize
 from ipu_estimator.tensorflow.estimator.specs import EstimatorSpec, ModeKeys
+from ipu_estimator.tensorflow.graphs.placement import on_host
 from ipu_estimator.tensorflow.private import columns as fc
 
 v1 = tf.compat.v1
@@ -75,7 +76,9 @@ class Linear:
         logits, weights, bias = (self._sum if is_current else self._sum_of_v1_columns)(build)
         bias = tf.convert_to_tensor(bias)
         build.summarize(self.name, "bias", bias[0] if build.units == 1 else bias)
-        build.summarize(self.name, "fraction_of_zero_weights", _zero_fraction(weights))
+        with on_host():  # The device would count through the whole table in every step.
+            zero_fraction = _zero_fraction(weights)
+        build.summarize(self.name, "fraction_of_zero_weights", zero_fraction)
         return logits
 
     def _sum(self, build: Build) -> tuple[tf.Tensor, list[Any], Any]:

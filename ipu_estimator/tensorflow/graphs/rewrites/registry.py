@@ -24,6 +24,9 @@ class Call(Protocol):
     def key(self) -> tf.Tensor:
         """Returns the data of a random key that all ops share in one step or loop iteration."""
 
+    def replicas(self) -> int | None:
+        """Returns `extend.most_replicas()`. The ops are compiled again when that changes."""
+
 
 Rule: TypeAlias = Callable[[tf.Operation, Tensors, Call], Sequence[Any]]
 Guard: TypeAlias = Callable[[tf.Operation, Tensors, Call], None]

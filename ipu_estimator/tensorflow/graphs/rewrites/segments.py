@@ -1,5 +1,8 @@
 """Reduces sorted segments, whose number is one more than the last id, and joins partitions."""
 
+import functools
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -8,6 +11,8 @@ from ipu_estimator.tensorflow.graphs.ranges import value_range
 from ipu_estimator.tensorflow.graphs.rewrites.assertions import require, require_range
 from ipu_estimator.tensorflow.graphs.rewrites.registry import Call, Tensors, is_gradient, rewrites
 from ipu_estimator.tensorflow.private.compiler import with_size
+from ipu_ops.extend import from_rows
+from ipu_ops.stablehlo.values import array_of, masked, on_device
 
 _REDUCTIONS = {
     "SegmentSum": tf.math.unsorted_segment_sum,
@@ -41,6 +46,28 @@ def _reduce_segments(op: tf.Operation, inputs: Tensors, call: Call) -> Tensors:
     if is_constant(known(ids)):
         return [result]
     return [with_size(result, 0, tf.cast(tf.maximum(tf.reduce_max(ids), -1) + 1, tf.int32))]
+
+
+def _may_fill_few_rows(op: tf.Operation) -> bool:
+    return op.get_attr("T").is_floating and op.inputs[1].op.type != "Unique"
+
+
+@rewrites("UnsortedSegmentSum", when=_may_fill_few_rows)
+def _sum_into_rows(op: tf.Operation, inputs: Tensors, call: Call) -> Tensors:
+    """This op makes a lookup's gradient dense. The runtime can still skip the unused rows."""
+    data, ids, count = inputs
+    length, row_shape = known(count), data.shape[ids.shape.rank :]
+    is_list = ids.shape.rank == 1 and row_shape.is_fully_defined()
+    if not (is_list and is_constant(length) and (ids.shape.num_elements() or 0) < length):
+        return [tf.math.unsorted_segment_sum(data, ids, count)]
+    add_up = functools.partial(_from_padded_rows, int(length))
+    return call(add_up, [ids, data], [tf.zeros([length, *row_shape], data.dtype)])
+
+
+def _from_padded_rows(length: int, ids: Any, rows: Any) -> list[Any]:
+    room = min(len(array_of(ids)), len(array_of(rows)))  # They may have been padded separately.
+    ids, rows = on_device(masked(ids, -1)), on_device(array_of(rows))
+    return [from_rows(ids[:room], rows[:room], length)]
 
 
 def _undoes_partition(op: tf.Operation) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_estimator.tensorflow.ipu.collectives import dense
 from ipu_estimator.tensorflow.ipu.layers.basic import serializable
+from ipu_estimator.tensorflow.ipu.slices import dense
 from ipu_estimator.tensorflow.private.optimizers import OptimizerWithSlots
 
 _HINTS = (
