@@ -48,6 +48,8 @@ class MicroBatch:
 
     Attributes:
         after_window: Functions to trace at the end of each window, after the weight update.
+        stage_windows: The counts of the accumulations that a stage may run for a variable of its
+            own, as a host embedding does.
     """
 
     def __init__(self, options: PipelineOptions) -> None:
@@ -62,6 +64,7 @@ class MicroBatch:
         self._scratch: list[Cell] = []
         self._update: Traced[Any] | None = None
         self._last_values: dict[Any, Cell] = {}
+        self.stage_windows: set[int] = set()
         self.after_window: list[Callable[[], Any]] = []
 
     @property
@@ -152,7 +155,7 @@ class MicroBatch:
         self, traced: Traced[Any], count: Any, *, bound: int | None, drain: bool
     ) -> None:
         """Adds a loop of `count` micro-batches, then the update, to the body being traced."""
-        if traced.windows or (self._update and self._update.windows):
+        if traced.windows - self.stage_windows or (self._update and self._update.windows):
             raise accumulates_twice()
         frame = require_frame("A pipeline")
         for cell in self._scratch:

@@ -7,6 +7,7 @@ from ipu_estimator.tensorflow.ipu import (
     accumulation,
     benchmarks,
     collectives,
+    host_embeddings,
     loops,
     optimizers,
     pipeline_op,
@@ -14,6 +15,7 @@ from ipu_estimator.tensorflow.ipu import (
     queues,
     sharding,
     side_effects,
+    slices,
     system,
 )
 from ipu_estimator.tensorflow.ipu.estimators import IPUEstimator
@@ -26,6 +28,7 @@ from ipu_estimator.tensorflow.ipu.pipeline_estimator import (
 from ipu_estimator.tensorflow.ipu.run_config import IPURunConfig, RunConfig
 from ipu_estimator.tensorflow.ipu.specs import IPUEstimatorSpec
 from ipu_estimator.tensorflow.private.autograph import leave_unconverted
+from ipu_estimator.tensorflow.private.optimizers import make_sparse_rules_optional
 from ipu_ops import (
     IPUConfig,
     IPUOutfeedMode,
@@ -111,6 +114,14 @@ def _install_loops() -> None:
 def _install_ops() -> None:
     module("ops.all_to_all_op", collectives.all_gather, collectives.all_to_all)
     module("ops.cross_replica_ops", collectives.cross_replica_mean, collectives.cross_replica_sum)
+    module(
+        "ops.embedding_ops",
+        host_embeddings.HostEmbedding,
+        host_embeddings.HostEmbeddingOptimizerSpec,
+        host_embeddings.HostEmbeddingSGDGAOptimizerSpec,
+        host_embeddings.HostEmbeddingScope,
+        host_embeddings.create_host_embedding,
+    )
     module("ops.internal_ops", side_effects.print_tensor)
     module("ops.reduce_scatter_op", collectives.reduce_scatter)
     module("ops.replication_ops", collectives.replication_index)
@@ -133,6 +144,8 @@ def _install_pipelines() -> None:
 
 
 def _install_optimizers() -> None:
+    slices.install()
+    make_sparse_rules_optional()
     by_module: dict[str, list[type]] = {
         "cross_replica_optimizer": [optimizers.CrossReplicaOptimizer],
         "gradient_accumulation_optimizer": [

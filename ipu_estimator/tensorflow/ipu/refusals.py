@@ -11,7 +11,6 @@ _POPLAR = (
     "It runs C++ code that is written for Poplar. Write the operation with TensorFlow ops, and its "
     "gradient with `tf.custom_gradient`."
 )
-_EMBEDDING = "Keep the table in a variable, and read it with `embedding_ops.embedding_lookup`."
 _JOBS = "Use replicas, and start a job of several processes with `ipu-estimator launch`."
 _EXPORT = "Export the model with `tf.saved_model.save` or `Estimator.export_saved_model`."
 _GRADIENTS = "Get the gradients from `tf.gradients` or a `tf.GradientTape`."
@@ -22,8 +21,6 @@ _HOROVOD = "allgather allreduce broadcast init local_rank local_size rank shutdo
 # A module under `tensorflow.python.ipu`, its names, and what to do instead.
 REFUSED = (
     ("ops.custom_ops", "codelet_expression_op cpu_user_operation precompiled_user_op", _POPLAR),
-    ("ops.embedding_ops", "HostEmbedding HostEmbeddingScope create_host_embedding", _EMBEDDING),
-    ("ops.embedding_ops", "HostEmbeddingOptimizerSpec HostEmbeddingSGDGAOptimizerSpec", _EMBEDDING),
     ("ops.application_compile_op", "experimental_application_compile_op", _EXPORT),
     ("ops.embedded_runtime", "embedded_runtime_call embedded_runtime_start", _EXPORT),
     ("ops.embedded_runtime", "embedded_runtime_stop", _EXPORT),
