@@ -1,33 +1,41 @@
-"""Runs an exported model or a saved program on the arrays in a file."""
+"""Runs an exported model or a saved program on the arrays or columns in a file."""
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ipu_ops.export import load_exported, positional, read_arrays, write_arrays
-from ipu_ops.files import local_path
+from ipu_ops.export import (
+    is_table_file,
+    load_exported,
+    positional,
+    read_arrays,
+    read_columns,
+    write_arrays,
+)
+from ipu_ops.files import AnyPath, as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("export", metavar="EXPORT", help="an export's folder or .ipu_bin file")
     parser.add_argument(
-        "--inputs", type=Path, metavar="FILE", help="an .npz file of arrays, by name or in order"
+        "--inputs",
+        metavar="FILE",
+        help="an .npz file of arrays, by name or in order, or a .csv or .parquet file",
     )
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="for all the results: .npz, or JSON in .data"
+        "--output", metavar="FILE", help="for all the results: .npz, or JSON in .data"
     )
 
 
 def main(arguments: argparse.Namespace) -> None:
-    if output := arguments.output:
-        _check_output(output, arguments.inputs)
+    inputs = as_path(arguments.inputs, "--inputs") if arguments.inputs else None
+    output = as_path(arguments.output, "--output") if arguments.output else None
+    if output:
+        _check_output(output, inputs)
     model = load_exported(arguments.export)
-    arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
-    is_ordered = list(arrays) == positional(len(arrays))
-    is_single = len(arrays) == 1 and list(model.inputs) == positional(1)
-    results = model(*arrays.values()) if is_ordered or is_single else model(arrays)
+    results = _call(model, inputs) if inputs else model()
 
     if isinstance(results, Mapping):
         results = list(results.values())
@@ -40,11 +48,20 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"{name}: {array.dtype}{list(array.shape)} {values}")
 
 
-def _check_output(output: Path, inputs: Path | None) -> None:
+def _call(model: Any, inputs: AnyPath) -> Any:
+    if is_table_file(inputs):
+        return model(read_columns(inputs, {name: x.dtype for name, x in model.inputs.items()}))
+    arrays = read_arrays(inputs)
+    is_ordered = list(arrays) == positional(len(arrays))
+    is_single = len(arrays) == 1 and list(model.inputs) == positional(1)
+    return model(*arrays.values()) if is_ordered or is_single else model(arrays)
+
+
+def _check_output(output: AnyPath, inputs: AnyPath | None) -> None:
     if output.suffix not in (".npz", ".data", ".json"):
         raise ValueError(f"--output must end in .npz, or in .data or .json for JSON, got {output}.")
-    local_path("--output", output)
     is_input = inputs and output.resolve() == inputs.resolve()
-    if is_input or (output.suffix == ".json" and output.with_suffix(".ipu_bin").exists()):
+    binary = output.with_name(f"{output.name.removesuffix('.json')}.ipu_bin")
+    if is_input or (output.suffix == ".json" and binary.exists()):
         what = "the inputs" if is_input else "part of an export"
         raise ValueError(f"--output would replace {output}, which is {what}. Name another file.")

@@ -11,7 +11,7 @@ from ipu_estimator.estimator.engine.protocol import ExportableModel, StepModel
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope
-from ipu_ops.arrays import as_array, as_numpy
+from ipu_ops.arrays import as_array, as_numpy, columns_of, is_table
 from ipu_ops.export import save_model
 from ipu_ops.extend import Program, Snapshot, StepContext
 from ipu_ops.files import PathLike
@@ -38,6 +38,8 @@ def export_model(
 
 def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
     def type_of(value: Any) -> Any:
+        if is_table(value):
+            return jax.tree.map(type_of, columns_of(value))
         try:
             array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_feature(value)
         except TypeError as error:

@@ -16,14 +16,14 @@ from ipu_ops.contexts import setting
 from ipu_ops.devices import hosts
 from ipu_ops.devices.groups import OptionGroup
 from ipu_ops.devices.options import OPTIONS, ExecutionProfileType, checked
-from ipu_ops.files import local_path
+from ipu_ops.files import absolute_path, local_path
 from ipu_ops.precision import keeps_dtypes
 
 _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
     re.IGNORECASE,
 )
-_FOLDERS = ("serialization_output_folder", "reports.report_directory")
+_FOLDERS = {"serialization_output_folder": absolute_path, "reports.report_directory": local_path}
 _JAX_SETTINGS = (
     jax.enable_x64,
     jax.default_matmul_precision,
@@ -259,4 +259,4 @@ def _applicable_copy(config: IPUConfig) -> IPUConfig:
             "the environment variable JAX_NUM_CPU_DEVICES makes more."
         )
     folders = {name: lookup(config, name) for name in _FOLDERS}
-    return update(config, {name: local_path(name, path) for name, path in folders.items() if path})
+    return update(config, {name: _FOLDERS[name](name, x) for name, x in folders.items() if x})

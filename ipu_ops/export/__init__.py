@@ -1,7 +1,7 @@
 """Saves programs as StableHLO and weights, which run without the Python code that made them."""
 
 from ipu_ops.export import programs  # noqa: F401  Importing it registers its observer.
-from ipu_ops.export.arrays import read_arrays, write_arrays
+from ipu_ops.export.arrays import is_table_file, read_arrays, read_columns, write_arrays
 from ipu_ops.export.files import positional
 from ipu_ops.export.folders import ExportFolder, exports_in, remove_export
 from ipu_ops.export.models import save_model
@@ -11,9 +11,11 @@ __all__ = [
     "ExportFolder",
     "exports_in",
     "flat_dict",
+    "is_table_file",
     "load_exported",
     "positional",
     "read_arrays",
+    "read_columns",
     "remove_export",
     "save_model",
     "write_arrays",

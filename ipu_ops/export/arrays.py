@@ -2,19 +2,23 @@
 
 import io
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ipu_ops.files import replace_file
+from ipu_ops.data.dataset import Dataset
+from ipu_ops.files import AnyPath, replace_file
+
+_BATCH_SIZE = 2**16
+_TABLE_SUFFIX = re.compile(r"\.(parquet|[ct]sv(\.(gz|bz2|lz4|zst))?)$", re.IGNORECASE)
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: AnyPath) -> dict[str, np.ndarray]:
     """Returns the arrays of an `.npz` file by name, or an `.npy` file's array as "arr_0"."""
     with path.open("rb") as file:
         try:
@@ -22,12 +26,28 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(
-                f"{path} is not a whole .npz file of numeric arrays. Write it with `np.savez` or "
-                "`export_inputs_to_file`."
+                f"{path} is not a whole .npz file of numeric arrays or strings. Write it with "
+                "`np.savez` or `export_inputs_to_file`, and convert objects with `astype(str)`."
             ) from error
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def is_table_file(path: AnyPath) -> bool:
+    """Returns whether a file's name says that it is CSV, compressed or not, or Parquet."""
+    return bool(_TABLE_SUFFIX.search(path.name))
+
+
+def read_columns(path: AnyPath, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:
+    """Reads the columns of a CSV or Parquet file that are to become arrays of these `dtypes`."""
+    read = Dataset.from_parquet if path.suffix.lower() == ".parquet" else Dataset.from_csv
+    # The export checks whether its floats can hold the values.
+    types = {k: float if jnp.issubdtype(x, jnp.floating) else x for k, x in dtypes.items()}
+    batches = list(read(path, list(types), types=types).batch(_BATCH_SIZE))
+    if not batches:
+        raise ValueError(f"{path} has no rows.")
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in types}
+
+
+def write_arrays(path: AnyPath, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes arrays as `.npz` if `path` has that suffix, and otherwise as JSON nested lists."""
     if path.suffix == ".npz":
         write_npz(path, arrays)
@@ -37,7 +57,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     replace_file(path, f"{text}\n")
 
 
-def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_npz(path: AnyPath, arrays: Mapping[str, Any]) -> None:
     """Writes arrays atomically in the `.npz` format, whatever the suffix of `path`."""
     # `np.savez` cannot save an array named "file", which is one of its parameters.
     buffer = io.BytesIO()

@@ -43,8 +43,9 @@ class ExportFolder:
 
     def write(self, fill: Callable[[Path], object]) -> str:
         """Calls `fill` on the chief, with a local path that does not exist. Returns the export."""
-        name = hosts.from_chief(self._write(fill).name if hosts.is_chief() else "")
-        return str(self._base / name)
+        with hosts.failing_together():
+            name = self._write(fill).name if hosts.is_chief() else ""
+        return str(self._base / hosts.from_chief(name))
 
     def _write(self, fill: Callable[[Path], object]) -> AnyPath:
         if isinstance(self._base, RemotePath):

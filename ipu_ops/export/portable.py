@@ -14,9 +14,11 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters.mlir import make_ir_context
 
-from ipu_ops.arrays import is_key
+from ipu_ops.arrays import aligned_array, is_key
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
+from ipu_ops.execution import regions
+from ipu_ops.execution.lazy import LazyArray
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, contains, free_variables, variables, walk
 from ipu_ops.lowering.channels import Channels, channels_of
@@ -109,8 +111,17 @@ def make_portable(source: Program[Any]) -> Portable:
 
 
 def _value_of(cell: Cell) -> Any:
-    """Returns replica 0's value. One on the host, where nothing changes it, is not copied."""
-    return cell.to_numpy() if isinstance(cell.stored.array, jax.Array) else cell.stored.first
+    """Returns replica 0's value. A model is lowered several times, and all share one host array."""
+    stored = cell.stored
+    if isinstance(stored.array, jax.Array):
+        return cell.to_numpy()  # A run may overwrite the original.
+    if isinstance(stored.array, LazyArray):
+        whole = regions.whole(stored.array.shape)
+        array = aligned_array(stored.array.shape, stored.array.dtype)
+        for slab in regions.slabs(whole, array.dtype):
+            array[regions.index(slab, whole)] = stored.array.read(slab)
+        cell.stored = stored._replace(array=array)
+    return cell.stored.first
 
 
 class _PortableLowering(Lowering):

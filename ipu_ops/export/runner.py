@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.arrays import as_input
+from ipu_ops.arrays import as_input, is_table
 from ipu_ops.export.files import Interface, read_export
 from ipu_ops.export.portable import DRAWS, Portable
 from ipu_ops.files import PathLike, as_path
@@ -49,7 +49,8 @@ def load_exported(path: PathLike) -> "Runner":
 class Runner:
     """A loaded export: a function that returns NumPy arrays, compiled once for each batch size.
 
-    Pass the inputs by position, by keyword, or as one dict. Each call draws new random numbers.
+    Pass the inputs by position, by keyword, or as one dict or table. Each call draws new random
+    numbers.
 
     Attributes:
         inputs, outputs: The `shape` and `dtype` of each input and output, by name.
@@ -101,6 +102,9 @@ class Runner:
         names = list(self.inputs)
         if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
             return self._by_name((), args[0])
+        if len(args) == 1 and not kwargs and self._is_table_of_inputs(args[0]):
+            present = getattr(args[0], "column_names", args[0].columns)
+            return self._by_name((), {name: args[0][name] for name in names if name in present})
         named = flat_dict(dict(kwargs))
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             raise ValueError(
@@ -108,6 +112,10 @@ class Runner:
                 f"{list(named)} by name."
             )
         return dict(zip(names, args, strict=False)) | named
+
+    def _is_table_of_inputs(self, value: Any) -> bool:
+        """A table may also be a matrix, which is the value of an export's only input."""
+        return is_table(value) and [len(x.shape) for x in self.inputs.values()] != [2]
 
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         weights = list(self._weights)

@@ -59,10 +59,15 @@ def test_strings_train_as_their_ids_and_the_export_takes_them(trained, tmp_path)
     sample = {"site": ["a"], "user": jax.ShapeDtypeStruct((None,), str), "x": [1.0]}
     run = load_exported(trained.export_saved_model(tmp_path / "exports", lambda: sample))
     assert repr(run).startswith("<export (site: string[batch], user: string[batch], x: float32")
-    for columns in (COLUMNS, dict(pd.DataFrame(COLUMNS))):
+    for columns in (COLUMNS, pd.DataFrame(COLUMNS)):
         np.testing.assert_allclose(run(columns), expected, 1e-5)
     with pytest.raises(TypeError, match=r"'site' must be string\[batch\].*0\.5"):
         run(site=[0.5], user=["a"], x=[1])
+
+
+def test_a_table_declares_an_exports_inputs(trained, tmp_path):
+    run = load_exported(trained.export_saved_model(tmp_path, lambda: pd.DataFrame(COLUMNS)[:1]))
+    assert list(map(str, run.inputs.values())) == ["string[batch]"] * 2 + ["float32[batch]"]
 
 
 def test_a_checkpoint_refuses_another_vocabulary_except_as_a_warm_start(trained, tmp_path):
