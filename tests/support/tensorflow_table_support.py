@@ -17,7 +17,7 @@ IDS = _rng.choice([0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 4181, ROWS - 1], (48, 2))
 TARGETS = _rng.normal(size=(48, WIDTH)).astype(np.float32)
 
 _INSTRUCTION = re.compile(rf"= \w+\[[\d,]*\b{ROWS}\b[\d,]*\]\S* ([\w-]+)\(")
-_IN_PLACE = {"bitcast", "dynamic-update-slice", "scatter"}
+_IN_PLACE = {"opt-barrier", "bitcast", "dynamic-update-slice", "scatter"}
 _PASSING = {"call", "conditional", "fusion", "get-tuple-element", "parameter", "while"}
 
 
@@ -33,19 +33,24 @@ def squared_error(rows, targets):
 
 
 @contextlib.contextmanager
-def whole_table_operations():
-    """Yields a list that gains each compiled operation that writes as many rows as the table has.
+def compiled_programs():
+    """Yields a list that gains the HLO text of each kernel that is compiled."""
+    texts, compile_kernel = [], Kernel._compile
 
-    Programs that only make an initial value, and so do not take a table, are left out.
-    """
-    found, compile_kernel = [], Kernel._compile
-
-    def inspecting(kernel):
-        text = (executable := compile_kernel(kernel)).as_text()
-        kinds = _INSTRUCTION.findall(text)
-        if "parameter" in kinds:
-            found.extend(kind for kind in kinds if kind not in _IN_PLACE | _PASSING)
+    def recording(kernel):
+        texts.append((executable := compile_kernel(kernel)).as_text())
         return executable
 
-    with mock.patch.object(Kernel, "_compile", inspecting):
+    with mock.patch.object(Kernel, "_compile", recording):
+        yield texts
+
+
+@contextlib.contextmanager
+def whole_table_operations():
+    """Yields a list that ends up with each compiled operation that writes every row of a table."""
+    found = []
+    with compiled_programs() as texts:
         yield found
+    kinds = _INSTRUCTION.findall("\n".join(texts))
+    assert "parameter" in kinds
+    found += (kind for kind in kinds if kind not in _IN_PLACE | _PASSING)

@@ -14,7 +14,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,15 +39,16 @@ class EagerHandle:
 
     Attributes:
         name: A name that no other variable has.
-        category: What the variable holds, if that is known.
+        label: TensorFlow's name, if it is known.
+        is_weight: Whether the variable is known to be trainable.
         is_current_on_device: Whether the host surely has no newer value than the device.
     """
 
     type = "VarHandleOp"
-    category: Category | None = None
 
     def __init__(self, tensor: tf.Tensor, spec: tf.TensorSpec, label: str) -> None:
         self.name, self.is_current_on_device = f"{label}.{next(_numbers)}", False
+        self.label, self.is_weight = label, False
         self._spec, self._id = spec, id(tensor)
         self._tensor = weakref.ref(tensor, functools.partial(_forget, id(tensor)))
         self._on_host: np.ndarray | None = None  # Each side's form of the last shared value.
@@ -72,7 +73,8 @@ class EagerHandle:
                 f"Device code needs variables that are arrays of numbers with a fixed shape, but "
                 f"{self.name!r} has the dtype {dtype.name} and the shape {shape}.",
             )
-        return lone_variable(self.name, self._spec, self.category)
+        weights = {handle.label for handle in list(_resident.values()) if handle.is_weight}
+        return lone_variable(self.name, self._spec, category_of(self.label, weights))
 
     def update_device(self) -> None:
         """Copies the host's value to every replica, if the host has assigned the variable."""
@@ -112,9 +114,12 @@ def lone_variable(name: str, spec: tf.TensorSpec, category: Category | None = No
         return declare(name, start, trainable=spec.dtype.is_floating, category=category)
 
 
-def category_of(dtype: tf.DType, *, is_trainable: bool) -> Category | None:
-    """TensorFlow does not mark an optimizer's slots, so all untrained floats count as such."""
-    return Category.OPTIMIZER_STATE if dtype.is_floating and not is_trainable else None
+def category_of(name: str, weights: Collection[str]) -> Category | None:
+    """Recognises an optimizer's slot, which TensorFlow marks only by naming it after its weight."""
+    parts = name.split("/")
+    spans = itertools.combinations(range(len(parts) + 1), 2)
+    is_slot = name not in weights and any("/".join(parts[i:j]) in weights for i, j in spans)
+    return Category.OPTIMIZER_STATE if is_slot else None
 
 
 @contextlib.contextmanager
@@ -143,7 +148,7 @@ def make_resident(variable: tf.Variable) -> None:
     """Lets a new eager variable stay on the device between runs."""
     _watch_host()
     if handle := eager_handle(variable.handle, variable.name.partition(":")[0]):
-        handle.category = category_of(variable.dtype, is_trainable=variable.trainable)
+        handle.is_weight = variable.trainable
         _resident[id(variable.handle)] = handle
 
 

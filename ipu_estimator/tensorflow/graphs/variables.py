@@ -32,10 +32,10 @@ def runtime_variable(handle: tf.Operation) -> Variable:
     def refuse() -> NoReturn:
         raise errors.FailedPreconditionError(f"The variable {name!r} has not been initialized.")
 
-    is_trainable = name in {v.op.name for v in handle.graph.get_collection("trainable_variables")}
+    weights = {v.op.name for v in handle.graph.get_collection("trainable_variables")}
     aval = ShapedArray(tuple(spec.shape), np.dtype(spec.dtype.as_numpy_dtype))
-    category = category_of(spec.dtype, is_trainable=is_trainable)
-    return declare(name, (aval, refuse), trainable=is_trainable, category=category)
+    category = category_of(name, weights)
+    return declare(name, (aval, refuse), trainable=name in weights, category=category)
 
 
 class VariableValues:
