@@ -211,6 +211,8 @@ def _series_as_numpy(series: Any) -> np.ndarray:
     first = next(iter(array[~missing]), "")
     if isinstance(first, str):
         return np.where(missing, "", array)
+    if missing.any() and not isinstance(first, bytes):
+        raise ValueError(f"The column {series.name!r} has missing values. Fill them with `fillna`.")
     try:  # Lists, and numbers that are stored as objects.
         return array if isinstance(first, bytes) else as_numpy(array.tolist())
     except ValueError as error:

@@ -16,7 +16,7 @@ import pyarrow.csv
 from ipu_ops import errors
 from ipu_ops.data import threads
 from ipu_ops.data.blocks import Block, gather, join
-from ipu_ops.data.csv_heads import Format, Head, decimal_mark, infer_type, read_head
+from ipu_ops.data.csv_heads import GROUPED, Format, Head, decimal_mark, infer_type, read_head
 from ipu_ops.data.csv_rows import Dialect
 from ipu_ops.data.elements import ArraySpec, Signature
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan, Deferred
@@ -97,9 +97,11 @@ class _Files:
             return Block(self.tree, parser.parse(rows), block.size)
         except ValueError:
             bad = parser.first_bad(rows)
-        problem = parser.problem(rows[bad], self._heads[files[bad]].line)
-        where = f"{self._paths[files[bad]]}, line {lines[bad]}"
-        raise errors.InvalidArgumentError(f"{where}: {problem}")
+        path, header, line = self._paths[files[bad]], self._heads[files[bad]].line, lines[bad]
+        problem = parser.problem(rows[bad], header)
+        if header and line <= header + 2:
+            problem += f" If line {header} is a title and not the header, pass `columns`."
+        raise errors.InvalidArgumentError(f"{path}, line {line}: {problem}")
 
 
 def _below_header(pieces: Iterator[_Piece], head: Head, path: AnyPath) -> Iterator[_Piece]:
@@ -181,8 +183,8 @@ class _Parser:
             header = f"the header on line {header_line}" if header_line else "`names`"
             return (
                 f"The row has {len(cells)} cells, but {header} has {self.width}: {row!r:.200}. "
-                f"Quote each cell that holds {self.dialect.separator!r}. If the separator or the "
-                "header is another, pass `separator` or `columns`."
+                f"Quote each cell that holds {self.dialect.separator!r}, or pass another "
+                "`separator`."
             )
         for field, position in self.places:
             error = dataclasses.replace(self, places=((field, position),)).error_in([row])
@@ -195,10 +197,11 @@ class _Parser:
     def _hint(self, cell: str) -> str:
         if re.match(r"0[0-9]+$", cell):
             return " As a number it would lose its leading zeros."
+        hint = " Numbers cannot have a mark between thousands." if GROUPED.fullmatch(cell) else ""
         other = "," if self.decimal == "." else "."
         if re.fullmatch(rf"[+-]?[0-9]*\{other}[0-9]+", cell):
-            return f" If {other!r} is the decimal mark, pass `decimal={other!r}`."
-        return ""
+            return f" If {other!r} is the decimal mark, pass `decimal={other!r}`.{hint}"
+        return hint
 
     def error_in(self, rows: Sequence[str] | np.ndarray) -> ValueError | None:
         try:
@@ -224,9 +227,13 @@ class _Parser:
     @functools.cached_property
     def _typed(self) -> Any:
         types = {str(position): _arrow_type(field.dtype) for field, position in self.places}
-        return pyarrow.csv.ConvertOptions(
+        options = pyarrow.csv.ConvertOptions(
             column_types=types, include_columns=list(types), decimal_point=self.decimal
         )
+        for name in ("null_values", "true_values", "false_values"):  # For files written as "a, b".
+            words = getattr(options, name)
+            setattr(options, name, words + [f" {word}" for word in words])
+        return options
 
     @functools.cached_property
     def _as_text(self) -> Any:

@@ -21,7 +21,8 @@ _MISSING = frozenset(pyarrow.csv.ConvertOptions().null_values)
 _BOOLEANS = frozenset({"true", "True", "TRUE", "false", "False", "FALSE"})
 _INTEGER = re.compile(r"-?[0-9]+")
 _NUMBER = re.compile(r"[+-]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)", re.I)
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|(\.[0-9]{3})+,[0-9]+)")
+"""A number that may have a mark between its thousands."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +91,18 @@ def _as_table(
         start = int(bool(cells) and list(map(folded, cells[0])) == list(map(folded, names)))
         head = Head(dialect, names, int(lines[0]) if start else 0, list(rows[start:]))
         return (width == len(names), regularity, width), head
-    # A title fills only the first cell of its row.
-    titles_last = sorted(range(len(cells)), key=lambda i: width > 1 and not any(cells[i][1:]))
+    titles_last = sorted(range(len(cells)), key=lambda i: _is_title(cells[i], width))
     needed = set(map(folded, wanted))
     matching = [i for i in titles_last if needed <= set(map(folded, cells[i]))]
     if (at := next(iter(matching + titles_last), None)) is None:
         return (False, 0, 0), Head(dialect, (), 0, ())
     head = Head(dialect, cells[at], int(lines[at]), list(rows[at + 1 :]))
     return (bool(matching), regularity, width if regularity else len(cells[at])), head
+
+
+def _is_title(row: Sequence[str], width: int) -> bool:
+    # The header of one column beside pandas' unnamed index is ",name".
+    return sum(map(bool, row)) == 1 and width > (1 if row[0] else 2)
 
 
 def infer_type(cells: Iterable[str], default: Any) -> np.dtype:
@@ -116,7 +121,7 @@ def infer_type(cells: Iterable[str], default: Any) -> np.dtype:
         return np.asarray(default).dtype
     if _BOOLEANS.issuperset(present):
         return np.dtype(bool)
-    numbers = list(filter(_NUMBER.fullmatch, present))
+    numbers = [cell for cell in present if _NUMBER.fullmatch(cell) or GROUPED.fullmatch(cell)]
     integers = list(filter(_INTEGER.fullmatch, numbers))
     is_whole = len(integers) == len(numbers)
     has_zeros = any(digits.startswith("0") and digits != "0" for digits in integers)
@@ -135,6 +140,6 @@ def decimal_mark(head: Head, positions: Iterable[int]) -> str:
     """Returns "," if the columns at `positions` can only have decimal commas, and otherwise "."."""
     if head.dialect.separator != ";":
         return "."
-    columns = head.columns(20 * _HEAD_ROWS)
+    columns = head.columns()
     numbers = (cell for i in positions for cell in columns[i] if _NUMBER.fullmatch(cell))
-    return "," if any("," in x and not _THOUSANDS.fullmatch(x) for x in numbers) else "."
+    return "," if any("," in x and not GROUPED.fullmatch(x) for x in numbers) else "."

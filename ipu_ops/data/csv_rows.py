@@ -22,6 +22,10 @@ def pieces(path: AnyPath, encoding: str, length: int) -> Generator[str, None, No
     """Yields a file's text in whole lines, about `length` characters at a time."""
     import fsspec
 
+    if path.suffix.lower() in (".zip", ".xlsx"):  # fsspec would read only the first member.
+        raise errors.InvalidArgumentError(
+            f"{path} is an archive, not a CSV file. Unpack or export it."
+        )
     decompress = fsspec.compression.compr[fsspec.utils.infer_compression(path.name)]
     with (
         reading(path) as file,
@@ -29,7 +33,7 @@ def pieces(path: AnyPath, encoding: str, length: int) -> Generator[str, None, No
     ):
         try:
             while piece := text.read(length) + text.readline():
-                yield piece if piece.endswith("\n") else piece + "\n"
+                yield piece.removeprefix("\ufeff").removesuffix("\n") + "\n"
         except UnicodeError as error:
             raise ValueError(
                 f"it is not text in {encoding} ({error}). Name its encoding, as with "

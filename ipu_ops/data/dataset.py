@@ -98,7 +98,7 @@ class Dataset:
         separator: str | None = None,
         decimal: str | None = None,
         quote: str | None = '"',
-        encoding: str = "utf-8-sig",
+        encoding: str = "utf-8",
     ) -> "Dataset":
         """Reads CSV files, a part at a time. Each row is an element: a dict of its columns.
 
@@ -114,7 +114,7 @@ class Dataset:
             separator: The default is whichever of `,`, `;`, `|` and tab each file uses.
             decimal: The default is ".", or "," in a file with semicolons that clearly uses it.
             quote: Encloses a cell that holds a separator or a line break. `None` turns that off.
-            encoding: The default is UTF-8, with or without a byte-order mark.
+            encoding: The files' encoding. A byte-order mark is ignored.
         """
         _require_pyarrow("from_csv")
         from ipu_ops.data import csv_files, csv_heads

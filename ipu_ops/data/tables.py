@@ -103,10 +103,10 @@ class Field:
     def wrong_value(self, value: Any) -> str:
         """Says that the column cannot hold `value`, and what to do."""
         origin = ", the type of its first rows" if self.is_inferred else ""
+        wider = "float" if self.dtype.kind != "f" and "." in str(value) else "str"
         return (
             f"The column {self.name!r} holds {value!r:.80}, which is not {self.dtype}{origin}. "
-            f"Correct the file, or choose a type, as with `types={{{self.name!r}: float}}` or "
-            "`str`."
+            f"Correct the file, or choose a type, as with `types={{{self.name!r}: {wider}}}`."
         )
 
     def _cast(self, values: np.ndarray) -> np.ndarray:

@@ -123,7 +123,8 @@ class Call(NamedTuple):
         require_plain_host("run a program")
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs), _is_leaf)
         if any(type(leaf) is not np.ndarray and is_table(leaf) for leaf in leaves):
-            return cls.of(*tree.unflatten(columns_of(x) if is_table(x) else x for x in leaves))
+            nests = (columns_of(leaf) if is_table(leaf) else leaf for leaf in leaves)
+            return cls.of(*jax.tree.unflatten(tree, nests))
         arrays: list[Any] = []
         described: list[Any] = []
         for leaf in leaves:

@@ -63,7 +63,7 @@ def saved(separator=",", decimal=".", **options):
         CLEAN.replace("\n", "\r"),
         "\n,,,\n" + CLEAN.replace("\n12", '\n\n,,,\n  \n"","","",""\n12') + ",,,\n\n",
         "Sales of March\n\n" + CLEAN,
-        "Sales of March,,,\n" + CLEAN,
+        "Sales of March,,,\n,In euros,,\n" + CLEAN,
         "\ufeffsep=;\r\n" + saved(";"),
         saved(";", ","),
         saved("\t"),
@@ -109,6 +109,11 @@ def test_options(write):
     )
     assert columns(dataset) == {"A": [1, 2], "b": [-1, 0.5], "c": ['"é', "none"], "d": [0, 7]}
     assert [x.dtype for x in dataset.element_spec.values()] == ["f2", "f4", "O", "i8"]
+
+
+def test_spaces_after_separators(write):
+    dataset = Dataset.from_csv(write("a, b, c\n1, true, \n2, false, 3\n"), defaults={"c": 0})
+    assert columns(dataset) == {"a": [1, 2], "b": [True, False], "c": [0, 3]}
 
 
 def test_what_a_number_would_change_stays_text(write):
@@ -167,6 +172,8 @@ def test_a_bad_row_is_named(write, last, message):
         ("", {}, "is empty"),
         ("1,x\n2,y\n", {}, "seems to be data.*`names`"),
         ("Sales, March\n" + CLEAN, {}, "the header on line 1 has 2.*`columns`"),
+        ("Sales, March\na,b\n1,2\n3,4\n", {}, "line 1 is a title"),
+        ("a;b\n1.234,5;1\n", {}, "mark between thousands"),
         ("a;b\n1,234;1\n", {}, "decimal=','"),
         ("a,b\n1,1\n2,2\nthree,3\n", {}, "line 4: .*'three'"),
         ("a\n1e9\n", {"types": {"a": np.float16}}, "line 2: .*not float16"),
@@ -187,6 +194,8 @@ def test_every_file_is_checked_before_any_is_read(write, tmp_path):
         Dataset.from_csv([good, write("id,price,sold\n", "b.csv")])
     with pytest.raises(errors.InvalidArgumentError, match=r"Cannot read .*c\.csv\.gz: .*ended"):
         Dataset.from_csv([good, write(gzip.compress(CLEAN.encode())[:-20], "c.csv.gz")])
+    with pytest.raises(errors.InvalidArgumentError, match=r"d\.zip is an archive"):
+        Dataset.from_csv([good, write(b"PK", "d.zip")])
     with pytest.raises(errors.NotFoundError, match=r"No file matches .*\*\.tsv"):
         Dataset.from_csv([good, tmp_path / "*.tsv"])
     with pytest.raises(errors.InvalidArgumentError, match=r"Cannot read .*\.csv: .*not a parquet"):
@@ -368,6 +377,7 @@ def test_a_table_is_a_dict_of_columns(convert):
     [
         (pa.table({"n": [1, None]}), "'n' has missing values"),
         (pd.DataFrame({"n": pd.array([1, None])}), "'n' has missing values"),
+        (pd.DataFrame({"n": [True, None]}), "'n' has missing values"),
         (pd.DataFrame([[1, 2]], columns=["n", "n"]), "different names"),
         (pa.table({"n": [[1], [2, 3]]}), "'n' differ in length"),
     ],
