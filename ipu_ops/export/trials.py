@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -85,24 +86,30 @@ class BatchTrials:
         return None
 
     def _sample(self, module: Portable) -> tuple[Arrays, Arrays]:
+        draw = functools.partial(_random_inputs, module, self._interface)
         with contextlib.suppress(errors.InvalidArgumentError):
-            return (arrays := _random_inputs(module, first_id=0)), self._run(module, arrays)
-        return (arrays := _random_inputs(module, first_id=1)), self._run(module, arrays)
+            return (arrays := draw(first_id=0)), self._run(module, arrays)
+        return (arrays := draw(first_id=1)), self._run(module, arrays)
 
     def _run(self, module: Portable, arrays: Arrays, *, tiles: bool = False) -> Any:
         form = dataclasses.replace(self._interface, returns="list", tiles=tiles, strings=())
         return Runner(module, form, module.is_wide)(*arrays)
 
 
-def _random_inputs(portable: Portable, first_id: int) -> Arrays:
+def _random_inputs(portable: Portable, interface: Interface, first_id: int) -> Arrays:
     random = np.random.default_rng(0)
+    # A vocabulary gives all random strings one id, which would hide how examples interact.
+    vocabularies = [x for _, x in portable.weights if x.dtype == np.uint64 and x.ndim == 1]
+    pools = [x[:16] for x in vocabularies] or [np.arange(16, dtype=np.uint64)]
 
-    def draw(x: Any) -> np.ndarray:
+    def draw(name: str, x: Any) -> np.ndarray:
+        if name in interface.strings:
+            return np.resize(random.permutation(np.concatenate(pools)), x.shape)
         if jnp.issubdtype(x.dtype, jnp.inexact):
             return random.random(x.shape)
         return random.integers(2, size=x.shape) + (0 if x.dtype == bool else first_id)
 
-    return list(map(draw, portable.arguments))
+    return list(map(draw, interface.inputs, portable.arguments))
 
 
 def _flat(arrays: Arrays) -> Arrays:

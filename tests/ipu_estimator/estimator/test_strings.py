@@ -82,6 +82,17 @@ def test_a_checkpoint_refuses_another_vocabulary_except_as_a_warm_start(trained,
     assert warm.train(batches(COLUMNS), steps=1).get_variable_value("global_step") == 1
 
 
+def test_a_batch_whose_strings_interact_is_never_cut(tmp_path):
+    def model_fn(features, mode):
+        ids = VocabularyLookup(["a", "b"])(features)
+        y = ids - ids.sum() / len(features)
+        return EstimatorSpec(mode, y, y.sum(), ipu_ops.get_variable("w", [], "f4").assign(0.0))
+
+    model = estimator(model_fn, tmp_path).train(lambda: [["a", "b"]])
+    with pytest.warns(UserWarning, match="takes no other size"):
+        model.export_saved_model(tmp_path, lambda: ["a", "b"])
+
+
 def test_strings_pass_from_stage_to_stage(tmp_path):
     def model_fn(mode):
         stages = [lambda site, user, x: (site, USERS(user)), lambda site, ids: ids + SITES(site)]
