@@ -21,12 +21,12 @@ import numpy as np
 
 from ipu_estimator.checkpoints import contents, layout
 from ipu_estimator.checkpoints.contents import Bundle, Checkpoint
-from ipu_estimator.checkpoints.locks import temporary_locked
+from ipu_estimator.checkpoints.locks import replace_locked, temporary_locked
 from ipu_estimator.checkpoints.tensors import TensorReader, open_tensors, write_tensors
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops.errors import check_format
 from ipu_ops.extend import Distribution, Stored
-from ipu_ops.files import AnyPath, RemotePath, copy_file, names_in, replace_file, sync
+from ipu_ops.files import AnyPath, RemotePath, copy_file, names_in, sync
 
 EXTRAS_VERSION = 1
 DATA_ID = "bundle"  # In `.pending` markers, it stands for all files of a checkpoint but the index.
@@ -104,7 +104,7 @@ def _move(source: AnyPath, target: AnyPath) -> None:
     elif target.suffix.startswith(".data-"):  # No index refers to it yet.
         copy_file(source, target)
     else:
-        replace_file(target, source.read_bytes())
+        replace_locked(target, source.read_bytes())
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from ipu_estimator.checkpoints import bundles
+from ipu_estimator.checkpoints import bundles, locks
 from ipu_estimator.checkpoints.encoding import EncodedCheckpoint, staged_data
 from ipu_estimator.checkpoints.layout import (
     data_ids,
@@ -61,6 +61,7 @@ def drop(prefix: AnyPath, *, even_bundle: bool) -> None:
 
 def finish(directory: AnyPath) -> None:
     """Deletes the data that has a `.pending` marker and no index, then the markers."""
+    locks.check_trainer(directory)  # The markers might be those of a save in progress.
     for name, data_id in marks(directory):
         prefix = directory / name
         if data_id == bundles.DATA_ID:

@@ -48,6 +48,7 @@ def write_lock(directory: AnyPath) -> Iterator[None]:
 
 def replace_locked(path: AnyPath, contents: str | bytes) -> None:
     """Atomically replaces a file. The caller must hold the `write_lock` of its directory."""
+    check_trainer(path.parent)
     replace_file(path, contents, _TEMPORARY)
 
 

@@ -46,7 +46,6 @@ def rotate(
 ) -> None:
     """Lists `latest` in the `checkpoint` file, and deletes old ones: see `write_checkpoint`."""
     directory, now = latest.parent, time.time()
-    locks.check_trainer(directory)
     written, (family, step) = earlier | {latest.name: now}, split_name(latest.name)
     alike = [name for name in written if family_of(name) == family]
     displaced = [name for name in alike[:-keep_max] if name not in spared] if keep_max else []

@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.listing import LISTING, read_listing
 from ipu_estimator.checkpoints.tensors import TensorReader, open_tensors
 from ipu_ops import errors
-from ipu_ops.files import AnyPath, files_under, names_in, relative_name
+from ipu_ops.files import AnyPath, files_under, folders_in, names_in, relative_name
 
 _CUT_SHORT = "damaged data: missing or cut short"
 
@@ -26,7 +26,7 @@ def survey_checkpoints(model_dir: AnyPath) -> list[dict[str, Any]]:
 def _folders_under(folder: AnyPath, depth: int) -> Iterator[AnyPath]:
     """Yields subfolders. Unlike `Path.glob`, it tolerates their deletion by a running trainer."""
     with contextlib.suppress(OSError):
-        for child in (path for path in folder.iterdir() if path.is_dir()):
+        for child in folders_in(folder):
             yield child
             if depth > 1:
                 yield from _folders_under(child, depth - 1)

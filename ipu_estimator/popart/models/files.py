@@ -87,7 +87,7 @@ def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) ->
 
 
 def save_externally(
-    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: PathLike
+    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: str | os.PathLike[str]
 ) -> None:
     """Moves the data of the initializers `ids` out of `proto` and into a new file."""
     tensors, target = find_initializers(proto.graph, ids), _destination(filename)

@@ -21,12 +21,23 @@ from ipu_estimator import (
     latest_checkpoint,
     train_and_evaluate,
 )
+from ipu_estimator.checkpoints import changes
 from ipu_estimator.checkpoints.claims import claim_folder
 from ipu_estimator.checkpoints.directory import read_newest, write_checkpoint
+from ipu_estimator.checkpoints.encoding import EncodedCheckpoint
+from ipu_estimator.checkpoints.locks import training_lock
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.summaries.events import event_files, event_writer, read_scalars
 from ipu_ops import errors
-from ipu_ops.files import RemotePath, as_path, files_under, local_copy, names_in, remove_tree
+from ipu_ops.files import (
+    RemotePath,
+    as_path,
+    copy_file,
+    files_under,
+    local_copy,
+    names_in,
+    remove_tree,
+)
 
 SETTINGS = {"save_checkpoints_steps": 2, "keep_checkpoint_max": 2, "save_summary_steps": 1}
 
@@ -169,6 +180,23 @@ def test_a_trainer_that_another_has_replaced_stops_before_it_changes_a_checkpoin
         model.train(numbers(9), saving_listeners=[OtherTrainer()])
     assert model.get_variable_value("global_step") == 2
     assert stored_under(url)[".trainer"] == b"another process"
+
+
+def test_a_save_that_is_overtaken_commits_nothing_and_spares_the_other_trainers_data(monkeypatch):
+    def overtake(self, prefix):
+        (prefix.parent / ".trainer").write_bytes(b"another process")
+        changes.mark(prefix, "f" * 32)
+        copy_file(prefix.parent / ".trainer", prefix / ("f" * 32) / "data")
+        store(self, prefix)
+
+    store = EncodedCheckpoint.store
+    with training_lock(url := new_url()):
+        write(url, 1)
+        monkeypatch.setattr(EncodedCheckpoint, "store", overtake)
+        with pytest.raises(errors.FailedPreconditionError, match="Another `train` has started"):
+            write(url, 2)
+    assert read_newest(url)[1].step == 1
+    assert f"model.ckpt-2/{'f' * 32}/data" in stored_under(url)
 
 
 @pytest.mark.parametrize("is_local", [(False, False), (True, False), (False, True)])

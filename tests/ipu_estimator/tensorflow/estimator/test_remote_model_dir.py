@@ -45,12 +45,11 @@ def test_training_resumes_evaluates_exports_and_warm_starts(tmp_path):
 
 
 def test_a_store_that_fails_while_a_checkpoint_is_rewritten_keeps_a_whole_one():
-    def write(url, value):
-        checkpoint = Checkpoint(1, {"w": np.full(9, value)}, bundle=Bundle(frozenset("w"), b"meta"))
+    def write(url, meta_graph):
+        checkpoint = Checkpoint(1, {"w": np.arange(9)}, bundle=Bundle(frozenset("w"), meta_graph))
         write_checkpoint(url, checkpoint, keep_max=1, keep_every_n_hours=None)
 
-    for new in (1, 2):
-        failures = each_failure(lambda url: write(url, 1), lambda url: write(url, new))  # noqa: B023
-        found = [read_newest(url)[1] for url, _ in failures]
-        assert {tuple(x.variables["w"]) for x in found} == {(1,) * 9, (new,) * 9}
-        assert {x.bundle.meta_graph for x in found} == {b"meta"}
+    failures = each_failure(lambda url: write(url, b"old"), lambda url: write(url, b"new"))
+    found = [read_newest(url)[1] for url, _ in failures]
+    assert {tuple(x.variables["w"]) for x in found} == {tuple(range(9))}
+    assert {x.bundle.meta_graph for x in found} == {b"old", b"new"}
