@@ -27,7 +27,11 @@ from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import require_frame
 from ipu_ops.tracing.probing import probe
 from ipu_ops.tracing.values import is_op
-from ipu_ops.training.buffers import GradientBuffers, buffer_dtype
+from ipu_ops.training.buffers import (
+    GradientAccumulationReductionMethod,
+    GradientBuffers,
+    buffer_dtype,
+)
 from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given
 from ipu_ops.training.pipeline_options import (
     OptimizerFunctionOutput,
@@ -62,7 +66,7 @@ class MicroBatch:
         self._uneven = frame.uneven
         self._index = self._uneven.step if self._uneven else frame.index
         self._scratch: list[Cell] = []
-        self._update: Traced[Any] | None = None
+        self._updates: list[Traced[Any]] = []
         self._last_values: dict[Any, Cell] = {}
         self.stage_windows: set[int] = set()
         self.after_window: list[Callable[[], Any]] = []
@@ -70,7 +74,7 @@ class MicroBatch:
     @property
     def trains(self) -> bool:
         """Whether `accumulate` has added a weight update."""
-        return self._update is not None
+        return bool(self._updates)
 
     def run_stages(self, element: tuple[Any, ...]) -> Any:
         """Traces all the stages, and returns the last one's outputs as a dict or a list.
@@ -102,18 +106,21 @@ class MicroBatch:
         apply: Callable[[GradsAndVars], Any],
         dtype: Any,
         optimizer: Optimizer | None = None,
+        method: GradientAccumulationReductionMethod | None = None,
     ) -> None:
         """Adds this micro-batch's gradients to the window's, which `apply` gets at its end.
 
         Any other value of the step that `apply` uses is that of the window's last micro-batch.
+        The updates of several calls run in the order of the calls.
 
         Args:
             dtype: The dtype of the sums, in any form that `gradient_accumulation_dtype` takes.
             optimizer: The optimizer that `apply` starts by calling, if it does.
+            method: Replaces the pipeline's `reduction_method`.
         """
         options, pairs = self.options, checked(pairs)
         buffers = GradientBuffers(
-            options.window, options.method, dtype, self._new_buffer, optimizer
+            options.window, method or options.method, dtype, self._new_buffer, optimizer
         )
         buffers.add(pairs, self._index, buffers.capacities(pairs))
 
@@ -122,11 +129,11 @@ class MicroBatch:
             return [], None
 
         # It is traced here, where the optimizer's values exist, but it runs after the window.
-        self._update = control.trace_branch(update)
+        self._updates.append(traced := control.trace_branch(update))
         if self._uneven:
-            self._end_window_if(self._uneven.is_last, self._update)
+            self._end_window_if(self._uneven.is_last, traced)
             return
-        for var, value in self._update.captures.items():
+        for var, value in traced.captures.items():
             if self._frame.owner_of(value) is self._frame:
                 self._last_values[var] = self._new_scratch(value)
                 self._last_values[var].write(value)
@@ -149,24 +156,24 @@ class MicroBatch:
 
     def updates(self, variable: Variable) -> bool:
         """Returns whether the weight update assigns `variable`."""
-        return self._update is not None and cell_of(variable) in self._update.writes
+        return any(cell_of(variable) in update.writes for update in self._updates)
 
     def run_window(
         self, traced: Traced[Any], count: Any, *, bound: int | None, drain: bool
     ) -> None:
         """Adds a loop of `count` micro-batches, then the update, to the body being traced."""
-        if traced.windows - self.stage_windows or (self._update and self._update.windows):
+        if traced.windows - self.stage_windows or any(update.windows for update in self._updates):
             raise accumulates_twice()
         frame = require_frame("A pipeline")
         for cell in self._scratch:
             frame.expose(cell, jnp.zeros(cell.aval.shape, cell.aval.dtype))
         form = self.options.form(training=self.trains)
-        if self._update:
+        if self.trains:
             traced = over_window(traced, count, [], bound=bound)
         control.run_loop(traced, count, [], bound=bound, drain=int(drain), pipeline=form)
-        if self._update:
-            last = {var: cell.read() for var, cell in self._last_values.items()}
-            control.run_inline(self._update, self._update.captures | last)
+        last = {var: cell.read() for var, cell in self._last_values.items()}
+        for update in self._updates:
+            control.run_inline(update, update.captures | last)
         for action in self.after_window:
             action()
         for cell in self._scratch:

@@ -14,8 +14,9 @@ from ipu_estimator.tensorflow.estimator.steps import FEED_PREFIX
 from ipu_estimator.tensorflow.graphs.placement import is_pinned
 from ipu_estimator.tensorflow.graphs.saving import saved_keys, saved_slices, saved_values
 from ipu_estimator.tensorflow.graphs.session import HostSession
+from ipu_estimator.tensorflow.ipu.slices import BUFFER_SCOPE
 from ipu_ops import Variable
-from ipu_ops.extend import Snapshot, hosts
+from ipu_ops.extend import Snapshot, Stored, hosts
 from ipu_ops.files import as_path, replace_file
 
 
@@ -45,12 +46,22 @@ def runtime_state(
     state, keys, graph = to_state(checkpoint), saved_keys(saver), session.graph
     saved = state.variables
     own = {name: saved[name] for name in variables.keys() & saved if _is_runtime_state(name, graph)}
+    for name in variables.keys() - saved.keys():
+        if (dense := "/".join(name.rsplit(f"{BUFFER_SCOPE}/", 1))) in saved:
+            own[name] = _with_counts(saved[dense])
     names = [name for name in variables if keys.get(name) in checkpoint.per_replica]
     on_host = session.read([graph.get_operation_by_name(name) for name in names])
     for name, value in zip(names, on_host, strict=True):
         if np.array_equal(saved[keys[name]].merged, value):  # Or a hook has assigned it since.
             own[name] = saved[keys[name]]
     return Snapshot(own, state.draws)
+
+
+def _with_counts(total: Stored) -> Stored:
+    """Converts a sum of dense gradients to the form in which sparse ones are accumulated."""
+    array = np.asarray(total.array)
+    rows = array.reshape(*array.shape[: 1 + total.per_replica], -1)
+    return Stored(np.concatenate([rows, rows.any(-1, keepdims=True)], -1), total.distribution)
 
 
 def _is_runtime_state(name: str, graph: tf.Graph) -> bool:

@@ -5,7 +5,6 @@ lookup updates the table's rows as a side effect. For that gradient to be comput
 takes a trainable scalar, the trigger, whose own gradient is zero and waits for the update.
 """
 
-import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -14,11 +13,12 @@ from typing import Any, Self
 import tensorflow as tf
 
 from ipu_estimator.tensorflow.ipu.collectives import sum_of_gradients
+from ipu_estimator.tensorflow.ipu.pipelining import shared_by_stages
 from ipu_estimator.tensorflow.ipu.slices import dense
 from ipu_estimator.tensorflow.ipu.updates import GradsAndVars, GraphUpdate
 from ipu_ops import arguments
 from ipu_ops.extend import StepContext
-from ipu_ops.optimizers import GradientAccumulationOptimizerV2
+from ipu_ops.optimizers import GradientAccumulationOptimizerV2, GradientAccumulationReductionMethod
 
 v1 = tf.compat.v1
 
@@ -65,13 +65,25 @@ class HostEmbeddingSGDGAOptimizerSpec(HostEmbeddingOptimizerSpec):
         update = GraphUpdate(super().apply_gradients, grads_and_vars)
         accumulator = GradientAccumulationOptimizerV2(update, steps)
 
-        def accumulate(gradients: GradsAndVars, *, captured: Sequence[Any]) -> None:
-            with contextlib.suppress(LookupError):  # A plain loop has no `StepContext`.
-                if micro_batch := StepContext.current().micro_batch:
-                    micro_batch.stage_windows.add(steps)
-            accumulator.apply_gradients(gradients, captured=captured)
+        def accumulate(pairs: GradsAndVars, *, captured: Sequence[Any]) -> None:
+            batch = _current_micro_batch()
+            if batch and isinstance(batch.options.window, int) and batch.options.window == steps:
+                # No stage then assigns the table, so none waits for another or has to copy it.
+                apply = functools.partial(update.apply_gradients, captured=captured)
+                batch.accumulate(pairs, apply, None, method=GradientAccumulationReductionMethod.SUM)
+                return
+            if batch:
+                batch.stage_windows.add(steps)
+            accumulator.apply_gradients(pairs, captured=captured)
 
         return update.marker(accumulate, "accumulate")
+
+
+def _current_micro_batch() -> Any:
+    try:
+        return StepContext.current().micro_batch
+    except LookupError:  # A plain loop has no `StepContext`.
+        return None
 
 
 class HostEmbedding(tf.Module):
@@ -112,7 +124,7 @@ class HostEmbedding(tf.Module):
             clip_indices: Whether an index outside the table means the nearest row. Otherwise it
                 raises `InvalidArgumentError`.
         """
-        with tf.name_scope("host_embedding_lookup"):
+        with tf.name_scope("host_embedding_lookup"), shared_by_stages():
             ids = tf.convert_to_tensor(indices)
             if not ids.dtype.is_integer:
                 raise TypeError(f"`indices` must be integers, got {ids.dtype.name}. Cast them.")

@@ -33,7 +33,7 @@ from ipu_estimator.tensorflow.private.labels import label_of, labelling, set_lab
 from ipu_estimator.tensorflow.private.loops import accessed_variables
 from ipu_ops.extend import Part, PipelineOptions, Stages, StepContext, as_list
 
-_PART = "_ipu_part"
+_PART, _SHARED = "_ipu_part", "_ipu_shared"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,7 +131,7 @@ class GraphMicroBatch:
     ) -> Any:
         with labelling(_PART, part), self._collecting_effects() as ops:
             outputs = _outputs_of(fn(*args, **keywords))
-        for handle in used_variables(ops):
+        for handle in used_variables(op for op in ops if not label_of(op, _SHARED)):
             if not (handle.get_attr("dtype").is_integer and not handle.get_attr("shape").dim):
                 self._stages.record_use(part, handle, f"the variable {handle.name!r}")
         return outputs
@@ -161,6 +161,11 @@ def accumulate_in_pipeline(
     """Adds the gradients of the micro-batch that the runtime is tracing to those of its window."""
     apply = functools.partial(update.apply_gradients, captured=captured)
     _micro_batch().accumulate(pairs, apply, dtype, update)
+
+
+def shared_by_stages() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context for ops whose variables may be used by stages on several shards."""
+    return contextlib.nullcontext() if tf.executing_eagerly() else labelling(_SHARED, True)
 
 
 def with_runtime_dtypes(options: Mapping[str, Any]) -> dict[str, Any]:

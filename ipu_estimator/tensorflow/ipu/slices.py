@@ -23,6 +23,9 @@ from ipu_estimator.tensorflow.private.compiler import with_size
 from ipu_ops.extend import row_capacities, to_rows
 from ipu_ops.stablehlo.values import Padded, array_of
 
+BUFFER_SCOPE = "/slices"
+"""Follows the name of a variable in those of the buffers for its `counted` gradients."""
+
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow")
 
 

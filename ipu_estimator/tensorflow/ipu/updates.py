@@ -126,7 +126,7 @@ class _Gradient:
         self._shape, self._stand_in = spec.shape.as_list(), None
         if isinstance(step, tf.IndexedSlices):  # Its buffer has another shape than the variable.
             spec = tf.TensorSpec(slices.counted_shape(self._shape), spec.dtype)
-            self._stand_in = lone_variable(f"{handle.name}/slices", spec)
+            self._stand_in = lone_variable(handle.name + slices.BUFFER_SCOPE, spec)
 
     def weight(self) -> Variable:
         return runtime_variable(self.handle) if self._stand_in is None else self._stand_in

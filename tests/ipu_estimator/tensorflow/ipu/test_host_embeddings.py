@@ -46,7 +46,7 @@ def trained_in_numpy(examples_per_update):
 
 @pytest.mark.parametrize(
     ("replicas", "devices", "factor", "stages"),
-    [(2, 2, None, 0), (1, 1, 3, 0), (2, 1, 2, 2)],
+    [(2, 2, None, 0), (2, 4, 2, 2), (1, 1, 3, 2)],
 )
 def test_training_matches_numpy(graph, replicas, devices, factor, stages):
     """The model's own optimizer, whose update is dense, must neither move nor slow the table."""
@@ -56,18 +56,24 @@ def test_training_matches_numpy(graph, replicas, devices, factor, stages):
     optimizer = ipu.optimizers.CrossReplicaOptimizer(v1.train.AdamOptimizer(0.1))
 
     def look_up(ids, targets):
-        return embedding.lookup(ids), targets
+        return embedding.lookup(ids[:, :1]), ids[:, 1:], targets
+
+    def error(rows, more_ids, targets):
+        return squared_error(tf.concat([rows, embedding.lookup(more_ids)], 1), targets)
+
+    def step(*batch):
+        return optimizer.minimize(error(*look_up(*batch)))
 
     def program():
         if not stages:
-            step = lambda *batch: optimizer.minimize(squared_error(*look_up(*batch)))  # noqa: E731
             return ipu.loops.repeat(steps, step, [], infeed)
         return ipu.pipelining_ops.pipeline(
-            [look_up, squared_error],
+            [look_up, error],
             gradient_accumulation_count=2,
             repeat_count=steps // 2,
             infeed_queue=infeed,
             outfeed_mask=[True],
+            reduction_method="mean",
             optimizer_function=lambda x: ipu.pipelining_ops.OptimizerFunctionOutput(optimizer, x),
         )
 

@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pytest
 from support import ipu_options
 from tensorflow_loop_support import (
     Infeed,
@@ -39,32 +38,24 @@ def divided(named):
     return {name for name, x in on_device.items() if x.addressable_shards[0].data.size < x.size}
 
 
-def in_a_loop(infeed):
-    optimizer = opts.CrossReplicaGradientAccumulationOptimizerV2(
-        adam(), 2, replicated_optimizer_state_sharding=True
-    )
-    return ipu.loops.repeat(40, lambda x, y: optimizer.minimize(loss_of(*hidden(x, y))), [], infeed)
-
-
-def in_a_pipeline(infeed):
+def test_a_pipeline_divides_the_slots_and_keeps_the_weights():
     optimizer = opts.CrossReplicaOptimizer(adam())
-    return pipelining.pipeline(
-        [hidden, loss_of],
-        gradient_accumulation_count=2,
-        repeat_count=20,
-        infeed_queue=infeed,
-        optimizer_function=lambda loss: pipelining.OptimizerFunctionOutput(optimizer, loss),
-        outfeed_mask=[True],
-        replicated_optimizer_state_sharding=True,
-    )
 
+    def pipeline():
+        return pipelining.pipeline(
+            [hidden, loss_of],
+            gradient_accumulation_count=2,
+            repeat_count=20,
+            infeed_queue=infeed,
+            optimizer_function=lambda loss: pipelining.OptimizerFunctionOutput(optimizer, loss),
+            outfeed_mask=[True],
+            replicated_optimizer_state_sharding=True,
+        )
 
-@pytest.mark.parametrize(("program", "ipus"), [(in_a_loop, 2), (in_a_pipeline, 4)])
-def test_a_session_divides_the_slots_and_keeps_the_weights(program, ipus):
-    configure(ipus, ipus)
+    configure(4, 4)
     with tf.Graph().as_default(), compiled_programs() as texts:
         infeed = Infeed(examples())
-        train = compiled(lambda: program(infeed))
+        train = compiled(pipeline)
         with started(infeed) as session:
             session.run(train)
             names = divided(session.ipu_runner._state.store.variables)

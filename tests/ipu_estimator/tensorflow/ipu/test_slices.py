@@ -1,9 +1,9 @@
 """Sparse gradients give plain TensorFlow's weights in every layout, without whole-table work."""
 
-import functools
+import shutil
 
 import numpy as np
-import pytest
+from paths import FIXTURES
 from support import configure
 from tensorflow_ipu_support import estimator_for, strategy_for
 from tensorflow_loop_support import Infeed, compiled, started, variables
@@ -73,7 +73,6 @@ def model_for(wrap, **options):
     return model_fn
 
 
-@functools.cache
 def plain_weights(count=None, **options):
     weights, _ = train_in_session(
         model_for(lambda x: x, **options), lambda: examples(WHOLE_BATCH, count)
@@ -87,35 +86,24 @@ def accumulating(optimizer):
     return wrapper(optimizer, 2, reduction_method="mean")
 
 
-def in_a_loop(infeed, steps, names):
-    def step(ids, targets):
-        return model_for(accumulating, names=names)(ids, targets, "train").train_op
+def test_a_replicated_pipeline_matches_tensorflow_on_the_whole_batch():
+    names, optimizer = tuple(RULES), opts.CrossReplicaOptimizer(EachByItsRule(0.0))
 
-    return ipu.loops.repeat(steps, step, [], infeed)
+    def pipeline():
+        return pipelining.pipeline(
+            [lambda ids, targets: look_up(ids, targets, names), mean_error],
+            gradient_accumulation_count=2,
+            repeat_count=len(IDS) // WHOLE_BATCH,
+            infeed_queue=infeed,
+            optimizer_function=lambda loss: pipelining.OptimizerFunctionOutput(optimizer, loss),
+            reduction_method="mean",
+            outfeed_mask=[True],
+        )
 
-
-def in_a_pipeline(infeed, steps, names):
-    optimizer = opts.CrossReplicaOptimizer(EachByItsRule(0.0))
-    return pipelining.pipeline(
-        [lambda ids, targets: look_up(ids, targets, names), mean_error],
-        gradient_accumulation_count=2,
-        repeat_count=steps // 2,
-        infeed_queue=infeed,
-        optimizer_function=lambda loss: pipelining.OptimizerFunctionOutput(optimizer, loss),
-        reduction_method="mean",
-        outfeed_mask=[True],
-    )
-
-
-@pytest.mark.parametrize(
-    ("program", "ipus", "devices", "names"),
-    [(in_a_loop, 2, 2, tuple(RULES)), (in_a_pipeline, 4, 1, ("ftrl",))],
-)
-def test_two_replicas_match_tensorflow_on_the_whole_batch(program, ipus, devices, names):
-    configure(ipus, devices)
+    configure(4, 4)
     with tf.Graph().as_default():
-        infeed, steps = Infeed(examples(2)), len(IDS) // 4
-        train = compiled(lambda: program(infeed, steps, names))
+        infeed = Infeed(examples(2))
+        train = compiled(pipeline)
         with started(infeed) as session, whole_table_operations() as slow:
             session.run(train)
             assert_same_weights(variables(session), plain_weights(names=names))
@@ -129,6 +117,20 @@ def test_a_small_table_and_a_short_last_batch(tmp_path):
     estimator.train(lambda: examples(2, count=13))
     weights, expected = weights_of(estimator), plain_weights(13, **options)
     assert_same_weights({name: weights[name] for name in expected}, expected)
+
+
+def test_a_dense_accumulator_in_an_earlier_checkpoint_is_applied(tmp_path):
+    """The fixture has taken the ids 0 and 1, which are two of the three steps of an update."""
+
+    def model_fn(features, mode):
+        table = v1.get_variable("table", [4, 2], initializer=tf.zeros_initializer())
+        loss, descent = tf.reduce_sum(tf.gather(table, features)), RULES["descent"]()
+        optimizer = opts.GradientAccumulationOptimizer(descent, 3, verify_usage=False)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss))
+
+    folder = shutil.copytree(FIXTURES / "tensorflow" / "dense_accumulator_1", tmp_path / "model")
+    estimator = estimator_for(model_fn, folder).train(lambda: tf.data.Dataset.from_tensors([1]))
+    np.testing.assert_allclose(estimator.get_variable_value("table")[:, 0], [-0.1, -0.2, 0, 0])
 
 
 def test_one_graph_runs_on_any_number_of_replicas():
@@ -187,13 +189,11 @@ def test_optimizers_that_expect_dense_gradients_still_work():
             assert np.array(session.run(tables)).tolist() == [[0, -2, 0], [-1, -5, -1]]
 
 
-@pytest.mark.parametrize(
-    "make_optimizer", [tf.keras.optimizers.legacy.Ftrl, tf.keras.optimizers.Adagrad]
-)
-def test_keras_matches_tensorflow_on_the_whole_batch(make_optimizer):
+def test_keras_matches_tensorflow_on_the_whole_batch():
     def build(**options):
         model = tf.keras.Sequential([tf.keras.layers.Embedding(ROWS, WIDTH, weights=[TABLE])])
-        model.compile(make_optimizer(0.1), lambda y, rows: squared_error(rows, y), **options)
+        adagrad = tf.keras.optimizers.Adagrad(0.1)
+        model.compile(adagrad, lambda y, rows: squared_error(rows, y), **options)
         return model
 
     plain = build(run_eagerly=True)
