@@ -32,18 +32,17 @@ class EncodedCheckpoint:
     def __init__(self, checkpoint: Checkpoint, *, is_shared: bool = False) -> None:
         arrays = {name: _storable(name, x) for name, x in checkpoint.variables.items()}
         shares = share_out(arrays, hosts.count() if is_shared else 1)
-        keys, self._process = trees.keys_for(list(arrays)), jax.process_index() if is_shared else 0
-        self._entries = [
+        self.data_id, keys = secrets.token_hex(16), trees.keys_for(list(arrays))
+        self._process = 0
+        if is_shared:
+            self.data_id, keys = hosts.from_chief((self.data_id, keys))
+            self._process = jax.process_index()
+        self._entries: list[dict[str, Any]] = [
             contents.entry(name, array, checkpoint)
             | {"key": keys[name], "chunk_shape": shares[name].chunk_shape}
             for name, array in arrays.items()
+            if name in keys
         ]
-        self.data_id = secrets.token_hex(16)
-        if is_shared:
-            self.data_id, keys = hosts.from_chief((self.data_id, keys))
-            self._entries = [
-                x | {"key": keys[x["name"]]} for x in self._entries if x["name"] in keys
-            ]
         self._index = contents.index_of(checkpoint, self._entries, FORMAT_VERSION, self.data_id)
         self.shares: Sequence[Mapping[str, int]] = ()
         self._unwritten = {
@@ -95,10 +94,10 @@ class EncodedCheckpoint:
         for entry in self._index["variables"]:
             entry["crc32"] = [checksums[file] for file, _ in trees.chunks_of(entry)]
         if isinstance(prefix, Path) and prefix.is_symlink():
-            folder = self.folder(prefix)
+            staged = Path(str(self.folder(prefix)))
             prefix.unlink()
             prefix.mkdir()
-            folder.rename(prefix / self.data_id)
+            staged.rename(prefix / self.data_id)
         sync(prefix)
         text = json.dumps(contents.sealed(self._index), indent=1)
         replace_locked(index_path(prefix), text + "\n")
@@ -132,7 +131,7 @@ def _storable(name: str, value: Any) -> Any:
 def _sync_all(folder: AnyPath, files: Iterable[str]) -> None:
     """Syncs files and their folders. A file system can serve concurrent requests with one write."""
     if isinstance(folder, Path):
-        paths = {folder / part for file in files for part in (file, *Path(file).parents)}
+        paths = {folder / x for file in map(Path, files) for x in (file, *file.parents)}
         chunks.in_parallel(_sync, list(paths))
 
 

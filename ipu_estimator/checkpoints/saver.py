@@ -103,7 +103,7 @@ class Saver:
         state, store = to_state(read_at(source)), current_store()
         variables = store.variables if self._variables is None else self._variables
         for name, variable in variables.items():
-            _check_fits(variable, state.variables.get(name), f"{name!r} in {prefix}")
+            _check_fits(variable, state.variables.get(name), f"{name!r} in {source}")
         state.restore(store if self._variables is None else self._variables)
         _resumed.add((source if is_directory(source) else source.parent).resolve())
 

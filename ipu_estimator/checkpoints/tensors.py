@@ -133,7 +133,7 @@ def _without_wildcards(prefix: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         for path in (index_path(prefix), *shard_paths(prefix)):
-            Path(folder, f"bundle{path.suffix}").symlink_to(path.absolute())
+            Path(folder, f"bundle{path.suffix}").symlink_to(str(path.absolute()))
         yield Path(folder, "bundle")
 
 

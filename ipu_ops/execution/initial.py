@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import primitives
 from jax.sharding import Sharding
 
 from ipu_ops.arrays import is_key
@@ -46,9 +46,10 @@ class InitialValue(LazyArray):
     def put(self, sharding: Sharding) -> jax.Array:
         vars(self).pop("_whole", None)
         body, interpreter = self._body, Interpreter()
-        if next(iter(sharding.device_set)).platform == "cpu":
+        device: Any = next(iter(sharding.device_set))
+        if device.platform == "cpu":
             interpreter.rules[primitives.jit_p] = interpreter.inline
-            interpreter.rules[primitives.random_bits_p] = _bits
+            interpreter.rules[primitives.random_bits_p] = random_bits.rule
         with jax.core.eval_context(), x64_if(is_wide(body)):
             compute = jax.jit(lambda: interpreter.run(body, [])[0], out_shardings=sharding)
             return jax.block_until_ready(compute())
@@ -56,7 +57,3 @@ class InitialValue(LazyArray):
     @functools.cached_property
     def _whole(self) -> jax.Array:
         return self.put(jax.sharding.make_single_device_sharding(jax.local_devices()[0]))
-
-
-def _bits(eqn: JaxprEqn, key: Any) -> jax.Array:
-    return random_bits.draw(key, **eqn.params)

@@ -5,21 +5,29 @@ size. Written out, the rounds need no memory and give the same bits.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def draw(key: jax.Array, *, bit_width: int, shape: tuple[int, ...]) -> jax.Array:
-    """Returns what the primitive `random_bits` does."""
+def rule(eqn: JaxprEqn, key: jax.Array) -> Any:
+    """An interpreter's rule for the primitive `random_bits`."""
+    width, shape = eqn.params["bit_width"], eqn.params["shape"]
     is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
-    if key.shape or not is_default or bit_width > 32 or math.prod(shape) >= 2**32:
-        return primitives.random_bits_p.bind(key, bit_width=bit_width, shape=shape)
+    is_simple = not key.shape and len(eqn.outvars) == 1 and width <= 32 and math.prod(shape) < 2**32
+    if not (is_default and is_simple):
+        return eqn.primitive.bind(key, **eqn.params)
+    bits = _threefry(key, shape).astype(f"uint{width}")
+    return [bits] if eqn.primitive.multiple_results else bits  # As in JAX 0.12.
+
+
+def _threefry(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     first, second = jax.random.key_data(key)
     words = first, second, first ^ second ^ _PARITY
     position = jnp.zeros(shape, np.uint32)
@@ -31,4 +39,4 @@ def draw(key: jax.Array, *, bit_width: int, shape: tuple[int, ...]) -> jax.Array
             x += y
             y = (y << turn | y >> 32 - turn) ^ x
         x, y = x + words[block % 3], y + words[(block + 1) % 3] + block
-    return (x ^ y).astype(f"uint{bit_width}")
+    return x ^ y

@@ -16,9 +16,10 @@ from numpy.testing import assert_array_equal
 import ipu_ops
 from ipu_ops import VariableStore, errors, get_variable
 from ipu_ops.execution import regions
+from ipu_ops.execution.initial import InitialValue
 from ipu_ops.execution.lazy import LazyArray, put_in_slabs
 from ipu_ops.extend import Snapshot, Stored, current_store
-from ipu_ops.lowering.cpu import random_bits
+from ipu_ops.lowering.bodies import Body
 from ipu_ops.state.variables import cell_of
 
 
@@ -66,9 +67,11 @@ def test_any_sharding_is_filled_and_read_back_in_slabs(spec):
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_the_random_bits_are_jaxs(dtype, impl):
-    key, width = jax.random.key(7, impl=impl), np.iinfo(dtype).bits
-    bits = jax.jit(lambda key: random_bits.draw(key, bit_width=width, shape=(3, 1, 5)))(key)
-    assert_array_equal(bits, jax.random.bits(key, (3, 1, 5), dtype), strict=True)
+    def draw():
+        return jax.random.bits(jax.random.key(7, impl=impl), (9, 1, 11), dtype)
+
+    lazy = InitialValue(Body.of(jax.make_jaxpr(draw)()))
+    assert_array_equal(np.asarray(lazy), draw(), strict=True)
 
 
 def test_a_large_initial_value_is_computed_in_its_shards_and_equals_a_small_ones(monkeypatch):
