@@ -52,7 +52,7 @@ def _execution_profile(name: str, value: object) -> ExecutionProfileType:
 
 
 def _sharded_state(name: str, value: object) -> object:
-    if value not in (None, "optimizer_state", "weights"):
+    if value is not None and arguments.text(name, value) not in ("optimizer_state", "weights"):
         raise ValueError(f"`{name}` must be 'optimizer_state', 'weights' or None, got {value!r}.")
     return value
 

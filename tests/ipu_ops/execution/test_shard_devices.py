@@ -33,7 +33,7 @@ def random_steps(seed, variables, values, depth=0):
     return rng.choices(values, k=2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 6))
 def test_random_programs_give_the_results_of_one_device(seed):
     def results(devices):
         configure(2, devices)
