@@ -3,6 +3,7 @@
 The state is an embedding table and one slot of the same size, so a copy of a single variable would
 add half of it. Each measurement has its own process, on the CPU, and needs Linux. "Added" is the
 peak resident memory, less the state and what the process held before it had any state.
+"Written" counts the bytes that go to local files.
 """
 
 import argparse

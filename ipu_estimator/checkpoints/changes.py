@@ -36,9 +36,15 @@ def add(encoded: EncodedCheckpoint | bundles.EncodedBundle, prefix: AnyPath) -> 
         mark(prefix, encoded.data_id)
         encoded.store(prefix)
     except Exception:
-        with contextlib.suppress(OSError):  # The disk may be full.
-            finish(prefix.parent)
+        discard(prefix, encoded.data_id)
         raise
+
+
+def discard(prefix: AnyPath, data_id: str) -> None:
+    """Tries to delete the data of a failed write, which may have filled the disk."""
+    with contextlib.suppress(OSError):
+        if data_id != bundles.DATA_ID and indexed_id(prefix) != data_id:
+            _settle(prefix, data_id)
 
 
 def mark(prefix: AnyPath, data_id: str) -> None:
@@ -63,17 +69,20 @@ def finish(directory: AnyPath) -> None:
     """Deletes the data that has a `.pending` marker and no index, then the markers."""
     locks.check_trainer(directory)  # The markers might be those of a save in progress.
     for name, data_id in marks(directory):
-        prefix = directory / name
-        if data_id == bundles.DATA_ID:
-            for path in (*bundles.stale_files(prefix), *bundles.orphaned_extras(directory)):
-                path.unlink(missing_ok=True)
-        elif not prefix.is_symlink() and indexed_id(prefix) != data_id:
-            remove_tree(prefix / data_id)
-            with contextlib.suppress(OSError):  # It holds newer data, or the user's files.
-                prefix.rmdir()
-        if isinstance(prefix, Path):
-            remove_tree(staged_data(prefix, data_id))
-        _mark_path(prefix, data_id).unlink(missing_ok=True)
+        _settle(directory / name, data_id)
+
+
+def _settle(prefix: AnyPath, data_id: str) -> None:
+    if data_id == bundles.DATA_ID:
+        for path in (*bundles.stale_files(prefix), *bundles.orphaned_extras(prefix.parent)):
+            path.unlink(missing_ok=True)
+    elif not prefix.is_symlink() and indexed_id(prefix) != data_id:
+        remove_tree(prefix / data_id)
+        with contextlib.suppress(OSError):  # It holds newer data, or the user's files.
+            prefix.rmdir()
+    if isinstance(prefix, Path):
+        remove_tree(staged_data(prefix, data_id))
+    _mark_path(prefix, data_id).unlink(missing_ok=True)
 
 
 def marks(directory: AnyPath) -> list[tuple[str, str]]:

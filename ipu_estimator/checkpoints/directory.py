@@ -84,12 +84,6 @@ def reserve(prefix: AnyPath, encoded: EncodedCheckpoint) -> None:
         encoded.make_folders(prefix)
 
 
-def clean(directory: AnyPath) -> None:
-    """Deletes the data of saves that were not completed."""
-    with locks.write_lock(directory):
-        changes.finish(directory)
-
-
 @contextlib.contextmanager
 def write_errors(prefix: AnyPath) -> Iterator[None]:
     """Adds the checkpoint's name, and advice, to an `OSError`."""

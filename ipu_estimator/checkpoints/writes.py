@@ -1,6 +1,5 @@
 """Saves a checkpoint from every process of a job, at once or while training goes on."""
 
-import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipu_estimator.checkpoints import directory, locks
+from ipu_estimator.checkpoints import changes, directory, locks
 from ipu_estimator.checkpoints.contents import Checkpoint
 from ipu_estimator.checkpoints.encoding import EncodedCheckpoint
 from ipu_estimator.checkpoints.storage import encode
@@ -84,8 +83,7 @@ class Write:
                 checksums = work.result()
         except Exception:
             if hosts.is_chief():
-                with contextlib.suppress(OSError):
-                    directory.clean(self.prefix.parent)
+                changes.discard(self.prefix, self._encoded.data_id)
             raise
         self._encoded.shares = hosts.exchange(checksums)
         self._commit(self._encoded)

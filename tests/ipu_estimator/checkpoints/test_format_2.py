@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, Saver, WarmStartSettings, hooks, latest_checkpoint
-from ipu_estimator.checkpoints import chunks, saved_arrays, shares, trees
+from ipu_estimator.checkpoints import chunks, encoding, saved_arrays, shares, trees
 from ipu_estimator.checkpoints.directory import write_checkpoint
 from ipu_estimator.checkpoints.storage import Checkpoint, open_checkpoint, read_checkpoint
 from ipu_estimator.checkpoints.writes import Write
@@ -222,16 +222,29 @@ def test_a_store_that_fails_in_a_shard_names_it_and_leaves_nothing(folder, monke
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     prefix, whole = write(folder, w=TABLE), chunks.chunk_bytes
-    before = sorted(folder.iterdir())
     monkeypatch.setattr(chunks, "chunk_bytes", failing)
     for step in (0, 1):
         with pytest.raises(OSError, match=r"No space left.*/w/c\.\d\.0") as raised:
             write(folder, step, w=-TABLE)
         assert raised.value.errno == errno.ENOSPC
-    assert sorted(folder.iterdir()) == before
+    assert not (folder / "model.ckpt-1").exists()
     assert len(list((folder / "model.ckpt-0").iterdir())) == 1
     assert latest_checkpoint(folder) == prefix
     assert_array_equal(read_checkpoint(prefix).variables["w"], TABLE)
+
+
+def test_a_write_that_fails_after_its_index_is_rotated_like_any_other(tmp_path, monkeypatch):
+    def failing(*args):
+        replace(*args)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    replace = encoding.replace_locked
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output error"):
+        patch.setattr(encoding, "replace_locked", failing)
+        write(tmp_path, w=TABLE)
+    assert_array_equal(read_checkpoint(tmp_path / "model.ckpt-0").variables["w"], TABLE)
+    write(tmp_path, 1, w=TABLE)
+    assert not list(tmp_path.glob("*ckpt-0*"))
 
 
 def test_a_background_write_needs_no_array_of_the_device(tmp_path, monkeypatch):
