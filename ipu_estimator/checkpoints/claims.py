@@ -12,7 +12,7 @@ from ipu_estimator.checkpoints.directory import check_listing, latest_checkpoint
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_ops import errors
 from ipu_ops.extend import hosts
-from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
+from ipu_ops.files import AnyPath, PathLike, as_path, names_in
 
 OWNER = ".owner"
 
@@ -64,6 +64,8 @@ def _owner(folder: AnyPath) -> AnyPath | None:
 
 def _reference(folder: AnyPath, home: AnyPath) -> str:
     """Returns the text of `.owner`. It is relative if it can be, so that a run can be moved."""
-    has_url = isinstance(folder, RemotePath) or isinstance(home, RemotePath)
-    is_apart = has_url and home not in folder.parents
-    return str(home) if is_apart else os.path.relpath(str(home), str(folder))
+    if isinstance(folder, Path) and isinstance(home, Path):
+        return os.path.relpath(home, folder)
+    if home in (parents := [*folder.parents]):
+        return "/".join([".."] * (parents.index(home) + 1))
+    return str(home)

@@ -27,7 +27,7 @@ from ipu_estimator.tensorflow.estimator.run_config import (
 from ipu_estimator.tensorflow.estimator.specs import EstimatorSpec
 from ipu_estimator.tensorflow.estimator.warm_starts import as_settings, warm_start
 from ipu_estimator.tensorflow.graphs.errors import tensorflow_errors
-from ipu_ops.files import PathLike, as_path, hide_secrets, relative_name
+from ipu_ops.files import PathLike, RemotePath, as_path, hide_secrets
 
 _MODEL_ARGUMENTS = ("features", "labels", "mode", "params", "config")
 _MOST_STEPS_PER_LOOP = 1000
@@ -173,7 +173,9 @@ class Estimator(ExportMethods):
 
     def _as_given(self, path: str) -> str:
         """Returns a path in `model_dir`, beginning with `model_dir` as the user wrote it."""
-        relative = relative_name(as_path(path), as_path(self._engine.model_dir))
+        if isinstance(as_path(path), RemotePath):
+            return path
+        relative = os.path.relpath(path, self._engine.model_dir)
         return os.path.join(self._model_dir, relative)  # noqa: PTH118 (`Path` would drop "./")
 
     # The other kinds of estimator override the methods below.

@@ -69,7 +69,7 @@ def model_to_estimator(
     recipe = _Recipe(keras_model, custom_objects or {})
     keeping_valid = private.keeping_valid(keras_model)
     model_dir = choose_directory(model_dir, config and config.model_dir)
-    first_weights = f"{model_dir}/keras/keras_model.ckpt"
+    first_weights = str(as_path(model_dir) / "keras" / "keras_model.ckpt")
     if has_weights := keras_model.built and bool(keras_model.weights):
         with staged(as_path(model_dir) / "keras") as folder:
             keras_model.save_weights(str(folder / "keras_model.ckpt"), save_format="tf")

@@ -209,6 +209,14 @@ def test_a_folder_belongs_to_one_run_wherever_the_two_are(tmp_path, is_local):
     assert PASSWORD.encode() not in (folder / ".owner").read_bytes()
 
 
+def test_a_run_at_a_chained_url_knows_its_own_folder_after_a_move(tmp_path):
+    old, new = (as_path(f"dir://run::file://{tmp_path}/{name}") for name in ("old", "new"))
+    claim_folder(old / "best" / "loss", old)
+    (tmp_path / "old").rename(tmp_path / "new")
+    claim_folder(new / "best" / "loss", new)
+    assert (tmp_path / "new/run/best/loss/.owner").read_text() == "../.."
+
+
 def test_a_saver_rotates_and_restores_at_a_url():
     w, url, saver = ipu_ops.get_variable("w", initializer=0.0), new_url(), Saver(max_to_keep=1)
     for step in (1, 2):
