@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto
 from ipu_estimator.popart.errors import as_popart_errors, popart_exception
 from ipu_estimator.popart.models.protos import is_external
 from ipu_ops import errors
-from ipu_ops.files import PathLike, local_path, replacing
+from ipu_ops.files import PathLike, RemotePath, local_path, replacing
 from ipu_ops.onnx import loading
 
 
@@ -87,7 +87,7 @@ def model_destination(proto: ModelProto, folder: Path | None, path: PathLike) ->
 
 
 def save_externally(
-    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: str | os.PathLike[str]
+    proto: ModelProto, folder: Path | None, ids: Iterable[str], filename: PathLike
 ) -> None:
     """Moves the data of the initializers `ids` out of `proto` and into a new file."""
     tensors, target = find_initializers(proto.graph, ids), _destination(filename)
@@ -100,6 +100,7 @@ def save_externally(
                 f"Overwriting {str(filename)!r} would lose the initializer {tensor.name!r}. "
                 "Use another file, or save them all in one call."
             )
+    assert not isinstance(filename, RemotePath)  # `_destination` has refused it.
     is_found = Path(filename).is_absolute() or (
         _base(folder) == _base(None) and target.is_relative_to(_base(folder))
     )
