@@ -23,6 +23,14 @@ from ipu_ops.lowering.variation import Variation
 _logger = logging.getLogger("ipu_ops")
 
 _WORTH_A_WARNING = 2**20  # The bytes of a cell that was meant to be sharded and is not.
+_INDIVISIBLE = (
+    "The %s is not sharded, because %d devices cannot divide any axis of its shape %s. Round one "
+    "axis up to a multiple of %d."
+)
+_PER_REPLICA = (
+    "The %s is not sharded, because each replica has its own value. Put the CrossReplicaOptimizer "
+    "outside the gradient accumulation, or directly inside it."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,19 +161,17 @@ def _spread(body: Body, replicas: int, pool: Sequence[jax.Device]) -> dict[int, 
 
 
 def _warn_of_whole_cells(graph: ProgramGraph, target: Target) -> None:
-    devices = len(target.layout.devices)
-    for cell, var in zip(graph.reads, graph.body.invars, strict=False):
-        is_wanted = cell in graph.sharded and devices > 1 and nbytes([var]) >= _WORTH_A_WARNING
-        if not is_wanted or target.sharded.axis(var) is not None:
+    """Names each large cell that could be sharded if the user changed the program."""
+    devices, inputs = len(target.layout.devices), graph.body.invars[: len(graph.reads)]
+    shared_shapes = {var.aval.shape for var in inputs if var not in target.variation}
+    for cell, var in zip(graph.reads, inputs, strict=True):
+        if devices == 1 or cell not in graph.sharded or nbytes([var]) < _WORTH_A_WARNING:
             continue
-        reason = (
-            "each replica has its own value. Put a CrossReplicaOptimizer directly inside or "
-            "outside any gradient accumulation"
-            if var in target.variation
-            else f"{devices} devices cannot divide any axis of its shape {var.aval.shape}. Round "
-            f"one axis up to a multiple of {devices}"
-        )
-        _logger.warning("The %s is not sharded, because %s.", graph.sharded[cell], reason)
+        label, shape = graph.sharded[cell], var.aval.shape
+        if var not in target.variation and target.sharded.axis(var) is None:
+            _logger.warning(_INDIVISIBLE, label, devices, shape, devices)
+        elif var in target.variation and shape in shared_shapes:  # It is a weight's accumulator.
+            _logger.warning(_PER_REPLICA, label)
 
 
 def executable_for(

@@ -8,12 +8,14 @@ from support import configure
 from ipu_ops import (
     IPUInfeedQueue,
     IPUOutfeedQueue,
+    Variable,
     all_gather,
     all_to_all,
     compile,
     cross_replica_mean,
     cross_replica_sum,
     errors,
+    extend,
     gradients,
     reduce_scatter,
     replication_index,
@@ -81,6 +83,23 @@ def test_values_and_gradients_match_the_maths_on_whole_groups(replicas, k, devic
     for name in OPS:
         for actual, desired in zip(results[name], references[name], strict=True):
             assert_allclose(actual, desired, atol=2e-5, err_msg=name, strict=True)
+
+
+def test_replicas_whose_batches_differ_in_shape():
+    configure(2)
+    found, steps = Variable(np.zeros(7, np.float32)), extend.UnevenSteps(window=1, replicas=2)
+
+    def step(_, batch):
+        x = batch.sum(0)
+        swapped, gathered = all_to_all(x, 0, 0, 2), all_gather(x, 2)
+        grads = gradients(swapped * jax.lax.stop_gradient(x[0]), x) + gradients(gathered**2, x)
+        found.assign(jnp.concatenate([swapped, reduce_scatter(x, 2), *grads]))
+
+    batches = [np.float32([[1, 1], [0, 1]]), np.float32([[10, 20]])]
+    programs = [steps.trace(step, [], [jax.typeof(x)], owner=step) for x in batches]
+    list(steps.run([[(p, [x], len(x)) for p, x in zip(programs, batches, strict=True)]], []))
+    rows = extend.Snapshot.of({"found": found}).variables["found"].array
+    assert rows.tolist() == [[1, 10, 11, 1, 10, 4, 8], [2, 20, 22, 1, 10, 40, 80]]
 
 
 def test_reduce_scatter_pads_with_zeros(devices):
