@@ -46,8 +46,8 @@ class Lookup(abc.ABC):
             )
         self._on_trace()
         with jax.enable_x64(True):
-            hashes = array if isinstance(values, Strings) else hash_decimals(array)
-            return self._ids(hashes, jnp).astype(jnp.int32)
+            traced = array if isinstance(values, Strings) else hash_decimals(array)
+            return self._ids(traced, jnp).astype(jnp.int32)
 
     @abc.abstractmethod
     def _ids(self, hashes: Any, xp: ModuleType) -> Any:

@@ -56,7 +56,7 @@ def test_strings_train_as_their_ids_and_the_export_takes_them(trained, tmp_path)
     expected = list(by_ids.train(batches(IDS)).predict(batches(IDS)))
     np.testing.assert_allclose(list(trained.predict(batches(COLUMNS))), expected, 1e-5)
 
-    sample = {"site": ["a"], "user": jax.ShapeDtypeStruct((None,), str), "x": [1.0]}
+    sample = {"site": ["a"], "user": jax.ShapeDtypeStruct((1,), str), "x": [1.0]}
     run = load_exported(trained.export_saved_model(tmp_path / "exports", lambda: sample))
     assert repr(run).startswith("<export (site: string[batch], user: string[batch], x: float32")
     for columns in (COLUMNS, pd.DataFrame(COLUMNS)):
