@@ -114,12 +114,14 @@ class GradientBuffers:
         ids, rows = to_rows(grad, capacity)
         if self.method is not GradientAccumulationReductionMethod.SUM:
             rows = as_float(rows) / self.count
-        buffers = []
-        for name, x in {"ids": ids, "rows": rows.astype(buffer_dtype(self.dtype, var))}.items():
+
+        def stored(name: str, x: jax.Array) -> Cell:
             buffer = self.allocate(var, f"{name}_{capacity}", (self.count, *x.shape), x.dtype)
             buffer.write(lax.dynamic_update_index_in_dim(buffer.read(), x, index, 0))
-            buffers.append(buffer)
-        return functools.partial(_total_of, *buffers, var.shape[0], clear=clear_if is not None)
+            return buffer
+
+        lists = stored("ids", ids), stored("rows", rows.astype(buffer_dtype(self.dtype, var)))
+        return functools.partial(_total_of, *lists, var.shape[0], clear=clear_if is not None)
 
     def _combine(self, total: Any, grad: Any, index: Any) -> jax.Array:
         dtype = total.dtype

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.lowering.bodies import Atom, callee, variables
+from ipu_ops.lowering.interpreter import abstract
 
 SAME_ROWS = (primitives.convert_element_type_p, primitives.copy_p, primitives.name_p)
 # A function with a custom derivative is not among them, since its gradient could be anything.
@@ -37,7 +38,7 @@ def adds_rows(eqn: JaxprEqn) -> bool:
     """Returns whether `eqn` is like `table.at[ids].add(rows)`."""
     if eqn.primitive is not primitives.scatter_add_p:
         return False
-    table, ids, rows = (atom.aval for atom in eqn.invars)
+    table, ids, rows = map(abstract, eqn.invars)
     numbers = eqn.params["dimension_numbers"]
     return (
         tuple(numbers.scatter_dims_to_operand_dims) == (0,)
@@ -55,7 +56,7 @@ def _lookups_in(eqn: JaxprEqn, position: int) -> int | None:
         return count_lookups(body.eqns, [table], body.outvars).get(table)
     if eqn.primitive is not primitives.gather_p:
         return None
-    table, ids = (atom.aval for atom in eqn.invars)
+    table, ids = map(abstract, eqn.invars)
     numbers = eqn.params["dimension_numbers"]
     reads_rows = (
         tuple(numbers.start_index_map) == (0,)

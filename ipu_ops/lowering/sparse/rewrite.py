@@ -45,7 +45,7 @@ def capacities(body: Body, replicas: int) -> list[int | None]:
     rewriter, found = _Rewriter(body, replicas), list[Rows | None]()
     types = list(map(abstract, body.invars))
     _traced(lambda *args: found.extend(map(rewriter.gradient, rewriter.run(body, args))), types)
-    return [rows and rows.capacity for rows in found]
+    return [rows.capacity if rows else None for rows in found]
 
 
 def _traced(fn: Callable[..., Any], types: Sequence[Any]) -> Body:
@@ -76,7 +76,7 @@ class _Rewriter(Interpreter):
         super().__init__()
         self._replicas, self._facts = replicas, dict[int, _Facts]()
         marked = (eqn.invars[0] for eqn in walk(body.eqns) if eqn.primitive in MARKERS)
-        self._lengths = {atom.aval.shape[:1] for atom in marked}
+        self._lengths = {abstract(atom).shape[:1] for atom in marked}
         self.rules = {
             **dict.fromkeys(rowwise.PRIMITIVES, self._rowwise),
             **dict.fromkeys((primitives.jit_p, primitives.custom_jvp_call_p), self._call),
@@ -155,7 +155,7 @@ class _Rewriter(Interpreter):
         operands = list(map(self._about, args))
         rows = next((facts.rows for facts in operands if facts.rows), None)
         if rows and eqn.primitive in rowwise.REDUCTIONS and not rowwise.is_rowwise(eqn):
-            return self._reduce_rows(eqn, *args, rows)
+            return self._reduce_rows(eqn, args[0], rows)
         if not rowwise.is_rowwise(eqn):
             return self.default(eqn, *args)
         result = self._remembered(eqn, *args)
@@ -207,10 +207,11 @@ class _Rewriter(Interpreter):
         return self.default(eqn, values)
 
     def _all_reduce(self, eqn: JaxprEqn, array: Any) -> Any:
-        rows, group = self.gradient(array), eqn.params["group"] or self._replicas
-        if rows and self._replicas and group == 1:
+        if not (rows := self.gradient(array)) or not self._replicas:
+            return self.default(eqn, array)
+        if (group := eqn.params["group"] or self._replicas) == 1:
             return array
-        if not (rows and self._replicas and group * rows.capacity < rows.length):
+        if group * rows.capacity >= rows.length:
             return self.default(eqn, array)
         ids, values = (all_gather_p.bind(x, group=group) for x in (rows.ids, rows.values))
         # In half precision the sum could overflow, although the mean fits.
@@ -247,10 +248,9 @@ class _Rewriter(Interpreter):
 
         def side(body: Body) -> Body:
             def run(*leaves: Any) -> list[Any]:
-                pairs = zip(tree.unflatten(leaves), gradients, strict=True)
-                return self.run(
-                    body, [self._from(Rows(*x, g.length)) if g else x for x, g in pairs]
-                )
+                pairs = zip(jax.tree.unflatten(tree, leaves), gradients, strict=True)
+                inputs = [self._from(Rows(x[0], x[1], g.length)) if g else x for x, g in pairs]
+                return self.run(body, inputs)
 
             return _traced(run, list(map(jax.typeof, leaves)))
 

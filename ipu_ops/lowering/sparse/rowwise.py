@@ -8,6 +8,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core import primitives as p
 
+from ipu_ops.lowering.interpreter import abstract
+
 
 def _same(x: Any) -> Any:
     return x
@@ -58,7 +60,7 @@ class Operand(NamedTuple):
 
 def is_rowwise(eqn: JaxprEqn) -> bool:
     """Returns whether one of `PRIMITIVES` keeps the rows apart, given its parameters."""
-    operand, result = eqn.invars[0].aval, eqn.outvars[0].aval
+    operand, result = abstract(eqn.invars[0]), abstract(eqn.outvars[0])
     if eqn.primitive in REDUCTIONS:
         return 0 not in eqn.params["axes"]
     if eqn.primitive is p.reshape_p:
@@ -70,7 +72,7 @@ def has_rows(eqn: JaxprEqn) -> list[bool]:
     """Returns which operands have a row for each row of the result. The others are broadcast."""
     if eqn.primitive is p.broadcast_in_dim_p and 0 not in eqn.params["broadcast_dimensions"]:
         return [False]
-    return [atom.aval.shape[:1] == eqn.outvars[0].aval.shape[:1] for atom in eqn.invars]
+    return [abstract(atom).shape[:1] == abstract(eqn.outvars[0]).shape[:1] for atom in eqn.invars]
 
 
 def for_rows(eqn: JaxprEqn, count: int) -> JaxprEqn:
@@ -85,7 +87,7 @@ def folded(eqn: JaxprEqn, fills: Sequence[Any]) -> Any:
 
     `None` stands for an unknown number, in `fills` and as the result.
     """
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = abstract(eqn.outvars[0]).dtype
     if any(x is None for x in fills) or (eqn.primitive is p.reduce_sum_p and fills[0] != 0):
         return None
     with np.errstate(all="ignore"):
@@ -103,7 +105,7 @@ def elsewhere(eqn: JaxprEqn, fills: Sequence[Any]) -> Any:
         return fill
     zeros, primitive = [x is not None and x == 0 for x in fills], eqn.primitive
     if (primitive is p.mul_p and any(zeros)) or (primitive is p.div_p and zeros[0]):
-        return eqn.outvars[0].aval.dtype.type(0)
+        return abstract(eqn.outvars[0]).dtype.type(0)
     if primitive in (p.add_p, p.add_jaxvals_p, p.sub_p) and zeros[1]:
         return Operand(0)
     if primitive in (p.add_p, p.add_jaxvals_p) and zeros[0]:
