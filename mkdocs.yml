@@ -54,6 +54,7 @@ nav:
       - guides/train.md
       - guides/data.md
       - guides/several-ipus.md
+      - guides/large-models.md
       - guides/training-loop.md
       - guides/onnx.md
       - guides/speed.md
@@ -62,10 +63,12 @@ nav:
       - reference/tensorflow.md
       - reference/estimator.md
       - reference/checkpoints.md
+      - reference/storage.md
       - reference/export.md
       - reference/hooks.md
       - reference/configuration.md
       - reference/layers.md
+      - reference/lookups.md
       - reference/optimizers.md
       - reference/metrics.md
       - reference/onnx.md
