@@ -90,7 +90,11 @@ def training(case: Case, rows: int, args: argparse.Namespace) -> tuple[list[Any]
         iterator = tf.data.make_initializable_iterator(data)
         return [iterator.initializer], [step(*iterator.get_next())] * args.steps
     infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(data)
-    loop = ipu.ipu_compiler.compile(lambda: ipu.loops.repeat(args.steps, step, [], infeed))
+
+    def counting(steps: Any, *batch: Any) -> Any:  # Fetching the count waits for the device.
+        return steps + 1, step(*batch)
+
+    loop = ipu.ipu_compiler.compile(lambda: ipu.loops.repeat(args.steps, counting, [0], infeed))
     return [infeed.initializer], [loop]
 
 

@@ -5,11 +5,12 @@ optimizers also move a row that was looked up and has no gradient. So the array 
 which counts the lookups.
 """
 
+import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -95,7 +96,8 @@ def uncounted(array: Any, row_shape: Sequence[int], capacity: int | None = None)
     return [Padded(x, (size, *[None] * (x.ndim - 1))) for x in (values, ids[order])]
 
 
-class _Reduction(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Reduction:
     """The function of a marker that combines the replicas' slices. A rule replaces it."""
 
     reduce: Callable[[Any], Any]
