@@ -39,7 +39,8 @@ def text(name: str, value: object) -> str:
 
 def path(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise wrong_type(name, "a string or a path", value)
+        # The value is left out, since it may be a URL with a password.
+        raise TypeError(f"`{name}` must be a string or a path, but got {type(value).__name__}.")
     return os.fsdecode(value)
 
 

@@ -7,12 +7,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ipu_estimator.checkpoints.directory import is_directory, latest_checkpoint, read_at
 from ipu_estimator.checkpoints.state import to_weights
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops import Variable
-from ipu_ops.extend import Category, Snapshot, Stored
+from ipu_ops import Variable, VocabularyLookup
+from ipu_ops.extend import Category, Snapshot, Stored, check_vocabularies
 from ipu_ops.files import PathLike, RemotePath, absolute_path
 
 _TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
@@ -29,7 +31,8 @@ class WarmStartSettings:
         vars_to_warm_start: A regular expression that is matched against the start of each model
             variable's name, including batch statistics and frozen weights. A list of expressions
             can also select optimizer state and `global_step`.
-        var_name_to_vocab_info: Not supported.
+        var_name_to_vocab_info: The old and the new `VocabularyLookup`, as a pair, for each table
+            whose vocabulary has changed. Each id gets the row that its strings had before.
         var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
     """
 
@@ -48,11 +51,7 @@ class WarmStartSettings:
             raise ValueError("The path to warm-start from is empty.")
         source = absolute_path("warm_start_from", source)
         object.__setattr__(self, "ckpt_to_initialize_from", source)
-        if self.var_name_to_vocab_info:
-            raise NotImplementedError(
-                "`var_name_to_vocab_info` is not supported. Leave the embedding out of "
-                "`vars_to_warm_start`, and give it an initializer with the rows in their new order."
-            )
+        _check_vocabulary_pairs(self.var_name_to_vocab_info or {})
         if not isinstance(renamed, Mapping | None):
             raise TypeError(f"`var_name_to_prev_var_name` must be a dict, got {renamed!r:.80}.")
         _patterns(self.vars_to_warm_start)
@@ -67,6 +66,7 @@ class WarmStart:
         self._patterns = _patterns(settings.vars_to_warm_start)
         self._model_only = isinstance(settings.vars_to_warm_start, str)
         self._renamed = dict(settings.var_name_to_prev_var_name or {})
+        self._vocabularies = dict(settings.var_name_to_vocab_info or {})
 
     def first_step(self) -> int:
         """Returns the global step at which training starts, without tracing the model."""
@@ -93,14 +93,32 @@ class WarmStart:
             n: v for n, v in variables.items() if n not in fresh and self._is_eligible(v, saved)
         }
         chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
-        if is_training and (unused := sorted(self._renamed.keys() - chosen.keys())):
-            raise ValueError(
-                f"`var_name_to_prev_var_name` has {unused}, but its keys must be among the "
-                f"variables that are warm-started: {sorted(chosen)!s:.600}."
-            )
+        for option, names in ("prev_var_name", self._renamed), ("vocab_info", self._vocabularies):
+            if is_training and (unused := sorted(names.keys() - chosen.keys())):
+                raise ValueError(
+                    f"`var_name_to_{option}` has {unused}, but its keys must be among the "
+                    f"variables that are warm-started: {sorted(chosen)!s:.600}."
+                )
+        check_vocabularies(saved, variables, taken=chosen.keys() - self._vocabularies.keys())
         # Evaluation and prediction may not create all the variables that the patterns select.
         self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
-        return Snapshot({name: self._value(saved, name, v.shape) for name, v in chosen.items()})
+        return Snapshot({name: self._start_of(v, name, saved) for name, v in chosen.items()})
+
+    def _start_of(self, variable: Variable, name: str, saved: Mapping[str, Stored]) -> Stored:
+        if name not in self._vocabularies:
+            return self._value(saved, name, variable.shape)
+        old, new = self._vocabularies[name]
+        if variable.shape[:1] != (new.size,):
+            raise ValueError(
+                f"{name!r} has shape {variable.shape}, but its new vocabulary in "
+                f"`var_name_to_vocab_info` has {new.size} ids. Give the table `size` rows."
+            )
+        rows = np.asarray(self._value(saved, name, (old.size, *variable.shape[1:])).first)
+        sources = new.ids_in(old)
+        table = rows[np.maximum(sources, 0)]
+        if (is_new := sources < 0).any():
+            table[is_new] = variable.numpy()[is_new]
+        return Stored(table)
 
     def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
         is_saved = variable.name in saved or variable.name in self._renamed
@@ -145,6 +163,20 @@ class WarmStart:
                     f"variable's name. Choose among {sorted(set(names))!s:.600}. Optimizer state "
                     "and `global_step` are matched only by expressions in a list."
                 )
+
+
+def _check_vocabulary_pairs(pairs: Any) -> None:
+    def is_pair(x: Any) -> bool:
+        return (
+            isinstance(x, list | tuple)
+            and [isinstance(v, VocabularyLookup) for v in x] == [True] * 2
+        )
+
+    if not (isinstance(pairs, Mapping) and all(map(is_pair, pairs.values()))):
+        raise TypeError(
+            "`var_name_to_vocab_info` must map a table's name to its old and new "
+            f"`VocabularyLookup`, as in `{{'words/embeddings': (old, new)}}`, got {pairs!r:.120}."
+        )
 
 
 def _likeliest_first(saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> list[str]:

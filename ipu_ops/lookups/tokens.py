@@ -53,6 +53,8 @@ def count_tokens(data: Any, column: str | None) -> Mapping[bytes, int]:
     counts = collections.Counter[bytes]()
     for part in _parts_of(data):
         values = as_values(_column_of(part, column)).ravel().tolist()
+        if not {list, tuple, np.ndarray}.isdisjoint(map(type, values)):  # Bags of several sizes.
+            values = [token for bag in values for token in np.asarray(bag, object).flat]
         for value, count in collections.Counter(values).items():
             counts[encode(value)] += count
     return counts

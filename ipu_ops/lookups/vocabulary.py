@@ -13,7 +13,7 @@ from ipu_ops import arguments, errors
 from ipu_ops.files import PathLike, RemotePath, as_path
 from ipu_ops.lookups.base import MOST_IDS, Lookup, checked_size
 from ipu_ops.lookups.tokens import count_tokens, read_tokens, write_tokens
-from ipu_ops.state.variables import cell_of, declare
+from ipu_ops.state.variables import Variable, cell_of, declare
 from ipu_ops.strings import as_values, encode, fingerprints
 from ipu_ops.tracing.frames import current_frame
 
@@ -110,6 +110,19 @@ class VocabularyLookup(Lookup):
         """Writes the tokens to a file or URL, from which `from_file` reads them."""
         write_tokens(as_path(path), self.tokens)
 
+    def ids_in(self, old: "VocabularyLookup") -> np.ndarray:
+        """Returns, for each id of this vocabulary, the id that its strings had in an `old` one.
+
+        >>> VocabularyLookup(["b", "new", "a"]).ids_in(VocabularyLookup(["a", "b"])).tolist()
+        [1, 2, 0, 2]
+
+        An id for unknown strings gets one of `old`'s. The result is negative if `old` has none.
+        """
+        spare = np.arange(self.size - len(self.tokens))
+        unknown = len(old.tokens) + spare % old._buckets if old._default is None else old._default
+        known = old._ids(self._hashes[np.argsort(self._positions)], np)
+        return np.concatenate([known, np.broadcast_to(unknown, spare.shape)])
+
     def __repr__(self) -> str:
         return f"<VocabularyLookup of {len(self.tokens)} tokens and {self.size} ids>"
 
@@ -136,19 +149,29 @@ class VocabularyLookup(Lookup):
             raise ValueError(f"The tokens with ids {first} and {second} are {what}. Remove one.")
 
 
-def check_vocabularies(saved: Collection[str], current: Collection[str]) -> None:
+def check_vocabularies(
+    saved: Collection[str], current: Mapping[str, Variable], taken: Collection[str] | None = None
+) -> None:
     """Raises if a model has another vocabulary in place of one that its weights were trained with.
 
     Args:
-        saved, current: The names of the checkpoint's variables, and of the model's.
+        saved: The names of the checkpoint's variables.
+        current: The model's variables.
+        taken: The variables that a warm start copies as they are. The vocabulary then matters only
+            if one of them has a row for each of its ids.
     """
     old, new = ({name for name in names if name.startswith(_MARK)} for names in (saved, current))
-    if old - new and new - old:
+    changed = new - old if old - new else set()
+    if taken is not None:
+        lengths = {current[name].shape[:1] for name in taken}
+        changed = {mark for mark in changed if (int(current[mark]),) in lengths}
+    if changed:
         raise errors.FailedPreconditionError(
             "The checkpoint was trained with another vocabulary than the model's "
             "`VocabularyLookup`, so its weights belong to other strings. Keep a vocabulary from "
             "`from_data` with `save`, and load it with `from_file`. To change it on purpose, train "
-            "into another `model_dir`, with `warm_start_from`."
+            "into another `model_dir`, with a warm start that moves the rows: "
+            "`WarmStartSettings(path, var_name_to_vocab_info={table_name: (old, new)})`."
         )
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from ipu_ops import arguments, errors
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.loops import cond
-from ipu_ops.program.sparse import tables
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import TRAINING_STATE, Frame, current_frame, require_frame
@@ -113,8 +112,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
     def _buffer(self, var: Variable, name: str, shape: tuple[int, ...], dtype: Any) -> Cell:
         buffer = cell_of(self._slot(var, name, dtype=dtype, shape=shape))
-        # A table's buffers depend on the batch. They are empty whenever a checkpoint is saved.
-        buffer.is_optional = self._verify_usage and (var in tables or name != "total")
+        buffer.is_optional = self._verify_usage  # A checkpoint is then between two windows.
         return buffer
 
     def _count_mini_batch(
@@ -126,6 +124,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         as one mini-batch, so that all of them update their variables at the end of the window.
         """
         counter = self._counter("mini_batch")
+        cell_of(counter).is_optional = self._verify_usage
         index = jnp.asarray(counter)
         applied = _applied.setdefault(frame, {})
         if counter in applied and variables not in applied[counter]:

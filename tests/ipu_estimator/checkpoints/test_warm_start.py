@@ -136,7 +136,7 @@ def test_the_source_does_not_move_with_the_working_directory(trained, tmp_path, 
 def test_bad_settings(tmp_path):
     with pytest.raises(TypeError, match="prefix or a directory"):
         make(tmp_path, 3)
-    with pytest.raises(NotImplementedError, match="var_name_to_vocab_info"):
+    with pytest.raises(TypeError, match="var_name_to_vocab_info"):
         WarmStartSettings(tmp_path, var_name_to_vocab_info={"embedding": object()})
     with pytest.raises(ValueError, match="no regular expression"):
         WarmStartSettings(tmp_path, ["*"])

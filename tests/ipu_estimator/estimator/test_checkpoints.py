@@ -202,3 +202,14 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path, method, name, shape,
     estimator(summing, tmp_path).train(numbers(1))
     with pytest.raises(error, match=name):
         getattr(estimator(model_fn, tmp_path), method)(numbers(1))
+
+
+def test_a_resumed_run_can_start_to_accumulate(tmp_path):
+    def model_fn(features, mode, params):
+        loss = ipu_ops.get_variable("w", initializer=0.0) * features.sum()
+        optimizer = params["wrap"](ipu_ops.optimizers.SGD(1.0))
+        return EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss))
+
+    for wrap in (lambda x: x, lambda x: ipu_ops.optimizers.GradientAccumulationOptimizerV2(x, 2)):
+        model = estimator(model_fn, tmp_path, loop=2, params={"wrap": wrap}).train(numbers(4))
+    assert model.get_variable_value("w") == -12

@@ -16,6 +16,7 @@ from ipu_estimator import (
     IPUPipelineEstimatorSpec,
     IPURunConfig,
     RunConfig,
+    WarmStartSettings,
     load_exported,
 )
 from ipu_ops import Dataset, HashLookup, VocabularyLookup, errors, layers
@@ -36,7 +37,7 @@ def batches(columns):
 
 def model_of(sites=SITES, users=USERS):
     def model_fn(features, mode):
-        y = layers.Embedding(5, 1)(sites(features["site"]))
+        y = layers.Embedding(getattr(sites, "size", 5), 1)(sites(features["site"]))
         y = (y + layers.Embedding(11, 1)(users(features["user"])))[:, 0] * features["x"]
         loss = ((y - 1) ** 2).mean()
         optimizer = ipu_ops.optimizers.CrossReplicaOptimizer(optax.sgd(0.5))
@@ -70,7 +71,7 @@ def test_a_table_declares_an_exports_inputs(trained, tmp_path):
     assert list(map(str, run.inputs.values())) == ["string[batch]"] * 2 + ["float32[batch]"]
 
 
-def test_a_checkpoint_refuses_another_vocabulary_except_as_a_warm_start(trained, tmp_path):
+def test_a_checkpoint_refuses_another_vocabulary(trained, tmp_path):
     model_fn = model_of(VocabularyLookup(["café", "news", ""], num_oov_buckets=2))
     changed = estimator(model_fn, trained.model_dir)
     for call in (changed.train, changed.evaluate):
@@ -79,7 +80,17 @@ def test_a_checkpoint_refuses_another_vocabulary_except_as_a_warm_start(trained,
     with pytest.raises(errors.FailedPreconditionError, match="another vocabulary"):
         changed.export_saved_model(tmp_path, lambda: COLUMNS)
     warm = IPUEstimator(model_fn, tmp_path, RunConfig(), warm_start_from=trained.model_dir)
-    assert warm.train(batches(COLUMNS), steps=1).get_variable_value("global_step") == 1
+    with pytest.raises(errors.FailedPreconditionError, match="var_name_to_vocab_info"):
+        warm.train(batches(COLUMNS), steps=1)
+
+
+def test_a_warm_start_moves_rows_to_a_new_vocabulary(trained, tmp_path):
+    grown = VocabularyLookup(["shop", "", "café", "news"], num_oov_buckets=2)
+    moves = {"embedding/embeddings": (SITES, grown)}
+    settings = WarmStartSettings(trained.model_dir, var_name_to_vocab_info=moves)
+    warm = IPUEstimator(model_of(grown), tmp_path, RunConfig(), warm_start_from=settings)
+    before, after = (list(model.predict(batches(COLUMNS))) for model in (trained, warm))
+    np.testing.assert_allclose(after, before, 1e-6)
 
 
 def test_a_batch_whose_strings_interact_is_never_cut(tmp_path):

@@ -134,3 +134,8 @@ def test_files_as_people_save_them(tmp_path):
 def test_mistakes_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_vocabulary_from_bags_of_several_sizes():
+    frame = pd.DataFrame({"tags": [["a"], [], ["b", "c", "b"]]})
+    assert VocabularyLookup.from_data(frame, "tags").tokens == ("b", "a", "c")
