@@ -35,6 +35,7 @@ class VocabularyLookup(Lookup):
     Attributes:
         tokens: The known strings, as a tuple of `str`.
         size: The number of ids from 0 up, and so of rows that an embedding table needs.
+        unknown_ids: The range of ids that other strings get.
     """
 
     def __init__(
@@ -45,6 +46,9 @@ class VocabularyLookup(Lookup):
         self.tokens = tuple(encode(x).decode(errors="surrogateescape") for x in values.tolist())
         highest = len(values) - 1 if self._default is None else max(self._default, len(values) - 1)
         self.size = checked_size(highest + 1 + self._buckets)
+
+        first = len(values) if self._default is None else self._default
+        self.unknown_ids = range(first, first + max(self._buckets, 1))
 
         hashes = fingerprints(values)
         self._positions = np.argsort(hashes, kind="stable").astype(np.int32)
@@ -118,10 +122,8 @@ class VocabularyLookup(Lookup):
 
         An id for unknown strings gets one of `old`'s. The result is negative if `old` has none.
         """
-        spare = np.arange(self.size - len(self.tokens))
-        unknown = len(old.tokens) + spare % old._buckets if old._default is None else old._default
-        known = old._ids(self._hashes[np.argsort(self._positions)], np)
-        return np.concatenate([known, np.broadcast_to(unknown, spare.shape)])
+        unknown = np.resize(old.unknown_ids, self.size - len(self.tokens))
+        return np.concatenate([old(list(self.tokens)), unknown])
 
     def __repr__(self) -> str:
         return f"<VocabularyLookup of {len(self.tokens)} tokens and {self.size} ids>"
