@@ -23,6 +23,10 @@ _PYTHON_NUMBERS = (int, float, complex)
 _NUMBERS = (*_PYTHON_NUMBERS, np.generic)
 _WIDE = tuple(map(np.dtype, ("float64", "complex64", "complex128")))
 _ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
+_RAGGED = (
+    "The lists in the column {!r} differ in length. Pad them to one, as "
+    "`Dataset.from_tensor_slices(table).padded_batch(size)` does for lists of single values."
+)
 
 
 def is_key(value: Any) -> bool:
@@ -45,27 +49,31 @@ def is_table(value: Any) -> bool:
     return _is_frame(value) or (hasattr(type(value), "column_names") and hasattr(value, "schema"))
 
 
-def columns_of(table: Any) -> dict[Any, np.ndarray]:
-    """Returns each column of a data frame or an Arrow table by name, with its own dtype.
+def is_arrow_array(value: Any) -> bool:
+    return hasattr(type(value), "null_count") and hasattr(value, "type")
 
-    Text becomes an array of `str` objects, with "" for a missing value.
+
+def column_as_numpy(column: Any, name: Any = None) -> np.ndarray:
+    """Converts a pandas or Arrow column. Text becomes `str` objects, with "" for a missing value.
 
     Raises:
-        ValueError: Two columns have one name, or a column of integers or booleans lacks a value.
+        ValueError: Integers or booleans lack a value, or lists differ in length.
     """
-    if _is_frame(table):
-        pairs = [(name, _series_as_numpy(column)) for name, column in table.items()]
-    else:
-        named = zip(table.column_names, table.columns, strict=True)
-        pairs = [(name, arrow_as_numpy(column, name)) for name, column in named]
-    if len(columns := dict(pairs)) < len(pairs):
+    return arrow_as_numpy(column, name) if is_arrow_array(column) else _series_as_numpy(column)
+
+
+def columns_of(table: Any, convert: Callable[[Any, Any], Any] = column_as_numpy) -> dict[Any, Any]:
+    """Returns `convert(column, name)` for each column of a data frame or Arrow table, by name."""
+    is_frame = _is_frame(table)
+    pairs = list(table.items() if is_frame else zip(table.column_names, table.columns, strict=True))
+    if len(dict(pairs)) < len(pairs):
         names = [name for name, _ in pairs]
         raise ValueError(f"A table's columns need different names, but they are {names!s:.500}.")
-    return columns
+    return {name: convert(column, name) for name, column in pairs}
 
 
 def arrow_as_numpy(values: Any, name: str | None = None) -> np.ndarray:
-    """Converts an Arrow array, whose lists must have one length, as `columns_of` does."""
+    """Converts an Arrow array, whose lists must have one length, as `column_as_numpy` does."""
     import pyarrow as pa
 
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
@@ -82,7 +90,7 @@ def arrow_as_numpy(values: Any, name: str | None = None) -> np.ndarray:
     if not hasattr(values, "value_lengths"):
         return values.to_numpy(zero_copy_only=False)
     if len(lengths := values.value_lengths().unique()) > 1:
-        raise ValueError(f"The lists in the column {name!r} differ in length. Pad them to one.")
+        raise ValueError(_RAGGED.format(name))
     items = arrow_as_numpy(values.flatten(), name)
     return items.reshape(len(values), *lengths.to_pylist(), *items.shape[1:])
 
@@ -190,7 +198,7 @@ def as_numpy(value: Any) -> np.ndarray:
         return np.asarray(value)
     if _is_frame(value):
         return _stack_columns(value)
-    if hasattr(type(value), "null_count") and hasattr(value, "type"):
+    if is_arrow_array(value):
         return arrow_as_numpy(value)
     _refuse_missing(value)
     array = np.asarray(value)
@@ -216,6 +224,8 @@ def _series_as_numpy(series: Any) -> np.ndarray:
     try:  # Lists, and numbers that are stored as objects.
         return array if isinstance(first, bytes) else as_numpy(array.tolist())
     except ValueError as error:
+        if "inhomogeneous" in str(error):
+            raise ValueError(_RAGGED.format(series.name)) from error
         raise ValueError(f"The column {series.name!r} is not one array. {error}") from error
 
 

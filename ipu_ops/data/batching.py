@@ -1,7 +1,7 @@
 """Implements `Dataset.batch`, `padded_batch` and `unbatch`, and computes their element shapes."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -85,22 +85,38 @@ def pad(parts: Sequence[Block], shapes: Nest, values: Nest) -> Block:
     tree = parts[0].tree
     if other := next((part for part in parts if part.tree != tree), None):
         raise InvalidArgumentError(f"Cannot batch {parts[0].signature} with {other.signature}.")
-    is_one_value = not isinstance(values, tuple | list | dict)
-    leaves = zip(
-        zip(*(map(gather, part.columns) for part in parts), strict=True),
-        _for_each_leaf(tree, shapes, shapes is None, "padded_shapes"),
-        _for_each_leaf(tree, values, is_one_value, "padding_values"),
-        strict=True,
-    )
+    columns = list(zip(*(map(gather, part.columns) for part in parts), strict=True))
+    dtypes = list(map(_common_dtype, columns))
+    padding = _padding_values(tree, values, dtypes)
+    leaves = zip(columns, dtypes, given_shapes(tree, shapes), padding, strict=True)
     return Block(tree, [_concatenate_padded(*leaf)[None] for leaf in leaves], 1)
 
 
-def _for_each_leaf(tree: PyTreeDef, nest: Nest, is_shared: bool, name: str) -> list[Any]:
-    return [nest] * tree.num_leaves if is_shared else flatten_like(tree, nest, name=f"`{name}`")
+def given_shapes(tree: PyTreeDef, shapes: Nest) -> list[tuple[int | None, ...] | None]:
+    """Returns each leaf's entry in `padded_shapes`, or `None` if it has none."""
+    return list(map(as_shape, flatten_like(tree, shapes, name="`padded_shapes`", optional=True)))
 
 
-def _concatenate_padded(arrays: Sequence[np.ndarray], padded_shape: Any, value: Any) -> np.ndarray:
-    wanted = as_shape(padded_shape)
+def _common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
+    # An empty list is read as floats, which must not spread to the rest of its batch.
+    return np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
+
+
+def _padding_values(tree: PyTreeDef, values: Nest, dtypes: Sequence[np.dtype]) -> list[Any]:
+    """Returns each leaf's value. One for all is for strings or for numbers, whichever it is."""
+    if values is None or isinstance(values, tuple | list | Mapping):
+        return flatten_like(tree, values, name="`padding_values`", optional=True)
+    suits = [dtype.hasobject == _is_text(values) for dtype in dtypes]
+    return [values if is_suited or not any(suits) else None for is_suited in suits]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(np.asarray(value).item(0), str | bytes)
+
+
+def _concatenate_padded(
+    arrays: Sequence[np.ndarray], dtype: np.dtype, wanted: Sequence[int | None] | None, value: Any
+) -> np.ndarray:
     if wanted is None:
         wanted = (None,) * (arrays[0].ndim - 1)
     for array in arrays:
@@ -112,12 +128,14 @@ def _concatenate_padded(arrays: Sequence[np.ndarray], padded_shape: Any, value: 
                 f"Cannot pad an element of shape {shape} to {wanted}. "
                 "`padded_shapes` must have the elements' rank, and be at least as large."
             )
-    sizes = [max(a.shape[i] for a in arrays) if n is None else n for i, n in enumerate(wanted, 1)]
-    # An empty list is read as floats, which must not spread to the rest of its batch.
-    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
-    if value is None:
+    # At least 1, since a dimension of size 0 cannot be fed.
+    longest = [max(1, *(array.shape[i] for array in arrays)) for i in range(1, len(wanted) + 1)]
+    sizes = [most if size is None else size for size, most in zip(wanted, longest, strict=True)]
+    if value is None or not sizes:
         value = "" if dtype.hasobject else 0
-    elif dtype.kind in "iu":
+    elif _is_text(value) and not any(array.size for array in arrays):
+        dtype = np.dtype(object)
+    else:
         dtype = _dtype_that_holds(value, dtype)
     padded = np.full((sum(map(len, arrays)), *sizes), value, dtype)
     start = 0
@@ -128,17 +146,25 @@ def _concatenate_padded(arrays: Sequence[np.ndarray], padded_shape: Any, value: 
 
 
 def _dtype_that_holds(padding: Any, dtype: np.dtype) -> np.dtype:
-    for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
-        if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
-            return wanted
-    raise ValueError(f"`padding_values` has {padding} for {dtype} elements, which cannot hold it.")
+    if dtype.hasobject or _is_text(padding):
+        if dtype.hasobject and _is_text(padding):
+            return dtype
+    elif dtype.kind in "iu":
+        for wanted in (dtype, np.dtype(np.int64)) if dtype == np.int32 else (dtype,):
+            if np.iinfo(wanted).min <= padding <= np.iinfo(wanted).max and padding == int(padding):
+                return wanted
+    elif dtype.kind != "b" or padding in (0, 1):
+        return dtype
+    raise ValueError(
+        f"`padding_values` has {padding!r} for {'string' if dtype.hasobject else dtype} elements, "
+        "which cannot hold it. Give each leaf a value of its own type, in a dict or tuple."
+    )
 
 
 def padded_signature(signature: Signature, shapes: Nest) -> Signature:
     """Returns the structure, shapes and dtypes of elements that have been padded to `shapes`."""
     leaves = []
-    given = _for_each_leaf(signature.tree, shapes, shapes is None, "padded_shapes")
-    for leaf, shape in zip(signature.leaves, map(as_shape, given), strict=True):
+    for leaf, shape in zip(signature.leaves, given_shapes(signature.tree, shapes), strict=True):
         if shape is not None and len(shape) != len(leaf.shape):
             raise ValueError(f"Cannot pad {leaf} to {shape}: `padded_shapes` must keep the rank.")
         leaves.append(leaf if shape is None else ArraySpec(shape, leaf.dtype))

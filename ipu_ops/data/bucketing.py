@@ -83,18 +83,24 @@ class Buckets:
             return batching.stack(parts, len(parts))
         if not self.pads_to_boundary:
             return batching.pad(parts, self.shapes, self.values)
-        longest, shapes = self.boundaries[bucket] - 1, self._shapes(parts[0].signature, declared)
-        padded = ([longest if size is None else size for size in shape] for shape in shapes)
-        return batching.pad(parts, parts[0].tree.unflatten(padded), self.values)
+        longest, tree = max(self.boundaries[bucket] - 1, 1), parts[0].tree
+        shapes = self._shapes(parts[0].signature, declared)
+        padded: list[Any] = [
+            [longest if size is None else size for size in shape] for shape in shapes
+        ]
+        if self.shapes is not None and not declared:  # Nothing says which axes of the others vary.
+            given = batching.given_shapes(tree, self.shapes)
+            padded = [None if x is None else y for x, y in zip(given, padded, strict=True)]
+        return batching.pad(parts, tree.unflatten(padded), self.values)
 
     def _shapes(self, element: Signature, declared: Signature | None) -> list[Sequence[int | None]]:
         """Returns the shape of each leaf of an element, with `None` for the axes that vary."""
-        if self.shapes is not None or declared:
-            signature = batching.padded_signature(declared or element, self.shapes)
-            return [[n if isinstance(n, int) else None for n in x.shape] for x in signature.leaves]
-        if self.pads_to_boundary and sum(len(leaf.shape) for leaf in element.leaves) > 1:
+        known = declared or element.reshape(lambda shape: (None,) * len(shape))
+        is_guess = not declared and self.shapes is None
+        if is_guess and self.pads_to_boundary and sum(len(x.shape) for x in known.leaves) > 1:
             raise ValueError(
                 f"It is unclear which axes of {element} to pad to the bucket's boundary. Pass "
-                "`padded_shapes`, with `None` for each of them."
+                "`padded_shapes`, with `None` for each of them. A dict may leave out other keys."
             )
-        return [[None] * len(leaf.shape) for leaf in element.leaves]
+        signature = batching.padded_signature(known, self.shapes)
+        return [[n if isinstance(n, int) else None for n in x.shape] for x in signature.leaves]

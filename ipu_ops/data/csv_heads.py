@@ -20,9 +20,11 @@ _HEAD_ROWS = 50
 _MISSING = frozenset(pyarrow.csv.ConvertOptions().null_values)
 _BOOLEANS = frozenset({"true", "True", "TRUE", "false", "False", "FALSE"})
 _INTEGER = re.compile(r"-?[0-9]+")
-_NUMBER = re.compile(r"[+-]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)", re.I)
+NUMBER = re.compile(r"[+-]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)", re.I)
 GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|(\.[0-9]{3})+,[0-9]+)")
 """A number that may have a mark between its thousands."""
+POINT_OR_THOUSANDS = r"^\s*[+-]?[1-9][0-9]{0,2}\.[0-9]{3}\s*$"
+"""A number such as 1.234, which is over a thousand where the decimal mark is a comma."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +72,29 @@ def read_head(path: AnyPath, given: Format, wanted: Sequence[str], length: int) 
     _, head = max((_as_table(text, x, given.names, wanted) for x in dialects), key=lambda x: x[0])
     if not head.header:
         raise errors.InvalidArgumentError(f"{path} has no header: it is empty, or a quote is open.")
-    if head.line and not wanted and any(map(_NUMBER.fullmatch, head.header)):
+    if head.line and not wanted and any(map(NUMBER.fullmatch, head.header)):
         raise errors.InvalidArgumentError(
             f"{path}, line {head.line}: The header seems to be data: {list(head.header)!s:.200}. "
             "If the file has no header, pass `names`. If this is one, choose from it by `columns`."
         )
+    if head.line and not wanted and (unnamed := _unnamed_data(head)):
+        raise errors.InvalidArgumentError(
+            f"{path}, line {head.line}: The header {list(head.header)!s:.200} seems to be a title, "
+            f"since it has no name above {unnamed!r:.80}. Name the columns to read with `columns`: "
+            "the first row that has them all is then the header."
+        )
     return head
+
+
+def _unnamed_data(head: Head) -> str | None:
+    """Returns a cell from a column that has no name, unless the column is like pandas' index."""
+    for i, cells in enumerate(head.columns(_HEAD_ROWS)):
+        if not head.header[i] and (filled := list(filter(None, cells))):
+            is_number = [bool(NUMBER.fullmatch(cell)) for cell in filled]
+            starts_with_name = not is_number[0] and len(filled) > 1 and all(is_number[1:])
+            if any(head.header[:i]) or starts_with_name:
+                return filled[0]
+    return None
 
 
 def _as_table(
@@ -121,7 +140,7 @@ def infer_type(cells: Iterable[str], default: Any) -> np.dtype:
         return np.asarray(default).dtype
     if _BOOLEANS.issuperset(present):
         return np.dtype(bool)
-    numbers = [cell for cell in present if _NUMBER.fullmatch(cell) or GROUPED.fullmatch(cell)]
+    numbers = [cell for cell in present if NUMBER.fullmatch(cell) or GROUPED.fullmatch(cell)]
     integers = list(filter(_INTEGER.fullmatch, numbers))
     is_whole = len(integers) == len(numbers)
     has_zeros = any(digits.startswith("0") and digits != "0" for digits in integers)
@@ -136,10 +155,14 @@ def _fits_int64(digits: str) -> bool:
     return len(digits) <= 20 and -(2**63) <= int(digits) < 2**63
 
 
-def decimal_mark(head: Head, positions: Iterable[int]) -> str:
-    """Returns "," if the columns at `positions` can only have decimal commas, and otherwise "."."""
-    if head.dialect.separator != ";":
+def decimal_mark(head: Head, positions: Iterable[int]) -> str | None:
+    """Returns the decimal mark that the columns at `positions` show, or `None` if they do not."""
+    if head.dialect.separator == ",":
         return "."
     columns = head.columns()
-    numbers = (cell for i in positions for cell in columns[i] if _NUMBER.fullmatch(cell))
-    return "," if any("," in x and not GROUPED.fullmatch(x) for x in numbers) else "."
+    numbers = [cell for i in positions for cell in columns[i] if NUMBER.fullmatch(cell)]
+    if head.dialect.separator == ";" and any(
+        "," in x and not GROUPED.fullmatch(x) for x in numbers
+    ):
+        return ","
+    return "." if any("." in x and not re.match(POINT_OR_THOUSANDS, x) for x in numbers) else None

@@ -51,6 +51,8 @@ class Dataset:
     def from_tensor_slices(tensors: Nest) -> "Dataset":
         """Slices a nest of arrays along their first axis. Contiguous arrays are not copied.
 
+        A column of a data frame or an Arrow table may hold lists of different lengths.
+
         >>> Dataset.from_tensor_slices(({"x": np.zeros((5, 3))}, [0, 1, 0, 1, 1])).element_spec
         ({'x': float64[3]}, int32[])
         """
@@ -104,8 +106,9 @@ class Dataset:
 
         Args:
             paths: A file, folder, pattern or fsspec URL, or a list of them. A file may be
-                compressed, as in `.csv.gz`.
-            columns: The columns to read, in any letter case. The default is all of them.
+                compressed, as in `.csv.gz`. A folder named like `day=1` adds a column.
+            columns: The columns to read, in any letter case. The default is all of them. A key
+                is spelled as here or in `types` or `defaults`, or else as in the first file.
             types: `str`, `bool` or a type of number, by column. Other columns get the type that
                 their first rows show: int64, float64, bool or text.
             defaults: What replaces a missing value, by column. Without one, missing text is "",
@@ -223,16 +226,20 @@ class Dataset:
         Args:
             batch_size: The number of elements in a full batch.
             padded_shapes: A shape for each leaf. A size of `None` or -1 pads that axis to its
-                largest size in the batch.
-            padding_values: One scalar, or one for each leaf. The default is zero.
+                largest size in the batch, or to 1 if that is 0. A dict may leave out keys.
+            padding_values: A value for each leaf, where a dict may leave out keys. Or one number
+                for all numbers, or one string for all strings. The defaults are zero and "".
             drop_remainder: Whether to leave out a short last batch.
         """
         size = arguments.integer("batch_size", batch_size, minimum=1)
+        shapes = padded_shapes
+        if shapes is None and (declared := self._plan.declared):  # A declared size of 0 stays 0.
+            shapes = jax.tree.map(lambda spec: spec.shape, declared.nest())
         return _batched(
             self._plan.with_signature(lambda spec: batching.padded_signature(spec, padded_shapes)),
             size,
             drop_remainder,
-            lambda b: batching.padded_batch(b, size, drop_remainder, padded_shapes, padding_values),
+            lambda b: batching.padded_batch(b, size, drop_remainder, shapes, padding_values),
         )
 
     def bucket_by_sequence_length(

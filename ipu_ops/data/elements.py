@@ -24,7 +24,12 @@ class NominalSize:
     size: int
 
 
-Dimension = int | NominalSize | None
+@dataclasses.dataclass(frozen=True)
+class ListSize:
+    """The length of a table's lists. It is unknown, but an infeed takes it to be the first's."""
+
+
+Dimension = int | NominalSize | ListSize | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Signature(NamedTuple):
 
     @property
     def has_unknown_dimension(self) -> bool:
-        return any(None in leaf.shape for leaf in self.leaves)
+        return any(None in leaf.shape or ListSize() in leaf.shape for leaf in self.leaves)
 
     def reshape(self, change: Callable[[tuple[Dimension, ...]], tuple[Dimension, ...]]) -> Self:
         leaves = tuple(ArraySpec(change(leaf.shape), leaf.dtype) for leaf in self.leaves)
@@ -74,7 +79,7 @@ class Signature(NamedTuple):
 def nominal_size(dimension: Dimension) -> int:
     if isinstance(dimension, NominalSize):
         return dimension.size
-    return 1 if dimension is None else dimension
+    return dimension if isinstance(dimension, int) else 1
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -161,19 +166,25 @@ def _fields(rows: list[Any]) -> Any:
     return getattr(rows[0], "_make", tuple)(fields)
 
 
-def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str) -> list[Any]:
-    """Like `tree.flatten_up_to(nest)`, but lists match tuples and any mapping matches a dict."""
+def flatten_like(tree: PyTreeDef, nest: Nest, *, name: str, optional: bool = False) -> list[Any]:
+    """Like `tree.flatten_up_to(nest)`, but lists match tuples and any mapping matches a dict.
+
+    If `optional`, a dict may leave out keys, and each leaf that is left out is `None`.
+    """
+    if optional and nest is None:
+        return [None] * tree.num_leaves
     if (node := tree.node_data()) is None:
         return [nest]
     (kind, keys), children, parts = node, tree.children(), None
     nest = columns_of(nest) if is_table(nest) else nest
     if issubclass(kind, tuple) and isinstance(nest, list | tuple):
         parts = nest
-    elif kind in (dict, OrderedDict) and isinstance(nest, Mapping) and set(nest) == set(keys):
-        parts = [nest[key] for key in keys]
+    elif kind in (dict, OrderedDict) and isinstance(nest, Mapping):
+        matches = set(nest) <= set(keys) if optional else set(nest) == set(keys)
+        parts = [nest.get(key) for key in keys] if matches else None
     if parts is not None and len(parts) == len(children):
         pairs = zip(children, parts, strict=True)
-        return [leaf for pair in pairs for leaf in flatten_like(*pair, name=name)]
+        return [x for pair in pairs for x in flatten_like(*pair, name=name, optional=optional)]
     try:
         return tree.flatten_up_to(nest)
     except (TypeError, ValueError) as error:

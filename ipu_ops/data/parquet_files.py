@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,9 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops import errors
 from ipu_ops.data import seeking, threads
-from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import ArraySpec, Signature
+from ipu_ops.data.elements import ArraySpec, Dimension, ListSize, Signature
+from ipu_ops.data.lists import Lists, by_shape
+from ipu_ops.data.partitions import Partitions
 from ipu_ops.data.plans import DatasetPlan
 from ipu_ops.data.seeking import Selection
 from ipu_ops.data.shuffling import PassKey
@@ -39,26 +40,29 @@ class _File(NamedTuple):
 def from_parquet(paths: Sequence[AnyPath], choice: Choice) -> DatasetPlan:
     files = list(threads.mapped(_inspect, (path for path in paths), FILES_AT_ONCE))
     header = ["" if x.startswith(_UNNAMED_INDEX) else x for x in files[0].schema.names]
-    names = sorted(choice.names(header, paths[0]))
-    types = [_column(files[0], name).type for name in names]
-    fields = [choice.field(x, _dtype(x, t, paths[0])) for x, t in zip(names, types, strict=True)]
-    for file, (field, first) in itertools.product(files, zip(fields, types, strict=True)):
-        _check_type(file, field, first)
-    tree = jax.tree.structure(dict.fromkeys(names, 0))
-    leaves = (ArraySpec(_shape(t), field.dtype) for field, t in zip(fields, types, strict=True))
+    partitions = Partitions(paths)
+    names = sorted(choice.names([*header, *partitions.names(header)], paths[0]))
+    added = partitions.columns(names, header, choice)
+    types = {name: _column(files[0], name).type for name in names if name not in added}
+    fields = [choice.field(name, _dtype(name, kind, paths[0])) for name, kind in types.items()]
+    for file, field in itertools.product(files, fields):
+        _check_type(file, field, types[field.name])
+    specs = {x.name: ArraySpec(_shape(types[x.name]), x.dtype) for x in fields}
+    specs |= {name: ArraySpec((), values.dtype) for name, values in added.items()}
+    leaves, tree = jax.tree.flatten(specs)
     signature = Signature(tree, tuple(leaves))
 
     def seek(key: PassKey, wanted: Selection) -> Stream:
         first = 0
-        for file in files:
-            yield from _read(file, fields, tree, wanted.within(first, sum(file.groups)))
+        for i, file in enumerate(files):
+            constants = {name: values[i : i + 1] for name, values in added.items()}
+            yield from _read(file, fields, constants, tree, wanted.within(first, sum(file.groups)))
             first += sum(file.groups)
 
     return DatasetPlan(
         lambda key: seek(key, Selection(0)),
         sum(sum(file.groups) for file in files),
-        # Lists of no fixed size may still all have one, which an infeed can take.
-        None if signature.has_unknown_dimension else signature,
+        signature,
         lambda: signature,
         seek=seek,
         recipe=([file.nbytes for file in files],),
@@ -80,10 +84,10 @@ def _column(file: _File, name: str) -> Any:
     return file.schema.field(position_of(name, file.schema.names, file.path))
 
 
-def _shape(kind: Any) -> tuple[int | None, ...]:
+def _shape(kind: Any) -> tuple[Dimension, ...]:
     if pa.types.is_fixed_size_list(kind):
         return (kind.list_size,)
-    return (None,) if pa.types.is_list(kind) or pa.types.is_large_list(kind) else ()
+    return (ListSize(),) if pa.types.is_list(kind) or pa.types.is_large_list(kind) else ()
 
 
 def _dtype(name: str, kind: Any, path: AnyPath) -> np.dtype:
@@ -95,8 +99,8 @@ def _dtype(name: str, kind: Any, path: AnyPath) -> np.dtype:
             f"{path}: The column {name!r} is {kind}, but only single values and lists of them can "
             "be read. Leave it out with `columns`."
         )
-    if pa.types.is_decimal(item):
-        return np.dtype(np.float64)
+    if pa.types.is_decimal(item):  # Databases export integers, such as ids, in this way.
+        return np.dtype(np.float64 if item.scale else np.int64)
     return TEXT if pa.types.is_null(item) else pa.array([], item).to_numpy(False).dtype
 
 
@@ -112,7 +116,13 @@ def _check_type(file: _File, field: Field, first: Any) -> None:
         )
 
 
-def _read(file: _File, fields: Sequence[Field], tree: PyTreeDef, wanted: Selection) -> Stream:
+def _read(
+    file: _File,
+    fields: Sequence[Field],
+    constants: Mapping[str, np.ndarray],
+    tree: PyTreeDef,
+    wanted: Selection,
+) -> Stream:
     """Yields the `wanted` rows of a file, and reads only the row groups that hold any."""
     starts = [0, *itertools.accumulate(file.groups)]
     parts = [wanted.within(start, size) for start, size in zip(starts, file.groups, strict=False)]
@@ -124,8 +134,9 @@ def _read(file: _File, fields: Sequence[Field], tree: PyTreeDef, wanted: Selecti
         while row < starts[group + 1]:
             batch = next(batches)
             pairs = zip(fields, names, strict=True)
-            columns = [_convert(batch[name], field, file.path, row) for field, name in pairs]
-            yield from _by_shape(tree, columns, len(batch))
+            columns = {x.name: _convert(batch[name], x, file.path, row) for x, name in pairs}
+            columns |= {name: value.repeat(len(batch)) for name, value in constants.items()}
+            yield from by_shape(tree, [columns[name] for name in sorted(columns)], 0, len(batch))
             row += len(batch)
 
     with contextlib.closing(_batches(file, names, groups)) as batches:
@@ -146,20 +157,7 @@ def _batches(file: _File, names: list[str], groups: list[int]) -> Generator[Any,
         raise ValueError("it has fewer rows than its footer says.")
 
 
-class _Values(NamedTuple):
-    """A column's values. For lists, row `i` is `flat[offsets[i] : offsets[i + 1]]`."""
-
-    flat: np.ndarray
-    offsets: np.ndarray | None
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        if self.offsets is None:
-            return self.flat[start:stop]
-        low, high = self.offsets[start], self.offsets[stop]
-        return self.flat[low:high].reshape(stop - start, (high - low) // (stop - start))
-
-
-def _convert(column: Any, field: Field, path: AnyPath, first_row: int) -> _Values:
+def _convert(column: Any, field: Field, path: AnyPath, first_row: int) -> np.ndarray | Lists:
     try:
         return _values(column, field)
     except (ValueError, pa.ArrowException) as error:
@@ -172,25 +170,18 @@ def _convert(column: Any, field: Field, path: AnyPath, first_row: int) -> _Value
     raise errors.InvalidArgumentError(f"{path}, row {first_row + 1}: {problem}")
 
 
-def _values(column: Any, field: Field) -> _Values:
-    offsets = None
+def _values(column: Any, field: Field) -> np.ndarray | Lists:
     if _shape(column.type):  # A missing list is an empty one.
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        column, offsets = column.flatten(), np.concatenate([[0], lengths.cumsum()])
-    if field.dtype.kind in "biu":
-        column = column.cast(pa.from_numpy_dtype(field.dtype))
-    elif field.dtype.kind in "fV" and not pa.types.is_floating(column.type):
-        column = column.cast(pa.float64())
+        return Lists.of_lengths(_items(column.flatten(), field), lengths)
+    return _items(column, field)
+
+
+def _items(column: Any, field: Field) -> np.ndarray:
+    is_number = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+    is_cast_by_field = field.dtype.kind in "fV" and is_number
+    if field.dtype.kind in "biufV" and not is_cast_by_field:
+        column = column.cast(field.arrow_type)
     elif field.dtype == TEXT and not field.is_inferred:
         column = column.cast(pa.large_string())
-    return _Values(field.to_numpy(column), offsets)
-
-
-def _by_shape(tree: PyTreeDef, columns: Sequence[_Values], size: int) -> Stream:
-    """Yields `size` rows in blocks, each of which ends where the length of a list changes."""
-    changes = np.zeros(size - 1, bool)
-    for column in columns:
-        if column.offsets is not None:
-            changes |= np.diff(column.offsets, 2) != 0
-    for start, stop in itertools.pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), size]):
-        yield Block(tree, [column.rows(start, stop) for column in columns], stop - start)
+    return field.to_numpy(column)

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ipu_ops.arrays import as_numpy
+from ipu_ops.arrays import as_numpy, column_as_numpy, columns_of, is_table
 from ipu_ops.data import elements, seeking, streams
 from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import ArraySpec, Nest, Signature, flatten
+from ipu_ops.data.elements import ArraySpec, ListSize, Nest, Signature, flatten
+from ipu_ops.data.lists import Lists, as_lists, by_shape
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan, no_signature
+from ipu_ops.data.seeking import Selection
 from ipu_ops.data.shuffling import PassKey
 from ipu_ops.data.streams import Stream
 
@@ -20,16 +22,51 @@ _Shape = tuple[int | None, ...] | None
 
 
 def from_slices(tensors: Nest) -> DatasetPlan:
-    leaves, tree = flatten(tensors)
-    arrays = [elements.as_leaf(leaf) for leaf in leaves]
-    sizes = {array.shape[:1] for array in arrays}
+    leaves, tree = flatten(jax.tree.map(_with_lists, tensors, is_leaf=lambda x: type(x) is list))
+    columns = [x if isinstance(x, Lists) else elements.as_leaf(x) for x in leaves]
+    whole = Signature(tree, tuple(map(_spec_of, columns)))
+    sizes = {leaf.shape[:1] for leaf in whole.leaves}
     if len(sizes) != 1 or sizes == {()}:
-        given = Signature(tree, tuple(ArraySpec(array.shape, array.dtype) for array in arrays))
         raise ValueError(
-            f"`from_tensor_slices` needs arrays with first axes of one size, but got {given}. "
-            "For a dataset of a single element, use `from_tensors`."
+            f"`from_tensor_slices` needs arrays with first axes of one size, but got "
+            f"{whole.nest()!r}. For a dataset of a single element, use `from_tensors`."
         )
+    arrays = [column for column in columns if not isinstance(column, Lists)]
+    if len(arrays) < len(columns):
+        return _from_lists(columns, whole.reshape(lambda shape: shape[1:]))
     return from_block(Block(tree, arrays, len(arrays[0])))
+
+
+def _with_lists(leaf: Any) -> Any:
+    if is_table(leaf):
+        return columns_of(leaf, lambda x, name: as_lists(x, name) or column_as_numpy(x, name))
+    return as_lists(leaf) or leaf
+
+
+def _spec_of(column: np.ndarray | Lists) -> ArraySpec:
+    if isinstance(column, Lists):
+        return ArraySpec((len(column), ListSize(), *column.items.shape[1:]), column.items.dtype)
+    return ArraySpec(column.shape, column.dtype)
+
+
+def _from_lists(columns: Sequence[np.ndarray | Lists], signature: Signature) -> DatasetPlan:
+    size = len(columns[0])
+
+    def seek(key: PassKey, wanted: Selection) -> Stream:
+        for row in wanted.picks.tolist():
+            yield from by_shape(signature.tree, columns, row, row + 1)
+        for start in range(wanted.start, size, streams.BLOCK_SIZE):
+            stop = min(start + streams.BLOCK_SIZE, size)
+            yield from by_shape(signature.tree, columns, start, stop)
+
+    return DatasetPlan(
+        lambda key: seek(key, Selection(0)),
+        size,
+        signature,
+        lambda: signature,
+        seek=seek,
+        recipe=tuple((x.items, x.offsets) if isinstance(x, Lists) else x for x in columns),
+    )
 
 
 def from_block(block: Block) -> DatasetPlan:

@@ -12,7 +12,15 @@ from jax.tree_util import PyTreeDef
 
 from ipu_ops.data import batching, seeking, shuffling, streams, threads
 from ipu_ops.data.blocks import Block
-from ipu_ops.data.elements import ArraySpec, Dimension, Nest, NominalSize, Signature, nominal_size
+from ipu_ops.data.elements import (
+    ArraySpec,
+    Dimension,
+    ListSize,
+    Nest,
+    NominalSize,
+    Signature,
+    nominal_size,
+)
 from ipu_ops.data.plans import UNKNOWN, DatasetPlan, Deferred, Length, divide, pipe, shortest
 from ipu_ops.data.seeking import Seek, Selection
 from ipu_ops.data.shuffling import PassKey
@@ -235,4 +243,6 @@ def _common_signature(a: Signature, b: Signature) -> Signature:
 def _common_size(a: Dimension, b: Dimension) -> Dimension:
     if a is None or b is None:
         return None
+    if ListSize() in (a, b):
+        return ListSize()
     return a if a == b else NominalSize(nominal_size(a))

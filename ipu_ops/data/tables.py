@@ -12,7 +12,7 @@ import numpy as np
 from ipu_ops import errors
 from ipu_ops.arrays import arrow_as_numpy
 from ipu_ops.data.elements import as_dtype
-from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
+from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, folders_in, names_in
 
 TEXT = np.dtype(object)
 FILES_AT_ONCE = 8
@@ -34,8 +34,8 @@ def _expand(given: Any) -> Sequence[AnyPath]:
     path = as_path(given, "paths").absolute()
     if path.is_file():
         return [path]
-    if path.is_dir():  # Spark and others leave files such as `_SUCCESS` beside the data.
-        matches = [path / name for name in names_in(path) if not name.startswith((".", "_"))]
+    if path.is_dir():
+        matches = _files_in(path)
     elif isinstance(path, RemotePath):
         matches = _glob_remote(path)
     else:
@@ -44,6 +44,29 @@ def _expand(given: Any) -> Sequence[AnyPath]:
     if not matches:
         raise errors.NotFoundError(f"No file matches {path}.")
     return sorted(matches, key=str)
+
+
+def is_partition(folder: str) -> bool:
+    """Returns whether a folder's name gives a column's value, as `day=1` does."""
+    return "=" in folder[1:]
+
+
+def _files_in(folder: AnyPath) -> list[AnyPath]:
+    """Lists the files of a folder and its partitions, without those such as Spark's `_SUCCESS`."""
+    files, folders = [], {child.name for child in folders_in(folder)}
+    for name in names_in(folder):
+        if name in folders and is_partition(name) and not name.startswith("."):
+            files += _files_in(folder / name)
+        elif name.startswith((".", "_")):
+            continue
+        elif name in folders:
+            raise errors.InvalidArgumentError(
+                f"{folder} holds the folder {name!r}, which is not a partition such as `day=1`. "
+                f"Choose the files with a pattern, as in '{folder}/*.*' or '{folder}/**/*.*'."
+            )
+        else:
+            files.append(folder / name)
+    return files
 
 
 def _glob_remote(pattern: RemotePath) -> list[AnyPath]:
@@ -86,6 +109,15 @@ class Field:
     default: Any
     is_inferred: bool
 
+    @property
+    def arrow_type(self) -> Any:
+        """The type to parse text as. Floats are narrowed afterwards, to notice an overflow."""
+        import pyarrow as pa
+
+        if self.dtype == TEXT:
+            return pa.string()
+        return pa.from_numpy_dtype(self.dtype) if self.dtype.kind in "biu" else pa.float64()
+
     def to_numpy(self, values: Any) -> np.ndarray:
         """Converts an Arrow array. A missing or overflowing value raises `ValueError`."""
         if not values.null_count:
@@ -109,6 +141,14 @@ class Field:
             f"Correct the file, or choose a type, as with `types={{{self.name!r}: {wider}}}`."
         )
 
+    def rounded(self, integer: Any) -> str:
+        """Says that a column of floats would change `integer`, and what to do."""
+        return (
+            f"The column {self.name!r} holds {integer}, which {self.dtype} would round. Read ids "
+            f"with `types={{{self.name!r}: int}}` and a default such as -1, or as `str`. To allow "
+            f"the rounding, pass `types={{{self.name!r}: float}}`."
+        )
+
     def _cast(self, values: np.ndarray) -> np.ndarray:
         if values.dtype == self.dtype:
             return values
@@ -116,6 +156,10 @@ class Field:
             cast = values.astype(self.dtype)
         if values.dtype.kind == "f" and (lost := values[np.isinf(cast) != np.isinf(values)]).size:
             raise ValueError(self.wrong_value(lost[0].item()))
+        may_round = self.is_inferred and values.dtype.kind in "iu" and cast.dtype.kind == "f"
+        # Python compares an integer with a float exactly.
+        if may_round and (lost := values[cast.astype(object) != values.astype(object)]).size:
+            raise ValueError(self.rounded(lost[0]))
         return cast
 
 

@@ -54,7 +54,7 @@ def check_source(source: object) -> None:
             "`Dataset.from_tensor_slices`."
         )
     declared = plan_of(source).declared if isinstance(source, Dataset) else None
-    if declared and declared.has_unknown_dimension:
+    if declared and any(None in leaf.shape for leaf in declared.leaves):
         raise ValueError(
             f"An infeed needs static shapes, but the dataset's elements are {declared.nest()!r}. "
             "Declare or pad to a fixed size for each dimension, and batch with drop_remainder=True."

@@ -47,8 +47,10 @@ def _element_spec(tree: PyTreeDef, layouts: tuple[_Layout, ...]) -> ElementSpec:
         if dtype.kind in "Mm" or dtype.names:
             raise TypeError(_UNFEEDABLE.format(f"an element is {element}"))
         if 0 in shape:
-            message = f"An element with a zero-sized dimension cannot be fed, but got {element}."
-            raise errors.InvalidArgumentError(message)
+            raise errors.InvalidArgumentError(
+                f"An element with a zero-sized dimension cannot be fed, but got {element}. Batch "
+                "lists that may be empty with `padded_batch`, and `filter` out empty batches."
+            )
     types, tree = jax.tree.flatten(tree.unflatten(device_type(*layout) for layout in layouts))
     return ElementSpec(tree, tuple(types))
 

@@ -79,3 +79,11 @@ def test_an_axis_is_not_guessed():
     pairs = words().map(lambda x: (x, [1, 2]))
     with pytest.raises(ValueError, match="`padded_shapes`"):
         list(pairs.bucket_by_sequence_length(lambda x, _: len(x), [10], [2, 2], None, None, True))
+
+
+def test_a_dict_of_shapes_may_leave_out_keys():
+    rows = words().map(lambda x: {"words": x, "pair": [1, 2], "label": 0})
+    batches = rows.bucket_by_sequence_length(
+        lambda row: len(row["words"]), [10], [4, 4], {"words": [None]}, None, True
+    )
+    assert {(x["words"].shape, x["pair"].shape) for x in batches} == {((4, 9), (4, 2))}

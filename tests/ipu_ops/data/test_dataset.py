@@ -264,6 +264,29 @@ def test_padded_batch():
     assert values(rows.padded_batch(3, ([-1], []), (7, 0)))[0][0] == [[7, 7], [1, 7], [2, 2]]
 
 
+def test_padding_has_the_type_of_its_leaf():
+    rows = Dataset.from_tensors({"text": ["a"], "n": [1], "mask": [True], "user": "u"})
+    shapes = {"text": [2], "n": [2]}
+
+    def padded(padding):
+        (batch,) = rows.padded_batch(1, shapes, padding)
+        return batch["text"][0, 1], batch["n"][0, 1]
+
+    assert list(map(padded, [1, "?", {"n": -1, "user": 0}])) == [("", 1), ("?", 0), ("", -1)]
+    for padding, kind in [({"text": -1}, "string"), ({"n": "1"}, "int32"), (-1, "bool")]:
+        with pytest.raises(ValueError, match=f"for {kind} elements"):
+            padded(padding)
+    with pytest.raises(ValueError, match="for string elements"):
+        list(Dataset.from_tensors(["a"]).padded_batch(1, padding_values=-1))
+    with pytest.raises(TypeError, match="`padding_values` must have the structure"):
+        padded({"txt": "?"})
+
+
+def test_only_an_axis_that_varies_is_padded_to_one():
+    assert values(Dataset.from_generator(lambda: [[]]).padded_batch(2, None, "?")) == [[["?"]]]
+    assert values(Dataset.from_tensors(np.zeros(0)).padded_batch(2)) == [[[]]]
+
+
 def test_an_empty_list_does_not_change_the_dtype_of_its_batch():
     (batch,) = Dataset.from_generator(lambda: [[], [2, 3]]).padded_batch(2)
     assert (batch.tolist(), batch.dtype) == ([[0, 0], [2, 3]], np.int32)

@@ -10,6 +10,7 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -111,6 +112,30 @@ def test_options(write):
     assert [x.dtype for x in dataset.element_spec.values()] == ["f2", "f4", "O", "i8"]
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a;b\n1.234;x\n12;y\n", {"decimal": "."}, [1.234, 12]),
+        ("a;b\n1.234;0.125\n", {}, [1.234]),
+        ("a,b\n1.234,x\n", {}, [1.234]),
+        (f"a,b\n{2**53 + 1},1\n,0\n", {"defaults": {"a": -1}}, [2**53 + 1, -1]),
+        (f"a\n{2**53 + 1}\n", {"types": {"a": float}}, [2**53]),
+        (f"a\n{2**60}\n1e30\n0.5\n", {}, [2**60, 1e30, 0.5]),
+        ("Report;March;\na;b;c\n1,5;y;z\n", {"columns": ["a", "c"]}, [1.5]),
+        ("a,b,\n1,x,note\n", {"columns": ["a", "b"]}, [1]),
+        ("a,b,,\n1,x,,\n", {}, [1]),
+        (",a,b\nfirst,1,x\nsecond,2,y\n", {}, [1, 2]),
+    ],
+)
+def test_what_settles_a_doubt(write, text, options, expected):
+    assert columns(Dataset.from_csv(write(text), **options))["a"] == expected
+
+
+def test_a_key_is_spelled_as_the_caller_or_else_the_file_does(write):
+    dataset = Dataset.from_csv(write("USER,ITEM\na,b\n"), types={"user": str})
+    assert list(dataset) == [{"user": "a", "ITEM": "b"}]
+
+
 def test_spaces_after_separators(write):
     dataset = Dataset.from_csv(write("a, b, c\n1, true, \n2, false, 3\n"), defaults={"c": 0})
     assert columns(dataset) == {"a": [1, 2], "b": [True, False], "c": [0, 3]}
@@ -175,6 +200,15 @@ def test_a_bad_row_is_named(write, last, message):
         ("Sales, March\na,b\n1,2\n3,4\n", {}, "line 1 is a title"),
         ("a;b\n1.234,5;1\n", {}, "mark between thousands"),
         ("a;b\n1,234;1\n", {}, "decimal=','"),
+        ("a;b\nx;12\ny;1.234\nz;2.500\n", {}, r"line 3: .*may mean 1234.*decimal='\.'"),
+        ("a\tb\nx\t-1.234\n", {"types": {"b": float}}, "may mean -1234"),
+        ("a;b\n1,5;1.234\n", {}, "may mean 1234"),
+        ("a;b\nx;1.234\n", {"types": {"b": int}}, "may mean 1234"),
+        (f"a,b\n{2**53 + 1},1\n,0\n", {"defaults": {"a": np.nan}}, f"line 2: .*{2**53 + 1}.*round"),
+        (f"a\n0.5\n-{2**53 + 1}.0\n", {}, "line 3: .*would round.*types="),
+        ("Report;March;\na;b;c\nx;y;1,5\n", {}, "line 1: .*a title.*above 'c'.*`columns`"),
+        ("Report,,March\na,b,c\nx,y,z\n", {}, "line 1: .*a title"),
+        (",Report,March\na,b,c\n1,y,z\n", {}, "line 1: .*a title"),
         ("a,b\n1,1\n2,2\nthree,3\n", {}, "line 4: .*'three'"),
         ("a\n1e9\n", {"types": {"a": np.float16}}, "line 2: .*not float16"),
         ("a\n300\n", {"types": {"a": np.uint8}}, "line 2: .*not uint8"),
@@ -237,6 +271,97 @@ def test_urls(tmp_path):
     fsspec.filesystem("memory").rm(root, recursive=True)
     with pytest.raises(errors.NotFoundError, match=f"Cannot read {root}/a/part.csv"):
         columns(dataset)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_partitions_are_columns(tmp_path, kind, scheme):
+    expected = {"n": [0, 1, 2, 3], "day": [1, 1, 2, 3], "city": ["a/é=", "a/é=", "007", ""]}
+    table = pa.table(expected | {"city": [city or None for city in expected["city"]]})
+    root, read = f"{scheme}{tmp_path}", getattr(Dataset, f"from_{kind}")
+    store, key = fsspec.url_to_fs(root)
+    options = {"partitioning": ["day", "city"], "partitioning_flavor": "hive", "filesystem": store}
+    pyarrow.dataset.write_dataset(table, key, format=kind, **options)
+    store.touch(f"{key}/_SUCCESS")
+    for paths in (root, f"{root}/**/*.{kind}", [f"{root}/day={day}" for day in (1, 2, 3)]):
+        assert columns(read(paths)) == expected
+    assert columns(read(root, ["Day"], types={"Day": str}).skip(1)) == {"Day": ["1", "2", "3"]}
+    assert columns(read(root, ["n"])) == {"n": expected["n"]}
+    store.rm(key, recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("more", "holds the folder 'more'.*pattern"),
+        (".", "not in a folder `day=...`.*`columns`"),
+        ("day=__HIVE_DEFAULT_PARTITION__", "'day' has no value.*defaults="),
+        ("day=x", "day=x: The column 'day' holds 'x'"),
+    ],
+)
+def test_a_bad_partition_is_named(tmp_path, other, message):
+    for folder in ("day=1", "day=2", other):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        pq.write_table(pa.table({"x": [1]}), tmp_path / folder / "a.parquet")
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        Dataset.from_parquet(tmp_path)
+
+
+def test_parquet_does_not_round_integers(tmp_path):
+    pq.write_table(pa.table({"id": np.float32([1])}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"id": [2, 2**24 + 1]}), tmp_path / "b.parquet")
+    with pytest.raises(errors.InvalidArgumentError, match=f"row 2: .*{2**24 + 1}.*would round"):
+        columns(Dataset.from_parquet(tmp_path))
+    ids = pa.array([2**53 + 1], pa.decimal128(38, 0))
+    pq.write_table(pa.table({"id": ids}), tmp_path / "c.parquet")
+    assert columns(Dataset.from_parquet(tmp_path / "c.parquet")) == {"id": [2**53 + 1]}
+
+
+BAGS = pd.DataFrame(
+    {
+        "tags": [["a"], ["b", None], None, ["c"], []],
+        "ids": [[1], [2**60 + 1, 3], [], [4], []],
+        "weights": [np.ones(n, np.float32) for n in (1, 2, 0, 1, 0)],
+        "y": range(5),
+    }
+)
+
+
+@pytest.fixture(params=["parquet", "frame", "series", "arrow"])
+def bags(request, tmp_path):
+    BAGS.to_parquet(tmp_path / "bags.parquet")
+    if request.param == "parquet":
+        return Dataset.from_parquet(tmp_path)
+    convert = {"frame": pd.DataFrame, "series": dict, "arrow": pa.table}[request.param]
+    return Dataset.from_tensor_slices(convert(BAGS))
+
+
+def test_lists_of_different_lengths_are_padded(bags):
+    first, last = bags.padded_batch(4, padding_values=-1)
+    assert {name: (x.dtype, x.tolist()) for name, x in first.items()} == {
+        "tags": (object, [["a", ""], ["b", ""], ["", ""], ["c", ""]]),
+        "ids": (np.int64, [[1, -1], [2**60 + 1, 3], [-1, -1], [4, -1]]),
+        "weights": (np.float32, [[1, -1], [1, 1], [-1, -1], [1, -1]]),
+        "y": (np.int64, [0, 1, 2, 3]),
+    }
+    assert (last["tags"].tolist(), last["ids"].tolist()) == ([[""]], [[-1]])
+    assert bags.element_spec["ids"].shape == (None,)
+
+
+def test_lists_need_no_shapes_to_be_bucketed(bags):
+    batches = bags.bucket_by_sequence_length(
+        lambda row: len(row["tags"]), [1, 4], [2, 3, 1], pad_to_bucket_boundary=True
+    )
+    found = [(x["y"].tolist(), x["tags"].shape, x["weights"].shape) for x in batches]
+    assert found == [([0, 1, 3], (3, 3), (3, 3)), ([2, 4], (2, 1), (2, 1))]
+
+
+def test_resuming_among_lists(bags):
+    def make():
+        return bags.repeat().shuffle(7).padded_batch(2).map(lambda x: x["y"] + x["weights"].sum(1))
+
+    place, following = interrupt(make, 11)
+    assert resume(make, place) == following
 
 
 def test_parquet_keeps_types_and_lists(tmp_path):
@@ -379,7 +504,9 @@ def test_a_table_is_a_dict_of_columns(convert):
         (pd.DataFrame({"n": pd.array([1, None])}), "'n' has missing values"),
         (pd.DataFrame({"n": [True, None]}), "'n' has missing values"),
         (pd.DataFrame([[1, 2]], columns=["n", "n"]), "different names"),
-        (pa.table({"n": [[1], [2, 3]]}), "'n' differ in length"),
+        (pa.table({"n": [[[1]], [[2, 3]]]}), "'n' differ in length"),
+        (pd.DataFrame({"n": [[[1]], [[2, 3], [4]]]}), "'n' differ in length"),
+        (pd.DataFrame({"n": [[1], [2, None]]}), "'n' has missing values"),
     ],
 )
 def test_a_table_that_arrays_cannot_hold(table, message):
