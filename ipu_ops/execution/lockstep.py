@@ -4,6 +4,7 @@ One XLA program cannot hold different shapes. So each replica runs its own progr
 until its next collective. The host then computes the collective, and the replicas continue.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Hashable, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from ipu_ops import errors
+from ipu_ops.arrays import aligned_array
 from ipu_ops.devices.layout import Layout
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.run import Run
@@ -33,6 +35,7 @@ from ipu_ops.precision import wide_dtype
 
 _ON_HOST = (*markers.COLLECTIVES, markers.divisor_p, markers.replica_index_p)
 _CONTROL_FLOW = (*CALLS, markers.branch_p, markers.loop_p, primitives.cond_p)
+_ELEMENTS_AT_ONCE = 2**18  # Sums are in 64 bits, so a large table is summed in parts.
 _REMEDY = "Give every step a full batch of one shape for each replica, as `repeat().batch(n)` does."
 
 RunningReplica: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Any]]
@@ -139,22 +142,18 @@ def check_collectives_match(bodies: Sequence[Body]) -> None:
             )
 
 
-def run_in_lockstep(
-    replicas: Sequence[RunningReplica], examples: Sequence[float]
-) -> list[list[Any]]:
-    """Runs the replicas and returns their results. `examples` weights each cross-replica mean."""
+def run_in_lockstep(replicas: Sequence[RunningReplica], examples: Sequence[float]) -> None:
+    """Runs the replicas to their end. `examples` weights each cross-replica mean."""
     replies: list[Any] = [None] * len(replicas)
     while True:
-        waiting, results = [], []
+        waiting = []
         for replica, reply in zip(replicas, replies, strict=True):
-            try:
+            with contextlib.suppress(StopIteration):
                 waiting.append(replica.send(reply))
-            except StopIteration as stop:
-                results.append(stop.value)
         if not waiting:
-            return results
+            return
         eqns, operands = zip(*waiting, strict=True)
-        if results or len(set(map(_signature, eqns))) > 1:
+        if len(waiting) < len(replicas) or len(set(map(_signature, eqns))) > 1:
             raise _mismatch()
         size, replies = eqns[0].params["group"] or len(replicas), []
         for start in range(0, len(replicas), size):
@@ -164,24 +163,27 @@ def run_in_lockstep(
 
 def _results(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> list[Any]:
     """Returns a collective's result for each member of one group."""
-    stacked, members = np.stack(operands), range(len(operands))
     if eqn.primitive is markers.all_gather_p:
-        return [stacked for _ in members]
+        return [np.stack(operands)] * len(operands)
     if eqn.primitive is markers.all_to_all_p:
-        return [stacked[:, member] for member in members]
-    total = _total(stacked, examples if eqn.params.get("mean") else None)
+        return list(np.stack(operands, axis=1))
+    total = _total(operands, examples if eqn.params.get("mean") else None)
     is_scattered = eqn.primitive is markers.reduce_scatter_p
-    return [total[member, ...] if is_scattered else total for member in members]
+    return [total[member, ...] if is_scattered else total for member in range(len(operands))]
 
 
-def _total(stacked: np.ndarray, weights: Sequence[float] | None) -> np.ndarray:
-    """Returns the sum of the rows, or with `weights` their weighted mean."""
-    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
-        return np.asarray(stacked.sum(0, dtype=stacked.dtype))
-    wide: np.ndarray = stacked.astype(wide_dtype(stacked))
-    with np.errstate(all="ignore"):  # An overflow gives infinity, as it does on a device.
-        total = wide.sum(0) if weights is None else np.average(wide, 0, weights)
-        return np.asarray(total).astype(stacked.dtype)
+def _total(operands: Sequence[Any], weights: Sequence[float] | None) -> np.ndarray:
+    """Returns the sum of the arrays, or with `weights` their weighted mean."""
+    flat = [np.asarray(x).ravel() for x in operands]
+    total = aligned_array(flat[0].shape, flat[0].dtype, np.empty)
+    for start in range(0, len(total), _ELEMENTS_AT_ONCE):
+        part = slice(start, start + _ELEMENTS_AT_ONCE)
+        terms = np.stack([x[part] for x in flat])
+        if jnp.issubdtype(terms.dtype, jnp.inexact):
+            terms = terms.astype(wide_dtype(terms))
+        with np.errstate(all="ignore"):  # An overflow gives infinity, as it does on a device.
+            total[part] = terms.sum(0) if weights is None else np.average(terms, 0, weights)
+    return total.reshape(np.shape(operands[0]))
 
 
 def _values(env: Env, atoms: Sequence[Atom]) -> list[Any]:

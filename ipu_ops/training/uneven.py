@@ -170,24 +170,25 @@ def _run_step(
     with on_host(), timed(Part.COMPUTE):
         cells = dict.fromkeys(cell for step in steps for cell in step.cells)
         before = {cell: _loaded(cell, state.get(cell) or cell.stored, replicas) for cell in cells}
-        running = [
-            step.start(index, divide_by, before, [*args, *batch.arrays])
-            for index, (batch, step, divide_by) in enumerate(parts)
-        ]
+        varying = set().union(*(step.varying_writes(before) for step in set(steps)))
+        written: _State = {}
+
+        def run(index: int, batch: Batch, step: "_CompiledStep", divide_by: _DivideBy) -> Any:
+            """Keeps just one replica's copy of the variables that are the same in all."""
+            values = yield from step.start(index, divide_by, before, [*args, *batch.arrays])
+            for cell, value in zip(step.writes, jax.block_until_ready(values), strict=True):
+                if cell not in varying:
+                    written.setdefault(cell, Stored(value))
+                    continue
+                if cell not in written:  # A replica without a batch keeps its old value.
+                    old = before[cell]
+                    rows = old.array if old.per_replica else [old.array] * replicas
+                    written[cell] = Stored(np.array(rows), Distribution.PER_REPLICA)
+                written[cell].array[index] = value
+
+        running = [run(index, *part) for index, part in enumerate(parts)]
         with x64_if(any(batch.program.is_wide for batch in batches)):
-            results = lockstep.run_in_lockstep(running, [batch.examples for batch in batches])
-    varying = set().union(*(step.varying_writes(before) for step in set(steps)))
-    written: _State = {}
-    for index, (step, values) in enumerate(zip(steps, results, strict=True)):
-        for cell, value in zip(step.writes, values, strict=True):
-            if cell not in varying:
-                written.setdefault(cell, Stored(value))
-                continue
-            if cell not in written:  # A replica without a batch keeps its old value.
-                old = before[cell]
-                rows = old.array if old.per_replica else [old.array] * replicas
-                written[cell] = Stored(np.array(rows), Distribution.PER_REPLICA)
-            written[cell].array[index] = value
+            lockstep.run_in_lockstep(running, [batch.examples for batch in batches])
     return written
 
 
