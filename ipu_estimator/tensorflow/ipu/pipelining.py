@@ -149,8 +149,8 @@ class GraphMicroBatch:
         with tf.compat.v1.variable_creator_scope(record):
             yield ops
         tables = graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
-        initializers = [x.initializer for x in variables if x.initializer is not None]
-        setup = set(ancestors([*initializers, *tables]))
+        initializers = [*(x.initializer for x in variables), *tables]  # An eager one has `None`.
+        setup = set(ancestors([x for x in initializers if x is not None]))
         ops += (op for op in graph.get_operations()[start:] if op not in setup)
         self.effects += [op for op in ops if _changes_state(op)]
 

@@ -193,6 +193,7 @@ def test_keras_layers_and_optimizers_in_a_function(has_tape):
         return [lambda x, y: (layers[0](x), y), last], weights, kind(0.05, momentum=0.5)
 
     (first, last), expected, optimizer = parts()
+    tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["unused"], [1]), 0)
 
     @tf.function
     def update(x, y):
