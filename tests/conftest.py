@@ -3,11 +3,15 @@ import os
 import random
 import signal
 import sys
+from importlib.metadata import version
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The tests spend their time compiling programs that run for microseconds.
+# XLA's older emitter takes half as long, but XLA aborts on a flag that it does not know.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
 )
 # Workers and subprocesses share a GPU, so none may take most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -19,6 +23,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ipu_ops
+from ipu_ops.execution import kernel
 
 # A job that a shell starts in the background ignores Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -59,3 +64,11 @@ def fresh_system():
 def devices(request):
     """The number of JAX devices: all replicas on one, or spread over four."""
     return request.param
+
+
+@pytest.fixture
+def default_emitter(monkeypatch):
+    """Compiles programs as users' are, for a test that looks at which buffers XLA copies."""
+    if "fusion_emitters" in os.environ["XLA_FLAGS"]:
+        options, default = kernel.compiler_options, {"xla_cpu_use_fusion_emitters": True}
+        monkeypatch.setattr(kernel, "compiler_options", lambda jaxpr: options(jaxpr) | default)

@@ -7,6 +7,8 @@ from sparse_support import work_on_whole
 
 from ipu_ops import Variable, extend, optimizers
 
+pytestmark = pytest.mark.usefixtures("default_emitter")
+
 ROWS = 211
 PENALTIES = {
     "l1_regularization_strength": 0.3,

@@ -15,6 +15,8 @@ import ipu_ops
 from ipu_ops import Dataset, IPUInfeedQueue, Variable, extend, layers, optimizers
 from ipu_ops.nn import embedding_lookup
 
+pytestmark = pytest.mark.usefixtures("default_emitter")
+
 ROWS, WIDTH, BATCH = 1013, 3, 6
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.normal(size=(ROWS, WIDTH)).astype(np.float32)
