@@ -78,7 +78,8 @@ def test_a_program_for_tensorflow_1():
     status, output, errors = run("-m", "ipu_estimator", "python", "--tf1", program, "--rate=0.25")
     assert (status, output) == (7, "2.0\n"), errors
     assert "INFO:tensorflow:the program's own" in errors
-    assert ".cc:" not in errors  # The log of TensorFlow's C++ library.
+    # The log of TensorFlow's C++ library. No setting hides its notice on a CPU that suits oneDNN.
+    assert not [line for line in errors.splitlines() if ".cc:" in line and "oneDNN" not in line]
 
 
 def test_a_notebook_may_import_tensorflow_first():

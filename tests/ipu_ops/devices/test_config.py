@@ -312,5 +312,10 @@ def test_folders_are_fixed_when_applied(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config_with({name: "out"}).configure_ipu_system()
     assert active_config() == config_with({name: tmp_path / "out"})
+
+
+def test_saved_programs_may_go_to_a_url_but_reports_may_not():
+    config_with({"serialization_output_folder": "memory://out"}).configure_ipu_system()
+    assert active_config().serialization_output_folder == "memory://out"
     with pytest.raises(ValueError, match="URL"):
-        config_with({name: "gs://bucket/out"}).configure_ipu_system()
+        config_with({"reports.report_directory": "memory://out"}).configure_ipu_system()
