@@ -3,15 +3,12 @@ import os
 import random
 import signal
 import sys
-from importlib.metadata import version
+from unittest import mock
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The tests spend their time compiling programs that run for microseconds.
-# XLA's older emitter takes half as long, but XLA aborts on a flag that it does not know.
 os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 # Workers and subprocesses share a GPU, so none may take most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -38,6 +35,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+# XLA's older emitter compiles in half the time. The XLA of TensorFlow or of another JAX may abort
+# on the flag, so it is set only while this one reads its flags.
+HAS_OLD_EMITTER = jax.__version_info__[:2] == (0, 10) and bool(os.environ["XLA_FLAGS"])
+if HAS_OLD_EMITTER:
+    flags = f"{os.environ['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.jit(abs)(0)
 
 if jax.default_backend() != "cpu":  # A GPU's default keeps only three digits of each factor.
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -69,6 +74,6 @@ def devices(request):
 @pytest.fixture
 def default_emitter(monkeypatch):
     """Compiles programs as users' are, for a test that looks at which buffers XLA copies."""
-    if "fusion_emitters" in os.environ["XLA_FLAGS"]:
+    if HAS_OLD_EMITTER:
         options, default = kernel.compiler_options, {"xla_cpu_use_fusion_emitters": True}
         monkeypatch.setattr(kernel, "compiler_options", lambda jaxpr: options(jaxpr) | default)
