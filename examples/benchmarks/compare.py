@@ -2,7 +2,7 @@
 
 All train the same models on the same data, input pipeline included, and take short turns. A ratio
 is the median of those within each round. A peer that is not installed is skipped. On two cores the
-whole run takes about ten minutes. It needs Linux or macOS, and matplotlib for the chart.
+whole run takes about twelve minutes. It needs Linux or macOS, and matplotlib for the chart.
 """
 
 import argparse
