@@ -172,6 +172,7 @@ class _Rewriter(Interpreter):
             return result
         gradients = list(filter(None, (self.gradient(x.value) for x in operands)))
         is_sum = eqn.primitive in _ADDITIONS and len(gradients) == 2
+        is_sum = is_sum and jnp.issubdtype(result.dtype, jnp.floating)
         if is_sum and gradients[0].ids is not gradients[1].ids:
             return self._note(result, _sum_of([(x.ids, x.values) for x in gradients], result))
         fills = [x.fill if x.rows is None or x.rows.ids is rows.ids else None for x in operands]
@@ -207,18 +208,16 @@ class _Rewriter(Interpreter):
         return self.default(eqn, values)
 
     def _all_reduce(self, eqn: JaxprEqn, array: Any) -> Any:
-        if not (rows := self.gradient(array)) or not self._replicas:
+        rows = self.gradient(array)
+        if not (rows and self._replicas and jnp.issubdtype(array.dtype, jnp.floating)):
             return self.default(eqn, array)
         if (group := eqn.params["group"] or self._replicas) == 1:
             return array
         if group * rows.capacity >= rows.length:
             return self.default(eqn, array)
-        ids, values = (all_gather_p.bind(x, group=group) for x in (rows.ids, rows.values))
-        # In half precision the sum could overflow, although the mean fits.
-        values = lax.collapse(values, 0, 2).astype(jnp.promote_types(array.dtype, jnp.float32))
-        total = Rows.summing(ids.ravel(), values, rows.length)
-        values = total.values / group if eqn.params["mean"] else total.values
-        return self._from(dataclasses.replace(total, values=values.astype(array.dtype)))
+        gathered = (all_gather_p.bind(x, group=group) for x in (rows.ids, rows.values))
+        ids, values = (lax.collapse(x, 0, 2) for x in gathered)
+        return self._from(_sum_of([(ids, values)], array, group if eqn.params["mean"] else 1))
 
     def _from(self, rows: Rows) -> Any:
         return self._note(rows.dense(), rows)
@@ -272,8 +271,10 @@ def _added_by(eqn: JaxprEqn, table: Any, ids: Any, rows: Any) -> tuple[Any, Any]
     return ids, jnp.reshape(rows, (len(ids), *table.shape[1:]))
 
 
-def _sum_of(terms: Sequence[tuple[Any, Any]], like: Any) -> Rows:
+def _sum_of(terms: Sequence[tuple[Any, Any]], like: Any, divisor: int = 1) -> Rows:
+    """Adds up (ids, rows) pairs in at least float32, and returns rows of the type of `like`."""
+    wide, shape = jnp.promote_types(like.dtype, jnp.float32), like.shape[1:]
+    rows = [jnp.broadcast_to(x.astype(wide), (len(x), *shape)) for _, x in terms]
     ids = jnp.concatenate([ids for ids, _ in terms])
-    shape = like.shape[1:]
-    rows = [jnp.broadcast_to(x.astype(like.dtype), (len(x), *shape)) for _, x in terms]
-    return Rows.summing(ids, jnp.concatenate(rows), len(like))
+    total = Rows.summing(ids, jnp.concatenate(rows), len(like))
+    return dataclasses.replace(total, values=(total.values / divisor).astype(like.dtype))

@@ -226,3 +226,22 @@ def test_a_step_with_a_bad_id_changes_nothing():
     with pytest.raises(ipu_ops.errors.InvalidArgumentError, match=f"The id {ROWS} is outside"):
         ipu_ops.compile(minimizing(optimizer, table), [np.array([3, ROWS])])
     np.testing.assert_array_equal(table, TABLE)
+
+
+def test_repeated_ids_of_a_half_precision_table_are_summed_in_float32():
+    table, optimizer = Variable(np.zeros(5000, jnp.bfloat16)), optimizers.SGD(1.0)
+    ids = np.full(1024, 7)
+    ipu_ops.compile(lambda ids: optimizer.minimize(table.astype(np.float32)[ids].sum()), [ids])
+    assert (table.numpy()[7], np.count_nonzero(table.numpy())) == (-1024, 1)
+
+
+def test_a_penalty_on_the_gradient_of_a_float64_table():
+    table, optimizer = Variable(TABLE[:, 0], dtype=np.float64), optimizers.SGD(1.0)
+
+    def step(ids):
+        (grad,) = ipu_ops.gradients(loss_of(table[ids]), table)
+        return optimizer.minimize((grad**2).sum())
+
+    ipu_ops.compile(step, [IDS[0]])
+    penalty = jax.grad(lambda t: (jax.grad(lambda t: loss_of(t[IDS[0]]))(t) ** 2).sum())
+    assert_allclose(table, TABLE[:, 0] - penalty(TABLE[:, 0]), atol=1e-5)
