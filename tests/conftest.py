@@ -20,7 +20,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ipu_ops
-from ipu_ops.execution import kernel
+from ipu_ops.execution import executable, kernel
 
 # A job that a shell starts in the background ignores Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -73,7 +73,10 @@ def devices(request):
 
 @pytest.fixture
 def default_emitter(monkeypatch):
-    """Compiles programs as users' are, for a test that looks at which buffers XLA copies."""
+    """Compiles programs as users' are, for a test whose outcome depends on XLA's emitter."""
     if HAS_OLD_EMITTER:
         options, default = kernel.compiler_options, {"xla_cpu_use_fusion_emitters": True}
         monkeypatch.setattr(kernel, "compiler_options", lambda jaxpr: options(jaxpr) | default)
+    executable._cached_executable.cache_clear()  # Equal programs would share their kernels.
+    yield
+    executable._cached_executable.cache_clear()

@@ -16,6 +16,7 @@ def cases():
     return {case.name: case for case in SCRIPT["load_cases"]()}
 
 
+@pytest.mark.usefixtures("default_emitter")  # The older one casts some floats to 8 bits wrongly.
 def test_each_sampled_case_passes_or_is_refused(cases):
     # The inverse DFT's expected values have more rounding error than its cases allow.
     sample = [name for name in sorted(cases) if "dft_inverse" not in name][::40]

@@ -30,6 +30,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL.")
+@pytest.mark.usefixtures("default_emitter")  # The one that the killed process has.
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     child = subprocess.run([sys.executable, noisy_model.__file__, tmp_path], capture_output=True)
     assert child.returncode == -signal.SIGKILL, child.stderr.decode()
