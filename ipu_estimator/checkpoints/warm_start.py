@@ -45,7 +45,8 @@ class WarmStartSettings:
         source, renamed = self.ckpt_to_initialize_from, self.var_name_to_prev_var_name
         if not isinstance(source, str | os.PathLike | RemotePath):
             raise TypeError(
-                f"A warm start needs a checkpoint's prefix or a directory, got {source!r:.80}."
+                "A warm start needs a checkpoint's prefix or a directory, got "
+                f"{type(source).__name__}."  # Its value may be a URL with a password.
             )
         if not source:
             raise ValueError("The path to warm-start from is empty.")

@@ -231,3 +231,8 @@ def test_a_rate_starts_afresh_and_a_scalar_of_the_model_does_not(tmp_path):
         "scale": 4,
         "w": -10,
     }
+
+
+def test_a_refused_source_is_not_echoed():
+    with pytest.raises(TypeError, match=r"or a directory, got bytes\.$"):
+        WarmStartSettings(b"sftp://ada:secret@host/run")
