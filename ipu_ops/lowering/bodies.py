@@ -6,8 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, Self, TypeAlias
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
+
+from ipu_ops.precision import explicit_dtypes
 
 Atom: TypeAlias = Any  # A `Var` or a `Literal`, whose `aval` is always that of an array here.
 
@@ -43,6 +46,14 @@ class Body:
         inner = jaxpr.jaxpr
         consts = dict(zip(inner.constvars, jaxpr.consts, strict=True))
         return cls(inner.invars, inner.eqns, inner.outvars, consts)
+
+    @classmethod
+    def trace(cls, fn: Callable[..., Any], types: Iterable[Any]) -> Self:
+        """Traces `fn` on arguments of these types, keeping 64-bit values as they are."""
+        # JAX 0.10 would narrow a 64-bit `ShapeDtypeStruct`, but not an abstract value.
+        avals = [ShapedArray(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in types]
+        with explicit_dtypes():
+            return cls.of(jax.make_jaxpr(fn)(*avals))
 
     @property
     def has_effects(self) -> bool:

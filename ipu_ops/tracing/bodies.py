@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.devices.layout import Layout
@@ -31,7 +30,7 @@ from ipu_ops.lowering.primitives import (
 )
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.lowering.widths import is_wide
-from ipu_ops.precision import explicit_dtypes, x64_if
+from ipu_ops.precision import x64_if
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.frames import Deferred, Frame, Tracing, current_frame
 from ipu_ops.tracing.host import on_host
@@ -99,7 +98,7 @@ def trace_body(
             return [*written, *results, *(x for item in frame.deferred for x in item.tracers)]
 
     try:
-        body = _body_of(record, types)
+        body = Body.trace(record, types)
     except Exception as error:
         if frame.parent is None:
             for advice in {text: 0 for word, text in _ADVICE.items() if word in repr(error)}:
@@ -119,13 +118,6 @@ def trace_body(
     writes = dict(zip(frame.written, body.outvars, strict=False))
     closed = Body(body.invars, eqns, body.outvars[len(writes) :])
     return Traced(closed, reads, writes, dict(body.consts), frame.windows, seen["extra"])
-
-
-def _body_of(fn: Callable[..., list[Any]], types: Sequence[Any]) -> Body:
-    # JAX 0.10 would narrow a 64-bit `ShapeDtypeStruct`, but it takes an abstract value as it is.
-    avals = [ShapedArray(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in types]
-    with explicit_dtypes():
-        return Body.of(jax.make_jaxpr(fn)(*avals))
 
 
 def _with_shard(eqn: JaxprEqn, shards: Mapping[Var, int]) -> JaxprEqn:
@@ -156,7 +148,7 @@ def _resolve_gradients(body: Body, frame: Frame) -> Body:
             resolver.rules[read_p] = lambda eqn: frame.entry_value(cells[eqn.params["cell"]])
             return resolver.resolve(args)
 
-    return _body_of(resolve, [var.aval for var in body.invars])
+    return Body.trace(resolve, [var.aval for var in body.invars])
 
 
 def defer(

@@ -7,7 +7,7 @@ An operation that has no rule just uses the whole array, so no rule is needed fo
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,6 @@ from ipu_ops.lowering.primitives import all_gather_p, all_reduce_p, branch_p, lo
 from ipu_ops.lowering.sparse import lookups, rowwise
 from ipu_ops.lowering.sparse.markers import MARKERS, few_rows_p, to_rows_p
 from ipu_ops.lowering.sparse.rows import Rows, take
-from ipu_ops.precision import explicit_dtypes
 
 _ADDITIONS = (primitives.add_p, primitives.add_jaxvals_p)
 
@@ -37,20 +36,15 @@ def keep_rows(body: Body, replicas: int | None) -> Body:
     if not contains(body.eqns, MARKERS):
         return body
     rewriter = _Rewriter(body, replicas)
-    return _traced(lambda *args: rewriter.run(body, args), list(map(abstract, body.invars)))
+    return Body.trace(lambda *args: rewriter.run(body, args), map(abstract, body.invars)).prune()
 
 
 def capacities(body: Body, replicas: int) -> list[int | None]:
     """Returns the most rows other than zero that each output can have, where that is known."""
     rewriter, found = _Rewriter(body, replicas), list[Rows | None]()
-    types = list(map(abstract, body.invars))
-    _traced(lambda *args: found.extend(map(rewriter.gradient, rewriter.run(body, args))), types)
+    types = map(abstract, body.invars)
+    Body.trace(lambda *args: found.extend(map(rewriter.gradient, rewriter.run(body, args))), types)
     return [rows.capacity if rows else None for rows in found]
-
-
-def _traced(fn: Callable[..., Any], types: Sequence[Any]) -> Body:
-    with explicit_dtypes():
-        return Body.of(jax.make_jaxpr(fn)(*types)).prune()
 
 
 @dataclasses.dataclass
@@ -251,7 +245,7 @@ class _Rewriter(Interpreter):
                 inputs = [self._from(Rows(x[0], x[1], g.length)) if g else x for x, g in pairs]
                 return self.run(body, inputs)
 
-            return _traced(run, list(map(jax.typeof, leaves)))
+            return Body.trace(run, map(jax.typeof, leaves)).prune()
 
         return branch_p.bind(predicate, *leaves, branches=tuple(map(side, eqn.params["branches"])))
 
