@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from benchmarks.workloads import CNN, MLP, cross_entropy
+from benchmarks.networks import CNN, MLP, cross_entropy
 from pipelined_transformer import CHARACTERS, CONTEXT, WIDTH, Block
 
 import ipu_ops

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import clicks
 import jax
+import jobs
 import numpy as np
 from races import Contender, Race, Track
 from worker import Job
-from workloads import WORKLOADS, cross_entropy
+from workloads import WORKLOADS
 
 OURS = "IPUEstimator.train"
 PEERS = {
@@ -52,12 +52,10 @@ class Setup:
     gpu: bool
 
     def job(self, name: str) -> Job:
-        work = WORKLOADS[name]
-        path = self.scratch / f"{work.load.__name__}.npz"
-        if not path.exists():
-            np.savez(path, *work.load(self.data_dir))
-        loop = 100 if self.gpu else work.loop
-        return Job(name, str(path), work.batch_size, loop, work.accumulation, gpu=self.gpu)
+        job = jobs.plan(name)
+        job = dataclasses.replace(job, loop=100, gpu=True) if self.gpu else job
+        examples = jobs.load_examples(job, self.data_dir)
+        return jobs.with_examples(job, examples, self.scratch / f"{name}.npz")
 
 
 def product_flops(jaxpr: Any) -> float:
@@ -80,7 +78,7 @@ def step_flops(job: Job) -> float:
     model = WORKLOADS[job.model].model
     x, y = (array[: job.batch_size] for array in job.arrays())
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    gradient = jax.grad(lambda v: cross_entropy(model.apply(v, x, mutable=True)[0], y))
+    gradient = jax.grad(lambda v: WORKLOADS[job.model].loss(model.apply(v, x, mutable=True)[0], y))
     return job.replicas * product_flops(jax.make_jaxpr(gradient)(variables))
 
 

@@ -28,10 +28,16 @@ class Job:
     replicas: int = 1
     size: int = 0
     gpu: bool = False
+    sizes: dict[str, Any] = dataclasses.field(default_factory=dict)  # The network's arguments.
 
     def arrays(self) -> list[np.ndarray]:
         with np.load(self.data) as file:
             return list(file.values())
+
+    def examples(self) -> tuple[Any, np.ndarray]:
+        """The features, as a tuple if there are several, and the labels."""
+        *features, labels = self.arrays()
+        return tuple(features) if len(features) > 1 else features[0], labels
 
 
 class Clock:

@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from networks import cross_entropy
 from worker import Clock, Job, shuffled_batches, shuffled_rows
-from workloads import WORKLOADS, cross_entropy
+from workloads import WORKLOADS
 
 Step = Callable[[Any, Any], tuple[Any, jax.Array]]
 

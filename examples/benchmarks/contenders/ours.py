@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from worker import Clock, Job
-from workloads import WORKLOADS, cross_entropy
+from workloads import WORKLOADS
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUEstimator, IPURunConfig, RunConfig, hooks
@@ -29,10 +29,10 @@ def make_estimator(job: Job, clock: Clock | None) -> IPUEstimator:
     work = WORKLOADS[job.model]
 
     def model_fn(features: jax.Array, labels: jax.Array, mode: str) -> EstimatorSpec:
-        logits = ipu_ops.layers.Flax(work.model)(features)
+        logits = ipu_ops.layers.Flax(work.network(**job.sizes))(features)
         if labels is None:
             return EstimatorSpec(mode, predictions=logits)
-        loss, optimizer = cross_entropy(logits, labels), optimizers.OptaxOptimizer(work.optimizer)
+        loss, optimizer = work.loss(logits, labels), optimizers.OptaxOptimizer(work.optimizer)
         if job.replicas > 1:
             optimizer = optimizers.CrossReplicaOptimizer(optimizer)
         if job.accumulation > 1:
@@ -43,7 +43,9 @@ def make_estimator(job: Job, clock: Clock | None) -> IPUEstimator:
         train_op = optimizer.minimize(loss)
         return EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=ticker)
 
-    return estimator_for(model_fn, job)
+    # A table takes seconds to save, and no peer saves anything.
+    never = {"save_checkpoints_steps": None, "save_checkpoints_secs": None}
+    return estimator_for(model_fn, job, **never if job.model == "click" else {})
 
 
 def estimator_for(
@@ -58,7 +60,7 @@ def estimator_for(
 
 
 def train(job: Job, clock: Clock) -> None:
-    features, labels = job.arrays()
+    features, labels = job.examples()
     examples = ipu_ops.Dataset.from_tensor_slices((features, labels))
     batches = examples.shuffle(len(labels)).repeat().batch(job.batch_size)
     make_estimator(job, clock).train(lambda: batches)

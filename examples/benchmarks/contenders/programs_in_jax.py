@@ -13,8 +13,8 @@ import numpy as np
 import optax
 from contenders.ours import Ticker
 from contenders.programs import FOLDER
+from networks import MLP, cross_entropy
 from worker import Clock, Job
-from workloads import MLP, cross_entropy
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUEstimator, IPURunConfig, RunConfig
