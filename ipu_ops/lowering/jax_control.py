@@ -16,12 +16,16 @@ The record is the failure record of `failures.py`, or `None` if checks are not b
 """
 
 
+def scan_operands(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Splits a list with an item for each operand of a `scan` into (constants, carry, xs)."""
+    if "ft_in" in eqn.params:  # As in JAX 0.12.
+        constants, carry, _ = eqn.params["ft_in"].unpack()
+        return _cut(args, len(constants), len(carry))
+    return _cut(args, eqn.params["num_consts"], eqn.params["num_carry"])
+
+
 def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
-    params = eqn.params
-    if "ft_in" in params:  # As in JAX 0.12.
-        constants, initial, xs = map(list, params["ft_in"].update(args).unpack())
-    else:
-        constants, initial, xs = _cut(args, params["num_consts"], params["num_carry"])
+    params, (constants, initial, xs) = eqn.params, scan_operands(eqn, args)
 
     def step(before: Any, x: list[Any]) -> Any:
         carry, record = before
