@@ -22,6 +22,7 @@ from contenders import ours
 from worker import Job
 
 INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*)", re.MULTILINE)
+SCOPES = re.compile(r"jit\(on_device\)/|while/body/|closed_call/")  # They tell nothing.
 CONTAINERS = {"while", "call", "conditional"}  # Their time is that of the operations inside.
 
 
@@ -77,10 +78,7 @@ def parse_module(text: str) -> dict[str, Operation]:
             kind = "fusion" if "kind=kLoop" in rest else re.sub(r"\.\d+|\.clone", "", name)
         source = re.search(r'op_name="(.*?)"', rest)
         shape = re.sub(r"\{.*?\}|/\*.*?\*/| ", "", shape)
-        path = re.sub(
-            r"jit\(on_device\)/|while/body/|closed_call/", "", source[1] if source else ""
-        )
-        operations[name] = Operation(kind, shape, path)
+        operations[name] = Operation(kind, shape, SCOPES.sub("", source[1]) if source else "")
     return operations
 
 

@@ -7,6 +7,7 @@ and no thread of one spins while another is timed.
 import contextlib
 import dataclasses
 import json
+import os
 import re
 import select
 import signal
@@ -14,19 +15,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from worker import Job
 
-PATIENCE = 180  # Seconds to wait for a reply.
-
 
 class Contender(NamedTuple):
     entry: str  # "module:function", in `contenders/`.
     job: Job
     python: str = sys.executable
+    environment: Mapping[str, str] = {}  # What to add to this process's.
+    patience: float = 180  # Seconds to wait for a reply.
 
 
 @dataclasses.dataclass
@@ -35,7 +37,8 @@ class Record:
     values: list[tuple[int, float]] = dataclasses.field(default_factory=list)  # Step and loss.
     first_loop: float = 0.0  # Seconds from the start of the process.
     memory: int = 0  # The peak so far, in bytes.
-    note: str = ""
+    note: str = ""  # Why it stopped, if it did.
+    remark: str = ""
 
 
 @dataclasses.dataclass
@@ -51,6 +54,23 @@ class Race:
         """One's time over the other's, in each round that both ran."""
         pairs = zip(self.records[name].times, self.records[other].times, strict=False)
         return np.array([a / b for a, b in pairs])
+
+    def shares(self, name: str) -> np.ndarray:
+        """One's arithmetic rate over that of large matrix products, in each round."""
+        pairs = zip(self.records[name].times, self.peak, strict=False)
+        return np.array([self.flops / time / peak for time, peak in pairs])
+
+    def fastest(self, peers: list[str]) -> tuple[str, np.ndarray]:
+        """The fastest of those that ran, and its time over that of the first contender."""
+        first = next(iter(self.records))
+        ratios = {peer: self.ratios(peer, first) for peer in peers if peer in self.records}
+        ran = [item for item in ratios.items() if len(item[1])]
+        return min(ran, key=lambda item: np.median(item[1]), default=("none ran", np.zeros(0)))
+
+    def memory_over(self, peer: str) -> list[float]:
+        """The first contender's peak memory over that peer's, or nothing if either is unknown."""
+        ours, theirs = next(iter(self.records.values())), self.records.get(peer, Record())
+        return [ours.memory / theirs.memory] if ours.memory and theirs.memory else []
 
 
 def peak_memory(pid: int) -> int:
@@ -68,13 +88,13 @@ class Runner(contextlib.AbstractContextManager):
     """A contender's process. Making one runs its first loop, and a failure becomes a note."""
 
     def __init__(self, contender: Contender) -> None:
-        self.record, self.job = Record(), contender.job
+        self.record, self.job, self._patience = Record(), contender.job, contender.patience
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         fields = json.dumps(dataclasses.asdict(contender.job))
         command = [contender.python, Path(__file__).with_name("worker.py"), contender.entry, fields]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        start = time.perf_counter()
-        self._process = subprocess.Popen(command, text=True, bufsize=1, **pipes)
+        start, environment = time.perf_counter(), {**os.environ, **contender.environment}
+        self._process = subprocess.Popen(command, text=True, bufsize=1, env=environment, **pipes)
         if self._receive():
             self.record.first_loop = time.perf_counter() - start
             print(f"({contender.entry} began in {self.record.first_loop:.1f} s)", file=sys.stderr)
@@ -87,17 +107,18 @@ class Runner(contextlib.AbstractContextManager):
             self.record.times.append(reply["seconds"] / reply["steps"])
 
     def _receive(self) -> dict[str, Any] | None:
-        ready, _, _ = select.select([self._process.stdout], [], [], PATIENCE)
+        ready, _, _ = select.select([self._process.stdout], [], [], self._patience)
         line = self._process.stdout.readline() if ready else ""
         self._process.send_signal(signal.SIGSTOP)
         if not line:
             self._log.seek(0)
             print(self._log.read()[-3000:], file=sys.stderr)
-            self.record.note = "failed" if ready else f"gave no reply in {PATIENCE} s"
+            self.record.note = "failed" if ready else f"gave no reply in {self._patience} s"
         elif "error" in (reply := json.loads(line)):
             self.record.note = reply["error"]
         else:
             self.record.values += reply["values"]
+            self.record.remark = reply["remark"]
             self.record.memory = max(self.record.memory, peak_memory(self._process.pid))
             return reply
         return None
@@ -114,25 +135,26 @@ class Track:
 
     gauge: Runner
     pace: float
+    rounds: int = 5  # The fewest that a race has.
 
     def race(
         self,
         title: str,
         contenders: dict[str, Contender],
         *,
-        seconds: float,
+        seconds: float = 0,
         turn: float = 0.25,
         flops: float = 0.0,
         drop: bool = False,
     ) -> Race:
-        """Runs rounds until `seconds` after the first process starts, and at least five."""
+        """Runs rounds until `seconds` after the first process starts, and at least `rounds`."""
         deadline, rounds = time.perf_counter() + seconds * self.pace, 0
         with contextlib.ExitStack() as stack:
             runners = {name: stack.enter_context(Runner(c)) for name, c in contenders.items()}
             race = Race(title, {name: runner.record for name, runner in runners.items()}, flops)
             if flops:
-                warm_up(list(runners.values()), drop)
-            while rounds < (5 if self.pace else 1) or time.perf_counter() < deadline:
+                warm_up(list(runners.values()), drop, 2 * turn)
+            while rounds < (self.rounds if self.pace else 1) or time.perf_counter() < deadline:
                 running = [runner for runner in runners.values() if not runner.record.note]
                 if not running:
                     break
@@ -161,11 +183,11 @@ class Track:
                 return race
 
 
-def warm_up(runners: list[Runner], drop: bool) -> None:
+def warm_up(runners: list[Runner], drop: bool, seconds: float = 0.75) -> None:
     """A turn for any first checkpoint or second compilation. It counts only for the hopeless."""
     running = [runner for runner in runners if not runner.record.note]
     for runner in running:
-        runner.turn(0.75)
+        runner.turn(seconds)
     if drop:
         drop_slow_peers(runners, turn=1)
     for runner in running:

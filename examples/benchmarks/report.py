@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from races import Race, Record
-from sections import Target
+from sections import COMPILED, EAGER, OURS, PORTABLE, Standing, Target
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -50,20 +50,21 @@ def race_table(race: Race) -> str:
 
     def row(name: str, record: Record) -> list[str]:
         if not (record.times and reference.times):
-            return [name, *[""] * 7, record.note]
-        ratios, share, start, loss, notes = race.ratios(name, first), "", "", "", [record.note]
+            return [name, *[""] * 8, record.note]
+        ratios, share, start, loss = race.ratios(name, first), "", "", ""
+        notes = [record.note, record.remark]
+        memory = f"{record.memory / 2**20:,.0f} MiB" if record.memory else ""
         if race.flops:
-            rates = zip(record.times, race.peak, strict=False)
-            share = f"{np.median([race.flops / time / peak for time, peak in rates]):.0%}"
+            share = f"{np.median(race.shares(name)):.0%}"
             start, (loss, similar) = first_step(record), losses(record, reference)
             notes.append("" if similar else "**the loss differs**")
         spread = f"{duration(min(record.times))} to {duration(max(record.times))}"
         relative = f"{np.median(ratios):.2f}", "" if record is reference else quartiles(ratios)
         times = duration(np.median(record.times)), spread, *relative
-        return [name, *times, share, start, loss, ", ".join(filter(None, notes))]
+        return [name, *times, share, start, memory, loss, ", ".join(filter(None, notes))]
 
     heads = "Run by", "Median", "Range", "Relative time", "Quartiles", "Share of product rate"
-    heads += "First step", "Loss or mean output", "Note"
+    heads += "First step", "Peak memory", "Loss or mean output", "Note"
     summary = f"Rounds: {len(reference.times)}."
     if race.peak:
         summary += f" A step has {race.flops / 1e9:.3g} GFLOP in products, and the machine"
@@ -84,6 +85,40 @@ def target_table(targets: list[Target]) -> str:
 
     heads = "Ratio", "Target", "Measured", "Quartiles", "Result"
     return f"### Targets\n\n{table(heads, map(row, targets))}"
+
+
+def summary_row(standing: Standing) -> list[str]:
+    race, ours = standing.race, standing.race.records[OURS]
+    if not ours.times:
+        return [standing.model, standing.sizes, *[""] * 7, ours.note]
+    ran = {name: record for name, record in race.records.items() if record.times}
+    speeds = [
+        f"{np.median(race.ratios(peer, OURS)):.2f}" if peer in ran else ""
+        for peer in (EAGER, COMPILED, PORTABLE)
+    ]
+    faster, _ = race.fastest([EAGER, COMPILED])
+    memory = [f"{ratio:.2f}" for peer in (faster, EAGER) for ratio in race.memory_over(peer)]
+    starts = [first_step(ran[name]) for name in (OURS, PORTABLE) if name in ran]
+    unlike = [name for name, record in ran.items() if not losses(record, ours)[1]]
+    return [
+        standing.model,
+        standing.sizes,
+        duration(np.median(ours.times)),
+        *speeds,
+        f"{np.median(race.shares(OURS)):.0%}",
+        " / ".join(memory),
+        " / ".join(starts),
+        f"**the loss differs** in {'; '.join(unlike)}" if unlike else "",
+    ]
+
+
+def summary_table(standings: list[Standing]) -> str:
+    heads = "Model", "Sizes", "Step", "Speed over eager PyTorch", "Over compiled", "Over portable"
+    heads += "Share of product rate", "Memory over the faster PyTorch's / eager's"
+    heads += "First step, tuned / portable", "Note"
+    rate = np.median([rate for standing in standings for rate in standing.race.peak] or 0)
+    lead = f"The machine multiplied large matrices at {rate / 1e9:,.0f} GFLOP/s."
+    return f"### Summary\n\n{lead}\n\n{table(heads, map(summary_row, standings))}"
 
 
 def draw(races: list[Race], path: Path) -> None:

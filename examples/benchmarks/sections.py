@@ -1,31 +1,46 @@
 """The comparisons: who races on what, for how long, and the target that each result must meet.
 
-The seconds given here include the starts of the processes, and add up to the length of a run.
+The seconds given here include the starts of the processes.
 """
 
 import dataclasses
 import functools
-import math
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
+import families
 import jobs
 import numpy as np
+from operations import step_flops
 from races import Contender, Race, Track
 from worker import Job
-from workloads import WORKLOADS
 
-OURS = "IPUEstimator.train"
+OURS, PORTABLE = "IPUEstimator.train", "IPUEstimator.train, portable"
+EAGER, COMPILED = "PyTorch, eager", "PyTorch, compiled"
 PEERS = {
     "tf": {"tf.estimator": "tf_estimator:train"},
-    "torch": {"PyTorch, eager": "pytorch:train"},
+    "torch": {EAGER: "pytorch:train", COMPILED: "pytorch:train_compiled"},
+    "portable": {PORTABLE: "ours:train"},
     "keras": {"Keras 3": "keras_jax:train", "Keras 3, steps_per_execution": "keras_jax:train_many"},
     "jit": {"jit per step": "by_hand:jit_per_step"},
     "scan": {"lax.scan": "by_hand:scan"},
     "resident": {"lax.scan, data on the device": "by_hand:scan_resident"},
+}
+# By default glibc gives freed tensors back to the system, which slows PyTorch by up to a half.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+INDUCTOR = {
+    "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    or str(Path.home() / ".cache" / "ipu-estimator" / "inductor"),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Idle compiling processes would count as its memory.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Or each start would test the compiler for many seconds.
+}
+OPTIONS = {
+    PORTABLE: {"environment": {"IPU_ESTIMATOR_KERNELS": "portable"}},
+    EAGER: {"environment": KEEP_MEMORY},
+    COMPILED: {"environment": KEEP_MEMORY | INDUCTOR, "patience": 900},
 }
 
 
@@ -38,7 +53,15 @@ class Target(NamedTuple):
     at_least: bool = False
 
 
-Findings = Iterator[Race | Target]
+class Standing(NamedTuple):
+    """A race with a row in the summary."""
+
+    model: str
+    sizes: str
+    race: Race
+
+
+Findings = Iterator[Race | Target | Standing]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,67 +73,66 @@ class Setup:
     data_dir: Path | None
     resnet: Path | None
     gpu: bool
+    seeds: list[int]
 
-    def job(self, name: str) -> Job:
-        job = jobs.plan(name)
+    def job(self, name: str, seed: int = 0) -> Job:
+        job = jobs.plan(name, seed)
         job = dataclasses.replace(job, loop=100, gpu=True) if self.gpu else job
         examples = jobs.load_examples(job, self.data_dir)
         return jobs.with_examples(job, examples, self.scratch / f"{name}.npz")
 
-
-def product_flops(jaxpr: Any) -> float:
-    total = 0.0
-    for eqn in jaxpr.eqns:
-        total += sum(product_flops(p) for p in eqn.params.values() if hasattr(p, "eqns"))
-        if eqn.primitive.name == "dot_general":
-            (axes, _), _ = eqn.params["dimension_numbers"]
-            depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in axes)
-            total += 2 * depth * eqn.outvars[0].aval.size
-        elif eqn.primitive.name == "conv_general_dilated":
-            kernel, axis = eqn.invars[1].aval, eqn.params["dimension_numbers"].rhs_spec[0]
-            depth = kernel.size / kernel.shape[axis] / math.prod(eqn.params["lhs_dilation"])
-            total += 2 * depth * eqn.outvars[0].aval.size
-    return total
+    def contenders(self, job: Job, among: Iterable[str]) -> dict[str, Contender]:
+        """Ours, then those of these peers that were asked for."""
+        contenders = {OURS: Contender("ours:train", job)}
+        for peer in (peer for peer in among if peer in self.peers):
+            python = self.pythons.get(peer, sys.executable)
+            for who, entry in PEERS[peer].items():
+                contenders[who] = Contender(entry, job, python, **OPTIONS.get(who, {}))
+        return contenders
 
 
-def step_flops(job: Job) -> float:
-    """The operations in the products and convolutions of one training step."""
-    model = WORKLOADS[job.model].model
-    x, y = (array[: job.batch_size] for array in job.arrays())
-    variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    gradient = jax.grad(lambda v: WORKLOADS[job.model].loss(model.apply(v, x, mutable=True)[0], y))
-    return job.replicas * product_flops(jax.make_jaxpr(gradient)(variables))
+def against_pytorch(name: str, race: Race, lead: float) -> Findings:
+    peer, ratios = race.fastest([EAGER, COMPILED])
+    yield Target(f"{name}: speed over the faster PyTorch ({peer})", [*ratios], lead, True)
+    yield Target(f"{name}: peak memory over that PyTorch's", race.memory_over(peer), 1.25)
 
 
-def against_fastest(race: Race, peers: list[str]) -> tuple[str, np.ndarray]:
-    """The fastest of those peers, and its time over that of the first contender."""
-    ratios = {peer: race.ratios(peer, next(iter(race.records))) for peer in peers}
-    ran = [item for item in ratios.items() if len(item[1])]
-    return min(ran, key=lambda item: np.median(item[1]), default=("none ran", np.zeros(0)))
-
-
-def training(setup: Setup, *, name: str, seconds: float, lead: float) -> Findings:
+def training(setup: Setup, *, name: str, lead: float, over_pytorch: float = 1.2) -> Findings:
+    """A model of fixed sizes, which every peer can train."""
     job = setup.job(name)
-    contenders = {OURS: Contender("ours:train", job)}
-    for peer in setup.peers:
+    contenders = setup.contenders(job, PEERS)
+    if name != "mlp" and not setup.gpu:
         # On a CPU, where the data is kept matters only if a step is very quick.
-        if peer != "resident" or name == "mlp" or setup.gpu:
-            python = setup.pythons.get(peer, sys.executable)
-            contenders |= {who: Contender(entry, job, python) for who, entry in PEERS[peer].items()}
+        contenders.pop("lax.scan, data on the device", None)
     if name == "resnet8" and not setup.gpu:
         # Convolutions in XLA's loops are slow, as the CNN's table shows. Here they take minutes.
         for who in "lax.scan", "Keras 3, steps_per_execution":
             contenders.pop(who, None)
     title, flops = f"{name}, batch {job.batch_size}", step_flops(job)
-    yield (race := setup.track.race(title, contenders, seconds=seconds, flops=flops, drop=True))
+    yield (race := setup.track.race(title, contenders, flops=flops, drop=True))
+    yield Standing(name, f"batch {job.batch_size}", race)
     if setup.gpu and "scan" in setup.peers:
         yield Target(f"{name}: time over lax.scan's", [*race.ratios(OURS, "lax.scan")], 1.05)
     if name == "mlp" and "tf" in setup.peers:
         ratios = race.ratios("tf.estimator", OURS)
         yield Target("mlp: speed over tf.estimator's", [*ratios], 6, at_least=True)
     if not setup.gpu:
-        peer, ratios = against_fastest(race, list(contenders)[1:])
+        peer, ratios = race.fastest([who for who in contenders if who not in (OURS, PORTABLE)])
         yield Target(f"{name}: speed over the fastest peer's ({peer})", [*ratios], lead, True)
+        yield from against_pytorch(name, race, over_pytorch)
+
+
+def family(setup: Setup, *, name: str, share: float = 0) -> Findings:
+    """A model for each seed. `share` is the part of the matrix-product rate that it must reach."""
+    for seed in setup.seeds:
+        job, title = setup.job(name, seed), f"{name}, seed {seed}"
+        contenders = setup.contenders(job, ["torch", "portable"])
+        yield (race := setup.track.race(title, contenders, flops=step_flops(job), drop=True))
+        yield Standing(title, str(families.draw(name, seed)), race)
+        if not setup.gpu:
+            yield from against_pytorch(title, race, 1.2)
+        if share and not setup.gpu:
+            yield Target(f"{title}: share of the product rate", [*race.shares(OURS)], share, True)
 
 
 def replicas(setup: Setup) -> Findings:
@@ -129,27 +151,29 @@ def replicas(setup: Setup) -> Findings:
         yield (race := setup.track.race(title, contenders, seconds=27, flops=flops, drop=True))
         ratios = race.ratios(OURS, "one replica, whole batch")
         yield Target(f"{title}: time over one replica's", [*ratios], 1.25)
-        _, ratios = against_fastest(race, list(contenders)[2:])
+        _, ratios = race.fastest(list(contenders)[2:])
         yield Target(f"{title}: speed over shard_map's", [*ratios], 1, at_least=True)
+
+
+def click_job(setup: Setup, batch_size: int, fields: int, rows: int) -> Job:
+    sizes = {"rows": rows, "fields": fields, "width": 16, "hidden": [256, 128]}
+    job = Job("click", batch_size=batch_size, loop=25_600 // batch_size, sizes=sizes)
+    examples = jobs.load_examples(job, setup.data_dir)
+    return jobs.with_examples(job, examples, setup.scratch / f"clicks_{rows}.npz")
 
 
 def tables(setup: Setup) -> Findings:
     small, large = 10_000, 10_000_000
     for batch_size, fields in (256, 8), (1024, 26):
-        jobs = {}
-        for rows in small, large:
-            np.savez(
-                path := setup.scratch / f"clicks_{rows}.npz", *clicks.synthetic_log(rows, fields)
-            )
-            jobs[rows] = Job(
-                data=str(path), batch_size=batch_size, loop=25_600 // batch_size, size=rows
-            )
-        replicated = dataclasses.replace(jobs[large], replicas=4, batch_size=batch_size // 4)
+        sized = {rows: click_job(setup, batch_size, fields, rows) for rows in (small, large)}
+        replicated = dataclasses.replace(sized[large], replicas=4, batch_size=batch_size // 4)
         contenders = {
-            OURS: Contender("clicks_ours:train", jobs[large]),
-            "10 thousand rows": Contender("clicks_ours:train", jobs[small]),
-            "4 replicas": Contender("clicks_ours:train", replicated),
-            "PyTorch": Contender("clicks_pytorch:train", jobs[large], setup.pythons["torch"]),
+            OURS: Contender("ours:train", sized[large]),
+            "10 thousand rows": Contender("ours:train", sized[small]),
+            "4 replicas": Contender("ours:train", replicated),
+            "PyTorch": Contender(
+                "pytorch:train", sized[large], setup.pythons["torch"], KEEP_MEMORY
+            ),
         }
         title = f"clicks, batch {batch_size}, {fields} fields"
         yield (race := setup.track.race(f"{title}, 10 million rows", contenders, seconds=45))
@@ -158,7 +182,7 @@ def tables(setup: Setup) -> Findings:
         yield Target(f"{title}: speed over PyTorch's", [*race.ratios("PyTorch", OURS)], 1.5, True)
         for name in OURS, "4 replicas":
             extra = race.records[name].memory - race.records["10 thousand rows"].memory
-            copies = extra / clicks.state_bytes(large - small)
+            copies = extra / (2 * (large - small) * sized[large].sizes["width"] * 4)
             yield Target(f"{title}, {name}: peak copies of the table and its slot", [copies], 1.1)
 
 
@@ -197,7 +221,7 @@ def calls(setup: Setup) -> Findings:
     contenders = {name: Contender(f"calls:{entry}", job) for name, entry in entries.items()}
     yield (race := setup.track.race("A tiny step", contenders, seconds=9, turn=0.05))
     for name in "function", "strategy.run":
-        yield Target(f"{name}: time over jax.jit's", [*race.ratios(name, "jax.jit")], 3)
+        yield Target(f"{name}: time over jax.jit's", [*race.ratios(name, "jax.jit")], 2)
 
     entries = {"jax.jit": "jit_model", "predict": "predict"}
     contenders = {name: Contender(f"calls:{entry}", job) for name, entry in entries.items()}
@@ -208,8 +232,8 @@ def calls(setup: Setup) -> Findings:
 
 
 def startup(setup: Setup) -> Findings:
-    for name in WORKLOADS:
-        job = dataclasses.replace(setup.job(name), loop=WORKLOADS[name].accumulation)
+    for name, fixed in jobs.FIXED.items():
+        job = dataclasses.replace(setup.job(name), loop=fixed.accumulation)
         contenders = {
             OURS: Contender("ours:train", job),
             "Flax and optax": Contender("by_hand:jit_per_step", job),
@@ -231,10 +255,16 @@ def scaling(setup: Setup) -> Findings:
 
 
 SECTIONS: dict[str, Callable[[Setup], Findings]] = {
-    "mlp": functools.partial(training, name="mlp", seconds=50, lead=1.2),
-    "cnn": functools.partial(training, name="cnn", seconds=65, lead=1.5),
-    "resnet8": functools.partial(training, name="resnet8", seconds=75, lead=1),
-    "transformer": functools.partial(training, name="transformer", seconds=70, lead=1),
+    "mlp": functools.partial(training, name="mlp", lead=1.2),
+    "cnn": functools.partial(training, name="cnn", lead=1.5),
+    "resnet8": functools.partial(training, name="resnet8", lead=1, over_pytorch=1.3),
+    "transformer": functools.partial(training, name="transformer", lead=1),
+    "residual": functools.partial(family, name="residual", share=0.65),
+    "separable": functools.partial(family, name="separable", share=0.65),
+    "conv1d": functools.partial(family, name="conv1d", share=0.65),
+    "lstm": functools.partial(family, name="lstm"),
+    "decoder": functools.partial(family, name="decoder", share=0.65),
+    "click": functools.partial(family, name="click"),
     "replicas": replicas,
     "tables": tables,
     "onnx": onnx,

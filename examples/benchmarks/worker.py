@@ -44,6 +44,7 @@ class Clock:
     def __init__(self, job: Job, replies: TextIO) -> None:
         self._job, self._replies = job, replies
         self._total = 0
+        self.remark = ""  # For the report.
         self._begin(length=0)
 
     def tick(self, value: Any, steps: int | None = None) -> None:
@@ -57,7 +58,7 @@ class Clock:
             self._settling, self._steps, self._start = False, 0, time.perf_counter()
         elif seconds >= self._length:
             seconds -= self._excluded
-            self.reply(seconds=seconds, steps=self._steps, values=self._values)
+            self.reply(seconds=seconds, steps=self._steps, values=self._values, remark=self.remark)
             self._begin(length=float(sys.stdin.readline() or os._exit(0)))
 
     def exclude(self, seconds: float) -> None:
