@@ -36,14 +36,12 @@ def flat(fn, *args):
     return Body.trace(lambda *xs: Flattener().run(body, xs), map(abstract, body.invars)).prune()
 
 
-def hoisted(body):
-    interpreter = Interpreter()
-    interpreter.rules[primitives.scan_p] = hoisting.scan
-    return Body.trace(lambda *xs: interpreter.run(body, xs), map(abstract, body.invars)).prune()
+def is_left_alone(fn, *args):
+    return hoisting.hoist(body := flat(fn, *args)) is body
 
 
 def scans(body):
-    return [eqn for eqn in body.eqns if eqn.primitive is primitives.scan_p]
+    return [eqn for eqn in walk(body.eqns) if eqn.primitive is primitives.scan_p]
 
 
 def products_in(eqn):
@@ -53,7 +51,7 @@ def products_in(eqn):
 def checked(fn, *args, tolerance=2e-5):
     """Returns the rewritten body of `fn`, once its results have been compared with the original."""
     old = flat(fn, *args)
-    new, leaves = hoisted(old), jax.tree.leaves(args)
+    new, leaves = hoisting.hoist(old), jax.tree.leaves(args)
     assert [x.aval for x in new.outvars] == [x.aval for x in old.outvars]
     found, expected = jax.jit(lambda xs: [Interpreter().run(x, xs) for x in (new, old)])(leaves)
     for a, b in zip(found, expected, strict=True):
@@ -89,9 +87,27 @@ def test_a_recurrent_layer_keeps_one_row_major_product_in_each_step(cell, option
     for eqn in loops:
         (product,) = products_in(eqn)
         assert product.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
-        assert not hoisting.pays(eqn)
     carries = [x for x in loops[1].outvars if x.aval.shape[0] != 5]
     assert {x.aval.shape for x in carries} == {(3, 4)}  # No gradient of a weight or a bias.
+
+
+def test_a_loop_in_a_loop_stacks_only_an_lstms_gates_and_states():
+    fn, weights, x = gradient_of(nn.OptimizedLSTMCell)
+    body = checked(lambda *args: lax.map(partial(fn, args[0]), args[1]), weights, x[None])
+    _, forward, _ = scans(body)
+    assert sum(x.aval.shape == (5, 3, 4) for x in forward.outvars) == 4 + 2 + 1  # And the output.
+
+
+def test_a_residual_that_is_compared_is_not_recomputed():
+    def fn(weights, xs):
+        def forward(h, x):
+            h = jnp.tanh(h @ weights + x)
+            return h, (h, square := h * h + h, square.max(1, keepdims=True))
+
+        saved = lax.scan(forward, xs[0], xs)[1]
+        return lax.scan(lambda n, x: (n + (x[1] == x[2]) * x[0], None), xs[0], saved, reverse=True)
+
+    assert is_left_alone(fn, *normal((4, 4), (5, 2, 4)))
 
 
 @pytest.mark.parametrize("weights_axis", [None, 0])
@@ -149,9 +165,15 @@ def random_loop(seed):
     return fn, arrays[:2], arrays[2:5], arrays[5:]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_loop_keeps_its_results(seed):
     checked(*random_loop(seed))
+
+
+@pytest.mark.parametrize("seed", range(6, 9))
+def test_any_loop_keeps_its_gradients(seed):
+    fn, *args = random_loop(seed)
+    checked(jax.grad(lambda args: sum(jnp.sin(x).sum() for x in jax.tree.leaves(fn(*args)))), args)
 
 
 def recurrence(weights, xs, *, extra=lambda h: h):
@@ -172,18 +194,18 @@ def test_weak_types_and_64_bits_are_kept():
 
 @pytest.mark.parametrize("length", [0, 1])
 def test_a_loop_of_under_two_steps_is_left_alone(length):
-    assert len(products_in(*scans(checked(recurrence, *normal((4, 4), (length, 2, 4)))))) == 3
+    assert is_left_alone(recurrence, *normal((4, 4), (length, 2, 4)))
 
 
 def test_a_loop_with_effects_is_left_alone():
     fn = partial(recurrence, extra=lambda h: jax.debug.print("{}", h) or h)
-    assert not hoisting.pays(*scans(flat(fn, *normal((4, 4), (5, 2, 4)))))
+    assert is_left_alone(fn, *normal((4, 4), (5, 2, 4)))
 
 
-def test_only_a_large_loop_pays(monkeypatch):
+def test_a_small_loop_is_left_alone(monkeypatch):
     monkeypatch.setattr(hoisting, "FEWEST_MULTIPLICATIONS", FEWEST)
-    assert not hoisting.pays(*scans(flat(recurrence, *normal((4, 4), (5, 2, 4)))))
-    assert hoisting.pays(*scans(flat(recurrence, *normal((64, 64), (20, 8, 64)))))
+    assert is_left_alone(recurrence, *normal((4, 4), (5, 2, 4)))
+    assert not is_left_alone(recurrence, *normal((64, 64), (20, 8, 64)))
 
 
 def test_a_loop_that_saves_memory_stacks_nothing_new():
@@ -196,5 +218,5 @@ def test_a_loop_that_saves_memory_stacks_nothing_new():
 
     shapes = (8, 1024), (1024, 8), (64, 256, 8)
     *weights, batches = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
-    body = hoisted(flat(gradients, weights, batches))
+    body = hoisting.hoist(flat(gradients, weights, batches))
     assert max(x.aval.size for eqn in walk(body.eqns) for x in eqn.outvars) == 256 * 1024

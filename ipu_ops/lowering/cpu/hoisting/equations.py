@@ -18,17 +18,19 @@ LINEAR = {
     *ADDITIONS, *VIEWS, p.sub_p, p.neg_p, p.broadcast_in_dim_p, p.concatenate_p, p.pad_p, p.rev_p,
     p.slice_p, lax.split_p,
 }  # fmt: skip
-ARITHMETIC = {
-    *ADDITIONS, p.sub_p, p.mul_p, p.neg_p, p.abs_p, p.sign_p, p.square_p, p.integer_pow_p, p.max_p,
-    p.min_p, p.clamp_p, p.select_n_p, p.eq_p, p.ne_p, p.lt_p, p.le_p, p.gt_p, p.ge_p, p.and_p,
-    p.or_p, p.not_p, p.convert_element_type_p,
+COMPARISONS = {p.eq_p, p.ne_p, p.lt_p, p.le_p, p.gt_p, p.ge_p}
+CHEAP = {
+    *ADDITIONS, *VIEWS, p.broadcast_in_dim_p, p.sub_p, p.mul_p, p.neg_p, p.square_p,
+    p.integer_pow_p, p.tanh_p, p.logistic_p,
 }  # fmt: skip
-"""Elementwise operations that take less time than loading their result from memory."""
+"""Continuous operations that take less time than storing and loading their result."""
 
 MOVABLE = {
-    *LINEAR, *ARITHMETIC, *EXPANSIONS, p.div_p, p.sqrt_p, p.rsqrt_p, p.exp_p, p.log_p, p.log1p_p,
-    p.expm1_p, p.pow_p, p.tanh_p, p.logistic_p, p.erf_p, p.stop_gradient_p, p.reduce_sum_p,
-    p.reduce_max_p, p.reduce_min_p, p.gather_p, p.dynamic_slice_p, p.dot_general_p,
+    *LINEAR, *EXPANSIONS, *COMPARISONS, *CHEAP, p.abs_p, p.and_p, p.clamp_p,
+    p.convert_element_type_p, p.div_p, p.dot_general_p, p.dynamic_slice_p, p.erf_p, p.exp_p,
+    p.expm1_p, p.gather_p, p.log1p_p, p.log_p, p.max_p, p.min_p, p.not_p, p.or_p, p.pow_p,
+    p.reduce_max_p, p.reduce_min_p, p.reduce_sum_p, p.rsqrt_p, p.select_n_p, p.sign_p, p.sqrt_p,
+    p.stop_gradient_p,
 }  # fmt: skip
 """Operations that give the same result wherever they run, and under `vmap` too."""
 

@@ -53,8 +53,8 @@ class Loop:
     room: int
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, operands: Sequence[Any]) -> Self:
-        body = Body.of(eqn.params["jaxpr"])
+    def of(cls, eqn: JaxprEqn, body: Body, operands: Sequence[Any]) -> Self:
+        """Returns a `scan` with this body and these operands. They may have more or fewer `xs`."""
         constants, carried, xs = scan_operands(eqn, list(map(_Input, body.invars, operands)))
         body = without_repeats(body, _repeats(constants) | _repeats(xs))
         pairs = zip(carried, body.outvars, strict=False)
@@ -98,11 +98,13 @@ class Loop:
         """The variables that follow from the constants."""
         return self.following(self.constants)
 
-    def following(self, sources: Iterable[Var]) -> set[Var]:
-        """Returns `sources`, and the variables that movable equations compute from them alone."""
+    def following(
+        self, sources: Iterable[Var], through: Container[Primitive] = MOVABLE
+    ) -> set[Var]:
+        """Returns `sources`, and the variables that these primitives compute from them alone."""
         known = set(sources)
         for eqn in self.eqns:
-            if eqn.primitive in MOVABLE and known.issuperset(variables(eqn.invars)):
+            if eqn.primitive in through and known.issuperset(variables(eqn.invars)):
                 known.update(eqn.outvars)
         return known
 
