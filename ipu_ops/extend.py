@@ -37,6 +37,8 @@ from ipu_ops.training.pipeline_options import PipelineOptions
 from ipu_ops.training.pipeline_stages import Part, Stages
 from ipu_ops.training.steps import StepContext, StepLoop
 from ipu_ops.training.uneven import UnevenSteps
+from ipu_ops.tuned import route as cpu_route
+from ipu_ops.tuned.build import build as build_kernels
 
 __all__ = [
     "BlockSource",
@@ -60,11 +62,13 @@ __all__ = [
     "System",
     "UnevenSteps",
     "as_list",
+    "build_kernels",
     "call_with_element",
     "check",
     "check_infeed",
     "check_vocabularies",
     "choose_shards",
+    "cpu_route",
     "current_store",
     "declare",
     "dequeue",

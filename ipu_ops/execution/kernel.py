@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops import tuned
 from ipu_ops.arrays import aligned_array
 from ipu_ops.devices import hosts
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
@@ -153,6 +154,8 @@ class Kernel:
         layout, target = self._layout, self._target
         shapes = target.sharded.shapes
         replicas = PartitionedReplicas(layout, shapes) if shapes else Replicas(layout)
+        # XLA cannot partition a native kernel, and initial values must not depend on the route.
+        is_tuned = tuned.is_available(layout.platform) and not (shapes or target.runs_once)
         input_axes = tuple(map(target.axis, self._inputs))
         output_vars = [self._outputs[position] for position in self._order]
         output_axes = list(map(target.axis, output_vars))
@@ -164,7 +167,7 @@ class Kernel:
                 outfeeds = _buffers(self._outfeeds, replicas.fold, jnp.zeros)
                 failure = Failure(self._checks, replicas, record)
                 channels = Channels(replicas, infeeds, outfeeds, failure)
-                lowering = Lowering(layout, target.variation, channels, target.sharded)
+                lowering = Lowering(layout, target.variation, channels, target.sharded, is_tuned)
                 outputs = self._fn(lowering, *inputs)
                 ordered = [outputs[position] for position in self._order]
                 return ordered, channels.counts, channels.outfeeds, failure.shared()
@@ -177,7 +180,7 @@ class Kernel:
         outfed = whole if layout.spans_hosts else by_replica  # Each process gets every entry.
         # `over_devices` is a `shard_map`. `over_fold` is a `vmap` over one device's replicas.
         jitted = jax.jit(
-            replicas.over_devices(on_device, *axes),
+            replicas.over_devices(tuned.tune(on_device) if is_tuned else on_device, *axes),
             in_shardings=(*map(target.sharding, self._inputs), by_replica, whole),
             out_shardings=(list(map(target.sharding, output_vars)), whole, outfed, whole),
             donate_argnums=self._donated,

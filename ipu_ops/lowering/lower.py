@@ -34,11 +34,12 @@ class PureLowering(Interpreter):
 
     Args:
         failure: Records failed checks. If its `checks` is empty, `check` markers are not lowered.
+        is_tuned: Whether to leave products and convolutions as they are, for `ipu_ops.tuned`.
     """
 
-    def __init__(self, layout: Layout, failure: Failure) -> None:
+    def __init__(self, layout: Layout, failure: Failure, is_tuned: bool = False) -> None:
         super().__init__()
-        self._layout, self._failure = layout, failure
+        self._layout, self._failure, self._is_tuned = layout, failure, is_tuned
         self.replicas = failure.replicas
         self.rules = {
             **dict.fromkeys(CALLS, self.inline),
@@ -57,7 +58,10 @@ class PureLowering(Interpreter):
             self.rules[markers.check_p] = self._check
         if layout.platform == "cpu":
             self.rules |= {primitive: _with_params(rule) for primitive, rule in cpu.RULES.items()}
-            self.rules[products.oriented_product_p] = _with_params(products.multiply)
+            if is_tuned:
+                del self.rules[primitives.conv_general_dilated_p]
+            else:
+                self.rules[products.oriented_product_p] = _with_params(products.multiply)
         self._local_rules = dict(self.rules)  # For equations that are inside a `shard_map`.
         if isinstance(self.replicas, PartitionedReplicas):
             self._guide_partitioner(self.replicas)
@@ -94,7 +98,7 @@ class PureLowering(Interpreter):
         return super().default(eqn, *args)
 
     def _inner(self, failure: Failure) -> "PureLowering":
-        return PureLowering(self._layout, failure)
+        return PureLowering(self._layout, failure, self._is_tuned)
 
     def _check(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
         ok, details, guarded = eqn.params["check"].split(operands)
@@ -144,8 +148,9 @@ class Lowering(PureLowering):
         variation: Variation,
         channels: Channels,
         sharded: ShardedValues = NOTHING_SHARDED,
+        is_tuned: bool = False,
     ) -> None:
-        super().__init__(layout, channels.failure)
+        super().__init__(layout, channels.failure, is_tuned)
         self._variation, self._sharded = variation, sharded
         self._channels = channels
         self.rules |= {

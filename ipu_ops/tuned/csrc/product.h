@@ -1,0 +1,271 @@
+// Matrix products and convolutions, which are all the same sum over different offsets.
+//
+//   result[sheet, row, column] = sum over k of a[sheet, row, k] b[sheet, k, column]
+//
+// `products.py` and `convolutions.py` say what the indices are in each case.
+#pragma once
+
+#include "operands.h"
+#include "program.h"
+#include "tiles.h"
+
+namespace ipu {
+
+struct Product {
+  // The depth of one class of rows. Only a convolution with a dilated input has several classes.
+  struct Phase {
+    Walk a, b;
+
+    explicit Phase(Plan& plan) : a(plan), b(plan) {}
+  };
+
+  const float *a, *b;
+  bool is_by_column;
+  PaddedImages images;  // If they exist, the offsets of `a` are offsets into them.
+  Walk a_sheets, b_sheets, a_rows;
+  const Index* periods;  // For each loop of `a_rows`, how many phases pass between two strides.
+  Walk b_columns;
+  std::vector<Phase> phases;
+
+  explicit Product(Plan& plan)
+      : a(plan.buffer().floats()), b(plan.buffer().floats()), is_by_column(plan.word()),
+        images(plan), a_sheets(plan), b_sheets(plan), a_rows(plan),
+        periods(plan.array<Index>(a_rows.rank)), b_columns(plan), phases(plan.list<Phase>()) {}
+
+  Index total_depth() const {
+    Index total = 0;
+    for (const Phase& phase : phases) total += phase.a.size();
+    return total;
+  }
+
+  Lanes form() const {
+    if (is_by_column) return Lanes::kByColumn;
+    const Index width = b_columns.size();
+    const bool wastes_lanes = round_up(width, kLanes) - width >= kLanes / 2 && width < 6 * kLanes;
+    if (width > kLanes && !wastes_lanes) return Lanes::kOne;
+    const auto has_pairs = [](const Walk& walk) {
+      return walk.size() == 0 || (walk.inner().stride == 1 && walk.inner().count % 2 == 0);
+    };
+    const auto is_paired = [&](const Phase& phase) { return has_pairs(phase.a); };
+    if (std::all_of(phases.begin(), phases.end(), is_paired)) return Lanes::kDepthPairs;
+    return phases.size() == 1 && has_pairs(a_rows) ? Lanes::kRowPairs : Lanes::kOne;
+  }
+
+  Index inner_period() const { return periods[a_rows.rank - 1]; }
+
+  // Calls `fn(position in rows, offset in a, count)` for each run of a phase's rows. They are
+  // `inner_period()` apart in the result, and one inner stride apart in `a`.
+  template <class Fn>
+  void for_lines(Range rows, Index wanted, Fn fn) const {
+    if (phases.size() == 1) return a_rows.for_lines(rows, fn);
+    const Index last = a_rows.rank - 1, period = periods[last];
+    const auto [length, stride] = a_rows.inner();
+    for (Index line = rows.begin / length; line * length < rows.end; ++line) {
+      Index offset = a_rows.start, rest = line, phase = wanted / period;
+      bool is_wanted = true;
+      for (Index i = last - 1; i >= 0; phase /= periods[i], rest /= a_rows.loops[i--].count) {
+        const Index position = rest % a_rows.loops[i].count;
+        is_wanted &= position % periods[i] == phase % periods[i];
+        offset += position / periods[i] * a_rows.loops[i].stride;
+      }
+      if (!is_wanted) continue;
+      const Index first = line * length + wanted % period, end = std::min(rows.end, (line + 1) * length);
+      const Index skipped = first < rows.begin ? ceil_div(rows.begin - first, period) : 0;
+      const Index position = first + skipped * period;
+      if (position < end) fn(position - rows.begin, offset + skipped * stride, ceil_div(end - position, period));
+    }
+  }
+};
+
+// Computes blocks of a product on one thread.
+class Multiplier {
+ public:
+  // The floats of `b` that are packed at once. They should fit in the second-level cache.
+  static constexpr Index kPacked = 160 << 10;
+
+  // If `keeps_b`, all the depth of a block's columns is packed, and serves the next blocks too.
+  Multiplier(const Product& product, bool keeps_b) : p_(product), keeps_b_(keeps_b) {
+    panel_.lookahead = &lookahead;
+  }
+
+  Lookahead lookahead;
+
+  // Sums over one of `parts` equal parts of the depth. `rows` must not divide a pair.
+  void compute(Index sheet, Range rows, Range columns, Index part, Index parts, Rows result) {
+    const Index pitch = packed_width(columns.size());
+    const float* b = p_.b + p_.b_sheets[sheet];
+    const bool is_packed = keeps_b_ && b == packed_b_ && columns == packed_columns_;
+    const Index slab = std::clamp<Index>(kPacked / pitch, 128, kSlab) / 2 * 2;
+    float* packed = memory_.packed.reserve(pitch * (keeps_b_ ? p_.total_depth() : slab));
+    packed_b_ = b, packed_columns_ = columns;
+    if (p_.phases.size() > 1 && p_.images.exists()) stage_all_phases(sheet, rows);
+
+    for (Index phase = 0; phase < Index(p_.phases.size()); ++phase) {
+      const Product::Phase& walks = p_.phases[phase];
+      const auto edge = [&](Index i) { return walks.a.size() / step_ * i / parts * step_; };
+      const Range depth{edge(part), edge(part + 1)};
+      list_rows(sheet, rows, phase, result.stride);
+      if (depth.size() == 0) {
+        for (Index i = 0; i < panel_.rows; ++i) fill(result.first + panel_.c_rows[i], 0, columns.size());
+        continue;
+      }
+      const Index even_slab = round_up(even_part(depth.size(), slab), 2);
+      for (Index i = 0; i * even_slab < depth.size(); ++i) {
+        const Range k = depth.part(i, even_slab);
+        const float* a = find_a(walks.a, k);
+        if (!is_packed) {
+          const auto offset = [&](Index k, Index column) { return walks.b[k] + p_.b_columns[column]; };
+          const Range span{offset(k.begin, columns.begin), offset(k.end - 1, columns.end - 1) + 1};
+          if (!keeps_b_ || p_.b_sheets.size() > 1) expect_sequel(b, span, k.size() * columns.size());
+        }
+        const Index vectors = ceil_div(columns.size(), columns_per_vector(form_));
+        const Index panels = ceil_div(vectors, kPanelVectors), later = p_.phases.size() - phase;
+        lookahead.pace(later * panels * (panel_.rows / tile_height(ceil_div(vectors, panels))) * k.size() / step_);
+        for_panels(form_, columns, [&](Range panel) {
+          float* room = packed + packed_width(panel.begin - columns.begin) * k.size();
+          find_b(b, walks.b, k, panel, room, is_packed);
+          panel_.a = a + (p_.is_by_column ? panel.begin : 0);
+          panel_.c = result.first + panel.begin - columns.begin;
+          panel_.width = panel.size();
+          multiply_slab(k.size() / step_, i > 0);
+        });
+        if (keeps_b_) packed += pitch * k.size();
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kSlab = 1024;         // The most depth that is prepared at once.
+  static constexpr Index kPanelFloats = 8192;  // Of `b`, for the first-level cache.
+
+  struct Memory {
+    Scratch<float> packed, unpaired, pixels;
+    Scratch<Index> a_rows, c_rows, a_depth, b_depth;
+  };
+
+  static Memory& of_this_thread() {
+    thread_local Memory memory;
+    return memory;
+  }
+
+  // The floats that a row of `b` takes when it is packed.
+  Index packed_width(Index columns) const {
+    return ceil_div(columns, columns_per_vector(form_)) * kLanes / step_;
+  }
+
+  void list_rows(Index sheet, Range rows, Index phase, Index c_stride) {
+    Index *a_rows = memory_.a_rows.reserve(rows.size()), *c_rows = memory_.c_rows.reserve(rows.size());
+    const Index start = p_.a_sheets[sheet], skip = form_ == Lanes::kRowPairs ? 2 : 1;
+    Index count = 0;
+    p_.for_lines(rows, phase, [&](Index position, Index offset, Index length) {
+      const Index a_step = skip * p_.a_rows.inner().stride, c_step = skip * p_.inner_period() * c_stride;
+      Index *__restrict a = a_rows + count, *__restrict c = c_rows + count;
+      Index a_row = start + offset, c_row = position * c_stride;
+      const Index listed = length >> (skip - 1);
+      for (Index i = 0; i < listed; ++i, a_row += a_step, c_row += c_step) a[i] = a_row, c[i] = c_row;
+      count += listed;
+    });
+    panel_.a_rows = a_rows, panel_.c_rows = c_rows, panel_.c_stride = c_stride, panel_.rows = count;
+  }
+
+  // Lists the depth's offsets, and returns what they are relative to.
+  const float* find_a(const Walk& walk, Range k) {
+    Index* offsets = a_depth_ = memory_.a_depth.reserve(kSlab);
+    walk.list(k, offsets);
+    if (panel_.rows) {
+      const Index *top = panel_.a_rows, *bottom = top + panel_.rows - 1;
+      const Index first = *top + offsets[0];
+      const Index last = *bottom + offsets[k.size() - 1] + (form_ == Lanes::kRowPairs);
+      if (p_.images.exists()) stage(first, last);
+      else expect_sequel(p_.a, {first, last + 1}, panel_.rows * k.size());
+    }
+    for (Index i = 0; i * step_ < k.size(); ++i) offsets[i] = offsets[i * step_] - staged_.begin;
+    return p_.images.exists() ? pixels_ : p_.a;
+  }
+
+  // `count` elements were read from `span`. If they are most of it, the operand is read in order.
+  void expect_sequel(const float* operand, Range span, Index count) {
+    if (0 < span.size() && span.size() <= 2 * count) lookahead.add_sequel(operand + span.begin, span.size());
+  }
+
+  // Makes sure that `pixels_` holds these offsets of the padded images, and all between.
+  void stage(Index first, Index last) {
+    const Range needed = p_.images.around(first, last);
+    if (staged_.begin <= needed.begin && needed.end <= staged_.end) return;
+    staged_ = needed;
+    pixels_ = memory_.pixels.reserve(needed.size() + kLanes);  // Tiles read whole vectors.
+    const Range read = p_.images.copy_out(p_.a, needed, pixels_);
+    expect_sequel(p_.a, read, needed.size());
+    store(pixels_ + needed.size(), Floats{});
+  }
+
+  // The phases read nearly the same pixels, so one copy serves them all.
+  void stage_all_phases(Index sheet, Range rows) {
+    Index first = std::numeric_limits<Index>::max(), last = -1;
+    for (Index phase = 0; phase < Index(p_.phases.size()); ++phase) {
+      const Walk& depth = p_.phases[phase].a;
+      if (depth.size() == 0 || depth.size() > kSlab) continue;
+      const Index front = depth[0], back = depth[depth.size() - 1];
+      p_.for_lines(rows, phase, [&](Index, Index offset, Index length) {
+        first = std::min(first, offset + front);
+        last = std::max(last, offset + (length - 1) * p_.a_rows.inner().stride + back);
+      });
+    }
+    if (first <= last) stage(p_.a_sheets[sheet] + first, p_.a_sheets[sheet] + last);
+  }
+
+  // Points the panel at its part of `b`, which it packs into `room` if that is needed and not done.
+  void find_b(const float* b, const Walk& walk, Range k, Range columns, float* room, bool is_packed) {
+    const bool is_strided = p_.b_columns.is_line(1) && walk.rank == 1;
+    const Index pitch = round_up(columns.size(), kLanes);
+    const float* rows = b + walk[k.begin] + p_.b_columns[columns.begin];
+    Index stride = walk.inner().stride;
+    b_ = room, panel_.b_stride = packed_width(columns.size()) * step_;
+    if (!is_paired(form_)) {
+      const bool is_read_once = !keeps_b_ && panel_.rows <= 12;
+      if (is_strided && pitch == columns.size() && (stride == pitch || is_read_once)) {
+        b_ = rows, panel_.b_stride = stride;
+      } else if (!is_packed) {
+        pack(room, b, walk, k, columns);
+      }
+    } else if (!is_packed) {
+      if (!is_strided) {
+        float* unpaired = memory_.unpaired.reserve(pitch * k.size());
+        pack(unpaired, b, walk, k, columns);
+        rows = unpaired, stride = pitch;
+      }
+      pack_pairs(room, rows, k.size() / step_, stride * step_, stride * (step_ - 1), columns.size());
+    }
+  }
+
+  void pack(float* to, const float* b, const Walk& walk, Range k, Range columns) {
+    if (p_.b_columns.inner().stride != 1 && walk.inner().stride == 1) {
+      return pack_transposed(to, b, walk, k, p_.b_columns, columns);
+    }
+    Index* offsets = memory_.b_depth.reserve(kSlab);
+    walk.list(k, offsets);
+    pack_rows(to, b, offsets, k.size(), p_.b_columns, columns);
+  }
+
+  void multiply_slab(Index depth, bool accumulates) {
+    const Index chunk = even_part(depth, kPanelFloats / (packed_width(panel_.width) * step_));
+    for (Index k = 0; k < depth; k += chunk) {
+      panel_.a_depth = a_depth_ + k, panel_.b = b_ + k * panel_.b_stride;
+      panel_.depth = std::min(chunk, depth - k), panel_.accumulates = accumulates || k > 0;
+      multiply(form_, panel_);
+    }
+  }
+
+  const Product& p_;
+  const bool keeps_b_;
+  const Lanes form_ = p_.form();
+  const Index step_ = form_ == Lanes::kDepthPairs ? 2 : 1;  // The depth of one multiplication.
+  Memory& memory_ = of_this_thread();
+  Panel panel_{};
+  Index* a_depth_ = nullptr;
+  const float *b_ = nullptr, *packed_b_ = nullptr;
+  float* pixels_ = nullptr;
+  Range packed_columns_{}, staged_{};
+};
+
+}  // namespace ipu

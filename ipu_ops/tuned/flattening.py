@@ -1,0 +1,74 @@
+"""Prepares a body for fusion: one list of equations, each of which is computed once."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, is_jaxpr
+
+Expansion: TypeAlias = Callable[[JaxprEqn], Callable[..., Any] | None]
+"""Returns a function of the operands that should take an equation's place, if there is one."""
+
+# A `checkpoint` is not among them, because merging its equations with the originals would undo it.
+_CALLS = {primitive.name: key for primitive, key in CALLS.items()} | {"custom_vmap_call": "call"}
+del _CALLS[primitives.remat_p.name]
+
+
+def flatten(body: Body, expansion: Expansion) -> Body:
+    """Inlines calls and expansions, merges equal equations, and drops those that are not needed."""
+    flat = _Flattener(expansion)
+    outvars = flat.inline(body, body.invars)
+    return Body(body.invars, flat.eqns, outvars, flat.consts).prune()
+
+
+class _Flattener:
+    def __init__(self, expansion: Expansion) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self.consts: dict[Var, Any] = {}
+        self._expansion = expansion
+        self._known: dict[Hashable, list[Atom]] = {}
+
+    def inline(self, body: Body, args: Sequence[Atom], expanded: Any = None) -> list[Atom]:
+        """Adds `body`'s equations. If it is an expansion, `expanded` is the primitive it is of."""
+        self.consts |= body.consts
+        renamed = dict(zip(body.invars, args, strict=True))
+
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
+            return [x if isinstance(x, Literal) else renamed.get(x, x) for x in atoms]
+
+        for eqn in body.eqns:
+            results = self._add(eqn, read(eqn.invars), expanded)
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(body.outvars)
+
+    def _add(self, eqn: JaxprEqn, operands: list[Atom], expanded: Any) -> list[Atom]:
+        if key := _CALLS.get(eqn.primitive.name):
+            return self.inline(Body.of(eqn.params[key]), operands, expanded)
+        if eqn.primitive is not expanded and (fn := self._expansion(eqn)):
+            with eqn.ctx.manager:
+                body = Body.trace(functools.partial(_as_list, eqn, fn), [x.aval for x in operands])
+            return self.inline(body, operands, eqn.primitive)
+        if (identity := _identity(eqn, operands)) in self._known:
+            return self._known[identity]
+        results: list[Atom] = [Var(var.aval) for var in eqn.outvars]
+        self.eqns.append(eqn.replace(invars=operands, outvars=results))
+        if identity:
+            self._known[identity] = results
+        return results
+
+
+def _as_list(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> list[Any]:
+    return fn(*operands) if eqn.primitive.multiple_results else [fn(*operands)]
+
+
+def _identity(eqn: JaxprEqn, operands: Sequence[Atom]) -> Hashable:
+    """Returns a key that equal equations share, or `None` if this one must stay apart."""
+    if eqn.effects or not operands or any(map(is_jaxpr, eqn.params.values())):
+        return None
+    values = (
+        (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
+    )
+    return eqn.primitive, *values, *eqn.params.items()

@@ -1,0 +1,131 @@
+"""The values of a body, as the kernels see them: flat buffers, and walks over those buffers."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipu_ops.lowering.bodies import Atom
+from ipu_ops.tuned.walks import View, Walk
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Node:
+    """A buffer that holds the value of `atom`, with its axes in `order`."""
+
+    atom: Atom
+    order: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self.size: int = math.prod(getattr(self.atom.aval, "shape", ()))  # A token has none.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.atom.aval.shape[axis] for axis in self.order)
+
+    @property
+    def view(self) -> View:
+        return View.dense(self.atom.aval.shape, self.order)
+
+    def pack(self, value: Any) -> Any:
+        """Returns the buffer, given the value of `atom`."""
+        return value if self._is_in_order else value.transpose(self.order)
+
+    def unpack(self, buffer: Any) -> Any:
+        return buffer if self._is_in_order else buffer.transpose(np.argsort(self.order))
+
+    @property
+    def _is_in_order(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+
+class Operand(NamedTuple):
+    """A node, and where in its buffer each element of the reader's is."""
+
+    node: Node
+    walk: Walk
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.walk == Walk.dense(self.node.size)
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Given(Node):
+    """What a kernel cannot compute: an input, a constant, or the result of an equation for XLA."""
+
+    sources: Sequence[Node] = ()
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Map(Node):
+    """An elementwise operation.
+
+    Attributes:
+        columns: If it is computed from reductions along rows, the length of those rows.
+    """
+
+    operation: str
+    operands: Sequence[Operand]
+    columns: int | None = None
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class RowReduction(Node):
+    """The sum or maximum of every `columns` consecutive elements."""
+
+    operation: str
+    operands: Sequence[Operand]
+    columns: int
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class ColumnSum(Node):
+    """A sum that keeps the innermost axis. `target` gives each element the sum that it goes to."""
+
+    operands: Sequence[Operand]
+    target: Walk
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Product(Node):
+    """A matrix product or convolution of `a` and `b`. `words` describe it to `csrc/product.h`.
+
+    Attributes:
+        groups: The result's axis `order[-1]` is divided into this many parts, which are outermost.
+    """
+
+    a: Node
+    b: Node
+    words: Sequence[int]
+    columns: int
+    depth: int
+    groups: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *outer, last = super().shape
+        return (*outer, last) if self.groups == 1 else (self.groups, *outer, last // self.groups)
+
+    @property
+    def view(self) -> View:
+        if self.groups == 1:
+            return super().view
+        group, *outer, last = View.dense(self.shape).axes
+        axes = *outer, Walk.of([*group.loops, *last.loops])
+        return View(axes).transpose(np.argsort(self.order).tolist())
+
+    def unpack(self, buffer: Any) -> Any:
+        if self.groups > 1:
+            rank = buffer.ndim
+            buffer = buffer.transpose(*range(1, rank - 1), 0, rank - 1).reshape(super().shape)
+        return super().unpack(buffer)
+
+
+class Value(NamedTuple):
+    """An array of the jaxpr, as a view of a node's buffer."""
+
+    node: Node
+    view: View

@@ -1,0 +1,183 @@
+"""Seeded functions and arguments for the native kernels, and their comparison with plain XLA.
+
+Run as a script with a library's path, it checks that library on some of each kind.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ipu_ops.tuned import library, tune
+
+
+class Dice:
+    def __init__(self, *seed):
+        self.random = np.random.default_rng(seed)
+
+    def among(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def between(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def order(self, count):
+        return tuple(self.random.permutation(count).tolist())
+
+    def floats(self, *shape):
+        return self.random.standard_normal(shape, np.float32)
+
+
+def with_gradients(fn, dice, *args):
+    """Returns a function that also gives the gradients of `fn`, and its arguments."""
+    shapes = jax.eval_shape(fn, *args)
+    cotangents = jax.tree.map(lambda x: dice.floats(*x.shape), shapes)
+
+    def both(cotangents, *args):
+        results, pull_back = jax.vjp(fn, *args)
+        return results, pull_back(cotangents)
+
+    return both, (cotangents, *args)
+
+
+def plain_convolution(dice):
+    rank, groups = dice.among(1, 2, 2, 2, 3), dice.among(1, 1, 1, 2, 3, 17, 40)
+    widths = (1, 1, 2, 8) if groups > 3 else (1, 3, 8, 16, 22, 24, 40, 70)
+    features, outputs = dice.among(*widths), dice.among(*widths)
+    batch_groups = groups if dice.among(*[False] * 5, True) else 1
+    window = [dice.among(1, 2, 3, 3, 5 if rank < 3 else 1) for _ in range(rank)]
+    strides, spacing, dilation = ([dice.among(1, 1, 1, 2, 3) for _ in window] for _ in range(3))
+    dilation = dice.among(dilation, [1] * rank, [1] * rank)
+    padding = [(dice.between(-1, 3), dice.between(-1, 3)) for _ in window]
+    longest = {1: 150, 2: 12, 3: 3}[rank]
+    space = [n * d + dice.between(2, longest) for n, d in zip(window, spacing, strict=True)]
+    x_shape = [dice.between(1, 6) * batch_groups, features * groups // batch_groups, *space]
+    w_shape = [outputs * groups, features, *window]
+    last = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+    first = tuple(range(rank + 2))
+    specs = dice.among((*last, last[0]), (first,) * 3, [dice.order(rank + 2) for _ in range(3)])
+
+    def convolve(x, w):
+        numbers = lax.ConvDimensionNumbers(*specs)
+        counts = groups // batch_groups, batch_groups
+        return lax.conv_general_dilated(x, w, strides, padding, dilation, spacing, numbers, *counts)
+
+    x, w = (
+        dice.floats(*np.take(shape, np.argsort(spec)))
+        for shape, spec in zip((x_shape, w_shape), specs, strict=False)
+    )
+    return convolve, x, w
+
+
+def convolution(seed):
+    dice = Dice(seed, 1)
+    convolve, x, w = plain_convolution(dice)
+    return with_gradients(convolve, dice, x, w)
+
+
+def product(seed):
+    """An einsum of transposed and sliced operands, with something to do on its result."""
+    dice = Dice(seed, 2)
+    rows, depth, columns = dice.among(
+        (dice.between(17, 90), dice.between(40, 90), dice.between(50, 90)),
+        (dice.between(300, 700), dice.between(20, 50), dice.among(6, 8, 16, 24, 40)),
+        (dice.between(4, 40), dice.between(1100, 2700), dice.among(8, 16, 24, 33)),
+        (dice.between(4, 20), dice.between(10, 30), dice.between(1030, 4500)),
+        (dice.between(230, 500), dice.between(1300, 1400), dice.between(220, 300)),
+    )
+    small = (1, 2, 3) if rows * depth * columns < 10**6 else (1,)
+    sizes = {name: dice.among(*small) for name in "bijl"} | {"m": rows, "k": depth, "n": columns}
+    names = "bimlk", "blkjn", "bimjn"
+    lhs, rhs, out = (dice.among(x, "".join(x[i] for i in dice.order(5))) for x in names)
+    finish = dice.among(lambda y: y, jnp.tanh, lambda y: (y, y.sum(out.index("m"))), jax.nn.softmax)
+    step = dice.among(1, 1, -1, 2)
+
+    def multiply(a, b):
+        y = jnp.einsum(f"{lhs},{rhs}->{out}", lax.rev(a, [0]) if step < 0 else a[::step], b)
+        return finish(y / math.sqrt(depth))
+
+    a_shape = [sizes[x] * (abs(step) if x == lhs[0] else 1) for x in lhs]
+    return with_gradients(multiply, dice, dice.floats(*a_shape), dice.floats(*map(sizes.get, rhs)))
+
+
+def _normalize(x, axes):
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + 0.1)
+
+
+def _pick(x, _):
+    labels = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1) * 7 % x.shape[-1]
+    return x - jnp.take_along_axis(x, labels, -1)
+
+
+_STEPS = (
+    lambda x, y: x + y,
+    lambda x, y: x * jnp.tanh(y) + y,
+    lambda x, y: jnp.where((y > 0) & ~(y > 1), x, y / 2),
+    lambda x, y: x / (1 + y**2),
+    lambda x, y: jax.nn.gelu(x, approximate=False) - y,
+    lambda x, y: jax.nn.softplus(x) * jax.nn.sigmoid(y),
+    lambda x, y: x * y[0, 0, 0][None, None, None],
+    lambda x, y: x + y[:, :1],
+    lambda x, y: x - y[..., :1],
+    lambda x, y: x + y[::-1, :, ::-1],
+    lambda x, y: jnp.concatenate(jnp.split(x, [x.shape[-1] // 2], -1)[::-1], -1) * y,
+    lambda x, y: jnp.cumsum(x, 0) / 4,
+    lambda x, y: (x.swapaxes(0, 2) * 2 - y.swapaxes(0, 2)).swapaxes(0, 2),
+    lambda x, y: jnp.sin(x) + y.mean((1, 2), keepdims=True),
+    lambda x, y: _normalize(x, -1),
+    lambda x, y: _normalize(x, (-2, -1)) + y,
+    lambda x, y: _normalize(x, (0, 1, 2)),
+    lambda x, y: _normalize(x, (1, 2)) * y,
+    lambda x, y: jax.nn.log_softmax(x) / 4,
+    lambda x, y: x - x.max(-1, keepdims=True),
+    lambda x, y: x @ jnp.full((x.shape[-1],) * 2, 1 / x.shape[-1]) + y,
+    lambda x, y: lax.scan(lambda c, row: (jnp.tanh(c + row),) * 2, y[0], x)[1],
+    _pick,
+)
+
+
+def program(seed):
+    """A random chain of elementwise operations, rearrangements and reductions."""
+    dice = Dice(seed, 3)
+    width = dice.among(5, 8, 16, 24, 37, 130, 1100, 4200)
+    shape = [dice.between(1, 3), dice.between(1, 4), dice.between(2, 5), width]
+    shape[dice.between(0, 2)] *= math.ceil(dice.between(4100, 40_000) / math.prod(shape))
+    steps = [(dice.among(*_STEPS), dice.between(0, i + 1)) for i in range(dice.between(2, 6))]
+
+    def chain(x, y):
+        values = [y, x]
+        for step, other in steps:
+            values.append(step(values[-1], values[other]))
+        return values[-1], values[len(values) // 2]
+
+    fn, args = with_gradients(chain, dice, dice.floats(*shape), dice.floats(*shape))
+    if dice.among(False, False, True):  # As replicas are.
+        return jax.vmap(fn), jax.tree.map(lambda x: np.stack([x, x[::-1] / 2]), args)
+    return fn, args
+
+
+KINDS = convolution, product, program
+
+
+def run_tuned(fn, args, kernels=None, threads=None):
+    return jax.tree.leaves(jax.jit(tune(fn, kernels, threads))(*args))
+
+
+def assert_close(found, wanted):
+    for a, b in zip(found, jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=3e-5 * (np.abs(b).max() + 1), strict=True)
+
+
+if __name__ == "__main__":
+    path, *seeds = sys.argv[1:]
+    for seed in range(*map(int, seeds)):
+        for kind in KINDS:
+            assert all(
+                np.isfinite(x).all() for x in run_tuned(*kind(seed), library.load(Path(path)), 3)
+            )
+    print("done")
