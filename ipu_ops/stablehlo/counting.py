@@ -9,6 +9,7 @@ from ipu_ops.stablehlo.graph import Op, Value
 from ipu_ops.stablehlo.values import is_constant
 
 _MOST = np.iinfo(np.int32).max
+_SIGNS = {"add": 1, "subtract": -1}
 
 
 def count_iterations(
@@ -16,7 +17,7 @@ def count_iterations(
 ) -> tuple[int | None, dict[int, np.ndarray]]:
     """Returns the number of iterations, and by position the last value of each counter.
 
-    A counter is an integer scalar that starts as a constant, and to which each iteration adds a
+    A counter is an integer scalar that starts as a constant, and that each iteration changes by a
     constant. The number is `None` unless the condition is just `counter < constant and ...`.
 
     Args:
@@ -41,11 +42,12 @@ def count_iterations(
 
     def step_of(i: int) -> int | None:
         op = body.results[i].source
-        if op and op.kind == "add" and op.operands[0] is body.parameters[i]:
-            return None if integer(initial[i]) is None else invariant(op.operands[1])
-        return None
+        if not op or op.kind not in _SIGNS or op.operands[0] is not body.parameters[i]:
+            return None
+        step = None if integer(initial[i]) is None else invariant(op.operands[1])
+        return step and _SIGNS[op.kind] * step
 
-    steps = {i: step for i in range(len(initial)) if (step := step_of(i)) and step > 0}
+    steps = {i: step for i in range(len(initial)) if (step := step_of(i))}
 
     def count_while(flag: Value) -> int | None:
         op = flag.source
@@ -54,7 +56,7 @@ def count_iterations(
             return None if first is None or second is None else min(first, second)
         if op and op.attributes.get("comparison_direction") == "LT":
             i, limit = positions.get(op.operands[0], -1), invariant(op.operands[1])
-            if i in steps and limit is not None:
+            if steps.get(i, 0) > 0 and limit is not None:
                 return len(range(int(initial[i]), limit, steps[i]))
         return None
 
@@ -62,6 +64,6 @@ def count_iterations(
     if count is None or count > _MOST:
         return None, {}
     ends = {i: int(initial[i]) + count * step for i, step in steps.items()}
-    if any(end > np.iinfo(initial[i].dtype).max for i, end in ends.items()):
+    if any(abs(end) > np.iinfo(initial[i].dtype).max for i, end in ends.items()):
         return None, {}
     return count, {i: np.asarray(end, initial[i].dtype) for i, end in ends.items()}

@@ -1,7 +1,8 @@
 """Loops, branches and barriers.
 
 In device code, loops and branches are the runtime's own, so that what replaces a barrier in them
-may use variables, feeds, collectives and random numbers.
+may use variables, feeds, collectives and random numbers. A loop that needs none of those, and goes
+over the rows of arrays, is a `lax.scan`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from ipu_ops.stablehlo.counting import count_iterations
 from ipu_ops.stablehlo.graph import Op, Region, Value
 from ipu_ops.stablehlo.interpreter import Node, conformed
 from ipu_ops.stablehlo.registry import direct_rule
+from ipu_ops.stablehlo.scans import as_scan
 from ipu_ops.stablehlo.values import FEW, on_device, padded_on, sizes_of, without_splat
 from ipu_ops.tracing.frames import current_frame
 
@@ -42,6 +44,16 @@ def _own_copy(value: Any) -> Any:
 
 @direct_rule("while")
 def _while(node: Node, *initial: Any) -> list[Any]:
+    count, counters = count_iterations(node.op, initial, node.interpreter.values)
+    if count == 0:
+        return list(initial)
+    if count and (scanned := as_scan(node, initial, count, counters)):
+        return scanned
+    results = _general_loop(node, initial, count)
+    return [counters.get(i, result) for i, result in enumerate(results)]
+
+
+def _general_loop(node: Node, initial: Sequence[Any], count: int | None) -> list[Any]:
     (condition, body), run = node.op.regions, node.interpreter.run
     moving = [i for i, before in enumerate(body.parameters) if body.results[i] is not before]
     dynamic = {
@@ -73,12 +85,8 @@ def _while(node: Node, *initial: Any) -> list[Any]:
     def holds(carry: dict[int, Any]) -> Any:
         return run(condition, unpack(carry))[0]
 
-    count, counters = count_iterations(node.op, initial, node.interpreter.values)
-    if count == 0:
-        return list(initial)
     first = pack(initial, lambda i: _write_of_nothing(writes[i], initial[i]))
-    results = unpack(_loop(node, holds, step, first, count))
-    return [counters.get(i, result) for i, result in enumerate(results)]
+    return unpack(_loop(node, holds, step, first, count))
 
 
 def _write_after_read(body: Region, position: int) -> Op | None:
