@@ -34,7 +34,7 @@ class PureLowering(Interpreter):
 
     Args:
         failure: Records failed checks. If its `checks` is empty, `check` markers are not lowered.
-        is_tuned: Whether to leave products and convolutions as they are, for `ipu_ops.tuned`.
+        is_tuned: Whether to leave the CPU's rewrites to `ipu_ops.tuned`, which runs afterwards.
     """
 
     def __init__(self, layout: Layout, failure: Failure, is_tuned: bool = False) -> None:
@@ -56,12 +56,9 @@ class PureLowering(Interpreter):
         }
         if failure.checks:
             self.rules[markers.check_p] = self._check
-        if layout.platform == "cpu":
+        if layout.platform == "cpu" and not is_tuned:
             self.rules |= {primitive: _with_params(rule) for primitive, rule in cpu.RULES.items()}
-            if is_tuned:
-                del self.rules[primitives.conv_general_dilated_p]
-            else:
-                self.rules[products.oriented_product_p] = _with_params(products.multiply)
+            self.rules[products.oriented_product_p] = _with_params(products.multiply)
         self._local_rules = dict(self.rules)  # For equations that are inside a `shard_map`.
         if isinstance(self.replicas, PartitionedReplicas):
             self._guide_partitioner(self.replicas)

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ipu_ops.tuned.grouping import Group, row_length
-from ipu_ops.tuned.nodes import ColumnSum, Map, Node, Operand, Product, RowReduction
+from ipu_ops.tuned.nodes import ColumnSum, Map, Node, Operand, Product, RowReduction, Write
 from ipu_ops.tuned.walks import Walk
 
 
@@ -52,9 +52,9 @@ class Assembly:
 
     def may_overwrite(self, output: Node) -> list[Node]:
         """Returns the inputs that the program has finished with when it writes `output`'s tile."""
-        writer = self._computed[output]
-        if isinstance(output, Product | ColumnSum) or writer.per_row:
+        if not isinstance(output, Map) or output.columns:
             return []
+        writer = self._computed[output]
         later = self._code[self._code.index(writer) + 1 :]
         busy = {i.reads for reader in later for i in (reader, *reader.sources)}
         busy |= {operand.node for operand, _ in self._fetched if not operand.is_pointwise}
@@ -103,6 +103,13 @@ class Assembly:
                 source = self._fetch(node.operands[0], False)
                 instruction = _Instruction("sum_columns", [source], [len(self._sums)])
                 self._sums.append(node)
+            case Write():
+                for operand, target in zip(node.operands, node.targets, strict=True):
+                    source = self._fetch(operand, False)
+                    self._code.append(
+                        _Instruction("copy", [source], output=self._access(node, target, False))
+                    )
+                return
         if node in self.outputs and not isinstance(node, ColumnSum):
             instruction.output = self._access(node, Walk.dense(node.size), instruction.per_row)
         self._computed[node] = instruction
@@ -146,6 +153,7 @@ class Assembly:
 def _free_columns(size: int, nodes: Collection[Node]) -> int:
     """Returns the longest rows that every operand reads with one stride, or else the whole size."""
     walks = [operand.walk for node in nodes for operand in getattr(node, "operands", ())]
+    walks += [target for node in nodes if isinstance(node, Write) for target in node.targets]
     columns = min(walk.inner[0] for walk in walks)
     return columns if all(walk.split(columns) for walk in walks) else size
 
@@ -159,13 +167,17 @@ def _allocate(code: Sequence[_Instruction]) -> dict[_Instruction, int]:
         done = [s for s in dict.fromkeys(instruction.sources) if last_reader[s] is instruction]
         # A result may replace an operand only if their elements are in the same places.
         is_aligned = instruction.operation != "spread"
-        early = [s for s in done if is_aligned and s.operation not in ("constant", "scalar")]
-        free += [registers[s] for s in early if not s.is_kept]
+        early = [
+            s
+            for s in done
+            if is_aligned and s.operation not in ("constant", "scalar", "spread", "load")
+        ]
+        free += [registers[s] for s in early]
         if free and not instruction.is_kept:
             registers[instruction] = free.pop()
         else:
             registers[instruction], count = count, count + 1
-        free += [registers[s] for s in done if s not in early]
+        free += [registers[s] for s in done if s not in early and not s.is_kept]
         if instruction not in last_reader:
             free.append(registers[instruction])
     return registers

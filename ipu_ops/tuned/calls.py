@@ -1,6 +1,8 @@
 """Replaces the equations of each group by one call of a kernel."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from ipu_ops.tuned.assembly import Assembly
 from ipu_ops.tuned.graph import Graph
 from ipu_ops.tuned.grouping import Grouping
 from ipu_ops.tuned.library import Library
-from ipu_ops.tuned.nodes import Given, Node
+from ipu_ops.tuned.nodes import Given, Node, Slice, Window, Write
 from ipu_ops.tuned.recomputing import recompute
 
 # A key for an interpreter's rules. Its equations are never bound.
@@ -28,6 +30,17 @@ class Call:
 
     assembly: Assembly
     overwrites: dict[Node, Node] = dataclasses.field(default_factory=dict)
+
+    def windows(self) -> dict[Node, Window]:
+        nodes = *self.assembly.inputs, *self.assembly.outputs
+        read = {node: node.window for node in nodes if isinstance(node, Slice)}
+        return read | {
+            n: n.window for n in self.assembly.outputs if isinstance(n, Write) and n.window
+        }
+
+    def operands(self) -> list[Node]:
+        whole = (node for node in self.assembly.inputs if not isinstance(node, Slice))
+        return list(dict.fromkeys([*whole, *itertools.chain(*self.windows().values())]))
 
 
 def fuse(body: Body, library: Library) -> Body:
@@ -60,7 +73,7 @@ def fuse(body: Body, library: Library) -> Body:
 def _equation(call: Call, like: JaxprEqn) -> JaxprEqn:
     return like.replace(
         primitive=call_p,
-        invars=[node.atom for node in call.assembly.inputs],
+        invars=[node.atom for node in call.operands()],
         outvars=[node.atom for node in call.assembly.outputs],
         params={"call": call},
         effects=no_effects,
@@ -76,12 +89,15 @@ def _reuse_buffers(calls: Sequence[Call], grouping: Grouping, results: Collectio
     last_reader = {node: call for call in calls for node in call.assembly.inputs}
     for call in calls:
         for output in call.assembly.outputs:
+            if isinstance(output, Write) and output.window:
+                call.overwrites[output.window.base] = output
             free = [
                 node
                 for node in call.assembly.may_overwrite(output)
                 if last_reader[node] is call
                 and node not in call.overwrites
-                and node not in grouping.read_by_xla
+                and not isinstance(node, Slice)
+                and node not in (results if _is_argument(node) else grouping.read_by_xla)
                 and _is_argument(node) == (output in results)
             ]
             call.overwrites |= dict.fromkeys(free[:1], output)
@@ -89,6 +105,14 @@ def _reuse_buffers(calls: Sequence[Call], grouping: Grouping, results: Collectio
 
 def _is_argument(node: Node) -> bool:
     return isinstance(node, Given) and not node.sources and isinstance(node.atom, Var)
+
+
+def allocate(library: Library, types: Sequence[Any], after: Sequence[Any]) -> Sequence[Any]:
+    """Returns arrays with unspecified contents, made once the arrays in `after` exist.
+
+    XLA would fill an array with zeros, and copy it for each loop state that starts from it.
+    """
+    return jax.ffi.ffi_call(library.target, types)(*after) if types else []
 
 
 class Caller:
@@ -105,14 +129,20 @@ class Caller:
 
     def __call__(self, eqn: JaxprEqn, *values: Any) -> list[Any]:
         call: Call = eqn.params["call"]
-        inputs, outputs = call.assembly.inputs, call.assembly.outputs
+        inputs, outputs = call.operands(), call.assembly.outputs
         for node, value in zip(inputs, values, strict=True):
             if node not in self._buffers:
                 self._buffers[node] = node.pack(jnp.asarray(value, node.atom.aval.dtype))
         first_output = len(inputs) + len(self._token)
         numbers = {node: i for i, node in enumerate(inputs)}
         numbers |= {node: i for i, node in enumerate(outputs, first_output)}
-        words = [self._threads, *call.assembly.words(self._library.operations, numbers)]
+        words, within = [self._threads, len(windows := call.windows())], dict(numbers)
+        for i, (node, (base, index)) in enumerate(windows.items(), first_output + len(outputs) + 1):
+            size = node.targets[0].size if isinstance(node, Write) else node.size
+            entry = math.prod(node.shape[1:])
+            words += [numbers.get(node, numbers[base]), numbers[index], entry, base.size - size]
+            within[node] = i
+        words += call.assembly.words(self._library.operations, within)
         types = [jax.ShapeDtypeStruct(node.shape, node.atom.aval.dtype) for node in outputs]
         kernel = jax.ffi.ffi_call(
             self._library.target,

@@ -1,20 +1,23 @@
 """Rewrites equations that the kernels lack in terms of those that they have."""
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 
+from ipu_ops.lowering.cpu import pooling
 from ipu_ops.tuned import products
 from ipu_ops.tuned.graph import SMALL, is_supported, shape_of
 
 _Function = Callable[..., Any]
 _HALVES = jnp.bfloat16, jnp.float16
+_MOST_TAPS = 16  # In a window that is written out element by element.
 
 
 def expansion(eqn: JaxprEqn) -> _Function | None:
@@ -52,6 +55,14 @@ def _integer_power(eqn: JaxprEqn) -> _Function | None:
 
     n = eqn.params["y"]
     return functools.partial(power, n=n) if n and is_supported(eqn.invars[0]) else None
+
+
+def _division(eqn: JaxprEqn) -> _Function | None:
+    """XLA too multiplies by the reciprocal of a constant."""
+    x, divisor = eqn.invars
+    if not (_is_large(x) and isinstance(divisor, Literal) and 1e-30 < abs(divisor.val) < 1e30):
+        return None
+    return lambda x, _: x * (1 / np.float32(divisor.val))
 
 
 def _negation(eqn: JaxprEqn) -> _Function | None:
@@ -98,11 +109,66 @@ def _scatter_add(eqn: JaxprEqn) -> _Function | None:
     return add if _picks_from_rows(*eqn.invars[:2], *params) else None  # type: ignore[call-arg]
 
 
+def _taps(x: jax.Array, window: Sequence[int], strides: Sequence[int]) -> list[jax.Array]:
+    """Returns, for each place in a window, that element of every window."""
+    reach = np.subtract(x.shape, window) + 1
+    return [lax.slice(x, tap, (reach + tap).tolist(), strides) for tap in np.ndindex(*window)]
+
+
+def _pool(eqn: JaxprEqn) -> _Function | None:
+    combine, neutral = pooling.REDUCTIONS[eqn.primitive]
+    window, padding = eqn.params["window_dimensions"], eqn.params["padding"]
+
+    def pool(x: jax.Array) -> jax.Array:
+        if np.any(padding):
+            x = lax.pad(x, np.float32(neutral), [(*edges, 0) for edges in padding])
+        return functools.reduce(combine, _taps(x, window, eqn.params["window_strides"]))
+
+    is_plain = {*eqn.params["base_dilation"], *eqn.params["window_dilation"]} == {1}
+    return pool if is_plain and _has_small_windows(eqn, eqn.outvars[0]) else None
+
+
+def _unpool(eqn: JaxprEqn) -> _Function | None:
+    """The gradient of max-pooling with windows that lie side by side."""
+    window = eqn.params["window_dimensions"]
+
+    def unpool(cotangent: jax.Array, x: jax.Array) -> jax.Array:
+        taps = _taps(x, window, window)
+        best, first = functools.reduce(lax.max, taps), np.float32(len(taps) - 1)
+        for place in reversed(range(len(taps) - 1)):
+            first = jnp.where(taps[place] == best, np.float32(place), first)
+        # Each axis is split in two: the window, and the place in it.
+        shape = [n for pair in zip(cotangent.shape, window, strict=True) for n in pair]
+        outer, inner = range(0, len(shape), 2), range(1, len(shape), 2)
+        places = jnp.arange(len(taps), dtype=np.float32).reshape(window)
+        is_first = lax.broadcast_in_dim(first, shape, outer) == lax.broadcast_in_dim(
+            places, shape, inner
+        )
+        spread = jnp.where(is_first, lax.broadcast_in_dim(cotangent, shape, outer), 0)
+        covered = spread.reshape(np.multiply(cotangent.shape, window).tolist())
+        margins = [(0, n - m, 0) for n, m in zip(x.shape, covered.shape, strict=True)]
+        return lax.pad(covered, np.float32(0), margins) if np.any(margins) else covered
+
+    is_tiled = tuple(window) == tuple(eqn.params["window_strides"]) and not np.any(
+        eqn.params["padding"]
+    )
+    is_max = eqn.params["select_prim"] is lax.ge_p
+    return unpool if is_tiled and is_max and _has_small_windows(eqn, eqn.invars[0]) else None
+
+
+def _has_small_windows(eqn: JaxprEqn, pooled: Any) -> bool:
+    is_small = 1 < math.prod(eqn.params["window_dimensions"]) <= _MOST_TAPS
+    return is_small and _is_large(pooled) and pooled.aval.dtype == np.float32
+
+
 _RULES: Mapping[Primitive, Callable[[JaxprEqn], _Function | None]] = {
     primitives.conv_general_dilated_p: _in_single_precision,
     primitives.dot_general_p: _in_single_precision,
     primitives.integer_pow_p: _integer_power,
+    primitives.div_p: _division,
     primitives.not_p: _negation,
+    **dict.fromkeys(pooling.REDUCTIONS, _pool),
+    primitives.select_and_scatter_add_p: _unpool,
     primitives.gather_p: _gather,
     primitives.scatter_add_p: _scatter_add,
 }

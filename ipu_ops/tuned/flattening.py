@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
-from ipu_ops.lowering.bodies import CALLS, Atom, Body, is_jaxpr
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, is_jaxpr, variables
 
 Expansion: TypeAlias = Callable[[JaxprEqn], Callable[..., Any] | None]
 """Returns a function of the operands that should take an equation's place, if there is one."""
@@ -15,6 +15,14 @@ Expansion: TypeAlias = Callable[[JaxprEqn], Callable[..., Any] | None]
 # A `checkpoint` is not among them, because merging its equations with the originals would undo it.
 _CALLS = {primitive.name: key for primitive, key in CALLS.items()} | {"custom_vmap_call": "call"}
 del _CALLS[primitives.remat_p.name]
+# For each operation, the operand that changes nothing, and the sides that it may be on.
+_NEUTRAL = {
+    "add": (0, (0, 1)),
+    "add_any": (0, (0, 1)),
+    "sub": (0, (1,)),
+    "mul": (1, (0, 1)),
+    "div": (1, (1,)),
+}
 
 
 def flatten(body: Body, expansion: Expansion) -> Body:
@@ -28,7 +36,7 @@ class _Flattener:
     def __init__(self, expansion: Expansion) -> None:
         self.eqns: list[JaxprEqn] = []
         self.consts: dict[Var, Any] = {}
-        self._expansion = expansion
+        self._expansion, self._shortcuts = expansion, _Shortcuts()
         self._known: dict[Hashable, list[Atom]] = {}
 
     def inline(self, body: Body, args: Sequence[Atom], expanded: Any = None) -> list[Atom]:
@@ -51,13 +59,57 @@ class _Flattener:
             with eqn.ctx.manager:
                 body = Body.trace(functools.partial(_as_list, eqn, fn), [x.aval for x in operands])
             return self.inline(body, operands, eqn.primitive)
+        if same := self._shortcuts.unchanged(eqn, operands):
+            return same
+        operands = self._shortcuts.cheaper(eqn, operands)
         if (identity := _identity(eqn, operands)) in self._known:
             return self._known[identity]
         results: list[Atom] = [Var(var.aval) for var in eqn.outvars]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
+        self._shortcuts.note(self.eqns[-1])
         if identity:
             self._known[identity] = results
         return results
+
+
+class _Shortcuts:
+    """The algebra that XLA would apply, and that matters once each operation is a pass of ours."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Var, Any] = {}  # Of the arrays that repeat one literal.
+        self._rectified: dict[Var, Var] = {}
+
+    def note(self, eqn: JaxprEqn) -> None:
+        name = eqn.primitive.name
+        if name == "broadcast_in_dim":
+            self._numbers[eqn.outvars[0]] = self._number(eqn.invars[0])
+        elif name == "max" and self._number(eqn.invars[1]) == 0 and _keeps_type(eqn, eqn.invars[0]):
+            self._rectified.update(dict.fromkeys(variables(eqn.invars[:1]), eqn.outvars[0]))
+
+    def unchanged(self, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[Atom] | None:
+        """Returns the operand that is the result of an equation such as `x + 0`."""
+        neutral, sides = _NEUTRAL.get(eqn.primitive.name, (None, ()))
+        for side in sides:
+            if self._number(operands[side]) == neutral and _keeps_type(eqn, operands[1 - side]):
+                return [operands[1 - side]]
+        return None
+
+    def cheaper(self, eqn: JaxprEqn, operands: list[Atom]) -> list[Atom]:
+        """Takes a ReLU's mask from its result, so that its input need not be stored as well."""
+        if eqn.primitive is not primitives.gt_p or self._number(operands[1]) != 0:
+            return operands
+        x, zero = operands
+        return [self._rectified.get(x, x) if isinstance(x, Var) else x, zero]
+
+    def _number(self, atom: Atom) -> Any:
+        if not isinstance(atom, Literal):
+            return self._numbers.get(atom)
+        return None if np.ndim(atom.val) else np.asarray(atom.val).item()
+
+
+def _keeps_type(eqn: JaxprEqn, operand: Atom) -> bool:
+    result: Any = eqn.outvars[0].aval
+    return bool((operand.aval.shape, operand.aval.dtype) == (result.shape, result.dtype))
 
 
 def _as_list(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> list[Any]:

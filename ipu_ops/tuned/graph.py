@@ -11,8 +11,19 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from ipu_ops.lowering.bodies import Atom, Body, variables
 from ipu_ops.tuned import convolutions, products, views
-from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, RowReduction, Value
-from ipu_ops.tuned.walks import View
+from ipu_ops.tuned.nodes import (
+    ColumnSum,
+    Given,
+    Map,
+    Node,
+    Operand,
+    RowReduction,
+    Slice,
+    Value,
+    Window,
+    Write,
+)
+from ipu_ops.tuned.walks import View, Walk
 
 SMALL = 2**12  # With fewer elements than this, XLA's code is done before a kernel has started.
 NARROW = 8  # With rows or runs shorter than this, a kernel spends its time between them.
@@ -75,10 +86,13 @@ class Graph:
 
     def _copied(self, atom: Atom, value: Value) -> Value:
         """Returns `value` as XLA lays it out, which is a copy unless it is laid out so already."""
-        is_dense = value.view == View.dense(shape_of(atom))
+        is_dense = value.view == View.dense(shape_of(atom)) and not isinstance(value.node, Slice)
+        is_dense &= value.node.size == atom.aval.size
         return value if is_dense else self._given(atom, [value.node])
 
     def _read(self, eqn: JaxprEqn) -> list[Value] | None:
+        if eqn.primitive.name in ("dynamic_slice", "dynamic_update_slice"):
+            return self._window(eqn)
         if eqn.effects or not eqn.invars or not all(map(is_supported, [*eqn.invars, *eqn.outvars])):
             return None
         name, operands = eqn.primitive.name, list(map(self._value, eqn.invars))
@@ -86,6 +100,8 @@ class Graph:
         if name in views.RULES and len(operands) == 1:
             results = views.rearrange(eqn, operands[0].view)
             return results and [Value(operands[0].node, view) for view in results]  # type: ignore[return-value]
+        if name == "concatenate":
+            return self._concatenation(eqn, operands)
         if name == "convert_element_type":
             if eqn.params["new_dtype"] == eqn.invars[0].aval.dtype:  # type: ignore[union-attr]
                 return operands
@@ -93,7 +109,9 @@ class Graph:
         if name in ("reduce_sum", "reduce_max") and is_float:
             return self._reduction(eqn, *operands)
         if name == "dot_general" and is_float and products.is_worthwhile(eqn):
-            return [self._add(products.describe(eqn, *operands, self._wanted_innermost(eqn)))]  # type: ignore[call-arg]
+            return [
+                self._add(products.describe(eqn, *operands, self._wanted_order(eqn.outvars[0])))
+            ]  # type: ignore[call-arg]
         if name == "conv_general_dilated" and is_float:
             return [self._convolution(eqn, operands)]
         name = _SYNONYMS.get(name, name)
@@ -107,14 +125,7 @@ class Graph:
         spread = [
             Value(node, view.broadcast(shape, range(len(view.axes)))) for node, view in values
         ]
-        whole = [value for value in spread if not value.view.repeats]
-        order: Sequence[int] = self._orders.get(shape, range(len(shape)))
-        if (
-            whole
-        ):  # It follows a kernel's result rather than an input, which it may be first to read.
-            lead = min(whole, key=lambda value: isinstance(value.node, Given))
-            order = _in_memory_order(lead.view)
-        self._orders[shape] = order
+        order = self._order(shape, spread)
         operands = [Operand(node, view.walk(order)) for node, view in spread]
         if operation == "add":
             operation, operands = self._contracted(eqn, operands)
@@ -127,6 +138,13 @@ class Graph:
             columns=next(tied, None),
         )
         return self._add(node)
+
+    def _order(self, shape: tuple[int, ...], values: Sequence[Value]) -> Sequence[int]:
+        """Chooses the order in memory of a result's axes: that of the operand with most to read."""
+        lead = max(values, key=lambda x: (x.view.distinct, not isinstance(x.node, Given))).view
+        if lead.distinct == math.prod(shape) or shape not in self._orders:
+            self._orders[shape] = lead.memory_order()
+        return self._orders[shape]
 
     def _contracted(self, eqn: JaxprEqn, terms: list[Operand]) -> tuple[str, Sequence[Operand]]:
         """Joins a sum with a product that nothing else reads.
@@ -149,9 +167,13 @@ class Graph:
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         if all(shape[axis] == 1 for axis in axes):
             return [Value(value.node, value.view.transpose(kept))]
-        order = _in_memory_order(value.view)
+        order = value.view.memory_order()
         operand = Operand(value.node, value.view.walk(order))
-        if math.prod(shape) < SMALL or value.view.repeats or _is_per_row(operand):
+        if (
+            math.prod(shape) < SMALL
+            or value.view.distinct < math.prod(shape)
+            or _is_per_row(operand)
+        ):
             return None
         result_order = [kept.index(axis) for axis in order if axis in kept]
         target = View.dense(shape_of(result), result_order).broadcast(shape, kept).walk(order)
@@ -167,6 +189,47 @@ class Graph:
                 return None
         return [self._add(node)]
 
+    def _concatenation(self, eqn: JaxprEqn, values: Sequence[Value]) -> list[Value] | None:
+        shape, axis = shape_of(eqn.invars[0]), eqn.params["dimension"]
+        if math.prod(shape) < SMALL or any(shape_of(atom) != shape for atom in eqn.invars):
+            return None
+        order = self._order(shape, values)
+        whole = View.dense(shape_of(eqn.outvars[0]), order)
+        parts = [whole.slice(axis, i * shape[axis], shape[axis]) for i in range(len(values))]
+        targets = [part.walk(order) for part in parts if part]
+        if targets[0].inner[1] != 1:
+            return None
+        operands = [Operand(node, view.walk(order)) for node, view in values]
+        return [
+            self._add(Write(atom=eqn.outvars[0], order=order, operands=operands, targets=targets))
+        ]
+
+    def _window(self, eqn: JaxprEqn) -> list[Value] | None:
+        """Reads a dynamic slice or update of the first axis, such as a loop's for each step."""
+        (result,), is_update = eqn.outvars, eqn.primitive.name == "dynamic_update_slice"
+        base, part = eqn.invars[0], eqn.invars[1] if is_update else result
+        shape, order = shape_of(part), range(len(shape_of(part)))
+        if not is_supported(part) or math.prod(shape) < SMALL or shape[1:] != shape_of(base)[1:]:
+            return None
+        index: Atom = eqn.invars[1 + is_update]
+        if index.aval.dtype != np.int32 or (is_update and len(self._readers.get(base, ())) != 1):
+            return None
+        window = Window(self._copied(base, self._value(base)).node, self._value(index).node)
+        if not is_update:
+            sources = [self._value(atom).node for atom in eqn.invars]
+            return [
+                self._add(
+                    Slice(atom=result, order=order, sources=[*sources, window.base], window=window)
+                )
+            ]
+        node, view = self._value(part)
+        operands, targets = [Operand(node, view.walk(order))], [Walk.dense(math.prod(shape))]
+        return [
+            self._add(
+                Write(atom=result, order=order, operands=operands, targets=targets, window=window)
+            )
+        ]
+
     def _convolution(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Value:
         node = convolutions.describe(eqn, *operands)
         node = node or convolutions.describe(eqn, *map(self._copied, eqn.invars, operands))
@@ -175,22 +238,15 @@ class Graph:
         # The optimizer reads a gradient with several arrays in the program's layout.
         return self._copied(node.atom, value) if convolutions.is_filter_gradient(eqn) else value
 
-    def _wanted_innermost(self, eqn: JaxprEqn) -> int | None:
-        match self._readers[eqn.outvars[0]]:
+    def _wanted_order(self, result: Atom) -> Sequence[int]:
+        match self._readers[result]:
             case [JaxprEqn() as reader] if reader.primitive.name == "transpose":
-                return reader.params["permutation"][-1]
-        return None
+                return reader.params["permutation"]
+        return range(result.aval.ndim)
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
-
-
-def _in_memory_order(view: View) -> list[int]:
-    """Sorts the axes as they lie in memory, leaving those of size 1 where they are."""
-    axes = range(len(view.axes))
-    moved = iter(view.in_memory_order(axis for axis in axes if view.axes[axis].loops))
-    return [next(moved) if view.axes[axis].loops else axis for axis in axes]
 
 
 def _is_per_row(operand: Operand) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ipu_ops.tuned.graph import NARROW, SMALL, Graph
-from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, Product, RowReduction
+from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, Product, RowReduction, Write
 from ipu_ops.tuned.walks import Walk
 
 _MOST_WEIGHTS = (
@@ -49,7 +49,8 @@ class _Cone(NamedTuple):
         return operand.walk.size != self.size
 
     def walks(self) -> set[Walk]:
-        return {x.walk for x in self.inputs if not self.is_per_row(x)}
+        read = {x.walk for x in self.inputs if not self.is_per_row(x)}
+        return read.union(*(node.targets for node in self.members if isinstance(node, Write)))
 
 
 def row_length(operand: Operand) -> int | None:
@@ -95,14 +96,40 @@ class Grouping:
                 group = Group(len(self.groups), node.size, node.columns, node)
                 self.groups.append(group)
                 self._join(group, [node])
-            case Map() | RowReduction() | ColumnSum():
+                self._let_weights_be_read_first()
+            case Map() | RowReduction() | ColumnSum() | Write():
                 for operand in node.operands:
                     if not self._can_fuse(node, operand):
                         self._store(operand.node)
+                for source in _window_of(node):
+                    self._store(source)
                 if not isinstance(node, Map):
                     self._place(node)
-                elif not node.columns and (node.size < SMALL or self._extends_xla(node)):
+                elif not node.columns and node.size < SMALL:
                     self._give_to_xla(node, (operand.node for operand in node.operands))
+
+    def _let_weights_be_read_first(self) -> None:
+        """Moves a layer's weight gradient after its input gradient, which reads the weight.
+
+        The optimizer can then join the weight gradient's call, and update the weight in place.
+        """
+        match self.groups[-2:]:
+            case [
+                Group(product=Product() as earlier) as first,
+                Group(product=Product() as later) as second,
+            ]:
+                shared = {earlier.a, earlier.b} & {later.a, later.b}
+                is_unread = first.members == [earlier] and earlier not in self.stored
+                weights = {later.a, later.b} - shared
+                if (
+                    shared
+                    and is_unread
+                    and any(self._ready[x] < 0 and x.size == earlier.size for x in weights)
+                    and all(self._ready[x] < first.position for x in weights | shared)
+                ):
+                    self.groups[-2:] = second, first
+                    first.position, second.position = second.position, first.position
+                    self._ready |= {earlier: first.position, later: second.position}
 
     def _can_fuse(self, reader: Node, operand: Operand) -> bool:
         """Returns whether `reader` could take `operand` from a register."""
@@ -111,9 +138,6 @@ class Grouping:
         return _per_row_of(operand.node) == (
             _per_row_of(reader) if isinstance(reader, Map) else None
         )
-
-    def _extends_xla(self, node: Map) -> bool:
-        return False
 
     def _store(self, node: Node) -> None:
         if node not in self._ready:
@@ -133,7 +157,7 @@ class Grouping:
         if group is None:
             for node in cone.members:
                 if node not in self._ready:
-                    self._give_to_xla(node, (operand.node for operand in _operands(node)))
+                    self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
             return
         group.walks |= cone.walks()
         self._join(group, cone.members)
@@ -185,18 +209,23 @@ class Grouping:
     def _is_in_time(self, group: Group, cone: _Cone) -> bool:
         def is_at_hand(operand: Operand) -> bool:
             node = operand.node
-            if self.homes.get(node) is not group or isinstance(node, ColumnSum):
+            if self.homes.get(node) is not group or isinstance(node, ColumnSum | Write):
                 return self._ready[node] < group.position
             if not _per_row_of(node):
                 return operand.is_pointwise and not cone.is_per_row(operand)
             return operand.is_pointwise if cone.is_per_row(operand) else bool(row_length(operand))
 
-        return group.size == cone.size and all(map(is_at_hand, cone.inputs))
+        is_open = all(self._ready[node] < group.position for node in _window_of(cone.members[-1]))
+        return group.size == cone.size and is_open and all(map(is_at_hand, cone.inputs))
 
 
 def _operands(node: Node) -> list[Operand]:
-    assert isinstance(node, Map | RowReduction | ColumnSum)
+    assert isinstance(node, Map | RowReduction | ColumnSum | Write)
     return list(node.operands)
+
+
+def _window_of(node: Node) -> tuple[Node, ...]:
+    return node.window if isinstance(node, Write) and node.window else ()
 
 
 def _per_row_of(node: Node) -> int | None:

@@ -59,6 +59,20 @@ class Given(Node):
     sources: Sequence[Node] = ()
 
 
+class Window(NamedTuple):
+    """Consecutive entries along the first axis of `base`, from one that is known only at run time."""
+
+    base: Node
+    index: Node
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Slice(Given):
+    """A window, which a kernel reads where it lies."""
+
+    window: Window
+
+
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Map(Node):
     """An elementwise operation.
@@ -87,6 +101,15 @@ class ColumnSum(Node):
 
     operands: Sequence[Operand]
     target: Walk
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Write(Node):
+    """An array in which each operand goes to its `targets`: side by side, or into a `window`."""
+
+    operands: Sequence[Operand]
+    targets: Sequence[Walk]
+    window: Window | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -23,22 +23,23 @@ def is_worthwhile(eqn: JaxprEqn) -> bool:
     return min(rows, columns) >= _LEAST_SIDE and math.prod(lhs) * columns >= _LEAST_WORK
 
 
-def describe(eqn: JaxprEqn, lhs: Value, rhs: Value, innermost: int | None) -> Product:
-    """`innermost` is the axis of the result that its readers would like to be consecutive."""
+def describe(eqn: JaxprEqn, lhs: Value, rhs: Value, wanted: Sequence[int]) -> Product:
+    """`wanted` is the order in memory of the result's axes that would suit its readers."""
     summed, batch = eqn.params["dimension_numbers"]
     free, values = (_free(eqn, 0), _free(eqn, 1)), (lhs, rhs)
     firsts = len(batch[0]), len(batch[0]) + len(free[0])  # In the result, of each side's axes.
     # The rows come from side `a`, and the columns, which are the vectors' lanes, from side `b`.
-    a, b = (1, 0) if innermost is not None and firsts[0] <= innermost < firsts[1] else (0, 1)
+    a, b = (1, 0) if firsts[0] <= wanted[-1] < firsts[1] else (0, 1)
 
-    def arranged(side: int, axes: Sequence[int]) -> list[int]:
-        return list(map(list(axes).index, values[side].view.in_memory_order(axes)))
+    def as_wanted(first: int, axes: Sequence[int]) -> list[int]:
+        return [axis - first for axis in wanted if first <= axis < first + len(axes)]
 
     def walk(side: int, axes: Sequence[int], order: Sequence[int], start: bool = False) -> Walk:
         return values[side].view.walk((axes[i] for i in order), start=start)
 
-    sheets, depth = arranged(a, batch[a]), arranged(a, summed[a])
-    rows, columns = arranged(a, free[a]), arranged(b, free[b])
+    depth = list(map(list(summed[a]).index, values[a].view.in_memory_order(summed[a])))
+    sheets = as_wanted(0, batch[a])
+    rows, columns = as_wanted(firsts[a], free[a]), as_wanted(firsts[b], free[b])
     a_rows, b_columns = walk(a, free[a], rows), walk(b, free[b], columns)
     phase = walk(a, summed[a], depth), walk(b, summed[b], depth)
     return Product(

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
+from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, inner_bodies, walk
-from ipu_ops.lowering.cpu import convolution, hoisting
+from ipu_ops.lowering.cpu import hoisting
 from ipu_ops.lowering.interpreter import Interpreter
-from ipu_ops.lowering.jax_control import THREADED
+from ipu_ops.lowering.jax_control import THREADED, scan_operands
 from ipu_ops.tuned import calls
 from ipu_ops.tuned.expansions import expansion
 from ipu_ops.tuned.flattening import flatten
@@ -36,15 +40,7 @@ def tune(
     """
     library = library or route().library
     assert library
-
-    @functools.wraps(fn)
-    def tuned(*args: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        interpreter = _Tuner(library, threads or _cores())
-        results = interpreter.run(hoisting.hoist(Body.of(jaxpr)), jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return tuned
+    return functools.wraps(fn)(_Tuner(library, threads or _cores()).traced(fn, hoisting.hoist))
 
 
 class _Tuner(Interpreter):
@@ -53,7 +49,7 @@ class _Tuner(Interpreter):
         self._library, self._threads = library, threads
         self.rules = {
             calls.call_p: calls.Caller(library, threads),
-            primitives.conv_general_dilated_p: lambda e, *xs: convolution.convolve(*xs, **e.params),
+            **dict.fromkeys(cpu.RULES, lambda e, *xs: cpu.RULES[e.primitive](*xs, **e.params)),
             **dict.fromkeys(THREADED, self._control_flow),
         }
 
@@ -63,13 +59,61 @@ class _Tuner(Interpreter):
         return Interpreter.run(_Tuner(self._library, self._threads), body, args)
 
     def _control_flow(self, eqn: JaxprEqn, *args: Any) -> Any:
-        is_heavy = any(map(_is_heavy, inner_bodies(eqn)))
-        return self.default(self.retrace(eqn) if is_heavy else eqn, *args)
+        if not any(map(_is_heavy, inner_bodies(eqn))):
+            return self.default(eqn, *args)
+        if eqn.primitive is primitives.scan_p and eqn.params["length"]:
+            return self._scan(eqn, args)
+        return self.default(self.retrace(eqn), *args)
+
+    def _scan(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        """Runs a scan as a plain loop, so that kernels read and write its stacked arrays in place."""
+        constants, initial, xs = scan_operands(eqn, args)
+        body, length, carried = Body.of(eqn.params["jaxpr"]), eqn.params["length"], len(initial)
+
+        def step(count: Any, constants: Any, carry: Any, xs: Any, ys: Any) -> list[Any]:
+            at = {"index": length - 1 - count if eqn.params["reverse"] else count, "axis": 0}
+            at |= {"allow_negative_indices": False}
+            x = [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in xs]
+            results = Interpreter().run(body, [*constants, *carry, *x])
+            pairs = zip(ys, results[carried:], strict=True)
+            return [
+                count + 1,
+                results[:carried],
+                [lax.dynamic_update_index_in_dim(*pair, **at) for pair in pairs],
+            ]
+
+        types = [
+            jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars[carried:]
+        ]
+        native = [x for x in types if x.dtype in (np.float32, np.bool_)]
+        known = [x for x in [*xs, *initial] if jnp.result_type(x) == np.float32]
+        blanks = iter(calls.allocate(self._library, native, known))
+        ys = [
+            next(blanks) if x.dtype in (np.float32, np.bool_) else lax.empty(x.shape, x.dtype)
+            for x in types
+        ]
+        tuned_step = self.traced(step)
+        _, carry, ys = lax.while_loop(
+            lambda state: state[0] < length,
+            lambda state: tuned_step(state[0], constants, state[1], xs, state[2]),
+            [np.int32(0), initial, ys],
+        )
+        return [*carry, *ys]
+
+    def traced(
+        self, fn: Callable[..., Any], prepare: Callable[[Body], Body] = lambda body: body
+    ) -> Callable[..., Any]:
+        def tuned(*args: Any) -> Any:
+            jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+            results = self.run(prepare(Body.of(jaxpr)), jax.tree.leaves(args))
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+        return tuned
 
 
 def _is_heavy(body: Body) -> bool:
     return any(
-        eqn.primitive is primitives.conv_general_dilated_p
+        eqn.primitive in cpu.RULES
         or any(
             is_supported(atom) and atom.aval.size >= SMALL for atom in [*eqn.invars, *eqn.outvars]
         )  # type: ignore[attr-defined]

@@ -100,9 +100,18 @@ class View:
         """Sorts `axes` from the outermost in the buffer to the innermost."""
         return sorted(axes, key=lambda axis: -abs(self.axes[axis].inner[1]) or -math.inf)
 
+    def memory_order(self) -> list[int]:
+        """Sorts all axes so. One with a single element or no stride follows the axis before it."""
+        runs: dict[int, list[int]] = {-1: []}
+        for axis, walk in enumerate(self.axes):
+            runs.setdefault(max(runs) if walk.is_scalar else axis, []).append(axis)
+        leading = runs.pop(-1)
+        return leading + [axis for first in self.in_memory_order(runs) for axis in runs[first]]
+
     @property
-    def repeats(self) -> bool:
-        return any(not stride for axis in self.axes for _, stride in axis.loops)
+    def distinct(self) -> int:
+        """The number of elements, without repeats."""
+        return math.prod(count for axis in self.axes for count, stride in axis.loops if stride)
 
     def transpose(self, permutation: Sequence[int]) -> "View":
         return View(tuple(self.axes[axis] for axis in permutation), self.start)

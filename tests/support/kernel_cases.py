@@ -114,6 +114,12 @@ def _pick(x, _):
     return x - jnp.take_along_axis(x, labels, -1)
 
 
+def _pooled(x, combine, neutral, window):
+    return lax.reduce_window(x, neutral, combine, window, window, "VALID").mean(
+        (2, 3), keepdims=True
+    )
+
+
 _STEPS = (
     lambda x, y: x + y,
     lambda x, y: x * jnp.tanh(y) + y,
@@ -137,6 +143,14 @@ _STEPS = (
     lambda x, y: x - x.max(-1, keepdims=True),
     lambda x, y: x @ jnp.full((x.shape[-1],) * 2, 1 / x.shape[-1]) + y,
     lambda x, y: lax.scan(lambda c, row: (jnp.tanh(c + row),) * 2, y[0], x)[1],
+    lambda x, y: lax.scan(
+        lambda c, r: (c * r[0] - r[1], (c, r[0] > c)), y[0], (jnp.tanh(x), y), reverse=True
+    )[1][0],
+    lambda x, y: lax.dynamic_update_slice_in_dim(
+        y * 2, jax.nn.relu(x[:1]), jnp.argmax(x) % 5 - 1, 0
+    ),
+    lambda x, y: x + _pooled(y, lax.max, -np.inf, (1, 1, 2, 1)),
+    lambda x, y: x * _pooled(y, lax.add, 0.0, (1, 1, 1, 3)),
     _pick,
 )
 

@@ -1,4 +1,8 @@
 // The library's entry points. `ipu_kernel` is the one function that XLA calls.
+#include <sys/mman.h>
+
+#include <numeric>
+
 #include "schedule.h"
 
 #define IPU_EXPORT extern "C" __attribute__((visibility("default")))
@@ -6,19 +10,39 @@
 namespace ipu {
 namespace {
 
+const XLA_FFI_Buffer& as_buffer(void* item) { return *static_cast<const XLA_FFI_Buffer*>(item); }
+
+// XLA maps a large program's temporary memory anew for each run. With small pages, the faults take
+// a tenth of the time, and more of it goes to misses in the processor's cache of addresses.
+void use_huge_pages([[maybe_unused]] const XLA_FFI_CallFrame& frame) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePage = 2 << 20;
+  std::for_each_n(frame.rets.rets, frame.rets.size, [&](void* item) {
+    const XLA_FFI_Buffer& result = as_buffer(item);
+    const Index bytes = std::accumulate(result.dims, result.dims + result.rank, Index{4}, std::multiplies());
+    const auto is_reused = [&](void* operand) { return as_buffer(operand).data == result.data; };
+    if (bytes < kHugePage / 4 || std::any_of(frame.args.args, frame.args.args + frame.args.size, is_reused)) return;
+    const Index address = reinterpret_cast<Index>(result.data), first = address / kHugePage * kHugePage;
+    madvise(reinterpret_cast<void*>(first), round_up(address + bytes, kHugePage) - first, MADV_HUGEPAGE);
+  });
+#endif
+}
+
 void run(const XLA_FFI_CallFrame& frame) {
+  use_huge_pages(frame);
+  if (frame.attrs.size == 0) return;  // The call only allocates its results.
   std::vector<Buffer> buffers;
-  buffers.reserve(frame.args.size + frame.rets.size);
+  buffers.reserve(2 * (frame.args.size + frame.rets.size));
   const auto add = [&](void* item) {
-    const auto* buffer = static_cast<const XLA_FFI_Buffer*>(item);
-    buffers.push_back({buffer->data, buffer->dtype == XLA_FFI_DataType_PRED});
+    buffers.push_back({as_buffer(item).data, as_buffer(item).dtype == XLA_FFI_DataType_PRED});
   };
   std::for_each_n(frame.args.args, frame.args.size, add);
   std::for_each_n(frame.rets.rets, frame.rets.size, add);
 
   const auto* words = static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
-  Plan plan(static_cast<const Index*>(words->data), buffers.data());
+  Plan plan(static_cast<const Index*>(words->data), buffers);
   const Team team(frame, plan.word());
+  for (Index count = plan.word(); count > 0; --count) buffers.push_back(plan.window());
   Program program(plan);
   if (program.code[0].op == Op::product) return run_product(team, Product(plan), program);
   run_program(team, program, [](Range, Range) { return Rows{}; });

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "vectors.h"
+#include "plan.h"
 
 namespace ipu {
 
@@ -21,43 +21,59 @@ class Lookahead {
 
   void clear() { first_ = count_ = 0; }
 
-  void add(const float* begin, Index size) { add(reinterpret_cast<uintptr_t>(begin), size); }
+  // Expects the rows of `matrix`, moved by `shift` floats.
+  void add(Rows matrix, Index height, Index width, Index shift = 0) {
+    if (matrix.stride == width) width *= std::exchange(height, 1);
+    if (first_ == count_) clear();
+    if (!matrix || !matrix.stride || count_ == kMostSpans || height * width > kMostFloats) return;
+    const uintptr_t begin = reinterpret_cast<uintptr_t>(matrix.first) + 4 * shift;
+    spans_[count_++] = {begin, 0, 4 * width, 4 * matrix.stride, height, height > 1};
+  }
 
   // Guesses that the next block reads as much again, right after what this one read.
-  void add_sequel(const float* begin, Index size) {
-    add(reinterpret_cast<uintptr_t>(begin) + 4 * size, size);
-  }
+  void add_sequel(const float* begin, Index size) { add({const_cast<float*>(begin), size}, 1, size, size); }
 
   // Spreads what remains over that many steps.
   void pace(Index steps) {
     Index bytes = 0;
-    for (Index i = first_; i < count_; ++i) bytes += spans_[i].end - spans_[i].begin;
+    for (Index i = first_; i < count_; ++i) bytes += spans_[i].rows * spans_[i].bytes - spans_[i].done;
     step_ = std::min<Index>(kLine, ceil_div(bytes, std::max<Index>(steps, 1)));
   }
 
-  // Returns the cursor for the next `steps`.
+  // Returns the cursor for the next `steps`. Short rows cannot have one, and are fetched here.
   IPU_INLINE Cursor take(Index steps) {
-    if (first_ == count_) return {reinterpret_cast<uintptr_t>(this), 0};
+    Cursor cursor{reinterpret_cast<uintptr_t>(this), 0};
+    if (first_ == count_) return cursor;
     Span& span = spans_[first_];
-    const Cursor cursor{span.begin, step_};
-    first_ += (span.begin += steps * step_) >= span.end;
+    if (span.has_gaps) {
+      fetch_now(span, std::min(kMostAtOnce, ceil_div(steps * step_, kLine)));
+    } else {
+      cursor = {span.row + span.done, uintptr_t(step_)};
+      span.rows -= (span.done += steps * step_) >= span.bytes;
+    }
+    first_ += !span.rows;
     return cursor;
   }
 
  private:
-  static constexpr Index kLine = 64, kMostFloats = 64 << 10;  // More would evict itself.
+  static constexpr Index kLine = 64, kMostAtOnce = 24, kMostSpans = 16;
+  static constexpr Index kMostFloats = 96 << 10;  // More would evict itself.
+
   struct Span {
-    uintptr_t begin, end;
+    uintptr_t row;
+    Index done, bytes, stride, rows;
+    bool has_gaps;
   };
 
-  void add(uintptr_t begin, Index size) {
-    if (first_ == count_) clear();
-    if (count_ < Index(spans_.size()) && size <= kMostFloats) spans_[count_++] = {begin, begin + 4 * size};
+  __attribute__((noinline)) static void fetch_now(Span& span, Index lines) {
+    for (; lines > 0 && span.rows; --lines) {
+      Cursor{span.row + span.done, 0}.fetch();
+      if ((span.done += kLine) >= span.bytes) span.done = 0, span.row += span.stride, --span.rows;
+    }
   }
 
-  std::array<Span, 12> spans_;
-  Index first_ = 0, count_ = 0;
-  uintptr_t step_ = 0;
+  std::array<Span, kMostSpans> spans_;
+  Index first_ = 0, count_ = 0, step_ = 0;
 };
 
 }  // namespace ipu

@@ -18,10 +18,18 @@ struct Buffer {
 // Reads the integers that `calls.py` wrote, in order.
 class Plan {
  public:
-  Plan(const Index* words, const Buffer* buffers) : next_(words), buffers_(buffers) {}
+  Plan(const Index* words, const std::vector<Buffer>& buffers) : next_(words), buffers_(buffers) {}
 
   Index word() { return *next_++; }
   const Buffer& buffer() { return buffers_[word()]; }
+
+  // Takes the part of a buffer that starts at an index in another, clamped as XLA clamps it.
+  Buffer window() {
+    const Buffer whole = buffer();
+    const Index index = *static_cast<const int32_t*>(buffer().data), entry = word(), last = word();
+    const Index bytes = std::clamp<Index>(index * entry, 0, last) * (whole.is_bool ? 1 : 4);
+    return {static_cast<char*>(whole.data) + bytes, whole.is_bool};
+  }
 
   // Takes `count` structs that consist of words.
   template <class T>
@@ -43,7 +51,7 @@ class Plan {
 
  private:
   const Index* next_;
-  const Buffer* buffers_;
+  const std::vector<Buffer>& buffers_;
 };
 
 struct Range {
@@ -56,6 +64,15 @@ struct Range {
   Range part(Index i, Index most) const {
     return {begin + i * most, std::min(end, begin + (i + 1) * most)};
   }
+};
+
+// A matrix in memory whose columns are consecutive.
+struct Rows {
+  float* first;
+  Index stride;
+
+  float* operator[](Index row) const { return first + row * stride; }
+  explicit operator bool() const { return first; }
 };
 
 // Nested strided loops, which give each index an offset in a buffer. See `walks.py`.
@@ -71,6 +88,11 @@ struct Walk {
 
   const Loop& inner() const { return loops[rank - 1]; }
   bool is_line(Index stride) const { return rank == 1 && (inner().stride == stride || size() == 1); }
+
+  // Whether all of `range` is in one run of the inner loop.
+  bool is_strided(Range range) const {
+    return rank == 1 || range.begin % inner().count + range.size() <= inner().count;
+  }
 
   Index size() const {
     Index size = 1;
@@ -89,10 +111,18 @@ struct Walk {
   // Calls `fn(position in range, offset, count)` for each run of the inner loop.
   template <class Fn>
   IPU_INLINE void for_lines(Range range, Fn fn) const {
-    const Index length = inner().count;
-    Index left = rank == 1 ? range.size() : length - range.begin % length;
-    for (Index i = range.begin; i < range.end; i += left, left = length) {
-      fn(i - range.begin, (*this)[i], std::min(left, range.end - i));
+    if (range.size() <= 0) return;
+    if (rank == 1) return fn(0, start + range.begin * inner().stride, range.size());
+    // The loop around the inner one advances without a division.
+    const auto [length, stride] = inner();
+    const auto [lines, line_stride] = loops[rank - 2];
+    Index skipped = range.begin % length, line = range.begin / length % lines;
+    Index offset = (*this)[range.begin - skipped];
+    for (Index i = range.begin; i < range.end; skipped = 0) {
+      const Index count = std::min(length - skipped, range.end - i);
+      fn(i - range.begin, offset + skipped * stride, count);
+      i += count, offset += line_stride;
+      if (++line == lines) line = 0, offset = (*this)[i];
     }
   }
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "operands.h"
-#include "program.h"
+#include "threads.h"
 #include "tiles.h"
 
 namespace ipu {
@@ -95,7 +95,7 @@ class Multiplier {
     const Index pitch = packed_width(columns.size());
     const float* b = p_.b + p_.b_sheets[sheet];
     const bool is_packed = keeps_b_ && b == packed_b_ && columns == packed_columns_;
-    const Index slab = std::clamp<Index>(kPacked / pitch, 128, kSlab) / 2 * 2;
+    const Index slab = this->slab(columns);
     float* packed = memory_.packed.reserve(pitch * (keeps_b_ ? p_.total_depth() : slab));
     packed_b_ = b, packed_columns_ = columns;
     if (p_.phases.size() > 1 && p_.images.exists()) stage_all_phases(sheet, rows);
@@ -113,11 +113,7 @@ class Multiplier {
       for (Index i = 0; i * even_slab < depth.size(); ++i) {
         const Range k = depth.part(i, even_slab);
         const float* a = find_a(walks.a, k);
-        if (!is_packed) {
-          const auto offset = [&](Index k, Index column) { return walks.b[k] + p_.b_columns[column]; };
-          const Range span{offset(k.begin, columns.begin), offset(k.end - 1, columns.end - 1) + 1};
-          if (!keeps_b_ || p_.b_sheets.size() > 1) expect_sequel(b, span, k.size() * columns.size());
-        }
+        if (k.end < depth.end || parts > 1) expect_b(b, walks.b, {k.end, k.end + k.size()}, columns);
         const Index vectors = ceil_div(columns.size(), columns_per_vector(form_));
         const Index panels = ceil_div(vectors, kPanelVectors), later = p_.phases.size() - phase;
         lookahead.pace(later * panels * (panel_.rows / tile_height(ceil_div(vectors, panels))) * k.size() / step_);
@@ -132,6 +128,13 @@ class Multiplier {
         if (keeps_b_) packed += pitch * k.size();
       }
     }
+  }
+
+  // Has the first slab of a later block's `b` fetched, unless it is packed already.
+  void expect(Index sheet, Range columns) {
+    const float* b = p_.b + p_.b_sheets[sheet];
+    const Walk& depth = p_.phases[0].b;
+    expect_b(b, depth, {0, std::min(depth.size(), slab(columns))}, columns);
   }
 
  private:
@@ -151,6 +154,19 @@ class Multiplier {
   // The floats that a row of `b` takes when it is packed.
   Index packed_width(Index columns) const {
     return ceil_div(columns, columns_per_vector(form_)) * kLanes / step_;
+  }
+
+  Index slab(Range columns) const {
+    return std::clamp<Index>(kPacked / packed_width(columns.size()), 128, kSlab) / 2 * 2;
+  }
+
+  void expect_b(const float* b, const Walk& depth, Range k, Range columns) {
+    const Walk& across = p_.b_columns;
+    k.end = std::min(k.end, depth.size());
+    if (k.size() <= 0 || !depth.is_strided(k) || !across.is_strided(columns)) return;
+    float* first = const_cast<float*>(b) + depth[k.begin] + across[columns.begin];
+    if (across.inner().stride == 1) lookahead.add({first, depth.inner().stride}, k.size(), columns.size());
+    else if (depth.inner().stride == 1) lookahead.add({first, across.inner().stride}, columns.size(), k.size());
   }
 
   void list_rows(Index sheet, Range rows, Index phase, Index c_stride) {
@@ -222,7 +238,8 @@ class Multiplier {
     Index stride = walk.inner().stride;
     b_ = room, panel_.b_stride = packed_width(columns.size()) * step_;
     if (!is_paired(form_)) {
-      const bool is_read_once = !keeps_b_ && panel_.rows <= 12;
+      // With few rows a copy does not pay, unless the rows of `b` would crowd into a few cache sets.
+      const bool is_read_once = p_.a_rows.size() <= (stride % 256 ? 64 : 12);
       if (is_strided && pitch == columns.size() && (stride == pitch || is_read_once)) {
         b_ = rows, panel_.b_stride = stride;
       } else if (!is_packed) {

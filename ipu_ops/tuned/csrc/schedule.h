@@ -1,6 +1,9 @@
 // Divides a call into tasks. The division depends on the shapes alone, and never on the threads.
 #pragma once
 
+#include <tuple>
+
+#include "machine.h"
 #include "product.h"
 
 namespace ipu {
@@ -8,7 +11,10 @@ namespace ipu {
 // Runs `program` on each block. `source(rows, columns)` gives the block of the product before it.
 template <class Source>
 void run_program(const Team& team, Program& program, Source source) {
-  constexpr Index kTaskFloats = 16 << 10, kMostDown = 256;
+  constexpr Index kMostDown = 256;
+  const Index size = program.height * program.width;
+  // A small matrix is still shared, if it takes long enough.
+  const Index kTaskFloats = std::clamp<Index>(std::max(size / 4, 24'000 / program.length), 1024, 16 << 10);
   const Index height = program.height, width = program.width;
   const bool is_wide = !program.needs_whole_rows && width > 4 * Program::kTile;
   const Index columns = !is_wide ? width : std::max(Program::kTile, kTaskFloats / height / 1024 * 1024);
@@ -102,26 +108,31 @@ inline void run_product(const Team& team, const Product& product, Program& progr
   const Blocking blocking = choose_blocks(product, program);
   const Blocks& blocks = blocking.blocks;
   const Index output = program.code[0].output;  // The first instruction reads the product.
-  const bool is_in_place = output >= 0 && program.length == 1 && product.total_depth() > 256;
+  const auto block = [&](Index task) {
+    const Index down = task % blocks.down();
+    return std::tuple(down, down / blocks.per_sheet(), blocks.rows(down), blocks.columns(task / blocks.down()));
+  };
   program.over(blocks, [&] {
     team.run(blocks.count(), [&](Job::Tasks& tasks) {
       thread_local Scratch<float> scratch;
       Multiplier multiplier(product, blocking.keeps_b);
       Machine machine(program);
       do {
-        const Index down = tasks.current() % blocks.down(), sheet = down / blocks.per_sheet();
-        const Range r = blocks.rows(down), c = blocks.columns(tasks.current() / blocks.down());
-        const Rows result =
-            is_in_place
-                ? Rows{program.accesses[output].buffer.floats() + r.begin * blocks.width + c.begin, blocks.width}
-                : Rows{scratch.reserve(r.size() * c.size()), c.size()};
-        const Index above = sheet * blocks.height;
+        const auto [down, sheet, r, c] = block(tasks.current());
         multiplier.lookahead.clear();
-        for (const Access& access : program.accesses) {
-          if (const float* block = access.in_place(r, c)) multiplier.lookahead.add(block, r.size() * c.size());
+        for (Index i = 0; i < Index(program.accesses.size()); ++i) {
+          if (i != output) multiplier.lookahead.add(program.accesses[i].in_place(r, c), r.size(), c.size());
         }
+        if (tasks.current() + 1 < blocks.count()) {
+          const auto [_, next_sheet, next_r, next_c] = block(tasks.current() + 1);
+          if (next_sheet != sheet || !(next_c == c) || !blocking.keeps_b) multiplier.expect(next_sheet, next_c);
+          if (output >= 0) multiplier.lookahead.add(program.accesses[output].in_place(next_r, next_c), next_r.size(), next_c.size());
+        }
+        const Rows result = output >= 0 ? program.accesses[output].in_place(r, c)
+                                        : Rows{scratch.reserve(r.size() * c.size()), c.size()};
+        const Index above = sheet * blocks.height;
         multiplier.compute(sheet, {r.begin - above, r.end - above}, c, 0, 1, result);
-        if (!is_in_place) machine.run(down, r, c, result);
+        if (program.length > 1) machine.run(down, r, c, result);
       } while (tasks.advance());
     });
   });
