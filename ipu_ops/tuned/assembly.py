@@ -1,6 +1,7 @@
 """Writes the nodes of one call as a program for the interpreter in `csrc/program.h`."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -37,9 +38,9 @@ class Assembly:
     """
 
     def __init__(self, group: Group, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-        self.outputs, self._product = outputs, group.product
+        self.outputs, self.product = outputs, group.product
         self._columns = group.columns or _free_columns(group.size, nodes)
-        self._rows = group.size // self._columns
+        self.size, self._rows = group.size, group.size // self._columns
         self._code: list[_Instruction] = []
         self._accesses: list[tuple[Node, Walk, Walk]] = []
         self._sums: list[ColumnSum] = []
@@ -50,6 +51,14 @@ class Assembly:
         factors = [group.product.a, group.product.b] if group.product else []
         self.inputs = list(dict.fromkeys([*factors, *(i.reads for i in self._code if i.reads)]))
 
+    def slices(self, node: Node) -> int:
+        """Returns into how many equal slices `node` and the rows divide, each using only its own."""
+        walks = (Walk.of([*r.loops, *c.loops], r.start) for n, r, c in self._accesses if n is node)
+        counts = [self._rows, *(walk.slices(node.size) for walk in walks)]
+        if product := self.product:
+            counts += [product.slices] * (node is product.a) + [1] * (node is product.b)
+        return 1 if isinstance(node, ColumnSum) else math.gcd(*counts)
+
     def may_overwrite(self, output: Node) -> list[Node]:
         """Returns the inputs that the program has finished with when it writes `output`'s tile."""
         if not isinstance(output, Map) or output.columns:
@@ -58,7 +67,7 @@ class Assembly:
         later = self._code[self._code.index(writer) + 1 :]
         busy = {i.reads for reader in later for i in (reader, *reader.sources)}
         busy |= {operand.node for operand, _ in self._fetched if not operand.is_pointwise}
-        busy |= {self._product.a, self._product.b} if self._product else set()
+        busy |= {self.product.a, self.product.b} if self.product else set()
         nearest_first, waiting = dict[Node | None, None](), [writer]
         seen = {writer}
         for instruction in waiting:
@@ -84,7 +93,7 @@ class Assembly:
         for i in self._code:
             a, b, c = [*(registers[source] for source in i.sources), *i.numbers, 0, 0, 0][:3]
             words += [operations[i.operation], registers[i], a, b, c, i.per_row, i.output]
-        if product := self._product:
+        if product := self.product:
             words += [buffers[product.a], buffers[product.b], *product.words]
         return words
 

@@ -129,6 +129,10 @@ def describe(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Product | None:
         periods = [*counts, *ones] if is_swapped else [*ones, *counts]
     columns = kernel[rhs_output] if by_column else outputs
     b_sheets = Walk(() if by_column else kernel_groups.loops, rhs.view.start)
+    within = lhs.view.in_memory_order([lhs_feature, *lhs_space])
+    slices = (
+        lhs.view.walk([lhs_batch, *within]).slices(lhs.node.size) if grouped != lhs_batch else 1
+    )
     return Product(
         atom=eqn.outvars[0],
         order=[*([*out_space, out_batch] if is_swapped else [out_batch, *out_space]), out_feature],
@@ -146,6 +150,7 @@ def describe(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Product | None:
         ),
         columns=columns.size,
         depth=sum(a.size for a, _ in phases),
+        slices=1 if is_swapped or sheets.size > 1 else math.gcd(slices, batch.size),
         groups=sheets.size,
     )
 

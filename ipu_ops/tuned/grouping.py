@@ -66,6 +66,7 @@ class Grouping:
 
     Attributes:
         homes: The group that first computes a node. XLA computes the nodes that have none.
+        ready: The position of the last group that a node waits for, or -1.
         stored: The nodes that must be in memory.
         read_by_xla: The nodes that XLA's operations read.
     """
@@ -76,9 +77,7 @@ class Grouping:
         self.stored: set[Node] = set()
         self.read_by_xla: set[Node] = set()
         self.places = {node: place for place, node in enumerate(graph.nodes)}
-        self._ready: dict[
-            Node, int
-        ] = {}  # The last group that a node waits for, once it is placed.
+        self.ready: dict[Node, int] = {}
         self._readers: dict[Node, list[Group]] = defaultdict(list)
         for node in graph.nodes:
             self._visit(node)
@@ -124,12 +123,12 @@ class Grouping:
                 if (
                     shared
                     and is_unread
-                    and any(self._ready[x] < 0 and x.size == earlier.size for x in weights)
-                    and all(self._ready[x] < first.position for x in weights | shared)
+                    and any(self.ready[x] < 0 and x.size == earlier.size for x in weights)
+                    and all(self.ready[x] < first.position for x in weights | shared)
                 ):
                     self.groups[-2:] = second, first
                     first.position, second.position = second.position, first.position
-                    self._ready |= {earlier: first.position, later: second.position}
+                    self.ready |= {earlier: first.position, later: second.position}
 
     def _can_fuse(self, reader: Node, operand: Operand) -> bool:
         """Returns whether `reader` could take `operand` from a register."""
@@ -140,7 +139,7 @@ class Grouping:
         )
 
     def _store(self, node: Node) -> None:
-        if node not in self._ready:
+        if node not in self.ready:
             self._place(node)
         self.stored.add(node)
 
@@ -149,14 +148,14 @@ class Grouping:
         for source in sources:
             self._store(source)
         self.read_by_xla.update(sources)
-        self._ready[node] = max((self._ready[source] for source in sources), default=-1)
+        self.ready[node] = max((self.ready[source] for source in sources), default=-1)
 
     def _place(self, root: Node) -> None:
         cone = self._cone(root)
         group = None if isinstance(root, Map) and root.columns else self._find_group(root, cone)
         if group is None:
             for node in cone.members:
-                if node not in self._ready:
+                if node not in self.ready:
                     self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
             return
         group.walks |= cone.walks()
@@ -168,7 +167,7 @@ class Grouping:
     def _join(self, group: Group, members: list[Node]) -> None:
         group.members += members
         for node in members:
-            self.homes[node], self._ready[node] = group, group.position
+            self.homes[node], self.ready[node] = group, group.position
 
     def _cone(self, root: Node) -> _Cone:
         size = _operands(root)[0].walk.size
@@ -177,10 +176,10 @@ class Grouping:
         while waiting:
             for operand in _operands(waiting.pop()):
                 node, length = operand.node, row_length(operand)
-                if node not in self._ready and length and (columns := columns or length) != length:
+                if node not in self.ready and length and (columns := columns or length) != length:
                     self._store(node)  # It belongs to rows of another length.
                     return self._cone(root)
-                if node in self._ready:
+                if node in self.ready:
                     inputs.append(operand)
                 elif node not in members:
                     members.add(node)
@@ -210,12 +209,12 @@ class Grouping:
         def is_at_hand(operand: Operand) -> bool:
             node = operand.node
             if self.homes.get(node) is not group or isinstance(node, ColumnSum | Write):
-                return self._ready[node] < group.position
+                return self.ready[node] < group.position
             if not _per_row_of(node):
                 return operand.is_pointwise and not cone.is_per_row(operand)
             return operand.is_pointwise if cone.is_per_row(operand) else bool(row_length(operand))
 
-        is_open = all(self._ready[node] < group.position for node in _window_of(cone.members[-1]))
+        is_open = all(self.ready[node] < group.position for node in _window_of(cone.members[-1]))
         return group.size == cone.size and is_open and all(map(is_at_hand, cone.inputs))
 
 

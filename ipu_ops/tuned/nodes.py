@@ -60,7 +60,7 @@ class Given(Node):
 
 
 class Window(NamedTuple):
-    """Consecutive entries along the first axis of `base`, from one that is known only at run time."""
+    """Consecutive entries along the first axis of `base`, from an index known at run time."""
 
     base: Node
     index: Node
@@ -117,6 +117,7 @@ class Product(Node):
     """A matrix product or convolution of `a` and `b`. `words` describe it to `csrc/product.h`.
 
     Attributes:
+        slices: Into how many equal slices `a` and the result divide, each made from its own.
         groups: The result's axis `order[-1]` is divided into this many parts, which are outermost.
     """
 
@@ -125,6 +126,7 @@ class Product(Node):
     words: Sequence[int]
     columns: int
     depth: int
+    slices: int
     groups: int = 1
 
     @property

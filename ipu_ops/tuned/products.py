@@ -42,6 +42,8 @@ def describe(eqn: JaxprEqn, lhs: Value, rhs: Value, wanted: Sequence[int]) -> Pr
     rows, columns = as_wanted(firsts[a], free[a]), as_wanted(firsts[b], free[b])
     a_rows, b_columns = walk(a, free[a], rows), walk(b, free[b], columns)
     phase = walk(a, summed[a], depth), walk(b, summed[b], depth)
+    axes = *(batch[a][i] for i in sheets), *(free[a][i] for i in rows)
+    reading = values[a].view.walk([*axes, *(summed[a][i] for i in depth)])
     return Product(
         atom=eqn.outvars[0],
         order=[*sheets, *(firsts[a] + i for i in rows), *(firsts[b] + i for i in columns)],
@@ -55,6 +57,7 @@ def describe(eqn: JaxprEqn, lhs: Value, rhs: Value, wanted: Sequence[int]) -> Pr
         ),
         columns=b_columns.size,
         depth=phase[0].size,
+        slices=math.gcd(reading.slices(values[a].node.size), values[a].view.walk(axes).size),
     )
 
 

@@ -19,6 +19,7 @@ from ipu_ops.lowering.jax_control import THREADED, scan_operands
 from ipu_ops.tuned import calls
 from ipu_ops.tuned.expansions import expansion
 from ipu_ops.tuned.flattening import flatten
+from ipu_ops.tuned.fusion import fuse
 from ipu_ops.tuned.graph import SMALL, is_supported
 from ipu_ops.tuned.library import Library, route
 
@@ -55,7 +56,7 @@ class _Tuner(Interpreter):
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         if _is_heavy(body):
-            body = calls.fuse(flatten(body, expansion), self._library)
+            body = fuse(flatten(body, expansion), self._library.operations)
         return Interpreter.run(_Tuner(self._library, self._threads), body, args)
 
     def _control_flow(self, eqn: JaxprEqn, *args: Any) -> Any:
@@ -66,7 +67,7 @@ class _Tuner(Interpreter):
         return self.default(self.retrace(eqn), *args)
 
     def _scan(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        """Runs a scan as a plain loop, so that kernels read and write its stacked arrays in place."""
+        """Runs a scan as a plain loop, so that kernels use its stacked arrays in place."""
         constants, initial, xs = scan_operands(eqn, args)
         body, length, carried = Body.of(eqn.params["jaxpr"]), eqn.params["length"], len(initial)
 

@@ -66,6 +66,18 @@ class Walk(NamedTuple):
             columns //= taken
         return Walk(tuple(outer), self.start), Walk(tuple(inner))
 
+    def slices(self, size: int) -> int:
+        """Returns into how many equal slices both it and a buffer of `size` divide, so that each
+        slice of the walk stays within its own slice of the buffer.
+
+        >>> Walk.of([(6, 10), (3, 2)], start=1).slices(60)
+        6
+        """
+        (count, stride), *inner = self.loops or [(1, 0)]
+        reaches = [(n - 1) * step for n, step in inner]
+        lowest, highest = (self.start + sum(limit(0, x) for x in reaches) for limit in (min, max))
+        return count if count * stride == size and 0 <= lowest <= highest < stride else 1
+
     def words(self) -> list[int]:
         """Returns the form that `csrc/plan.h` reads."""
         loops = self.loops or [(1, 0)]

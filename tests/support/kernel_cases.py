@@ -104,6 +104,60 @@ def product(seed):
     return with_gradients(multiply, dice, dice.floats(*a_shape), dice.floats(*map(sizes.get, rhs)))
 
 
+def network(seed):
+    """Layers on enough examples that a call takes some of them through several passes."""
+    dice = Dice(seed, 4)
+    side, widths = dice.between(3, 9), [dice.among(3, 8, 16, 24, 50) for _ in range(4)]
+    x = dice.floats(dice.among(16, 17, 24, 38), side, side + 1, widths[0])
+    sizes = [dice.among(1, 3) for _ in widths]
+    shapes = zip(sizes, sizes, widths, widths[1:], strict=False)
+    kernels = [dice.floats(*shape) / math.sqrt(math.prod(shape[:3])) for shape in shapes]
+    kinds = [(dice.between(0, 5), dice.among(1, 1, 2)) for _ in kernels]
+    is_first = dice.among(False, True)  # Whether the program's own layout has the channels first.
+
+    def layer(x, w, kind, stride):
+        layout, axis = ("NCHW", 1) if is_first else ("NHWC", 3)
+        x = lax.conv_general_dilated(
+            x, w, [stride] * 2, "SAME", dimension_numbers=(layout, "HWIO", layout)
+        )
+        others, window = tuple({0, 1, 2, 3} - {axis}), [1, 1, 1, 1]
+        window[others[1]] = min(2, x.shape[others[1]])
+        if kind == 0:
+            return lax.reduce_window(jnp.tanh(x), -np.inf, lax.max, window, window, "VALID")
+        if kind == 1:
+            return x + jnp.tanh(x[::-1])  # This links the examples.
+        if kind == 2:
+            rows = jnp.moveaxis(x, axis, 3).reshape(len(x), -1, x.shape[axis])
+            mixed = jax.nn.softmax(rows @ rows.mT / 8) @ rows
+            return jnp.moveaxis(mixed.reshape(jnp.moveaxis(x, axis, 3).shape), 3, axis)
+        return jnp.tanh(_normalize(x, [axis, others, others[1:]][kind - 3]))
+
+    def layers(x, kernels):
+        x = jnp.moveaxis(x, 3, 1) if is_first else x
+        for w, kind in zip(kernels, kinds, strict=True):
+            x = layer(x, w, *kind)
+        return x
+
+    return with_gradients(layers, dice, x, kernels)
+
+
+def recurrence(seed):
+    dice = Dice(seed, 5)
+    length, batch, width = dice.between(1, 4), dice.between(50, 70), dice.among(88, 96, 131)
+    reverse = dice.among(False, True)
+
+    def run(state, xs, w):
+        def step(state, x):
+            keep, new = jnp.split(x + state @ w / 10, 2, -1)
+            state = jax.nn.sigmoid(keep) * state + jnp.tanh(new)
+            return state, state
+
+        return lax.scan(step, state, xs, reverse=reverse)
+
+    arrays = (batch, width), (length, batch, 2 * width), (width, 2 * width)
+    return with_gradients(run, dice, *(dice.floats(*shape) for shape in arrays))
+
+
 def _normalize(x, axes):
     centred = x - x.mean(axes, keepdims=True)
     return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + 0.1)
@@ -151,6 +205,7 @@ _STEPS = (
     ),
     lambda x, y: x + _pooled(y, lax.max, -np.inf, (1, 1, 2, 1)),
     lambda x, y: x * _pooled(y, lax.add, 0.0, (1, 1, 1, 3)),
+    lambda x, y: lax.fori_loop(0, 2, lambda _, c: c / 2 + lax.optimization_barrier(c)[::-1], x),
     _pick,
 )
 
@@ -175,7 +230,7 @@ def program(seed):
     return fn, args
 
 
-KINDS = convolution, product, program
+KINDS = convolution, product, program, network, recurrence
 
 
 def run_tuned(fn, args, kernels=None, threads=None):

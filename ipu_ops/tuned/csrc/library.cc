@@ -43,9 +43,9 @@ void run(const XLA_FFI_CallFrame& frame) {
   Plan plan(static_cast<const Index*>(words->data), buffers);
   const Team team(frame, plan.word());
   for (Index count = plan.word(); count > 0; --count) buffers.push_back(plan.window());
-  Program program(plan);
-  if (program.code[0].op == Op::product) return run_product(team, Product(plan), program);
-  run_program(team, program, [](Range, Range) { return Rows{}; });
+  const Index units = plan.word();
+  std::vector<Stage> stages = plan.list<Stage>();
+  run_stages(team, stages, units);
 }
 
 }  // namespace

@@ -27,6 +27,8 @@ class Lookahead {
     if (first_ == count_) clear();
     if (!matrix || !matrix.stride || count_ == kMostSpans || height * width > kMostFloats) return;
     const uintptr_t begin = reinterpret_cast<uintptr_t>(matrix.first) + 4 * shift;
+    const auto is_same = [&](const Span& span) { return span.row == begin; };
+    if (std::any_of(spans_.begin(), spans_.begin() + count_, is_same)) return;
     spans_[count_++] = {begin, 0, 4 * width, 4 * matrix.stride, height, height > 1};
   }
 
@@ -56,7 +58,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr Index kLine = 64, kMostAtOnce = 24, kMostSpans = 16;
+  static constexpr Index kLine = 64, kMostAtOnce = 24, kMostSpans = 32;
   static constexpr Index kMostFloats = 96 << 10;  // More would evict itself.
 
   struct Span {

@@ -4,15 +4,17 @@
 // interpreting is small, and every array passes through memory once, however many operations use it.
 #pragma once
 
+#include "lookahead.h"
 #include "program.h"
+#include "threads.h"
 
 namespace ipu {
 
 // One thread's registers, each of which holds a tile or points to one.
 class Machine {
  public:
-  explicit Machine(const Program& program) : program_(program), registers_(program.registers) {
-    thread_local Scratch<float> scratch;
+  Machine(const Program& program, Scratch<float>& scratch, Lookahead& lookahead)
+      : program_(program), registers_(program.registers), lookahead_(lookahead) {
     const Index tile = std::max(Program::kTile, program.needs_whole_rows ? program.width : 0);
     const Index pitch = round_up(tile, kLanes) + 80;  // Or all would fall in the same cache sets.
     float* memory = scratch.reserve(pitch * program.registers);
@@ -25,6 +27,7 @@ class Machine {
     const Index width = is_whole ? columns.size() : Program::kTile;
     Index height = std::max<Index>(1, Program::kTile / width);
     if (height > 4) height -= height % 4;  // Tiles then start on a vector for most widths.
+    lookahead_.pace(program_.maps * rows.size() * columns.size() / kLanes);
     block_ = block, is_narrow_ = width < kNarrow;
     for (Index i = 0; (columns_ = columns.part(i, width)).size() > 0; ++i) {
       for (Index j = 0; (rows_ = rows.part(j, height)).size() > 0; ++j) {
@@ -110,10 +113,12 @@ class Machine {
       width *= std::exchange(height, 1);
     }
     const Index whole = width / kLanes * kLanes, rest = width - whole;
+    Lookahead::Cursor ahead = lookahead_.take(height * whole / kLanes);
     for (Index row = 0; row < height; ++row) {
       const float *x = a.rows[row], *y = b.rows[row], *z = c.rows[row];
       float* result = to[row];
       for (Index i = 0; i < whole; i += kLanes) {
+        ahead.fetch();
         store(result + i, fn(load(x + (i & a.mask)), load(y + (i & b.mask)), load(z + (i & c.mask))));
       }
       if (rest) {
@@ -175,6 +180,7 @@ class Machine {
 
   const Program& program_;
   std::vector<Register> registers_;
+  Lookahead& lookahead_;
   Index block_ = 0;
   bool is_narrow_ = false;
   Range rows_{}, columns_{};

@@ -3,7 +3,6 @@
 
 #include "instructions.h"
 #include "plan.h"
-#include "threads.h"
 
 namespace ipu {
 
@@ -70,6 +69,22 @@ struct Blocks {
   }
 };
 
+// Adds the sum of `count` rows to `totals`.
+inline void add_rows(float* totals, Rows rows, Index count, Index width) {
+  for (Index column = 0; column < width; column += kLanes) {
+    const Index lanes = std::min<Index>(kLanes, width - column);
+    Floats sums[4] = {};
+    Index row = 0;
+    for (; row + 4 <= count; row += 4) {
+      IPU_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += load(rows[row + i] + column, lanes);
+    }
+    for (; row < count; ++row) sums[0] += load(rows[row] + column, lanes);
+    const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    store(totals + column, load(totals + column, lanes) + sum, lanes);
+  }
+}
+
 // The sums of the columns over runs of rows, added to the result's row for that run. Each block has
 // subtotals of its own, which are added in a fixed order, so that threads do not change the result.
 class ColumnSum {
@@ -105,21 +120,6 @@ class ColumnSum {
   Index run() const { return rows_.inner().count; }
   float* subtotal(Index block, Index row) const { return subtotals_ + (block + row / run()) * width_; }
 
-  static void add_rows(float* totals, Rows rows, Index count, Index width) {
-    for (Index column = 0; column < width; column += kLanes) {
-      const Index lanes = std::min<Index>(kLanes, width - column);
-      Floats sums[4] = {};
-      Index row = 0;
-      for (; row + 4 <= count; row += 4) {
-        IPU_UNROLL
-        for (int i = 0; i < 4; ++i) sums[i] += load(rows[row + i] + column, lanes);
-      }
-      for (; row < count; ++row) sums[0] += load(rows[row] + column, lanes);
-      const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      store(totals + column, load(totals + column, lanes) + sum, lanes);
-    }
-  }
-
   float* result_;
   Index size_;
   Walk rows_;  // Its inner loop is a run, with a stride of zero.
@@ -137,23 +137,14 @@ struct Program {
   std::vector<ColumnSum> sums;
   Index length;
   const Instruction* code;
+  Index maps = std::count_if(code, code + length, [](const Instruction& i) { return i.op < Op::constant; });
 
   explicit Program(Plan& plan)
       : height(plan.word()), width(plan.word()), needs_whole_rows(plan.word()),
         registers(plan.word()), accesses(plan.list<Access>()), sums(plan.list<ColumnSum>()),
         length(plan.word()), code(plan.array<Instruction>(length)) {}
 
-  // Calls `compute()`, which must run the program on every block.
-  template <class Compute>
-  void over(const Blocks& blocks, Compute compute) {
-    thread_local Scratch<float> scratch;
-    Index room = 0;
-    for (const ColumnSum& sum : sums) room += sum.room(blocks);
-    float* next = scratch.reserve(room);
-    for (ColumnSum& sum : sums) sum.begin(blocks, std::exchange(next, next + sum.room(blocks)));
-    compute();
-    for (const ColumnSum& sum : sums) sum.end(blocks);
-  }
+  bool has_product() const { return code[0].op == Op::product; }
 };
 
 }  // namespace ipu

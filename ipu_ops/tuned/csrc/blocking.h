@@ -1,0 +1,77 @@
+// Divides a call into tasks. The division depends on the shapes alone, and never on the threads.
+#pragma once
+
+#include "stage.h"
+
+namespace ipu {
+
+constexpr Index kLeastCost = 256 << 10;   // That is worth a task.
+constexpr Index kBlockFloats = 24 << 10;  // A few blocks of this size fit the second-level cache.
+constexpr Index kMostDown = 256;          // It bounds the subtotals of column sums.
+
+inline Index tasks_for(Index cost, Index most) { return std::clamp<Index>(cost / kLeastCost, 1, most); }
+
+inline Blocks program_blocks(const Program& program) {
+  const Index height = program.height, width = program.width, size = height * width;
+  const Index floats = std::clamp<Index>(std::max(size / 4, 24'000 / program.length), 1024, 16 << 10);
+  const bool is_wide = !program.needs_whole_rows && width > 4 * Program::kTile;
+  const Index columns = is_wide ? std::max<Index>(1, floats / height / Program::kTile) * Program::kTile : width;
+  const Index rows = std::max(ceil_div(floats, columns), ceil_div(height, kMostDown));
+  return {1, height, width, round_up(even_part(height, rows), 2), columns};
+}
+
+// A weight's gradient is a small result of a long sum, so the tasks each take a part of the sum.
+inline Index depth_parts(const Stage& stage) {
+  constexpr Index kSmall = 48 << 10, kMostResult = 128 << 10, kMostSubtotals = 1 << 20;
+  const Product& product = *stage.product;
+  const Index size = stage.program.height * stage.program.width;
+  const Index depth = product.total_depth() / product.phases.size();
+  if (size > kMostResult || product.a_sheets.size() >= 16) return 1;
+  const Index most = std::min({depth / (size > kSmall ? 512 : 256), kMostSubtotals / size, Index{64}});
+  return most < (size > kSmall ? 4 : 2) ? 1 : most - most % 2;
+}
+
+inline void block_product(Stage& stage) {
+  constexpr Index kPanel = kPanelVectors * kLanes;
+  const Product& product = *stage.product;
+  const Index sheets = product.a_sheets.size(), height = product.a_rows.size();
+  const Index width = stage.program.width, depth = std::max<Index>(1, product.total_depth());
+  const Index tasks = tasks_for(stage.cost(), 16);
+  const auto panels = [&](Index most) {
+    return round_up(even_part(width, std::max(kPanel, most / kPanel * kPanel)), kPanel);
+  };
+
+  // Tasks that share columns each pack them, so the columns are divided first while the rows are few.
+  const bool is_whole = stage.program.needs_whole_rows;
+  const bool keeps_b = stage.keeps_b = is_whole || depth * 2 * kPanel <= Multiplier::kPacked;
+  Index columns = panels(keeps_b ? Multiplier::kPacked / depth : 4 * kPanel);
+  if (height <= 256 || !keeps_b) columns = std::min(columns, panels(width * sheets / tasks));
+  if (is_whole || columns > width) columns = width;
+
+  const Index down = ceil_div(tasks, sheets * ceil_div(width, columns));
+  const Index most = keeps_b ? std::max<Index>(kBlockFloats / columns, 48) : 480;
+  const Index rows = even_part(height, std::clamp<Index>(ceil_div(height, down), keeps_b ? 24 : 120, most));
+  const Index vectors = even_part(ceil_div(columns, columns_per_vector(product.form())), kPanelVectors);
+  stage.blocks = {sheets, height, width, round_up(rows, rows > 96 ? 24 : tile_height(vectors)), columns};
+}
+
+// Gives each task the same share of every stage's rows, in whole `units`.
+inline void block_chain(std::vector<Stage>& stages, Index units) {
+  Index cost = 0, largest = 0, fewest_rows = std::numeric_limits<Index>::max();
+  bool is_odd = false;
+  for (const Stage& stage : stages) {
+    const Index rows = stage.program.height / units;
+    cost += stage.cost(), largest = std::max(largest, rows * stage.program.width);
+    if (stage.product) fewest_rows = std::min(fewest_rows, rows), is_odd |= rows % 2;
+  }
+  const Index least = ceil_div(12, fewest_rows), most = std::max(least, kBlockFloats * 2 / 3 / largest);
+  Index share = std::clamp(ceil_div(units, tasks_for(cost, 16)), least, most);
+  share = ceil_div(units, round_up(std::max<Index>(1, units / share), 2));  // An even number of tasks.
+  share = round_up(share, is_odd ? 2 : 1);  // A task must not divide a pair of rows.
+  for (Stage& stage : stages) {
+    const Index height = stage.program.height, width = stage.program.width;
+    stage.blocks = {1, height, width, height / units * share, width};
+  }
+}
+
+}  // namespace ipu
