@@ -9,7 +9,7 @@ footer locates the last two blocks, and the entries of the last block locate all
 import io
 from collections.abc import Iterator
 
-from tensorboardX.record_writer import masked_crc32c
+from ipu_estimator.checksums import masked_crc32c
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
@@ -41,7 +41,7 @@ def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _verified_block(table: bytes, location: io.BytesIO) -> bytes:
     start = _varint(location)
     end = start + _varint(location)
-    if table[end + 1 : end + 5] != masked_crc32c(table[start : end + 1]).to_bytes(4, "little"):
+    if table[end + 1 : end + 5] != masked_crc32c(table[start : end + 1]):
         raise ValueError("the index does not match its checksums")
     return table[start:end]
 

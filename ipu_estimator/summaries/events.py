@@ -1,8 +1,8 @@
 """Writes and reads TensorBoard's event files.
 
 A file is a sequence of records: a length, its checksum, an `Event` protocol buffer, and its
-checksum. tensorboardX builds the protocol buffers, and is imported lazily to keep start-up short.
-Its writer is not used, because it keeps a thread and an open file, and rewrites tags.
+checksum. `messages.py` serializes events. tensorboardX parses them, and is slow to import, so it is
+imported only for reading.
 """
 
 import contextlib
@@ -12,21 +12,23 @@ import os
 import struct
 import textwrap
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ipu_estimator.checksums import masked_crc32c
+from ipu_estimator.summaries import messages
 from ipu_estimator.summaries.logs import LocalLog, RemoteLog
 from ipu_ops.extend import hosts
 from ipu_ops.files import AnyPath, PathLike, RemotePath, as_path, names_in
 
 _LENGTH = struct.Struct("<Q")
-_CHECKSUM = struct.Struct("<I")
-_HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
+_CHECKSUM_BYTES = 4
+_HEADER_BYTES = _LENGTH.size + _CHECKSUM_BYTES
 _SMALL_RECORD_BYTES = 256
 _HISTOGRAM_BUCKETS = 30
+_IMAGES_IN_A_ROW = 8
 _CUT_SHORT = "the record at byte {} was cut short, or is still being written"
 _CORRUPT = "the record at byte {} is corrupt"
 
@@ -35,11 +37,10 @@ class EventWriter:
     """Appends summaries to a folder's event files. At a URL, they may wait for `flush`."""
 
     def __init__(self, directory: AnyPath) -> None:
-        header = functools.partial(_record, file_version="brain.Event:2")
         self._log = (
-            RemoteLog(directory, header)
+            RemoteLog(directory, _header)
             if isinstance(directory, RemotePath)
-            else LocalLog(directory, header)
+            else LocalLog(directory, _header)
         )
         self._lock = threading.Lock()
         self._resumed_at: int | None = None
@@ -63,47 +64,35 @@ class EventWriter:
                 f"The scalar summary {tag!r} needs one number, but got shape {array.shape}. "
                 "Reduce it, or write a histogram."
             )
-        self._write(step, tag=tag, simple_value=array.item())
+        self.encoded(messages.scalar(tag, array.item()), step)
 
     def histogram(self, tag: str, values: Any, step: int) -> None:
         """Writes the distribution of the finite elements of `values`."""
-        from tensorboardX.summary import make_histogram
-
         array = np.asarray(values, np.float64)
         limit = float(np.finfo(np.float32).max)  # Keeps the sum of squares finite.
         finite = array[np.isfinite(array)].clip(-limit, limit)
-        if not finite.size:
-            self._write(step, tag=tag, histo={"bucket_limit": [0], "bucket": [0]})
-            return
-        # Explicit edges, because NumPy rejects a bin count if the values are too close together.
-        edges = np.sort(np.linspace(finite.min(), finite.max(), _HISTOGRAM_BUCKETS + 1))
-        self._write(step, tag=tag, histo=make_histogram(finite, edges))
+        self.encoded(messages.histogram(tag, finite, *_buckets(finite)), step)
 
     def image(self, tag: str, images: Any, step: int) -> None:
         """Writes an `[H, W]` or `[H, W, C]` image, or an `[N, H, W, C]` batch as one grid.
 
         Floats are clipped to [0, 1] and integers to [0, 255].
         """
-        from tensorboardX.summary import image
-
-        pixels = _as_uint8_batch(tag, np.asarray(images))
-        self._write(step, tag=tag, image=image("", pixels, dataformats="NHWC").value[0].image)
+        pixels = _as_grid(_as_uint8_batch(tag, np.asarray(images)))
+        self.encoded(messages.image(tag, pixels), step)
 
     def text(self, tag: str, text: str, step: int) -> None:
         """Writes a text summary as a Markdown code block, so that TensorBoard shows it verbatim."""
         block = textwrap.indent(text, "    ").encode(errors="replace")
-        tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [block]}
-        self._write(step, tag=tag, tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}})
+        self.encoded(messages.text(tag, block), step)
 
     def encoded(self, summary: bytes, step: int) -> None:
         """Writes a serialized `Summary` protocol buffer, such as TensorFlow's summary ops give."""
-        from tensorboardX.proto.summary_pb2 import Summary
-
-        self._append(step=int(step), summary=Summary.FromString(summary))
+        self._append(messages.summary_event(step, summary))
 
     def graph(self, graph_def: bytes) -> None:
         """Writes a serialized TensorFlow `GraphDef`, for TensorBoard's view of the graph."""
-        self._append(graph_def=graph_def)
+        self._append(messages.graph_event(graph_def))
 
     def flush(self) -> None:
         """Stores the events that are waiting."""
@@ -118,16 +107,13 @@ class EventWriter:
             except OSError:
                 self._log.discard()
 
-    def _write(self, step: int, **value: Any) -> None:
-        self._append(step=int(step), summary={"value": [value]})
-
-    def _append(self, **fields: Any) -> None:
+    def _append(self, event: bytes) -> None:
         if not hosts.is_chief():
             return
-        record = _record(**fields)
+        record = _record(event)
         with self._lock:
             if self._resumed_at is not None:
-                record = _record(step=self._resumed_at, session_log={"status": "START"}) + record
+                record = _record(messages.restart_event(self._resumed_at)) + record
             self._log.append(record)
             self._resumed_at = None
 
@@ -214,14 +200,14 @@ def read_events(path: AnyPath, *, verify_large: bool) -> Iterator[Any]:
         is_large = len(data) > _SMALL_RECORD_BYTES and (
             {x.WhichOneof("value") for x in event.summary.value} in ({"image"}, {"histo"})
         )
-        if (verify_large or not is_large) and checksum != _checksum(data):
+        if (verify_large or not is_large) and checksum != masked_crc32c(data):
             raise ValueError(_CORRUPT.format(start))
         yield event
 
 
 def _records(path: AnyPath) -> Iterator[tuple[int, bytes, bytes]]:
     """Yields the byte offset, data and stored checksum of each record in an event file."""
-    length_checksum = functools.cache(_checksum)  # The same few lengths recur.
+    length_checksum = functools.cache(masked_crc32c)  # The same few lengths recur.
     with io.BytesIO(path.read_range()) if isinstance(path, RemotePath) else path.open("rb") as file:
         start = size = 0
         while header := file.read(_HEADER_BYTES):
@@ -230,28 +216,43 @@ def _records(path: AnyPath) -> Iterator[tuple[int, bytes, bytes]]:
             if header[_LENGTH.size :] != length_checksum(header[: _LENGTH.size]):
                 raise ValueError(_CORRUPT.format(start))
             (length,) = _LENGTH.unpack_from(header)
-            end = start + _HEADER_BYTES + length + _CHECKSUM.size
+            end = start + _HEADER_BYTES + length + _CHECKSUM_BYTES
             if end > size:  # The file may have grown.
                 size = file.seek(0, os.SEEK_END)
                 file.seek(start + _HEADER_BYTES)
             if end > size:
                 raise EOFError(_CUT_SHORT.format(start))
-            yield start, file.read(length), file.read(_CHECKSUM.size)
+            yield start, file.read(length), file.read(_CHECKSUM_BYTES)
             start = end
 
 
-def _record(**fields: Any) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-
-    data = Event(wall_time=time.time(), **fields).SerializeToString()
-    length = _LENGTH.pack(len(data))
-    return length + _checksum(length) + data + _checksum(data)
+def _record(event: bytes) -> bytes:
+    length = _LENGTH.pack(len(event))
+    return length + masked_crc32c(length) + event + masked_crc32c(event)
 
 
-def _checksum(data: bytes) -> bytes:
-    from tensorboardX.record_writer import masked_crc32c
+def _header() -> bytes:
+    return _record(messages.version_event())
 
-    return _CHECKSUM.pack(masked_crc32c(data))
+
+def _buckets(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the upper limits and counts of a histogram. An empty bucket marks its lower end."""
+    if not values.size:
+        return np.zeros(1), np.zeros(1)
+    # Explicit edges, because NumPy rejects a bin count if the values are too close together.
+    edges = np.sort(np.linspace(values.min(), values.max(), _HISTOGRAM_BUCKETS + 1))
+    counts = np.trim_zeros(np.histogram(values, edges)[0], "f")  # The first edges may be equal.
+    return edges[-len(counts) - 1 :], np.insert(counts, 0, 0)
+
+
+def _as_grid(batch: np.ndarray) -> np.ndarray:
+    """Joins images into one with at least three channels. Unused places are zeros."""
+    count, height, width, channels = batch.shape
+    columns = min(count, _IMAGES_IN_A_ROW)
+    padded = np.pad(batch, [(0, -count % columns), (0, 0), (0, 0), (0, 0)])
+    rows = padded.reshape(-1, columns, height, width, channels).swapaxes(1, 2)
+    grid = rows.reshape(-1, columns * width, channels)
+    return grid.repeat(3, axis=-1) if channels == 1 else grid
 
 
 def _as_uint8_batch(tag: str, images: np.ndarray) -> np.ndarray:

@@ -27,8 +27,8 @@ class _EventFile:
         self._directory = directory
 
     def add_summary(self, summary: Any, global_step: int) -> None:
-        encoded = summary if isinstance(summary, bytes) else summary.SerializeToString()
-        event_writer(self._directory).encoded(encoded, global_step)
+        parsed = _v1.Summary.FromString(summary) if isinstance(summary, bytes) else summary
+        event_writer(self._directory).encoded(parsed.SerializeToString(), global_step)
 
     def add_session_log(self, session_log: Any, global_step: int) -> None:
         """Does nothing, since the engine marks restarts itself."""

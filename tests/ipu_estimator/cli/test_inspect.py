@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ipu_estimator import cli, hooks
+from ipu_estimator import checksums, cli, hooks
 from ipu_estimator.checkpoints import storage, survey
 from ipu_estimator.summaries.events import EventWriter
 from ipu_estimator.summaries.history import History
@@ -175,12 +175,10 @@ def test_a_record_that_is_being_written(tmp_path, document):
 
 
 def test_images_are_not_checksummed(tmp_path, document, monkeypatch):
-    from tensorboardX import record_writer
-
-    writer, sizes, crc = EventWriter(tmp_path), [], record_writer.masked_crc32c
+    writer, sizes, crc = EventWriter(tmp_path), [], checksums.crc32c
     writer.image("noise", np.random.default_rng(0).random((32, 32)), 0)
     writer.scalar("x", 1, 0)
-    monkeypatch.setattr(record_writer, "masked_crc32c", lambda x: sizes.append(len(x)) or crc(x))
+    monkeypatch.setattr(checksums, "crc32c", lambda x: sizes.append(len(x)) or crc(x))
     assert list(document(tmp_path)["scalars"]) == ["x"]
     assert max(sizes) < 100
 
