@@ -31,6 +31,7 @@ _SMALLEST, _LARGEST = float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
 
 _NO_CHANGE = contextlib.nullcontext()
 _is_exact = contextvars.ContextVar("is_exact", default=False)
+is_exact = _is_exact.get
 
 
 def explicit_dtypes() -> contextlib.AbstractContextManager[None]:
@@ -63,7 +64,7 @@ def wide_dtype(array: Any) -> type:
 
 def keeps_dtypes() -> bool:
     """Returns whether all 64-bit data stays 64-bit, due to `exact_dtypes` or JAX's 64-bit mode."""
-    return _is_exact.get() or jax.enable_x64.value
+    return is_exact() or jax.enable_x64.value
 
 
 def x64_if(is_wide: bool) -> contextlib.AbstractContextManager[None]:

@@ -47,7 +47,7 @@ from ipu_ops.profiling.events import (
     extract_compile_reports,
     extract_execute_reports,
 )
-from ipu_ops.program.compiling import Call
+from ipu_ops.program.signatures import Call
 from ipu_ops.state.randomness import reset_ipu_seed
 
 __all__ = [

@@ -217,10 +217,16 @@ def onnx(setup: Setup) -> Findings:
 
 def calls(setup: Setup) -> Findings:
     job = dataclasses.replace(setup.job("mlp"), loop=10)
-    entries = {"jax.jit": "jit_step", "function": "function", "strategy.run": "strategy_run"}
+    entries = {
+        "jax.jit": "jit_step",
+        "function": "function",
+        "strategy.run": "strategy_run",
+        "session.run": "session_run",
+        "session.run with a new PyStepIO": "session_run_with_new_io",
+    }
     contenders = {name: Contender(f"calls:{entry}", job) for name, entry in entries.items()}
     yield (race := setup.track.race("A tiny step", contenders, seconds=9, turn=0.05))
-    for name in "function", "strategy.run":
+    for name in "function", "strategy.run", "session.run":
         yield Target(f"{name}: time over jax.jit's", [*race.ratios(name, "jax.jit")], 2)
 
     entries = {"jax.jit": "jit_model", "predict": "predict"}

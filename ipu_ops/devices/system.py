@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
-from jax.extend.backend import get_backend
 
 from ipu_ops import arguments
 from ipu_ops.contexts import setting
@@ -17,14 +16,13 @@ from ipu_ops.devices import hosts
 from ipu_ops.devices.groups import OptionGroup
 from ipu_ops.devices.options import OPTIONS, ExecutionProfileType, checked
 from ipu_ops.files import absolute_path, local_path
-from ipu_ops.precision import keeps_dtypes
 
 _DEVICE_NAME = re.compile(
     r"(/job:\w+)?(/replica:\d+)?(/task:\d+)?/?(device:)?(?P<kind>ipu|cpu)(:(?P<ordinal>\d+))?",
     re.IGNORECASE,
 )
 _FOLDERS = {"serialization_output_folder": absolute_path, "reports.report_directory": local_path}
-_JAX_SETTINGS = (
+JAX_SETTINGS = (
     jax.enable_x64,
     jax.default_matmul_precision,
     jax.default_prng_impl,
@@ -32,6 +30,7 @@ _JAX_SETTINGS = (
     jax.numpy_rank_promotion,
     jax.threefry_partitionable,
 )
+"""The settings of JAX that affect tracing."""
 
 
 class IPUConfig(OptionGroup):
@@ -211,14 +210,9 @@ def jax_devices() -> tuple[jax.Device, ...]:
     return tuple(d for group in hosts.devices_by_process(jax.devices()) for d in group[:chosen])
 
 
-def trace_settings(ordinal: int) -> Hashable:
-    """Returns the IPU and JAX settings that affect tracing, as a cache key. It must be fast."""
-    of_jax = [setting.value for setting in _JAX_SETTINGS]
-    return _trace_settings(ordinal, System.current(), get_backend()), keeps_dtypes(), *of_jax
-
-
 @functools.lru_cache(maxsize=16)
-def _trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashable:
+def trace_settings(ordinal: int, system: System, _backend: Hashable) -> Hashable:
+    """Returns the settings of the current `system` that affect tracing, as a cache key."""
     config = system.config
     norm_group = config.norms.experimental.distributed_batch_norm_replica_group_size
     traps = system.traps_nan, system.traps_infinity

@@ -10,9 +10,10 @@ import jax
 
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout
-from ipu_ops.execution.loading import load
+from ipu_ops.execution.direct import DirectCall
+from ipu_ops.execution.loading import Use, load
 from ipu_ops.execution.plan import Plan
-from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
+from ipu_ops.execution.run import STATE_LOCK, Holder, Run, Stored
 from ipu_ops.execution.target import Target
 from ipu_ops.lowering.bodies import Body, nbytes
 from ipu_ops.lowering.fingerprint import fingerprint
@@ -42,12 +43,14 @@ class ProgramGraph:
 
     Attributes:
         sharded: The cells to divide among the replicas' devices, each with a label for messages.
+        is_sparse: Whether some gradients have only a few rows, and so update only those.
     """
 
     body: Body
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     sharded: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    is_sparse: bool = False
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -109,13 +112,19 @@ class Executable:
         # Where each cell is read.
         self._targets = [target.on(placement.home(var)) if placement else target for var in cells]
         _warn_of_whole_cells(graph, target)
-        self._written = frozenset(graph.writes)
-        self._plan = Plan(graph.body, self._target, self._written, owned=cell_vars)
-        self._shardings = [
-            None if var in variation else target.sharding(var)
-            for var, target in zip(cell_vars.values(), self._targets, strict=True)
+        written = frozenset(graph.writes)
+        write = Use.UPDATE_ROWS if graph.is_sparse else Use.WRITE
+        self._uses = [write if cell in written else Use.READ for cell in graph.reads]
+        self._spans_hosts = layout.spans_hosts
+        self._forms = list(map(Target.form, self._targets, cells))
+        self._plan = Plan(graph.body, target, written, cell_vars, placed=() if shards else cells)
+        outputs = [(i, target.distribution(var)) for i, var in enumerate(graph.body.outvars)]
+        self._results = outputs[len(graph.writes) :]
+        self._commits = [  # The kernels store the other cells themselves.
+            (cell, i, distribution)
+            for cell, (i, distribution) in zip(graph.writes, outputs, strict=False)
+            if self._plan.stored.get(cell) is not graph.body.outvars[i]
         ]
-        self._distributions = list(map(self._target.distribution, graph.body.outvars))
 
     def compile(self) -> list[jax.stages.Compiled]:
         return [kernel.executable for kernel in self._plan.kernels]
@@ -123,32 +132,41 @@ class Executable:
     def load(self, run: Run, cells: Mapping[int, Stored]) -> None:
         """Puts some variables on the devices, given by their positions among those it reads."""
         for i, stored in cells.items():
-            cell, var = self._graph.reads[i], self._graph.body.invars[i]
-            if stored.distribution is self._target.distribution(var):
-                load(run, cell, stored, var, self._targets[i], cell in self._written)
+            if stored.distribution is self._target.distribution(self._graph.body.invars[i]):
+                self._load(run, i, stored)
 
     def __call__(self, run: Run, cells: Sequence[Stored], args: Sequence[Any]) -> list[Stored]:
         """Runs the program on its variables' values, stores new ones and returns the results."""
-        graph, target = self._graph, self._target
-        if target.layout.spans_hosts:
+        if self._spans_hosts:
             self.compile()
             hosts.barrier()  # A kernel's first collective waits only 30 seconds for the others.
-            run = run.in_step(target.layout.replicas)
-        reads, invars = graph.reads, graph.body.invars
+            run = run.in_step(self._target.layout.replicas)
         inputs = [
-            # Most often a cell is the same in all replicas, and is already on the right devices.
-            stored.array
-            if stored.distribution is Distribution.REPLICATED
-            and getattr(stored.array, "sharding", 0) is self._shardings[i]
-            else load(run, reads[i], stored, invars[i], self._targets[i], reads[i] in self._written)
+            stored.array if stored.form == self._forms[i] else self._load(run, i, stored)
             for i, stored in enumerate(cells)
         ]
         values = self._plan(run, [*inputs, *args])
-        results = list(map(Stored, values, self._distributions))
-        with STATE_LOCK:
-            for cell, stored in zip(graph.writes, results, strict=False):
-                run.commit(cell, stored)
-        return results[len(graph.writes) :]
+        if self._commits:
+            with STATE_LOCK:
+                for cell, i, distribution in self._commits:
+                    run.cells[cell].stored = Stored(values[i], distribution)
+        return [Stored(values[i], distribution) for i, distribution in self._results]
+
+    def bind(self, cells: Sequence[Holder], constants: Sequence[Any]) -> DirectCall | None:
+        """Returns a direct call on a program's cells and constants, if the plan allows one."""
+        kernel, target = self._plan.sole_kernel, self._target
+        if not (kernel and kernel.is_plain) or self._commits or target.shards or self._spans_hosts:
+            return None
+        body, reads = self._graph.body, self._graph.reads
+        results = body.outvars[len(self._graph.writes) :]
+        read = dict(zip(body.invars, reads, strict=False))
+        return DirectCall(
+            kernel, target, cells, read, body.invars[len(reads) :], constants, results
+        )
+
+    def _load(self, run: Run, i: int, stored: Stored) -> Any:
+        cell, var = self._graph.reads[i], self._graph.body.invars[i]
+        return load(run, cell, stored, var, self._targets[i], use=self._uses[i])
 
 
 def _spread(body: Body, replicas: int, pool: Sequence[jax.Device]) -> dict[int, Layout]:

@@ -1,7 +1,8 @@
 """One `jax.jit` function of a program, with fixed-size buffers for its infeeds and outfeeds."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,12 @@ import numpy as np
 from ipu_ops import tuned
 from ipu_ops.arrays import aligned_array
 from ipu_ops.devices import hosts
-from ipu_ops.execution.run import STATE_LOCK, Run, Stored
+from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.stopwatch import Part, dispatched, timed
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Port, Traffic
 from ipu_ops.lowering.bodies import Atom
-from ipu_ops.lowering.channels import CONSOLE, Channels
+from ipu_ops.lowering.channels import Channels
 from ipu_ops.lowering.cpu.compiler import compiler_options
 from ipu_ops.lowering.failures import Checks, Failure
 from ipu_ops.lowering.lower import Lowering
@@ -31,6 +32,18 @@ class InfeedData(NamedTuple):
     leaves: list[np.ndarray]
 
 
+class Commit(NamedTuple):
+    """Says which of a call's outputs is the new value of a cell, and how that value is laid out."""
+
+    cell: int
+    position: int
+    distribution: Distribution
+    form: Hashable
+
+
+_NO_FEEDS: Mapping[int, Any] = types.MappingProxyType({})
+
+
 class Kernel:
     """Compiles `fn(lowering, *inputs)` for all replicas on first use, and runs it.
 
@@ -40,6 +53,12 @@ class Kernel:
         checks: The runtime checks in `fn`.
         donated: For each input whose buffer XLA may reuse, the position of the output that gets it.
         commits: For each cell (variable) that `fn` assigns, the position of its value in `outputs`.
+        placed: The inputs that are sure to be on the target's devices already.
+
+    Attributes:
+        outputs: The outputs in the order in which a call returns them.
+        commits: A `Commit` for each cell that a call stores.
+        is_plain: Whether it has no feeds, prints or checks, and so only maps arrays to arrays.
     """
 
     def __init__(
@@ -53,26 +72,41 @@ class Kernel:
         checks: Checks,
         donated: Mapping[int, int],
         commits: Mapping[int, int],
+        placed: Collection[Atom] = (),
     ) -> None:
         self._fn, self._inputs, self._outputs, self._target = fn, inputs, outputs, target
-        self._donated, self._put_all = sorted(donated), target.make_put_all(inputs)
+        self.inputs, self._donated = inputs, sorted(donated)
+        self._unplaced = [
+            (i, x, target.sharding(x)) for i, x in enumerate(inputs) if x not in placed
+        ]
+        self._host_type = (
+            None if target.layout.spans_hosts else np.ndarray
+        )  # XLA takes it as it is.
         # JAX gives donated buffers to the first outputs of their types, so those must come first.
         heirs = [donated[position] for position in self._donated]
         self._order = list(dict.fromkeys([*heirs, *range(len(outputs))]))
-        self._places = np.argsort(self._order).tolist()
-        self._commits = [(cell, i, target.distribution(outputs[i])) for cell, i in commits.items()]
+        self.outputs = [outputs[position] for position in self._order]
+        place = {position: i for i, position in enumerate(self._order)}
+        self.commits = [
+            Commit(cell, place[i], target.distribution(outputs[i]), target.form(outputs[i]))
+            for cell, i in commits.items()
+        ]
         self._layout, self._traffic, self._checks = target.layout, traffic, checks
         capacities = {port: n if port.is_buffered else 1 for port, n in traffic.uses.items()}
         self._infeeds = {port: n for port, n in capacities.items() if port.keep is None}
         self._outfeeds = {port: n for port, n in capacities.items() if port.keep is not None}
+        self._delivers = bool(self._outfeeds or traffic.prints or checks)
+        self.is_plain = not (self._delivers or self._infeeds)
+        # Each array that XLA returns costs microseconds, so it returns no count that is known.
+        self._is_counted = bool(checks or traffic.prints or not traffic.fixed)
+        self._known_counts = {port.feed: count for port, count in traffic.uses.items()}
 
     def __call__(
         self,
         run: Run,
         args: Sequence[Any],
-        peeked: Mapping[int, InfeedData],
-        *,
-        dequeues: Mapping[int, int] | None,
+        peeked: Mapping[int, InfeedData] = _NO_FEEDS,
+        dequeues: Mapping[int, int] | None = None,
         may_run_out: bool = False,
     ) -> list[Any]:
         """Calls XLA once, stores assigned variables, advances the infeeds and returns the outputs.
@@ -83,26 +117,32 @@ class Kernel:
             may_run_out: Whether the kernel might dequeue more than `peeked` holds. If it does, its
                 results are discarded and the infeed's error is raised.
         """
-        executable = self.executable
-        args = self._put_all(args)
-        buffers = {port.feed: self._pad(peeked[port.feed], n) for port, n in self._infeeds.items()}
-        record = run.records.get(self, self._blank_record)
+        executable, args = self.executable, [*args]
+        for i, atom, sharding in self._unplaced:
+            if (
+                type(x := args[i]) is not self._host_type
+                and getattr(x, "sharding", 0) is not sharding
+            ):
+                args[i] = self._target.put(x, atom)
+        buffers = self._infeed_buffers(peeked) if peeked else {}
+        record = run.records.get(self, self._blank_record) if self._delivers else None
         with STATE_LOCK:
             if may_run_out or not run.is_alone():
                 for position in self._donated:
                     args[position] = jnp.copy(args[position])
-            ordered, counts, outfeeds, record = executable(*args, buffers, record)
-            outputs = [ordered[place] for place in self._places]
-            dispatched(counts[CONSOLE])
+            results = executable(*args, buffers, record)
+            dispatched(results)
+            outputs, counts, outfeeds, record = results
+            counts = counts or self._known_counts
             if may_run_out:
                 self._check_enough_data(run, peeked, counts)
-            for cell, position, distribution in self._commits:
-                run.commit(cell, Stored(outputs[position], distribution))
+            for cell, i, distribution, form in self.commits:
+                run.cells[cell].stored = Stored(outputs[i], distribution, None, form)
         for feed in peeked:
             steps = int(counts[feed]) if dequeues is None else dequeues[feed]
             run.feeds[feed].advance(steps * self._layout.replicas)
-        run.records[self] = record
-        if outfeeds or self._traffic.prints or self._checks:
+        if self._delivers:
+            run.records[self] = record
             run.later(self._deliver, run, counts, outfeeds, record)
         return outputs
 
@@ -113,9 +153,10 @@ class Kernel:
         if run.failures:
             return
         for feed, leaves in outfeeds.items():
-            if entries := int(counts[feed]):  # This wait is timed as compute, not as outfeed.
+            if entries := int(counts[feed]):
+                views = [np.asarray(x)[:entries] for x in leaves]  # Waiting counts as compute time.
                 with timed(Part.OUTFEED):
-                    run.feeds[feed].receive([np.array(np.asarray(x)[:entries]) for x in leaves])
+                    run.feeds[feed].receive([view.copy() for view in views])
         if self._traffic.prints:
             jax.block_until_ready(counts)
         if self._checks and (error := self._checks.error_in(record)):
@@ -127,6 +168,9 @@ class Kernel:
             needed = int(counts[feed]) * self._layout.replicas
             if needed > data.elements:
                 run.feeds[feed].require(data.elements, needed=needed, consumed=0)
+
+    def _infeed_buffers(self, peeked: Mapping[int, InfeedData]) -> dict[int, list[Any]]:
+        return {port.feed: self._pad(peeked[port.feed], n) for port, n in self._infeeds.items()}
 
     def _pad(self, data: InfeedData, capacity: int) -> list[Any]:
         replicas = self._layout.replicas
@@ -170,7 +214,8 @@ class Kernel:
                 lowering = Lowering(layout, target.variation, channels, target.sharded, is_tuned)
                 outputs = self._fn(lowering, *inputs)
                 ordered = [outputs[position] for position in self._order]
-                return ordered, channels.counts, channels.outfeeds, failure.shared()
+                counts = channels.counts if self._is_counted else {}
+                return ordered, counts, channels.outfeeds, failure.shared()
 
             result_axes = output_axes, None, None, None
             return replicas.over_fold(on_replica, input_axes, result_axes)(*inputs)

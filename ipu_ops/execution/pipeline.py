@@ -34,6 +34,7 @@ class MultiDevicePipeline:
         self, part: BodySlice, target: Target, *, make_plan: Callable[[Body, Target], Any]
     ) -> None:
         (self._eqn,) = part.eqns
+        self.inputs, self.outputs = self._eqn.invars, self._eqn.outvars
         self._written, self.target = part.written, target
         self.body, self.form = self._eqn.params["body"], self._eqn.params["form"]
         self.tasks = split_stages(self.body, self.form)
@@ -53,18 +54,18 @@ class MultiDevicePipeline:
                 "queues."
             )
 
-    def __call__(self, run: Run, env: Env) -> None:
-        eqn, target = self._eqn, self.target
-        operands = target.convert_all(lookup(env, eqn.invars), eqn.invars, self.body.invars)
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
+        operands = self.target.convert_all(operands, self.inputs, self.body.invars)
         stop, constants, carry = self.form.split(operands)
         start, stop = 0, int(stop)
         while count := self._next_count(run, stop - start):
             micro_batches = range(start, start + count)
             carry = _Dispatcher(self, run, constants, carry, micro_batches).run_schedule()
             start += count
-        env.update(zip(eqn.outvars, carry, strict=True))
+        results = dict(zip(self.outputs, carry, strict=True))
         for cell, var in self._written.items():
-            run.commit(cell, Stored(env[var], target.distribution(var)))
+            run.cells[cell].stored = Stored(results[var], self.target.distribution(var))
+        return carry
 
     def _next_count(self, run: Run, wanted: int) -> int:
         if not (wanted and self._per_iteration.dequeues and self._per_iteration.exact):

@@ -14,32 +14,36 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import Kernel
 from ipu_ops.execution.ownership import branch_values, given_up, new_values, unshared
 from ipu_ops.execution.pipeline import MultiDevicePipeline
+from ipu_ops.execution.positions import Picker, Positions
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored, check_end
 from ipu_ops.execution.steps import BodySlice, CellVars, ChunkedLoop, LookAhead, Segment
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Atom, Body, free_variables, inner_bodies, variables, walk
 from ipu_ops.lowering.failures import Checks, checks_first
-from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.primitives import branch_p, is_pipeline, loop_p
 
 
 class HostStep(Protocol):
-    """Runs some equations by calling `kernels`, and stores their results by jaxpr variable."""
+    """Runs some equations by calling `kernels`. It maps the values of `inputs` to `outputs`'."""
 
     kernels: list[Kernel]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
 
-    def __call__(self, run: Run, env: Env) -> None: ...
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]: ...
 
 
 HostStepType: TypeAlias = Callable[[BodySlice, Target], HostStep]
+
+_KERNEL_STEPS = (Segment, ChunkedLoop, LookAhead)
 
 
 class Plan:
@@ -48,63 +52,71 @@ class Plan:
     Args:
         cells: The indices of the cells (variables) to store after each step that assigns them.
         owned: For each cell, the input that holds its old value, if that buffer may be donated.
+        placed: The inputs that are sure to be on the target's devices already.
+
+    Attributes:
+        stored: For each cell that a kernel stores last, the jaxpr variable of that value.
+        sole_kernel: The kernel that does all the work, if a run is nothing but one call of it.
     """
 
     def __init__(
-        self, body: Body, target: Target, cells: Collection[int] = (), owned: CellVars | None = None
+        self,
+        body: Body,
+        target: Target,
+        cells: Collection[int] = (),
+        owned: CellVars | None = None,
+        placed: Collection[Var] = (),
     ) -> None:
         self._body, self._target = body, target
-        self._steps: list[HostStep] = []
-        computed = {var for eqn in body.eqns for var in eqn.outvars}
-        self._returns_inputs = any(
-            isinstance(atom, Literal) or atom not in computed for atom in body.outvars
-        )
-        checking, rest = _checks_apart(body, target)
-        groups = list(_partition(checking, target))
-        first_commit = len(groups)
-        groups += _partition(rest, target)
-        last_use = {var: i for i, (*_, eqns) in enumerate(groups) for var in free_variables(eqns)}
-        last_use |= dict.fromkeys(variables(body.outvars), len(groups))
-        cell_vars = dict(owned or {})
-        for i, (step_type, place, eqns) in enumerate(groups):
-            live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
-            stored = cells if i >= first_commit else ()
-            values = branch_values(eqns[0], body) if step_type is HostBranch else new_values(eqns)
-            written = {cell: var for cell, var in values.items() if cell in stored}
-            old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
-            donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
-            part = BodySlice(eqns, live, written, donatable, stored)
-            step = step_type(part, place)
-            is_kernel = step_type in (Segment, ChunkedLoop, LookAhead)
-            self._steps.append(step if is_kernel else _Unsharing(step, part))
-            cell_vars |= written
-        self.kernels = [kernel for step in self._steps for kernel in step.kernels]
+        self.stored: dict[int, Var] = {}
+        steps: list[HostStep] = []
+        for step_type, place, part in _slices(body, target, cells, owned or {}, placed):
+            step, is_kernel = step_type(part, place), step_type in _KERNEL_STEPS
+            steps.append(step if is_kernel else _Unsharing(step, part))
+            self.stored = {c: var for c, var in self.stored.items() if c not in part.written}
+            self.stored |= part.written if is_kernel else {}
+        self.kernels = [kernel for step in steps for kernel in step.kernels]
 
-    def __call__(self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()) -> list[Any]:
+        # A run keeps its values in a list: the literals, the arguments and each step's results.
+        used = [*(atom for step in steps for atom in step.inputs), *body.outvars]
+        literals = [atom for atom in used if isinstance(atom, Literal)]
+        self._literals = [literal.val for literal in literals]
+        positions = Positions([*literals, *body.invars])
+        self._steps: list[tuple[HostStep, Picker]] = []
+        for step in steps:
+            self._steps.append((step, positions.picker(step.inputs)))
+            positions.add(step.outputs)
+        self._results = positions.picker(body.outvars)
+        computed = {id(var) for step in steps for var in step.outputs}
+        self._returns_inputs = not computed.issuperset(map(id, body.outvars))
+        is_one_call = [type(step) for step in steps] == [Segment] and not self._returns_inputs
+        self.sole_kernel = self.kernels[0] if is_one_call else None
+
+    def __call__(
+        self, run: Run, args: Sequence[Any], outputs: Sequence[Atom] = ()
+    ) -> Sequence[Any]:
         """Runs the body. Result i gets a replica axis if the jaxpr atom `outputs[i]` has one."""
-        env = dict(zip(self._body.invars, args, strict=True))
-        for step in self._steps:
-            step(run, env)
-        outvars = self._body.outvars
+        values = [*self._literals, *args]
+        for step, operands in self._steps:
+            values += step(run, operands(values))
         if outputs or self._returns_inputs:
-            return self._target.convert_all(lookup(env, outvars), outvars, outputs or outvars)
-        return [env[var] for var in outvars]
+            outvars = self._body.outvars
+            return self._target.convert_all(self._results(values), outvars, outputs or outvars)
+        return self._results(values)
 
 
 class _Unsharing:
     """Runs a loop or a branch in Python, and then gives each of its results a buffer of its own."""
 
     def __init__(self, step: HostStep, part: BodySlice) -> None:
-        (self._eqn,) = part.eqns
         self._step, self.kernels = step, step.kernels
-        position = {var: i for i, var in enumerate(self._eqn.outvars)}
+        self.inputs, self.outputs = step.inputs, step.outputs
+        position = {var: i for i, var in enumerate(step.outputs)}
         self._own = {position[part.written[cell]]: i for cell, i in given_up(part).items()}
 
-    def __call__(self, run: Run, env: Env) -> None:
-        self._step(run, env)
-        operands, results = lookup(env, self._eqn.invars), lookup(env, self._eqn.outvars)
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
         own = {result: operands[operand] for result, operand in self._own.items()}
-        env.update(zip(self._eqn.outvars, unshared(results, operands, own), strict=True))
+        return unshared(self._step(run, operands), operands, own)
 
 
 class HostLoop:
@@ -112,7 +124,7 @@ class HostLoop:
 
     def __init__(self, part: BodySlice, target: Target) -> None:
         (self._eqn,) = part.eqns
-        self._target = target
+        self.inputs, self.outputs, self._target = self._eqn.invars, self._eqn.outvars, target
         self._body, self._form = self._eqn.params["body"], self._eqn.params["form"]
         _require_uniform(self._eqn, target)
         self._dequeues = Traffic.of(self._body.eqns).dequeues
@@ -128,9 +140,9 @@ class HostLoop:
         ]
         self.kernels = self._plan.kernels
 
-    def __call__(self, run: Run, env: Env) -> None:
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
         eqn, form = self._eqn, self._form
-        operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
+        operands = self._target.convert_all(operands, eqn.invars, self._body.invars)
         stop, constants, carry = form.split(operands)
         for index in range(int(stop)):
             if form.conditional and not carry[0]:
@@ -141,8 +153,8 @@ class HostLoop:
             carry = unshared(self._plan(run, args, eqn.outvars), args, dict(enumerate(carry)))
             with STATE_LOCK:
                 for cell, position, distribution in self._commits:
-                    run.commit(cell, Stored(carry[position], distribution))
-        env.update(zip(eqn.outvars, carry, strict=True))
+                    run.cells[cell].stored = Stored(carry[position], distribution)
+        return carry
 
     def _has_data(self, run: Run) -> bool:
         if not self._dequeues:
@@ -160,7 +172,7 @@ class HostBranch:
 
     def __init__(self, part: BodySlice, target: Target) -> None:
         (self._eqn,) = part.eqns
-        self._target = target
+        self.inputs, self.outputs, self._target = self._eqn.invars, self._eqn.outvars, target
         _require_uniform(self._eqn, target)
         owned = given_up(part).items()  # The first operand is the predicate, which no side takes.
         self._plans = [
@@ -169,13 +181,33 @@ class HostBranch:
         ]
         self.kernels = [kernel for plan in self._plans for kernel in plan.kernels]
 
-    def __call__(self, run: Run, env: Env) -> None:
-        eqn = self._eqn
-        predicate, *operands = lookup(env, eqn.invars)
-        side = bool(predicate)
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
+        eqn, side = self._eqn, bool(operands[0])
         invars = eqn.params["branches"][side].invars
-        args = self._target.convert_all(operands, eqn.invars[1:], invars)
-        env.update(zip(eqn.outvars, self._plans[side](run, args, eqn.outvars), strict=True))
+        args = self._target.convert_all(operands[1:], eqn.invars[1:], invars)
+        return self._plans[side](run, args, eqn.outvars)
+
+
+def _slices(
+    body: Body, target: Target, cells: Collection[int], owned: CellVars, placed: Collection[Var]
+) -> Iterator[tuple[HostStepType, Target, BodySlice]]:
+    """Yields the type, the devices and the equations of each host step, in order."""
+    checking, rest = _checks_apart(body, target)
+    groups = list(_partition(checking, target))
+    first_commit = len(groups)
+    groups += _partition(rest, target)
+    last_use = {var: i for i, (*_, eqns) in enumerate(groups) for var in free_variables(eqns)}
+    last_use |= dict.fromkeys(variables(body.outvars), len(groups))
+    cell_vars = dict(owned)
+    for i, (step_type, place, eqns) in enumerate(groups):
+        live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
+        stored = cells if i >= first_commit else ()
+        values = branch_values(eqns[0], body) if step_type is HostBranch else new_values(eqns)
+        written = {cell: var for cell, var in values.items() if cell in stored}
+        old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
+        donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
+        yield step_type, place, BodySlice(eqns, live, written, donatable, stored, placed)
+        cell_vars |= written
 
 
 def _checks_apart(body: Body, target: Target) -> tuple[Sequence[JaxprEqn], Sequence[JaxprEqn]]:

@@ -5,8 +5,8 @@ import dataclasses
 import enum
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,9 @@ from ipu_ops.precision import wide_dtype
 
 STATE_LOCK = threading.RLock()
 """Held to read a cell, and from the donation of a cell's buffer until its new value is stored."""
+
+RUNS_IN_FLIGHT: list[None] = []
+"""Has an item for each `Run` that is entered. Threads can change it without a lock."""
 
 
 class Distribution(enum.Enum):
@@ -50,11 +53,14 @@ class Stored(NamedTuple):
             is the replica.
         origin: A weak reference to the checkpoint's array, if the value was restored and has not
             been assigned since.
+        form: Identifies the devices and replicas of a JAX array that a program has stored. A
+            program that needs the same form uses the array without looking at it.
     """
 
     array: Any
     distribution: Distribution = Distribution.REPLICATED
     origin: Any = None
+    form: Hashable = None
 
     @property
     def per_replica(self) -> bool:
@@ -93,6 +99,15 @@ class Stored(NamedTuple):
         if (copies == copies[0]).all():
             return copies[0, ...]
         return np.asarray(copies.mean(0, dtype=wide_dtype(copies)), copies.dtype)
+
+
+class Holder(Protocol):
+    """Keeps a variable's value between runs. Hold `STATE_LOCK` to replace it."""
+
+    stored: Stored
+
+    def initialize(self) -> Stored:
+        """Returns the current value, first computing the initial value if there is none."""
 
 
 class Source(Protocol):
@@ -171,26 +186,24 @@ class _LookaheadSource:
         self.source.require(self.offset + offset, needed=needed, consumed=0)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Run:
     """One call of a program. Enter it with `with`, then read the program's variables and run.
 
     Attributes:
         feeds: A `Source` or a `Sink` for each feed's index.
-        commit: Stores a new value for a cell (variable). It is called after each kernel (compiled
-            function), so that an error leaves the cells as the last successful kernel left them.
+        cells: The program's cells (variables). They get their new values after each kernel
+            (compiled function), so an error leaves them as the last successful kernel left them.
         postponed: The calls that `later` has queued for `finish`, or `None` to queue nothing.
         records: Each kernel's latest record of failed checks, which is passed to its next call.
         failures: The error of a failed check, once it is raised. Later results are then dropped.
     """
 
     feeds: Mapping[int, Any]
-    commit: Callable[[int, Stored], None]
+    cells: Sequence[Holder] = ()
     postponed: list[Callable[[], Any]] | None = None
     records: dict[object, Any] = dataclasses.field(default_factory=dict)
     failures: list[Exception] = dataclasses.field(default_factory=list)
-
-    _in_flight: ClassVar[list[None]] = []  # A count that threads can change without a lock.
 
     def in_step(self, replicas: int) -> Self:
         """Returns a copy for a program whose `replicas` are spread over several processes.
@@ -221,13 +234,13 @@ class Run:
         while self.postponed:
             self.postponed.pop(0)()
 
-    def __enter__(self) -> None:
-        self._in_flight.append(None)
+    def __enter__(self) -> Self:
+        RUNS_IN_FLIGHT.append(None)
+        return self
 
     def __exit__(self, *_: object) -> None:
-        self._in_flight.pop()
+        RUNS_IN_FLIGHT.pop()
 
-    @classmethod
-    def is_alone(cls) -> bool:
+    def is_alone(self) -> bool:
         """Returns whether no other thread runs a program, which could use the same buffers."""
-        return len(cls._in_flight) <= 1
+        return len(RUNS_IN_FLIGHT) <= 1

@@ -12,12 +12,12 @@ from jax.extend.core import JaxprEqn, Var
 from ipu_ops.devices import hosts
 from ipu_ops.execution import traffic
 from ipu_ops.execution.kernel import InfeedData, Kernel
+from ipu_ops.execution.positions import Positions
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored, check_end
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
 from ipu_ops.lowering.bodies import Body, free_variables, variables
 from ipu_ops.lowering.failures import Checks
-from ipu_ops.lowering.interpreter import Env, lookup
 from ipu_ops.lowering.lower import Lowering
 
 CellVars = Mapping[int, Var]  # A jaxpr variable for each cell's index.
@@ -34,6 +34,7 @@ class BodySlice:
         written: For each cell (model variable) that is assigned, the jaxpr variable of its value.
         donatable: For each such cell, the jaxpr variable of its old value, if unused afterwards.
         cells: All the cells whose new values the enclosing `Plan` stores.
+        placed: The inputs that are sure to be on the slice's devices already.
     """
 
     eqns: Sequence[JaxprEqn]
@@ -41,6 +42,7 @@ class BodySlice:
     written: CellVars
     donatable: CellVars
     cells: Collection[int] = ()
+    placed: Collection[Var] = ()
 
 
 class Segment:
@@ -53,9 +55,10 @@ class Segment:
     def __init__(self, part: BodySlice, target: Target) -> None:
         self._replicas = target.layout.replicas
         self._traffic = Traffic.of(part.eqns)
+        self._dequeues = self._traffic.dequeues
         wanted = {*part.live, *part.written.values()}
         outputs = [var for eqn in part.eqns for var in eqn.outvars if var in wanted]
-        self._body = body = Body(free_variables(part.eqns), part.eqns, outputs)
+        body = Body(free_variables(part.eqns), part.eqns, outputs)
         input_of, output_of = ({v: i for i, v in enumerate(vs)} for vs in (body.invars, outputs))
         commits = {cell: output_of[var] for cell, var in part.written.items()}
         donated = {
@@ -64,10 +67,8 @@ class Segment:
             if old in input_of and target.axis(old) == target.axis(part.written[cell])
         }
         checks = Checks.of(part.eqns)
-        self._deferred = {
-            cell: (var, target.distribution(var))
-            for cell, var in part.written.items()
-            if checks and cell not in donated
+        deferred = {
+            cell: var for cell, var in part.written.items() if checks and cell not in donated
         }
 
         def run_once(lowering: Lowering, *args: Any) -> list[Any]:
@@ -81,27 +82,31 @@ class Segment:
             traffic=self._traffic,
             checks=checks,
             donated={position: commits[cell] for cell, position in donated.items()},
-            commits={cell: i for cell, i in commits.items() if cell not in self._deferred},
+            commits={cell: i for cell, i in commits.items() if cell not in deferred},
+            placed=part.placed,
         )
-        self.kernels = [self._kernel]
+        self.kernels, self.inputs, self.outputs = [self._kernel], body.invars, self._kernel.outputs
+        self._deferred = [
+            (cell, self.outputs.index(var), target.distribution(var), target.form(var))
+            for cell, var in deferred.items()
+        ]
 
-    def __call__(self, run: Run, env: Env) -> None:
-        dequeues, exact = self._traffic.dequeues, self._traffic.exact
-        peeked, is_short = {}, False
-        for feed, uses in dequeues.items():
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
+        results = (self._with_infeeds if self._dequeues else self._kernel)(run, operands)
+        for cell, i, distribution, form in self._deferred:
+            with STATE_LOCK:
+                run.cells[cell].stored = Stored(results[i], distribution, None, form)
+        return results
+
+    def _with_infeeds(self, run: Run, operands: Sequence[Any]) -> list[Any]:
+        peeked, is_short, exact = {}, False, self._traffic.exact
+        for feed, uses in self._dequeues.items():
             needed = uses * self._replicas
             peeked[feed] = data = InfeedData(*run.feeds[feed].peek(needed, needed))
             is_short |= data.elements < needed
             if exact and data.elements < needed:
                 run.feeds[feed].require(data.elements, needed=needed, consumed=0)
-        args = [env[var] for var in self._body.invars]
-        results = self._kernel(
-            run, args, peeked, dequeues=dequeues if exact else None, may_run_out=is_short
-        )
-        env.update(zip(self._body.outvars, results, strict=True))
-        for cell, (var, distribution) in self._deferred.items():
-            with STATE_LOCK:
-                run.commit(cell, Stored(env[var], distribution))
+        return self._kernel(run, operands, peeked, self._dequeues if exact else None, is_short)
 
 
 class ChunkedLoop:
@@ -112,7 +117,7 @@ class ChunkedLoop:
 
     def __init__(self, part: BodySlice, target: Target) -> None:
         (eqn,) = part.eqns
-        self._eqn, self._target = eqn, target
+        self.inputs, self.outputs, self._target = eqn.invars, eqn.outvars, target
         self._body, self._form = body, form = eqn.params["body"], eqn.params["form"]
         self._per_iteration = Traffic.of(body.eqns)
         self._dequeues = self._per_iteration.dequeues
@@ -135,7 +140,7 @@ class ChunkedLoop:
             inputs,
             outputs,
             target=target,
-            traffic=self._per_iteration.times(self._chunk),
+            traffic=dataclasses.replace(self._per_iteration.times(self._chunk), fixed=False),
             checks=Checks.of(body.eqns),
             donated={
                 input_of[cell]: output_of[cell]
@@ -145,10 +150,11 @@ class ChunkedLoop:
             commits={cell: output_of[cell] for cell in part.written},
         )
         self.kernels = [self._kernel]
+        self._in_order = Positions(self._kernel.outputs).picker(outputs)
 
-    def __call__(self, run: Run, env: Env) -> None:
-        eqn, form = self._eqn, self._form
-        operands = self._target.convert_all(lookup(env, eqn.invars), eqn.invars, self._body.invars)
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
+        form = self._form
+        operands = self._target.convert_all(operands, self.inputs, self._body.invars)
         stop, constants, carry = form.split(operands)
         index, stop = 0, int(stop)
         # A chunk's results are fetched after the next chunk is dispatched, so the two overlap.
@@ -169,9 +175,8 @@ class ChunkedLoop:
         finally:
             for chunk in undelivered:
                 run.later(chunk.finish)
-        if not index:  # The results are still the operands' buffers, which may be donated later.
-            carry = list(map(jnp.copy, carry))
-        env.update(zip(eqn.outvars, carry, strict=True))
+        # After no iterations, the results are the operands' buffers, which may be donated later.
+        return carry if index else list(map(jnp.copy, carry))
 
     def _run_chunk(
         self, run: Run, index: int, count: int, operands: list[Any], peeked: dict[int, InfeedData]
@@ -182,13 +187,9 @@ class ChunkedLoop:
         """
         may_run_out, count = not count, count or 1
         is_known = self._per_iteration.exact and not self._form.conditional
-        reached, *carry = self._kernel(
-            run,
-            [np.int32(index), np.int32(index + count), *operands],
-            peeked,
-            dequeues={f: n * count for f, n in self._dequeues.items()} if is_known else None,
-            may_run_out=may_run_out,
-        )
+        dequeues = {feed: n * count for feed, n in self._dequeues.items()} if is_known else None
+        args = [np.int32(index), np.int32(index + count), *operands]
+        reached, *carry = self._in_order(self._kernel(run, args, peeked, dequeues, may_run_out))
         return int(reached) if self._form.conditional else index + count, carry
 
     def _may_wait(self, run: Run, remaining: int) -> bool:
@@ -220,8 +221,8 @@ class ChunkedLoop:
 class LookAhead(ChunkedLoop):
     """Runs a loop over the next elements of its infeeds without consuming those elements."""
 
-    def __call__(self, run: Run, env: Env) -> None:
-        super().__call__(run.looking_ahead(self._dequeues), env)
+    def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
+        return super().__call__(run.looking_ahead(self._dequeues), operands)
 
 
 def _any_replica(flags: Any) -> bool:

@@ -9,7 +9,7 @@ import contextvars
 import enum
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 import jax
@@ -77,11 +77,12 @@ class Stopwatch:
         return previous
 
     def device_is_busy(self) -> bool:
-        self.in_flight = [result for result in self.in_flight if not result.is_ready()]
+        self.in_flight = [result for result in self.in_flight if _is_pending(result)]
         return bool(self.in_flight)
 
 
 _running = contextvars.ContextVar[tuple[Stopwatch, ...]]("stopwatches", default=())
+running_stopwatches = _running.get
 
 
 def timed(part: Part) -> contextlib.AbstractContextManager[None]:
@@ -99,19 +100,33 @@ def wait_for_input(arrival: threading.Condition, seconds: float) -> None:
         arrival.wait(min(seconds, _POLL_SECONDS) if is_overlapped else seconds)
 
 
-def dispatched(result: jax.Array) -> None:
-    """Records that the device is busy until `result` is ready. `result` must never be donated."""
+def dispatched(results: Any) -> None:
+    """Records that the device is busy until a call's `results`, a nest of arrays, are ready."""
     for stopwatch in _running.get():
         stopwatch.device_is_busy()  # Drops the results that are ready.
-        stopwatch.in_flight.append(result)
+        stopwatch.in_flight += jax.tree.leaves(results)[-1:]
 
 
 def record_run(key: Hashable, program: Any) -> None:
     """Counts a program's run, and waits for the device so that the wait counts as compute time."""
     for stopwatch in _running.get():
-        jax.block_until_ready(stopwatch.in_flight)
+        while stopwatch.in_flight:
+            _unless_donated(jax.block_until_ready, stopwatch.in_flight.pop())
         stopwatch.runs += 1
         stopwatch.programs.setdefault(key, program)
+
+
+def _is_pending(result: jax.Array) -> bool:
+    return bool(_unless_donated(lambda x: not x.is_ready(), result))
+
+
+def _unless_donated(fn: Callable[[Any], Any], result: jax.Array) -> Any:
+    """A donated result belongs to a later call, which is waited for in its place."""
+    try:
+        return fn(result)
+    except RuntimeError:
+        if not result.is_deleted():
+            raise
 
 
 def _device_is_busy() -> bool:

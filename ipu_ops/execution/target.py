@@ -1,7 +1,7 @@
 """The devices that run a program, and how its values are sharded over them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -48,20 +48,6 @@ class Target:
         """Puts a value on these devices, with the sharding of the jaxpr variable `atom`."""
         return self.shard(value, self._split_axis(atom))
 
-    def make_put_all(self, atoms: Sequence[Atom]) -> Callable[[Sequence[Any]], list[Any]]:
-        """Returns a function that moves a list of values to these devices, unless they are there.
-
-        Value i gets the sharding of the jaxpr variable `atoms[i]`.
-        """
-        wanted = [(atom, self.sharding(atom)) for atom in atoms]
-        host_type = None if self.layout.spans_hosts else np.ndarray
-        return lambda values: [
-            x
-            if type(x) is host_type or getattr(x, "sharding", None) is place
-            else self.put(x, atom)
-            for x, (atom, place) in zip(values, wanted, strict=True)
-        ]
-
     def shard(self, value: Any, axis: int | None) -> Any:
         """Divides a value among the devices along `axis`. With one process, NumPy data stays."""
         sharding = self.layout.sharding(axis)
@@ -82,6 +68,10 @@ class Target:
 
     def distribution(self, atom: Atom) -> Distribution:
         return Distribution.of(varies=atom in self.variation)
+
+    def form(self, atom: Atom) -> Hashable:
+        """Returns the `Stored.form` of the value of `atom`, when it is on these devices."""
+        return self.sharding(atom), self.layout.replicas if atom in self.variation else None
 
     def convert(self, value: Any, source: Atom, destination: Atom) -> Any:
         """Adds a replica axis to `value` if the atom `destination` has one and `source` has not."""

@@ -42,18 +42,21 @@ class Traffic:
     Attributes:
         uses: The bound for each feed, in one replica. It is infinite for an unbounded loop.
         exact: Whether the number of dequeues always equals the bound.
+        fixed: Whether no feed is used in a loop or a branch, so that every bound is reached.
         prints: Whether the equations may print.
     """
 
     uses: Counter[Port]
     exact: bool = True
+    fixed: bool = True
     prints: bool = False
 
     @classmethod
     def of(cls, eqns: Iterable[JaxprEqn]) -> Self:
         parts = [part for eqn in eqns if (part := cls._of_one(eqn))]
         uses = sum((part.uses for part in parts), Counter())
-        return cls(uses, all(part.exact for part in parts), any(part.prints for part in parts))
+        exact, fixed = all(part.exact for part in parts), all(part.fixed for part in parts)
+        return cls(uses, exact, fixed, any(part.prints for part in parts))
 
     @classmethod
     def _of_one(cls, eqn: JaxprEqn) -> Self | None:
@@ -65,14 +68,15 @@ class Traffic:
         if eqn.primitive is branch_p:
             false, true = (cls.of(body.eqns) for body in eqn.params["branches"])
             same = false.exact and true.exact and false.dequeues == true.dequeues
-            return cls(false.uses | true.uses, same, false.prints or true.prints)
+            uses = false.uses | true.uses
+            return cls(uses, same, not uses, false.prints or true.prints)
         if eqn.primitive is loop_p and not eqn.params["form"].looks_ahead:
             form, once = eqn.params["form"], cls.of(eqn.params["body"].eqns)
             # The body of a loop of no iterations is still compiled, and needs its buffers.
             total = once.times(math.inf if form.bound is None else max(form.bound, 1))
             may_stop_short = form.conditional or form.bound == 0
             exact = once.exact and not (may_stop_short and once.dequeues)
-            return dataclasses.replace(total, exact=exact)
+            return dataclasses.replace(total, exact=exact, fixed=not once.uses)
         return None
 
     def times(self, factor: Any) -> Self:

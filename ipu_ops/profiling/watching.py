@@ -73,13 +73,15 @@ class _Profiler(Observer):
             error.report = report
             raise error
 
-    def before_run(self, program: Program[Any], executable: Executable, sent: list[Any]) -> None:
+    def before_load(self, program: Program[Any], executable: Executable, sent: list[Any]) -> None:
         with timed(Part.COMPILE):
             self.before_compile(program, executable)
         if _loaded.get(current_ordinal()) is not (engine := _engine_of(executable)):
             _loaded[current_ordinal()] = engine
             _record(EventType.LOAD_ENGINE, load_engine=events.Module(program.name))
         _record_transfer(EventType.HOST_TO_DEVICE_TRANSFER, sent)
+
+    before_run = before_load  # A run starts by loading what it lacks.
 
     def after_run(self, program: Program[Any], executable: Executable, results: list[Any]) -> None:
         engine, options = _engine_of(executable), active_config().reports

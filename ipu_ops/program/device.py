@@ -9,8 +9,9 @@ from typing import Any
 from ipu_ops.data.dataset import iterating_with
 from ipu_ops.devices.system import parse_device
 from ipu_ops.feeds.infeed import started_infeed
-from ipu_ops.program.compiling import Static, function
 from ipu_ops.program.replica_results import over_replicas
+from ipu_ops.program.signatures import Static
+from ipu_ops.program.traces import Traces
 from ipu_ops.tracing.device_scope import current_ordinal, ipu_scope
 
 
@@ -39,7 +40,7 @@ class Device:
         self.name, self.ordinal = name, parse_device(name)
         self._make_iterator = started_infeed if makes_infeeds else None
         self._while_tracing = while_tracing
-        self._compiled = functools.lru_cache(maxsize=128)(self._compile)
+        self._traces_of = functools.lru_cache(maxsize=128, typed=True)(self._new_traces)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -49,20 +50,23 @@ class Device:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Returns `ipu_ops.function(fn)(*args, **kwargs)`, computed on this device."""
-        compiled = self._compiled(Static(fn))
+        try:
+            traces = self._traces_of(fn)
+        except TypeError:  # It cannot be hashed.
+            traces = self._traces_of(Static(fn))
         if current_ordinal() == self.ordinal:  # Entering a scope costs half a dispatch.
-            return compiled(*args, **kwargs)
+            return traces.call(args, kwargs)
         with self.scope():
-            return compiled(*args, **kwargs)
+            return traces.call(args, kwargs)
 
     reduce = staticmethod(over_replicas)
 
-    def _compile(self, static: Static) -> Callable[..., Any]:
-        fn: Any = static.value
+    def _new_traces(self, key: Any) -> Traces:
+        fn: Any = key.value if isinstance(key, Static) else key
 
         @functools.wraps(fn, updated=())  # So that unnamed layers belong to `fn`'s code.
         def on_replica(*args: Any, **kwargs: Any) -> Any:
             with self.scope(), self._while_tracing():
                 return fn(*args, **kwargs)
 
-        return function(on_replica)
+        return Traces(on_replica)

@@ -1,8 +1,6 @@
 """Detects changes to the Python values that a traced function read, so that it is retraced."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,24 +21,22 @@ class Guards:
 
     def __init__(self, program: Program[Any], before: Reach, after: Reach) -> None:
         self._iterator = next(iter(after.iterators), None)
-        self._places = [
+        places = (
             *_unchanged_places(before, after),
             *_array_contents(after, program),
             *_trainability(program),
-        ]
-        self._reads = [place.read for place in self._places]
-        self._values = [place.value for place in self._places]
+        )
+        self._places = [(x.path, x.read, x.value) for x in places]  # Plain tuples unpack faster.
 
     def change(self) -> str | None:
         """Returns the name, such as `self.rate`, of a value changed since the trace, or `None`."""
-        try:
-            now = list(map(operator.call, self._reads))
-        except IndexError:
-            now = list(map(_read_or_absent, self._places))
-        are_replaced = map(operator.is_not, now, self._values)
-        for place, value in itertools.compress(zip(self._places, now, strict=True), are_replaced):
-            if not _same(place.value, value):
-                return place.path
+        for path, read, value in self._places:
+            try:
+                now = read()
+            except IndexError:  # A list has shrunk.
+                return path
+            if now is not value and not _same(value, now):
+                return path
         return self._iterator
 
 
@@ -84,13 +80,6 @@ def _can_change(array: np.ndarray) -> bool:
 
 def _bytes_of(array: np.ndarray, part: slice) -> bytes:
     return array.flat[part].tobytes()
-
-
-def _read_or_absent(place: Place) -> Any:
-    try:
-        return place.read()
-    except IndexError:  # A list has shrunk.
-        return ABSENT
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -14,8 +14,9 @@ from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import code_of
 from ipu_ops.precision import NARROW
-from ipu_ops.program.compiling import flatten_results, run_once
+from ipu_ops.program.compiling import run_once
 from ipu_ops.program.divisors import run_steps
+from ipu_ops.program.signatures import flatten_results
 from ipu_ops.state.names import rewound_naming
 from ipu_ops.tracing import control
 from ipu_ops.tracing.bodies import Traced

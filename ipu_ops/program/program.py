@@ -6,7 +6,6 @@ program passes the cells' current values to an `Executable`, which lowers the gr
 first run, and stores the new values back in the cells.
 """
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,13 +17,13 @@ from ipu_ops import errors
 from ipu_ops.callables import name_of
 from ipu_ops.devices import hosts
 from ipu_ops.devices.layout import Layout, count_replicas
-from ipu_ops.devices.pages import use_huge_pages
-from ipu_ops.devices.system import ipu_count, jax_devices
+from ipu_ops.devices.system import System, ipu_count, jax_devices
+from ipu_ops.execution.direct import DirectCall
 from ipu_ops.execution.executable import Executable, ProgramGraph, executable_for
 from ipu_ops.execution.loading import is_large_on_host
 from ipu_ops.execution.observers import enabled_observers
 from ipu_ops.execution.run import STATE_LOCK, Run, Stored
-from ipu_ops.execution.stopwatch import Part, record_run, timed
+from ipu_ops.execution.stopwatch import Part, record_run, running_stopwatches, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
 from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
@@ -32,15 +31,15 @@ from ipu_ops.lowering.sparse.markers import few_rows_p
 from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
-from ipu_ops.state.names import naming
+from ipu_ops.state.names import Namespace, naming
 from ipu_ops.state.store import VariableStore, current_store, registry_of
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.bodies import Traced, trace_body
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.frames import Frame, Tracing
-from ipu_ops.tracing.host import is_prefetching, on_host
-from ipu_ops.tracing.running import using
+from ipu_ops.tracing.host import active_frame, current_trace, is_on_host, is_prefetching, on_host
+from ipu_ops.tracing.running import Using
 
 T = TypeVar("T")
 
@@ -72,6 +71,7 @@ class Program(Generic[T]):
         created_cells: The cells of the variables that `fn` declared.
         constants: The arrays that `fn` closes over, on the device.
         is_wide: Whether the program has 64-bit values, and so runs in JAX's 64-bit mode.
+        direct: A quicker way to repeat the last run while `is_unobserved()`, if there is one.
     """
 
     _replicas_are_alike = True  # Whether all replicas run this program, on batches of one shape.
@@ -90,13 +90,8 @@ class Program(Generic[T]):
     ) -> None:
         self.name, self.enforce_memory = name or name_of(owner), enforce_memory
         ipus = ipu_count(current_ordinal())
-        window_rows: dict[Hashable, set[Any]] = {}
-        for _ in range(2):  # Again if a later call showed that an earlier one chose wrong buffers.
-            tracing = Tracing(frozen, single_replica, replicas, window_rows=window_rows)
-            with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
-                traced = trace_body(fn, types, Frame(tracing, parent=None))
-            if all(len(calls) == 1 for calls in window_rows.values()):
-                break
+        new_tracing = functools.partial(Tracing, frozen, single_replica, replicas)
+        traced, tracing, namespace = _trace(fn, types, owner, new_tracing)
         self.extra: T = traced.extra
 
         self.shards, self.devices = tracing.shards, jax_devices()
@@ -111,16 +106,16 @@ class Program(Generic[T]):
         with x64_if(self.is_wide):
             everywhere = self.layout.sharding(None)
             self.constants = [hosts.put(value, everywhere) for value in traced.captures.values()]
-        self._executables: dict[frozenset[int], Executable] = {}
+        self._executables: dict[frozenset[int], tuple[Executable, DirectCall | None]] = {}
+        self.direct: DirectCall | None = None
 
         self.store, self.cells = current_store(), list(tracing.cells)
         known = registry_of(self.store).cells
         self.created_cells = [known[name] for name in namespace.declared if name in known]
         self._cells_read = frozenset(traced.reads)
+        self._reads = [self.cells[index] for index in self.graph.reads]
+        self._unread = [cell for cell in self.created_cells if cell not in self._cells_read]
         self._averaged = frozenset(map(tracing.cell_index, tracing.averaged))
-
-        # The cells that the first run puts on the device, if it updates only some of their rows.
-        self._just_placed = list(traced.writes) if contains(traced.body.eqns, [few_rows_p]) else []
 
         self._feeds = tracing.feeds
         self._has_infeed = bool(self._feeds) and contains(self.graph.body.eqns, [dequeue_p])
@@ -134,43 +129,27 @@ class Program(Generic[T]):
         A result may share its buffer with a cell, which a later run may donate. Copy a result
         before you give it to user code.
         """
-        run, observers = Run(self.connect_feeds(), self._commit), enabled_observers()
-        if is_prefetching() and not self._has_infeed:
-            for index in self.graph.writes:
-                self.cells[index].check_for_race()
-        queues = using(self._feeds) if run.feeds else contextlib.nullcontext()
-        with on_host(), timed(Part.COMPUTE), run, queues:
-            state = self._state()
-            executable = self._executable_for(state)
-            for observer in observers:
-                observer.before_run(self, executable, self._sent_from_host(state, args))
-            with x64_if(self.is_wide):
-                results = executable(run, state, [*self.constants, *args])
-            record_run(executable, self)
-        while self._just_placed:
-            use_huge_pages(self._just_placed.pop().stored.array)
-        if self._has_effects:
-            jax.effects_barrier()
-        for observer in observers:
-            observer.after_run(self, executable, [result.array for result in results])
-        return results
+        if not is_unobserved():
+            return self._run_observed(args)
+        if (direct := self.direct) and (outputs := direct.run(args)) is not None:
+            return [Stored(outputs[i], distribution) for i, distribution in direct.results]
+        return self._run(args)
 
     def load(self) -> None:
         """Puts the large variables that the program reads on its devices, as a run would."""
-        with on_host(), timed(Part.COMPUTE), x64_if(self.is_wide):
+        with on_host(), timed(Part.COMPUTE), x64_if(self.is_wide), Run({}, self.cells) as run:
             state = self._state()
             if large := {i: x for i, x in enumerate(state) if is_large_on_host(x.array)}:
-                executable, reads = self._executable_for(state), self.graph.reads
-                sent = [(self.cells[reads[i]].label, x.array) for i, x in large.items()]
+                executable = self._executable_for(state)
+                sent = [(self._reads[i].label, x.array) for i, x in large.items()]
                 for observer in enabled_observers():
-                    observer.before_run(self, executable, sent)
-                with (run := Run({}, self._commit)):
-                    executable.load(run, large)
+                    observer.before_load(self, executable, sent)
+                executable.load(run, large)
 
     def compile(self) -> list[jax.stages.Compiled]:
         """Compiles the program without running it, and returns its XLA executables."""
         with on_host():
-            executable = self._executable_for([self.cells[i].stored for i in self.graph.reads])
+            executable = self._executable_for([cell.stored for cell in self._reads])
             for observer in enabled_observers():
                 observer.before_compile(self, executable)
             with x64_if(self.is_wide):
@@ -211,31 +190,83 @@ class Program(Generic[T]):
         used = sorted({*self.graph.reads, *self.graph.writes})
         return [(self.cells[i], i in self.graph.writes) for i in used if self.cells[i] not in own]
 
+    def _run_observed(self, args: Sequence[Any]) -> list[Stored]:
+        observers = enabled_observers()
+        if is_prefetching() and not self._has_infeed:
+            for index in self.graph.writes:
+                self.cells[index].check_for_race()
+        with on_host(), timed(Part.COMPUTE):
+            executable = self._executable_for(self._state())
+            for observer in observers:
+                observer.before_run(self, executable, self._sent_from_host(args))
+            results = self._run(args)
+            record_run(executable, self)
+        for observer in observers:
+            observer.after_run(self, executable, [result.array for result in results])
+        return results
+
+    def _run(self, args: Sequence[Any]) -> list[Stored]:
+        with Run(self.connect_feeds(), self.cells) as run, Using(self._feeds):
+            state = self._state()
+            executable = self._executable_for(state)
+            with x64_if(self.is_wide):
+                results = executable(run, state, [*self.constants, *args])
+        if self._has_effects:
+            jax.effects_barrier()
+        return results
+
     def _state(self) -> list[Stored]:
         with STATE_LOCK:
-            for cell in self.created_cells:
+            for cell in self._unread:
                 cell.initialize()  # Its initializer may read a variable that a run changes.
-            return [self.cells[index].initialize() for index in self.graph.reads]
+            return [cell.initialize() for cell in self._reads]
 
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
-        pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
-        varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
-        varying -= self._averaged  # Loading takes the mean of their copies.
+        varying = self._varying(state) if self.layout.replicas > 1 else frozenset()
         if varying not in self._executables:
             with timed(Part.COMPILE):
-                self._executables[varying] = executable_for(
+                executable = executable_for(
                     self.graph, self.layout, varying, self.devices, name=self.name
                 )
-        return self._executables[varying]
+            is_plain = not (self._has_effects or self.is_wide or self._unread)
+            direct = executable.bind(self.cells, self.constants) if is_plain else None
+            self._executables[varying] = executable, direct
+        executable, self.direct = self._executables[varying]
+        return executable
 
-    def _sent_from_host(self, state: Sequence[Stored], args: Sequence[Any]) -> list[Any]:
-        pairs = zip(self.graph.reads, state, strict=True)
-        on_the_host = ((i, x.array) for i, x in pairs if not isinstance(x.array, jax.Array))
-        sent = [(self.cells[i].label, array) for i, array in on_the_host]
+    def _varying(self, state: Sequence[Stored]) -> frozenset[int]:
+        """Returns the cells that now have a separate value for each of the program's replicas."""
+        pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
+        varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
+        return varying - self._averaged  # Loading takes the mean of their copies.
+
+    def _sent_from_host(self, args: Sequence[Any]) -> list[Any]:
+        arrays = ((cell.label, cell.stored.array) for cell in self._reads)
+        sent = [(label, array) for label, array in arrays if not isinstance(array, jax.Array)]
         return [*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))]
 
-    def _commit(self, index: int, stored: Stored) -> None:
-        self.cells[index].stored = stored
+
+OBSERVATION = System.current, active_frame.get, current_trace, running_stopwatches, is_prefetching
+"""Functions whose results, if they stay the same, show that `is_unobserved()` does too."""
+
+
+def is_unobserved() -> bool:
+    """Returns whether nothing watches runs, and this thread is neither tracing nor prefetching."""
+    return is_on_host() and not (enabled_observers() or running_stopwatches() or is_prefetching())
+
+
+def _trace(
+    fn: Callable[..., Any], types: Sequence[Any], owner: Hashable, new: Callable[..., Tracing]
+) -> tuple[Traced[Any], Tracing, Namespace]:
+    """Traces `fn`, and again if an optimizer's later call does not fit its accumulation buffers."""
+    window_rows: dict[Hashable, set[Hashable]] = {}
+    for _ in range(2):
+        tracing = new(window_rows=window_rows)
+        with on_host(), timed(Part.COMPILE), naming(owner) as namespace:
+            traced = trace_body(fn, types, Frame(tracing, parent=None))
+        if all(len(calls) == 1 for calls in window_rows.values()):
+            break
+    return traced, tracing, namespace
 
 
 def _graph_of(traced: Traced[Any], tracing: Tracing, replicas: int | None) -> ProgramGraph:
@@ -244,7 +275,8 @@ def _graph_of(traced: Traced[Any], tracing: Tracing, replicas: int | None) -> Pr
         [*traced.writes.values(), *traced.body.outvars],
     )
     reads, writes = (tuple(map(tracing.cell_index, c)) for c in (traced.reads, traced.writes))
-    return ProgramGraph(keep_rows(body, replicas), reads, writes, tracing.sharded_cells())
+    sharded, is_sparse = tracing.sharded_cells(), contains(body.eqns, [few_rows_p])
+    return ProgramGraph(keep_rows(body, replicas), reads, writes, sharded, is_sparse)
 
 
 def _check_trace(traced: Traced[Any], tracing: Tracing, replicas: int) -> None:

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipu_ops.arrays import as_array, is_key
 from ipu_ops.devices import hosts
+from ipu_ops.execution.regions import is_large
 from ipu_ops.execution.run import Stored
 from ipu_ops.lowering.bodies import Body, contains
 from ipu_ops.lowering.primitives import COLLECTIVES, SCATTERS, dequeue_p, replica_index_p
@@ -35,6 +36,12 @@ def copies_of_results(program: Program[Any]) -> list[int]:
     body, replicas = program.graph.body, program.layout.replicas
     outvars = body.outvars[len(program.graph.writes) :]
     return [1 if contains(body.slice([x]).eqns, COLLECTIVES) else replicas for x in outvars]
+
+
+def has_simple_results(program: Program[Any]) -> bool:
+    """Returns whether `np.array` is all that it takes to copy each result to the host."""
+    avals = [x.aval for x in program.graph.body.outvars[len(program.graph.writes) :]]
+    return program.layout.replicas == 1 and not any(is_key(x) or is_large(x) for x in avals)
 
 
 def to_host_with_replicas(result: Stored, copies: int) -> Any:

@@ -238,7 +238,7 @@ def _evaluate(
             layout = Layout.fit(1, jax_devices())
             executable = executable_for(graph, layout, frozenset(), runs_once=True)
             with x64_if(is_wide(graph.body)):
-                values = [result.array for result in executable(Run({}, lambda *_: None), [], args)]
+                values = [result.array for result in executable(Run({}), [], args)]
     for position, body in lazy.items():
         values.insert(position, InitialValue(body))
     return values

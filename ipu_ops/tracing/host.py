@@ -13,6 +13,8 @@ from ipu_ops.contexts import setting
 active_frame = contextvars.ContextVar[Any]("frame", default=None)
 """The `Frame` that is being traced, or `None` on the host."""
 _is_source = contextvars.ContextVar("is_source", default=False)
+is_prefetching = _is_source.get
+"""Returns whether the caller is input code that runs on a prefetching thread."""
 
 # JAX caches the trace of a `jit`, `scan`, `cond` or `checkpoint` function, with the values that it
 # closed over. This context is part of the cache's key, and changes whenever those values may.
@@ -27,10 +29,14 @@ def current_trace() -> Any:
     return core.find_top_trace(())
 
 
+def is_on_host() -> bool:
+    """Returns whether nothing is being traced, by a program or by one of JAX's transformations."""
+    return active_frame.get() is None and core.find_top_trace(()) is _EAGER
+
+
 def on_host() -> contextlib.AbstractContextManager[None]:
     """Returns a context that suspends all tracing, so that JAX operations run eagerly."""
-    is_there = active_frame.get() is None and current_trace() is _EAGER
-    return _STAY if is_there else _leaving_traces()
+    return _STAY if is_on_host() else _leaving_traces()
 
 
 @contextlib.contextmanager
@@ -53,8 +59,3 @@ def source_context() -> contextvars.Context:
     context = contextvars.Context()
     context.run(_is_source.set, True)
     return context
-
-
-def is_prefetching() -> bool:
-    """Returns whether the caller is input code that runs on a prefetching thread."""
-    return _is_source.get()

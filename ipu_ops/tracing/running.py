@@ -1,33 +1,36 @@
 """Tracks the infeed and outfeed queues that running programs use, so a thread can wait."""
 
-import contextlib
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from ipu_ops.tracing.host import is_prefetching
 
-_runs: dict[threading.Event, Container[object]] = {}
-"""The queues of each run, by the event that is set at its end."""
+_runs: dict["Using", None] = {}
 
 
-@contextlib.contextmanager
-def using(queues: Container[object]) -> Iterator[None]:
-    """Records, for the duration of the context, that a running program uses `queues`."""
-    _runs[ended := threading.Event()] = queues
-    try:
-        yield
-    finally:
-        del _runs[ended]
-        ended.set()
+class Using:
+    """Records, for the length of a `with` block, that a running program uses `queues`."""
+
+    def __init__(self, queues: Container[object]) -> None:
+        self.queues, self.running = queues, threading.Lock()
+
+    def __enter__(self) -> None:
+        self.running.acquire()
+        _runs[self] = None
+
+    def __exit__(self, *_: object) -> None:
+        del _runs[self]
+        self.running.release()
 
 
 def wait_for_runs(queue: object) -> None:
     """Waits for the programs that are using `queue` now, but not for any that start later."""
-    ends = [ended for ended, queues in _runs.copy().items() if queue in queues]
-    if ends and is_prefetching():
+    runs = [run for run in _runs.copy() if queue in run.queues]
+    if runs and is_prefetching():
         raise RuntimeError(
             "A generator cannot wait for a program to complete, since that may be waiting for the "
             "generator. Call `dequeue()` without `wait_for_completion`."
         )
-    for ended in ends:
-        ended.wait()
+    for run in runs:
+        with run.running:
+            pass

@@ -220,7 +220,7 @@ class _CompiledStep:
     ) -> lockstep.RunningReplica:
         held = (state[cell] for cell in self._reads)
         values = [x.array[index, ...] if x.per_replica else x.array for x in held]
-        run = Run(self._program.connect_feeds(), lambda *_: None)
+        run = Run(self._program.connect_feeds())
         replica = lockstep.LockstepReplica(index, run, divide_by)
         return self._routine(replica, [*values, *self._program.constants, *args])
 

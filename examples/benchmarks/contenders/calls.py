@@ -60,6 +60,34 @@ def strategy_run(job: Job, clock: Clock) -> None:
         repeat(lambda: np.asarray(strategy.run(step, args=[X])), job, clock)
 
 
+def tiny_session() -> tuple[Callable[[Any], None], Callable[[], Any]]:
+    """Returns the `run` of a PopART session that takes `tiny_step`, and a maker of its argument."""
+    from ipu_estimator import popart  # The other contenders do not need ONNX.
+
+    builder = popart.Builder()
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", X.shape))
+    error = builder.aiOnnx.sub([builder.addInitializedInputTensor(np.zeros_like(X)), x])
+    loss = builder.aiOnnx.reducesumsquare([error], keepdims=0)
+    flow, device = popart.DataFlow(1, [loss]), popart.DeviceManager().createCpuDevice()
+    model, optimizer = builder.getModelProto(), popart.ConstSGD(0.05)
+    session = popart.TrainingSession(model, flow, loss, optimizer, device)
+    session.prepareDevice()
+    session.weightsFromHost()
+    anchors = session.initAnchorArrays()
+    return session.run, lambda: popart.PyStepIO({x: X}, anchors)
+
+
+def session_run(job: Job, clock: Clock) -> None:
+    run, new_io = tiny_session()
+    io = new_io()
+    repeat(lambda: run(io), job, clock)
+
+
+def session_run_with_new_io(job: Job, clock: Clock) -> None:
+    run, new_io = tiny_session()
+    repeat(lambda: run(new_io()), job, clock)
+
+
 def jit_model(job: Job, clock: Clock) -> None:
     model, example = WORKLOADS[job.model].model, job.arrays()[0][:1]
     apply, params = jax.jit(model.apply), jax.jit(model.init)(jax.random.key(0), example)

@@ -57,7 +57,7 @@ class SessionProgram:
         self._values: Values = {}
         self.program = Program(
             self._trace,
-            [Type((), np.int32)] * stepwise,
+            self._argument_types(),
             owner=SessionProgram,
             replicas=job.batching.replicas,
             enforce_memory=False,
@@ -87,6 +87,15 @@ class SessionProgram:
             raise
         for feed in self._feeds:
             feed.close()
+
+    def _argument_types(self) -> list[Type]:
+        return [Type((), np.int32)] * self._stepwise
+
+    def _receive(self) -> dict[str, jax.Array]:
+        return self._inputs.dequeue()
+
+    def _send(self, name: str, value: Any) -> None:
+        self._anchors[name].enqueue(value)
 
     def _trace(self, call: Any = 0) -> tuple[list[Any], None]:
         shard_tensors(self._job)
@@ -137,7 +146,7 @@ class SessionProgram:
     def _begin(self, context: StepContext) -> None:
         """Puts a micro-batch's inputs and the weights in `_values`, for every stage to read."""
         weights, self._index = self._job.weights, self._start + context.index
-        self._values.update(weights.constants | self._inputs.dequeue())
+        self._values.update(weights.constants | self._receive())
         for name, variable in weights.stateful.items():
             if name in weights.variables or name in self._anchors:
                 self._values[name] = jnp.asarray(variable)
@@ -200,9 +209,9 @@ class SessionProgram:
 
     def _end(self, context: StepContext) -> None:
         """Sends a micro-batch's outputs to the host, and checks for aborts, NaN and infinity."""
-        for name, anchor in self._anchors.items():
+        for name in self._anchors:
             if not (self._after_update(name) or self._after_run(name)):
-                anchor.enqueue(self._value(name))
+                self._send(name, self._value(name))
         for id, given in self._job.model.aborts.items():
             is_set = jnp.any(self._value(id)) if id else np.True_
             message = f"The model's `abort` on {given!r} stopped the run."
@@ -226,7 +235,7 @@ class SessionProgram:
 
     def _send_state(self, is_due: Callable[[str], bool]) -> None:
         for name in filter(is_due, self._anchors):
-            self._anchors[name].enqueue(jnp.asarray(self._job.weights.stateful[name]))
+            self._send(name, jnp.asarray(self._job.weights.stateful[name]))
 
     def _value(self, name: str) -> Any:
         if name in self._values:
@@ -252,3 +261,43 @@ class SessionProgram:
             total.assign(wide)
             self._values[name] = wide.astype(gradient.dtype)
         return self._values[name]
+
+
+class SingleStepProgram(SessionProgram):
+    """A run of one micro-batch on one replica, which needs neither a loop nor feeds.
+
+    The inputs are the program's arguments, and the anchors are its results.
+    """
+
+    def run(self, io: IStepIO) -> None:
+        io._step(self.streams, self.program)  # noqa: SLF001
+        # The device reads the caller's own arrays. A sole kernel has finished if its results have.
+        if not (self._anchors and self.program.direct):
+            self.program.wait()
+
+    def _argument_types(self) -> list[Type]:
+        return list(self._job.model.inputs.values())
+
+    def _receive(self) -> dict[str, jax.Array]:
+        return self._arguments
+
+    def _send(self, name: str, value: Any) -> None:
+        self._anchors[name].type = Type(value.shape, value.dtype)
+        self._results[name] = jnp.array(value)  # A copy, since an input's array may be an anchor's.
+
+    def _trace(self, *inputs: Any) -> tuple[list[Any], None]:
+        shard_tensors(self._job)
+        self._arguments = dict(zip(self._job.model.inputs, inputs, strict=True))
+        self._results: dict[str, jax.Array] = {}
+        context = StepContext()
+        self._start = context.index = 0
+        context.trace(self._plain_step)
+        self._send_state(self._after_run)
+        self._arguments.clear()
+        return [self._results.pop(name) for name in self._anchors], None
+
+
+def session_program(job: Job, placement: NodePlacement) -> SessionProgram:
+    """Returns the program with which a session runs."""
+    is_single = job.batching.steps == job.batching.replicas == 1 and not placement.stages
+    return (SingleStepProgram if is_single else SessionProgram)(job, placement)

@@ -31,9 +31,9 @@ from ipu_estimator.popart.sessions.effects import unshare_statistics
 from ipu_estimator.popart.sessions.job import Job
 from ipu_estimator.popart.sessions.losses import Loss
 from ipu_estimator.popart.sessions.placement import NodePlacement, place
-from ipu_estimator.popart.sessions.program import SessionProgram
+from ipu_estimator.popart.sessions.program import SessionProgram, session_program
 from ipu_estimator.popart.sessions.saved_state import SavedState, copy_for_state
-from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIOCallback, SyntheticIO
+from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIO, PyStepIOCallback, SyntheticIO
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
 from ipu_estimator.popart.settings.dataflow import DataFlow
 from ipu_estimator.popart.settings.devices import DeviceConnectionType, DeviceInfo, DeviceType
@@ -72,6 +72,7 @@ class Session:
         options = userOptions or SessionOptions()
         logger = options.compilationProgressLogger  # The user's logger must not be copied.
         self._options = copy.deepcopy(options, {id(logger): logger})
+        self._is_synthetic = options.syntheticDataMode is not SyntheticDataMode.Off
         self._store = ipu_ops.VariableStore()
         self._device: DeviceInfo | None = None
         self._report: dict[str, Any] | None = None
@@ -84,7 +85,7 @@ class Session:
             proto = completed(self._original, self._folder)
             self._job = Job(proto, dataFlow, self._options, inputShapeInfo, loss, optimizer)
             if deviceInfo is None:
-                self._program = SessionProgram(self._job, NodePlacement())
+                self._program = session_program(self._job, NodePlacement())
             else:
                 self.setDevice(deviceInfo)
 
@@ -94,7 +95,7 @@ class Session:
         job, ipus = self._job, deviceInfo.numIpus
         with self._entered():
             placement = place(job, ipus, lambda: SessionProgram(job, NodePlacement()).types)
-            self._program = SessionProgram(job, placement)
+            self._program = session_program(job, placement)
         self._device, self._is_prepared = deviceInfo, False
         self._report, self._has_run = None, False
 
@@ -142,18 +143,15 @@ class Session:
 
     def run(self, stepio: IStepIO, debugName: str = "") -> None:
         """Runs `batchesPerStep` batches, reading inputs from `stepio` and writing outputs to it."""
-        check_type("stepio", stepio, IStepIO)
-        self._require_prepared("run")
-        assert self._device is not None
-        if self._device.type is DeviceType.OfflineIpu or not self._options.compileEngine:
-            raise popart_runtime_error(
-                "A session cannot run on an offline device, or with `compileEngine` off."
-            )
-        if not self._is_uploaded:
-            raise popart_runtime_error("Call `weightsFromHost` before `run`.")
-        self._require_uploaded("run", self._pending_uploads)
-        if self._options.syntheticDataMode is not SyntheticDataMode.Off:
+        if not isinstance(stepio, PyStepIO):  # That is quicker than a test for the abstract class.
+            check_type("stepio", stepio, IStepIO)
+        if not (self._has_run and self._is_uploaded) or self._pending_uploads:
+            self._require_runnable()
+        if self._is_synthetic:
             stepio = self._synthetic
+        if self._has_run and self._program.program.direct:  # It needs nothing of `_entered`.
+            self._program.run(stepio)
+            return
         # A callback's inputs may depend on the outputs of earlier micro-batches.
         is_stepwise = isinstance(stepio, PyStepIOCallback) and self._job.batching.steps > 1
         with self._entered():
@@ -173,7 +171,7 @@ class Session:
         self._require_prepared("weightsFromHost")
         with self._entered():
             if self._job.weights.upload():
-                self._program = SessionProgram(self._job, self._program.placement)
+                self._program = session_program(self._job, self._program.placement)
         if self._job.model.training and not self._is_seeded:
             # Training that resumes from a file must not draw the earlier session's numbers again.
             self.setRandomSeed(self._job.weights.checksum())
@@ -330,6 +328,17 @@ class Session:
                 f"`{method}` would leave out changes that were made on the host. Call "
                 f"`{min(pending)}` to apply them first."
             )
+
+    def _require_runnable(self) -> None:
+        self._require_prepared("run")
+        assert self._device is not None
+        if self._device.type is DeviceType.OfflineIpu or not self._options.compileEngine:
+            raise popart_runtime_error(
+                "A session cannot run on an offline device, or with `compileEngine` off."
+            )
+        if not self._is_uploaded:
+            raise popart_runtime_error("Call `weightsFromHost` before `run`.")
+        self._require_uploaded("run", self._pending_uploads)
 
     def _require_prepared(self, method: str) -> None:
         if not self._is_prepared:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from ipu_estimator.popart.settings.checked import converted
 from ipu_estimator.popart.settings.dataflow import AnchorReturnTypeId, DataFlow
 from ipu_estimator.popart.settings.option_types import SyntheticDataMode
 from ipu_ops.arrays import as_array
+from ipu_ops.extend import Program
 
 Type = jax.ShapeDtypeStruct
 
@@ -63,6 +65,18 @@ class Streams:
             sizes = [batching.batches // (art.rp() or 1), batching.accumulation, batching.replicas]
         return *(size for size in sizes if size > 1), *self.anchors[name].shape
 
+    @functools.cached_property
+    def input_sizes(self) -> list[tuple[str, np.dtype, int]]:
+        """The id, the dtype and the number of elements of each input of a whole run."""
+        rows = self.batching.steps * self.batching.replicas
+        return [(name, row.dtype, rows * row.size) for name, row in self.inputs.items()]
+
+    @functools.cached_property
+    def anchor_sizes(self) -> list[tuple[str, np.dtype, int]]:
+        """The id, the dtype and the number of elements of each output of a whole run."""
+        rows = self.anchors.items()
+        return [(name, row.dtype, math.prod(self.anchor_shape(name))) for name, row in rows]
+
 
 class IStepIO(abc.ABC):
     """The base class of the objects that supply `session.run` with inputs and receive outputs."""
@@ -77,6 +91,13 @@ class IStepIO(abc.ABC):
         """Prepares for a run, and raises if the inputs or outputs do not suit `streams`."""
         self._streams = streams
 
+    def _step(self, streams: Streams, program: Program[None]) -> None:
+        """Runs a program that maps the inputs of one micro-batch to its outputs."""
+        self._start(streams)
+        results = program(*[rows[0, ...] for rows in self._read(1)])
+        for name, result in zip(streams.anchors, results, strict=True):
+            self._write(name, np.asarray(result.array)[None])
+
     @abc.abstractmethod
     def _read(self, count: int) -> list[np.ndarray]:
         """Returns each input's next `count` values, one for each micro-batch and replica."""
@@ -84,6 +105,15 @@ class IStepIO(abc.ABC):
     @abc.abstractmethod
     def _write(self, name: str, rows: np.ndarray) -> None:
         """Receives the next values of the output `name`, one for each micro-batch and replica."""
+
+
+@dataclasses.dataclass(slots=True)
+class _Rows:
+    """A `PyStepIO`'s arrays in the shapes of the tensors, for runs of a single micro-batch."""
+
+    streams: Streams
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
 
 
 class PyStepIO(IStepIO):
@@ -98,29 +128,48 @@ class PyStepIO(IStepIO):
         self._outputs = converted("outputs", dict, outputs)
         for name, array in outputs.items():
             check_output(name, array)
-        self._read_to = dict.fromkeys(inputs, 0)
-        self._written_to = dict.fromkeys(outputs, 0)
+        self._read_to, self._written_to = dict[str, int](), dict[str, int]()
+        self._rows: _Rows | None = None
 
     def _start(self, streams: Streams) -> None:
         super()._start(streams)
         _check_names("input", self._inputs, streams.inputs, streams.accepted)
         _check_names("anchor", self._outputs, streams.anchors, self._outputs)
-        rows = streams.batching.steps * streams.batching.replicas
         self._flat = {}
-        for name, row in streams.inputs.items():
-            self._flat[name] = flat = as_input(name, self._inputs[name], row.dtype).reshape(-1)
-            self._check_size(f"The input {name!r}", flat.size, rows * row.size)
-        for name, row in streams.anchors.items():
-            array, kind = self._outputs[name], streams.flow.art(name).id().name
-            check_output(name, array, row.dtype)
-            expected = math.prod(streams.anchor_shape(name))
-            self._check_size(f"The anchor {name!r}, of kind {kind},", array.size, expected)
+        for name, dtype, size in streams.input_sizes:
+            self._flat[name] = flat = as_input(name, self._inputs[name], dtype).reshape(-1)
+            if flat.size != size:
+                self._refuse_size(f"The input {name!r}", flat.size, size)
+        for name, dtype, size in streams.anchor_sizes:
+            check_output(name, array := self._outputs[name], dtype)
+            if array.size != size:
+                kind = streams.flow.art(name).id().name
+                self._refuse_size(f"The anchor {name!r}, of kind {kind},", array.size, size)
         if self._asserts:
-            self._read_to = dict.fromkeys(self._read_to, 0)
-            self._written_to = dict.fromkeys(self._written_to, 0)
+            self._read_to, self._written_to = {}, {}
 
-    def _check_size(self, what: str, size: int, expected: int) -> None:
-        if size != expected and (self._asserts or not size):
+    def _step(self, streams: Streams, program: Program[None]) -> None:
+        if not self._asserts:
+            super()._step(streams, program)
+            return
+        rows = self._rows
+        if rows is None or rows.streams is not streams:
+            rows = self._as_rows(streams)
+        for output, result in zip(rows.outputs, program(*rows.inputs), strict=False):
+            output[...] = result.array
+
+    def _as_rows(self, streams: Streams) -> _Rows:
+        """Checks the arrays and reshapes them. Views are kept, since they show later contents."""
+        self._start(streams)
+        inputs = [self._flat[name].reshape(row.shape) for name, row in streams.inputs.items()]
+        outputs = [self._outputs[name].reshape(row.shape) for name, row in streams.anchors.items()]
+        rows = _Rows(streams, inputs, outputs)
+        are_views = all(_is_viewed(self._inputs[name], x) for name, x, _ in streams.input_sizes)
+        self._rows = rows if are_views else None
+        return rows
+
+    def _refuse_size(self, what: str, size: int, expected: int) -> None:
+        if self._asserts or not size:
             raise popart_runtime_error(
                 f"{what} needs {expected} elements for {self._streams.batching}, but got {size}. "
                 "A factor counts only with `enableGradientAccumulation`, and replicas with "
@@ -237,6 +286,11 @@ def _check_dtype(name: str, array: np.ndarray, dtype: np.dtype) -> None:
         )
 
 
+def _is_viewed(value: Any, dtype: np.dtype) -> bool:
+    """Returns whether an input needs no copy, either to convert it or to reshape it."""
+    return type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous
+
+
 def _one_row(name: str, array: np.ndarray, row: Type) -> np.ndarray:
     if array.size != row.size:
         raise popart_runtime_error(
@@ -260,7 +314,7 @@ def _check_names(
 
 
 def _advance(positions: dict[str, int], name: str, count: int, size: int) -> slice | np.ndarray:
-    start = positions[name]
+    start = positions.get(name, 0)
     stop = start + count
     positions[name] = stop % max(size, 1)
     return slice(start, stop) if stop <= size else np.arange(start, stop) % size

@@ -131,3 +131,45 @@ def test_a_bad_input_stops_the_run_before_its_update(id, value, error, message, 
     run(session, inputs)
     applied = {name: np.concatenate([x[:1], x]) for name, x in inputs.items()}
     assert_trees_close(weights_of(session), train_in_plain_loop(applied)[0])
+
+
+@pytest.mark.parametrize("kind", ["plain", "strided", "int64"])
+def test_a_reused_step_io_reads_the_current_contents_of_its_arrays(kind):
+    builder, y = affine(np.int32)
+    x = np.zeros(4, np.int64 if kind == "int64" else np.int32)
+    x = x[:1] if kind == "plain" else x[::4]
+    session = inference(builder.getModelProto(), popart.DataFlow(1, [y, "x"]))
+    other = inference(affine(np.float32)[0].getModelProto(), popart.DataFlow(1, [y, "x"]))
+    io = popart.PyStepIO({"x": x}, anchors := session.initAnchorArrays())
+    for value in range(4):
+        x[0] = value
+        session.run(io)
+        assert anchors == {y: (value + 2) * 2, "x": value}
+    with pytest.raises(popart.popart_runtime_error, match="is float32 in the model"):
+        other.run(io)
+
+
+def test_an_output_may_overwrite_the_array_of_an_input_that_is_an_output_too():
+    builder, y = affine(np.float32)
+    session = inference(builder.getModelProto(), popart.DataFlow(1, [y, "x"]))
+    x, before = np.zeros((), np.float32), np.zeros((), np.float32)
+    io = popart.PyStepIO({"x": x}, {y: x, "x": before})
+    for expected in (0, 4), (4, 12), (12, 28):
+        session.run(io)
+        assert (before, x) == expected
+
+
+def test_single_steps_train_as_a_plain_loop_does_and_notice_new_weights():
+    inputs, session = data(4, 1, 1), training(classifier(), popart.DataFlow(1, ["Nll:0", "w0"]))
+    expected, history = train_in_plain_loop(inputs)
+    start = popart.PyWeightsIO(weights_of(session))
+    for _ in range(2):
+        for step in range(4):
+            anchors = run(session, {name: array[step] for name, array in inputs.items()})
+            assert_trees_close(anchors["Nll:0"], history["Nll:0"][step, 0, 0])
+        assert_trees_close(weights_of(session), expected)
+        assert_trees_close(anchors["w0"], expected["w0"])
+        session.writeWeights(start)
+        with pytest.raises(popart.popart_runtime_error, match="Call `weightsFromHost`"):
+            run(session, data())
+        session.weightsFromHost()

@@ -15,13 +15,16 @@ SCALAR = jax.ShapeDtypeStruct((), np.float32)
 
 class Log(observers.Observer):
     def __init__(self):
-        self.events, self.is_on = [], True
+        self.events = []
 
     def is_enabled(self):
-        return self.is_on
+        return not System.current().is_configured
 
     def before_compile(self, program, executable):
         self.events.append(("compile", program.name))
+
+    def before_load(self, program, executable, sent):
+        self.events.append(("load", [array.size for _, array in sent]))
 
     def before_run(self, program, executable, sent):
         self.events.append(("run", len(sent)))
@@ -48,10 +51,20 @@ def test_an_enabled_observer_sees_compilations_runs_and_transfers(monkeypatch):
     program(np.float32(3))  # The variable is on the device by now, so only the argument is sent.
     program.wait()
     total.numpy()
-    log.is_on = False
-    program(np.float32(4))
+    with System(IPUConfig()).applied():
+        program(np.float32(4))
     runs = [("run", 2), ("results", [4]), ("run", 1), ("results", [6])]
     assert log.events == [("compile", "add"), *runs, ("read", 6)]
+
+
+def test_loading_is_not_a_run(monkeypatch):
+    monkeypatch.setattr(observers, "_observers", [])
+    table = ipu_ops.Variable(np.ones(1 << 18, np.float32))
+    program = Program(lambda: ([table[0]], None), [], owner=None)
+    observers.register(log := Log())
+    program.load()
+    program()
+    assert log.events == [("load", [1 << 18]), ("run", 0), ("results", [1])]
 
 
 @pytest.mark.parametrize(("single_replica", "running"), [(False, 2), (True, 1)])
