@@ -1,11 +1,10 @@
-"""Times pipelines beside the same model unpipelined, with gradient accumulation.
+"""Times pipelines on two devices, beside the same pipeline on one device that may use every core.
 
 Contenders take turns for several rounds, after one call that compiles. Each call runs whole
 windows, with the infeed and the update included.
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,42 +18,58 @@ from ipu_ops import PipelineSchedule
 
 
 class Case(NamedTuple):
-    """`layers` square dense layers in each stage."""
+    """Two stages of `layers` square layers each: dense, or with `steps` an LSTM over that many."""
 
-    stages: int
-    devices: int
     layers: int
     width: int
     batch_size: int
+    steps: int | None = None
     count: int = 16
 
 
+class Layout(NamedTuple):
+    """Without a schedule there is no pipeline, but only gradient accumulation."""
+
+    devices: int
+    schedule: PipelineSchedule | None
+
+
 CASES = {
-    "4 stages, 1 device": Case(stages=4, devices=1, layers=2, width=256, batch_size=64),
-    "2 stages, 2 devices": Case(stages=2, devices=2, layers=2, width=512, batch_size=128),
+    "wide": Case(layers=2, width=512, batch_size=128),
+    "deep": Case(layers=12, width=192, batch_size=64),
+    "recurrent": Case(layers=1, width=96, batch_size=4, steps=100),
 }
-WINDOWS = 2
+LAYOUTS = {
+    "1 device": Layout(1, PipelineSchedule.Grouped),  # There every schedule is the same program.
+    "1 device, unpipelined": Layout(1, None),
+    **{f"2 devices, {schedule.name}": Layout(2, schedule) for schedule in PipelineSchedule},
+}
+STAGES, WINDOWS = 2, 2
 
 
-def make_program(case: Case, schedule: PipelineSchedule | None) -> Callable[[], None]:
-    """Returns a function that trains for some windows. Without a schedule it has no pipeline."""
-    config, store = ipu_ops.IPUConfig(), ipu_ops.VariableStore()
-    config.auto_select_ipus = 1 if schedule is None else case.stages
-    config.jax_devices = case.devices
-    data = np.random.default_rng(0).normal(size=(4096, case.width)).astype(np.float32)
+def make_program(case: Case, layout: Layout) -> Callable[[], None]:
+    """Returns a function that trains for some windows."""
+    config, store, schedule = ipu_ops.IPUConfig(), ipu_ops.VariableStore(), layout.schedule
+    config.auto_select_ipus = 1 if schedule is None else STAGES
+    config.jax_devices = layout.devices
+    shape = (case.steps, case.width) if case.steps else (case.width,)
+    data = np.random.default_rng(0).normal(size=(32 * case.batch_size, *shape)).astype(np.float32)
     batches = ipu_ops.Dataset.from_tensor_slices(data).repeat().batch(case.batch_size)
     infeed = ipu_ops.IPUInfeedQueue(batches)
 
     def stage(x: jax.Array) -> jax.Array:
         for _ in range(case.layers):
-            x = ipu_ops.layers.Dense(case.width, "tanh")(x)
+            if case.steps:
+                x = ipu_ops.layers.LSTM(case.width, return_sequences=True)(x)
+            else:
+                x = ipu_ops.layers.Dense(case.width, "tanh")(x)
         return x
 
     def optimize(x: jax.Array) -> ipu_ops.OptimizerFunctionOutput:
         return ipu_ops.OptimizerFunctionOutput(optax.adam(1e-4), ((x - 0.5) ** 2).mean())
 
     def step(x: jax.Array) -> Any:
-        for _ in range(case.stages):
+        for _ in range(STAGES):
             x = stage(x)
         task = optimize(x)
         optimizer = ipu_ops.optimizers.GradientAccumulationOptimizerV2(task.opt, case.count)
@@ -66,7 +81,7 @@ def make_program(case: Case, schedule: PipelineSchedule | None) -> Callable[[], 
             ipu_ops.repeat(WINDOWS * case.count, step, infeed_queue=infeed)
         else:
             ipu_ops.pipeline(
-                [stage] * case.stages,
+                [stage] * STAGES,
                 case.count,
                 repeat_count=WINDOWS,
                 infeed_queue=infeed,
@@ -84,28 +99,28 @@ def make_program(case: Case, schedule: PipelineSchedule | None) -> Callable[[], 
     return run
 
 
-def seconds(run: Callable[[], None]) -> float:
-    start = time.perf_counter()
+def milliseconds(run: Callable[[], None], case: Case) -> tuple[float, float]:
+    """Returns the time of a micro-batch, and the processor time that it takes on this thread."""
+    start = np.array([time.perf_counter(), time.thread_time()])
     run()
-    return time.perf_counter() - start
+    wall, host = 1e3 * ([time.perf_counter(), time.thread_time()] - start) / (WINDOWS * case.count)
+    return wall, host
 
 
 def compare(name: str, case: Case, rounds: int) -> None:
-    # On one device every schedule is the same program.
-    schedules = list(PipelineSchedule) if case.devices > 1 else [PipelineSchedule.Grouped]
-    programs = {schedule: make_program(case, schedule) for schedule in (None, *schedules)}
-    for run in programs.values():
+    programs = [make_program(case, layout) for layout in LAYOUTS.values()]
+    for run in programs:
         run()
-    turns = [{s: seconds(run) for s, run in programs.items()} for _ in range(rounds)]
-    for schedule in programs:
-        times = [1e3 * turn[schedule] / (WINDOWS * case.count) for turn in turns]
-        ratio = statistics.median(turn[schedule] / turn[None] for turn in turns)
-        label = "unpipelined" if schedule is None else schedule.name
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"| {name} | {label} | {statistics.median(times):.2f} | {spread} | {ratio:.2f} |")
+    turns = np.array([[milliseconds(run, case) for run in programs] for _ in range(rounds)])
+    for layout, (times, host) in zip(LAYOUTS, turns.transpose(1, 2, 0), strict=True):
+        low, ratio, high = np.percentile(times / turns[:, 0, 0], [25, 50, 75])
+        print(
+            f"| {name} | {layout} | {np.median(times):.2f} | {np.median(host):.2f} | {ratio:.2f} "
+            f"| {low:.2f} to {high:.2f} |"
+        )
 
 
-def compile_seconds(case: Case) -> float:
+def compile_seconds(case: Case, layout: Layout) -> float:
     """The time that JAX spends lowering and compiling for the first call."""
     durations = []
 
@@ -114,29 +129,37 @@ def compile_seconds(case: Case) -> float:
             durations.append(duration)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    make_program(case, PipelineSchedule.Grouped)()
+    make_program(case, layout)()
     jax.monitoring.unregister_event_duration_listener(listen)
     return sum(durations)
+
+
+def print_compile_times(case: Case) -> None:
+    print("| Layout | Seconds to compile, for a count of 4 | 32 | 256 |\n|---|---|---|---|")
+    for name in "1 device", "2 devices, Grouped":
+        # The least of three rounds. Each changes the count a little, so that nothing is reused.
+        counts = [[case._replace(count=n + i) for n in (4, 32, 256)] for i in range(3)]
+        times = np.min([[compile_seconds(x, LAYOUTS[name]) for x in row] for row in counts], axis=0)
+        print(f"| {name} | {' | '.join(f'{duration:.2f}' for duration in times)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument(
+        "--only", nargs="+", choices=[*CASES, "compile"], default=[*CASES, "compile"]
+    )
+    args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 2)
     print(f"JAX {jax.__version__} on {jax.device_count()} x {jax.devices()[0].device_kind}\n")
-    print("| Case | Schedule | Median ms per micro-batch | Range | Relative time |")
-    print("|---|---|---|---|---|")
+    print("| Case | Layout | Median ms per micro-batch | Host ms | Relative time | Quartiles |")
+    print("|---|---|---|---|---|---|")
     for name, case in CASES.items():
-        compare(name, case, rounds)
-    print("\n| Case | Seconds to compile, for a count of 4 | 32 | 256 |\n|---|---|---|---|")
-    for name, case in CASES.items():
-        # The least of three rounds. Each changes the count a little, so that nothing is reused.
-        tries = [
-            [compile_seconds(case._replace(count=n + i)) for n in (4, 32, 256)] for i in range(3)
-        ]
-        times = np.min(tries, axis=0)
-        print(f"| {name} | {' | '.join(f'{duration:.2f}' for duration in times)} |")
+        if name in args.only:
+            compare(name, case, args.rounds)
+    if "compile" in args.only:
+        print()
+        print_compile_times(CASES["wide"])
 
 
 if __name__ == "__main__":

@@ -5,47 +5,46 @@ dispatches the tasks in the order of the schedule, without waiting for their res
 """
 
 import dataclasses
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
 from ipu_ops import errors
 from ipu_ops.execution import traffic
+from ipu_ops.execution.routes import Route, Router
 from ipu_ops.execution.run import Run, Stored
 from ipu_ops.execution.steps import BodySlice
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
-from ipu_ops.lowering.bodies import Body
-from ipu_ops.lowering.interpreter import Env, lookup
+from ipu_ops.lowering.bodies import nbytes, variables
 from ipu_ops.lowering.stages import split_stages
 
-# How many ticks the host may dispatch ahead. It bounds the memory that waiting tasks hold.
-_LOOKAHEAD = 2
+# The host runs ahead of the devices by this many ticks, and by more while their results are small.
+# On a CPU it takes a core from them whenever it wakes, so it should dispatch many ticks at a time.
+_AHEAD_TICKS = 2
+_AHEAD_BYTES = 16 * 2**20
 
 
 class MultiDevicePipeline:
     """Runs a pipeline's loop from Python. `make_plan` builds the `Plan` that runs one task."""
 
-    def __init__(
-        self, part: BodySlice, target: Target, *, make_plan: Callable[[Body, Target], Any]
-    ) -> None:
-        (self._eqn,) = part.eqns
-        self.inputs, self.outputs = self._eqn.invars, self._eqn.outvars
+    def __init__(self, part: BodySlice, target: Target, *, make_plan: Callable[..., Any]) -> None:
+        (eqn,) = part.eqns
+        self.inputs, self.outputs = eqn.invars, eqn.outvars
         self._written, self.target = part.written, target
-        self.body, self.form = self._eqn.params["body"], self._eqn.params["form"]
+        self.body, self.form = eqn.params["body"], eqn.params["form"]
         self.tasks = split_stages(self.body, self.form)
-        self.targets = [target.on(task.shard, whole=True) for task in self.tasks]
-        self.plans = list(map(make_plan, (task.body for task in self.tasks), self.targets))
-        self.kernels = [kernel for plan in self.plans for kernel in plan.kernels]
-        self.readers: dict[Var, list[int]] = defaultdict(list)
-        for number, task in enumerate(self.tasks):
-            for var in task.body.invars:
-                self.readers[var].append(number)
-        self._per_iteration = Traffic.of(self.body.eqns)
+        router = Router(self.body, self.form, self.tasks, target)
+        self.entries = router.entries()
+        self.calls = [_TaskCall(number, router, make_plan) for number in range(len(self.tasks))]
+        self.kernels = [kernel for call in self.calls for kernel in call.plan.kernels]
+        self._copied = self._not_spare({x for call in self.calls for x in call.donated}, part.spare)
+        self.per_iteration = Traffic.of(self.body.eqns)
         feeds = [port.feed for task in self.tasks for port in Traffic.of(task.body.eqns).uses]
         if len(feeds) != len(set(feeds)):
             raise errors.UnimplementedError(
@@ -57,29 +56,84 @@ class MultiDevicePipeline:
     def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]:
         operands = self.target.convert_all(operands, self.inputs, self.body.invars)
         stop, constants, carry = self.form.split(operands)
+        for slot in self._copied:
+            carry[slot] = jnp.copy(carry[slot])
         start, stop = 0, int(stop)
-        while count := self._next_count(run, stop - start):
-            micro_batches = range(start, start + count)
-            carry = _Dispatcher(self, run, constants, carry, micro_batches).run_schedule()
+        while start < stop:
+            fed, count = self._next_micro_batches(run, stop - start)
+            if not count:
+                break
+            carry = _Dispatcher(self, fed, constants, carry, range(start, start + count)).run()
             start += count
         results = dict(zip(self.outputs, carry, strict=True))
         for cell, var in self._written.items():
             run.cells[cell].stored = Stored(results[var], self.target.distribution(var))
         return carry
 
-    def _next_count(self, run: Run, wanted: int) -> int:
-        if not (wanted and self._per_iteration.dequeues and self._per_iteration.exact):
-            return wanted
+    def _not_spare(self, donated: Collection[Var], spare: Collection[Var]) -> list[int]:
+        """Returns the places in the carry whose first values must be copied to be donated."""
+        uses = Counter(variables(self.inputs))
+        own = {id(var) for var in spare if uses[var] == 1}
+        pairs = zip(*(self.form.split(x)[2] for x in (self.body.invars, self.inputs)), strict=True)
+        return [
+            i for i, (var, first) in enumerate(pairs) if var in donated and id(first) not in own
+        ]
+
+    def _next_micro_batches(self, run: Run, wanted: int) -> tuple[Run, int]:
+        """Looks at the first infeed, and returns a run that has seen it and how many to run."""
+        if not (self.per_iteration.dequeues and self.per_iteration.exact):
+            return run, wanted
         replicas = self.target.layout.replicas
-        feed, uses = next(iter(self._per_iteration.dequeues.items()))
-        ahead = min(wanted, max(1, int(traffic.BUDGET // self._per_iteration.nbytes(replicas))))
+        feed, uses = next(iter(self.per_iteration.dequeues.items()))
+        ahead = min(wanted, max(1, int(traffic.BUDGET // self.per_iteration.nbytes(replicas))))
         per_iteration, source = uses * replicas, run.feeds[feed]
-        found, _ = source.peek(ahead * per_iteration, per_iteration)
+        found, leaves = source.peek(ahead * per_iteration, per_iteration)
         if self.form.drain:
-            return found // per_iteration
-        if found < ahead * per_iteration and not source.stalled(found):
+            wanted = found // per_iteration
+        elif found < ahead * per_iteration and not source.stalled(found):
             source.require(found, needed=wanted * per_iteration, consumed=0)
-        return wanted
+        return run.having_peeked(feed, found, leaves), wanted
+
+
+class _TaskCall:
+    """What is the same in every call of one task.
+
+    Attributes:
+        exits: For each output, its routes and its places in the loop's carry.
+        awaited: The position of the output that the host waits on, if there is any output.
+        donated: The inputs whose buffers the outputs take.
+        nbytes: The size of the other outputs.
+    """
+
+    def __init__(self, number: int, router: Router, make_plan: Callable[..., Any]) -> None:
+        body = router.tasks[number].body
+        # Waiting on the smallest output keeps the least memory alive. It must not be donated.
+        smallest = min(body.outvars, key=lambda var: var.aval.size, default=None)
+        heirs = {old: new for old, new in router.private(number).items() if new is not smallest}
+        self.plan = make_plan(body, router.targets[number], placed=set(body.invars), heirs=heirs)
+        self.exits, self.donated = router.exits(number), heirs.keys()
+        self.awaited = None if smallest is None else body.outvars.index(smallest)
+        self.nbytes = nbytes(body.outvars) - nbytes(list(heirs))
+
+
+@dataclasses.dataclass
+class _Tick:
+    """The tasks of one tick, once they are dispatched.
+
+    Attributes:
+        run: Has their deliveries, such as outfeed entries and failed checks, in `postponed`.
+        awaited: An output of each.
+        nbytes: The memory that their outputs take.
+    """
+
+    run: Run
+    awaited: list[jax.Array] = dataclasses.field(default_factory=list)
+    nbytes: int = 0
+
+    def finish(self) -> None:
+        self.run.finish()
+        for output in self.awaited:
+            output.block_until_ready()
 
 
 class _Dispatcher:
@@ -98,61 +152,80 @@ class _Dispatcher:
         micro_batches: range,
     ) -> None:
         self._pipeline, self._run, self._micro_batches = pipeline, run, micro_batches
-        self._index, constant_vars, self._carry_vars = pipeline.form.split(pipeline.body.invars)
-        self._inboxes: list[dict[int | None, Env]] = [defaultdict(dict) for _ in pipeline.tasks]
         self._next_micro_batch = [micro_batches.start] * len(pipeline.tasks)
         self._carry = list(carry)
-        self._slots: dict[Var, list[int]] = defaultdict(list)
-        for slot, var in enumerate(pipeline.body.outvars):
-            self._slots[var].append(slot)
-        for var, value in zip(constant_vars, constants, strict=True):
-            self._send(var, value, None)
-        for var, value in zip(self._carry_vars, carry, strict=True):
-            self._send(var, value, micro_batches.start)
+        self._ticks, self._nbytes = deque[_Tick](), 0  # Those that the host has yet to wait for.
+        # An inbox has a task's inputs by position, for each micro-batch and, at `None`, for all.
+        self._inboxes = [defaultdict[int | None, dict[int, Any]](dict) for _ in pipeline.tasks]
+        index_routes, constant_routes, carry_routes = pipeline.form.split(pipeline.entries)
+        for micro_batch in micro_batches if index_routes else ():
+            self._send(np.int32(micro_batch), index_routes, micro_batch)
+        for routes, value in zip(constant_routes, constants, strict=True):
+            self._send(value, routes, None)
+        for routes, value in zip(carry_routes, carry, strict=True):
+            self._send(value, routes, micro_batches.start)
 
-    def run_schedule(self) -> list[Any]:
+    def run(self) -> list[Any]:
         """Dispatches all the tasks in the schedule's order, and returns the loop's final carry."""
-        tasks, first = self._pipeline.tasks, self._micro_batches.start
-        allowed = {(task.stage, task.backward): first for task in tasks}
-        dispatched: deque[Run] = deque()
+        pipeline, first = self._pipeline, self._micro_batches.start
+        allowed = {(task.stage, task.backward): first for task in pipeline.tasks}
         try:
-            for slots in self._pipeline.form.pipeline.table(len(self._micro_batches)):
+            for slots in pipeline.form.pipeline.table(len(self._micro_batches)):
                 allowed |= {(stage, backward): first + m + 1 for stage, backward, m in slots}
-                dispatched.append(tick := dataclasses.replace(self._run, postponed=[]))
+                self._catch_up()
+                self._ticks.append(tick := _Tick(dataclasses.replace(self._run, postponed=[])))
                 # A task is late only if it reads a variable that a later stage assigns.
-                while sum(self._try_dispatch(tick, task, allowed) for task in range(len(tasks))):
+                while sum(self._try_dispatch(tick, n, allowed) for n in range(len(pipeline.tasks))):
                     pass
-                if len(dispatched) > _LOOKAHEAD:
-                    dispatched.popleft().finish()
+                self._nbytes += tick.nbytes
         finally:
-            for tick in dispatched:
-                tick.finish()
-        return self._carry
+            for tick in self._ticks:  # The host can dispatch the update while the last tasks run.
+                tick.run.finish()
+        return pipeline.target.convert_all(self._carry, pipeline.body.outvars, pipeline.outputs)
 
-    def _try_dispatch(self, run: Run, number: int, allowed: dict[tuple[int, bool], int]) -> bool:
+    def _catch_up(self) -> None:
+        """Waits for the older ticks if the host is too far ahead, or is about to wait for input."""
+        most = _AHEAD_BYTES // 2 if self._nbytes > _AHEAD_BYTES else _AHEAD_BYTES
+        ticks = self._ticks
+        while (len(ticks) > _AHEAD_TICKS and self._nbytes > most) or (ticks and self._may_wait()):
+            self._nbytes -= ticks[0].nbytes
+            ticks.popleft().finish()
+
+    def _may_wait(self) -> bool:
+        """Returns whether an infeed has yet to produce the data of the next micro-batch.
+
+        Its source may be waiting for the outfeed entries of earlier ones.
+        """
+        dequeues = self._pipeline.per_iteration.dequeues
+        if not dequeues or self._next_micro_batch[0] == self._micro_batches.stop:
+            return False
+        replicas = self._pipeline.target.layout.replicas
+        return any(self._run.feeds[f].stalled(uses * replicas - 1) for f, uses in dequeues.items())
+
+    def _try_dispatch(
+        self, tick: _Tick, number: int, allowed: Mapping[tuple[int, bool], int]
+    ) -> bool:
         task, micro_batch = self._pipeline.tasks[number], self._next_micro_batch[number]
         if micro_batch >= allowed[task.stage, task.backward]:
             return False
-        inbox = self._inboxes[number]
-        inputs = {self._index: np.int32(micro_batch), **inbox[None], **inbox[micro_batch]}
-        if not all(var in inputs for var in task.body.invars):
+        inbox, call = self._inboxes[number], self._pipeline.calls[number]
+        inputs = inbox[None] | inbox[micro_batch]
+        if len(inputs) < len(task.body.invars):
             return False
         del inbox[micro_batch]
         self._next_micro_batch[number] += 1
-        outvars = task.body.outvars
-        outputs = self._pipeline.plans[number](run, lookup(inputs, task.body.invars), outvars)
-        for var, value in zip(outvars, outputs, strict=True):
-            self._send(var, value, micro_batch)
-            for slot in self._slots.get(var, ()):
-                carried = self._carry_vars[slot]
-                self._carry[slot] = self._pipeline.target.convert(value, var, carried)
-                self._send(carried, self._carry[slot], micro_batch + 1)
-        # Waiting on the smallest output keeps the least memory alive.
-        if outputs:
-            run.later(jax.block_until_ready, min(outputs, key=lambda output: output.size))
+        outputs = call.plan(tick.run, [inputs[position] for position in range(len(inputs))])
+        for value, (routes, slots) in zip(outputs, call.exits, strict=True):
+            self._send(value, routes, micro_batch)
+            for slot in slots:
+                self._carry[slot] = value
+        if call.awaited is not None:
+            tick.awaited.append(outputs[call.awaited])
+        tick.nbytes += call.nbytes
         return True
 
-    def _send(self, var: Var, value: Any, micro_batch: int | None) -> None:
+    def _send(self, value: Any, routes: Sequence[Route], micro_batch: int | None) -> None:
         """Sends a value to the tasks that read it. A `micro_batch` of `None` means every one."""
-        for number in self._pipeline.readers.get(var, ()):
-            self._inboxes[number][micro_batch][var] = self._pipeline.targets[number].put(value, var)
+        for task, position, delay, move in routes:
+            due = None if micro_batch is None else micro_batch + delay
+            self._inboxes[task][due][position] = move(value) if move else value

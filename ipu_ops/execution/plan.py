@@ -10,7 +10,7 @@ uses several shards also runs in Python, and the other equations form `Segment`s
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -35,8 +35,12 @@ class HostStep(Protocol):
     """Runs some equations by calling `kernels`. It maps the values of `inputs` to `outputs`'."""
 
     kernels: list[Kernel]
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+
+    @property
+    def inputs(self) -> Sequence[Atom]: ...
+
+    @property
+    def outputs(self) -> Sequence[Any]: ...
 
     def __call__(self, run: Run, operands: Sequence[Any]) -> Sequence[Any]: ...
 
@@ -53,6 +57,7 @@ class Plan:
         cells: The indices of the cells (variables) to store after each step that assigns them.
         owned: For each cell, the input that holds its old value, if that buffer may be donated.
         placed: The inputs that are sure to be on the target's devices already.
+        heirs: For each other input whose buffer may be donated, the output that may take it.
 
     Attributes:
         stored: For each cell that a kernel stores last, the jaxpr variable of that value.
@@ -66,11 +71,14 @@ class Plan:
         cells: Collection[int] = (),
         owned: CellVars | None = None,
         placed: Collection[Var] = (),
+        heirs: Mapping[Var, Var] | None = None,
     ) -> None:
         self._body, self._target = body, target
         self.stored: dict[int, Var] = {}
         steps: list[HostStep] = []
-        for step_type, place, part in _slices(body, target, cells, owned or {}, placed):
+        for step_type, place, part in _slices(
+            body, target, cells, owned or {}, placed, heirs or {}
+        ):
             step, is_kernel = step_type(part, place), step_type in _KERNEL_STEPS
             steps.append(step if is_kernel else _Unsharing(step, part))
             self.stored = {c: var for c, var in self.stored.items() if c not in part.written}
@@ -189,7 +197,12 @@ class HostBranch:
 
 
 def _slices(
-    body: Body, target: Target, cells: Collection[int], owned: CellVars, placed: Collection[Var]
+    body: Body,
+    target: Target,
+    cells: Collection[int],
+    owned: CellVars,
+    placed: Collection[Var],
+    heirs: Mapping[Var, Var],
 ) -> Iterator[tuple[HostStepType, Target, BodySlice]]:
     """Yields the type, the devices and the equations of each host step, in order."""
     checking, rest = _checks_apart(body, target)
@@ -198,7 +211,7 @@ def _slices(
     groups += _partition(rest, target)
     last_use = {var: i for i, (*_, eqns) in enumerate(groups) for var in free_variables(eqns)}
     last_use |= dict.fromkeys(variables(body.outvars), len(groups))
-    cell_vars = dict(owned)
+    cell_vars, own = dict(owned), set(heirs)  # `own` has values that no cell or caller holds.
     for i, (step_type, place, eqns) in enumerate(groups):
         live = {var for eqn in eqns for var in eqn.outvars if last_use.get(var, i) > i}
         stored = cells if i >= first_commit else ()
@@ -206,7 +219,14 @@ def _slices(
         written = {cell: var for cell, var in values.items() if cell in stored}
         old = {cell: cell_vars[cell] for cell in written if cell in cell_vars}
         donatable = {cell: var for cell, var in old.items() if last_use.get(var, i) <= i}
-        yield step_type, place, BodySlice(eqns, live, written, donatable, stored, placed)
+        spare = {var for var in own if last_use.get(var) == i}
+        reusable = {old: new for old, new in heirs.items() if old in spare}
+        yield (
+            step_type,
+            place,
+            BodySlice(eqns, live, written, donatable, stored, placed, spare, reusable),
+        )
+        own |= live.difference(values.values())
         cell_vars |= written
 
 

@@ -186,6 +186,30 @@ class _LookaheadSource:
         self.source.require(self.offset + offset, needed=needed, consumed=0)
 
 
+@dataclasses.dataclass
+class _PeekedSource:
+    """Wraps a source with the `held` elements that it has shown, which it need not show again."""
+
+    source: Source
+    held: int
+    leaves: list[np.ndarray]
+
+    def peek(self, count: int, at_least: int) -> tuple[int, list[np.ndarray]]:
+        if count > self.held:
+            return self.source.peek(count, at_least)
+        return count, [leaf[:count] for leaf in self.leaves]
+
+    def advance(self, count: int) -> None:
+        self.source.advance(count)
+        self.held, self.leaves = self.held - count, [leaf[count:] for leaf in self.leaves]
+
+    def stalled(self, offset: int) -> bool:
+        return offset >= self.held and self.source.stalled(offset)
+
+    def require(self, offset: int, *, needed: int, consumed: int) -> None:
+        self.source.require(offset, needed=needed, consumed=consumed)
+
+
 @dataclasses.dataclass(slots=True)
 class Run:
     """One call of a program. Enter it with `with`, then read the program's variables and run.
@@ -222,6 +246,11 @@ class Run:
         """Returns a copy that reads the given infeeds without consuming their elements."""
         ahead = {index: _LookaheadSource(self.feeds[index]) for index in infeeds}
         return dataclasses.replace(self, feeds={**self.feeds, **ahead})
+
+    def having_peeked(self, feed: int, found: int, leaves: list[np.ndarray]) -> Self:
+        """Returns a copy that takes an infeed's next elements from the result of a `peek`."""
+        source = _PeekedSource(self.feeds[feed], found, leaves)
+        return dataclasses.replace(self, feeds={**self.feeds, feed: source})
 
     def later(self, fn: Callable[..., Any], *args: Any) -> None:
         """Queues `fn(*args)` for `finish`, or calls it at once if `postponed` is `None`."""

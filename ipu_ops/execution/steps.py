@@ -35,6 +35,8 @@ class BodySlice:
         donatable: For each such cell, the jaxpr variable of its old value, if unused afterwards.
         cells: All the cells whose new values the enclosing `Plan` stores.
         placed: The inputs that are sure to be on the slice's devices already.
+        spare: The inputs that are in no cell, and that nothing uses afterwards.
+        heirs: For some of those, the result that may take its buffer.
     """
 
     eqns: Sequence[JaxprEqn]
@@ -43,6 +45,8 @@ class BodySlice:
     donatable: CellVars
     cells: Collection[int] = ()
     placed: Collection[Var] = ()
+    spare: Collection[Var] = ()
+    heirs: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
 
 
 class Segment:
@@ -66,6 +70,8 @@ class Segment:
             for cell, old in part.donatable.items()
             if old in input_of and target.axis(old) == target.axis(part.written[cell])
         }
+        pairs = ((input_of.get(old), output_of.get(new)) for old, new in part.heirs.items())
+        reused = {old: new for old, new in pairs if old is not None and new is not None}
         checks = Checks.of(part.eqns)
         deferred = {
             cell: var for cell, var in part.written.items() if checks and cell not in donated
@@ -81,7 +87,7 @@ class Segment:
             target=target,
             traffic=self._traffic,
             checks=checks,
-            donated={position: commits[cell] for cell, position in donated.items()},
+            donated={position: commits[cell] for cell, position in donated.items()} | reused,
             commits={cell: i for cell, i in commits.items() if cell not in deferred},
             placed=part.placed,
         )

@@ -1,6 +1,7 @@
 """With a JAX device for each stage, a pipeline really is one: in placement, order and memory."""
 
 import gc
+import time
 from collections import Counter
 
 import jax
@@ -12,7 +13,7 @@ from compilations import compilations
 from support import ipu_options
 
 import ipu_ops
-from ipu_ops import PipelineSchedule, RecomputationMode
+from ipu_ops import PipelineSchedule, RecomputationMode, extend
 from ipu_ops.execution import pipeline as executor
 from ipu_ops.lowering.schedule import PipelineForm
 from ipu_ops.optimizers import AdamOptimizer, CrossReplicaOptimizer
@@ -133,9 +134,10 @@ def test_random_numbers_do_not_make_stages_wait_for_each_other(on_dispatch):
 
 
 @pytest.fixture
-def peak(on_dispatch):
+def peak(on_dispatch, monkeypatch):
     """Trains, and gives the most that the second stage's device held, in activations of a layer."""
     batch = 512
+    monkeypatch.setattr(executor, "_AHEAD_BYTES", 0)  # As if the activations were large.
 
     def measure(count, **options):
         gc.collect()
@@ -171,3 +173,54 @@ def test_compilation_does_not_grow_with_the_accumulation_count():
         return len(names)
 
     assert programs(3) >= programs(31) > 0
+
+
+def test_gradients_accumulate_in_place(on_dispatch):
+    sums = {}
+    on_dispatch.append(lambda *args: sums.update({id(x): x for x in args[2]._carry}))
+    train(5)
+    donated = [x for x in sums.values() if np.shape(x) == (WIDTH, WIDTH) and x.is_deleted()]
+    assert len(donated) >= 4 * 4 * (DEPTH - 1)  # Each stage may keep one sum, to wait on.
+
+
+def test_a_failed_window_leaves_a_stages_variables_whole():
+    ipu_options(2, devices=2).configure_ipu_system()
+    total = ipu_ops.Variable(np.zeros(4, np.float32))
+    rows = np.float32([1, 2, 3, 4, 5, -1, 7, 8])
+    infeed, outfeed = ipu_ops.IPUInfeedQueue(list(rows)), ipu_ops.IPUOutfeedQueue()
+
+    def count(x):
+        total.assign_add(jnp.full(4, x))
+        return x
+
+    def require_positive(x):
+        extend.check(x > 0, "negative", error=ValueError)
+        return x
+
+    @ipu_ops.function
+    def run():
+        ipu_ops.pipeline([count, require_positive], 4, infeed_queue=infeed, outfeed_queue=outfeed)
+
+    run()
+    with pytest.raises(ValueError, match="negative"):
+        run()
+    np.testing.assert_array_equal(total.numpy(), [10] * 4)
+    np.testing.assert_array_equal(outfeed.dequeue(), [1, 2, 3, 4, 5])
+
+
+def test_an_input_may_wait_for_the_output_of_an_earlier_micro_batch():
+    ipu_options(2, devices=2).configure_ipu_system()
+    outfeed, results = ipu_ops.IPUOutfeedQueue(), []
+
+    def numbers():
+        for number in range(8):
+            deadline = time.monotonic() + 60
+            while len(results) < number - 1:
+                assert time.monotonic() < deadline
+                results.extend(np.ravel(outfeed.dequeue()))
+                time.sleep(0.001)
+            yield np.float32(number)
+
+    infeed = ipu_ops.IPUInfeedQueue(numbers())
+    ipu_ops.pipeline([jnp.negative] * 2, 8, infeed_queue=infeed, outfeed_queue=outfeed)
+    assert [*results, *np.ravel(outfeed.dequeue())] == list(range(8))
