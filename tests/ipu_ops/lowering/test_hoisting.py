@@ -119,6 +119,17 @@ def test_replicas_may_add_an_axis(weights_axis):
     assert [len(products_in(eqn)) for eqn in scans(body)] == [1, 1]
 
 
+def test_a_mask_of_lengths_leaves_the_loop():
+    def fn(weights, xs, lengths):
+        def step(h, item):
+            return jnp.where((item[0] < lengths)[:, None], h @ weights + item[1], h), None
+
+        return lax.scan(step, xs[0], (jnp.arange(5), xs))[0]
+
+    (loop,) = scans(checked(fn, *normal((4, 4), (5, 2, 4)), np.int32([5, 2])))
+    assert {x.aval.dtype.name for x in loop.invars} == {"float32", "bool"}
+
+
 def test_a_nan_spoils_the_same_results():
     fn, weights, x = gradient_of(nn.SimpleCell)
     x[1, 3, 2] = np.nan

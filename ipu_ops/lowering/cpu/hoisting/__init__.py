@@ -61,7 +61,7 @@ def _gains(eqn: JaxprEqn, spare: Collection[Var]) -> bool:
     if length < 2 or length * sum(map(multiplications, body.eqns)) < FEWEST_MULTIPLICATIONS:
         return False
     loop = Loop.of(eqn, body, eqn.invars)
-    finders = before.invariants, before.input_products, after.plan, merging.groups
+    finders = before.invariants, before.from_inputs, after.plan, merging.groups
     return any(find(loop) for find in finders) or bool(residuals.derived(loop, _spare(eqn, spare)))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -37,6 +38,12 @@ MOVABLE = {
 
 def is_product(eqn: JaxprEqn) -> bool:
     return eqn.primitive is p.dot_general_p
+
+
+def compares_floats(eqn: JaxprEqn) -> bool:
+    if eqn.primitive not in COMPARISONS:
+        return False
+    return jnp.issubdtype(abstract(eqn.invars[0]).dtype, jnp.inexact)
 
 
 def multiplications(eqn: JaxprEqn) -> int:

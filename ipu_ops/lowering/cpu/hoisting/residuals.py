@@ -9,12 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.lowering.bodies import Body, free_variables, variables, walk
-from ipu_ops.lowering.cpu.hoisting.equations import CHEAP, COMPARISONS, VIEWS
+from ipu_ops.lowering.cpu.hoisting.equations import CHEAP, VIEWS, compares_floats
 from ipu_ops.lowering.cpu.hoisting.loop import Loop
 from ipu_ops.lowering.interpreter import Interpreter, abstract
 from ipu_ops.lowering.jax_control import scan_operands
@@ -47,10 +46,8 @@ def of(body: Body) -> set[Var]:
 
 def _can_recompute(eqn: JaxprEqn) -> bool:
     """A recomputed float may differ in its last bit, which would matter to `x == max(x, y)`."""
-    if eqn.primitive is not primitives.scan_p or eqn.effects:
-        return False
-    compared = (x.invars[0] for x in walk([eqn]) if x.primitive in COMPARISONS)
-    return not any(jnp.issubdtype(abstract(atom).dtype, jnp.inexact) for atom in compared)
+    is_pure_scan = eqn.primitive is primitives.scan_p and not eqn.effects
+    return is_pure_scan and not any(map(compares_floats, walk([eqn])))
 
 
 def derived(loop: Loop, spare: Collection[int]) -> set[Var]:
