@@ -23,11 +23,15 @@ _SCATTERS: dict[str, Callable[..., Any]] = {
 
 @rule("dynamic_slice")
 def _dynamic_slice(node: Node, x: Any, *starts: Any) -> Any:
+    if x.shape == node.shape:
+        return x
     return lax.dynamic_slice(x, _not_negative(starts), node.shape, allow_negative_indices=False)
 
 
 @rule("dynamic_update_slice")
 def _dynamic_update_slice(_: Node, x: Any, update: Any, *starts: Any) -> Any:
+    if x.shape == update.shape:  # As for the one output that Keras keeps of a recurrent layer.
+        return update
     return lax.dynamic_update_slice(x, update, _not_negative(starts), allow_negative_indices=False)
 
 

@@ -103,6 +103,8 @@ def _accumulates(loop: Loop, carry: Carry) -> bool:
 
 
 def _is_linear(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is primitives.reduce_sum_p:  # One that shrinks its operand is a term itself.
+        return abstract(eqn.invars[0]).size == abstract(eqn.outvars[0]).size
     literals = (atom for atom in eqn.invars if isinstance(atom, Literal))
     return eqn.primitive in LINEAR and not any(np.any(atom.val) for atom in literals)
 
