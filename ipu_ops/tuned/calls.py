@@ -44,23 +44,42 @@ class Caller:
         for node, value in zip(inputs, values, strict=True):
             if node not in self._buffers:
                 self._buffers[node] = node.pack(jnp.asarray(value, node.atom.aval.dtype))
-        operands = [*(self._buffers[node] for node in inputs), *self._token]
+        operands = [self._buffers[node] for node in inputs]
         types = [jax.ShapeDtypeStruct(node.shape, node.atom.aval.dtype) for node in outputs]
-        types.append(jax.ShapeDtypeStruct((), np.bool_))
+        first = self.first_result(operands)
         numbers = {node: i for i, node in enumerate(inputs)}
-        numbers |= {node: i for i, node in enumerate(outputs, len(operands))}
+        numbers |= {node: i for i, node in enumerate(outputs, first)}
         aliases = {numbers[old]: outputs.index(new) for old, new in chain.overwrites.items()}
-        kernel = jax.ffi.ffi_call(self._library.target, types, input_output_aliases=aliases)
-        plan = self._plan(chain, numbers, len(operands) + len(types))
-        *results, token = kernel(*operands, plan=np.array(plan, np.int64))
-        self._token = [token]
+        words = self._plan(chain, numbers, first + len(types) + 1)
+        results = self.launch(words, operands, types, aliases)
         self._buffers.update(zip(outputs, results, strict=True))
         return [node.unpack(buffer) for node, buffer in zip(outputs, results, strict=True)]
+
+    def first_result(self, operands: Sequence[Any]) -> int:
+        """Returns the number that the buffer of the next call's first result will have."""
+        return len(operands) + len(self._token)
+
+    def launch(
+        self,
+        words: Sequence[int],
+        operands: Sequence[Any],
+        types: Sequence[Any],
+        aliases: dict[int, int],
+        *,
+        is_scan: bool = False,
+    ) -> list[Any]:
+        """Adds a call after the previous one, and returns its results."""
+        types = [*types, jax.ShapeDtypeStruct((), np.bool_)]
+        kernel = jax.ffi.ffi_call(self._library.target, types, input_output_aliases=aliases)
+        plan = np.array([self._threads, is_scan, *words], np.int64)
+        *results, token = kernel(*operands, *self._token, plan=plan)
+        self._token = [token]
+        return results
 
     def _plan(self, chain: Chain, numbers: Mapping[Node, int], count: int) -> list[int]:
         """Returns what `csrc/library.cc` reads. Windows are numbered after the `count` buffers."""
         windows = chain.windows()
-        words = [self._threads, len(windows)]
+        words = [len(windows)]
         for node, (base, index) in windows.items():
             whole, size = (
                 (node, node.targets[0].size) if isinstance(node, Write) else (base, node.size)

@@ -43,11 +43,12 @@ class Graph:
 
     Args:
         operations: The names of the kernels' elementwise operations.
+        small: Arrays with fewer elements than this are left to XLA.
     """
 
-    def __init__(self, body: Body, operations: Collection[str]) -> None:
+    def __init__(self, body: Body, operations: Collection[str], small: int = SMALL) -> None:
         self.nodes: list[Node] = []
-        self._operations = operations
+        self._operations, self._small = operations, small
         self._values: dict[Var, Value] = {}
         self._orders: dict[tuple[int, ...], Sequence[int]] = {}  # The latest for each shape.
         self._readers: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
@@ -60,9 +61,9 @@ class Graph:
         for eqn in body.eqns:
             values = self._read(eqn) or self._leave_to_xla(eqn)
             self._values.update(zip(eqn.outvars, values, strict=True))
-        self.results = [self._value(atom).node for atom in body.outvars]
+        self.results = [self.value(atom).node for atom in body.outvars]
 
-    def _value(self, atom: Atom) -> Value:
+    def value(self, atom: Atom) -> Value:
         if isinstance(atom, Literal):
             return self._given(atom)
         if atom not in self._values:
@@ -77,7 +78,7 @@ class Graph:
         return self._add(Given(atom=atom, order=range(len(shape_of(atom))), sources=sources))
 
     def _leave_to_xla(self, eqn: JaxprEqn) -> list[Value]:
-        sources = [self._value(var).node for var in variables(eqn.invars)]
+        sources = [self.value(var).node for var in variables(eqn.invars)]
         if eqn.effects or len(eqn.outvars) != 1:  # One node stands for the equation as a whole.
             earlier = self._last_effect if eqn.effects else []
             sources = [self._given(Var(ShapedArray((), np.bool_)), [*sources, *earlier]).node]
@@ -95,7 +96,7 @@ class Graph:
             return self._window(eqn)
         if eqn.effects or not eqn.invars or not all(map(is_supported, [*eqn.invars, *eqn.outvars])):
             return None
-        name, operands = eqn.primitive.name, list(map(self._value, eqn.invars))
+        name, operands = eqn.primitive.name, list(map(self.value, eqn.invars))
         is_float = all(atom.aval.dtype == np.float32 for atom in eqn.invars)  # type: ignore[union-attr]
         if name in views.RULES and len(operands) == 1:
             results = views.rearrange(eqn, operands[0].view)
@@ -157,7 +158,9 @@ class Graph:
             is_private = (
                 node.atom is atom and isinstance(atom, Var) and len(self._readers[atom]) == 1
             )
-            is_product = isinstance(node, Map) and node.operation == "mul" and node.size >= SMALL
+            is_product = (
+                isinstance(node, Map) and node.operation == "mul" and node.size >= self._small
+            )
             if is_private and is_product and term.is_pointwise:
                 return "multiply_add", [*node.operands, other]  # type: ignore[attr-defined]
         return "add", terms
@@ -170,7 +173,7 @@ class Graph:
         order = value.view.memory_order()
         operand = Operand(value.node, value.view.walk(order))
         if (
-            math.prod(shape) < SMALL
+            math.prod(shape) < self._small
             or value.view.distinct < math.prod(shape)
             or _is_per_row(operand)
         ):
@@ -191,7 +194,7 @@ class Graph:
 
     def _concatenation(self, eqn: JaxprEqn, values: Sequence[Value]) -> list[Value] | None:
         shape, axis = shape_of(eqn.invars[0]), eqn.params["dimension"]
-        if math.prod(shape) < SMALL or any(shape_of(atom) != shape for atom in eqn.invars):
+        if math.prod(shape) < self._small or any(shape_of(atom) != shape for atom in eqn.invars):
             return None
         order = self._order(shape, values)
         whole = View.dense(shape_of(eqn.outvars[0]), order)
@@ -209,20 +212,24 @@ class Graph:
         (result,), is_update = eqn.outvars, eqn.primitive.name == "dynamic_update_slice"
         base, part = eqn.invars[0], eqn.invars[1] if is_update else result
         shape, order = shape_of(part), range(len(shape_of(part)))
-        if not is_supported(part) or math.prod(shape) < SMALL or shape[1:] != shape_of(base)[1:]:
+        if (
+            not is_supported(part)
+            or math.prod(shape) < self._small
+            or shape[1:] != shape_of(base)[1:]
+        ):
             return None
         index: Atom = eqn.invars[1 + is_update]
         if index.aval.dtype != np.int32 or (is_update and len(self._readers.get(base, ())) != 1):
             return None
-        window = Window(self._copied(base, self._value(base)).node, self._value(index).node)
+        window = Window(self._copied(base, self.value(base)).node, self.value(index).node)
         if not is_update:
-            sources = [self._value(atom).node for atom in eqn.invars]
+            sources = [self.value(atom).node for atom in eqn.invars]
             return [
                 self._add(
                     Slice(atom=result, order=order, sources=[*sources, window.base], window=window)
                 )
             ]
-        node, view = self._value(part)
+        node, view = self.value(part)
         operands, targets = [Operand(node, view.walk(order))], [Walk.dense(math.prod(shape))]
         return [
             self._add(

@@ -22,6 +22,7 @@ from ipu_ops.tuned.flattening import flatten
 from ipu_ops.tuned.fusion import fuse
 from ipu_ops.tuned.graph import SMALL, is_supported
 from ipu_ops.tuned.library import Library, route
+from ipu_ops.tuned.scans import RowScan
 
 
 def is_available(platform: str) -> bool:
@@ -48,8 +49,9 @@ class _Tuner(Interpreter):
     def __init__(self, library: Library, threads: int) -> None:
         super().__init__()
         self._library, self._threads = library, threads
+        self._caller = calls.Caller(library, threads)
         self.rules = {
-            calls.call_p: calls.Caller(library, threads),
+            calls.call_p: self._caller,
             **dict.fromkeys(cpu.RULES, lambda e, *xs: cpu.RULES[e.primitive](*xs, **e.params)),
             **dict.fromkeys(THREADED, self._control_flow),
         }
@@ -63,6 +65,8 @@ class _Tuner(Interpreter):
         if not any(map(_is_heavy, inner_bodies(eqn))):
             return self.default(eqn, *args)
         if eqn.primitive is primitives.scan_p and eqn.params["length"]:
+            if whole := RowScan.of(eqn, self._library.operations):
+                return whole.run(self._caller, self._library.operations, args)
             return self._scan(eqn, args)
         return self.default(self.retrace(eqn), *args)
 

@@ -230,7 +230,43 @@ def program(seed):
     return fn, args
 
 
-KINDS = convolution, product, program, network, recurrence
+ROW_CELLS = (
+    lambda h, x, w: jnp.tanh(h @ w + x),
+    lambda h, x, w: jax.nn.sigmoid(x + h @ w.T) * h + jnp.tanh((h * x) @ w),
+    lambda h, x, w: jnp.where(x[..., :1] > 0, h, jnp.tanh(h @ w + w[:1] @ w)[..., ::-1]),
+    lambda h, x, w: jnp.tanh(h[..., 8:] @ w[8:] + (h * x)[..., :8] @ w[:8]),
+    lambda h, x, w: lax.mul(*jnp.split(jnp.tanh(h @ lax.concatenate([w, w.T], 1)), 2, -1)) + x,
+)
+MIXING_CELLS = (  # Their rows meet.
+    lambda h, x, w: jnp.tanh(h @ w + x)[::-1],
+    lambda h, x, w: jnp.tanh(h[::-1] @ w + x),
+    lambda h, x, w: jnp.tanh(h @ w + x) - h[:1] / 2,
+    lambda h, x, w: jnp.tanh(h @ w + x) - h.mean(0, keepdims=True) / 2,
+)
+
+
+def cells(seed, among=ROW_CELLS * 2 + MIXING_CELLS):
+    """A scan of one or two recurrent cells, whose states may change places."""
+    dice = Dice(seed, 9)
+    rows = dice.among(dice.between(9, 30), dice.between(31, 60), dice.between(97, 130))
+    width, length = dice.among(72, 80, 104, 136), dice.between(2, 5)
+    first, second = dice.among(*among), dice.among(*among, None)
+    reverse = dice.among(False, True)
+
+    def run(w, initial, xs):
+        def step(state, x):
+            new = first(state[0], x, w)
+            other = second(state[1], new, w) if second else state[0]
+            return (other, new) if seed % 2 else (new, other), (new, state[1][:, ::-1])
+
+        return lax.scan(step, initial, xs, reverse=reverse)
+
+    initial = dice.floats(rows, width), dice.floats(rows, width)
+    w, xs = dice.floats(width, width) / math.sqrt(width), dice.floats(length, rows, width)
+    return with_gradients(run, dice, w, initial, xs)
+
+
+KINDS = convolution, product, program, network, recurrence, cells
 
 
 def run_tuned(fn, args, kernels=None, threads=None):

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "scan.h"
 #include "schedule.h"
 
 #define IPU_EXPORT extern "C" __attribute__((visibility("default")))
@@ -42,6 +43,7 @@ void run(const XLA_FFI_CallFrame& frame) {
   const auto* words = static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
   Plan plan(static_cast<const Index*>(words->data), buffers);
   const Team team(frame, plan.word());
+  if (plan.word()) return run_scan(team, Scan(plan));
   for (Index count = plan.word(); count > 0; --count) buffers.push_back(plan.window());
   const Index units = plan.word();
   std::vector<Stage> stages = plan.list<Stage>();

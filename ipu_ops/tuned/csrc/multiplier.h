@@ -126,6 +126,7 @@ class Multiplier {
 
   // `count` elements were read from `span`. If they are most of it, the operand is read in order.
   void expect_sequel(const float* operand, Range span, Index count) {
+    if (p_.is_repeated) return;  // What follows these rows is another thread's.
     if (0 < span.size() && span.size() <= 2 * count) lookahead_.add_sequel(operand + span.begin, span.size());
   }
 
@@ -164,7 +165,7 @@ class Multiplier {
     b_ = room, panel_.b_stride = packed_width(columns.size()) * step_;
     if (!is_paired(form_)) {
       // With few rows a copy does not pay, unless the rows of `b` would crowd into a few cache sets.
-      const bool is_read_once = p_.a_rows.size() <= (stride % 256 ? 64 : 12);
+      const bool is_read_once = !p_.is_repeated && p_.a_rows.size() <= (stride % 256 ? 64 : 12);
       if (is_strided && pitch == columns.size() && (stride == pitch || is_read_once)) {
         b_ = rows, panel_.b_stride = stride;
       } else if (!is_packed) {

@@ -25,6 +25,7 @@ struct Product {
   const Index* periods;  // For each loop of `a_rows`, how many phases pass between two strides.
   Walk b_columns;
   std::vector<Phase> phases;
+  bool is_repeated = false;  // Whether each thread multiplies new values of its rows by `b` again.
 
   explicit Product(Plan& plan)
       : a(plan.buffer().floats()), b(plan.buffer().floats()), is_by_column(plan.word()),

@@ -127,6 +127,8 @@ class Team {
  public:
   Team(const XLA_FFI_CallFrame& frame, Index threads) : frame_(frame), threads_(threads) {}
 
+  Index size() const { return threads_; }
+
   // Returns when `count` tasks have run. Which thread runs a task must not affect its result.
   void run(Index count, const Job::Worker& worker) const {
     const Index threads = std::min(count, threads_);
