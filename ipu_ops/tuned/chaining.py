@@ -5,7 +5,6 @@ next examples during a product. A recurrent step becomes one call, in which thre
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Mapping
 
@@ -45,9 +44,12 @@ class Chain:
         read = {node: node.window for node in self.inputs if isinstance(node, Slice)}
         return read | {x: x.window for x in self.outputs if isinstance(x, Write) and x.window}
 
+    def behind_windows(self) -> list[Node]:
+        return [node for window in self.windows().values() for node in window]
+
     def operands(self) -> list[Node]:
         whole = (node for node in self.inputs if not isinstance(node, Slice))
-        return list(dict.fromkeys([*whole, *itertools.chain(*self.windows().values())]))
+        return list(dict.fromkeys([*whole, *self.behind_windows()]))
 
 
 def chain(stages: Iterable[Assembly], ready: Mapping[Node, int]) -> list[Chain]:
@@ -70,7 +72,7 @@ def _units_with(chain: Chain, stage: Assembly, ready: Mapping[Node, int]) -> int
     others = {*alone.operands(), *alone.inputs} - set(links)
     if not links or any(ready[node] >= chain.position for node in others):
         return 0
-    if any(node in links for window in alone.windows().values() for node in window):
+    if any(node in links for node in alone.behind_windows()):
         return 0
     if any(isinstance(node, Write) and node.window for node in links):
         return 0

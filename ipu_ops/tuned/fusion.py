@@ -67,9 +67,11 @@ def _reuse_buffers(
     for call in chains:
         windows = call.windows()
         call.overwrites = {w.base: node for node, w in windows.items() if isinstance(node, Write)}
-        for stage in call.stages:
-            busy = {node for other in call.stages if other is not stage for node in other.inputs}
-            busy.update(call.outputs, *windows.values())
+        for place, stage in enumerate(call.stages):
+            earlier, later = call.stages[:place], call.stages[place + 1 :]
+            busy = {node for x in earlier for node in x.inputs if x.slices(node) % call.units}
+            busy.update(node for x in later for node in x.inputs)
+            busy.update(call.outputs, call.behind_windows())
             for output in stage.outputs:
                 free = [
                     node

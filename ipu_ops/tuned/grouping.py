@@ -200,6 +200,8 @@ class Grouping:
         return None
 
     def _neighbours(self, cone: _Cone) -> Iterator[Group]:
+        if isinstance(cone.members[-1], Write):  # It is too little work for a call of its own.
+            yield from self.groups[-1:]
         for node, _ in cone.inputs:
             yield from self._readers[node]
             if node in self.homes:

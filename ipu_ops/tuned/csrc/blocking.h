@@ -5,19 +5,25 @@
 
 namespace ipu {
 
-constexpr Index kLeastCost = 256 << 10;   // That is worth a task.
+constexpr Index kLeastCycles = 10'000;    // That is worth a task.
 constexpr Index kBlockFloats = 24 << 10;  // A few blocks of this size fit the second-level cache.
 constexpr Index kMostDown = 256;          // It bounds the subtotals of column sums.
 
-inline Index tasks_for(Index cost, Index most) { return std::clamp<Index>(cost / kLeastCost, 1, most); }
+inline Index tasks_for(Index cycles) { return std::clamp<Index>(cycles / kLeastCycles, 1, 16); }
+
+inline Index total_cycles(const std::vector<Stage>& stages) {
+  Index total = 0;
+  for (const Stage& stage : stages) total += stage.cycles();
+  return total;
+}
 
 inline Blocks program_blocks(const Program& program) {
   const Index height = program.height, width = program.width, size = height * width;
   const Index floats = std::clamp<Index>(std::max(size / 4, 24'000 / program.length), 1024, 16 << 10);
-  const bool is_wide = !program.needs_whole_rows && width > 4 * Program::kTile;
-  const Index columns = is_wide ? std::max<Index>(1, floats / height / Program::kTile) * Program::kTile : width;
+  const bool is_wide = !program.needs_whole_rows && width > 4096;
+  const Index columns = is_wide ? round_up(ceil_div(floats, height), 1024) : width;
   const Index rows = std::max(ceil_div(floats, columns), ceil_div(height, kMostDown));
-  return {1, height, width, round_up(even_part(height, rows), 2), columns};
+  return {1, height, width, round_up(even_part(height, rows), columns > 1024 ? 1 : kStrip), columns};
 }
 
 // A weight's gradient is a small result of a long sum, so the tasks each take a part of the sum.
@@ -36,7 +42,7 @@ inline void block_product(Stage& stage) {
   const Product& product = *stage.product;
   const Index sheets = product.a_sheets.size(), height = product.a_rows.size();
   const Index width = stage.program.width, depth = std::max<Index>(1, product.total_depth());
-  const Index tasks = tasks_for(stage.cost(), 16);
+  const Index tasks = tasks_for(stage.cycles());
   const auto panels = [&](Index most) {
     return round_up(even_part(width, std::max(kPanel, most / kPanel * kPanel)), kPanel);
   };
@@ -57,15 +63,15 @@ inline void block_product(Stage& stage) {
 
 // Gives each task the same share of every stage's rows, in whole `units`.
 inline void block_chain(std::vector<Stage>& stages, Index units) {
-  Index cost = 0, largest = 0, fewest_rows = std::numeric_limits<Index>::max();
+  Index largest = 0, fewest_rows = std::numeric_limits<Index>::max();
   bool is_odd = false;
   for (const Stage& stage : stages) {
     const Index rows = stage.program.height / units;
-    cost += stage.cost(), largest = std::max(largest, rows * stage.program.width);
+    largest = std::max(largest, rows * stage.program.width);
     if (stage.product) fewest_rows = std::min(fewest_rows, rows), is_odd |= rows % 2;
   }
-  const Index least = ceil_div(12, fewest_rows), most = std::max(least, kBlockFloats * 2 / 3 / largest);
-  Index share = std::clamp(ceil_div(units, tasks_for(cost, 16)), least, most);
+  const Index least = ceil_div(20, fewest_rows), most = std::max(least, kBlockFloats * 2 / 3 / largest);
+  Index share = std::clamp(ceil_div(units, tasks_for(total_cycles(stages))), least, most);
   share = ceil_div(units, round_up(std::max<Index>(1, units / share), 2));  // An even number of tasks.
   share = round_up(share, is_odd ? 2 : 1);  // A task must not divide a pair of rows.
   for (Stage& stage : stages) {

@@ -47,11 +47,12 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // exp(x) = 2^n (1 + excess), for an `x` of moderate size.
 struct Exponential {
   Ints n;
-  Floats excess;
+  Floats whole, excess;  // `whole` is n.
 
   IPU_INLINE explicit Exponential(Floats x) {
     constexpr float kRounder = 3 << 22;  // Added to a float, it leaves the nearest integer.
-    const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
+    const Floats shifted = x * 1.44269504f + kRounder;
+    whole = shifted - kRounder;
     const Floats r = x - whole * kLn2High - whole * kLn2Low;
     n = Ints(shifted) - Ints(splat(kRounder));
     excess = r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
@@ -62,9 +63,12 @@ IPU_INLINE Floats power_of_two(Ints n) { return Floats((n + 127) << 23); }
 
 IPU_INLINE Floats exponential(Floats x) {
   const Exponential e(within(-104, x, 89));
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(-1, 1 + e.excess, e.whole);
+#else
   const Ints half = e.n >> 1;  // 2^n itself may not be a float.
-  const Floats scale = power_of_two(half);
-  return (e.excess * scale + scale) * power_of_two(e.n - half);
+  return (1 + e.excess) * power_of_two(half) * power_of_two(e.n - half);
+#endif
 }
 
 // For an `x` below 88.

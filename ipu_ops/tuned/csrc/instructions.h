@@ -43,7 +43,7 @@ namespace ipu {
 #define IPU_STRUCTURAL(X)                                                           \
   X(constant)    /* a: the bits of a float */                                       \
   X(scalar)      /* a: an access that is the same for all elements */               \
-  X(load)        /* a: an access. b: whether no other instruction has the target */ \
+  X(load)        /* a: an access */                                                 \
   X(product)     /* The tile of the product that precedes the program */            \
   X(spread)      /* a: one value for each row, to repeat along it */                \
   X(reduce_sum)  /* a: what to reduce along each row */                             \
@@ -53,11 +53,17 @@ namespace ipu {
 #define IPU_ENUMERATOR(name, ...) name,
 enum class Op : Index { IPU_ELEMENTWISE(IPU_ENUMERATOR) IPU_STRUCTURAL(IPU_ENUMERATOR) };
 
+// How much of an elementwise result is stored, for instructions other than the next.
+enum class Kept : Index { kNothing, kStrip, kTile };
+
 struct Instruction {
   Op op;
-  Index target, a, b, c;  // Registers, unless the operation says otherwise.
+  Index target, a, b, c;  // Registers or -1, unless the operation says otherwise.
   Index per_row;          // Whether the target has one value for each row, or for each element.
   Index output;           // The access that the result is stored by, or -1.
+  Index held;             // Which of the operands is the previous instruction's result, or -1.
+  Kept kept;
+  Index is_last;  // Whether it ends a run of instructions of one kind.
 };
 
 }  // namespace ipu

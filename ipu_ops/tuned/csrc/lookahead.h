@@ -19,40 +19,51 @@ class Lookahead {
     IPU_INLINE void fetch() { __builtin_prefetch(reinterpret_cast<void*>(address += step), 0, 2); }
   };
 
-  void clear() { first_ = count_ = 0; }
+  // Starts a task of about that many cycles, over which to spread the fetches.
+  void begin(Index cycles) { first_ = count_ = bytes_ = 0, cycles_ = cycles, rate_ = 0; }
 
   // Expects the rows of `matrix`, moved by `shift` floats.
   void add(Rows matrix, Index height, Index width, Index shift = 0) {
     if (matrix.stride == width) width *= std::exchange(height, 1);
-    if (first_ == count_) clear();
+    if (first_ == count_) first_ = count_ = bytes_ = 0;
     if (!matrix || !matrix.stride || count_ == kMostSpans || height * width > kMostFloats) return;
     const uintptr_t begin = reinterpret_cast<uintptr_t>(matrix.first) + 4 * shift;
     const auto is_same = [&](const Span& span) { return span.row == begin; };
     if (std::any_of(spans_.begin(), spans_.begin() + count_, is_same)) return;
     spans_[count_++] = {begin, 0, 4 * width, 4 * matrix.stride, height, height > 1};
+    bytes_ += 4 * width * height;
+    hurry(cycles_);
   }
 
   // Guesses that the next block reads as much again, right after what this one read.
   void add_sequel(const float* begin, Index size) { add({const_cast<float*>(begin), size}, 1, size, size); }
 
-  // Spreads what remains over that many steps.
-  void pace(Index steps) {
-    Index bytes = 0;
-    for (Index i = first_; i < count_; ++i) bytes += spans_[i].rows * spans_[i].bytes - spans_[i].done;
-    step_ = std::min<Index>(kLine, ceil_div(bytes, std::max<Index>(steps, 1)));
+  // Fetches faster, if that is needed to finish in so many cycles.
+  void hurry(Index cycles) { rate_ = std::max(rate_, float(bytes_) / std::max<Index>(cycles, 1)); }
+
+  // Fetches what is due in the next so many cycles.
+  IPU_INLINE void fetch(Index cycles) {
+    cycles_ -= cycles;
+    if (first_ == count_) return;
+    const Index lines = std::min<Index>(kMostAtOnce, rate_ * cycles / kLine + 1);
+    fetch_now(spans_[first_], lines);
+    bytes_ -= lines * kLine, first_ += !spans_[first_].rows;
   }
 
-  // Returns the cursor for the next `steps`. Short rows cannot have one, and are fetched here.
-  IPU_INLINE Cursor take(Index steps) {
+  // Returns the cursor for a loop. Short rows cannot have one, and are fetched here.
+  IPU_INLINE Cursor take(Index steps, Index cycles_per_step) {
+    cycles_ -= steps * cycles_per_step;
     Cursor cursor{reinterpret_cast<uintptr_t>(this), 0};
     if (first_ == count_) return cursor;
+    const Index step = std::min<Index>(kLine, rate_ * cycles_per_step + 1);
     Span& span = spans_[first_];
     if (span.has_gaps) {
-      fetch_now(span, std::min(kMostAtOnce, ceil_div(steps * step_, kLine)));
+      fetch_now(span, std::min(kMostAtOnce, ceil_div(steps * step, kLine)));
     } else {
-      cursor = {span.row + span.done, uintptr_t(step_)};
-      span.rows -= (span.done += steps * step_) >= span.bytes;
+      cursor = {span.row + span.done, uintptr_t(step)};
+      span.rows -= (span.done += steps * step) >= span.bytes;
     }
+    bytes_ -= steps * step;
     first_ += !span.rows;
     return cursor;
   }
@@ -75,7 +86,8 @@ class Lookahead {
   }
 
   std::array<Span, kMostSpans> spans_;
-  Index first_ = 0, count_ = 0, step_ = 0;
+  Index first_ = 0, count_ = 0, bytes_ = 0, cycles_ = 0;
+  float rate_ = 0;  // Bytes for each cycle.
 };
 
 }  // namespace ipu

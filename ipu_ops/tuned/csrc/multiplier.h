@@ -46,9 +46,7 @@ class Multiplier {
         const Range k = depth.part(i, even_slab);
         const float* a = find_a(walks.a, k);
         if (k.end < depth.end || parts > 1) expect_b(b, walks.b, {k.end, k.end + k.size()}, columns);
-        const Index vectors = ceil_div(columns.size(), columns_per_vector(form_));
-        const Index panels = ceil_div(vectors, kPanelVectors), later = p_.phases.size() - phase;
-        lookahead_.pace(later * panels * (panel_.rows / tile_height(ceil_div(vectors, panels))) * k.size() / step_);
+        if (k.end < depth.end || parts > 1) lookahead_.hurry(rows.size() * pitch * k.size() / (2 * kLanes));
         for_panels(form_, columns, [&](Range panel) {
           float* room = packed + packed_width(panel.begin - columns.begin) * k.size();
           find_b(b, walks.b, k, panel, room, is_packed);

@@ -128,23 +128,21 @@ class ColumnSum {
 };
 
 struct Program {
-  static constexpr Index kTile = 1024;  // The most floats in a register, unless a row must fit.
-
   Index height, width;
   bool needs_whole_rows;
-  Index registers;
   std::vector<Access> accesses;
   std::vector<ColumnSum> sums;
-  Index length;
+  Index registers;
+  Index prologue, length;  // The first instructions give scalars, which serve all tiles.
   const Instruction* code;
-  Index maps = std::count_if(code, code + length, [](const Instruction& i) { return i.op < Op::constant; });
 
   explicit Program(Plan& plan)
       : height(plan.word()), width(plan.word()), needs_whole_rows(plan.word()),
-        registers(plan.word()), accesses(plan.list<Access>()), sums(plan.list<ColumnSum>()),
-        length(plan.word()), code(plan.array<Instruction>(length)) {}
+        accesses(plan.list<Access>()), sums(plan.list<ColumnSum>()),
+        registers(plan.word()), prologue(plan.word()), length(plan.word()), code(plan.array<Instruction>(length)) {}
 
-  bool has_product() const { return code[0].op == Op::product; }
+  const Instruction& first() const { return code[prologue]; }
+  bool has_product() const { return first().op == Op::product; }
 };
 
 }  // namespace ipu

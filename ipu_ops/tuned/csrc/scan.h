@@ -38,17 +38,18 @@ class Stepper {
       : scan_(scan), buffers_(scan.slots.size()), stages_(scan.stages), workers_(scan.stages) {}
 
   void run(Range rows) {
-    Index step = scan_.direction > 0 ? 0 : scan_.length - 1;
+    Index step = scan_.direction > 0 ? 0 : scan_.length - 1, cycles = 0;
     for (Index left = scan_.length; left > 0; --left, step += scan_.direction) {
       for (size_t i = 0; i < buffers_.size(); ++i) buffers_[i] = scan_.slots[i].at(step);
       Plan plan(scan_.words, buffers_);
-      bool expects_more = left > 1;
+      lookahead_.begin(std::exchange(cycles, 0));
+      if (left > 1) expect(step + scan_.direction, rows);
       for (Index i = 0; i < scan_.stages; ++i) {
         Stage& stage = stages_[i].emplace(plan);
         // A product's worker keeps the weights packed. Another's would keep the last step's values.
         if (!stage.product || !workers_[i]) workers_[i].emplace(stage, i, lookahead_);
         if (stage.product) stage.product->is_repeated = true;
-        if (stage.product && std::exchange(expects_more, false)) expect(step + scan_.direction, rows);
+        cycles += stage.cycles() * rows.size() / scan_.rows;
         workers_[i]->run(0, rows, {0, stage.program.width});
       }
     }
@@ -57,7 +58,6 @@ class Stepper {
  private:
   // Has the rows fetched that a step will read and write in the stacked arrays.
   void expect(Index step, Range rows) {
-    lookahead_.clear();
     for (const Scan::Slot& slot : scan_.slots) {
       const Index width = slot.first.is_bool ? 0 : slot.stride / scan_.rows;
       if (width) lookahead_.add({slot.at(step).floats() + rows.begin * width, width}, rows.size(), width);

@@ -28,6 +28,7 @@ void with_sums(std::vector<Stage>& stages, Compute compute) {
 inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
   const Stage& first = stages.front();
   const Index count = first.blocks.count(), down = first.blocks.down(), across = count / down;
+  const Index cycles = total_cycles(stages);
   // A product stays with the columns that it has packed. Otherwise the tasks follow the memory.
   const auto place = [&](Index task) {
     return first.product ? std::pair(task % down, task / down) : std::pair(task / across, task % across);
@@ -36,13 +37,10 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
     Lookahead lookahead;
     std::deque<Worker> workers;
     for (const Stage& stage : stages) workers.emplace_back(stage, workers.size(), lookahead);
-    const auto expect = [&](Index task, bool is_next) {
+    const auto expect = [&](Index task) {
       const auto [i, j] = place(task);
-      bool is_early = true;  // Whether no product comes first, during which it could be fetched.
-      for (size_t s = 0; s < stages.size(); is_early &= !stages[s++].product) {
-        const Range rows = stages[s].blocks.rows(i), columns = stages[s].blocks.columns(j);
-        if (is_next == is_early) workers[s].expect(rows, columns, true);
-        if (!is_next) workers[s].expect(rows, columns, false);
+      for (size_t s = 0; s < stages.size(); ++s) {
+        workers[s].expect(stages[s].blocks.rows(i), stages[s].blocks.columns(j));
       }
     };
     const auto expect_b = [&](Index task) {
@@ -52,12 +50,14 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
       const bool is_packed = first.keeps_b && j == previous_j && i / per_sheet == previous_i / per_sheet;
       if (!is_packed) workers[0].multiplier().expect(i / per_sheet, first.blocks.columns(j));
     };
+    Index expected = -1;
     do {
       const Index task = tasks.current();
-      lookahead.clear();
-      expect(task, false);
-      if (task + 1 < count) expect(task + 1, true);
-      if (task + 1 < count && first.product) expect_b(task + 1);
+      lookahead.begin(cycles / count);
+      if (task != std::exchange(expected, task + 1) && first.product) expect(task);
+      // The end of a share is followed by blocks that another thread is about to write.
+      if (tasks.has_next()) expect(task + 1);
+      if (tasks.has_next() && first.product) expect_b(task + 1);
       const auto [i, j] = place(task);
       for (size_t s = 0; s < stages.size(); ++s) {
         workers[s].run(i, stages[s].blocks.rows(i), stages[s].blocks.columns(j));
@@ -88,10 +88,13 @@ inline void run_in_parts(const Team& team, const Stage& stage, Index parts) {
     do {
       const Index down = tasks.current() % blocks.down();
       const Range rows = blocks.rows(down), columns = blocks.columns(tasks.current() / blocks.down());
+      const Rows result = worker.place_of_product(rows, columns);
       for (Index row = rows.begin; row < rows.end; ++row) {
-        add_rows(total[row] + columns.begin, {total[row] + columns.begin + size, size}, parts - 1, columns.size());
+        float* sum = result[row - rows.begin];
+        fill(sum, 0, columns.size());
+        add_rows(sum, {total[row] + columns.begin, size}, parts, columns.size());
       }
-      worker.machine().run(down, rows, columns, {total[rows.begin] + columns.begin, width});
+      worker.machine().run(down, rows, columns, result);
     } while (tasks.advance());
   });
 }

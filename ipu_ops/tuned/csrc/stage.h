@@ -19,9 +19,10 @@ struct Stage {
     if (program.has_product()) product.emplace(plan);
   }
 
-  // Roughly, in multiplications.
-  Index cost() const {
-    return program.height * program.width * (4 * program.length + (product ? product->total_depth() : 0));
+  // An estimate.
+  Index cycles() const {
+    const Index depth = product ? product->total_depth() / product->phases.size() : 0;
+    return program.height * program.width * (3 * program.length + depth) / (2 * kLanes);
   }
 };
 
@@ -38,27 +39,29 @@ class Worker {
   Machine& machine() { return machine_; }
   Multiplier& multiplier() { return *multiplier_; }
 
-  // Has the memory fetched that a block touches before, or else after, its product is complete.
-  void expect(Range rows, Range columns, bool is_before) {
-    const Program& program = stage_.program;
-    for (Index i = 0; i < Index(program.accesses.size()); ++i) {
-      if (is_before == (!multiplier_ || i == program.code[0].output)) {
-        lookahead_.add(program.accesses[i].in_place(rows, columns), rows.size(), columns.size());
-      }
+  // Has the memory fetched that the program uses for a block.
+  void expect(Range rows, Range columns) {
+    for (const Access& access : stage_.program.accesses) {
+      lookahead_.add(access.in_place(rows, columns), rows.size(), columns.size());
     }
+  }
+
+  Rows place_of_product(Range rows, Range columns) {
+    const Index output = stage_.program.first().output;
+    if (output >= 0) return stage_.program.accesses[output].in_place(rows, columns);
+    return {memory_.block.reserve(rows.size() * columns.size()), columns.size()};
   }
 
   // `block` counts the blocks above this one.
   void run(Index block, Range rows, Range columns) {
     const Program& program = stage_.program;
     if (!multiplier_) return machine_.run(block, rows, columns);
-    const Index height = stage_.product->a_rows.size(), output = program.code[0].output;
+    const Index height = stage_.product->a_rows.size();
     for (Index row = rows.begin; row < rows.end;) {
       const Index sheet = row / height, above = sheet * height;
       const Range r{row, std::min(rows.end, above + height)};
       row = r.end;
-      const Rows result = output >= 0 ? program.accesses[output].in_place(r, columns)
-                                      : Rows{memory_.block.reserve(r.size() * columns.size()), columns.size()};
+      const Rows result = place_of_product(r, columns);
       multiplier_->compute(sheet, {r.begin - above, r.end - above}, columns, 0, 1, result);
       if (program.length > 1) machine_.run(block, r, columns, result);
     }

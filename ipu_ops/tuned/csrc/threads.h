@@ -42,16 +42,23 @@ class Scratch {
 // The tasks of one parallel loop. Each thread starts on a consecutive share, which tends to be the
 // data that it wrote in the previous call, and then helps with the others'.
 class Job {
+  struct alignas(64) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
  public:
   // One thread's turn at the job.
   class Tasks {
    public:
     Index current() const { return current_; }
 
+    // Whether the task after the current one is likely to be this thread's too.
+    bool has_next() const { return current_ + 1 < share().end; }
+
     bool advance() {
       for (; tried_ < job_.threads_; ++tried_) {
-        Share& share = job_.shares_[(seat_ + tried_) % job_.threads_];
-        if ((current_ = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end) {
+        if ((current_ = share().next.fetch_add(1, std::memory_order_relaxed)) < share().end) {
           return ++taken_;
         }
       }
@@ -61,6 +68,7 @@ class Job {
    private:
     friend Job;
     Tasks(Job& job, Index seat) : job_(job), seat_(seat) {}
+    Share& share() const { return job_.shares_[(seat_ + tried_) % job_.threads_]; }
 
     Job& job_;
     Index seat_, tried_ = 0, taken_ = 0, current_ = 0;
@@ -98,10 +106,6 @@ class Job {
 
  private:
   static constexpr int kSpins = 100'000;
-  struct alignas(64) Share {
-    std::atomic<Index> next;
-    Index end;
-  };
 
   void work(Index seat) {
     Tasks tasks(*this, seat);

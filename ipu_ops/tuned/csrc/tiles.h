@@ -82,7 +82,7 @@ __attribute__((flatten)) void multiply_tiles(const Panel p, Range rows) {
     }
 
     const float* b = p.b;
-    Lookahead::Cursor ahead = p.lookahead->take(p.depth);
+    Lookahead::Cursor ahead = p.lookahead->take(p.depth, std::max(4, kHeight * kVectors / 2));
     for (const Index *k = p.a_depth, *end = k + p.depth; k != end; ++k, b += p.b_stride) {
       ahead.fetch();
       Floats factors[kVectors];
