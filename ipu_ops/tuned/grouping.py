@@ -152,8 +152,7 @@ class Grouping:
 
     def _place(self, root: Node) -> None:
         cone = self._cone(root)
-        group = None if isinstance(root, Map) and root.columns else self._find_group(root, cone)
-        if group is None:
+        if (group := self._find_group(root, cone)) is None:
             for node in cone.members:
                 if node not in self.ready:
                     self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
@@ -171,7 +170,9 @@ class Grouping:
 
     def _cone(self, root: Node) -> _Cone:
         size = _operands(root)[0].walk.size
-        columns = root.columns if isinstance(root, RowReduction) else None
+        columns = _per_row_of(root)
+        if columns and isinstance(root, Map):
+            size *= columns
         members, inputs, waiting = {root}, [], [root]
         while waiting:
             for operand in _operands(waiting.pop()):
@@ -189,7 +190,9 @@ class Grouping:
     def _find_group(self, root: Node, cone: _Cone) -> Group | None:
         """Returns a group that can take `cone`, or `None` if XLA would do better."""
         fresh = Group(len(self.groups), cone.size)
-        for group in [*sorted(set(self._neighbours(cone)), key=lambda g: g.position), fresh]:
+        groups = sorted(set(self._neighbours(cone)), key=lambda group: group.position)
+        is_per_row = isinstance(root, Map) and root.columns  # That is no reason for a pass.
+        for group in groups if is_per_row else [*groups, fresh]:
             columns = group.columns or cone.columns
             if isinstance(root, ColumnSum):
                 columns = columns or root.target.inner[0]

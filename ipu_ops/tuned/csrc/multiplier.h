@@ -61,10 +61,18 @@ class Multiplier {
   }
 
   // Has the first slab of a later block's `b` fetched, unless it is packed already.
-  void expect(Index sheet, Range columns) {
+  void expect_b(Index sheet, Range columns) {
     const float* b = p_.b + p_.b_sheets[sheet];
     const Walk& depth = p_.phases[0].b;
     expect_b(b, depth, {0, std::min(depth.size(), slab(columns, 0))}, columns);
+  }
+
+  // Has the first slab of a later block's `a` fetched, if its rows are consecutive and its depth not.
+  void expect_a(Index sheet, Range rows) {
+    const Walk& depth = p_.phases[0].a;
+    if (p_.images.exists() || !p_.a_rows.is_line(1) || depth.rank > 1) return;
+    float* first = const_cast<float*>(p_.a) + p_.a_sheets[sheet] + p_.a_rows[rows.begin] + depth[0];
+    lookahead_.add({first, depth.inner().stride}, std::min(depth.size(), kSlab), rows.size());
   }
 
  private:

@@ -43,12 +43,13 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
         workers[s].expect(stages[s].blocks.rows(i), stages[s].blocks.columns(j));
       }
     };
-    const auto expect_b = [&](Index task) {
+    const auto expect_factors = [&](Index task) {
       const auto [i, j] = place(task);
       const auto [previous_i, previous_j] = place(task - 1);
       const Index per_sheet = first.blocks.per_sheet();
       const bool is_packed = first.keeps_b && j == previous_j && i / per_sheet == previous_i / per_sheet;
-      if (!is_packed) workers[0].multiplier().expect(i / per_sheet, first.blocks.columns(j));
+      if (!is_packed) workers[0].multiplier().expect_b(i / per_sheet, first.blocks.columns(j));
+      if (j == 0) workers[0].multiplier().expect_a(i / per_sheet, first.blocks.rows(i % per_sheet));
     };
     Index expected = -1;
     do {
@@ -57,7 +58,7 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
       if (task != std::exchange(expected, task + 1) && first.product) expect(task);
       // The end of a share is followed by blocks that another thread is about to write.
       if (tasks.has_next()) expect(task + 1);
-      if (tasks.has_next() && first.product) expect_b(task + 1);
+      if (tasks.has_next() && first.product) expect_factors(task + 1);
       const auto [i, j] = place(task);
       for (size_t s = 0; s < stages.size(); ++s) {
         workers[s].run(i, stages[s].blocks.rows(i), stages[s].blocks.columns(j));
