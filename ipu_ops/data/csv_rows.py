@@ -111,12 +111,13 @@ class Dialect:
         q, s = re.escape(self.quote), re.escape(self.separator)
         # A quote is special only at the start of a cell. If the cell has several lines it must also
         # end with one, or a stray quote would silently swallow the rows up to the next.
-        quoted = rf"{q}(?:[^{q}\n]++|{q}{q})*+{q}|{q}(?:[^{q}]++|{q}{q})*+{q}(?=[{s}\n])"
-        row = rf"(?:[^{q}\n]++|(?<=[^{s}\n]){q}|{quoted})*+"
+        quoted = rf"{q}(?>[^{q}\n]++|{q}{q})*+{q}|{q}(?>[^{q}]++|{q}{q})*+{q}(?=[{s}\n])"
+        # Before 3.11.5, Python repeats a group possessively in the wrong way unless it is atomic.
+        row = rf"(?>[^{q}\n]++|(?<=[^{s}\n]){q}|{quoted})*+"
         return re.compile(rf"({row}(?=\n)|.+)\n?", re.DOTALL)
 
     @functools.cached_property
     def _cell(self) -> re.Pattern[str]:
         q, s = re.escape(self.quote), re.escape(self.separator)
-        quoted = rf"(?:{q}((?:[^{q}]++|{q}{q})*+){q})?" if q else "()"
+        quoted = rf"(?:{q}((?>[^{q}]++|{q}{q})*+){q})?" if q else "()"
         return re.compile(rf"{quoted}([^{s}]*+){s}")
