@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import random
@@ -8,7 +9,9 @@ from unittest import mock
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The tests spend their time compiling programs that run for microseconds.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
 )
 # Workers and subprocesses share a GPU, so none may take most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +27,7 @@ from ipu_ops.execution import executable, kernel
 
 # A job that a shell starts in the background ignores Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(30_000)  # Most of what tracing allocates stays in a cache.
 os.fsync = lambda _descriptor: None  # No test cuts the power.
 
 settings.register_profile(
@@ -50,6 +54,21 @@ if jax.default_backend() != "cpu":  # A GPU's default keeps only three digits of
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would go through all of TensorFlow's and JAX's modules.
+
+
+def call_on_large_stack(fn):
+    """Calls `fn` from a frame so large that CPython's block for it holds all deeper frames too.
+
+    Its usual block has 16 KB, and is mapped and unmapped by every call that crosses into it.
+    """
+    return fn()
+
+
+call_on_large_stack.__code__ = call_on_large_stack.__code__.replace(co_stacksize=2**15)
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(call_on_large_stack, item.runtest)
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ def one_node(op_type, inputs, opset, outputs=1, **attributes):
 def reference(model, given):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # The threads of a pool spin while they wait.
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, given)
 
 

@@ -50,9 +50,13 @@ def plain_error(labels, predictions, weights):
     return jnp.sum(weights * (predictions - labels) ** 2) / jnp.maximum(jnp.sum(weights != 0), 1)
 
 
-def large_batch(params, batches):
-    x, labels = joined(batches)
+@jax.jit
+def plain_loss(params, x, labels):
     return two_terms(predict(params, x), labels, params["b"], plain_error)
+
+
+def large_batch(params, batches):
+    return plain_loss(params, *joined(batches))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
