@@ -84,6 +84,13 @@ def fresh_system():
             keras._SEED_GENERATOR.generator = None
 
 
+@pytest.fixture(scope="module")
+def quick_collections():
+    """Keeps `gc.collect()` from going through all that earlier tests have left in caches."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=[1, 4], ids=["folded", "sharded"])
 def devices(request):
     """The number of JAX devices: all replicas on one, or spread over four."""

@@ -162,6 +162,7 @@ def test_one_variable_is_read_without_the_others(tmp_path, monkeypatch):
     assert [file.parent.name for file in files] == ["bias"]
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_training_releases_what_it_restored(tmp_path):
     class Count(hooks.SessionRunHook):
         def after_run(self, run_context, run_values):
@@ -178,6 +179,7 @@ def test_training_releases_what_it_restored(tmp_path):
     assert counts == [before]
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_an_evaluation_during_training_frees_its_large_weights(tmp_path, monkeypatch):
     class Evaluate(hooks.SessionRunHook):
         def after_run(self, run_context, run_values):

@@ -258,6 +258,7 @@ def test_the_lack_of_a_checkpoint_is_blamed_on_the_caller(tmp_path):
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_only_the_last_call_and_open_ones_keep_weights(tmp_path):
     def model_fn(features, mode):
         return EstimatorSpec(mode, features + ipu_ops.get_variable("w", initializer=np.ones(77))[0])

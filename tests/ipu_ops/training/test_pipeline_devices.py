@@ -72,6 +72,7 @@ def clipped_adamw():
 @pytest.mark.parametrize(
     ("optimizer", "replicas"), [(AdamOptimizer, 1), (clipped_adamw, 1), (clipped_adamw, 2)]
 )
+@pytest.mark.usefixtures("quick_collections")
 def test_weights_and_optimizer_state_are_only_on_their_stages_devices(optimizer, replicas):
     gc.collect()
     before = bytes_by_device()
@@ -134,7 +135,7 @@ def test_random_numbers_do_not_make_stages_wait_for_each_other(on_dispatch):
 
 
 @pytest.fixture
-def peak(on_dispatch, monkeypatch):
+def peak(on_dispatch, monkeypatch, quick_collections):
     """Trains, and gives the most that the second stage's device held, in activations of a layer."""
     batch = 512
     monkeypatch.setattr(executor, "_AHEAD_BYTES", 0)  # As if the activations were large.

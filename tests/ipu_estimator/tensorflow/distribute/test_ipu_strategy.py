@@ -193,6 +193,7 @@ def test_the_seed_restarts_the_random_numbers():
     assert len(set(draws(1))) == 2
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_dropped_functions_and_variables_are_freed():
     strategy = strategy_for()
 
