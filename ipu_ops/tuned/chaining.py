@@ -12,6 +12,7 @@ from ipu_ops.tuned.assembly import Assembly
 from ipu_ops.tuned.nodes import Node, Slice, Window, Write
 
 _FEWEST_UNITS = 16  # With fewer, threads would be idle.
+_MOST_STAGES = 12
 _MOST_FLOATS = 96 << 10  # In one unit of a pass, and ...
 _MOST_WEIGHTS = 160 << 10  # ... in all the weights, so that both stay in the second-level cache.
 
@@ -81,5 +82,9 @@ def _units_with(chain: Chain, stage: Assembly, ready: Mapping[Node, int]) -> int
     )
     stages = [*chain.stages, stage]
     weights = sum(x.product.depth * x.product.columns for x in stages if x.product)
-    fits = weights <= _MOST_WEIGHTS and max(x.size for x in stages) <= units * _MOST_FLOATS
+    fits = (
+        len(stages) <= _MOST_STAGES
+        and weights <= _MOST_WEIGHTS
+        and max(x.size for x in stages) <= units * _MOST_FLOATS
+    )
     return units if fits else 0

@@ -78,7 +78,7 @@ def _picks_from_rows(array: Any, indices: Any, numbers: Any, mode: Any) -> bool:
         _is_large(array)
         and array.aval.dtype == np.float32
         and columns < 2**24  # The indices are compared as floats.
-        and mode is lax.GatherScatterMode.FILL_OR_DROP
+        and mode in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
         and shape_of(indices) == (*rows, 1, 1)
         and (window, collapsed, mapped, batching, index_batching)
         == ((), last, last, leading, leading)

@@ -118,7 +118,11 @@ def _as_list(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> list[Any]
 
 def _identity(eqn: JaxprEqn, operands: Sequence[Atom]) -> Hashable:
     """Returns a key that equal equations share, or `None` if this one must stay apart."""
-    if eqn.effects or not operands or any(map(is_jaxpr, eqn.params.values())):
+    if (
+        eqn.effects
+        or eqn.primitive is primitives.rng_uniform_p
+        or any(map(is_jaxpr, eqn.params.values()))
+    ):
         return None
     values = (
         (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands

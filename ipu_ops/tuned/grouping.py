@@ -14,9 +14,8 @@ from ipu_ops.tuned.graph import NARROW, SMALL, Graph
 from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, Product, RowReduction, Write
 from ipu_ops.tuned.walks import Walk
 
-_MOST_WEIGHTS = (
-    2**21
-)  # A product that feeds whole rows packs all its second operand on each thread.
+# A product that feeds whole rows reads all its second operand for each block, so that must be cached.
+_MOST_WEIGHTS = 160 << 10
 
 
 @dataclasses.dataclass(eq=False)
@@ -153,15 +152,26 @@ class Grouping:
     def _place(self, root: Node) -> None:
         cone = self._cone(root)
         if (group := self._find_group(root, cone)) is None:
-            for node in cone.members:
-                if node not in self.ready:
-                    self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
-            return
+            return self._place_in_parts(root, cone)
         group.walks |= cone.walks()
         self._join(group, cone.members)
         for operand in cone.inputs:
             if operand.is_pointwise and not cone.is_per_row(operand):
                 self._readers[operand.node].append(group)
+
+    def _place_in_parts(self, root: Node, cone: _Cone) -> None:
+        """Places what it can of a cone that fits no group, and leaves the rest to XLA."""
+        is_elementwise = isinstance(root, Map) and not root.columns
+        if is_elementwise or cone.members == [root]:
+            for node in cone.members:
+                if node not in self.ready:
+                    self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
+            return
+        for node in (
+            cone.members if isinstance(root, Map) else [*(x.node for x in _operands(root)), root]
+        ):
+            if node not in self.ready:
+                self._place(node)
 
     def _join(self, group: Group, members: list[Node]) -> None:
         group.members += members

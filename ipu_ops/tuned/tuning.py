@@ -1,6 +1,7 @@
 """The last pass over a program for the CPU, which hands its heavy equations to the kernels."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,14 @@ from jax.extend.core import JaxprEqn, primitives
 
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, inner_bodies, walk
-from ipu_ops.lowering.cpu import hoisting
+from ipu_ops.lowering.cpu import hoisting, products
 from ipu_ops.lowering.interpreter import Interpreter
 from ipu_ops.lowering.jax_control import THREADED, scan_operands
 from ipu_ops.tuned import calls
 from ipu_ops.tuned.expansions import expansion
 from ipu_ops.tuned.flattening import flatten
 from ipu_ops.tuned.fusion import fuse
-from ipu_ops.tuned.graph import SMALL, is_supported
+from ipu_ops.tuned.graph import SMALL, shape_of
 from ipu_ops.tuned.library import Library, route
 from ipu_ops.tuned.scans import RowScan
 
@@ -53,12 +54,13 @@ class _Tuner(Interpreter):
         self.rules = {
             calls.call_p: self._caller,
             **dict.fromkeys(cpu.RULES, lambda e, *xs: cpu.RULES[e.primitive](*xs, **e.params)),
+            products.oriented_product_p: lambda e, *xs: products.multiply(*xs, **e.params),
             **dict.fromkeys(THREADED, self._control_flow),
         }
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         if _is_heavy(body):
-            body = fuse(flatten(body, expansion), self._library.operations)
+            body = products.orient(fuse(flatten(body, expansion), self._library.operations))
         return Interpreter.run(_Tuner(self._library, self._threads), body, args)
 
     def _control_flow(self, eqn: JaxprEqn, *args: Any) -> Any:
@@ -119,9 +121,7 @@ class _Tuner(Interpreter):
 def _is_heavy(body: Body) -> bool:
     return any(
         eqn.primitive in cpu.RULES
-        or any(
-            is_supported(atom) and atom.aval.size >= SMALL for atom in [*eqn.invars, *eqn.outvars]
-        )  # type: ignore[attr-defined]
+        or any(math.prod(shape_of(atom)) >= SMALL for atom in [*eqn.invars, *eqn.outvars])
         for eqn in walk(body.eqns)
     )
 

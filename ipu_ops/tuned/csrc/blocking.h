@@ -7,7 +7,7 @@ namespace ipu {
 
 constexpr Index kLeastCycles = 10'000;    // That is worth a task.
 constexpr Index kBlockFloats = 24 << 10;  // A few blocks of this size fit the second-level cache.
-constexpr Index kMostDown = 256;          // It bounds the subtotals of column sums.
+constexpr Index kSubtotals = 48 << 10;
 
 inline Index tasks_for(Index cycles) { return std::clamp<Index>(cycles / kLeastCycles, 1, 16); }
 
@@ -22,18 +22,21 @@ inline Blocks program_blocks(const Program& program) {
   const Index floats = std::clamp<Index>(std::max(size / 4, 24'000 / program.length), 1024, 16 << 10);
   const bool is_wide = !program.needs_whole_rows && width > 4096;
   const Index columns = is_wide ? round_up(ceil_div(floats, height), 1024) : width;
-  const Index rows = std::max(ceil_div(floats, columns), ceil_div(height, kMostDown));
+  // Each block has subtotals of its own for a column sum.
+  const Index most_down = program.sums.empty() ? height : std::clamp<Index>(kSubtotals / width, 16, 256);
+  const Index rows = std::max(ceil_div(floats, columns), ceil_div(height, most_down));
   return {1, height, width, round_up(even_part(height, rows), columns > 1024 ? 1 : kStrip), columns};
 }
 
 // A weight's gradient is a small result of a long sum, so the tasks each take a part of the sum.
 inline Index depth_parts(const Stage& stage) {
-  constexpr Index kSmall = 48 << 10, kMostResult = 128 << 10, kMostSubtotals = 1 << 20;
+  constexpr Index kSmall = 48 << 10, kMostResult = 160 << 10, kMostSubtotals = 1 << 20;
   const Product& product = *stage.product;
   const Index size = stage.program.height * stage.program.width;
   const Index depth = product.total_depth() / product.phases.size();
-  if (size > kMostResult || product.a_sheets.size() >= 16) return 1;
-  const Index most = std::min({depth / (size > kSmall ? 512 : 256), kMostSubtotals / size, Index{64}});
+  const bool is_along_depth = product.phases[0].a.inner().stride == 1;  // Its rows are cheap to divide.
+  if (size > (is_along_depth ? kSmall : kMostResult) || product.a_sheets.size() >= 16) return 1;
+  const Index most = std::min({depth / (size > kSmall ? 320 : 256), kMostSubtotals / size, Index{64}});
   return most < (size > kSmall ? 4 : 2) ? 1 : most - most % 2;
 }
 
@@ -51,14 +54,15 @@ inline void block_product(Stage& stage) {
   const bool is_whole = stage.program.needs_whole_rows;
   const bool keeps_b = stage.keeps_b = is_whole || depth * 2 * kPanel <= Multiplier::kPacked;
   Index columns = panels(keeps_b ? Multiplier::kPacked / depth : 4 * kPanel);
-  if (height <= 256 || !keeps_b) columns = std::min(columns, panels(width * sheets / tasks));
+  if (height <= 256) columns = std::min(columns, panels(std::max(width * sheets / tasks, keeps_b ? 0 : 2 * kPanel)));
   if (is_whole || columns > width) columns = width;
 
   const Index down = ceil_div(tasks, sheets * ceil_div(width, columns));
   const Index most = keeps_b ? std::max<Index>(kBlockFloats / columns, 48) : 480;
-  const Index rows = even_part(height, std::clamp<Index>(ceil_div(height, down), keeps_b ? 24 : 120, most));
+  const Index rows = even_part(height, std::clamp<Index>(ceil_div(height, down), keeps_b ? 24 : 192, most));
   const Index vectors = even_part(ceil_div(columns, columns_per_vector(product.form())), kPanelVectors);
   stage.blocks = {sheets, height, width, round_up(rows, rows > 96 ? 24 : tile_height(vectors)), columns};
+  stage.keeps_b &= is_whole || stage.blocks.down() > 1;
 }
 
 // Gives each task the same share of every stage's rows, in whole `units`.

@@ -84,10 +84,10 @@ class Multiplier {
     return ceil_div(columns, columns_per_vector(form_)) * kLanes / step_;
   }
 
-  // A product in parts reads both operands from memory, so there must be room to fetch more.
+  // What is read from memory must leave room in the cache to fetch the next slab.
   Index slab(Range columns, Index streamed_rows) const {
     const Index width = packed_width(columns.size());
-    const Index most = streamed_rows ? kPacked / 3 / (width + streamed_rows / (p_.images.exists() ? 4 : 1)) : kPacked / width;
+    const Index most = keeps_b_ ? kPacked / width : kPacked / 3 / (width + streamed_rows / (p_.images.exists() ? 4 : 1));
     return std::clamp<Index>(most, 128, kSlab) / 2 * 2;
   }
 

@@ -73,6 +73,10 @@ struct Blocks {
 inline void add_rows(float* totals, Rows rows, Index count, Index width) {
   for (Index column = 0; column < width; column += kLanes) {
     const Index lanes = std::min<Index>(kLanes, width - column);
+    if (count == 1) {
+      store(totals + column, load(totals + column, lanes) + load(rows.first + column, lanes), lanes);
+      continue;
+    }
     Floats sums[4] = {};
     Index row = 0;
     for (; row + 4 <= count; row += 4) {

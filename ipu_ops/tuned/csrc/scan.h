@@ -49,7 +49,7 @@ class Stepper {
         // A product's worker keeps the weights packed. Another's would keep the last step's values.
         if (!stage.product || !workers_[i]) workers_[i].emplace(stage, i, lookahead_);
         if (stage.product) stage.product->is_repeated = true;
-        cycles += stage.cycles() * rows.size() / scan_.rows;
+        cycles += stage.cycles(rows.size() * stage.program.width);
         workers_[i]->run(0, rows, {0, stage.program.width});
       }
     }

@@ -19,10 +19,11 @@ struct Stage {
     if (program.has_product()) product.emplace(plan);
   }
 
-  // An estimate.
-  Index cycles() const {
+  // An estimate, for the whole matrix or for so many of its elements.
+  Index cycles() const { return cycles(program.height * program.width); }
+  Index cycles(Index elements) const {
     const Index depth = product ? product->total_depth() / product->phases.size() : 0;
-    return program.height * program.width * (3 * program.length + depth) / (2 * kLanes);
+    return elements * (3 * program.length + depth) / (2 * kLanes);
   }
 };
 
@@ -55,7 +56,7 @@ class Worker {
   // `block` counts the blocks above this one.
   void run(Index block, Range rows, Range columns) {
     const Program& program = stage_.program;
-    if (!multiplier_) return machine_.run(block, rows, columns);
+    if (!multiplier_) return run_program(block, rows, columns);
     const Index height = stage_.product->a_rows.size();
     for (Index row = rows.begin; row < rows.end;) {
       const Index sheet = row / height, above = sheet * height;
@@ -72,6 +73,20 @@ class Worker {
     Scratch<float> registers, block;
     Multiplier::Memory product;
   };
+
+  // Takes a large block in pieces, to fetch each during the one before.
+  void run_program(Index block, Range rows, Range columns) {
+    constexpr Index kPiece = 16 << 10;
+    if (rows.size() * columns.size() <= 2 * kPiece) return machine_.run(block, rows, columns);
+    const Index height = round_up(ceil_div(kPiece, columns.size()), columns.size() > 1024 ? 1 : kStrip);
+    for (Index i = 0; i * height < rows.size(); ++i) {
+      if (const Range next = rows.part(i + 1, height); next.size() > 0) {
+        lookahead_.begin(stage_.cycles(height * columns.size()));
+        expect(next, columns);
+      }
+      machine_.run(block, rows.part(i, height), columns);
+    }
+  }
 
   static Memory& memory(Index number) {
     thread_local std::deque<Memory> all;
