@@ -10,6 +10,7 @@ import numpy as np
 
 from ipu_ops.precision import (
     NARROW,
+    WHOLE_LIMIT,
     explicit_dtypes,
     extremes,
     keeps_dtypes,
@@ -21,6 +22,7 @@ from ipu_ops.precision import (
 _ALIGNMENT = 64
 _PYTHON_NUMBERS = (int, float, complex)
 _NUMBERS = (*_PYTHON_NUMBERS, np.generic)
+_NARROW_NUMBERS = {int: np.int32, float: np.float32}
 _WIDE = tuple(map(np.dtype, ("float64", "complex64", "complex128")))
 _ALWAYS_SUPPORTED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8", "bool")))
 _RAGGED = (
@@ -120,6 +122,8 @@ def as_array(value: Any, dtype: Any = None) -> Any:
     """
     if dtype is None and type(value) is np.ndarray and value.dtype in _ALWAYS_SUPPORTED:
         return value
+    if dtype is None and _is_ordinary_number(value):
+        return np.array(value, _NARROW_NUMBERS[type(value)])
     if hasattr(value, "__jax_array__") and not isinstance(value, jax.Array):
         value = value.__jax_array__()
     if is_key(value):
@@ -227,6 +231,12 @@ def _series_as_numpy(series: Any) -> np.ndarray:
         if "inhomogeneous" in str(error):
             raise ValueError(_RAGGED.format(series.name)) from error
         raise ValueError(f"The column {series.name!r} is not one array. {error}") from error
+
+
+def _is_ordinary_number(value: Any) -> bool:
+    """Returns whether a value is a Python number that is narrowed, whatever its digits."""
+    is_narrowed = type(value) in _NARROW_NUMBERS and not jax.enable_x64.value
+    return is_narrowed and (value == 0 or 2.0**-100 < abs(value) <= WHOLE_LIMIT)
 
 
 def _is_on_device(value: Any) -> bool:

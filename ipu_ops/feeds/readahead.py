@@ -38,7 +38,8 @@ class Buffer:
     Attributes:
         size: How many elements are buffered.
         end: The position of the next element that the thread will read.
-        stride: How many elements the consumer takes at a time.
+        stride: How many elements the thread reads at a time. It reads up to twice that ahead.
+        is_lazy: Whether the thread rests until there is room for a whole stride.
         limit: The position from which elements are read only on demand.
         needed: How many elements the consumer is waiting for.
         reading_since: When the thread last began to read the source, or `None` while it is idle.
@@ -52,7 +53,7 @@ class Buffer:
         self.chunks: collections.deque[Chunk] = collections.deque()
         self.size = 0
         self.end = position
-        self.stride = 0
+        self.stride, self.is_lazy = 0, False
         self.limit = sys.maxsize
         self.needed = 0
         self.last_arrival = 0.0
@@ -66,17 +67,26 @@ class Buffer:
         with self.changed:
             while not self.ended:
                 self.reading_since = time.monotonic()
-                if self.size < 2 * self.stride and self.end < self.limit:
-                    # Chunks that end where the consumer's do can be handed over without a copy.
-                    return min(self.stride - self.size % self.stride, self.limit - self.end)
-                if self.size < self.needed:
-                    return self.needed - self.size
+                if room := self._room():
+                    return room
                 self.reading_since = None
                 if not self.stride:  # `Prefetcher.release` waits for the thread to be idle.
                     self.changed.notify_all()
                 # The garbage collector may close the buffer right here, on this very thread.
                 self.changed.wait(1.0)
             return 0
+
+    def wake_reader(self) -> None:
+        """Wakes the thread if it has something to do."""
+        if self._room():
+            self.changed.notify_all()
+
+    def _room(self) -> int:
+        free = 2 * self.stride - self.size
+        if free > 0 and (free >= self.stride or not self.is_lazy) and self.end < self.limit:
+            # Chunks that end where the consumer's do can be handed over without a copy.
+            return min(self.stride - self.size % self.stride, self.limit - self.end)
+        return max(0, self.needed - self.size)
 
     def put(self, chunk: Chunk) -> None:
         with self.changed:
@@ -161,7 +171,7 @@ class Buffer:
                 self.chunks.appendleft(chunk.slice(part.size, chunk.size))
         self.size -= count
         self.needed -= count
-        self.changed.notify_all()
+        self.wake_reader()
         return popped
 
     def put_back(self, chunks: Sequence[Chunk]) -> None:

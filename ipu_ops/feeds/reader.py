@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import sys
 import threading
 import time
@@ -36,6 +37,8 @@ JOIN_SECONDS = 1.0
 _GIVE_UP_SECONDS = 1.0
 _WARN_SECONDS = 30.0
 _MAX_LENGTH_WITHOUT_THREAD = 2  # A thread would read this many ahead anyway.
+# Elements in memory that are taken a few at a time are read in bulk, up to this count and size.
+_FEW, _BULK, _BULK_BYTES = 8, 32, 2**19
 
 
 class BackgroundReader:
@@ -114,7 +117,8 @@ class BackgroundReader:
         It waits until it has them all, or reaches the end, an error or an element of another spec.
 
         Args:
-            count: The most to return. The thread then reads up to twice this many ahead.
+            count: The most to return. The thread then reads up to twice this many ahead, or more
+                if they are small and in memory.
             spec: The spec that each element must have.
             at_least: If the source pauses, stop waiting once this many elements are ready. A source
                 may pause because it is waiting for the device's results.
@@ -125,7 +129,12 @@ class BackgroundReader:
             The number of elements, and an array for each leaf. Do not write to the arrays.
         """
         with self._buffer.changed:
-            self._buffer.stride, self._buffer.needed = count, 0
+            stride = _stride(count, spec) if self.is_in_memory and not self._share else count
+            self._buffer.stride, self._buffer.is_lazy, self._buffer.needed = (
+                stride,
+                stride > count,
+                0,
+            )
         count = self._agree(count, at_least, replicas=replicas)
         chunks = self._wait_for_some(count, at_least, spec)
         with timed(Part.INPUT):
@@ -283,7 +292,7 @@ class BackgroundReader:
     def _request(self, count: int) -> None:
         buffer = self._buffer
         buffer.needed = max(buffer.needed, count)
-        buffer.changed.notify_all()
+        buffer.wake_reader()
         if self._fill is None or buffer.ended:
             return
         fill, self._fill = self._fill, None
@@ -341,6 +350,14 @@ def _advice(expected: ElementSpec, found: ElementSpec, widening: str) -> str:
     if [x.dtype for x in found.leaves] != [x.dtype for x in expected.leaves]:
         return widening or "Cast each element, or give `from_generator` its `output_types`."
     return "If that is a short last batch, use `batch(..., drop_remainder=True)`."
+
+
+def _stride(count: int, spec: ElementSpec) -> int:
+    """Returns a multiple of `count` elements that is worth waking the thread for."""
+    if not 0 < count <= _FEW:
+        return count
+    nbytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spec.leaves)
+    return count * max(1, min(_BULK, _BULK_BYTES // max(nbytes, 1)) // count)
 
 
 def _plan_iterable(log: StateLog, position: int, buffer: readahead.Buffer) -> plans.DatasetPlan:

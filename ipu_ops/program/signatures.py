@@ -77,7 +77,7 @@ class Call(NamedTuple):
 
 
 class Pattern:
-    """Recognises arguments that have a known `Call`, and whose arrays need no conversion."""
+    """Recognises arguments that have a known `Call`, if they are plain arrays and numbers."""
 
     def __init__(self, call: Call) -> None:
         leaves = list(enumerate(call.leaves))
@@ -96,11 +96,11 @@ class Pattern:
             return None
         for i, shape, dtype in self._arrays:
             x = args[i]
-            if (
-                not (type(x) is np.ndarray or _is_concrete(x))
-                or x.shape != shape
-                or x.dtype != dtype
-            ):
+            if type(x) is not np.ndarray and not _is_concrete(x):
+                if type(x) not in (int, float):
+                    return None
+                args = [*args[:i], x := as_array(x), *args[i + 1 :]]
+            if x.shape != shape or x.dtype != dtype:
                 return None
         if not self._statics:
             return args
@@ -147,9 +147,9 @@ def _is_leaf(node: Any) -> bool:
 
 
 def _is_concrete(leaf: Any) -> bool:
-    if type(leaf) is HostArray or isinstance(leaf, np.generic):
-        return True
-    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, jax.core.Tracer)
+    return type(leaf) is HostArray or isinstance(leaf, np.generic)
 
 
 def _is_input(leaf: Any) -> bool:

@@ -106,6 +106,13 @@ def test_only_the_first_call_after_a_change_goes_through_the_plan(planned):
         compiled({"y": X}, negate=True)
 
 
+def test_a_number_is_narrowed_only_if_that_is_safe():
+    same = warmed(lambda x: x + 0, 3)
+    for number, dtype in (2**24, "int32"), (2**40, "int64"), (0.5, "float32"), (1e-60, "float64"):
+        for _ in range(3):
+            assert_array_equal(same(number), np.array(number, dtype), strict=True)
+
+
 def test_a_result_is_a_copy_that_can_be_changed():
     w = ipu_ops.Variable(X)
     step = warmed(lambda: (w.assign_add(X), w)[1])

@@ -329,3 +329,15 @@ def test_a_queue_has_one_prefetcher_for_one_number_of_replicas():
     assert Prefetcher.of_queue(queue, 2) is Prefetcher.of_queue(queue, 2)
     with pytest.raises(errors.FailedPreconditionError, match="2 replicas"):
         Prefetcher.of_queue(queue, 1)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(1, 300))
+def test_small_elements_in_memory_are_read_in_bulk_but_handed_out_as_asked(counts, length):
+    reader, taken = Prefetcher(Dataset.range(length)), []
+    for count in counts:
+        found, (numbers,) = reader.peek(count, reader.spec)
+        reader.advance(found)
+        taken += numbers.tolist()
+    assert taken == list(range(min(length, sum(counts))))
+    assert reader.position == len(taken)
+    reader.close()
