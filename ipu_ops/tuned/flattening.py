@@ -78,16 +78,23 @@ class _Shortcuts:
     def __init__(self) -> None:
         self._numbers: dict[Var, Any] = {}  # Of the arrays that repeat one literal.
         self._rectified: dict[Var, Var] = {}
+        self._untransposed: dict[tuple[Atom, tuple[int, ...]], Atom] = {}
 
     def note(self, eqn: JaxprEqn) -> None:
         name = eqn.primitive.name
         if name == "broadcast_in_dim":
             self._numbers[eqn.outvars[0]] = self._number(eqn.invars[0])
+        elif name == "transpose":
+            inverse = tuple(np.argsort(eqn.params["permutation"]).tolist())
+            self._untransposed[eqn.outvars[0], inverse] = eqn.invars[0]
         elif name == "max" and self._number(eqn.invars[1]) == 0 and _keeps_type(eqn, eqn.invars[0]):
             self._rectified.update(dict.fromkeys(variables(eqn.invars[:1]), eqn.outvars[0]))
 
     def unchanged(self, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[Atom] | None:
-        """Returns the operand that is the result of an equation such as `x + 0`."""
+        """Returns the `x` of an equation such as `x + 0` or `x.T.T`, which is also its result."""
+        if eqn.primitive is primitives.transpose_p and isinstance(operands[0], Var):
+            key = operands[0], tuple(eqn.params["permutation"])
+            return [self._untransposed[key]] if key in self._untransposed else None
         neutral, sides = _NEUTRAL.get(eqn.primitive.name, (None, ()))
         for side in sides:
             if self._number(operands[side]) == neutral and _keeps_type(eqn, operands[1 - side]):

@@ -27,7 +27,7 @@ from ipu_ops.tuned.nodes import Given, Map, Node, Operand, Product, Write
 from ipu_ops.tuned.walks import Walk
 
 # Each thread reads all the weights in each step. More than fit in its cache need many rows.
-_CACHED_WEIGHTS, _MOST_WEIGHTS, _MANY_ROWS = 2**18, 3 * 2**18, 24
+_CACHED_WEIGHTS, _MOST_WEIGHTS, _MANY_ROWS = 320 << 10, 768 << 10, 24
 
 
 class _Slot(NamedTuple):
@@ -81,7 +81,7 @@ class RowScan:
         return cls(eqn, body, rows, stages, slots, scratch)
 
     def run(self, caller: Caller, operations: Mapping[str, int], args: Sequence[Any]) -> list[Any]:
-        inputs = [*self.body.invars, *self.body.consts]
+        inputs: list[Atom] = [*self.body.invars, *self.body.consts]
         values = zip([*args, *self.body.consts.values()], inputs, strict=True)
         operands = [jnp.asarray(value, var.aval.dtype) for value, var in values]
         results: list[Atom] = [*self.eqn.outvars, *(node.atom for node in self.scratch)]
@@ -103,7 +103,7 @@ class RowScan:
 
 
 def _expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """Also cuts the operands of a concatenation into equal parts, which a program can join."""
+    """Also cuts the operands of a concatenation into equal parts, which one pass can join."""
     if eqn.primitive is not primitives.concatenate_p:
         return expansion(eqn)
     axis = eqn.params["dimension"]
