@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 
 from ipu_ops.lowering.cpu import pooling
+from ipu_ops.lowering.cpu.hoisting.equations import ONE_MINUS_SQUARE
 from ipu_ops.tuned import products
 from ipu_ops.tuned.graph import SMALL, is_supported, shape_of
 
@@ -167,6 +168,7 @@ _RULES: Mapping[Primitive, Callable[[JaxprEqn], _Function | None]] = {
     primitives.integer_pow_p: _integer_power,
     primitives.div_p: _division,
     primitives.not_p: _negation,
+    **dict.fromkeys(ONE_MINUS_SQUARE, lambda _: lambda x: (1 + x) * (1 - x)),
     **dict.fromkeys(pooling.REDUCTIONS, _pool),
     primitives.select_and_scatter_add_p: _unpool,
     primitives.gather_p: _gather,

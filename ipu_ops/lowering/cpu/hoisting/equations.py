@@ -20,9 +20,11 @@ LINEAR = {
     p.slice_p, lax.split_p,
 }  # fmt: skip
 COMPARISONS = {p.eq_p, p.ne_p, p.lt_p, p.le_p, p.gt_p, p.ge_p}
+# JAX 0.12 has a primitive for `1 - x**2`, which it uses in the derivative of `tanh`.
+ONE_MINUS_SQUARE = {lax.one_minus_square_p} if hasattr(lax, "one_minus_square_p") else set()
 CHEAP = {
     *ADDITIONS, *VIEWS, p.broadcast_in_dim_p, p.sub_p, p.mul_p, p.neg_p, p.square_p,
-    p.integer_pow_p, p.tanh_p, p.logistic_p,
+    p.integer_pow_p, p.tanh_p, p.logistic_p, *ONE_MINUS_SQUARE,
 }  # fmt: skip
 """Continuous operations that take less time than storing and loading their result."""
 
