@@ -11,5 +11,5 @@ A loop of training steps reaches XLA in this order:
    the cells' new values, advances the infeeds and passes the results to the outfeeds.
 
 `pipeline.py` adds a host step for pipelines over several devices, and `lockstep.py` runs replicas
-whose batches differ in shape.
+whose batches differ in shape. `direct.py` repeats a run that is only one call of a kernel.
 """

@@ -12,16 +12,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Var
 
 from ipu_ops import errors
+from ipu_ops.devices import hosts
 from ipu_ops.execution import traffic
 from ipu_ops.execution.routes import Route, Router
 from ipu_ops.execution.run import Run, Stored
 from ipu_ops.execution.steps import BodySlice
 from ipu_ops.execution.target import Target
 from ipu_ops.execution.traffic import Traffic
-from ipu_ops.lowering.bodies import nbytes, variables
+from ipu_ops.lowering.bodies import Body, nbytes, variables
 from ipu_ops.lowering.stages import split_stages
 
 # The host runs ahead of the devices by this many ticks, and by more while their results are small.
@@ -99,21 +101,37 @@ class _TaskCall:
     """What is the same in every call of one task.
 
     Attributes:
+        plan: Takes `seed` after the task's inputs, and returns a `_signal` after its outputs.
         exits: For each output, its routes and its places in the loop's carry.
-        awaited: The position of the output that the host waits on, if there is any output.
         donated: The inputs whose buffers the outputs take.
         nbytes: The size of the other outputs.
     """
 
     def __init__(self, number: int, router: Router, make_plan: Callable[..., Any]) -> None:
-        body = router.tasks[number].body
-        # Waiting on the smallest output keeps the least memory alive. It must not be donated.
-        smallest = min(body.outvars, key=lambda var: var.aval.size, default=None)
-        heirs = {old: new for old, new in router.private(number).items() if new is not smallest}
-        self.plan = make_plan(body, router.targets[number], placed=set(body.invars), heirs=heirs)
+        task, target, heirs = (
+            router.tasks[number].body,
+            router.targets[number],
+            router.private(number),
+        )
+        self.seed = hosts.put(np.zeros((), np.int32), target.layout.sharding(None))
+        signal = Body.trace(_signal, [self.seed])
+        body = Body(
+            [*task.invars, *signal.invars],
+            [*task.eqns, *signal.eqns],
+            [*task.outvars, *signal.outvars],
+        )
+        self.plan = make_plan(body, target, placed=set(body.invars), heirs=heirs)
         self.exits, self.donated = router.exits(number), heirs.keys()
-        self.awaited = None if smallest is None else body.outvars.index(smallest)
-        self.nbytes = nbytes(body.outvars) - nbytes(list(heirs))
+        self.nbytes = nbytes(task.outvars) - nbytes(list(heirs))
+
+
+def _signal(seed: jax.Array) -> jax.Array:
+    """Computes a scalar on which the host can wait for a task, since nothing donates it.
+
+    Its few thousand operations matter too. XLA's CPU client runs a program of under a thousand on
+    the calling thread, and counts none for a native kernel, so the stages would take turns.
+    """
+    return lax.reduce_max(seed ^ lax.iota(np.int32, 4096), [0])
 
 
 @dataclasses.dataclass
@@ -122,18 +140,18 @@ class _Tick:
 
     Attributes:
         run: Has their deliveries, such as outfeed entries and failed checks, in `postponed`.
-        awaited: An output of each.
+        signals: For each, an array that is ready when it has run.
         nbytes: The memory that their outputs take.
     """
 
     run: Run
-    awaited: list[jax.Array] = dataclasses.field(default_factory=list)
+    signals: list[jax.Array] = dataclasses.field(default_factory=list)
     nbytes: int = 0
 
     def finish(self) -> None:
         self.run.finish()
-        for output in self.awaited:
-            output.block_until_ready()
+        for signal in self.signals:
+            signal.block_until_ready()
 
 
 class _Dispatcher:
@@ -214,13 +232,13 @@ class _Dispatcher:
             return False
         del inbox[micro_batch]
         self._next_micro_batch[number] += 1
-        outputs = call.plan(tick.run, [inputs[position] for position in range(len(inputs))])
+        args = [inputs[position] for position in range(len(inputs))]
+        *outputs, signal = call.plan(tick.run, [*args, call.seed])
         for value, (routes, slots) in zip(outputs, call.exits, strict=True):
             self._send(value, routes, micro_batch)
             for slot in slots:
                 self._carry[slot] = value
-        if call.awaited is not None:
-            tick.awaited.append(outputs[call.awaited])
+        tick.signals.append(signal)
         tick.nbytes += call.nbytes
         return True
 

@@ -181,7 +181,16 @@ def test_gradients_accumulate_in_place(on_dispatch):
     on_dispatch.append(lambda *args: sums.update({id(x): x for x in args[2]._carry}))
     train(5)
     donated = [x for x in sums.values() if np.shape(x) == (WIDTH, WIDTH) and x.is_deleted()]
-    assert len(donated) >= 4 * 4 * (DEPTH - 1)  # Each stage may keep one sum, to wait on.
+    assert len(donated) >= 4 * 4 * DEPTH
+
+
+def test_xla_sees_enough_work_in_each_task_to_run_it_on_another_thread(on_dispatch):
+    pipelines = set()
+    on_dispatch.append(lambda *args: pipelines.add(args[2]._pipeline))
+    ipu_options(2, devices=2).configure_ipu_system()
+    ipu_ops.pipeline([jnp.negative] * 2, 2, inputs=[1.0], outfeed_queue=ipu_ops.IPUOutfeedQueue())
+    (pipeline,) = pipelines
+    assert min(kernel.executable.cost_analysis()["flops"] for kernel in pipeline.kernels) > 1000
 
 
 def test_a_failed_window_leaves_a_stages_variables_whole():
