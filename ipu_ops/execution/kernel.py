@@ -12,6 +12,7 @@ import numpy as np
 from ipu_ops import tuned
 from ipu_ops.arrays import aligned_array
 from ipu_ops.devices import hosts
+from ipu_ops.devices.pages import releasing_freed_pages
 from ipu_ops.execution.run import STATE_LOCK, Distribution, Run, Stored
 from ipu_ops.execution.stopwatch import Part, dispatched, timed
 from ipu_ops.execution.target import Target
@@ -191,7 +192,7 @@ class Kernel:
 
     @functools.cached_property
     def executable(self) -> jax.stages.Compiled:
-        with timed(Part.COMPILE):
+        with timed(Part.COMPILE), releasing_freed_pages():
             return self._compile()
 
     def _compile(self) -> jax.stages.Compiled:
