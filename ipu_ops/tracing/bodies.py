@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from ipu_ops.devices.layout import Layout
 from ipu_ops.devices.system import jax_devices
+from ipu_ops.execution.draws import draw_on_host
 from ipu_ops.execution.executable import ProgramGraph, executable_for
 from ipu_ops.execution.initial import InitialValue
 from ipu_ops.execution.run import Run
@@ -218,27 +219,28 @@ def _resolve_deferred(frame: Frame, body: Body, outvars: Sequence[Atom]) -> None
         part = part.slice(wanted) if lazy else part
         reads = {e.outvars[0]: cells[e.params["cell"]] for e in part.eqns if e.primitive is read_p}
         eqns = [eqn for eqn in part.eqns if eqn.primitive is not read_p]
-        graph = ProgramGraph(Body([*reads, *part.consts], eqns, wanted))
+        rest = Body([*reads, *part.consts], eqns, wanted)
         constants = defer(list(part.consts.values()), frame.parent)
-        deferred.compute = functools.partial(_evaluate, graph, [*reads.values()], constants, lazy)
+        deferred.compute = functools.partial(_evaluate, rest, [*reads.values()], constants, lazy)
         deferred.tracers = []
 
 
 def _evaluate(
-    graph: ProgramGraph,
+    body: Body,
     cells: list[Cell],
     constants: Callable[[], list[Any]],
     lazy: dict[int, Body],
 ) -> list[Any]:
-    """Returns the graph's results, with a lazy array inserted at each position in `lazy`."""
+    """Returns the body's results, with a lazy array inserted at each position in `lazy`."""
     values = []
-    if graph.body.outvars:
+    if body.outvars:
         with on_host():
             args = [*(cell.read() for cell in cells), *constants()]
-            layout = Layout.fit(1, jax_devices())
-            executable = executable_for(graph, layout, frozenset(), runs_once=True)
-            with x64_if(is_wide(graph.body)):
+            with x64_if(is_wide(body)):
+                body, args = draw_on_host(body, args)
+                layout = Layout.fit(1, jax_devices())
+                executable = executable_for(ProgramGraph(body), layout, frozenset(), runs_once=True)
                 values = [result.array for result in executable(Run({}), [], args)]
-    for position, body in lazy.items():
-        values.insert(position, InitialValue(body))
+    for position, part in lazy.items():
+        values.insert(position, InitialValue(part))
     return values
