@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, primitives
 from ipu_ops.execution import regions
 from ipu_ops.lowering.bodies import Body, contains
 from ipu_ops.lowering.cpu.random_bits import is_threefry, threefry
-from ipu_ops.lowering.interpreter import Interpreter
+from ipu_ops.lowering.interpreter import Interpreter, abstract
 
 _BLOCK = 2**14  # Counters that are hashed together, so that the temporaries stay in the cache.
 
@@ -66,7 +66,7 @@ class _Drawer(Interpreter):
         return result
 
     def _draw(self, eqn: JaxprEqn, key: Any) -> Any:
-        value, aval = self.value_of(key), eqn.outvars[0].aval
+        value, aval = self.value_of(key), abstract(eqn.outvars[0])
         is_simple = len(eqn.outvars) == 1 and aval.dtype.itemsize <= 4 and not key.shape
         if value is None or not is_simple or not aval.size or regions.is_large(aval):
             return self.default(eqn, key)
