@@ -32,6 +32,11 @@ def forward(_: JaxprEqn, value: Any) -> Any:
     return value
 
 
+def with_params(fn: Callable[..., Any]) -> Rule:
+    """Returns the rule that calls `fn` with an equation's operands and parameters."""
+    return lambda eqn, *args: fn(*args, **eqn.params)
+
+
 class Interpreter:
     """Evaluates a body, calling `rules[primitive]` in place of each primitive that has a rule.
 

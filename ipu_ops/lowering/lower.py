@@ -15,7 +15,7 @@ from ipu_ops.lowering.bodies import CALLS, Atom, Body, contains, inner_bodies
 from ipu_ops.lowering.channels import CONSOLE, Channels, channels_of
 from ipu_ops.lowering.cpu import products
 from ipu_ops.lowering.failures import Checks, Failure, checks_first
-from ipu_ops.lowering.interpreter import Interpreter, Rule, forward, lookup
+from ipu_ops.lowering.interpreter import Interpreter, forward, lookup, with_params
 from ipu_ops.lowering.jax_control import THREADED
 from ipu_ops.lowering.partitioned import PartitionedReplicas
 from ipu_ops.lowering.printing import print_unordered
@@ -23,10 +23,6 @@ from ipu_ops.lowering.sharded import NOTHING_SHARDED, ShardedValues
 from ipu_ops.lowering.variation import Variation
 
 _PRODUCTS = primitives.dot_general_p, primitives.conv_general_dilated_p, products.oriented_product_p
-
-
-def _with_params(rule: Callable[..., Any]) -> Rule:
-    return lambda eqn, *args: rule(*args, **eqn.params)
 
 
 class PureLowering(Interpreter):
@@ -46,19 +42,19 @@ class PureLowering(Interpreter):
             **dict.fromkeys((markers.assign_p, markers.detach_p, markers.borrowed_key_p), forward),
             markers.divisor_p: lambda _, _own, shared: shared,
             primitives.remat_p: self._recompute,
-            markers.replica_index_p: _with_params(self.replicas.index),
-            markers.all_reduce_p: _with_params(self.replicas.all_reduce),
-            markers.all_gather_p: _with_params(self.replicas.all_gather),
-            markers.reduce_scatter_p: _with_params(self.replicas.reduce_scatter),
-            markers.all_to_all_p: _with_params(self.replicas.all_to_all),
-            markers.print_p: _with_params(functools.partial(print_unordered, self.replicas)),
+            markers.replica_index_p: with_params(self.replicas.index),
+            markers.all_reduce_p: with_params(self.replicas.all_reduce),
+            markers.all_gather_p: with_params(self.replicas.all_gather),
+            markers.reduce_scatter_p: with_params(self.replicas.reduce_scatter),
+            markers.all_to_all_p: with_params(self.replicas.all_to_all),
+            markers.print_p: with_params(functools.partial(print_unordered, self.replicas)),
             contraction.joint_product_p: self._joint_product,
         }
         if failure.checks:
             self.rules[markers.check_p] = self._check
         if layout.platform == "cpu" and not is_tuned:
-            self.rules |= {primitive: _with_params(rule) for primitive, rule in cpu.RULES.items()}
-            self.rules[products.oriented_product_p] = _with_params(products.multiply)
+            self.rules |= {primitive: with_params(rule) for primitive, rule in cpu.RULES.items()}
+            self.rules[products.oriented_product_p] = with_params(products.multiply)
         self._local_rules = dict(self.rules)  # For equations that are inside a `shard_map`.
         if isinstance(self.replicas, PartitionedReplicas):
             self._guide_partitioner(self.replicas)

@@ -1,13 +1,13 @@
-"""Writes the nodes of one call as a program for the interpreter in `csrc/program.h`."""
+"""Writes the nodes of one pass as a program for the interpreter in `csrc/machine.h`."""
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jax.extend.core import Literal
 
-from ipu_ops.tuned.grouping import Group, row_length
+from ipu_ops.tuned.grouping import Group
 from ipu_ops.tuned.instructions import Instruction, encode, schedule
 from ipu_ops.tuned.nodes import ColumnSum, Map, Node, Operand, Product, RowReduction, Write
 from ipu_ops.tuned.walks import Walk
@@ -32,8 +32,11 @@ class Assembly:
         self._computed: dict[Node, Instruction] = {}
         self._fetched: dict[tuple[Operand, bool], Instruction] = {}
         # What only saves an input goes early, so that a result may overwrite that input.
-        saves = {x for x in nodes if isinstance(x, Write) and x.operands[0].node not in nodes}
-        saves = {x for x in saves if len(x.operands) == 1}
+        saves = {
+            x
+            for x in nodes
+            if isinstance(x, Write) and x.window and x.operands[0].node not in nodes
+        }
         for node in sorted(nodes, key=lambda x: (x is not group.product, x not in saves)):
             self._compute(node)
         self._runs = schedule(self._code)
@@ -42,7 +45,7 @@ class Assembly:
         self.inputs = list(dict.fromkeys([*factors, *(i.reads for i in self._code if i.reads)]))
 
     def slices(self, node: Node) -> int:
-        """Returns into how many equal slices `node` and the rows divide, each using only its own."""
+        """Returns into how many equal slices `node` and the rows divide, each using its own."""
         walks = (Walk.of([*r.loops, *c.loops], r.start) for n, r, c in self._accesses if n is node)
         counts = [self._rows, *(walk.slices(node.size) for walk in walks)]
         if product := self.product:
@@ -50,22 +53,19 @@ class Assembly:
         return 1 if isinstance(node, ColumnSum) else math.gcd(*counts)
 
     def may_overwrite(self, output: Node) -> list[Node]:
-        """Returns the inputs that the program has finished with when it writes `output`'s tile."""
-        if not isinstance(output, Map) or output.columns:
+        """Returns the inputs that the program has finished with when it writes `output`'s tile.
+
+        Those that are fewest operations from `output` come first, as a weight is from its update.
+        """
+        if not isinstance(output, Map) or output.row_length:
             return []
         writer = self._computed[output]
         later = self._code[self._code.index(writer) + 1 :]
         busy = {i.reads for reader in later for i in (reader, *reader.sources)}
         busy |= {operand.node for operand, _ in self._fetched if not operand.is_pointwise}
         busy |= {self.product.a, self.product.b} if self.product else set()
-        nearest_first, waiting = dict[Node | None, None](), [writer]
-        seen = {writer}
-        for instruction in waiting:
-            nearest_first[instruction.reads] = None
-            waiting += [source for source in instruction.sources if source not in seen]
-            seen.update(instruction.sources)
         kind = output.shape, output.atom.aval.dtype
-        free = (node for node in nearest_first if node and node not in busy)
+        free = (node for node in writer.loads() if node not in busy)
         return [node for node in free if (node.shape, node.atom.aval.dtype) == kind]
 
     def words(self, operations: Mapping[str, int], buffers: Mapping[Node, int]) -> list[int]:
@@ -87,7 +87,7 @@ class Assembly:
             case Product():
                 instruction = Instruction("product")
             case Map():
-                per_row = bool(node.columns)
+                per_row = bool(node.row_length)
                 sources = [self._fetch(operand, per_row) for operand in node.operands]
                 instruction = Instruction(node.operation, sources, per_row=per_row)
             case RowReduction():
@@ -119,7 +119,7 @@ class Assembly:
             return self._computed[node]
         if (operand, per_row) in self._fetched:
             return self._fetched[operand, per_row]
-        if node in self._computed and row_length(operand):
+        if node in self._computed and operand.is_spread:
             instruction = Instruction("spread", [self._computed[node]])
         elif isinstance(node.atom, Literal) and node.size == 1:
             bits = np.asarray(node.atom.val, np.float32).view(np.int32).item()
@@ -144,7 +144,7 @@ class Assembly:
 
 def _free_columns(size: int, nodes: Sequence[Node]) -> int:
     """Returns the longest rows that every operand reads with one stride, or else the whole size."""
-    walks = [operand.walk for node in nodes for operand in getattr(node, "operands", ())]
+    walks = [operand.walk for node in nodes for operand in node.operands]
     walks += [target for node in nodes if isinstance(node, Write) for target in node.targets]
     columns = min(walk.inner[0] for walk in walks)
     if columns == size and _SHORT_ROW <= (last := nodes[0].shape[-1]) <= _LONG_ROW:

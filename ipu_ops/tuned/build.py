@@ -51,7 +51,9 @@ def compile_library(name: str, output: Path, extra_flags: Sequence[str] = ()) ->
     headers = "-isystem", Path(jaxlib.origin).with_name("include")
     flags = *_FLAGS.split(), *instruction_set.split(), *extra_flags
     command = [*compiler(), *flags, *headers, SOURCES / source, "-o", output]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace"
+    )
     if result.returncode:
         raise BuildError(f"{command[0]} could not compile the kernels:\n{result.stderr[-2000:]}")
 

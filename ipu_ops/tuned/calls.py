@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
+from ipu_ops.lowering.bodies import Atom
+from ipu_ops.tuned.atoms import dtype_of, is_supported, shape_of
 from ipu_ops.tuned.chaining import Chain
 from ipu_ops.tuned.library import Library
 from ipu_ops.tuned.nodes import Node, Write
@@ -18,12 +21,15 @@ call_p = Primitive("ipu_call")
 call_p.multiple_results = True
 
 
-def allocate(library: Library, types: Sequence[Any], after: Sequence[Any]) -> Sequence[Any]:
-    """Returns arrays with unspecified contents, made once the arrays in `after` exist.
+def allocate(library: Library, atoms: Sequence[Atom], *, after: Sequence[Any]) -> list[Any]:
+    """Returns arrays like `atoms` with unspecified contents, made once the arrays `after` exist.
 
     XLA would fill an array with zeros, and copy it for each loop state that starts from it.
     """
-    return jax.ffi.ffi_call(library.target, types)(*after) if types else []
+    types = [jax.ShapeDtypeStruct(shape_of(x), dtype_of(x)) for x in atoms if is_supported(x)]
+    floats = [x for x in after if jnp.result_type(x) == np.float32]
+    blanks = iter(jax.ffi.ffi_call(library.target, types)(*floats) if types else ())
+    return [next(blanks) if is_supported(x) else lax.empty(shape_of(x), dtype_of(x)) for x in atoms]
 
 
 class Caller:

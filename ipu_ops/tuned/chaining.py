@@ -1,7 +1,7 @@
 """Joins consecutive passes into one call, where each slice of the batch can go through them alone.
 
 A task then takes its examples through all the passes while they are in the cache, and fetches the
-next examples during a product. A recurrent step becomes one call, in which threads never meet.
+next examples during a product.
 """
 
 import dataclasses
@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ipu_ops.tuned.assembly import Assembly
+from ipu_ops.tuned.grouping import CACHED_WEIGHTS
 from ipu_ops.tuned.nodes import Node, Slice, Window, Write
 
 _FEWEST_UNITS = 16  # With fewer, threads would be idle.
 _MOST_STAGES = 12
-_MOST_FLOATS = 96 << 10  # In one unit of a pass, and ...
-_MOST_WEIGHTS = 160 << 10  # ... in all the weights, so that both stay in the second-level cache.
+_MOST_FLOATS = 96 << 10  # In one unit of a pass, so that it stays in the second-level cache.
 
 
 @dataclasses.dataclass
@@ -84,7 +84,7 @@ def _units_with(chain: Chain, stage: Assembly, ready: Mapping[Node, int]) -> int
     weights = sum(x.product.depth * x.product.columns for x in stages if x.product)
     fits = (
         len(stages) <= _MOST_STAGES
-        and weights <= _MOST_WEIGHTS
+        and weights <= CACHED_WEIGHTS
         and max(x.size for x in stages) <= units * _MOST_FLOATS
     )
     return units if fits else 0

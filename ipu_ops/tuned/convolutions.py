@@ -7,23 +7,25 @@ convolution is a matrix product with rows for the windows and depth for the plac
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from ipu_ops.tuned import products
+from ipu_ops.tuned.atoms import shape_of
 from ipu_ops.tuned.nodes import Product, Value
-from ipu_ops.tuned.walks import Loop, View, Walk
+from ipu_ops.tuned.walks import View, Walk
 
 _FEW_OUTPUTS = 8  # With fewer in a group, the groups share a vector.
+_MOST_TAPS = 49  # In the kernel of an ordinary layer.
 
 
 class _Taps(NamedTuple):
     """For a phase's first result, the kernel's elements that meet real inputs, and those inputs."""
 
     kernel: range
-    inputs: range
+    inputs: range  # Counted from the start of the axis's span.
 
 
 class _Axis(NamedTuple):
@@ -45,130 +47,173 @@ class _Axis(NamedTuple):
     ) -> "_Axis":
         period = min(dilation // math.gcd(stride, dilation), size)
         skip, advance = dilation // math.gcd(spacing, dilation), period * stride // dilation
-        phases, ends = [], []
+        step, kernels, starts, ends = skip * spacing // dilation, [], [], []
         for phase in range(period):
             origin = phase * stride - before
             first = next((t for t in range(skip) if (origin + t * spacing) % dilation == 0), taps)
-            kernel, step = range(first, taps, skip), skip * spacing // dilation
-            start = (origin + first * spacing) // dilation
-            phases.append(_Taps(kernel, inputs := range(start, start + len(kernel) * step, step)))
-            ends += [start, inputs[-1] + (size - 1 - phase) // period * advance] if kernel else []
-        return cls(size, advance, phases, range(min(ends, default=0), max(ends, default=0) + 1))
+            kernels.append(kernel := range(first, taps, skip))
+            starts.append(start := (origin + first * spacing) // dilation)
+            reach = (len(kernel) - 1) * step + (size - 1 - phase) // period * advance
+            ends += [start, start + reach] if kernel else []
+        span = range(min(ends, default=0), max(ends, default=0) + 1)
+        firsts = (start - span.start for start in starts)
+        phases = [
+            _Taps(k, range(i, i + len(k) * step, step))
+            for k, i in zip(kernels, firsts, strict=True)
+        ]
+        return cls(size, advance, phases, span)
 
 
-def describe(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Product | None:
-    """Returns `None` if an operand's view is not strided along the axes that need it."""
-    (lhs_batch, lhs_feature, *lhs_space), rhs_spec, out_spec = eqn.params["dimension_numbers"]
-    (rhs_output, rhs_feature, *rhs_space), (out_batch, out_feature, *out_space) = rhs_spec, out_spec
-    x, kernel = lhs.view.axes, rhs.view.axes
-    grouped = lhs_batch if eqn.params["batch_group_count"] > 1 else lhs_feature
-    groups = eqn.params["batch_group_count"] * eqn.params["feature_group_count"]
-    x_split = x[grouped].split(x[grouped].size // groups)
-    kernel_split = kernel[rhs_output].split(kernel[rhs_output].size // groups)
-    strided = [*(x[i] for i in lhs_space), *(kernel[i] for i in rhs_space)]
-    if not (x_split and kernel_split) or any(len(axis.loops) > 1 for axis in strided):
-        return None
-    (x_groups, within), (kernel_groups, outputs) = x_split, kernel_split
-    batch, features = (within if axis == grouped else x[axis] for axis in (lhs_batch, lhs_feature))
-    axes = _spatial_axes(eqn)
+class _Input(NamedTuple):
+    """Where the kernel finds a convolution's input: in the operand, or in a padded copy.
 
-    # A pixel holds the features, and the batch is outermost. In a filter's gradient they swap
-    # roles: its "batch" is the layer's input channels, and its "features" are the examples.
-    is_swapped = is_filter_gradient(eqn)
+    A pixel holds the features, and the batch is outermost. In a filter's gradient they swap roles:
+    its "batch" is the layer's input channels, and its "features" are the examples.
+    """
+
+    groups: Walk
+    outer: Walk
+    strides: Sequence[int]  # Of the spatial axes.
+    channels: Walk
+    images: Sequence[Sequence[int]] = ()  # The axes of `PaddedImages` in `csrc/operands.h`.
+    pixel: Walk = Walk(())
+
+    def padded(self, axes: Sequence[_Axis], sizes: Sequence[int], lanes: Walk) -> "_Input":
+        """Returns the input whose offsets start where `axes` start to read.
+
+        Args:
+            sizes: Of the real input's spatial axes.
+            lanes: The innermost loops of each pixel, if the groups share vectors.
+        """
+        spatial = list(zip(axes, sizes, self.strides, strict=True))
+        is_inside = all(axis.span.start >= 0 and axis.span.stop <= n for axis, n, _ in spatial)
+        if is_inside and self.channels.inner[1] == 1 and not lanes.loops:
+            start = self.groups.start + sum(axis.span.start * stride for axis, _, stride in spatial)
+            return self._replace(groups=self.groups._replace(start=start))
+        images = [
+            (count, 0, count, stride) for count, stride in (*self.groups.loops, *self.outer.loops)
+        ]
+        images += [(len(axis.span), -axis.span.start, n, stride) for axis, n, stride in spatial]
+        pixel = Walk.of([*self.channels.loops, *lanes.loops], self.groups.start)
+        shape = [self.groups.size, self.outer.size, *(len(axis.span) for axis in axes)]
+        groups, outer, *lines, channels, _ = View.dense(
+            [*shape, self.channels.size, lanes.size]
+        ).axes
+        strides = [line.inner[1] for line in lines]
+        return _Input(groups, outer, strides, channels, images or [(1, 0, 1, 0)], pixel)
+
+
+def can_read(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
+    """Returns whether the operands' views are strided along the axes that need it."""
+    (_, _, *lhs_space), (_, _, *rhs_space), _ = eqn.params["dimension_numbers"]
+    spatial = [*(lhs.view.axes[i] for i in lhs_space), *(rhs.view.axes[i] for i in rhs_space)]
+    return all(_groups(eqn, lhs, rhs)) and all(len(axis.loops) <= 1 for axis in spatial)
+
+
+def describe(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Product:
+    (_, _, *lhs_space), (rhs_output, rhs_feature, *rhs_space), out_spec = eqn.params[
+        "dimension_numbers"
+    ]
+    (groups, batch, features), (kernel_groups, outputs) = _groups(eqn, lhs, rhs)
+    axes, is_swapped = _spatial_axes(eqn), is_filter_gradient(eqn)
+    by_column = groups.size > 1 and outputs.size < _FEW_OUTPUTS
+    lanes = Walk.of([*groups.loops, (outputs.size, 0)] if by_column else [])
+    if by_column:
+        groups, kernel_groups, outputs = Walk(()), Walk(()), rhs.view.axes[rhs_output]
     outer, channels = (features, batch) if is_swapped else (batch, features)
-    by_column = groups > 1 and outputs.size < _FEW_OUTPUTS
-    lanes = [*x_groups.loops, (outputs.size, 0)] if by_column else []
-    sheets = Walk(()) if by_column else x_groups
-    images = [(count, 0, count, stride) for count, stride in (*sheets.loops, *outer.loops)]
-    for axis, i in zip(axes, lhs_space, strict=True):
-        images.append((len(axis.span), -axis.span.start, *x[i].inner))
-    pixel = Walk.of([*channels.loops, *lanes], lhs.view.start)
+    sizes, strides = _lines(lhs.view, lhs_space)
+    x = _Input(groups._replace(start=lhs.view.start), outer, strides, channels)
+    x = x.padded(axes, sizes, lanes)
 
-    is_inside = all(before <= 0 and size - before <= count for size, before, count, _ in images)
-    if is_inside and channels.inner[1] == 1 and not by_column:  # It is read where it lies.
-        spatial, images = [x[i].inner[1] for i in lhs_space], []
-        start = lhs.view.start + sum(a.span.start * n for a, n in zip(axes, spatial, strict=True))
-    else:
-        sizes = [sheets.size, outer.size, *(len(axis.span) for axis in axes), channels.size]
-        sheets, outer, *lines, channels, _ = View.dense([*sizes, Walk.of(lanes).size]).axes
-        spatial, start = [line.inner[1] for line in lines], 0
-        images = images or [(1, 0, 1, 0)]
+    def depth(whole: Walk, ranges: Iterable[range], strides: Sequence[int]) -> Walk:
+        """Returns the walk over the features, and over `ranges` of the spatial axes."""
+        pairs = list(zip(ranges, strides, strict=True))
+        space = [(len(r), r.step * stride) for r, stride in pairs]
+        loops = [*whole.loops, *space] if is_swapped else [*space, *whole.loops]
+        return Walk.of(loops, sum(r.start * stride for r, stride in pairs))
 
-    def arranged(space: list[Loop], whole: Walk, *, is_rows: bool) -> list[Loop]:
-        is_outermost = is_rows != is_swapped
-        return [*whole.loops, *space] if is_outermost else [*space, *whole.loops]
-
-    def depth(phase: Sequence[_Taps]) -> tuple[Walk, Walk]:
-        inputs = [(t.inputs, -a.span.start) for t, a in zip(phase, axes, strict=True)]
-        taps = [(t.kernel, 0) for t in phase]
-        kernel_strides = [kernel[i].inner[1] for i in rhs_space]
-        sides = (
-            (inputs, spatial, outer if is_swapped else channels),
-            (taps, kernel_strides, kernel[rhs_feature]),
+    phases = [
+        (
+            depth(x.outer if is_swapped else x.channels, (t.inputs for t in taps), x.strides),
+            depth(
+                rhs.view.axes[rhs_feature], (t.kernel for t in taps), _lines(rhs.view, rhs_space)[1]
+            ),
         )
-        a, b = (
-            Walk.of(
-                arranged(
-                    [(len(r), r.step * n) for (r, _), n in zip(ranges, strides, strict=True)],
-                    whole,
-                    is_rows=False,
-                ),
-                sum((r.start + shift) * n for (r, shift), n in zip(ranges, strides, strict=True)),
-            )
-            for ranges, strides, whole in sides
-        )
-        return a, b
-
-    windows = [(axis.size, axis.stride * n) for axis, n in zip(axes, spatial, strict=True)]
-    across = channels if is_swapped else outer
-    phases = list(map(depth, itertools.product(*(axis.phases for axis in axes))))
-    rows, periods = Walk.of(arranged(windows, across, is_rows=True)), []
-    if len(phases) > 1:
-        rows = Walk(tuple(arranged(windows, across, is_rows=True)))
-        counts, ones = [len(axis.phases) for axis in axes], [1] * len(across.loops)
-        periods = [*counts, *ones] if is_swapped else [*ones, *counts]
-    columns = kernel[rhs_output] if by_column else outputs
-    b_sheets = Walk(() if by_column else kernel_groups.loops, rhs.view.start)
-    within = lhs.view.in_memory_order([lhs_feature, *lhs_space])
-    slices = (
-        lhs.view.walk([lhs_batch, *within]).slices(lhs.node.size) if grouped != lhs_batch else 1
-    )
+        for taps in itertools.product(*(axis.phases for axis in axes))
+    ]
+    # Each loop over the rows, with its number of phases.
+    windows = [
+        ((a.size, a.stride * n), len(a.phases)) for a, n in zip(axes, x.strides, strict=True)
+    ]
+    across = [(loop, 1) for loop in (x.channels if is_swapped else x.outer).loops]
+    rows = [*windows, *across] if is_swapped else [*across, *windows]
+    loops, periods = tuple(loop for loop, _ in rows), [period for _, period in rows]
+    out_batch, out_feature, *out_space = out_spec
     return Product(
         atom=eqn.outvars[0],
         order=[*([*out_space, out_batch] if is_swapped else [out_batch, *out_space]), out_feature],
         a=lhs.node,
         b=rhs.node,
         words=products.words(
-            sheets=(sheets._replace(start=start), b_sheets),
-            rows=rows,
-            columns=columns,
+            sheets=(x.groups, kernel_groups._replace(start=rhs.view.start)),
+            rows=Walk(loops) if len(phases) > 1 else Walk.of(loops),
+            periods=periods if len(phases) > 1 else (),
+            columns=outputs,
             phases=phases,
-            periods=periods,
             by_column=by_column,
-            images=images,
-            channels=pixel,
+            images=x.images,
+            channels=x.pixel,
         ),
-        columns=columns.size,
+        columns=outputs.size,
         depth=sum(a.size for a, _ in phases),
-        slices=1 if is_swapped or sheets.size > 1 else math.gcd(slices, batch.size),
-        groups=sheets.size,
+        slices=1 if is_swapped or groups.size > 1 else _examples(eqn, lhs),
+        groups=groups.size,
     )
 
 
 def is_filter_gradient(eqn: JaxprEqn) -> bool:
     """Guesses it from the order of the operand's axes, or else from the size of the kernel."""
     (batch, feature, *_), (_, _, *rhs_space), (_, _, *out_space) = eqn.params["dimension_numbers"]
-    kernel, result = eqn.invars[1].aval.shape, eqn.outvars[0].aval.shape  # type: ignore[union-attr]
-    is_large = math.prod(kernel[i] for i in rhs_space) > math.prod(result[i] for i in out_space)
-    return bool(feature < batch or (is_large and math.prod(kernel[i] for i in rhs_space) > 49))
+    taps = math.prod(shape_of(eqn.invars[1])[axis] for axis in rhs_space)
+    positions = math.prod(shape_of(eqn.outvars[0])[axis] for axis in out_space)
+    return bool(feature < batch or taps > max(positions, _MOST_TAPS))
+
+
+def _groups(eqn: JaxprEqn, lhs: Value, rhs: Value) -> tuple[Any, Any]:
+    """Returns the input's `(groups, batch, features)` and the kernel's `(groups, outputs)`.
+
+    Either is `None` if its view does not divide into groups.
+    """
+    (batch, feature, *_), (output, *_), _ = eqn.params["dimension_numbers"]
+    count = eqn.params["batch_group_count"] * eqn.params["feature_group_count"]
+    grouped = batch if eqn.params["batch_group_count"] > 1 else feature
+    x, kernel = (
+        axis.split(axis.size // count) for axis in (lhs.view.axes[grouped], rhs.view.axes[output])
+    )
+    return x and (
+        x[0],
+        *(x[1] if i == grouped else lhs.view.axes[i] for i in (batch, feature)),
+    ), kernel
+
+
+def _lines(view: View, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Returns the sizes and the strides of some axes."""
+    return [view.axes[axis].size for axis in axes], [view.axes[axis].inner[1] for axis in axes]
+
+
+def _examples(eqn: JaxprEqn, lhs: Value) -> int:
+    """Returns into how many slices of whole examples the input's buffer divides."""
+    batch, *others = eqn.params["dimension_numbers"].lhs_spec
+    walk = lhs.view.walk([batch, *lhs.view.in_memory_order(others)])
+    is_grouped = eqn.params["batch_group_count"] > 1
+    return 1 if is_grouped else math.gcd(walk.slices(lhs.node.size), lhs.view.axes[batch].size)
 
 
 def _spatial_axes(eqn: JaxprEqn) -> list[_Axis]:
     _, (_, _, *rhs_space), (_, _, *out_space) = eqn.params["dimension_numbers"]
-    kernel, result = eqn.invars[1].aval.shape, eqn.outvars[0].aval.shape  # type: ignore[union-attr]
     fields = (
-        [result[axis] for axis in out_space],
-        [kernel[axis] for axis in rhs_space],
+        [shape_of(eqn.outvars[0])[axis] for axis in out_space],
+        [shape_of(eqn.invars[1])[axis] for axis in rhs_space],
         eqn.params["window_strides"],
         [before for before, _ in eqn.params["padding"]],
         eqn.params["lhs_dilation"],

@@ -29,7 +29,7 @@ def fuse(body: Body, operations: Collection[str]) -> Body:
 
 
 def _in_order(body: Body, chains: Sequence[Chain], grouping: Grouping) -> list[JaxprEqn]:
-    """Returns the calls, and each of XLA's equations right after the last call that it waits for."""
+    """Returns the calls, with each of XLA's equations right after the last that it waits for."""
     ready = {node.atom: group.position for node, group in grouping.homes.items()}
     steps: list[tuple[int, bool, JaxprEqn]] = []
     last_effect = -1

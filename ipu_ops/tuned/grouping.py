@@ -1,31 +1,36 @@
-"""Decides which nodes each call of a kernel computes.
+"""Decides which nodes each pass over memory computes.
 
-A call makes one pass over a matrix. It may start with a product, and it goes on with any number of
+A pass goes once over a matrix. It may start with a product, and it goes on with any number of
 elementwise operations and reductions. Elementwise nodes wait until something needs them in memory
-or reduces them. They then join the earliest call that shares data with them and has all they need.
+or reduces them. They then join the earliest pass that shares data with them and has all they need.
 """
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ipu_ops.tuned.graph import NARROW, SMALL, Graph
-from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, Product, RowReduction, Write
+from ipu_ops.tuned.atoms import NARROW, SMALL
+from ipu_ops.tuned.graph import Graph
+from ipu_ops.tuned.nodes import ColumnSum, Given, Map, Node, Operand, Product, Write
 from ipu_ops.tuned.walks import Walk
 
-# A product that feeds whole rows reads all its second operand for each block, so that must be cached.
-_MOST_WEIGHTS = 160 << 10
+CACHED_WEIGHTS = 160 << 10
+"""The most floats that stay in the second-level cache, beside a few blocks of other arrays."""
+
+# XLA takes 12 ms and 1 MiB to compile each small fusion, and a kernel takes 2 µs more to call. In a
+# body with this many multiplications, the calls cost nothing that could be measured.
+_HEAVY = 2**28
 
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """The nodes of one call, whose matrix has `size` elements.
+    """The nodes of one pass, whose matrix has `size` elements.
 
     Attributes:
-        position: Its place among the calls, which run in order.
+        position: Its place among the passes, which run in order.
         columns: The length of its rows, or `None` while any would do.
-        walks: How it reads arrays, which must all divide into rows of that length.
+        walks: How it reads and writes arrays, which must all divide into rows of that length.
     """
 
     position: int
@@ -39,6 +44,7 @@ class Group:
 class _Cone(NamedTuple):
     """A node, the waiting nodes that it needs, and what those read. Some have a value per row."""
 
+    root: Node
     members: list[Node]
     inputs: list[Operand]
     size: int
@@ -48,16 +54,21 @@ class _Cone(NamedTuple):
         return operand.walk.size != self.size
 
     def walks(self) -> set[Walk]:
-        read = {x.walk for x in self.inputs if not self.is_per_row(x)}
-        return read.union(*(node.targets for node in self.members if isinstance(node, Write)))
+        read = {operand.walk for operand in self.inputs if not self.is_per_row(operand)}
+        return read.union(self.root.targets if isinstance(self.root, Write) else ())
 
-
-def row_length(operand: Operand) -> int | None:
-    """If `operand` repeats a result of reducing rows along those rows, returns their length."""
-    node = operand.node
-    if not isinstance(node, Map | RowReduction) or not node.columns:
-        return None
-    return node.columns if operand.walk == Walk.of([(node.size, 1), (node.columns, 0)]) else None
+    def fits(self, group: Group) -> bool:
+        """Returns whether it can have `group`'s shape, and is worth a pass if `group` has none."""
+        walks, columns = self.walks(), group.columns or self.columns
+        if group.size != self.size or self.columns not in (None, columns):
+            return False
+        if product := group.product:  # With whole rows, each block reads all the weights.
+            has_rows = any(node.row_length for node in self.members)
+            if has_rows and product.depth * product.columns > CACHED_WEIGHTS:
+                return False
+        elif any(walk.inner[0] < NARROW for walk in walks):
+            return False
+        return not columns or all(walk.split(columns) for walk in walks | group.walks)
 
 
 class Grouping:
@@ -68,195 +79,156 @@ class Grouping:
         ready: The position of the last group that a node waits for, or -1.
         stored: The nodes that must be in memory.
         read_by_xla: The nodes that XLA's operations read.
+        places: The position of each node in the graph.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.groups: list[Group] = []
         self.homes: dict[Node, Group] = {}
-        self.stored: set[Node] = set()
-        self.read_by_xla: set[Node] = set()
-        self.places = {node: place for place, node in enumerate(graph.nodes)}
         self.ready: dict[Node, int] = {}
+        self.stored: set[Node] = set()
+        self.read_by_xla = set(graph.results)
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
         self._readers: dict[Node, list[Group]] = defaultdict(list)
+        work = sum(node.size * node.depth for node in graph.nodes if isinstance(node, Product))
+        self._small = NARROW if work >= _HEAVY else SMALL
         for node in graph.nodes:
             self._visit(node)
         for node in graph.results:
             self._store(node)
-        self.read_by_xla.update(graph.results)
 
     def _visit(self, node: Node) -> None:
-        match node:
-            case Given():
-                self._give_to_xla(node, node.sources)
-            case Product():
-                self._store(node.a)
-                self._store(node.b)
-                group = Group(len(self.groups), node.size, node.columns, node)
-                self.groups.append(group)
-                self._join(group, [node])
-                self._let_weights_be_read_first()
-            case Map() | RowReduction() | ColumnSum() | Write():
-                for operand in node.operands:
-                    if not self._can_fuse(node, operand):
-                        self._store(operand.node)
-                for source in _window_of(node):
-                    self._store(source)
-                if not isinstance(node, Map):
-                    self._place(node)
-                elif not node.columns and node.size < SMALL:
-                    self._give_to_xla(node, (operand.node for operand in node.operands))
+        for source in _in_memory(node):
+            self._store(source)
+        if isinstance(node, Product):
+            self.groups.append(Group(len(self.groups), node.size, node.columns, node))
+            self._join(self.groups[-1], [node])
+            self._put_weight_gradient_last()
+        elif not isinstance(node, Given | Map):
+            self._place(node)
+        elif isinstance(node, Given) or (node.size < self._small and not node.row_length):
+            self._give_to_xla(node)
 
-    def _let_weights_be_read_first(self) -> None:
+    def _put_weight_gradient_last(self) -> None:
         """Moves a layer's weight gradient after its input gradient, which reads the weight.
 
-        The optimizer can then join the weight gradient's call, and update the weight in place.
+        The optimizer can then join the weight gradient's pass, and update the weight in place.
         """
-        match self.groups[-2:]:
-            case [
-                Group(product=Product() as earlier) as first,
-                Group(product=Product() as later) as second,
-            ]:
-                shared = {earlier.a, earlier.b} & {later.a, later.b}
-                is_unread = first.members == [earlier] and earlier not in self.stored
-                weights = {later.a, later.b} - shared
-                if (
-                    shared
-                    and is_unread
-                    and any(self.ready[x] < 0 and x.size == earlier.size for x in weights)
-                    and all(self.ready[x] < first.position for x in weights | shared)
-                ):
-                    self.groups[-2:] = second, first
-                    first.position, second.position = second.position, first.position
-                    self.ready |= {earlier: first.position, later: second.position}
-
-    def _can_fuse(self, reader: Node, operand: Operand) -> bool:
-        """Returns whether `reader` could take `operand` from a register."""
-        if not operand.is_pointwise:
-            return bool(row_length(operand)) and not _per_row_of(reader)
-        return _per_row_of(operand.node) == (
-            _per_row_of(reader) if isinstance(reader, Map) else None
-        )
+        first, second = self.groups[-2:][0], self.groups[-1]
+        gradient, reader = first.product, second.product
+        if first is second or not (gradient and reader):
+            return
+        factors = {reader.a, reader.b}
+        weights = factors - {gradient.a, gradient.b}
+        if (
+            [(self.ready[node], node.size) for node in weights] == [(-1, gradient.size)]
+            and all(self.ready[node] < first.position for node in factors)
+            and first.members == [gradient]
+            and gradient not in self.stored
+        ):
+            self.groups[-2:] = second, first
+            first.position, second.position = second.position, first.position
+            self.ready |= {gradient: first.position, reader: second.position}
 
     def _store(self, node: Node) -> None:
-        if node not in self.ready:
-            self._place(node)
+        self._place(node)
         self.stored.add(node)
 
-    def _give_to_xla(self, node: Node, sources: Iterable[Node]) -> None:
-        sources = list(sources)
+    def _give_to_xla(self, node: Node) -> None:
+        sources = [*_in_memory(node), *(operand.node for operand in node.operands)]
         for source in sources:
             self._store(source)
         self.read_by_xla.update(sources)
         self.ready[node] = max((self.ready[source] for source in sources), default=-1)
 
     def _place(self, root: Node) -> None:
+        if root in self.ready:
+            return
         cone = self._cone(root)
-        if (group := self._find_group(root, cone)) is None:
-            return self._place_in_parts(root, cone)
+        fitting = (x for x in self._options(cone) if cone.fits(x) and self._is_in_time(x, cone))
+        if (group := next(fitting, None)) is None:
+            self._place_in_parts(cone)
+            return
+        self.groups += [group] * (group.position == len(self.groups))
+        group.columns = group.columns or cone.columns
         group.walks |= cone.walks()
         self._join(group, cone.members)
         for operand in cone.inputs:
             if operand.is_pointwise and not cone.is_per_row(operand):
                 self._readers[operand.node].append(group)
 
-    def _place_in_parts(self, root: Node, cone: _Cone) -> None:
+    def _place_in_parts(self, cone: _Cone) -> None:
         """Places what it can of a cone that fits no group, and leaves the rest to XLA."""
-        is_elementwise = isinstance(root, Map) and not root.columns
-        if is_elementwise or cone.members == [root]:
+        root = cone.root
+        if cone.members == [root] or (isinstance(root, Map) and not root.row_length):
             for node in cone.members:
-                if node not in self.ready:
-                    self._give_to_xla(node, [*(x.node for x in _operands(node)), *_window_of(node)])
+                self._give_to_xla(node)
             return
-        for node in (
-            cone.members if isinstance(root, Map) else [*(x.node for x in _operands(root)), root]
-        ):
-            if node not in self.ready:
-                self._place(node)
+        parts = cone.members if isinstance(root, Map) else [x.node for x in root.operands]
+        for node in (*parts, root):
+            self._place(node)
 
-    def _join(self, group: Group, members: list[Node]) -> None:
+    def _join(self, group: Group, members: Sequence[Node]) -> None:
         group.members += members
         for node in members:
             self.homes[node], self.ready[node] = group, group.position
 
     def _cone(self, root: Node) -> _Cone:
-        size = _operands(root)[0].walk.size
-        columns = _per_row_of(root)
-        if columns and isinstance(root, Map):
-            size *= columns
+        columns = root.target.inner[0] if isinstance(root, ColumnSum) else root.row_length
+        size = root.size * columns if root.row_length and columns else root.operands[0].walk.size
         members, inputs, waiting = {root}, [], [root]
         while waiting:
-            for operand in _operands(waiting.pop()):
-                node, length = operand.node, row_length(operand)
-                if node not in self.ready and length and (columns := columns or length) != length:
-                    self._store(node)  # It belongs to rows of another length.
-                    return self._cone(root)
+            for operand in waiting.pop().operands:
+                node = operand.node
                 if node in self.ready:
                     inputs.append(operand)
+                elif node.row_length and (columns := columns or node.row_length) != node.row_length:
+                    self._store(node)  # It belongs to rows of another length.
+                    return self._cone(root)
                 elif node not in members:
                     members.add(node)
                     waiting.append(node)
-        return _Cone(sorted(members, key=self.places.__getitem__), inputs, size, columns)
+        return _Cone(root, sorted(members, key=self.places.__getitem__), inputs, size, columns)
 
-    def _find_group(self, root: Node, cone: _Cone) -> Group | None:
-        """Returns a group that can take `cone`, or `None` if XLA would do better."""
-        fresh = Group(len(self.groups), cone.size)
-        groups = sorted(set(self._neighbours(cone)), key=lambda group: group.position)
-        is_per_row = isinstance(root, Map) and root.columns  # That is no reason for a pass.
-        for group in groups if is_per_row else [*groups, fresh]:
-            columns = group.columns or cone.columns
-            if isinstance(root, ColumnSum):
-                columns = columns or root.target.inner[0]
-            if self._is_in_time(group, cone) and _fits(group, root, cone, columns):
-                group.columns = columns
-                self.groups += [group] * (group is fresh)
-                return group
-        return None
-
-    def _neighbours(self, cone: _Cone) -> Iterator[Group]:
-        if isinstance(cone.members[-1], Write):  # It is too little work for a call of its own.
-            yield from self.groups[-1:]
-        for node, _ in cone.inputs:
-            yield from self._readers[node]
-            if node in self.homes:
-                yield self.homes[node]
+    def _options(self, cone: _Cone) -> Iterator[Group]:
+        """Yields the groups that share data with `cone`, the earliest first, and then a new one."""
+        inputs = [operand.node for operand in cone.inputs]
+        groups = {self.homes[node] for node in inputs if node in self.homes}
+        groups.update(*(self._readers[node] for node in inputs))
+        if isinstance(cone.root, Write):  # It is little work for a pass of its own.
+            groups.update(self.groups[-1:])
+        yield from sorted(groups, key=lambda group: group.position)
+        if not (isinstance(cone.root, Map) and cone.root.row_length):
+            yield Group(len(self.groups), cone.size)
 
     def _is_in_time(self, group: Group, cone: _Cone) -> bool:
+        """Returns whether all that `cone` reads is stored before `group`, or in its registers."""
+
         def is_at_hand(operand: Operand) -> bool:
             node = operand.node
             if self.homes.get(node) is not group or isinstance(node, ColumnSum | Write):
                 return self.ready[node] < group.position
-            if not _per_row_of(node):
-                return operand.is_pointwise and not cone.is_per_row(operand)
-            return operand.is_pointwise if cone.is_per_row(operand) else bool(row_length(operand))
+            if cone.is_per_row(operand):
+                return bool(node.row_length) and operand.is_pointwise
+            return operand.is_spread if node.row_length else operand.is_pointwise
 
-        is_open = all(self.ready[node] < group.position for node in _window_of(cone.members[-1]))
-        return group.size == cone.size and is_open and all(map(is_at_hand, cone.inputs))
-
-
-def _operands(node: Node) -> list[Operand]:
-    assert isinstance(node, Map | RowReduction | ColumnSum | Write)
-    return list(node.operands)
+        window = getattr(cone.root, "window", None) or ()
+        is_open = all(self.ready[node] < group.position for node in window)
+        return is_open and all(map(is_at_hand, cone.inputs))
 
 
-def _window_of(node: Node) -> tuple[Node, ...]:
-    return node.window if isinstance(node, Write) and node.window else ()
+def _in_memory(node: Node) -> list[Node]:
+    """Returns what `node` reads that it could not take from a register."""
+    if isinstance(node, Given):
+        return list(node.sources)
+    if isinstance(node, Product):
+        return [node.a, node.b]
+    own_rows = node.row_length if isinstance(node, Map) else None
 
+    def is_passed(operand: Operand) -> bool:
+        if operand.is_pointwise:
+            return operand.node.row_length == own_rows
+        return operand.is_spread and not own_rows
 
-def _per_row_of(node: Node) -> int | None:
-    """If `node` has a value for each row of a call's matrix, returns the length of the rows."""
-    return node.columns if isinstance(node, Map | RowReduction) else None
-
-
-def _fits(group: Group, root: Node, cone: _Cone, columns: int | None) -> bool:
-    walks = cone.walks()
-    if group.product is None and any(walk.inner[0] < NARROW for walk in walks):
-        return False
-    if columns is None:
-        return True
-    if cone.columns not in (None, columns) or not all(
-        w.split(columns) for w in walks | group.walks
-    ):
-        return False
-    if cone.columns and group.product and group.product.depth * columns > _MOST_WEIGHTS:
-        return False
-    return not isinstance(root, ColumnSum) or root.target.inner[0] == columns
+    window = getattr(node, "window", None) or ()
+    return [*window, *(operand.node for operand in node.operands if not is_passed(operand))]

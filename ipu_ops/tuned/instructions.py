@@ -1,4 +1,4 @@
-"""Orders a program's instructions, and gives them registers. `csrc/instructions.h` has their form."""
+"""Orders a program's instructions, and gives them registers. See `csrc/instructions.h`."""
 
 import dataclasses
 import enum
@@ -58,6 +58,15 @@ class Instruction:
     def kind(self) -> _Kind:
         kind = _KINDS.get(self.operation, _Kind.MAP)
         return _Kind(kind - 2) if self.per_row and kind in (_Kind.LOAD, _Kind.MAP) else kind
+
+    def loads(self) -> Iterator[Node]:
+        """Yields the nodes that its result is computed from, the nearest first."""
+        waiting, seen = [self], {self}
+        for instruction in waiting:
+            if instruction.reads:
+                yield instruction.reads
+            waiting += (source for source in instruction.sources if source not in seen)
+            seen.update(instruction.sources)
 
 
 def schedule(code: Sequence[Instruction]) -> list[list[Instruction]]:

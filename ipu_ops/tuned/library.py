@@ -57,14 +57,14 @@ def instruction_sets() -> list[str]:
     if not (folder := build.folder()).exists():
         build.compiler()  # If it raises, that is the reason.
         raise OSError("the kernels are not compiled; run `ipu-estimator kernels --build`")
-    if not (names := _words(ctypes.CDLL(folder / "processor.so"), "ipu_instruction_sets")):
+    if not (names := _words(ctypes.CDLL(str(folder / "processor.so")), "ipu_instruction_sets")):
         raise OSError("this processor lacks AVX2")
     return names
 
 
 @functools.cache
 def load(path: Path) -> Library:
-    library = ctypes.CDLL(path)
+    library = ctypes.CDLL(str(path))
     target = f"ipu_{path.stem}_{path.parent.name}"  # It is in the key of JAX's compilation cache.
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.ipu_kernel), platform="cpu")
     return Library(target, {name: i for i, name in enumerate(_words(library, "ipu_operations"))})

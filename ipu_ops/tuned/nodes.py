@@ -1,33 +1,41 @@
 """The values of a body, as the kernels see them: flat buffers, and walks over those buffers."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ipu_ops.lowering.bodies import Atom
+from ipu_ops.tuned.atoms import shape_of, size_of
 from ipu_ops.tuned.walks import View, Walk
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Node:
-    """A buffer that holds the value of `atom`, with its axes in `order`."""
+    """A buffer that holds the value of `atom`, with its axes in `order`.
+
+    Attributes:
+        operands: What a program reads to compute it.
+        row_length: If it has one value for each row of a matrix, being reduced from those rows or
+            computed from such values, the length of the rows.
+    """
 
     atom: Atom
     order: Sequence[int]
+    operands: Sequence["Operand"] = ()
+    row_length: int | None = None
 
     def __post_init__(self) -> None:
-        self.size: int = math.prod(getattr(self.atom.aval, "shape", ()))  # A token has none.
+        self.size = size_of(self.atom)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.atom.aval.shape[axis] for axis in self.order)
+        return tuple(shape_of(self.atom)[axis] for axis in self.order)
 
     @property
     def view(self) -> View:
-        return View.dense(self.atom.aval.shape, self.order)
+        return View.dense(shape_of(self.atom), self.order)
 
     def pack(self, value: Any) -> Any:
         """Returns the buffer, given the value of `atom`."""
@@ -41,6 +49,16 @@ class Node:
         return list(self.order) == sorted(self.order)
 
 
+class Value(NamedTuple):
+    """An array of the jaxpr, as a view of a node's buffer."""
+
+    node: Node
+    view: View
+
+    def read(self, order: Sequence[int]) -> "Operand":
+        return Operand(self.node, self.view.walk(order))
+
+
 class Operand(NamedTuple):
     """A node, and where in its buffer each element of the reader's is."""
 
@@ -51,19 +69,25 @@ class Operand(NamedTuple):
     def is_pointwise(self) -> bool:
         return self.walk == Walk.dense(self.node.size)
 
-
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Given(Node):
-    """What a kernel cannot compute: an input, a constant, or the result of an equation for XLA."""
-
-    sources: Sequence[Node] = ()
+    @property
+    def is_spread(self) -> bool:
+        """Whether it repeats each row's value along the row that the value came from."""
+        length = self.node.row_length
+        return bool(length and self.walk == Walk.of([(self.node.size, 1), (length, 0)]))
 
 
 class Window(NamedTuple):
     """Consecutive entries along the first axis of `base`, from an index known at run time."""
 
     base: Node
-    index: Node
+    start: Node
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Given(Node):
+    """What a kernel cannot compute: an input, a constant, or the result of an equation for XLA."""
+
+    sources: Sequence[Node] = ()
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -75,31 +99,22 @@ class Slice(Given):
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Map(Node):
-    """An elementwise operation.
-
-    Attributes:
-        columns: If it is computed from reductions along rows, the length of those rows.
-    """
+    """An elementwise operation."""
 
     operation: str
-    operands: Sequence[Operand]
-    columns: int | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class RowReduction(Node):
-    """The sum or maximum of every `columns` consecutive elements."""
+    """The sum or maximum of every `row_length` consecutive elements."""
 
     operation: str
-    operands: Sequence[Operand]
-    columns: int
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class ColumnSum(Node):
     """A sum that keeps the innermost axis. `target` gives each element the sum that it goes to."""
 
-    operands: Sequence[Operand]
     target: Walk
 
 
@@ -107,7 +122,6 @@ class ColumnSum(Node):
 class Write(Node):
     """An array in which each operand goes to its `targets`: side by side, or into a `window`."""
 
-    operands: Sequence[Operand]
     targets: Sequence[Walk]
     window: Window | None = None
 
@@ -147,10 +161,3 @@ class Product(Node):
             rank = buffer.ndim
             buffer = buffer.transpose(*range(1, rank - 1), 0, rank - 1).reshape(super().shape)
         return super().unpack(buffer)
-
-
-class Value(NamedTuple):
-    """An array of the jaxpr, as a view of a node's buffer."""
-
-    node: Node
-    view: View

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ipu_ops.tuned.atoms import shape_of
 from ipu_ops.tuned.nodes import Product, Value
 from ipu_ops.tuned.walks import Walk
 
 _LEAST_WORK = 2**15  # Multiplications. With fewer, the call would take longer than XLA's own code.
 _LEAST_SIDE = 4  # A thinner result would leave most of each vector idle.
+_ONE = Walk(())
 
 
 def is_worthwhile(eqn: JaxprEqn) -> bool:
@@ -18,7 +20,7 @@ def is_worthwhile(eqn: JaxprEqn) -> bool:
     precision = eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return False  # It asks for a particular rounding.
-    lhs, rhs = (atom.aval.shape for atom in eqn.invars)  # type: ignore[union-attr]
+    lhs, rhs = map(shape_of, eqn.invars)
     rows, columns = (math.prod(x[i] for i in _free(eqn, side)) for side, x in enumerate((lhs, rhs)))
     return min(rows, columns) >= _LEAST_SIDE and math.prod(lhs) * columns >= _LEAST_WORK
 
@@ -70,7 +72,7 @@ def words(
     periods: Sequence[int] = (),
     by_column: bool = False,
     images: Sequence[Sequence[int]] = (),
-    channels: Walk = Walk(()),  # noqa: B008
+    channels: Walk = _ONE,
 ) -> list[int]:
     """Returns the fields of `Product` in `csrc/product.h`. Each pair is for `a` and for `b`."""
     result = [int(by_column), len(images), *(n for axis in images for n in axis)]
@@ -82,5 +84,5 @@ def words(
 
 def _free(eqn: JaxprEqn, side: int) -> list[int]:
     summed, batch = eqn.params["dimension_numbers"]
-    rank = eqn.invars[side].aval.ndim  # type: ignore[union-attr]
+    rank = len(shape_of(eqn.invars[side]))
     return [axis for axis in range(rank) if axis not in (*summed[side], *batch[side])]

@@ -1,4 +1,4 @@
-"""Chooses, for each value that a call needs from an earlier one, to store it or compute it again.
+"""Chooses, for each value that a pass needs from an earlier one, to store it or compute it again.
 
 A pass over memory takes as long as many operations on registers. Differentiation keeps several
 arrays of each normalisation and activation, and all of them follow from one.
@@ -56,7 +56,7 @@ def _cheapest(
 
 def _can_repeat(grouping: Grouping, group: Group, node: Node) -> bool:
     # What XLA computes may round differently, and is not repeated.
-    if not isinstance(node, Map) or node.columns or node not in grouping.homes:
+    if not isinstance(node, Map) or node.row_length or node not in grouping.homes:
         return False
     return all(operand.walk.split(group.columns or 1) for operand in node.operands)
 
@@ -66,4 +66,4 @@ def _is_whole(operand: Operand, group: Group) -> bool:
 
 
 def _operands(nodes: Iterable[Node]) -> Iterator[Operand]:
-    return (operand for node in nodes for operand in getattr(node, "operands", ()))
+    return (operand for node in nodes for operand in node.operands)

@@ -18,10 +18,11 @@ from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from ipu_ops.lowering.bodies import Atom, Body, contains
 from ipu_ops.lowering.jax_control import scan_operands
 from ipu_ops.tuned.assembly import Assembly
+from ipu_ops.tuned.atoms import NARROW, is_supported, shape_of
 from ipu_ops.tuned.calls import Caller
 from ipu_ops.tuned.expansions import expansion
 from ipu_ops.tuned.flattening import flatten
-from ipu_ops.tuned.graph import NARROW, Graph, is_supported, shape_of
+from ipu_ops.tuned.graph import Graph
 from ipu_ops.tuned.grouping import Group
 from ipu_ops.tuned.nodes import Given, Map, Node, Operand, Product, Write
 from ipu_ops.tuned.walks import Walk

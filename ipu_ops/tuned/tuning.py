@@ -1,27 +1,26 @@
 """The last pass over a program for the CPU, which hands its heavy equations to the kernels."""
 
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from ipu_ops.lowering import cpu
 from ipu_ops.lowering.bodies import Body, inner_bodies, walk
-from ipu_ops.lowering.cpu import hoisting, products
-from ipu_ops.lowering.interpreter import Interpreter
+from ipu_ops.lowering.cpu import products
+from ipu_ops.lowering.cpu.hoisting import hoist
+from ipu_ops.lowering.interpreter import Interpreter, with_params
 from ipu_ops.lowering.jax_control import THREADED, scan_operands
 from ipu_ops.tuned import calls
+from ipu_ops.tuned.atoms import SMALL, size_of
 from ipu_ops.tuned.expansions import expansion
 from ipu_ops.tuned.flattening import flatten
 from ipu_ops.tuned.fusion import fuse
-from ipu_ops.tuned.graph import SMALL, shape_of
 from ipu_ops.tuned.library import Library, route
 from ipu_ops.tuned.scans import RowScan
 
@@ -43,85 +42,78 @@ def tune(
     """
     library = library or route().library
     assert library
-    return functools.wraps(fn)(_Tuner(library, threads or _cores()).traced(fn, hoisting.hoist))
+    tuner = _Tuner(library, threads or _cores())
+    return functools.wraps(fn)(_through(lambda body, args: tuner.run(hoist(body), args), fn))
+
+
+def _through(
+    run: Callable[[Body, list[Any]], list[Any]], fn: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Returns a function that traces `fn`, and has `run` evaluate the trace."""
+
+    def traced(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        results = run(Body.of(jaxpr), jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return traced
 
 
 class _Tuner(Interpreter):
+    """What the kernels cannot compute gets the rewrites of the portable route."""
+
     def __init__(self, library: Library, threads: int) -> None:
         super().__init__()
         self._library, self._threads = library, threads
         self._caller = calls.Caller(library, threads)
         self.rules = {
             calls.call_p: self._caller,
-            **dict.fromkeys(cpu.RULES, lambda e, *xs: cpu.RULES[e.primitive](*xs, **e.params)),
-            products.oriented_product_p: lambda e, *xs: products.multiply(*xs, **e.params),
+            **{primitive: with_params(rule) for primitive, rule in cpu.RULES.items()},
+            products.oriented_product_p: with_params(products.multiply),
             **dict.fromkeys(THREADED, self._control_flow),
         }
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
         if _is_heavy(body):
             body = products.orient(fuse(flatten(body, expansion), self._library.operations))
-        return Interpreter.run(_Tuner(self._library, self._threads), body, args)
+        return Interpreter.run(_Tuner(self._library, self._threads), body, args)  # A new caller.
 
     def _control_flow(self, eqn: JaxprEqn, *args: Any) -> Any:
         if not any(map(_is_heavy, inner_bodies(eqn))):
             return self.default(eqn, *args)
-        if eqn.primitive is primitives.scan_p and eqn.params["length"]:
-            if whole := RowScan.of(eqn, self._library.operations):
-                return whole.run(self._caller, self._library.operations, args)
-            return self._scan(eqn, args)
-        return self.default(self.retrace(eqn), *args)
+        if eqn.primitive is not primitives.scan_p or not eqn.params["length"]:
+            return self.default(self.retrace(eqn), *args)
+        if whole := RowScan.of(eqn, self._library.operations):
+            return whole.run(self._caller, self._library.operations, args)
+        return self._scan(eqn, args)
 
     def _scan(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         """Runs a scan as a plain loop, so that kernels use its stacked arrays in place."""
         constants, initial, xs = scan_operands(eqn, args)
         body, length, carried = Body.of(eqn.params["jaxpr"]), eqn.params["length"], len(initial)
 
-        def step(count: Any, constants: Any, carry: Any, xs: Any, ys: Any) -> list[Any]:
-            at = {"index": length - 1 - count if eqn.params["reverse"] else count, "axis": 0}
-            at |= {"allow_negative_indices": False}
-            x = [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in xs]
-            results = Interpreter().run(body, [*constants, *carry, *x])
+        def step(state: Any, constants: Any, xs: Any) -> Any:
+            count, carry, ys = state
+            index = length - 1 - count if eqn.params["reverse"] else count
+            at: dict[str, Any] = {"index": index, "axis": 0, "allow_negative_indices": False}
+            rows = [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in xs]
+            results = Interpreter().run(body, [*constants, *carry, *rows])
             pairs = zip(ys, results[carried:], strict=True)
-            return [
-                count + 1,
-                results[:carried],
-                [lax.dynamic_update_index_in_dim(*pair, **at) for pair in pairs],
-            ]
+            ys = [lax.dynamic_update_index_in_dim(y, row, **at) for y, row in pairs]
+            return count + 1, results[:carried], ys
 
-        types = [
-            jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.outvars[carried:]
-        ]
-        native = [x for x in types if x.dtype in (np.float32, np.bool_)]
-        known = [x for x in [*xs, *initial] if jnp.result_type(x) == np.float32]
-        blanks = iter(calls.allocate(self._library, native, known))
-        ys = [
-            next(blanks) if x.dtype in (np.float32, np.bool_) else lax.empty(x.shape, x.dtype)
-            for x in types
-        ]
-        tuned_step = self.traced(step)
+        blanks = calls.allocate(self._library, eqn.outvars[carried:], after=[*xs, *initial])
         _, carry, ys = lax.while_loop(
             lambda state: state[0] < length,
-            lambda state: tuned_step(state[0], constants, state[1], xs, state[2]),
-            [np.int32(0), initial, ys],
+            lambda state: _through(self.run, step)(state, constants, xs),
+            (np.int32(0), initial, blanks),
         )
         return [*carry, *ys]
-
-    def traced(
-        self, fn: Callable[..., Any], prepare: Callable[[Body], Body] = lambda body: body
-    ) -> Callable[..., Any]:
-        def tuned(*args: Any) -> Any:
-            jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-            results = self.run(prepare(Body.of(jaxpr)), jax.tree.leaves(args))
-            return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-        return tuned
 
 
 def _is_heavy(body: Body) -> bool:
     return any(
-        eqn.primitive in cpu.RULES
-        or any(math.prod(shape_of(atom)) >= SMALL for atom in [*eqn.invars, *eqn.outvars])
+        eqn.primitive in cpu.RULES or any(size_of(x) >= SMALL for x in (*eqn.invars, *eqn.outvars))
         for eqn in walk(body.eqns)
     )
 

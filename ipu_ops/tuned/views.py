@@ -6,14 +6,14 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from ipu_ops.tuned.atoms import shape_of
 from ipu_ops.tuned.walks import View
 
 
-def rearrange(eqn: JaxprEqn, view: View) -> list[View] | None:
-    """Returns the views that `eqn` makes of its one operand, or `None` if it must copy."""
-    shape = eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
-    views = RULES[eqn.primitive.name](view, shape, **eqn.params)
-    return views if all(views) else None  # type: ignore[return-value]
+def rearrange(eqn: JaxprEqn, view: View) -> list[View]:
+    """Returns the views that `eqn` makes of its one operand, or none if it must copy."""
+    views = RULES[eqn.primitive.name](view, shape_of(eqn.outvars[0]), **eqn.params)
+    return views if all(views) else []
 
 
 def _reshape(view: View, shape: Sequence[int], dimensions: Any = None, **_: Any) -> list[Any]:
@@ -40,7 +40,7 @@ def _split(view: View, _: Sequence[int], sizes: Sequence[int], axis: int) -> lis
     return [view.slice(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
 
 
-RULES: Mapping[str, Callable[..., list[View | None]]] = {
+RULES: Mapping[str, Callable[..., list[Any]]] = {
     "broadcast_in_dim": lambda view, s, **params: [
         view.broadcast(s, params["broadcast_dimensions"])
     ],

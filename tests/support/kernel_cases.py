@@ -168,6 +168,26 @@ def _pick(x, _):
     return x - jnp.take_along_axis(x, labels, -1)
 
 
+def pooling(seed):
+    dice = Dice(seed, 6)
+    window, strides = ([1, dice.between(1, 3), dice.between(2, 4), 1] for _ in range(2))
+    padding = [
+        (0, 0),
+        *((dice.between(0, n - 1), dice.between(0, n - 1)) for n in window[1:3]),
+        (0, 0),
+    ]
+    padding = dice.among(padding, "VALID")
+    combine, neutral = dice.among(
+        (lax.max, -np.inf), (lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)
+    )
+    x = dice.floats(
+        5, dice.between(20, 23), dice.between(24, 29), dice.among(24, 40)
+    ).round()  # With ties.
+    return with_gradients(
+        lambda x: lax.reduce_window(x, neutral, combine, window, strides, padding), dice, x
+    )
+
+
 def _pooled(x, combine, neutral, window):
     return lax.reduce_window(x, neutral, combine, window, window, "VALID").mean(
         (2, 3), keepdims=True
@@ -266,7 +286,7 @@ def cells(seed, among=ROW_CELLS * 2 + MIXING_CELLS):
     return with_gradients(run, dice, w, initial, xs)
 
 
-KINDS = convolution, product, program, network, recurrence, cells
+KINDS = convolution, pooling, product, program, network, recurrence, cells
 
 
 def run_tuned(fn, args, kernels=None, threads=None):

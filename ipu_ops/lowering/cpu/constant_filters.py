@@ -19,10 +19,12 @@ def convolve(
     *,
     rhs_dilation: Sequence[int],
     feature_group_count: int,
+    may_tile: bool = True,
 ) -> jax.Array:
     """Convolves `x[batch, feature, *space]` with a constant `w[output, feature, *space]`.
 
     The convolution runs channels-last, and XLA cancels the transposes between consecutive layers.
+    If `may_tile`, it uses Winograd's method where that is faster than XLA's convolution.
     """
     x, kernel = jnp.moveaxis(x, 1, -1), np.moveaxis(w, (0, 1), (-1, -2)).copy()
     last = x.ndim - 1
@@ -40,7 +42,7 @@ def convolve(
         )
 
     is_plain = {*window_strides, *rhs_dilation, feature_group_count} == {1}
-    if not (is_plain and (tile := winograd.tile_size(x, kernel, padding))):
+    if not (may_tile and is_plain and (tile := winograd.tile_size(x, kernel, padding))):
         return jnp.moveaxis(direct(x), -1, 1)
 
     @jax.custom_jvp

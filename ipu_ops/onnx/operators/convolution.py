@@ -1,13 +1,14 @@
 """Convolutions: plain, transposed and quantized."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipu_ops import tuned
 from ipu_ops.lowering.cpu import constant_filters
 from ipu_ops.onnx.node import Node
 from ipu_ops.onnx.operators._windows import Window, is_for_cpu, sliding_windows, stated_windows
@@ -28,7 +29,9 @@ def conv(node: Node, x: Array, w: Array, bias: Array | None = None) -> Array:
     if jnp.issubdtype(x.dtype, jnp.integer) and not is_for_cpu(node):
         return _biased(node, _tap_by_tap(x, w, windows, node["group"]), bias)
     is_prepared = isinstance(w, np.ndarray) and is_for_cpu(node)
-    convolve: Any = constant_filters.convolve if is_prepared else lax.conv_general_dilated
+    # The native kernels' direct convolution is faster than Winograd's method in XLA.
+    prepared = partial(constant_filters.convolve, may_tile=not tuned.is_available("cpu"))
+    convolve: Any = prepared if is_prepared else lax.conv_general_dilated
     y = convolve(
         jnp.asarray(x),
         w,
