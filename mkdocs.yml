@@ -78,6 +78,7 @@ nav:
       - reference/popart.md
       - reference/popart-options.md
       - reference/popart-operators.md
+      - reference/kernels.md
       - reference/profiling.md
       - reference/command-line.md
   - Porting: porting.md
@@ -85,3 +86,4 @@ nav:
   - Performance: performance.md
   - Architecture: architecture.md
   - Internals: internals.md
+  - The tuned route: tuned-route.md
