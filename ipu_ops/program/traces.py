@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,12 +54,12 @@ class Traces:
         if self._last_found:  # Checking that it still applies is much cheaper than a search.
             trace, context = self._last_found
             if (results := trace.repeat(args, kwargs, context)) is not None:
-                return trace.tree.unflatten(results)
+                return trace.unflatten(results)
         if current_frame():
             return self._fn(*args, **kwargs)
         call, arrays = Call.of(args, kwargs)
         trace = self._find(call)
-        return trace.tree.unflatten(trace.run(arrays))
+        return trace.unflatten(trace.run(arrays))
 
     def _find(self, call: Call) -> "_Trace":
         fn, entry = self._fn, self._entry_for(call, _key(*map(operator.call, _CONTEXT)))
@@ -84,7 +84,7 @@ class _Trace:
     """A function's program for one call signature, with the `Guards` that detect a stale trace.
 
     Attributes:
-        tree: The structure of the results.
+        unflatten: Gives a list of results the structure in which the function returned them.
     """
 
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
@@ -92,7 +92,11 @@ class _Trace:
         arguments = call.arguments()
         before = Reach(fn, *arguments)
         self._program = program = call.trace(fn)
-        self.guards, self.tree = Guards(program, before, Reach(fn, *arguments)), program.extra
+        self.guards, tree = Guards(program, before, Reach(fn, *arguments)), program.extra
+        is_one_array = tree.num_nodes == tree.num_leaves
+        self.unflatten: Callable[..., Any] = (
+            operator.itemgetter(0) if is_one_array else tree.unflatten
+        )
         self._pattern, self._copies = Pattern(call), copies_of_results(program)
         self._has_simple_results = has_simple_results(program)
 
@@ -100,12 +104,12 @@ class _Trace:
     def is_repeatable(self) -> bool:
         return self._has_simple_results and self._program.direct is not None
 
-    def run(self, arrays: Sequence[Any]) -> Iterable[Any]:
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
         """Runs the program, and returns copies of its results on the host."""
         results = self._program(*arrays)
         if self._has_simple_results:
             return [np.array(result.array).view(HostArray) for result in results]
-        return map(to_host_with_replicas, results, self._copies)
+        return list(map(to_host_with_replicas, results, self._copies))
 
     def repeat(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], context: _Context

@@ -1,4 +1,7 @@
-"""Calls that do almost no work, so that their own cost shows. Each waits for its result."""
+"""Calls that do almost no work, so that their own cost shows. Each waits for its result.
+
+This library's calls also copy the result to a NumPy array, which the calls of `jax.jit` do not.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,14 +53,14 @@ def jit_step(job: Job, clock: Clock) -> None:
 
 def function(job: Job, clock: Clock) -> None:
     step = ipu_ops.function(stateful_step())
-    repeat(lambda: np.asarray(step(X)), job, clock)
+    repeat(lambda: step(X), job, clock)
 
 
 def strategy_run(job: Job, clock: Clock) -> None:
     strategy = IPUStrategy()
     with strategy.scope():
         step = stateful_step()
-        repeat(lambda: np.asarray(strategy.run(step, args=[X])), job, clock)
+        repeat(lambda: strategy.run(step, args=[X]), job, clock)
 
 
 def tiny_session() -> tuple[Callable[[Any], None], Callable[[], Any]]:

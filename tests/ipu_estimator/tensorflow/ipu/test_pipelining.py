@@ -101,7 +101,7 @@ def dispatched(monkeypatch):
 
     def record(self, *arguments):
         pipelines.append(self)
-        run(self, *arguments)
+        return run(self, *arguments)
 
     monkeypatch.setattr(executor.MultiDevicePipeline, "__call__", record)
     return pipelines
