@@ -36,8 +36,8 @@ def folder() -> Path:
 
 def compiler() -> list[str]:
     """Returns the command that `CXX` names, or else `c++`."""
-    if sys.platform == "win32" or platform.machine() != "x86_64":
-        raise BuildError("the kernels are for x86-64 processors, on Linux or macOS")
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        raise BuildError("the kernels are for x86-64 processors, on Linux")
     command = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(command[0]):
         raise BuildError(f"there is no C++ compiler named {command[0]}")

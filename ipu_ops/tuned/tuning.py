@@ -42,7 +42,7 @@ def tune(
     """
     library = library or route().library
     assert library
-    tuner = _Tuner(library, threads or _cores())
+    tuner = _Tuner(library, threads or len(os.sched_getaffinity(0)))
     return functools.wraps(fn)(_through(lambda body, args: tuner.run(hoist(body), args), fn))
 
 
@@ -116,7 +116,3 @@ def _is_heavy(body: Body) -> bool:
         eqn.primitive in cpu.RULES or any(size_of(x) >= SMALL for x in (*eqn.invars, *eqn.outvars))
         for eqn in walk(body.eqns)
     )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,7 +11,8 @@
 extern "C" XLA_FFI_Error* ipu_kernel(XLA_FFI_CallFrame* frame);
 #undef ipu_kernel
 
-extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* ipu_kernel(XLA_FFI_CallFrame* frame) {
+extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* ipu_kernel(
+    XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return unguarded_kernel(frame);
   std::vector<void*> items(frame->args.args, frame->args.args + frame->args.size);
   items.insert(items.end(), frame->rets.rets, frame->rets.rets + frame->rets.size);
@@ -22,7 +23,8 @@ extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* ipu_kernel(XLA_
   for (void*& item : items) {
     XLA_FFI_Buffer& buffer = moved.emplace_back(*static_cast<XLA_FFI_Buffer*>(item));
     const int64_t width = buffer.dtype == XLA_FFI_DataType_PRED ? 1 : 4;
-    const int64_t bytes = std::accumulate(buffer.dims, buffer.dims + buffer.rank, width, std::multiplies());
+    const int64_t bytes =
+        std::accumulate(buffer.dims, buffer.dims + buffer.rank, width, std::multiplies());
     char* first = static_cast<char*>(buffer.data);
     buffer.data = copies.try_emplace(first, first, first + bytes).first->second.data();
     item = &buffer;

@@ -37,8 +37,10 @@ IPU_INLINE Floats square_root(Floats x) {
 // The coefficients start with the constant term.
 template <class... Rest>
 IPU_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return splat(first);
-  else return polynomial(x, rest...) * x + first;
+  if constexpr (sizeof...(rest) == 0)
+    return splat(first);
+  else
+    return polynomial(x, rest...) * x + first;
 }
 
 // ln 2 as a short part, whose products with exponents are exact, and the rest.
@@ -55,7 +57,8 @@ struct Exponential {
     whole = shifted - kRounder;
     const Floats r = x - whole * kLn2High - whole * kLn2Low;
     n = Ints(shifted) - Ints(splat(kRounder));
-    excess = r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+    excess =
+        r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
   }
 };
 
@@ -107,9 +110,9 @@ IPU_INLINE Floats logarithm_of_one_plus(Floats x) {
 IPU_INLINE Floats complementary_error(Floats x) {
   // A least-squares fit of erfc(a) exp(a²) / t, with a relative error of 5e-8 up to a = 10.4.
   const Floats a = within(0, magnitude(x), 10.4f), t = 2 / (2 + a);
-  const Floats fit = polynomial(t, 0.282081962f, 0.282461196f, 0.242423221f, 0.205592886f,
-                                -0.0339713842f, 0.289376974f, -0.497607827f, 0.289832979f,
-                                -0.0601900592f);
+  const Floats fit =
+      polynomial(t, 0.282081962f, 0.282461196f, 0.242423221f, 0.205592886f, -0.0339713842f,
+                 0.289376974f, -0.497607827f, 0.289832979f, -0.0601900592f);
   const Floats tail = exponential(-a * a) * t * fit;
   return x < 0 ? 2 - tail : tail;
 }

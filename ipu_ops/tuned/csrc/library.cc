@@ -15,18 +15,20 @@ const XLA_FFI_Buffer& as_buffer(void* item) { return *static_cast<const XLA_FFI_
 
 // XLA maps a large program's temporary memory anew for each run. With small pages, the faults take
 // a tenth of the time, and more of it goes to misses in the processor's cache of addresses.
-void use_huge_pages([[maybe_unused]] const XLA_FFI_CallFrame& frame) {
-#if defined(MADV_HUGEPAGE)
+void use_huge_pages(const XLA_FFI_CallFrame& frame) {
   constexpr Index kHugePage = 2 << 20;
   std::for_each_n(frame.rets.rets, frame.rets.size, [&](void* item) {
     const XLA_FFI_Buffer& result = as_buffer(item);
-    const Index bytes = std::accumulate(result.dims, result.dims + result.rank, Index{4}, std::multiplies());
+    const Index bytes =
+        std::accumulate(result.dims, result.dims + result.rank, Index{4}, std::multiplies());
     const auto is_reused = [&](void* operand) { return as_buffer(operand).data == result.data; };
-    if (bytes < kHugePage / 4 || std::any_of(frame.args.args, frame.args.args + frame.args.size, is_reused)) return;
-    const Index address = reinterpret_cast<Index>(result.data), first = address / kHugePage * kHugePage;
-    madvise(reinterpret_cast<void*>(first), round_up(address + bytes, kHugePage) - first, MADV_HUGEPAGE);
+    if (bytes < kHugePage / 4) return;
+    if (std::any_of(frame.args.args, frame.args.args + frame.args.size, is_reused)) return;
+    const Index address = reinterpret_cast<Index>(result.data);
+    const Index first = address / kHugePage * kHugePage;
+    madvise(reinterpret_cast<void*>(first), round_up(address + bytes, kHugePage) - first,
+            MADV_HUGEPAGE);
   });
-#endif
 }
 
 void run(const XLA_FFI_CallFrame& frame) {

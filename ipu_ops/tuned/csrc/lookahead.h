@@ -36,7 +36,9 @@ class Lookahead {
   }
 
   // Guesses that the next block reads as much again, right after what this one read.
-  void add_sequel(const float* begin, Index size) { add({const_cast<float*>(begin), size}, 1, size, size); }
+  void add_sequel(const float* begin, Index size) {
+    add({const_cast<float*>(begin), size}, 1, size, size);
+  }
 
   // Fetches faster, if that is needed to finish in so many cycles.
   void hurry(Index cycles) { rate_ = std::max(rate_, float(bytes_) / std::max<Index>(cycles, 1)); }

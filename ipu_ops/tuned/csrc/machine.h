@@ -32,7 +32,9 @@ class Machine {
     for (Index j = 0; (rows_ = rows.part(j, height)).size() > 0; ++j) {
       for (Index i = 0; (columns_ = columns.part(i, width)).size() > 0; ++i) {
         if (product) product_ = {product[j * height] + i * width, product.stride};
-        for (Index step = program_.prologue; step < program_.length; ++step) execute(program_.code[step]);
+        for (Index step = program_.prologue; step < program_.length; ++step) {
+          execute(program_.code[step]);
+        }
       }
     }
   }
@@ -48,39 +50,42 @@ class Machine {
 
   void execute(const Instruction& instruction) {
     const Range columns = instruction.per_row ? Range{0, 1} : columns_;
-    const Access* output = instruction.output < 0 ? nullptr : &program_.accesses[instruction.output];
+    const Access* output =
+        instruction.output < 0 ? nullptr : &program_.accesses[instruction.output];
     const Rows destination = output ? output->in_place(rows_, columns) : Rows{};
     Register& target = registers_[instruction.target];
     const Rows to = destination ? destination : Rows{target.own, columns.size()};
-    const auto place = [&](Index number) { return number < 0 ? Place{} : registers_[number].place; };
+    const auto place = [&](Index number) {
+      return number < 0 ? Place{} : registers_[number].place;
+    };
 
     switch (instruction.op) {
-      case Op::constant:
-        return hold(target, Floats(Ints{} + int32_t(instruction.a))[0]);
+      case Op::constant: return hold(target, Floats(Ints{} + int32_t(instruction.a))[0]);
       case Op::scalar:
         program_.accesses[instruction.a].read({0, 1}, {0, 1}, target.own);
         return hold(target, *target.own);
-      case Op::load:
-        return read(program_.accesses[instruction.a], columns, target);
-      case Op::spread:
-        return spread(place(instruction.a).rows(), target);
+      case Op::load: return read(program_.accesses[instruction.a], columns, target);
+      case Op::spread: return spread(place(instruction.a).rows(), target);
       case Op::product:  // If it is an output, it is in place already.
         target.place = Place::of(product_);
         return;
       case Op::sum_columns:
-        return program_.sums[instruction.b].add(block_, rows_, columns, place(instruction.a).rows());
+        return program_.sums[instruction.b].add(block_, rows_, columns,
+                                                place(instruction.a).rows());
       case Op::reduce_sum:
         reduce(place(instruction.a).rows(), 0, to, [](Floats a, Floats b) { return a + b; });
         target.place = Place::of(to);
         return;
       case Op::reduce_max:
-        reduce(place(instruction.a).rows(), -kInfinity, to, [](Floats a, Floats b) { return maximum(a, b); });
+        reduce(place(instruction.a).rows(), -kInfinity, to,
+               [](Floats a, Floats b) { return maximum(a, b); });
         target.place = Place::of(to);
         return;
       default:
         const Place results[] = {{}, {target.own, 0, 0, true}, Place::of(to)};
         const Place& result = results[Index(instruction.kept)];
-        strips_.add(instruction.op, instruction.held, place(instruction.a), place(instruction.b), place(instruction.c), result);
+        strips_.add(instruction.op, instruction.held, place(instruction.a), place(instruction.b),
+                    place(instruction.c), result);
         target.place = result;
         if (output && !destination) unwritten_.emplace_back(output, to.first);
         if (!instruction.is_last) return;
@@ -109,7 +114,9 @@ class Machine {
 
   // Repeats the first value of each row along that row.
   void spread(Rows values, Register& target) const {
-    for (Index row = 0; row < rows_.size(); ++row) store(target.own + row * kLanes, splat(*values[row]));
+    for (Index row = 0; row < rows_.size(); ++row) {
+      store(target.own + row * kLanes, splat(*values[row]));
+    }
     target.place = {target.own, kLanes, 0};
   }
 

@@ -27,7 +27,7 @@ class Multiplier {
     const Index pitch = packed_width(columns.size());
     const float* b = p_.b + p_.b_sheets[sheet];
     const bool is_packed = keeps_b_ && b == packed_b_ && columns == packed_columns_;
-    const Index slab = this->slab(columns, parts > 1 ? rows.size() : 0);
+    const Index slab = this->slab(columns, parts > 1 ? p_.a_rows.size() : 0);
     float* packed = memory_.packed.reserve(pitch * (keeps_b_ ? p_.total_depth() : slab));
     packed_b_ = b, packed_columns_ = columns;
     if (p_.phases.size() > 1 && p_.images.exists()) stage_all_phases(sheet, rows);
@@ -38,15 +38,21 @@ class Multiplier {
       const Range depth{edge(part), edge(part + 1)};
       list_rows(sheet, rows, phase, result.stride);
       if (depth.size() == 0) {
-        for (Index i = 0; i < panel_.rows; ++i) fill(result.first + panel_.c_rows[i], 0, columns.size());
+        for (Index i = 0; i < panel_.rows; ++i) {
+          fill(result.first + panel_.c_rows[i], 0, columns.size());
+        }
         continue;
       }
       const Index even_slab = round_up(even_part(depth.size(), slab), 2);
       for (Index i = 0; i * even_slab < depth.size(); ++i) {
         const Range k = depth.part(i, even_slab);
         const float* a = find_a(walks.a, k);
-        if (k.end < depth.end || parts > 1) expect_b(b, walks.b, {k.end, k.end + k.size()}, columns);
-        if (k.end < depth.end || parts > 1) lookahead_.hurry(rows.size() * pitch * k.size() / (2 * kLanes));
+        if (k.end < depth.end || parts > 1) {
+          expect_b(b, walks.b, {k.end, k.end + k.size()}, columns);
+        }
+        if (k.end < depth.end || parts > 1) {
+          lookahead_.hurry(rows.size() * pitch * k.size() / (2 * kLanes));
+        }
         for_panels(form_, columns, [&](Range panel) {
           float* room = packed + packed_width(panel.begin - columns.begin) * k.size();
           find_b(b, walks.b, k, panel, room, is_packed);
@@ -67,7 +73,8 @@ class Multiplier {
     expect_b(b, depth, {0, std::min(depth.size(), slab(columns, 0))}, columns);
   }
 
-  // Has the first slab of a later block's `a` fetched, if its rows are consecutive and its depth not.
+  // Has the first slab of a later block's `a` fetched, if its rows are consecutive and its depth
+  // not.
   void expect_a(Index sheet, Range rows) {
     const Walk& depth = p_.phases[0].a;
     if (p_.images.exists() || !p_.a_rows.is_line(1) || depth.rank > 1) return;
@@ -87,7 +94,9 @@ class Multiplier {
   // What is read from memory must leave room in the cache to fetch the next slab.
   Index slab(Range columns, Index streamed_rows) const {
     const Index width = packed_width(columns.size());
-    const Index most = keeps_b_ ? kPacked / width : kPacked / 3 / (width + streamed_rows / (p_.images.exists() ? 4 : 1));
+    const Index most = keeps_b_
+                           ? kPacked / width
+                           : kPacked / 3 / (width + streamed_rows / (p_.images.exists() ? 4 : 1));
     return std::clamp<Index>(most, 128, kSlab) / 2 * 2;
   }
 
@@ -96,20 +105,26 @@ class Multiplier {
     k.end = std::min(k.end, depth.size());
     if (k.size() <= 0 || !depth.is_strided(k) || !across.is_strided(columns)) return;
     float* first = const_cast<float*>(b) + depth[k.begin] + across[columns.begin];
-    if (across.inner().stride == 1) lookahead_.add({first, depth.inner().stride}, k.size(), columns.size());
-    else if (depth.inner().stride == 1) lookahead_.add({first, across.inner().stride}, columns.size(), k.size());
+    if (across.inner().stride == 1)
+      lookahead_.add({first, depth.inner().stride}, k.size(), columns.size());
+    else if (depth.inner().stride == 1)
+      lookahead_.add({first, across.inner().stride}, columns.size(), k.size());
   }
 
   void list_rows(Index sheet, Range rows, Index phase, Index c_stride) {
-    Index *a_rows = memory_.a_rows.reserve(rows.size()), *c_rows = memory_.c_rows.reserve(rows.size());
+    Index *a_rows = memory_.a_rows.reserve(rows.size()),
+          *c_rows = memory_.c_rows.reserve(rows.size());
     const Index start = p_.a_sheets[sheet], skip = form_ == Lanes::kRowPairs ? 2 : 1;
     Index count = 0;
     p_.for_lines(rows, phase, [&](Index position, Index offset, Index length) {
-      const Index a_step = skip * p_.a_rows.inner().stride, c_step = skip * p_.inner_period() * c_stride;
-      Index *__restrict a = a_rows + count, *__restrict c = c_rows + count;
+      const Index a_step = skip * p_.a_rows.inner().stride,
+                  c_step = skip * p_.inner_period() * c_stride;
+      Index* __restrict a = a_rows + count, * __restrict c = c_rows + count;
       Index a_row = start + offset, c_row = position * c_stride;
       const Index listed = length >> (skip - 1);
-      for (Index i = 0; i < listed; ++i, a_row += a_step, c_row += c_step) a[i] = a_row, c[i] = c_row;
+      for (Index i = 0; i < listed; ++i, a_row += a_step, c_row += c_step) {
+        a[i] = a_row, c[i] = c_row;
+      }
       count += listed;
     });
     panel_.a_rows = a_rows, panel_.c_rows = c_rows, panel_.c_stride = c_stride, panel_.rows = count;
@@ -123,8 +138,10 @@ class Multiplier {
       const Index *top = panel_.a_rows, *bottom = top + panel_.rows - 1;
       const Index first = *top + offsets[0];
       const Index last = *bottom + offsets[k.size() - 1] + (form_ == Lanes::kRowPairs);
-      if (p_.images.exists()) stage(first, last);
-      else expect_sequel(p_.a, {first, last + 1}, panel_.rows * k.size());
+      if (p_.images.exists())
+        stage(first, last);
+      else
+        expect_sequel(p_.a, {first, last + 1}, panel_.rows * k.size());
     }
     for (Index i = 0; i * step_ < k.size(); ++i) offsets[i] = offsets[i * step_] - staged_.begin;
     return p_.images.exists() ? pixels_ : p_.a;
@@ -133,7 +150,9 @@ class Multiplier {
   // `count` elements were read from `span`. If they are most of it, the operand is read in order.
   void expect_sequel(const float* operand, Range span, Index count) {
     if (p_.is_repeated) return;  // What follows these rows is another thread's.
-    if (0 < span.size() && span.size() <= 2 * count) lookahead_.add_sequel(operand + span.begin, span.size());
+    if (0 < span.size() && span.size() <= 2 * count) {
+      lookahead_.add_sequel(operand + span.begin, span.size());
+    }
   }
 
   // Makes sure that `pixels_` holds these offsets of the padded images, and all between.
@@ -163,14 +182,16 @@ class Multiplier {
   }
 
   // Points the panel at its part of `b`, which it packs into `room` if that is needed and not done.
-  void find_b(const float* b, const Walk& walk, Range k, Range columns, float* room, bool is_packed) {
+  void find_b(const float* b, const Walk& walk, Range k, Range columns, float* room,
+              bool is_packed) {
     const bool is_strided = p_.b_columns.is_line(1) && walk.rank == 1;
     const Index pitch = round_up(columns.size(), kLanes);
     const float* rows = b + walk[k.begin] + p_.b_columns[columns.begin];
     Index stride = walk.inner().stride;
     b_ = room, panel_.b_stride = packed_width(columns.size()) * step_;
     if (!is_paired(form_)) {
-      // With few rows a copy does not pay, unless the rows of `b` would crowd into a few cache sets.
+      // With few rows a copy does not pay, unless the rows of `b` would crowd into a few cache
+      // sets.
       const bool is_read_once = !p_.is_repeated && p_.a_rows.size() <= (stride % 256 ? 64 : 12);
       if (is_strided && pitch == columns.size() && (stride == pitch || is_read_once)) {
         b_ = rows, panel_.b_stride = stride;
@@ -183,7 +204,8 @@ class Multiplier {
         pack(unpaired, b, walk, k, columns);
         rows = unpaired, stride = pitch;
       }
-      pack_pairs(room, rows, k.size() / step_, stride * step_, stride * (step_ - 1), columns.size());
+      pack_pairs(room, rows, k.size() / step_, stride * step_, stride * (step_ - 1),
+                 columns.size());
     }
   }
 

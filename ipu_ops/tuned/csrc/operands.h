@@ -9,8 +9,8 @@ namespace ipu {
 class PaddedImages {
  public:
   struct Axis {
-    Index size;    // With the padding.
-    Index before;  // How much of the padding comes first. If negative, the input is cropped.
+    Index size;           // With the padding.
+    Index before;         // How much of the padding comes first. If negative, the input is cropped.
     Index count, stride;  // Of the input.
   };
 
@@ -61,8 +61,12 @@ class PaddedImages {
 
   void copy_pixels(float* to, const float* from, Index count) const {
     const Index pixel = channels_.size(), stride = axes_[rank_ - 1].stride;
-    if (channels_.is_line(1) && stride == pixel) return copy(to, from + channels_.start, count * pixel);
-    for (Index i = 0; i < count; ++i) channels_.gather(to + i * pixel, from + i * stride, {0, pixel});
+    if (channels_.is_line(1) && stride == pixel) {
+      return copy(to, from + channels_.start, count * pixel);
+    }
+    for (Index i = 0; i < count; ++i) {
+      channels_.gather(to + i * pixel, from + i * stride, {0, pixel});
+    }
   }
 
   Index rank_;
@@ -72,14 +76,16 @@ class PaddedImages {
 
 // These copy `b[depth, columns]` to rows of whole vectors, given the offset of each row in `b`.
 
-inline void pack_rows(float* to, const float* b, const Index* rows, Index count,
-                      const Walk& walk, Range columns) {
+inline void pack_rows(float* to, const float* b, const Index* rows, Index count, const Walk& walk,
+                      Range columns) {
   const Index pitch = round_up(columns.size(), kLanes), stride = walk.inner().stride;
   if (pitch != columns.size()) {
     for (Index k = 1; k <= count; ++k) store(to + k * pitch - kLanes, Floats{});
   }
   walk.for_lines(columns, [&](Index column, Index offset, Index length) {
-    for (Index k = 0; k < count; ++k) copy(to + k * pitch + column, b + offset + rows[k], length, stride);
+    for (Index k = 0; k < count; ++k) {
+      copy(to + k * pitch + column, b + offset + rows[k], length, stride);
+    }
   });
 }
 

@@ -84,10 +84,13 @@ struct Walk {
   Index start, rank;
   const Loop* loops;  // The outermost is first, and there is at least one.
 
-  explicit Walk(Plan& plan) : start(plan.word()), rank(plan.word()), loops(plan.array<Loop>(rank)) {}
+  explicit Walk(Plan& plan)
+      : start(plan.word()), rank(plan.word()), loops(plan.array<Loop>(rank)) {}
 
   const Loop& inner() const { return loops[rank - 1]; }
-  bool is_line(Index stride) const { return rank == 1 && (inner().stride == stride || size() == 1); }
+  bool is_line(Index stride) const {
+    return rank == 1 && (inner().stride == stride || size() == 1);
+  }
 
   // Whether all of `range` is in one run of the inner loop.
   bool is_strided(Range range) const {

@@ -28,9 +28,16 @@ struct Product {
   bool is_repeated = false;  // Whether each thread multiplies new values of its rows by `b` again.
 
   explicit Product(Plan& plan)
-      : a(plan.buffer().floats()), b(plan.buffer().floats()), is_by_column(plan.word()),
-        images(plan), a_sheets(plan), b_sheets(plan), a_rows(plan),
-        periods(plan.array<Index>(a_rows.rank)), b_columns(plan), phases(plan.list<Phase>()) {}
+      : a(plan.buffer().floats()),
+        b(plan.buffer().floats()),
+        is_by_column(plan.word()),
+        images(plan),
+        a_sheets(plan),
+        b_sheets(plan),
+        a_rows(plan),
+        periods(plan.array<Index>(a_rows.rank)),
+        b_columns(plan),
+        phases(plan.list<Phase>()) {}
 
   Index total_depth() const {
     Index total = 0;
@@ -69,10 +76,13 @@ struct Product {
         offset += position / periods[i] * a_rows.loops[i].stride;
       }
       if (!is_wanted) continue;
-      const Index first = line * length + wanted % period, end = std::min(rows.end, (line + 1) * length);
+      const Index first = line * length + wanted % period,
+                  end = std::min(rows.end, (line + 1) * length);
       const Index skipped = first < rows.begin ? ceil_div(rows.begin - first, period) : 0;
       const Index position = first + skipped * period;
-      if (position < end) fn(position - rows.begin, offset + skipped * stride, ceil_div(end - position, period));
+      if (position < end) {
+        fn(position - rows.begin, offset + skipped * stride, ceil_div(end - position, period));
+      }
     }
   }
 };

@@ -15,9 +15,11 @@ struct Access {
 
   // Returns where a tile lies, unless it has to be gathered.
   IPU_INLINE Rows in_place(Range r, Range c) const {
-    const bool is_consecutive = c.size() == 1 || (columns.inner().stride == 1 && columns.is_strided(c));
+    const bool is_consecutive =
+        c.size() == 1 || (columns.inner().stride == 1 && columns.is_strided(c));
     if (buffer.is_bool || !is_consecutive || !rows.is_strided(r)) return {};
-    return {buffer.floats() + rows[r.begin] + columns[c.begin], r.size() > 1 ? rows.inner().stride : c.size()};
+    return {buffer.floats() + rows[r.begin] + columns[c.begin],
+            r.size() > 1 ? rows.inner().stride : c.size()};
   }
 
   // Calls `fn(position in the tile, offset, count, stride)` for each run of elements.
@@ -74,7 +76,8 @@ inline void add_rows(float* totals, Rows rows, Index count, Index width) {
   for (Index column = 0; column < width; column += kLanes) {
     const Index lanes = std::min<Index>(kLanes, width - column);
     if (count == 1) {
-      store(totals + column, load(totals + column, lanes) + load(rows.first + column, lanes), lanes);
+      store(totals + column, load(totals + column, lanes) + load(rows.first + column, lanes),
+            lanes);
       continue;
     }
     Floats sums[4] = {};
@@ -93,7 +96,8 @@ inline void add_rows(float* totals, Rows rows, Index count, Index width) {
 // subtotals of its own, which are added in a fixed order, so that threads do not change the result.
 class ColumnSum {
  public:
-  explicit ColumnSum(Plan& plan) : result_(plan.buffer().floats()), size_(plan.word()), rows_(plan) {}
+  explicit ColumnSum(Plan& plan)
+      : result_(plan.buffer().floats()), size_(plan.word()), rows_(plan) {}
 
   Index room(const Blocks& blocks) const {
     return (blocks.down() + rows_.size() / run()) * blocks.width;
@@ -122,7 +126,9 @@ class ColumnSum {
 
  private:
   Index run() const { return rows_.inner().count; }
-  float* subtotal(Index block, Index row) const { return subtotals_ + (block + row / run()) * width_; }
+  float* subtotal(Index block, Index row) const {
+    return subtotals_ + (block + row / run()) * width_;
+  }
 
   float* result_;
   Index size_;
@@ -141,9 +147,15 @@ struct Program {
   const Instruction* code;
 
   explicit Program(Plan& plan)
-      : height(plan.word()), width(plan.word()), needs_whole_rows(plan.word()),
-        accesses(plan.list<Access>()), sums(plan.list<ColumnSum>()),
-        registers(plan.word()), prologue(plan.word()), length(plan.word()), code(plan.array<Instruction>(length)) {}
+      : height(plan.word()),
+        width(plan.word()),
+        needs_whole_rows(plan.word()),
+        accesses(plan.list<Access>()),
+        sums(plan.list<ColumnSum>()),
+        registers(plan.word()),
+        prologue(plan.word()),
+        length(plan.word()),
+        code(plan.array<Instruction>(length)) {}
 
   const Instruction& first() const { return code[prologue]; }
   bool has_product() const { return first().op == Op::product; }

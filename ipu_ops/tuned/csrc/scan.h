@@ -17,7 +17,8 @@ struct Scan {
     explicit Slot(Plan& plan) : first(plan.buffer()), stride(plan.word()) {}
 
     Buffer at(Index step) const {
-      return {static_cast<char*>(first.data) + step * stride * (first.is_bool ? 1 : 4), first.is_bool};
+      return {static_cast<char*>(first.data) + step * stride * (first.is_bool ? 1 : 4),
+              first.is_bool};
     }
   };
 
@@ -27,8 +28,12 @@ struct Scan {
   const Index* words;  // Of the stages. A product has one to itself.
 
   explicit Scan(Plan& plan)
-      : length(plan.word()), direction(plan.word()), rows(plan.word()), slots(plan.list<Slot>()),
-        stages(plan.word()), words(plan.array<Index>(0)) {}
+      : length(plan.word()),
+        direction(plan.word()),
+        rows(plan.word()),
+        slots(plan.list<Slot>()),
+        stages(plan.word()),
+        words(plan.array<Index>(0)) {}
 };
 
 // Runs the steps of a scan on one thread.
@@ -60,7 +65,9 @@ class Stepper {
   void expect(Index step, Range rows) {
     for (const Scan::Slot& slot : scan_.slots) {
       const Index width = slot.first.is_bool ? 0 : slot.stride / scan_.rows;
-      if (width) lookahead_.add({slot.at(step).floats() + rows.begin * width, width}, rows.size(), width);
+      if (width) {
+        lookahead_.add({slot.at(step).floats() + rows.begin * width, width}, rows.size(), width);
+      }
     }
   }
 

@@ -5,7 +5,7 @@
 
 namespace ipu {
 
-// Calls `compute()`, which must run every block of the stages, and then completes their column sums.
+// Calls `compute()`, which must run every block of the stages, and completes their column sums.
 template <class Compute>
 void with_sums(std::vector<Stage>& stages, Compute compute) {
   thread_local Scratch<float> scratch;
@@ -31,7 +31,8 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
   const Index cycles = total_cycles(stages);
   // A product stays with the columns that it has packed. Otherwise the tasks follow the memory.
   const auto place = [&](Index task) {
-    return first.product ? std::pair(task % down, task / down) : std::pair(task / across, task % across);
+    return first.product ? std::pair(task % down, task / down)
+                         : std::pair(task / across, task % across);
   };
   team.run(count, [&](Job::Tasks& tasks) {
     Lookahead lookahead;
@@ -47,7 +48,8 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
       const auto [i, j] = place(task);
       const auto [previous_i, previous_j] = place(task - 1);
       const Index per_sheet = first.blocks.per_sheet();
-      const bool is_packed = first.keeps_b && j == previous_j && i / per_sheet == previous_i / per_sheet;
+      const bool is_packed =
+          first.keeps_b && j == previous_j && i / per_sheet == previous_i / per_sheet;
       if (!is_packed) workers[0].multiplier().expect_b(i / per_sheet, first.blocks.columns(j));
       if (j == 0) workers[0].multiplier().expect_a(i / per_sheet, first.blocks.rows(i % per_sheet));
     };
@@ -56,7 +58,6 @@ inline void run_blocks(const Team& team, std::vector<Stage>& stages) {
       const Index task = tasks.current();
       lookahead.begin(cycles / count);
       if (task != std::exchange(expected, task + 1) && first.product) expect(task);
-      // The end of a share is followed by blocks that another thread is about to write.
       if (tasks.has_next()) expect(task + 1);
       if (tasks.has_next() && first.product) expect_factors(task + 1);
       const auto [i, j] = place(task);
@@ -74,13 +75,17 @@ inline void run_in_parts(const Team& team, const Stage& stage, Index parts) {
   const Index width = blocks.width, height = stage.product->a_rows.size();
   const Index size = round_up(blocks.height * width, 16);
   const Rows total{scratch.reserve(parts * size), width};
-  team.run(blocks.height / height * parts, [&](Job::Tasks& tasks) {
+  // With many threads the rows are divided too, which changes no sum.
+  const Index sums = blocks.height / height * parts;
+  const Index band = round_up(ceil_div(height, ceil_div(team.size(), sums)), 24);
+  team.run(sums * ceil_div(height, band), [&](Job::Tasks& tasks) {
     Lookahead lookahead;
     Worker worker(stage, 0, lookahead);
     do {
-      const Index sheet = tasks.current() / parts, part = tasks.current() % parts;
-      const Rows result{total[sheet * height] + part * size, width};
-      worker.multiplier().compute(sheet, {0, height}, {0, width}, part, parts, result);
+      const Index sheet = tasks.current() % sums / parts, part = tasks.current() % parts;
+      const Range rows = Range{0, height}.part(tasks.current() / sums, band);
+      const Rows result{total[sheet * height + rows.begin] + part * size, width};
+      worker.multiplier().compute(sheet, rows, {0, width}, part, parts, result);
     } while (tasks.advance());
   });
   team.run(blocks.count(), [&](Job::Tasks& tasks) {
@@ -88,7 +93,8 @@ inline void run_in_parts(const Team& team, const Stage& stage, Index parts) {
     Worker worker(stage, 0, lookahead);
     do {
       const Index down = tasks.current() % blocks.down();
-      const Range rows = blocks.rows(down), columns = blocks.columns(tasks.current() / blocks.down());
+      const Range rows = blocks.rows(down);
+      const Range columns = blocks.columns(tasks.current() / blocks.down());
       const Rows result = worker.place_of_product(rows, columns);
       for (Index row = rows.begin; row < rows.end; ++row) {
         float* sum = result[row - rows.begin];
@@ -111,7 +117,8 @@ inline void run_stages(const Team& team, std::vector<Stage>& stages, Index units
   } else {
     first.blocks = program_blocks(first.program), first.keeps_b = false;
   }
-  with_sums(stages, [&] { parts > 1 ? run_in_parts(team, first, parts) : run_blocks(team, stages); });
+  with_sums(stages,
+            [&] { parts > 1 ? run_in_parts(team, first, parts) : run_blocks(team, stages); });
 }
 
 }  // namespace ipu

@@ -32,9 +32,13 @@ class Worker {
  public:
   // `number` tells apart the stages that this thread works on by turns.
   Worker(const Stage& stage, Index number, Lookahead& lookahead)
-      : stage_(stage), lookahead_(lookahead), memory_(memory(number)),
+      : stage_(stage),
+        lookahead_(lookahead),
+        memory_(memory(number)),
         machine_(stage.program, memory_.registers, lookahead) {
-    if (stage.product) multiplier_.emplace(*stage.product, stage.keeps_b, memory_.product, lookahead);
+    if (stage.product) {
+      multiplier_.emplace(*stage.product, stage.keeps_b, memory_.product, lookahead);
+    }
   }
 
   Machine& machine() { return machine_; }
@@ -78,7 +82,8 @@ class Worker {
   void run_program(Index block, Range rows, Range columns) {
     constexpr Index kPiece = 16 << 10;
     if (rows.size() * columns.size() <= 2 * kPiece) return machine_.run(block, rows, columns);
-    const Index height = round_up(ceil_div(kPiece, columns.size()), columns.size() > 1024 ? 1 : kStrip);
+    const Index height =
+        round_up(ceil_div(kPiece, columns.size()), columns.size() > 1024 ? 1 : kStrip);
     for (Index i = 0; i * height < rows.size(); ++i) {
       if (const Range next = rows.part(i + 1, height); next.size() > 0) {
         lookahead_.begin(stage_.cycles(height * columns.size()));

@@ -26,15 +26,18 @@ struct Place {
 class Strips {
  public:
   // `held` says which operand is the previous result, or is -1. A `result` may have no place.
-  IPU_INLINE void add(Op op, Index held, const Place& a, const Place& b, const Place& c, const Place& result) {
-    steps_.push_back({3 * Index(op) + std::max<Index>(held, 0), held < 0, {{a}, {b}, {c}, {result}}});
+  IPU_INLINE void add(Op op, Index held, const Place& a, const Place& b, const Place& c,
+                      const Place& result) {
+    steps_.push_back(
+        {3 * Index(op) + std::max<Index>(held, 0), held < 0, {{a}, {b}, {c}, {result}}});
   }
 
   // Runs the instructions that were added, and forgets them.
   void run(Index height, Index width, Lookahead& lookahead) {
     if (steps_.empty()) return;
     const auto is_flat = [&](const Step& step) {
-      return std::all_of(step.places, step.places + 4, [&](const Place& p) { return p.is_flat(width); });
+      return std::all_of(step.places, step.places + 4,
+                         [&](const Place& p) { return p.is_flat(width); });
     };
     if (std::all_of(steps_.begin(), steps_.end(), is_flat)) width *= std::exchange(height, 1);
 
@@ -43,15 +46,23 @@ class Strips {
     if (height >= kStrip / 2) {
       set_spacing([](const Place& place) { return place.stride; });
       for (; row + kStrip <= height; row += kStrip) run_down<kStrip>(row, width, lookahead);
-      for (; row + kStrip / 2 <= height; row += kStrip / 2) run_down<kStrip / 2>(row, width, lookahead);
+      for (; row + kStrip / 2 <= height; row += kStrip / 2) {
+        run_down<kStrip / 2>(row, width, lookahead);
+      }
     }
     if (row < height) set_spacing([](const Place& place) { return kLanes & place.mask; });
     for (; row < height; ++row) {
       Index column = 0;
       const auto has = [&](Index vectors) { return column + vectors * kLanes <= width; };
-      for (; has(kStrip); column += kStrip * kLanes) run_strip<kStrip, true>(row, column, kLanes, lookahead);
-      for (; has(kStrip / 2); column += kStrip / 2 * kLanes) run_strip<kStrip / 2, false>(row, column, kLanes, lookahead);
-      for (; column < width; column += kLanes) run_strip<1, false>(row, column, std::min<Index>(kLanes, width - column), lookahead);
+      for (; has(kStrip); column += kStrip * kLanes) {
+        run_strip<kStrip, true>(row, column, kLanes, lookahead);
+      }
+      for (; has(kStrip / 2); column += kStrip / 2 * kLanes) {
+        run_strip<kStrip / 2, false>(row, column, kLanes, lookahead);
+      }
+      for (; column < width; column += kLanes) {
+        run_strip<1, false>(row, column, std::min<Index>(kLanes, width - column), lookahead);
+      }
     }
     steps_.clear();
   }
@@ -78,7 +89,9 @@ class Strips {
   void run_down(Index row, Index width, Lookahead& lookahead) const {
     Index column = 0;
     if constexpr (kVectors == kStrip) {
-      for (; column + kLanes <= width; column += kLanes) run_strip<kVectors, true>(row, column, kLanes, lookahead);
+      for (; column + kLanes <= width; column += kLanes) {
+        run_strip<kVectors, true>(row, column, kLanes, lookahead);
+      }
     }
     for (; column < width; column += kLanes) {
       run_strip<kVectors, false>(row, column, std::min<Index>(kLanes, width - column), lookahead);
@@ -86,7 +99,8 @@ class Strips {
   }
 
   template <int kVectors, bool kIsWhole>
-  __attribute__((noinline, flatten)) void run_strip(Index row, Index column, Index lanes, Lookahead& lookahead) const {
+  __attribute__((noinline, flatten)) void run_strip(Index row, Index column, Index lanes,
+                                                    Lookahead& lookahead) const {
     lookahead.fetch(steps_.size() * kVectors * 3 / 2);
     const auto start = [=](const Place& p) { return p.first + row * p.stride + (column & p.mask); };
     // Returns a function that gives the strip's vectors, one after the other.
@@ -109,17 +123,21 @@ class Strips {
           auto a = reader(step.places[0]), b = reader(step.places[1]), c = reader(step.places[2]);
           IPU_UNROLL
           for (Floats& x : held) {
-            x = fn(position == 0 ? x : a(), position == 1 || arity < 2 ? x : b(), position == 2 || arity < 3 ? x : c());
+            x = fn(position == 0 ? x : a(), position == 1 || arity < 2 ? x : b(),
+                   position == 2 || arity < 3 ? x : c());
           }
         }
       };
       switch (step.variant) {
-#define IPU_VARIANT(name, arity, expression, position)                                      \
-  case 3 * Index(Op::name) + position:                                                      \
-    apply(std::integral_constant<int, arity>{}, std::integral_constant<int, position>{},    \
-          [](Floats a, [[maybe_unused]] Floats b, [[maybe_unused]] Floats c) { return expression; }); \
+#define IPU_VARIANT(name, arity, expression, position)                                   \
+  case 3 * Index(Op::name) + position:                                                   \
+    apply(std::integral_constant<int, arity>{}, std::integral_constant<int, position>{}, \
+          [](Floats a, [[maybe_unused]] Floats b, [[maybe_unused]] Floats c) {           \
+            return expression;                                                           \
+          });                                                                            \
     break;
-#define IPU_VARIANTS(...) IPU_VARIANT(__VA_ARGS__, 0) IPU_VARIANT(__VA_ARGS__, 1) IPU_VARIANT(__VA_ARGS__, 2)
+#define IPU_VARIANTS(...) \
+  IPU_VARIANT(__VA_ARGS__, 0) IPU_VARIANT(__VA_ARGS__, 1) IPU_VARIANT(__VA_ARGS__, 2)
         IPU_ELEMENTWISE(IPU_VARIANTS)
       }
       if (const Spaced& result = step.places[3]; result.first) {

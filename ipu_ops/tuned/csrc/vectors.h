@@ -1,12 +1,12 @@
 // The widest vector of the instruction set that the library is compiled for.
 #pragma once
 
+#include <immintrin.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
-
-#include <immintrin.h>
 
 #define IPU_INLINE inline __attribute__((always_inline))
 #define IPU_UNROLL _Pragma("GCC unroll 16")
@@ -51,7 +51,9 @@ IPU_INLINE void store(float* to, Floats x) {
 }
 
 template <int... kLane>
-constexpr Ints lane_numbers(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
+constexpr Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
 
 // True in the first `n` lanes.
@@ -121,11 +123,15 @@ struct Unzip {
 
 // Alternates between the lanes of one half of `a` and of `b`.
 template <int kHalf>
-IPU_INLINE Floats zip(Floats a, Floats b) { return shuffle<Zip<kHalf>>(a, b, kEachLane); }
+IPU_INLINE Floats zip(Floats a, Floats b) {
+  return shuffle<Zip<kHalf>>(a, b, kEachLane);
+}
 
 // Takes every other lane of `a` followed by `b`.
 template <int kParity>
-IPU_INLINE Floats unzip(Floats a, Floats b) { return shuffle<Unzip<kParity>>(a, b, kEachLane); }
+IPU_INLINE Floats unzip(Floats a, Floats b) {
+  return shuffle<Unzip<kParity>>(a, b, kEachLane);
+}
 
 template <int kBit>
 struct Partner {

@@ -25,7 +25,7 @@ COUNTS = {
 def test_results_are_those_of_xla_whatever_the_threads(kind, seed, libraries):
     fn, args = kind(seed)
     kernels = libraries[seed % len(libraries)]
-    found = run_tuned(fn, args, kernels, threads=2 + seed % 5)
+    found = run_tuned(fn, args, kernels, threads=[5, 2, 3, 19][seed % 4])
     assert_close(found, jax.jit(fn)(*args))
     if seed % 3 == 0:
         np.testing.assert_equal(*jax.device_get([found, run_tuned(fn, args, kernels, threads=1)]))
