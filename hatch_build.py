@@ -15,7 +15,8 @@ class KernelsHook(BuildHookInterface):
             kernels["compiler"]()
         except OSError:
             return []
-        return ["jaxlib>=0.10.2"]  # For XLA's header.
+        # For XLA's header. XLA takes kernels that were built with an older one, but not a newer.
+        return ["jaxlib==0.10.2; python_version < '3.15'"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         try:

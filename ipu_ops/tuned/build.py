@@ -46,11 +46,12 @@ def compiler() -> list[str]:
 
 def compile_library(name: str, output: Path, extra_flags: Sequence[str] = ()) -> None:
     source, instruction_set = LIBRARIES[name]
-    jaxlib = importlib.util.find_spec("jaxlib")
-    assert jaxlib and jaxlib.origin
+    program, jaxlib = compiler(), importlib.util.find_spec("jaxlib")
+    if not (jaxlib and jaxlib.origin):
+        raise BuildError("jaxlib, which has XLA's header, is not installed")
     headers = "-isystem", Path(jaxlib.origin).with_name("include")
     flags = *_FLAGS.split(), *instruction_set.split(), *extra_flags
-    command = [*compiler(), *flags, *headers, SOURCES / source, "-o", output]
+    command = [*program, *flags, *headers, SOURCES / source, "-o", output]
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace"
     )

@@ -13,6 +13,7 @@ from ipu_ops.tuned import build
 
 VARIABLE = "IPU_ESTIMATOR_KERNELS"
 _CHOICES = "auto", "avx512", "avx2", "portable"
+_BUILD = "run `ipu-estimator kernels --build`"
 
 
 class Library(NamedTuple):
@@ -46,7 +47,7 @@ def route() -> Route:
         name = names[0] if choice == "auto" else choice
         reason = "it is the best that this processor has" if choice == "auto" else asked
         return Route(name, reason, load(build.folder() / f"{name}.so"))
-    except (OSError, jax.errors.JaxRuntimeError) as error:
+    except OSError as error:
         if choice == "auto":
             return Route("portable", str(error))
         raise ValueError(f"{asked}, but {error}. Unset it to use what this machine has.") from error
@@ -56,7 +57,7 @@ def instruction_sets() -> list[str]:
     """Returns the libraries that this processor can run, the fastest first."""
     if not (folder := build.folder()).exists():
         build.compiler()  # If it raises, that is the reason.
-        raise OSError("the kernels are not compiled; run `ipu-estimator kernels --build`")
+        raise OSError(f"the kernels are not compiled; {_BUILD}")
     if not (names := _words(ctypes.CDLL(str(folder / "processor.so")), "ipu_instruction_sets")):
         raise OSError("this processor lacks AVX2")
     return names
@@ -66,7 +67,11 @@ def instruction_sets() -> list[str]:
 def load(path: Path) -> Library:
     library = ctypes.CDLL(str(path))
     target = f"ipu_{path.stem}_{path.parent.name}"  # It is in the key of JAX's compilation cache.
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.ipu_kernel), platform="cpu")
+    jax.devices()  # Before JAX has started, a refusal would come later and stop it from starting.
+    try:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.ipu_kernel), platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        raise OSError(f"the kernels were compiled for another version of JAX; {_BUILD}") from error
     return Library(target, {name: i for i, name in enumerate(_words(library, "ipu_operations"))})
 
 

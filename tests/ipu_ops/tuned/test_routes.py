@@ -1,10 +1,18 @@
 """The choice between the tuned and the portable route, and training on either."""
 
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 
 import ipu_ops
 from ipu_estimator import EstimatorSpec, IPUEstimator, IPURunConfig, RunConfig, cli
@@ -116,3 +124,42 @@ def test_both_routes_train_to_the_same_weights(layout, libraries, choose, tmp_pa
 
 def test_a_resumed_run_has_the_same_bits(libraries, tmp_path):
     np.testing.assert_equal(train(tmp_path / "resumed", 2, 2), train(tmp_path / "whole", 4))
+
+
+def test_kernels_for_a_newer_jax_give_way_to_the_portable_route(libraries, tmp_path):
+    """XLA refuses them. That must not stop JAX from starting, so it is tried in a new process."""
+    (source := tmp_path / "newer.cc").write_text(
+        '#include "xla/ffi/api/c_api.h"\n'
+        'extern "C" __attribute__((visibility("default"))) void* ipu_kernel(XLA_FFI_CallFrame* f) {'
+        "  auto* extension = reinterpret_cast<XLA_FFI_Metadata_Extension*>(f->extension_start);"
+        "  extension->metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 999};"
+        "  return nullptr;"
+        "}"
+    )
+    build.compile_library("processor", tmp_path / "processor.so", [str(source)])
+    for name in "avx2", "avx512":
+        shutil.copy(tmp_path / "processor.so", tmp_path / f"{name}.so")
+    program = (
+        "import pathlib, sys, jax; from ipu_ops.tuned import build, route;"
+        "build.folder = lambda: pathlib.Path(sys.argv[1]);"
+        "print(*route()[:2], jax.numpy.ones(3).sum())"
+    )
+    settings = os.environ | {library.VARIABLE: "auto"}
+    said = subprocess.check_output(
+        [sys.executable, "-c", program, tmp_path], text=True, env=settings
+    )
+    assert said.startswith("portable the kernels were compiled for another version of JAX")
+    assert said.endswith(" 3.0\n")
+
+
+def test_the_package_builds_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setitem(sys.modules, "jaxlib", None)  # The build then does not install it.
+    (wheel,) = WheelBuilder(str(Path(ipu_ops.__file__).parents[1])).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert wheel.endswith("-py3-none-any.whl")
+    assert "ipu_ops/tuned/csrc/library.cc" in names
+    assert not [name for name in names if name.endswith(".so")]
