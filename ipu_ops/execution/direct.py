@@ -42,11 +42,8 @@ class DirectCall:
         self._kernel, self._target = kernel, target
         known = {var: target.put(x, var) for var, x in zip(others, constants, strict=False)}
         numbers = {var: number for number, var in enumerate(others[len(constants) :])}
-        self._inputs: list[Any] = [
-            *map(known.get, kernel.inputs),
-            {},
-            None,
-        ]  # No infeeds and no record.
+        # A plain kernel has no infeeds, and no record of checks.
+        self._inputs: list[Any] = [*map(known.get, kernel.inputs), {}, None]
         self._arguments, self._reads = list[Any](), list[Any]()
         for position, var in enumerate(kernel.inputs):
             if var in numbers:

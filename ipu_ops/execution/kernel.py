@@ -80,9 +80,8 @@ class Kernel:
         self._unplaced = [
             (i, x, target.sharding(x)) for i, x in enumerate(inputs) if x not in placed
         ]
-        self._host_type = (
-            None if target.layout.spans_hosts else np.ndarray
-        )  # XLA takes it as it is.
+        # In a single process, XLA takes a NumPy array as it is.
+        self._host_type = None if target.layout.spans_hosts else np.ndarray
         # JAX gives donated buffers to the first outputs of their types, so those must come first.
         heirs = [donated[position] for position in self._donated]
         self._order = list(dict.fromkeys([*heirs, *range(len(outputs))]))
@@ -120,10 +119,8 @@ class Kernel:
         """
         executable, args = self.executable, [*args]
         for i, atom, sharding in self._unplaced:
-            if (
-                type(x := args[i]) is not self._host_type
-                and getattr(x, "sharding", 0) is not sharding
-            ):
+            x = args[i]
+            if type(x) is not self._host_type and getattr(x, "sharding", 0) is not sharding:
                 args[i] = self._target.put(x, atom)
         buffers = self._infeed_buffers(peeked) if peeked else {}
         record = run.records.get(self, self._blank_record) if self._delivers else None

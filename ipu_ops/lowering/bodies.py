@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
@@ -112,6 +113,14 @@ def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
     defined = {var for eqn in eqns for var in eqn.outvars}
     used = (var for eqn in eqns for var in variables(eqn.invars) if var not in defined)
     return list(dict.fromkeys(used))
+
+
+def computation(eqn: JaxprEqn, operands: Sequence[Atom]) -> Hashable:
+    """Returns a key that equations share if they apply one operation to the same `operands`."""
+    values = (
+        (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
+    )
+    return eqn.primitive, *values, *sorted(eqn.params.items())
 
 
 def nbytes(atoms: Sequence[Atom]) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
-from ipu_ops.lowering.bodies import CALLS, Atom, Body, is_jaxpr, variables
+from ipu_ops.lowering.bodies import CALLS, Atom, Body, computation, inner_bodies, variables
 
 Expansion: TypeAlias = Callable[[JaxprEqn], Callable[..., Any] | None]
 """Returns a function of the operands that should take an equation's place, if there is one."""
@@ -62,7 +62,8 @@ class _Flattener:
         if same := self._shortcuts.unchanged(eqn, operands):
             return same
         operands = self._shortcuts.cheaper(eqn, operands)
-        if (identity := _identity(eqn, operands)) in self._known:
+        identity = computation(eqn, operands) if _can_merge(eqn) else None
+        if identity in self._known:
             return self._known[identity]
         results: list[Atom] = [Var(var.aval) for var in eqn.outvars]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
@@ -123,15 +124,6 @@ def _as_list(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> list[Any]
     return fn(*operands) if eqn.primitive.multiple_results else [fn(*operands)]
 
 
-def _identity(eqn: JaxprEqn, operands: Sequence[Atom]) -> Hashable:
-    """Returns a key that equal equations share, or `None` if this one must stay apart."""
-    if (
-        eqn.effects
-        or eqn.primitive is primitives.rng_uniform_p
-        or any(map(is_jaxpr, eqn.params.values()))
-    ):
-        return None
-    values = (
-        (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x for x in operands
-    )
-    return eqn.primitive, *values, *eqn.params.items()
+def _can_merge(eqn: JaxprEqn) -> bool:
+    is_pure = not eqn.effects and eqn.primitive is not primitives.rng_uniform_p
+    return is_pure and not any(inner_bodies(eqn))

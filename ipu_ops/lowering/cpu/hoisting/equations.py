@@ -4,12 +4,11 @@ import math
 from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.extend.core import primitives as p
 
-from ipu_ops.lowering.bodies import Atom, Body
+from ipu_ops.lowering.bodies import Atom, Body, computation
 from ipu_ops.lowering.interpreter import abstract
 
 ADDITIONS = {p.add_p, p.add_jaxvals_p}
@@ -66,17 +65,11 @@ def without_repeats(body: Body, same: dict[Var, Var]) -> Body:
 
     for eqn in body.prune().eqns:
         eqn = eqn.replace(invars=renamed(eqn.invars))
-        first = seen.setdefault(_key(eqn), eqn) if eqn.primitive in MOVABLE else eqn
+        first = (
+            seen.setdefault(computation(eqn, eqn.invars), eqn) if eqn.primitive in MOVABLE else eqn
+        )
         if first is eqn:
             eqns.append(eqn)
         else:
             same.update(zip(eqn.outvars, first.outvars, strict=True))
     return body.replace(eqns=eqns, outvars=renamed(body.outvars))
-
-
-def _key(eqn: JaxprEqn) -> Hashable:
-    operands = (
-        (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom
-        for atom in eqn.invars
-    )
-    return eqn.primitive, *operands, *sorted(eqn.params.items())
