@@ -18,7 +18,7 @@ from ipu_ops.tuned.nodes import Product, Value
 from ipu_ops.tuned.walks import View, Walk
 
 _FEW_OUTPUTS = 8  # With fewer in a group, the groups share a vector.
-_MOST_TAPS = 49  # In the kernel of an ordinary layer.
+_SHALLOW, _MANY_PHASES = 64, 16
 
 
 class _Taps(NamedTuple):
@@ -103,6 +103,15 @@ class _Input(NamedTuple):
         return _Input(groups, outer, strides, channels, images or [(1, 0, 1, 0)], pixel)
 
 
+def is_worthwhile(eqn: JaxprEqn) -> bool:
+    """A result with few channels leaves most lanes idle. XLA can then use them for positions."""
+    kernel, (outputs, *_) = shape_of(eqn.invars[1]), eqn.params["dimension_numbers"].rhs_spec
+    if kernel[outputs] >= _FEW_OUTPUTS:
+        return True
+    is_shallow = math.prod(kernel) <= _SHALLOW * kernel[outputs]
+    return not is_shallow and math.prod(eqn.params["lhs_dilation"]) < _MANY_PHASES
+
+
 def can_read(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     """Returns whether the operands' views are strided along the axes that need it."""
     (_, _, *lhs_space), (_, _, *rhs_space), _ = eqn.params["dimension_numbers"]
@@ -172,11 +181,9 @@ def describe(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Product:
 
 
 def is_filter_gradient(eqn: JaxprEqn) -> bool:
-    """Guesses it from the order of the operand's axes, or else from the size of the kernel."""
-    (batch, feature, *_), (_, _, *rhs_space), (_, _, *out_space) = eqn.params["dimension_numbers"]
-    taps = math.prod(shape_of(eqn.invars[1])[axis] for axis in rhs_space)
-    positions = math.prod(shape_of(eqn.outvars[0])[axis] for axis in out_space)
-    return bool(feature < batch or taps > max(positions, _MOST_TAPS))
+    """Guesses it from the order of the input's axes. A wrong guess costs only time."""
+    batch, feature, *_ = eqn.params["dimension_numbers"].lhs_spec
+    return bool(feature < batch)
 
 
 def _groups(eqn: JaxprEqn, lhs: Value, rhs: Value) -> tuple[Any, Any]:

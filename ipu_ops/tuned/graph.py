@@ -104,6 +104,10 @@ class Graph:
         name = _SYNONYMS.get(eqn.primitive.name, eqn.primitive.name)
         if eqn.params.get("accuracy") or (name == "select_n" and len(values) != 3):
             return None
+        # XLA makes a choice of a product with truth values, and losses rely on it to hide NaNs.
+        for mask, x in (values, values[::-1]) if name == "mul" else ():
+            if _is_truth(mask, size_of(eqn.outvars[0])):
+                return [self._map(eqn, "mask", [mask, x])]
         return [self._map(eqn, name, values)]
 
     def _reduction(self, eqn: JaxprEqn, value: Value) -> Results:
@@ -138,7 +142,9 @@ class Graph:
         return [self._add(products.describe(eqn, lhs, rhs, wanted))]
 
     def _convolution(self, eqn: JaxprEqn, *values: Value) -> Results:
-        if not all(map(is_float, [*eqn.invars, *eqn.outvars])):
+        if not all(map(is_float, [*eqn.invars, *eqn.outvars])) or not convolutions.is_worthwhile(
+            eqn
+        ):
             return None
         if not convolutions.can_read(eqn, *values):
             values = tuple(map(self._laid_out, eqn.invars, values))
@@ -202,6 +208,12 @@ class Graph:
             if is_private and node.size >= self._small:
                 return [*node.operands, other]
         return None
+
+
+def _is_truth(value: Value, size: int) -> bool:
+    """Returns whether `value` is a whole array of `size` booleans that was converted to floats."""
+    node, view = value
+    return isinstance(node, Map) and node.operation == "copy" and node.size == view.distinct == size
 
 
 def _readers(body: Body) -> dict[Atom, list[JaxprEqn | None]]:

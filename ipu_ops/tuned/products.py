@@ -11,6 +11,7 @@ from ipu_ops.tuned.nodes import Product, Value
 from ipu_ops.tuned.walks import Walk
 
 _LEAST_WORK = 2**15  # Multiplications. With fewer, the call would take longer than XLA's own code.
+_LEAST_EACH = 2**10  # The same, for each matrix of a batch.
 _LEAST_SIDE = 4  # A thinner result would leave most of each vector idle.
 _ONE = Walk(())
 
@@ -22,7 +23,9 @@ def is_worthwhile(eqn: JaxprEqn) -> bool:
         return False  # It asks for a particular rounding.
     lhs, rhs = map(shape_of, eqn.invars)
     rows, columns = (math.prod(x[i] for i in _free(eqn, side)) for side, x in enumerate((lhs, rhs)))
-    return min(rows, columns) >= _LEAST_SIDE and math.prod(lhs) * columns >= _LEAST_WORK
+    work, (_, (batch, _)) = math.prod(lhs) * columns, eqn.params["dimension_numbers"]
+    least = max(_LEAST_WORK, _LEAST_EACH * math.prod(lhs[axis] for axis in batch))
+    return min(rows, columns) >= _LEAST_SIDE and work >= least
 
 
 def describe(eqn: JaxprEqn, lhs: Value, rhs: Value, wanted: Sequence[int]) -> Product:

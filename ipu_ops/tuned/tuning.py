@@ -24,6 +24,9 @@ from ipu_ops.tuned.fusion import fuse
 from ipu_ops.tuned.library import Library, route
 from ipu_ops.tuned.scans import RowScan
 
+# XLA compiles a loop over small arrays to one function, which is faster than calls in a loop.
+_SMALL_IN_A_LOOP = 2**15
+
 
 def is_available(platform: str) -> bool:
     return platform == "cpu" and route().library is not None
@@ -74,12 +77,13 @@ class _Tuner(Interpreter):
         }
 
     def run(self, body: Body, args: Sequence[Any]) -> list[Any]:
-        if _is_heavy(body):
+        if _is_heavy(body, SMALL):
             body = products.orient(fuse(flatten(body, expansion), self._library.operations))
         return Interpreter.run(_Tuner(self._library, self._threads), body, args)  # A new caller.
 
     def _control_flow(self, eqn: JaxprEqn, *args: Any) -> Any:
-        if not any(map(_is_heavy, inner_bodies(eqn))):
+        least = SMALL if eqn.primitive is primitives.cond_p else _SMALL_IN_A_LOOP
+        if not any(_is_heavy(body, least) for body in inner_bodies(eqn)):
             return self.default(eqn, *args)
         if eqn.primitive is not primitives.scan_p or not eqn.params["length"]:
             return self.default(self.retrace(eqn), *args)
@@ -111,8 +115,11 @@ class _Tuner(Interpreter):
         return [*carry, *ys]
 
 
-def _is_heavy(body: Body) -> bool:
-    return any(
-        eqn.primitive in cpu.RULES or any(size_of(x) >= SMALL for x in (*eqn.invars, *eqn.outvars))
-        for eqn in walk(body.eqns)
-    )
+def _is_heavy(body: Body, least: int) -> bool:
+    """Returns whether it has a convolution, pooling, a sizable product or `least` elements."""
+
+    def is_heavy(eqn: JaxprEqn) -> bool:
+        size = max(map(size_of, [*eqn.invars, *eqn.outvars]), default=0)
+        return size >= (SMALL if eqn.primitive is primitives.dot_general_p else least)
+
+    return any(eqn.primitive in cpu.RULES or is_heavy(eqn) for eqn in walk(body.eqns))

@@ -35,6 +35,7 @@ namespace ipu {
   X(le, 2, truth(a <= b))                              \
   X(gt, 2, truth(a > b))                               \
   X(ge, 2, truth(a >= b))                              \
+  X(mask, 2, a != 0 ? b : splat(0))                    \
   X(multiply_add, 3, (a * b + c))                      \
   X(clamp, 3, minimum(maximum(a, b), c))               \
   X(select_n, 3, a != 0 ? c : b)

@@ -69,6 +69,13 @@ def test_a_small_program_is_left_as_it_is():
     assert str(jax.make_jaxpr(tuned.tune(fn))(x)) == str(jax.make_jaxpr(fn)(x))
 
 
+def test_a_loop_over_small_arrays_is_left_to_xla():
+    def fn(x):
+        return lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x) * 2, x)
+
+    assert "ffi_call" not in str(jax.make_jaxpr(tuned.tune(fn))(np.ones((64, 64), np.float32)))
+
+
 def test_effects_keep_their_order_around_the_calls():
     seen = []
 

@@ -109,6 +109,18 @@ def test_comparisons_and_extremes_treat_special_values_as_numpy_does():
     np.testing.assert_equal(jax.device_get(run_tuned(fn, [a, b])), fn(a, b, np))
 
 
+@pytest.mark.parametrize(
+    "weights",
+    [lambda m: m, lambda m: m.T.astype(float).T, lambda m: m[:, :1], lambda m: m.astype(int)],
+)
+def test_a_product_with_a_mask_hides_a_nan_where_it_does_in_xla(weights):
+    def loss(x):
+        return (jnp.log(x) * weights(x > 0)).sum(1)
+
+    x = Dice(0).floats(70, 80)
+    np.testing.assert_allclose(*run_tuned(loss, [x]), jax.jit(loss)(x), rtol=1e-5)
+
+
 @pytest.mark.parametrize("mode", ["fill", "promise_in_bounds"])
 def test_a_label_out_of_range_is_treated_as_by_xla(mode):
     x, labels = Dice(0).floats(120, 40), np.arange(-60, 60)[:, None]
