@@ -13,9 +13,10 @@ from jax.extend.core import JaxprEqn
 
 from ipu_ops.lowering.bodies import Atom
 from ipu_ops.lowering.cpu.pooling import REDUCTIONS
-from ipu_ops.tuned.atoms import is_float, is_large
+from ipu_ops.tuned.atoms import NARROW, is_float, is_large, shape_of
 
 _MOST_TAPS = 16  # In a window that is written out element by element.
+_MOST_OVERLAPS = 4  # Of the windows that hold one element, each of which is a term of its gradient.
 
 
 def pool(eqn: JaxprEqn) -> Callable[..., Any] | None:
@@ -29,13 +30,20 @@ def pool(eqn: JaxprEqn) -> Callable[..., Any] | None:
 
 def unpool(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """Expands the gradient of max-pooling, in which each window's first maximum takes it all."""
-    is_max = eqn.params["select_prim"] is lax.ge_p
-    return functools.partial(_unpool, eqn) if is_max and _suits(eqn, eqn.invars[0]) else None
+    if eqn.params["select_prim"] is not lax.ge_p or _spans(eqn).prod() > _MOST_OVERLAPS:
+        return None
+    return functools.partial(_unpool, eqn) if _suits(eqn, eqn.invars[0]) else None
+
+
+def _spans(eqn: JaxprEqn) -> np.ndarray:
+    """Returns how many strides a window reaches into, along each axis."""
+    return -(-np.array(eqn.params["window_dimensions"]) // eqn.params["window_strides"])
 
 
 def _suits(eqn: JaxprEqn, pooled: Atom) -> bool:
     taps = math.prod(eqn.params["window_dimensions"])
-    return 1 < taps <= _MOST_TAPS and is_float(pooled) and is_large(pooled)
+    is_wide = is_large(pooled) and shape_of(pooled)[-1] >= NARROW
+    return 1 < taps <= _MOST_TAPS and is_float(pooled) and is_wide
 
 
 def _taps(eqn: JaxprEqn, x: jax.Array, neutral: float) -> list[jax.Array]:
@@ -54,7 +62,7 @@ def _unpool(eqn: JaxprEqn, cotangent: jax.Array, x: jax.Array) -> jax.Array:
 
     # The input is cut into cells of one stride. A window starts at a cell, and may cover several.
     window, strides = (np.array(eqn.params[key]) for key in ("window_dimensions", "window_strides"))
-    spans = -(-window // strides)
+    spans = _spans(eqn)
     cells = cotangent.shape + spans - 1
     places = np.arange(len(taps), dtype=np.float32).reshape(window)
     places = np.pad(places, [(0, n) for n in spans * strides - window], constant_values=-1)
