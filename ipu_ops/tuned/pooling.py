@@ -56,9 +56,11 @@ def _taps(eqn: JaxprEqn, x: jax.Array, neutral: float) -> list[jax.Array]:
 
 def _unpool(eqn: JaxprEqn, cotangent: jax.Array, x: jax.Array) -> jax.Array:
     taps = _taps(eqn, x, -np.inf)
-    best, first = functools.reduce(lax.max, taps), jnp.full_like(cotangent, len(taps) - 1)
-    for place in reversed(range(len(taps) - 1)):
-        first = jnp.where(taps[place] == best, np.float32(place), first)
+    # It does not test for equality with the maximum, since XLA may compute `x` twice, and round
+    # it differently.
+    best, first = taps[0], jnp.zeros_like(cotangent)
+    for place, tap in enumerate(taps[1:], 1):
+        best, first = lax.max(best, tap), jnp.where(tap > best, np.float32(place), first)
 
     # The input is cut into cells of one stride. A window starts at a cell, and may cover several.
     window, strides = (np.array(eqn.params[key]) for key in ("window_dimensions", "window_strides"))

@@ -121,6 +121,20 @@ def test_a_product_with_a_mask_hides_a_nan_where_it_does_in_xla(weights):
     np.testing.assert_allclose(*run_tuned(loss, [x]), jax.jit(loss)(x), rtol=1e-5)
 
 
+def test_pooling_finds_its_maximum_although_xla_computes_the_input_twice():
+    """With so few channels XLA gets the pooling, and may round its input differently each time."""
+
+    def layer(x, scale, shift):
+        mean = x.mean((0, 1, 2), keepdims=True)
+        y = jax.nn.relu((x - mean) * scale + shift).transpose(0, 3, 1, 2)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+
+    dice = Dice(0)
+    shapes = (32, 16, 16, 4), (1, 1, 1, 4), (1, 1, 1, 4)
+    fn, args = cases.with_gradients(layer, dice, *(dice.floats(*shape) for shape in shapes))
+    assert_close(run_tuned(fn, args), jax.jit(fn)(*args))
+
+
 @pytest.mark.parametrize("mode", ["fill", "promise_in_bounds"])
 def test_a_label_out_of_range_is_treated_as_by_xla(mode):
     x, labels = Dice(0).floats(120, 40), np.arange(-60, 60)[:, None]
