@@ -99,6 +99,7 @@ def with_our_dataset(job: Job, clock: Clock) -> None:
         features = np.random.RandomState(0).randint(VOCABULARY, size=(ROWS, LENGTH))
         arrays = features.astype(np.int32), np.sort(features).astype(np.int32)
     else:
+        sys.path.append(str(FOLDER.parent))
         import train_classifier
 
         images, labels = train_classifier.load_idx_split(Path(job.data), "train")

@@ -1,5 +1,7 @@
 """The kernels give XLA's results, forward and backward, for any shapes and number of threads."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import kernel_cases as cases
@@ -8,6 +10,8 @@ import pytest
 import scipy.special
 from jax import lax
 from kernel_cases import Dice, assert_close, run_tuned
+
+from ipu_ops.tuned import pooling
 
 pytestmark = pytest.mark.usefixtures("libraries")
 
@@ -121,17 +125,15 @@ def test_a_product_with_a_mask_hides_a_nan_where_it_does_in_xla(weights):
     np.testing.assert_allclose(*run_tuned(loss, [x]), jax.jit(loss)(x), rtol=1e-5)
 
 
-def test_pooling_finds_its_maximum_although_xla_computes_the_input_twice():
-    """With so few channels XLA gets the pooling, and may round its input differently each time."""
+def test_pooling_finds_a_maximum_that_was_rounded_differently(monkeypatch):
+    """XLA may compute a pooled array twice, once with fused multiply-adds and once without."""
 
-    def layer(x, scale, shift):
-        mean = x.mean((0, 1, 2), keepdims=True)
-        y = jax.nn.relu((x - mean) * scale + shift).transpose(0, 3, 1, 2)
-        return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
-    dice = Dice(0)
-    shapes = (32, 16, 16, 4), (1, 1, 1, 4), (1, 1, 1, 4)
-    fn, args = cases.with_gradients(layer, dice, *(dice.floats(*shape) for shape in shapes))
+    fn, args = cases.with_gradients(pool, Dice(0), Dice(1).floats(8, 16, 16, 8))
+    rounding = vars(lax) | {"max": lambda a, b: lax.max(a, b) * np.float32(1 + 2**-23)}
+    monkeypatch.setattr(pooling, "lax", SimpleNamespace(**rounding))
     assert_close(run_tuned(fn, args), jax.jit(fn)(*args))
 
 
