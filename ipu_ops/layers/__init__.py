@@ -29,9 +29,13 @@ __all__ = [
 ]
 
 
+# `import *` leaves these out.
+_NEED_AN_EXTRA = {"Equinox": "equinox_layer", "Keras": "keras_model", "Onnx": "onnx_layer"}
+
+
 def _load(name: str) -> Any:
-    if name == "Onnx":  # It needs an extra, so `import *` leaves it out.
-        return importlib.import_module(f"{__name__}.onnx_layer").Onnx
+    if file := _NEED_AN_EXTRA.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{file}"), name)
     # These files import Flax, which is slow, so they wait until a layer is asked for.
     if name in __all__:
         for file in ("basic", "images", "normalization", "recurrent"):
