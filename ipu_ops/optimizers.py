@@ -11,6 +11,7 @@ from ipu_ops.training.accumulation import (
     GradientAccumulationOptimizer,
     GradientAccumulationOptimizerV2,
 )
+from ipu_ops.training.averaging import MovingAverageOptimizer
 from ipu_ops.training.buffers import GradientAccumulationReductionMethod
 from ipu_ops.training.from_optax import OptaxOptimizer
 from ipu_ops.training.loss_scaling import LossScaleOptimizer
@@ -49,6 +50,7 @@ __all__ = [
     "LossScaleOptimizer",
     "MapGradientOptimizer",
     "MomentumOptimizer",
+    "MovingAverageOptimizer",
     "OptaxOptimizer",
     "Optimizer",
     "RMSPropOptimizer",

@@ -114,7 +114,7 @@ class IPUEstimator(BaseEstimator):
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
         """
         checkpoint_path = checked_path(checkpoint_path)
-        weights = to_weights(self._checkpoint(checkpoint_path) or self._newest())
+        weights = to_weights(self._checkpoint(checkpoint_path) or self._newest()).averaged()
         with self._system().applied():
             return export_model(
                 self._model,
@@ -153,8 +153,10 @@ class IPUEstimator(BaseEstimator):
 
     def _initial_state(self, model: TracedModel, checkpoint: Checkpoint | None) -> Snapshot:
         is_training = model.mode == ModeKeys.TRAIN
+        if checkpoint and is_training:
+            return model.state_from(to_state(checkpoint)).without_other_averages(model.store)
         if checkpoint:
-            return model.state_from((to_state if is_training else to_weights)(checkpoint))
+            return model.state_from(to_weights(checkpoint).averaged())
         if self._warm_start:
             variables, controls = model.store.variables, model.training_controls()
             return self._warm_start.state(variables, is_training=is_training, controls=controls)

@@ -133,6 +133,26 @@ class Snapshot:
         moved = {name: values[source] for name, source in moves.items() if source in values}
         return dataclasses.replace(self, variables=kept | moved)
 
+    def averaged(self) -> Self:
+        """Returns the snapshot with each variable's moving average, if it has one, as its value."""
+        values = dict(self.variables)
+        for name, stored in self.variables.items():
+            average, count = map(self.variables.get, average_names(name))
+            if average is not None and count is not None and np.any(count.array):
+                if average.array.dtype != stored.array.dtype:
+                    rounded = regions.copy(average.array).astype(stored.array.dtype)
+                    average = Stored(rounded, average.distribution)
+                values[name] = average
+        return dataclasses.replace(self, variables=values)
+
+    def without_other_averages(self, store: VariableStore) -> Self:
+        """Drops the moving averages that `store` lacks, which its training would leave stale."""
+        pairs = map(average_names, self.variables)
+        saved = {name for pair in pairs if pair[1] in self.variables for name in pair}
+        stale = saved - store.variables.keys()
+        kept = {name: value for name, value in self.variables.items() if name not in stale}
+        return dataclasses.replace(self, variables=kept)
+
     def missing(self, variables: Iterable[Variable]) -> list[Variable]:
         """Returns the `variables` that have no value in this snapshot, except optional ones."""
         return [v for v in variables if v.name not in self.variables and not self.is_optional(v)]
@@ -152,6 +172,11 @@ class Snapshot:
         """Raises a `RuntimeError` that names `action` if it is called in device code."""
         if current_frame():
             raise RuntimeError(f"{action} cannot run in device code. Call it between runs.")
+
+
+def average_names(name: str) -> tuple[str, str]:
+    """Returns the names of a variable's moving average, and of the number of values in that."""
+    return f"{name}/ExponentialMovingAverage", f"{name}/ExponentialMovingAverage/count"
 
 
 def _on_host(stored: Stored) -> Stored:

@@ -1,7 +1,7 @@
 """Variables: named, mutable state that works like an array."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
@@ -38,9 +38,13 @@ class Variable:
     Args:
         initial_value: An array, or a function of no arguments that returns one.
         trainable: Whether optimizers update it by default. The attribute can be set later.
+
+    Attributes:
+        constraint: A function that optimizers apply to the value after each update, or `None`.
     """
 
     name: str
+    constraint: Callable[[jax.Array], Any] | None = None
     _cell: Cell
     _declared_trainable: bool
 

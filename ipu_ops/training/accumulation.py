@@ -14,7 +14,7 @@ from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.frames import TRAINING_STATE, Frame, current_frame, require_frame
 from ipu_ops.training.buffers import GradientAccumulationReductionMethod, GradientBuffers
-from ipu_ops.training.optimizer import GradsAndVars, merged
+from ipu_ops.training.optimizer import GradsAndVars, merged, updated
 from ipu_ops.training.wrappers import CrossReplicaOptimizer, Wrapper
 
 _applied = weakref.WeakKeyDictionary[Frame, dict[Variable, set[frozenset[Variable]]]]()
@@ -80,11 +80,11 @@ class GradientAccumulationOptimizerV2(Wrapper):
         # Without `verify_usage`, a window is independent of the loop and outlasts the data's end.
         uneven = frame.uneven if self._verify_usage else None
         is_cut_short = uneven.is_last if uneven else False
-        updated = frozenset(var for grad, var in pairs if grad is not None)
-        index = self._count_mini_batch(frame, updated, is_cut_short)
+        variables = frozenset(updated(pairs))
+        index = self._count_mini_batch(frame, variables, is_cut_short)
         is_last = (index + 1 >= self._count) | is_cut_short
         buffers = GradientBuffers(self._count, self._method, self._dtype, self._buffer, self._opt)
-        buffers.add(pairs, index, self._listed(frame, updated, buffers, pairs), clear_if=is_last)
+        buffers.add(pairs, index, self._listed(frame, variables, buffers, pairs), clear_if=is_last)
 
         def update() -> None:
             require_frame("An update").uneven = uneven and uneven.grouped(self._count)
@@ -98,7 +98,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         frame.windows = others | own if self._verify_usage else others
 
     def _listed(
-        self, frame: Frame, updated: Hashable, buffers: GradientBuffers, pairs: GradsAndVars
+        self, frame: Frame, variables: Hashable, buffers: GradientBuffers, pairs: GradsAndVars
     ) -> dict[Variable, int]:
         """Returns the gradients to keep as lists of rows, with their capacities.
 
@@ -107,7 +107,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
         """
         rows = buffers.capacities(pairs) if self._verify_usage else {}
         calls = frame.tracing.window_rows.setdefault(self._counter("mini_batch"), set())
-        calls.add((updated, frozenset(rows.items())) if rows else None)
+        calls.add((variables, frozenset(rows.items())) if rows else None)
         return rows if len(calls) == 1 else {}
 
     def _buffer(self, var: Variable, name: str, shape: tuple[int, ...], dtype: Any) -> Cell:

@@ -22,6 +22,7 @@ class Instructions:
 
     differentiate: Differentiate = gradients
     guard: Callable[[Any, Callable[[Any], Any]], Any] | None = None
+    after_update: Callable[[Any], None] | None = None
     sum_replicas: bool = False
 
 
@@ -39,6 +40,8 @@ def instructing(**changes: Any) -> AbstractContextManager[None]:
               receives the scaled loss.
             - `guard(pairs, apply)` receives the final (gradient, variable) pairs from the innermost
               wrapper. The weights are updated only if it calls `apply(pairs)`.
+            - `after_update(variable)` is called by the innermost wrapper for each variable that
+              the update has changed.
             - `sum_replicas=True` sums the gradients over all replicas before the update.
     """
     return setting(_instructions, dataclasses.replace(current_instructions(), **changes))

@@ -107,6 +107,9 @@ class Optimizer(FixedSettings):
         if pairs:
             with jax.named_scope("update"), _precise(var for _, var in pairs):
                 self._apply(pairs)
+                for var in updated(pairs):
+                    if var.constraint:
+                        var.assign(var.constraint(as_float(var)))
         if global_step is not None:
             global_step.assign_add(1)
         return Op()
@@ -215,6 +218,11 @@ def merged(pairs: GradsAndVars) -> GradsAndVars:
         elif grad is not None:
             grads[var] = as_float(grads[var]) + grad
     return [(grad, var) for var, grad in grads.items()]
+
+
+def updated(pairs: GradsAndVars) -> list[Variable]:
+    """Returns the variables that have a gradient, each once."""
+    return list(dict.fromkeys(var for grad, var in pairs if grad is not None))
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Optimizers that wrap another optimizer and transform the gradients that it receives."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.values import Op
 from ipu_ops.training.from_optax import as_optimizer
 from ipu_ops.training.instructions import current_instructions, instructing
-from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given, updated
 
 
 class Wrapper(Optimizer):
@@ -47,15 +48,9 @@ class Wrapper(Optimizer):
         def apply(pairs: GradsAndVars) -> None:
             self._opt.apply_gradients(pairs, **options)
 
-        def guarded(pairs: GradsAndVars) -> None:
-            guard = current_instructions().guard
-            if guard is None or isinstance(self._opt, Wrapper):
-                apply(pairs)
-            else:
-                with instructing(guard=None):
-                    guard(pairs, apply)
-
-        self._process_gradients(checked(grads_and_vars), guarded)
+        is_innermost = not isinstance(self._opt, Wrapper)
+        forward = functools.partial(_update, apply) if is_innermost else apply
+        self._process_gradients(checked(grads_and_vars), forward)
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
@@ -69,6 +64,23 @@ class Wrapper(Optimizer):
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
+
+
+def _update(apply: Callable[[GradsAndVars], Any], pairs: GradsAndVars) -> None:
+    """Runs the update rule `apply`, with what the wrappers have asked to be done around it."""
+    instructions = current_instructions()
+
+    def update(pairs: GradsAndVars) -> None:
+        apply(pairs)
+        if instructions.after_update:
+            for var in updated(pairs):
+                instructions.after_update(var)
+
+    with instructing(guard=None, after_update=None):
+        if instructions.guard:
+            instructions.guard(pairs, update)
+        else:
+            update(pairs)
 
 
 def has_optimizer(optimizer: Optimizer, kind: type[Optimizer]) -> bool:
