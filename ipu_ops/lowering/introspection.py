@@ -4,6 +4,7 @@
 function for this, so this module, and no other, reads undocumented attributes of its traces.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,13 @@ def trace_of(tracer: Any) -> Any:
 def equations_so_far(trace: Any) -> Sequence[JaxprEqn]:
     """Returns the equations that an unfinished `make_jaxpr` trace has recorded."""
     return trace.frame.get_eqns()
+
+
+def tracers_so_far(trace: Any) -> Mapping[Var, Any]:
+    """Returns the tracer of each variable that an equation of an unfinished trace has used."""
+    eqns = (x() if isinstance(x, weakref.ref) else x for x in trace.frame.tracing_eqns)
+    tracers = (tracer for eqn in eqns for tracer in getattr(eqn, "in_tracers", ()))
+    return {tracer.val: tracer for tracer in tracers if isinstance(tracer.val, Var)}
 
 
 def captures_so_far(trace: Any) -> Mapping[Var, Any]:

@@ -24,6 +24,11 @@ def scan_operands(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[list[Any], list[A
     return _cut(args, eqn.params["num_consts"], eqn.params["num_carry"])
 
 
+def while_operands(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Splits a `while`'s operands into its condition's constants, its body's, and the carry."""
+    return _cut(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+
+
 def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
     params, (constants, initial, xs) = eqn.params, scan_operands(eqn, args)
 
@@ -39,7 +44,7 @@ def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -
 
 def _while(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) -> Any:
     condition, body = Body.of(eqn.params["cond_jaxpr"]), Body.of(eqn.params["body_jaxpr"])
-    tested, constants, initial = _cut(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+    tested, constants, initial = while_operands(eqn, args)
 
     def test(carry: list[Any], record: Any) -> Any:
         (flag,), record = evaluate(condition, [*tested, *carry], record)

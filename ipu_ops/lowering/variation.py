@@ -4,13 +4,16 @@ A uniform value is stored once and computed once per device. It also keeps contr
 branch on a uniform predicate runs one side, where a per-replica predicate may run both.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from ipu_ops import errors
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, contains, refs, walk
+from ipu_ops.lowering.jax_control import while_operands
 
 
 class Variation:
@@ -51,6 +54,8 @@ class Variation:
             return Variation(self._replicas).visit(callee(eqn), operands)
         if eqn.primitive in markers.COLLECTIVES and not self._is_source(eqn):
             return [False]
+        if (results := self._in_step(eqn, operands)) is not None:
+            return results
         varies = any(operands) or any(map(self._is_source, walk([eqn])))
         if varies and eqn.primitive is primitives.while_p and contains([eqn], markers.COLLECTIVES):
             raise errors.UnimplementedError(
@@ -59,6 +64,30 @@ class Variation:
                 "which keep them in step."
             )
         return [varies] * len(eqn.outvars)
+
+    def _in_step(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool] | None:
+        """Follows a `lax.cond` or `lax.while_loop` with collectives, if all replicas go one way.
+
+        A line search is such a loop. A failed check would end it on one replica only.
+        """
+        if eqn.primitive not in (primitives.cond_p, primitives.while_p):
+            return None
+        if not contains([eqn], markers.COLLECTIVES) or contains([eqn], [markers.check_p]):
+            return None
+
+        def visit(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+            return Variation(self._replicas).visit(Body.of(jaxpr), inputs)
+
+        if eqn.primitive is primitives.cond_p:
+            index, *inputs = operands
+            sides = (visit(side, inputs) for side in eqn.params["branches"])
+            return None if index else list(map(any, zip(*sides, strict=True)))
+        tested, constants, carry = while_operands(eqn, operands)
+        while True:
+            results = visit(eqn.params["body_jaxpr"], [*constants, *carry])
+            if (widened := list(map(operator.or_, carry, results))) == carry:
+                return None if any(visit(eqn.params["cond_jaxpr"], [*tested, *carry])) else carry
+            carry = widened
 
     def _loop(self, eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
         body, form = eqn.params["body"], eqn.params["form"]

@@ -88,7 +88,7 @@ class GradientAccumulationOptimizerV2(Wrapper):
 
         def update() -> None:
             require_frame("An update").uneven = uneven and uneven.grouped(self._count)
-            apply(buffers.read())
+            buffers.pass_to(apply)
 
         # A wrapper inside this one counts updates, so its window is a multiple of this one.
         others, frame.windows = frame.windows, set()

@@ -20,7 +20,16 @@ from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.frames import require_frame
-from ipu_ops.training.optimizer import GradsAndVars, Optimizer, reduces_first
+from ipu_ops.training.instructions import instructing
+from ipu_ops.training.objective import Objective
+from ipu_ops.training.optimizer import (
+    GradsAndVars,
+    Optimizer,
+    objective_of,
+    reads_loss,
+    reduces_first,
+    updated,
+)
 from ipu_ops.training.wrappers import CrossReplicaOptimizer
 
 
@@ -65,6 +74,7 @@ class GradientBuffers:
     allocate: Callable[[Variable, str, tuple[int, ...], Any], Cell]
     optimizer: Optimizer | None = None
     _totals: list[tuple[Callable[[], Any], Variable]] = dataclasses.field(default_factory=list)
+    _loss: Callable[[], Any] = lambda: None
 
     def capacities(self, pairs: GradsAndVars) -> dict[Variable, int]:
         """Returns the rows in each gradient that is better kept in a list than in a sum."""
@@ -82,8 +92,8 @@ class GradientBuffers:
 
         Args:
             rows: The result of `capacities`, or `{}` to keep only sums.
-            clear_if: A traced flag that is true if `read` runs in this step. The buffers then start
-                again from zero.
+            clear_if: A traced flag that is true if `pass_to` runs in this step. The buffers then
+                start again from zero.
         """
         for grad, var in pairs:
             if grad is None:
@@ -91,14 +101,19 @@ class GradientBuffers:
             elif var in rows:
                 self._totals.append((self._append(grad, var, index, rows[var], clear_if), var))
             else:
-                self._totals.append((self._sum(grad, var, index, clear_if), var))
+                buffer = self.allocate(var, "total", var.shape, buffer_dtype(self.dtype, var))
+                self._totals.append((self._sum(grad, buffer, index, clear_if), var))
+        loss = objective_of(pairs).value
+        if loss is not None and self.optimizer and reads_loss(self.optimizer, pairs):
+            buffer = self.allocate(updated(pairs)[0], "loss", (), loss.dtype)
+            self._loss = self._sum(loss, buffer, index, clear_if)
 
-    def read(self) -> GradsAndVars:
-        """Returns the totals as (gradient, variable) pairs."""
-        return [(total(), var) for total, var in self._totals]
+    def pass_to(self, apply: Callable[[GradsAndVars], Any]) -> None:
+        """Calls `apply` with the totals, as (gradient, variable) pairs."""
+        with instructing(objective=Objective(self._loss())):
+            apply([(total(), var) for total, var in self._totals])
 
-    def _sum(self, grad: Any, var: Variable, index: Any, clear_if: Any) -> Callable[[], Any]:
-        buffer = self.allocate(var, "total", var.shape, buffer_dtype(self.dtype, var))
+    def _sum(self, grad: Any, buffer: Cell, index: Any, clear_if: Any) -> Callable[[], Any]:
         tracing = require_frame("Accumulation").tracing
         # Replicas can share one sharded buffer if the optimizer would combine their buffers anyway.
         if Category.ACCUMULATORS in tracing.sharded and _combines_replicas(self.optimizer):

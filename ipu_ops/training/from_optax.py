@@ -1,18 +1,30 @@
 """Adapts an optax transformation to the `Optimizer` interface."""
 
 import dataclasses
+import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipu_ops.arrays import as_float, is_key
+from ipu_ops.lowering import bodies
 from ipu_ops.state.initializers import Start, starts_from
 from ipu_ops.state.names import current_namespace
 from ipu_ops.state.store import VariableStore, current_store
 from ipu_ops.state.variables import Variable, cell_of
-from ipu_ops.training.optimizer import GradsAndVars, Optimizer, is_half, merged
+from ipu_ops.tracing import control
+from ipu_ops.training.objective import Objective
+from ipu_ops.training.optimizer import GradsAndVars, Optimizer, is_half, merged, objective_of
+
+_NO_LOSS = (
+    "This optax transformation needs the loss, but the gradients do not come from one call of "
+    "`compute_gradients`. Use `minimize(loss)`, or `compute_gradients(loss)` once for each "
+    "`apply_gradients`. To accumulate, give the transformation straight to this library's wrappers."
+)
 
 
 @dataclasses.dataclass
@@ -63,6 +75,8 @@ class OptaxOptimizer(Optimizer):
                 f"{transformation!r:.80}."
             )
         super().__init__(name=name)
+        if getattr(transformation.update, "__qualname__", "").startswith("lookahead."):
+            transformation = _with_slow_weights_as_state(transformation)
         self._transformation = transformation
         self._layouts: dict[frozenset[Variable], _StateLayout] = {}
         self._groups = weakref.WeakKeyDictionary[VariableStore, list[_VariableGroup]]()
@@ -95,19 +109,47 @@ class OptaxOptimizer(Optimizer):
 
     def _apply(self, pairs: GradsAndVars) -> None:
         variables = {var.name: var for _, var in pairs}
-        layout, weights = self._layout(variables), _values(variables)
+        layout = self._layout(variables)
         if layout.injected:
-            _refresh_hyperparams(layout, jax.tree.leaves(self._transformation.init(weights)))
-        state = layout.tree.unflatten(
-            jax.random.wrap_key_data(jnp.asarray(slot), impl=kind) if kind else jnp.asarray(slot)
-            for slot, kind in zip(layout.slots, layout.key_kinds, strict=True)
-        )
-        grads = {var.name: grad.astype(weights[var.name].dtype) for grad, var in merged(pairs)}
-        updates, state = self._transformation.update(grads, state, weights)
+            fresh = self._transformation.init(_values(variables))
+            _refresh_hyperparams(layout, jax.tree.leaves(fresh))
+        updates, state = self._transform(pairs, objective_of(pairs))
         for slot, leaf in zip(layout.slots, jax.tree.leaves(state), strict=True):
             slot.assign(_as_data(leaf))
         for name, var in variables.items():
             self._add(var, updates[name])
+
+    def _reads_loss(self, pairs: GradsAndVars) -> bool:
+        # A chain takes any argument, so only a trace can tell whether some link uses this one.
+        pairs = [pair for pair in pairs if pair[0] is not None]
+        self._layout({var.name: var for _, var in pairs})
+
+        def trial(loss: jax.Array) -> tuple[list[Any], None]:
+            return jax.tree.leaves(self._transform(pairs, Objective(loss))), None
+
+        body = control.trace_loop(trial, [np.float32(0)]).body
+        return body.invars[1] in {
+            *bodies.free_variables(body.eqns),
+            *bodies.variables(body.outvars),
+        }
+
+    def _transform(self, pairs: GradsAndVars, objective: Objective) -> tuple[Any, Any]:
+        """Returns the transformation's updates and new state, and assigns neither."""
+        variables = {var.name: var for _, var in pairs}
+        layout = self._layouts[frozenset(variables.values())]
+        weights = {name: self._exact(var) for name, var in variables.items()}
+        grads = {var.name: grad.astype(weights[var.name].dtype) for grad, var in merged(pairs)}
+        state = layout.tree.unflatten(
+            jax.random.wrap_key_data(jnp.asarray(slot), impl=kind) if kind else jnp.asarray(slot)
+            for slot, kind in zip(layout.slots, layout.key_kinds, strict=True)
+        )
+        extras = _extra_arguments(self._transformation.update, grads, objective, variables)
+        try:
+            return self._transformation.update(grads, state, weights, **extras)
+        except TypeError as error:
+            if objective.value is None and "'value'" in str(error):
+                raise ValueError(_NO_LOSS) from error
+            raise
 
     def _layout(self, variables: dict[str, Variable]) -> _StateLayout:
         group, key = self._group(frozenset(variables)), frozenset(variables.values())
@@ -195,6 +237,40 @@ def as_optimizer(optimizer: Any) -> Optimizer:
         f"Expected an `ipu_ops.optimizers.Optimizer` or an optax transformation such as "
         f"`optax.adam(1e-3)`, got {optimizer!r:.80}."
     )
+
+
+def _with_slow_weights_as_state(lookahead: Any) -> Any:
+    """Adapts `optax.lookahead`, which expects a pair of fast and slow weights, to plain weights."""
+    import optax  # It is slow to import, but a program that has a transformation has done so.
+
+    def init(params: Any) -> Any:
+        return lookahead.init(optax.LookaheadParams.init_synced(params)), params
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        inner, slow = state
+        updates, inner = lookahead.update(grads, inner, optax.LookaheadParams(params, slow))
+        return updates.fast, (inner, optax.apply_updates(slow, updates.slow))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _extra_arguments(
+    update: Callable[..., Any], grads: Any, objective: Objective, variables: dict[str, Variable]
+) -> dict[str, Any]:
+    """Returns the keyword arguments that `update` takes, under the names that optax gives them."""
+
+    # A line search refuses the arguments that are neither its own nor parameters of `value_fn`.
+    def value_fn(params: dict[str, Any], obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
+        return objective.at({variables[name]: x for name, x in params.items()})
+
+    extras = {"grad": grads}
+    if objective.value is not None:
+        extras |= {"value": objective.value, "value_fn": value_fn, "obj_fn": value_fn}
+        extras["grad_fn"] = lambda params, _step: jax.grad(value_fn)(params)
+    takes = inspect.getfullargspec(update)
+    return {
+        n: x for n, x in extras.items() if takes.varkw or n in takes.args[3:] + takes.kwonlyargs
+    }
 
 
 def _is_transformation(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ipu_ops.contexts import setting
 from ipu_ops.program.autodiff import gradients
+from ipu_ops.training.objective import Objective
 
 Differentiate: TypeAlias = Callable[[Any, Any], list[Any]]
 
@@ -23,6 +24,7 @@ class Instructions:
     differentiate: Differentiate = gradients
     guard: Callable[[Any, Callable[[Any], Any]], Any] | None = None
     after_update: Callable[[Any], None] | None = None
+    objective: Objective | None = None
     sum_replicas: bool = False
 
 
@@ -42,6 +44,7 @@ def instructing(**changes: Any) -> AbstractContextManager[None]:
               wrapper. The weights are updated only if it calls `apply(pairs)`.
             - `after_update(variable)` is called by the innermost wrapper for each variable that
               the update has changed.
+            - `objective` is the loss that belongs to the gradients, once a wrapper has found it.
             - `sum_replicas=True` sums the gradients over all replicas before the update.
     """
     return setting(_instructions, dataclasses.replace(current_instructions(), **changes))

@@ -125,7 +125,7 @@ class MicroBatch:
         buffers.add(pairs, self._index, buffers.capacities(pairs))
 
         def update() -> tuple[list[Any], None]:
-            apply(buffers.read())
+            buffers.pass_to(apply)
             return [], None
 
         # It is traced here, where the optimizer's values exist, but it runs after the window.

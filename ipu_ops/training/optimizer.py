@@ -22,7 +22,8 @@ from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.collectives import cross_replica_sum
 from ipu_ops.tracing.frames import current_frame, require_frame
 from ipu_ops.tracing.values import Op
-from ipu_ops.training.instructions import current_instructions
+from ipu_ops.training.instructions import current_instructions, instructing
+from ipu_ops.training.objective import Objective
 
 GradsAndVars: TypeAlias = list[tuple[Any, Variable]]
 P = ParamSpec("P")
@@ -83,7 +84,9 @@ class Optimizer(FixedSettings):
         if (scale := self._loss_scale()) is not None:
             loss, _ = scale_loss(loss, scale)
         grads = current_instructions().differentiate(loss, variables)
-        return list(zip(grads, variables, strict=True))
+        pairs = list(zip(grads, variables, strict=True))
+        Objective.record(loss, updated(pairs))
+        return pairs
 
     @_skipped_in_evaluation
     def apply_gradients(
@@ -102,11 +105,14 @@ class Optimizer(FixedSettings):
         """
         pairs = [pair for pair in checked(grads_and_vars) if pair[0] is not None]
         _check_global_step(global_step, pairs)
+        objective = objective_of(pairs)
         if current_instructions().sum_replicas:
             pairs = [(cross_replica_sum(as_float(grad)), var) for grad, var in pairs]
+            objective = objective.over_replicas(cross_replica_sum)
         if pairs:
             with jax.named_scope("update"), _precise(var for _, var in pairs):
-                self._apply(pairs)
+                with instructing(objective=objective):
+                    self._apply(pairs)
                 for var in updated(pairs):
                     if var.constraint:
                         var.assign(var.constraint(as_float(var)))
@@ -145,6 +151,10 @@ class Optimizer(FixedSettings):
         """Returns the factor by which to scale the loss before differentiating, or `None`."""
         return None
 
+    def _reads_loss(self, pairs: GradsAndVars) -> bool:
+        """Returns whether an update with these gradients needs the value of their loss."""
+        return False
+
     def _reduces_first(self) -> bool:
         instructions = current_instructions()
         is_standard = type(self).apply_gradients is Optimizer.apply_gradients
@@ -168,14 +178,22 @@ class Optimizer(FixedSettings):
         if not is_half(var.dtype):
             var.assign_add(update)
             return
-        remainder = self._slot(var, "remainder")
-        cell_of(remainder).is_optional = True
+        remainder = self._remainder(var)
         old, total = as_float(var), remainder + update
         # Without the barrier XLA skips the rounding, and the remainder is always zero.
         new = jax.lax.optimization_barrier((old + total).astype(var.dtype))
         rest = jnp.where(jnp.isfinite(new), total - (as_float(new) - old), 0)
         var.assign(where_used(used_rows(update, var), new, var))
         remainder.assign(where_used(used_rows(update, var), rest, remainder))
+
+    def _exact(self, var: Variable) -> jax.Array:
+        """Returns the value of `var`, in at least float32 and with any rounding error put back."""
+        return as_float(var) + self._remainder(var) if is_half(var.dtype) else jnp.asarray(var)
+
+    def _remainder(self, var: Variable) -> Variable:
+        remainder = self._slot(var, "remainder")
+        cell_of(remainder).is_optional = True
+        return remainder
 
     def _counter(self, name: str) -> Variable:
         return self._declare(f"{self._state_name}/{name}", filled((), 0, np.int32))
@@ -189,6 +207,16 @@ class Optimizer(FixedSettings):
 def reduces_first(optimizer: Optimizer) -> bool:
     """Returns whether `optimizer` sums or averages gradients over all replicas before other use."""
     return optimizer._reduces_first()  # noqa: SLF001 (the class is this module's)
+
+
+def reads_loss(optimizer: Optimizer, pairs: GradsAndVars) -> bool:
+    """Returns whether `optimizer` needs the value of the loss to apply `pairs`."""
+    return optimizer._reads_loss(pairs)  # noqa: SLF001 (the class is this module's)
+
+
+def objective_of(pairs: GradsAndVars) -> Objective:
+    """Returns the loss that `pairs` are the gradients of, as the wrappers have combined it."""
+    return current_instructions().objective or Objective.take(updated(pairs))
 
 
 def checked(grads_and_vars: Iterable[tuple[Any, Variable]]) -> GradsAndVars:

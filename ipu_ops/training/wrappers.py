@@ -9,7 +9,15 @@ from ipu_ops.tracing.collectives import cross_replica_mean
 from ipu_ops.tracing.values import Op
 from ipu_ops.training.from_optax import as_optimizer
 from ipu_ops.training.instructions import current_instructions, instructing
-from ipu_ops.training.optimizer import GradsAndVars, Optimizer, checked, given, updated
+from ipu_ops.training.optimizer import (
+    GradsAndVars,
+    Optimizer,
+    checked,
+    given,
+    objective_of,
+    reads_loss,
+    updated,
+)
 
 
 class Wrapper(Optimizer):
@@ -50,7 +58,9 @@ class Wrapper(Optimizer):
 
         is_innermost = not isinstance(self._opt, Wrapper)
         forward = functools.partial(_update, apply) if is_innermost else apply
-        self._process_gradients(checked(grads_and_vars), forward)
+        pairs = checked(grads_and_vars)
+        with instructing(objective=objective_of(pairs)):
+            self._process_gradients(pairs, forward)
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
@@ -61,6 +71,9 @@ class Wrapper(Optimizer):
 
     def variables(self) -> list[Variable]:
         return [*self._opt.variables(), *super().variables()]
+
+    def _reads_loss(self, pairs: GradsAndVars) -> bool:
+        return reads_loss(self._opt, pairs)
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
         apply(pairs)
@@ -101,7 +114,9 @@ class CrossReplicaOptimizer(Wrapper):
         super().__init__(opt, name)
 
     def _process_gradients(self, pairs: GradsAndVars, apply: Callable[[GradsAndVars], Any]) -> None:
-        with instructing(sum_replicas=False):  # A strategy must not reduce them a second time.
+        objective = objective_of(pairs).over_replicas(cross_replica_mean)
+        # A strategy must not reduce them a second time.
+        with instructing(objective=objective, sum_replicas=False):
             apply(map_gradients(lambda grad, _: cross_replica_mean(grad), pairs))
 
 
