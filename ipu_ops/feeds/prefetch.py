@@ -50,6 +50,7 @@ class Prefetcher(BackgroundReader):
     Attributes:
         waits_for_source: While false, a source that yields nothing for a second counts as ended.
         history: The record of consumed elements, once `start_history` has been called.
+        on_consumed: If set, `advance` calls it with the chunks of elements that it has removed.
         is_in_memory: Whether reading runs none of the user's code.
         can_seek: Whether `seek` can reach a position without reading the elements before it.
     """

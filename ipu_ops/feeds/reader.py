@@ -46,6 +46,7 @@ class BackgroundReader:
 
     waits_for_source = True
     history: InputHistory | None = None
+    on_consumed: Callable[[list[Chunk]], None] | None = None
     _has_warned = False
     _fill: Callable[[], None] | None  # The thread's function, until it has been started.
     _share: Share | None  # In a job of several processes, if they can divide the work.
@@ -179,6 +180,8 @@ class BackgroundReader:
         if self.history:
             for chunk in chunks:
                 self.history.add(chunk)
+        if self.on_consumed:
+            self.on_consumed(chunks)
 
     def close(self) -> None:
         """Stops the thread and frees the buffer. A thread stuck in user code is left behind."""

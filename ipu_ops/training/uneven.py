@@ -1,10 +1,11 @@
 """Training steps whose replicas have batches of different shapes, or too few batches."""
 
 import collections
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -28,6 +29,7 @@ from ipu_ops.training.steps import StepContext
 
 _State: TypeAlias = dict[Cell, Stored]
 _DivideBy: TypeAlias = Callable[[float], float]
+_Routine: TypeAlias = Callable[[lockstep.LockstepReplica, Sequence[Any]], lockstep.RunningReplica]
 
 
 class ReplicaProgram(Program[Any]):
@@ -40,6 +42,12 @@ class ReplicaProgram(Program[Any]):
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         shared = self.buffers.values()
         return [pair for pair in super().foreign_cells(store) if pair[0] not in shared]
+
+    def run_by(self, routine: _Routine) -> Self:
+        """Returns a copy in which `routine` runs the step, in place of the compiled code."""
+        other = copy.copy(self)
+        other.whole = _CompiledStep(self, self.graph, routine)
+        return other
 
     @functools.cached_property
     def whole(self) -> "_CompiledStep":
@@ -112,6 +120,7 @@ class UnevenSteps:
         self,
         batches: Sequence[Sequence[tuple[ReplicaProgram, Sequence[np.ndarray], float]]],
         shared: Sequence[Any],
+        retrace: Callable[[int], Sequence[ReplicaProgram]] | None = None,
     ) -> Iterator[None]:
         """Runs the steps of one weight update, at most `window` of them, and yields after each.
 
@@ -120,6 +129,8 @@ class UnevenSteps:
 
         Args:
             batches: For each step and replica, the tuple (program, arrays, number of examples).
+            retrace: Called with each step's number just before it runs. It returns the programs
+                to run, and those in `batches` then only count the weights of losses.
         """
         steps = [[Batch(*batch) for batch in step] for step in batches]
         examples = np.zeros(self._window, np.float32)
@@ -131,8 +142,9 @@ class UnevenSteps:
             remaining = iter(rates)
             return lambda _count: next(remaining) * batch.examples
 
-        for step, step_args in zip(steps, args, strict=True):
-            parts = [(batch, batch.program.whole, divide_by(batch)) for batch in step]
+        for number, (step, step_args) in enumerate(zip(steps, args, strict=True)):
+            programs = retrace(number) if retrace else [batch.program for batch in step]
+            parts = [(b, p.whole, divide_by(b)) for b, p in zip(step, programs, strict=True)]
             written = _run_step(parts, step_args, {})
             with STATE_LOCK:
                 for cell, stored in written.items():
@@ -205,14 +217,16 @@ def _loaded(cell: Cell, stored: Stored, replicas: int) -> Stored:
 class _CompiledStep:
     """All or part of a `ReplicaProgram`, compiled for one replica."""
 
-    def __init__(self, program: ReplicaProgram, graph: ProgramGraph) -> None:
+    def __init__(
+        self, program: ReplicaProgram, graph: ProgramGraph, routine: _Routine | None = None
+    ) -> None:
         self._program, self.body = program, graph.body
         self._reads = [program.cells[index] for index in graph.reads]
         self.writes = [program.cells[index] for index in graph.writes]
         self.cells = [*program.created_cells, *self._reads, *self.writes]
         with timed(Part.COMPILE):
             layout = Layout.fit(1, program.devices)
-            self._routine = lockstep.LockstepBody(graph.body, layout, program.name)
+            self._routine = routine or lockstep.LockstepBody(graph.body, layout, program.name)
         self._varying: dict[tuple[bool, ...], set[Cell]] = {}
 
     def start(
