@@ -17,6 +17,7 @@ PACKAGES = ("ipu_ops", "ipu_estimator")
 HELPERS = (
     "arguments",
     "arrays",
+    "beam_search",
     "callables",
     "contexts",
     "errors",

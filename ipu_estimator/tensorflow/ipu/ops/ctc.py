@@ -3,7 +3,6 @@
 Scores have the shape `[time, batch, classes]`. All shapes are fixed, so both run on the device.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,24 @@ import tensorflow as tf
 
 from ipu_estimator.tensorflow.ipu.ops.recurrence import State, scan
 from ipu_ops import arguments
+from ipu_ops.beam_search import Library, beam_search
 
 _NEVER = -1e30  # The logarithm of 0. Minus infinity would make gradients NaN.
+
+_TENSORFLOW = Library(
+    arange=tf.range,
+    equal=tf.equal,
+    fold=lambda step, state, frames, lengths: scan(step, state, [frames], lengths)[1],
+    full=lambda shape, value, dtype: tf.fill(shape, tf.constant(value, dtype)),
+    gather=tf.gather,
+    logaddexp=lambda a, b: _log_sum(a, b),
+    matrix_transpose=tf.linalg.matrix_transpose,
+    max=tf.reduce_max,
+    reshape=tf.reshape,
+    shape=tf.shape,
+    top_k=tf.math.top_k,
+    where=tf.where,
+)
 
 
 def ctc_loss_v2(
@@ -92,55 +107,18 @@ def ctc_beam_search_decoder_with_log_probs(
 
     Returns:
         Their negative log probabilities and their lengths, each `[batch, top_paths]`, and their
-        labels, `[batch, top_paths, time]`, which are padded with the blank.
+        labels, `[batch, top_paths, time]`, which are padded with the blank. If an example has fewer
+        possible sequences, the others are empty and have an infinite cost.
     """
     if arguments.count("top_paths", top_paths) > arguments.count("beam_width", beam_width):
         raise ValueError(f"{top_paths=} needs a `beam_width` at least as large, got {beam_width}.")
     with tf.name_scope(name or "ctc_beam_search"):
         data = tf.convert_to_tensor(log_probs)
-        blank, (steps, batch, _) = _blank(data, blank_index), tf.unstack(tf.shape(data))
-        never = tf.fill([batch, beam_width], _NEVER)
-        empty = tf.where(tf.equal(tf.range(beam_width), 0), 0.0, never)
-        start = [empty, never, tf.fill([batch, beam_width, steps], blank)]
-        scores = tf.stop_gradient(tf.cast(data, tf.float32))
-        _, last = scan(functools.partial(_extend, blank), start, [scores], input_lengths)
-        closed, opened, labels = (x[:, :top_paths] for x in last)
-        return tf.cast(-_log_sum(closed, opened), data.dtype), _lengths(labels, blank), labels
-
-
-def _extend(blank: int, beams: State, scores: tf.Tensor) -> State:
-    """Takes one step of the search.
-
-    A beam has a row of labels, and the log probabilities of its alignments that end in a blank
-    (`closed`) and in its last label (`opened`).
-    """
-    closed, opened, labels = beams
-    width, classes = closed.shape.as_list()[1], scores.shape.as_list()[1]
-    total, lengths = _log_sum(closed, opened), _lengths(labels, blank)
-    last = tf.gather(labels, tf.maximum(lengths - 1, 0), batch_dims=2)
-    repeats = tf.equal(last[..., None], tf.range(classes))
-    longer = tf.where(repeats, closed[..., None], total[..., None]) + scores[:, None]
-    opened += tf.gather(scores, last, batch_dims=1)
-
-    # Where one more label turns beam i into beam j, that probability belongs to beam j.
-    stems, is_live = _replaced(labels, lengths - 1, blank), total > _NEVER / 2
-    joins = tf.reduce_all(tf.equal(labels[:, :, None], stems[:, None]), 3)
-    joins &= (is_live & (lengths > 0))[:, None]
-    joined = tf.where(joins, tf.gather(longer, last, axis=2, batch_dims=1), _NEVER)
-    opened = _log_sum(opened, tf.reduce_max(joined, 1))
-    is_taken = tf.matmul(tf.cast(joins, tf.float32), tf.cast(repeats, tf.float32)) > 0
-    longer = tf.where(is_taken, _NEVER, longer)
-
-    # A beam's candidate in the blank's column is the beam itself.
-    closed = total + scores[:, blank, None]
-    candidates = _replaced(longer, tf.fill([1, 1], blank), _log_sum(closed, opened))
-    best, chosen = tf.math.top_k(tf.reshape(candidates, [-1, width * classes]), width)
-    closed, opened, labels, lengths = (
-        tf.gather(x, chosen // classes, batch_dims=1) for x in (closed, opened, labels, lengths)
-    )
-    stays = tf.equal(chosen % classes, blank)
-    labels = _replaced(labels, lengths, chosen % classes)
-    return [tf.where(stays, closed, _NEVER), tf.where(stays, opened, best), labels]
+        blank, scores = _blank(data, blank_index), tf.stop_gradient(tf.cast(data, tf.float32))
+        costs, lengths, labels = beam_search(
+            _TENSORFLOW, scores, input_lengths, blank=blank, width=beam_width, paths=top_paths
+        )
+        return tf.cast(costs, data.dtype), lengths, labels
 
 
 def _blank(data: tf.Tensor, index: int) -> int:
@@ -159,16 +137,6 @@ def _with_blanks(labels: tf.Tensor, lengths: tf.Tensor, blank: int) -> tf.Tensor
     labels = tf.where(tf.range(size) < lengths[:, None], labels, blank)
     pairs = tf.reshape(tf.stack([labels, tf.fill([batch, size], blank)], 2), [batch, 2 * size])
     return tf.pad(pairs, [[0, 0], [1, 0]], constant_values=blank)
-
-
-def _replaced(rows: tf.Tensor, places: tf.Tensor, values: Any) -> tf.Tensor:
-    """Sets one element of each row along the last axis."""
-    is_set = tf.equal(tf.range(tf.shape(rows)[-1]), places[..., None])
-    return tf.where(is_set, tf.expand_dims(values, -1), rows)
-
-
-def _lengths(labels: tf.Tensor, blank: int) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(tf.not_equal(labels, blank), tf.int32), -1)
 
 
 def _shifted(x: tf.Tensor, count: int, fill: float) -> tf.Tensor:
