@@ -24,7 +24,7 @@ from ipu_ops.program.sharding import shard_across_replicas
 from ipu_ops.program.sparse import from_rows, most_replicas, row_capacities, to_rows
 from ipu_ops.state.names import naming
 from ipu_ops.state.randomness import draw_key
-from ipu_ops.state.snapshots import Snapshot
+from ipu_ops.state.snapshots import Snapshot, average_names
 from ipu_ops.state.store import current_store, forget
 from ipu_ops.state.variables import declare
 from ipu_ops.tracing.calls import as_list, call_with_element, check_infeed, spread
@@ -62,6 +62,7 @@ __all__ = [
     "System",
     "UnevenSteps",
     "as_list",
+    "average_names",
     "build_kernels",
     "call_with_element",
     "check",

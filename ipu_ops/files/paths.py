@@ -19,11 +19,14 @@ def as_path(path: PathLike, argument: str = "path") -> AnyPath:
     """Returns a `RemotePath` for a URL, and otherwise a `Path`. Nothing is read or written.
 
     Raises:
+        TypeError: `path` is not text or a path.
         ValueError: fsspec does not know the protocol. The message names the option `argument`.
         ImportError: The protocol's driver is not installed.
     """
     if isinstance(path, RemotePath):
         return path
+    if not isinstance(path, str | os.PathLike):  # The value is not shown: it may hold a password.
+        raise TypeError(f"`{argument}` must be a path or a URL, got {type(path).__name__}.")
     given = os.fspath(path)
     if not (url := _URL.match(given)):
         return Path(given)

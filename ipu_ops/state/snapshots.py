@@ -34,11 +34,13 @@ class Snapshot:
         variables: The value of each variable, by name.
         draws: The number of random keys drawn so far. `None` restarts the random stream.
         unnamed: A JSON description of the model's unnamed layers. `renamed_for` needs it.
+        categories: What each variable holds, if the values were taken from variables.
     """
 
     variables: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
     draws: Stored | None = None
     unnamed: Sequence[Mapping[str, Any]] = ()
+    categories: Mapping[str, Category] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, source: VariableStore | Mapping[str, Variable]) -> Self:
@@ -58,12 +60,14 @@ class Snapshot:
         """
         with STATE_LOCK:
             variables = cls.view(source).variables
+            made = source.variables if isinstance(source, VariableStore) else source
+            categories = {name: cls.category_of(variable) for name, variable in made.items()}
             if isinstance(source, VariableStore):
                 registry = registry_of(source)
                 unnamed = list(map(dataclasses.asdict, registry.unnamed_with_shapes()))
-                yield cls(variables, _on_host(registry.draws_cell.stored), unnamed)
+                yield cls(variables, _on_host(registry.draws_cell.stored), unnamed, categories)
             else:
-                yield cls(variables)
+                yield cls(variables, categories=categories)
 
     def on_host(self) -> Self:
         """Returns a copy that has only NumPy arrays. Every process must call it."""
