@@ -26,7 +26,7 @@ _MOST_IN_MEMORY = 16 << 20
 _MOST_OPEN_FILES = 0 if sys.platform == "win32" else min(512, os.sysconf("SC_OPEN_MAX") // 4)
 
 
-class _File:
+class SharedFile:
     """An open file that threads can share. It is closed when no array needs it any more."""
 
     def __init__(self, file: IO[bytes], name: object) -> None:
@@ -47,8 +47,8 @@ class _File:
             self._file.flush()
 
 
-class _Place(NamedTuple):
-    file: _File
+class Place(NamedTuple):
+    file: SharedFile
     start: int
 
 
@@ -67,7 +67,7 @@ class SavedArray(LazyArray):
         super().__init__(tuple(entry["shape"]), np.dtype(entry["dtype"]))
         shape = entry["chunk_shape"]
         self._strides = [math.prod(shape[i + 1 :]) * self.dtype.itemsize for i in range(len(shape))]
-        self.places: dict[tuple[range, ...], _Place] = {}
+        self.places: dict[tuple[range, ...], Place] = {}
 
     def read(self, region: tuple[range, ...]) -> np.ndarray:
         return regions.assemble(region, self.dtype, list(self.places), self._read_chunk)
@@ -93,7 +93,7 @@ def open_arrays(folder: AnyPath, entries: Sequence[Mapping[str, Any]]) -> dict[s
     found.sort(key=lambda chunk: -chunk.size)
     held = sum(chunk.size >= regions.LARGE_BYTES for chunk in found[:_MOST_OPEN_FILES])
     held = held if isinstance(folder, Path) else 0
-    places = [_Place(_File(chunk.path.open("rb"), chunk.path), 0) for chunk in found[:held]]
+    places = [Place(SharedFile(chunk.path.open("rb"), chunk.path), 0) for chunk in found[:held]]
     copies = _room_for([chunk.size for chunk in found[held:]])
     jobs = list(zip(found, [None] * held + copies, strict=True))
     chunks.in_parallel(lambda job: _verify(*job), jobs)
@@ -110,14 +110,16 @@ def _chunks(folder: AnyPath, entry: Mapping[str, Any]) -> list[_Chunk]:
     return [_Chunk(entry["name"], at, folder / file, size, crc) for (file, at), crc in pairs]
 
 
-def _room_for(sizes: Sequence[int]) -> list[_Place]:
+def _room_for(sizes: Sequence[int]) -> list[Place]:
     is_small = sum(sizes) <= _MOST_IN_MEMORY
     file = io.BytesIO() if is_small else tempfile.TemporaryFile()  # noqa: SIM115
-    shared = _File(file, "memory" if is_small else f"a temporary file in {tempfile.gettempdir()}")
-    return [_Place(shared, int(start)) for start in np.cumsum([0, *sizes])[:-1]]
+    shared = SharedFile(
+        file, "memory" if is_small else f"a temporary file in {tempfile.gettempdir()}"
+    )
+    return [Place(shared, int(start)) for start in np.cumsum([0, *sizes])[:-1]]
 
 
-def _verify(chunk: _Chunk, copy: _Place | None) -> None:
+def _verify(chunk: _Chunk, copy: Place | None) -> None:
     size = checksum = 0
     for data in chunks.read_file(chunk.path, chunk.size):
         if copy and size + len(data) <= chunk.size:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ipu_estimator.checkpoints import bookkeeping
 from ipu_estimator.checkpoints.directory import is_directory, read_at
 from ipu_estimator.checkpoints.layout import holds_other_files, with_ending
 from ipu_estimator.checkpoints.listing import LISTING
@@ -129,7 +130,7 @@ def _checkpoint(state: Snapshot, step: int | None) -> Checkpoint:
     if step is None:
         step = int(values[GLOBAL_STEP].first) if GLOBAL_STEP in values else 0
     extras = {} if state.draws is None else {"random_draws": state.draws.array.tolist()}
-    return Checkpoint(step, *to_arrays(state), extras)
+    return Checkpoint(step, *to_arrays(state), extras | bookkeeping.record(state))
 
 
 def _by_name(var_list: Any) -> dict[str, Variable]:

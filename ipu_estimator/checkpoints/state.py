@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ipu_estimator.checkpoints import bookkeeping
 from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_ops.extend import Distribution, LazyArray, Snapshot, Stored, regions
@@ -22,6 +23,7 @@ def to_checkpoint(snapshot: Snapshot, *, step: int, extras: dict[str, Any]) -> C
     arrays[GLOBAL_STEP] = np.asarray(step, np.int64)
     draws = 0 if snapshot.draws is None else snapshot.draws.array.tolist()
     extras = {**extras, "unnamed": snapshot.unnamed, "random_draws": draws}
+    extras |= bookkeeping.record(snapshot)
     return Checkpoint(step, arrays, per_replica, extras)
 
 

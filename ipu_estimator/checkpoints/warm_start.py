@@ -1,86 +1,61 @@
-"""Initialises some of a model's variables from another model's checkpoint."""
+"""Initialises some of a model's variables from another model's weights."""
 
-import dataclasses
 import difflib
-import os
-import re
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ipu_estimator.checkpoints.directory import is_directory, latest_checkpoint, read_at
-from ipu_estimator.checkpoints.state import to_weights
-from ipu_estimator.checkpoints.storage import Checkpoint
+from ipu_estimator.checkpoints.bookkeeping import TRAINING_STATE, is_bookkeeping
+from ipu_estimator.checkpoints.computed import rounded
+from ipu_estimator.checkpoints.name_maps import Counterpart, NameMap
+from ipu_estimator.checkpoints.sources.finding import Tensors, open_source
+from ipu_estimator.checkpoints.warm_start_settings import (
+    WarmStartReport,
+    WarmStartSettings,
+    patterns_of,
+)
 from ipu_estimator.global_step import GLOBAL_STEP
-from ipu_ops import Variable, VocabularyLookup
-from ipu_ops.extend import Category, Snapshot, Stored, check_vocabularies
-from ipu_ops.files import PathLike, RemotePath, absolute_path
+from ipu_ops import Variable
+from ipu_ops.extend import Snapshot, Stored, average_names, check_vocabularies, regions
 
-_TRAINING_STATE = (Category.OPTIMIZER_STATE, Category.ACCUMULATORS)
-
-
-@dataclasses.dataclass(frozen=True)
-class WarmStartSettings:
-    """Which variables take their initial values from a checkpoint, and under what names.
-
-    >>> settings = WarmStartSettings("pretrained", vars_to_warm_start="encoder/")
-
-    Attributes:
-        ckpt_to_initialize_from: A checkpoint's prefix, or a directory to use its newest checkpoint.
-        vars_to_warm_start: A regular expression that is matched against the start of each model
-            variable's name, including batch statistics and frozen weights. A list of expressions
-            can also select optimizer state and `global_step`.
-        var_name_to_vocab_info: The old and the new `VocabularyLookup`, as a pair, for each table
-            whose vocabulary has changed. Each id gets the row that its strings had before.
-        var_name_to_prev_var_name: The checkpoint's name for each variable that has been renamed.
-    """
-
-    ckpt_to_initialize_from: PathLike
-    vars_to_warm_start: str | Sequence[str] = ".*"
-    var_name_to_vocab_info: Mapping[str, Any] | None = None
-    var_name_to_prev_var_name: Mapping[str, str] | None = None
-
-    def __post_init__(self) -> None:
-        source, renamed = self.ckpt_to_initialize_from, self.var_name_to_prev_var_name
-        if not isinstance(source, str | os.PathLike | RemotePath):
-            raise TypeError(
-                "A warm start needs a checkpoint's prefix or a directory, got "
-                f"{type(source).__name__}."  # Its value may be a URL with a password.
-            )
-        if not source:
-            raise ValueError("The path to warm-start from is empty.")
-        source = absolute_path("warm_start_from", source)
-        object.__setattr__(self, "ckpt_to_initialize_from", source)
-        _check_vocabulary_pairs(self.var_name_to_vocab_info or {})
-        if not isinstance(renamed, Mapping | None):
-            raise TypeError(f"`var_name_to_prev_var_name` must be a dict, got {renamed!r:.80}.")
-        _patterns(self.vars_to_warm_start)
+_logger = logging.getLogger("ipu_estimator")
 
 
 class WarmStart:
-    """Reads the initial values that an estimator's `warm_start_from` selects, when first needed."""
+    """Reads the initial values that an estimator's `warm_start_from` selects, when first needed.
 
-    def __init__(self, source: WarmStartSettings | PathLike) -> None:
+    Attributes:
+        report: What the last call of `state` matched and missed.
+    """
+
+    report: WarmStartReport | None = None
+
+    def __init__(self, source: Any) -> None:
         settings = source if isinstance(source, WarmStartSettings) else WarmStartSettings(source)
-        self._source = str(settings.ckpt_to_initialize_from)
-        self._patterns = _patterns(settings.vars_to_warm_start)
+        self._source = settings.ckpt_to_initialize_from
+        self._patterns = patterns_of(settings.vars_to_warm_start)
         self._model_only = isinstance(settings.vars_to_warm_start, str)
-        self._renamed = dict(settings.var_name_to_prev_var_name or {})
+        self._names = NameMap("var_name_to_prev_var_name", settings.var_name_to_prev_var_name)
         self._vocabularies = dict(settings.var_name_to_vocab_info or {})
 
     def first_step(self) -> int:
         """Returns the global step at which training starts, without tracing the model."""
         if self._model_only or not self._matches(GLOBAL_STEP):
             return 0
-        return int(self._value(to_weights(self._read()).variables, GLOBAL_STEP, ()).first)
+        source, wanted = open_source(self._source, together=True), self._names(GLOBAL_STEP)
+        if not (wanted and (name := source.find(wanted.name))):
+            return 0
+        step = source.snapshot.variables[name].array
+        return int(regions.copy(_laid_out(source, GLOBAL_STEP, wanted, step, ())))
 
     def state(
         self,
         variables: Mapping[str, Variable],
         *,
-        is_training: bool,
-        controls: Collection[Variable],
+        is_training: bool = False,
+        controls: Collection[Variable] = (),
     ) -> Snapshot:
         """Returns the saved values of those `variables` that the `WarmStartSettings` select.
 
@@ -88,73 +63,131 @@ class WarmStart:
             controls: Training settings held in variables, such as a learning rate. One is skipped
                 unless it is in `var_name_to_prev_var_name`, or `vars_to_warm_start` is a list.
         """
-        saved = to_weights(self._read()).variables
-        fresh = {v.name for v in controls} - self._renamed.keys() if self._model_only else set()
-        eligible = {
-            n: v for n, v in variables.items() if n not in fresh and self._is_eligible(v, saved)
+        source = open_source(self._source, together=True)
+        fresh = {v.name for v in controls} - self._names.keys if self._model_only else set()
+        chosen = self._choose(source, variables, fresh, is_training)
+        tables, saved = self._vocabularies, source.snapshot.variables
+        check_vocabularies(saved, variables, taken=chosen.keys() - tables.keys())
+        found = _find(source, chosen, variables)
+        averages = {} if self._model_only else self._averages(variables, chosen, found, saved)
+        # The state of a run belongs to the weights that it trained, and not to their averages.
+        if not (is_training and any(_is_training_state(variables[x]) for x in chosen | averages)):
+            saved = source.snapshot.averaged().variables
+        found |= {name: wanted.name for name, wanted in averages.items()}
+        values = {
+            name: self._start_of(source, variables[name], wanted, saved[found[name]].array)
+            for name, wanted in (chosen | averages).items()
         }
-        chosen = {name: variable for name, variable in eligible.items() if self._matches(name)}
-        for option, names in ("prev_var_name", self._renamed), ("vocab_info", self._vocabularies):
-            if is_training and (unused := sorted(names.keys() - chosen.keys())):
-                raise ValueError(
-                    f"`var_name_to_{option}` has {unused}, but its keys must be among the "
-                    f"variables that are warm-started: {sorted(chosen)!s:.600}."
-                )
-        check_vocabularies(saved, variables, taken=chosen.keys() - self._vocabularies.keys())
-        # Evaluation and prediction may not create all the variables that the patterns select.
-        self._check_patterns([*eligible] if is_training or not chosen else [*eligible, *saved])
-        return Snapshot({name: self._start_of(v, name, saved) for name, v in chosen.items()})
+        self._announce(source, variables, found)
+        return Snapshot(values)
 
-    def _start_of(self, variable: Variable, name: str, saved: Mapping[str, Stored]) -> Stored:
-        if name not in self._vocabularies:
-            return self._value(saved, name, variable.shape)
-        old, new = self._vocabularies[name]
-        if variable.shape[:1] != (new.size,):
+    def _choose(
+        self,
+        source: Tensors,
+        variables: Mapping[str, Variable],
+        fresh: Collection[str],
+        is_training: bool,
+    ) -> dict[str, Counterpart]:
+        """Returns the counterpart of each variable to take, apart from moving averages."""
+        averages = {average for name in variables for average in average_names(name)}
+        selected = [name for name in variables if self._matches(name) and name not in fresh]
+        chosen = {
+            name: wanted
+            for name in selected
+            if name not in averages
+            and self._is_eligible(variables[name])
+            and (wanted := self._names(name))
+            and (source.find(wanted.name) or self._is_needed(variables[name], source))
+        }
+        # Evaluation and prediction may not create all the variables that the settings name.
+        eligible = [name for name, variable in variables.items() if self._is_eligible(variable)]
+        if is_training:
+            self._names.check_all_is_used(variables)
+            self._check_keys(chosen)
+        if is_training or not chosen:
+            self._check_patterns(eligible)
+        elif source.is_checkpoint:
+            self._check_patterns([*eligible, *source.snapshot.variables])
+        if not chosen:
             raise ValueError(
-                f"{name!r} has shape {variable.shape}, but its new vocabulary in "
-                f"`var_name_to_vocab_info` has {new.size} ids. Give the table `size` rows."
+                f"The warm start takes nothing from {source.label}, which has "
+                f"{sorted(source.weights)!s:.400}. The model has {sorted(eligible)!s:.400}."
             )
-        rows = np.asarray(self._value(saved, name, (old.size, *variable.shape[1:])).first)
-        sources = new.ids_in(old)
-        table = rows[np.maximum(sources, 0)]
-        if (is_new := sources < 0).any():
-            table[is_new] = variable.numpy()[is_new]
-        return Stored(table)
+        return chosen
 
-    def _is_eligible(self, variable: Variable, saved: Mapping[str, Stored]) -> bool:
-        is_saved = variable.name in saved or variable.name in self._renamed
-        if Snapshot.is_optional(variable) and not is_saved:
-            return False
-        if variable.trainable or not self._model_only:
+    def _is_eligible(self, variable: Variable) -> bool:
+        return variable.trainable or not self._model_only or not _is_training_state(variable)
+
+    def _is_needed(self, variable: Variable, source: Tensors) -> bool:
+        """Returns whether it is an error if the source lacks a variable that is selected."""
+        if variable.trainable or variable.name in self._names.keys:
             return True
-        if variable.name == GLOBAL_STEP or Snapshot.category_of(variable) in _TRAINING_STATE:
+        if Snapshot.is_optional(variable):
             return False
+        if source.is_checkpoint and not self._model_only:
+            return True
         # An unsaved scalar, such as a new counter or rate, is not a learned weight.
-        return bool(variable.shape) or is_saved
+        return bool(variable.shape) and not _is_training_state(variable)
 
     def _matches(self, name: str) -> bool:
         return any(pattern.match(name) for pattern in self._patterns)
 
-    def _read(self) -> Checkpoint:
-        if is_directory(self._source) and latest_checkpoint(self._source) is None:
-            raise ValueError(f"There is no checkpoint in {self._source} to warm-start from.")
-        return read_at(self._source)
+    def _averages(
+        self,
+        variables: Mapping[str, Variable],
+        chosen: Mapping[str, Counterpart],
+        found: Mapping[str, str],
+        saved: Collection[str],
+    ) -> dict[str, Counterpart]:
+        """A moving average comes only with its own weight, so it never describes another."""
+        averages = {}
+        for name, wanted in chosen.items():
+            new, old = average_names(name), average_names(found[name])
+            is_wanted = all(x in variables and self._matches(x) for x in new)
+            if is_wanted and all(x in saved for x in old) and name not in self._vocabularies:
+                averages[new[0]] = Counterpart(old[0], wanted.layout)
+                averages[new[1]] = Counterpart(old[1])
+        return averages
 
-    def _value(self, saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
-        previous = self._renamed.get(name, name)
-        problem = f"Cannot warm-start {name!r} from {self._source}"
-        if previous not in saved:
-            likely = _likeliest_first(saved, previous, shape)
+    def _start_of(
+        self, source: Tensors, variable: Variable, wanted: Counterpart, tensor: Any
+    ) -> Stored:
+        name, shape = variable.name, variable.shape
+        if name not in self._vocabularies:
+            value = rounded(_laid_out(source, name, wanted, tensor, shape), variable.dtype, name)
+            return Stored(value if shape else np.asarray(value))
+        old, new = self._vocabularies[name]
+        if shape[:1] != (new.size,):
             raise ValueError(
-                f"{problem}, which has no {previous!r}. Leave it out of `vars_to_warm_start`, or "
-                f"use `var_name_to_prev_var_name` to map it to one of {likely!s:.600}."
+                f"{name!r} has shape {shape}, but its new vocabulary in "
+                f"`var_name_to_vocab_info` has {new.size} ids. Give the table `size` rows."
             )
-        if saved[previous].array.shape != shape:
-            raise ValueError(
-                f"{problem}: it has shape {shape}, but the saved {previous!r} has shape "
-                f"{saved[previous].array.shape}. Leave it out of `vars_to_warm_start`."
-            )
-        return saved[previous]
+        rows = _laid_out(source, name, wanted, tensor, (old.size, *shape[1:]))
+        sources = new.ids_in(old)
+        table = np.asarray(rounded(rows, variable.dtype, name))[np.maximum(sources, 0)]
+        if (is_new := sources < 0).any():
+            table[is_new] = variable.numpy()[is_new]
+        return Stored(table)
+
+    def _announce(
+        self, source: Tensors, variables: Mapping[str, Variable], matched: dict[str, str]
+    ) -> None:
+        others = (variable for name, variable in variables.items() if name not in matched)
+        initial = [v.name for v in others if not is_bookkeeping(Snapshot.category_of(v), v.shape)]
+        unused = sorted(set(source.weights) - set(matched.values()))
+        report = WarmStartReport(source.label, matched, sorted(initial), unused)
+        if report != self.report:
+            _logger.log(logging.WARNING if initial or unused else logging.INFO, "%s", report)
+        self.report = report
+
+    def _check_keys(self, chosen: Collection[str]) -> None:
+        options = {"prev_var_name": self._names.keys, "vocab_info": self._vocabularies}
+        for option, names in options.items():
+            if unused := sorted(name for name in names if name not in chosen):
+                raise ValueError(
+                    f"`var_name_to_{option}` has {unused}, but its keys must be among the "
+                    f"variables that are warm-started: {sorted(chosen)!s:.600}."
+                )
 
     def _check_patterns(self, names: Sequence[str]) -> None:
         for pattern in self._patterns:
@@ -166,39 +199,43 @@ class WarmStart:
                 )
 
 
-def _check_vocabulary_pairs(pairs: Any) -> None:
-    def is_pair(x: Any) -> bool:
-        return (
-            isinstance(x, list | tuple)
-            and [isinstance(v, VocabularyLookup) for v in x] == [True] * 2
-        )
+def _is_training_state(variable: Variable) -> bool:
+    return variable.name == GLOBAL_STEP or Snapshot.category_of(variable) in TRAINING_STATE
 
-    if not (isinstance(pairs, Mapping) and all(map(is_pair, pairs.values()))):
-        raise TypeError(
-            "`var_name_to_vocab_info` must map a table's name to its old and new "
-            f"`VocabularyLookup`, as in `{{'words/embeddings': (old, new)}}`, got {pairs!r:.120}."
+
+def _find(
+    source: Tensors, chosen: Mapping[str, Counterpart], variables: Mapping[str, Variable]
+) -> dict[str, str]:
+    """Returns the full name of each variable's tensor, or raises if any is missing."""
+    found = {name: full for name, wanted in chosen.items() if (full := source.find(wanted.name))}
+    if missing := [name for name in chosen if name not in found]:
+        name, wanted = missing[0], chosen[missing[0]].name
+        likely = _likeliest_first(source.snapshot.variables, wanted, variables[name].shape)
+        raise ValueError(
+            f"Cannot warm-start {name!r} from {source.label}, which has no {wanted!r}. Leave it "
+            "out of `vars_to_warm_start`, or use `var_name_to_prev_var_name` to map it to one of "
+            f"{likely!s:.600}. The source lacks {len(missing)} of the {len(chosen)} selected "
+            f"variables: {missing!s:.400}."
         )
+    return found
+
+
+def _laid_out(
+    source: Tensors, name: str, wanted: Counterpart, tensor: Any, shape: tuple[int, ...]
+) -> Any:
+    try:
+        return wanted.to_variable(tensor, shape)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot warm-start {name!r} from {source.label}: it has shape {shape}, but the saved "
+            f"{wanted.name!r} has shape {tensor.shape}, and {error}. Correct "
+            "`var_name_to_prev_var_name`, or leave it out of `vars_to_warm_start`."
+        ) from error
 
 
 def _likeliest_first(saved: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> list[str]:
     def distance(other: str) -> tuple[bool, float]:
         likeness = difflib.SequenceMatcher(a=name, b=other).ratio()
-        return saved[other].array.shape != shape, -likeness
+        return np.prod(saved[other].shape) != np.prod(shape), -likeness
 
     return sorted(sorted(saved), key=distance)
-
-
-def _patterns(choice: Any) -> list[re.Pattern[str]]:
-    texts = choice if isinstance(choice, list | tuple) else [choice]
-    if not all(isinstance(text, str) for text in texts):
-        raise TypeError(
-            "`vars_to_warm_start` must be a regular expression or a list of them, got "
-            f"{choice!r:.80}."
-        )
-    if not texts:
-        raise ValueError("`vars_to_warm_start` is empty. To take nothing, omit `warm_start_from`.")
-    try:
-        return [re.compile(text) for text in texts]
-    except re.error as error:
-        message = f"In `vars_to_warm_start`, {error.pattern!r} is no regular expression: {error}."
-        raise ValueError(message) from error

@@ -134,7 +134,7 @@ def test_the_source_does_not_move_with_the_working_directory(trained, tmp_path, 
 
 
 def test_bad_settings(tmp_path):
-    with pytest.raises(TypeError, match="prefix or a directory"):
+    with pytest.raises(TypeError, match="must be a path or a URL, got int"):
         make(tmp_path, 3)
     with pytest.raises(TypeError, match="var_name_to_vocab_info"):
         WarmStartSettings(tmp_path, var_name_to_vocab_info={"embedding": object()})
@@ -234,5 +234,5 @@ def test_a_rate_starts_afresh_and_a_scalar_of_the_model_does_not(tmp_path):
 
 
 def test_a_refused_source_is_not_echoed():
-    with pytest.raises(TypeError, match=r"or a directory, got bytes\.$"):
+    with pytest.raises(TypeError, match=r"or a URL, got bytes\.$"):
         WarmStartSettings(b"sftp://ada:secret@host/run")

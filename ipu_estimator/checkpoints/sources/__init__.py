@@ -1,0 +1,1 @@
+"""Reads weights from checkpoints, safetensors files, Orbax trees and dicts, as lazy arrays."""
