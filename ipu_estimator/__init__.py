@@ -1,9 +1,9 @@
 """TensorFlow's Estimator and Graphcore's IPU programming model, on JAX."""
 
-from ipu_estimator import hooks, metrics, summary
+from ipu_estimator import hooks, metrics, summary, weights
 from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.saver import Saver
-from ipu_estimator.checkpoints.warm_start import WarmStartSettings
+from ipu_estimator.checkpoints.warm_start_settings import WarmStartReport, WarmStartSettings
 from ipu_estimator.estimator.estimators import IPUEstimator, IPUPipelineEstimator
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
@@ -32,6 +32,7 @@ __all__ = [
     "RunConfig",
     "Saver",
     "TrainSpec",
+    "WarmStartReport",
     "WarmStartSettings",
     "get_global_step",
     "get_replica_context",
@@ -42,4 +43,5 @@ __all__ = [
     "summary",
     "summary_iterator",
     "train_and_evaluate",
+    "weights",
 ]

@@ -9,7 +9,8 @@ from typing import Any
 
 from ipu_estimator.checkpoints.state import to_state, to_weights
 from ipu_estimator.checkpoints.storage import Checkpoint
-from ipu_estimator.checkpoints.warm_start import WarmStart, WarmStartSettings
+from ipu_estimator.checkpoints.warm_start import WarmStart
+from ipu_estimator.checkpoints.warm_start_settings import WarmStartReport
 from ipu_estimator.estimator.base import (
     BaseEstimator,
     Request,
@@ -18,7 +19,7 @@ from ipu_estimator.estimator.base import (
     choose_directory,
 )
 from ipu_estimator.estimator.engine.call import EstimatorCall
-from ipu_estimator.estimator.engine.model import TracedModel
+from ipu_estimator.estimator.engine.model import TracedModel, state_for
 from ipu_estimator.estimator.export import export_model
 from ipu_estimator.estimator.model_fn import JaxModel, JaxPipeline, copy_containers
 from ipu_estimator.estimator.specs import ModeKeys
@@ -26,7 +27,7 @@ from ipu_estimator.global_step import GLOBAL_STEP
 from ipu_estimator.run_config import IPURunConfig, RunConfig
 from ipu_ops import VariableStore
 from ipu_ops.contexts import setting
-from ipu_ops.extend import Snapshot, current_store, regions
+from ipu_ops.extend import Program, Snapshot, current_store, regions
 from ipu_ops.files import PathLike
 
 _LARGE_BYTES = 64 << 20
@@ -44,8 +45,8 @@ class IPUEstimator(BaseEstimator):
             if that is set, and otherwise a temporary directory.
         config: Required. `RunConfig()` gives one IPU and the defaults.
         params: A dict for `model_fn` and each `input_fn`.
-        warm_start_from: A checkpoint's prefix, a directory or `WarmStartSettings`. The weights
-            start from there if `model_dir` has no checkpoint.
+        warm_start_from: A checkpoint, a safetensors file, an Orbax tree, a dict of arrays, or
+            `WarmStartSettings`. The weights start from there if `model_dir` has no checkpoint.
         train_batch_size: The batch size of all replicas together. In training,
             `params["batch_size"]` is then the batch size of one replica.
         eval_batch_size: The same, for `evaluate`.
@@ -60,7 +61,7 @@ class IPUEstimator(BaseEstimator):
         model_dir: PathLike | None = None,
         config: RunConfig | None = None,
         params: dict[str, Any] | None = None,
-        warm_start_from: WarmStartSettings | PathLike | None = None,
+        warm_start_from: Any = None,
         train_batch_size: int | None = None,
         eval_batch_size: int | None = None,
         predict_batch_size: int | None = None,
@@ -96,6 +97,11 @@ class IPUEstimator(BaseEstimator):
     def model_fn(self) -> Callable[..., Any]:
         return self._model.model_fn
 
+    @property
+    def warm_start_report(self) -> WarmStartReport | None:
+        """What the last warm start matched and missed, or `None` if none has taken place."""
+        return self._warm_start.report if self._warm_start else None
+
     def export_saved_model(
         self,
         export_dir_base: PathLike,
@@ -113,8 +119,7 @@ class IPUEstimator(BaseEstimator):
             as_text: Also write the StableHLO as text.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.
         """
-        checkpoint_path = checked_path(checkpoint_path)
-        weights = to_weights(self._checkpoint(checkpoint_path) or self._newest()).averaged()
+        weights = self._weights_to_export(self._checkpoint(checked_path(checkpoint_path)))
         with self._system().applied():
             return export_model(
                 self._model,
@@ -162,6 +167,13 @@ class IPUEstimator(BaseEstimator):
             return self._warm_start.state(variables, is_training=is_training, controls=controls)
         return Snapshot()
 
+    def _weights_to_export(
+        self, checkpoint: Checkpoint | None
+    ) -> Callable[[Program[Any], VariableStore], Snapshot]:
+        if not checkpoint and (warm_start := self._warm_start):
+            return lambda _, store: warm_start.state(store.variables)
+        return functools.partial(state_for, to_weights(checkpoint or self._newest()).averaged())
+
     def _first_step(self) -> int:
         return self._warm_start.first_step() if self._warm_start else 0
 
@@ -183,7 +195,7 @@ class IPUPipelineEstimator(IPUEstimator):
         model_dir: PathLike | None = None,
         config: RunConfig | None = None,
         params: dict[str, Any] | None = None,
-        warm_start_from: WarmStartSettings | PathLike | None = None,
+        warm_start_from: Any = None,
     ) -> None:
         super().__init__(model_fn, model_dir, config, params, warm_start_from)
 

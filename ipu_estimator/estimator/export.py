@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from ipu_estimator.estimator.engine.model import state_for
 from ipu_estimator.estimator.engine.protocol import ExportableModel, StepModel
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
@@ -20,7 +19,7 @@ from ipu_ops.strings import Strings, device_type, holds_strings
 
 def export_model(
     model: ExportableModel,
-    weights: Snapshot,
+    weights: Callable[[Program[Any], VariableStore], Snapshot],
     base: PathLike,
     receiver_fn: Callable[[], Any],
     assets: Mapping[str, PathLike] | None,
@@ -32,7 +31,7 @@ def export_model(
     with store, ipu_scope(f"/device:IPU:{model.config.ipu_run_config.ordinal}"):
         # Tracing a concrete batch size first raises a model's errors just as `predict` does.
         program = trace(features)
-        state_for(weights, program, store).restore(store)
+        weights(program, store).restore(store)
         return save_model(base, program, features, trace, assets=assets or {}, as_text=as_text)
 
 
