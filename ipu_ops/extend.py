@@ -20,7 +20,7 @@ from ipu_ops.program.cutting import Node, choose_shards
 from ipu_ops.program.device import Device
 from ipu_ops.program.loops import iterations, loop_index, until_exhausted
 from ipu_ops.program.program import Program
-from ipu_ops.program.sharding import shard_across_replicas
+from ipu_ops.program.sharding import shard_across_replicas, stack_replicas
 from ipu_ops.program.sparse import from_rows, most_replicas, row_capacities, to_rows
 from ipu_ops.state.names import naming
 from ipu_ops.state.randomness import draw_key
@@ -90,6 +90,7 @@ __all__ = [
     "row_capacities",
     "shard_across_replicas",
     "spread",
+    "stack_replicas",
     "to_rows",
     "until_exhausted",
 ]

@@ -194,10 +194,10 @@ class Kernel:
 
     def _compile(self) -> jax.stages.Compiled:
         layout, target = self._layout, self._target
-        shapes = target.sharded.shapes
-        replicas = PartitionedReplicas(layout, shapes) if shapes else Replicas(layout)
+        shapes, is_partitioned = target.sharded.shapes, target.sharded.is_partitioned
+        replicas = PartitionedReplicas(layout, shapes) if is_partitioned else Replicas(layout)
         # XLA cannot partition a native kernel, and initial values must not depend on the route.
-        is_tuned = tuned.is_available(layout.platform) and not (shapes or target.runs_once)
+        is_tuned = tuned.is_available(layout.platform) and not (is_partitioned or target.runs_once)
         input_axes = tuple(map(target.axis, self._inputs))
         output_vars = [self._outputs[position] for position in self._order]
         output_axes = list(map(target.axis, output_vars))

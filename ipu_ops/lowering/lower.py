@@ -45,6 +45,7 @@ class PureLowering(Interpreter):
             markers.replica_index_p: with_params(self.replicas.index),
             markers.all_reduce_p: with_params(self.replicas.all_reduce),
             markers.all_gather_p: with_params(self.replicas.all_gather),
+            markers.stack_replicas_p: lambda _, x: self.replicas.stack_fold(x),
             markers.reduce_scatter_p: with_params(self.replicas.reduce_scatter),
             markers.all_to_all_p: with_params(self.replicas.all_to_all),
             markers.print_p: with_params(functools.partial(print_unordered, self.replicas)),
@@ -68,7 +69,11 @@ class PureLowering(Interpreter):
         def gather(eqn: JaxprEqn, table: Any, ids: Any) -> Any:
             return replicas.look_up(functools.partial(self._locally, eqn), table, ids)
 
-        self.rules |= dict.fromkeys(_PRODUCTS, product) | {primitives.gather_p: gather}
+        def stack(_: JaxprEqn, x: Any) -> Any:
+            return replicas.constrain(replicas.stack_fold(x), 0)
+
+        self.rules |= dict.fromkeys(_PRODUCTS, product)
+        self.rules |= {primitives.gather_p: gather, markers.stack_replicas_p: stack}
 
     def _locally(self, eqn: JaxprEqn, *operands: Any) -> Any:
         return self._local_rules.get(eqn.primitive, self.default)(eqn, *operands)

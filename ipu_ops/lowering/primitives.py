@@ -130,12 +130,16 @@ check_p = _effectful("check", _check_type)
 replica_index_p = _pure("replica_index", lambda: ShapedArray((), np.dtype(np.int32)))
 all_reduce_p = _pure("all_reduce", lambda x, *, group, mean: x)
 all_gather_p = _pure("all_gather", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype))
+# As `all_gather`, but each row stays on its device, and XLA partitions what is computed from them.
+stack_replicas_p = _pure(
+    "stack_replicas", lambda x, *, group: ShapedArray((group, *x.shape), x.dtype)
+)
 
 # These two take one row for each member of the group, and give every member a different result.
 reduce_scatter_p = _pure("reduce_scatter", lambda x, *, group: ShapedArray(x.shape[1:], x.dtype))
 all_to_all_p = _pure("all_to_all", lambda x, *, group: x)
 SCATTERS = (reduce_scatter_p, all_to_all_p)
-COLLECTIVES = (all_reduce_p, all_gather_p, *SCATTERS)
+COLLECTIVES = (all_reduce_p, all_gather_p, stack_replicas_p, *SCATTERS)
 
 # Marks the count that a weighted loss divides by. Under `vmap` the loss is that of one element,
 # not of a batch, so it keeps its own count.

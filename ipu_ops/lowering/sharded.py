@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from ipu_ops.lowering.bodies import Atom, Body, inner_bodies
-from ipu_ops.lowering.primitives import assign_p, branch_p, loop_p
+from ipu_ops.lowering.bodies import Atom, Body, contains, inner_bodies
+from ipu_ops.lowering.primitives import assign_p, branch_p, loop_p, stack_replicas_p
 from ipu_ops.lowering.variation import Variation
 
 
@@ -31,6 +31,7 @@ class ShardedValues:
 
     Attributes:
         shapes: The shapes of the sharded values. It is empty if nothing is sharded.
+        is_partitioned: Whether XLA partitions the program, for those values or `stack_replicas`.
     """
 
     def __init__(
@@ -42,7 +43,8 @@ class ShardedValues:
         devices: int,
     ) -> None:
         self._cells: dict[Atom, int] = dict(cells)
-        if sharded and devices > 1:
+        is_stacked = devices > 1 and contains(body.eqns, [stack_replicas_p])
+        if is_stacked or (sharded and devices > 1):
             self._visit(body)
         self._axes = {
             var: split_axis(var.aval.shape, devices) if cell in sharded else None
@@ -50,6 +52,7 @@ class ShardedValues:
             if var not in variation
         }
         self.shapes = frozenset(var.aval.shape for var in self._axes if self.axis(var) is not None)
+        self.is_partitioned = is_stacked or bool(self.shapes)
 
     def __contains__(self, atom: Atom) -> bool:
         """Returns whether `atom` is a cell's value that all replicas share, sharded or whole."""

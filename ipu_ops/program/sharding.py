@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from ipu_ops.lowering.bodies import Body, nbytes, variables
-from ipu_ops.lowering.primitives import read_p
+from ipu_ops.lowering.primitives import read_p, stack_replicas_p
 from ipu_ops.lowering.tags import Tag
 from ipu_ops.program.cutting import EdgeFilter, Node, choose_shards
 from ipu_ops.state.variables import Variable, cell_of
@@ -87,6 +87,16 @@ def shard_across_replicas(state: Variable | Category, *, min_elements: int = 0) 
     key = state if isinstance(state, Category) else cell_of(state)
     tracing.sharded.add(key)
     tracing.least_sharded[key] = min_elements
+
+
+def stack_replicas(x: jax.Array, replicas: int) -> jax.Array:
+    """Returns the `x` of all `replicas` along a new first axis, without moving any of them.
+
+    Code that uses the result is written once for all the replicas' data, and XLA divides its work
+    among their devices. It has no derivative, so it is for a step's input.
+    """
+    require_frame("`stack_replicas`").tracing.groups.add(replicas)
+    return x[None] if replicas == 1 else stack_replicas_p.bind(x, group=replicas)
 
 
 def _device_values(name: str, given: Any) -> list[Any]:
