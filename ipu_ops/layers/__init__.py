@@ -7,6 +7,7 @@ from ipu_ops.layers.flax_layer import Flax
 
 if TYPE_CHECKING:
     from ipu_ops.layers.basic import Dense, Dropout, Embedding, EmbeddingBag, Flatten
+    from ipu_ops.layers.equinox_layer import Equinox as Equinox
     from ipu_ops.layers.images import AveragePooling2D, Conv2D, MaxPooling2D
     from ipu_ops.layers.normalization import BatchNormalization, LayerNormalization
     from ipu_ops.layers.onnx_layer import Onnx as Onnx

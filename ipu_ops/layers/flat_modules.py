@@ -1,4 +1,4 @@
-"""The interface through which `Flax` sees a Linen or NNX module as a flat list of arrays."""
+"""How a layer sees a Linen, NNX or Equinox module: as a flat list of arrays."""
 
 import enum
 import itertools
@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import jax
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-DrawKey = Callable[[], jax.Array]
+Trains = Callable[[str], bool]  # Whether the batch statistic at a path is updated.
 Applied = tuple[Any, list[Any], dict[str, Any]]  # The result, the updated arrays, the sown values.
 
 
 class Role(enum.Enum):
-    """Whether an array of a Flax module is a weight, a batch statistic or other state."""
+    """Whether an array of a module is a weight, a batch statistic or other state."""
 
     WEIGHT = enum.auto()
     STATISTIC = enum.auto()
@@ -22,18 +22,31 @@ class Role(enum.Enum):
 
 
 class Structure(Protocol):
-    """Rebuilds a Flax module from a flat list of arrays, given each array's path and `Role`."""
+    """Rebuilds a module from a flat list of arrays.
+
+    Attributes:
+        paths, roles: The path within the layer and the `Role` of each array.
+        full_paths: Each array's path in the library's own tree, such as Linen's variables dict.
+        draws: How many random keys a call needs.
+    """
 
     paths: Sequence[str]
     roles: Sequence[Role]
+    draws: int
+
+    @property
+    def full_paths(self) -> Sequence[str]: ...
+
+    def is_spare(self, path: str) -> bool:
+        """Returns whether the library's own tree may have an array here that is not stored."""
 
     def apply(
-        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+        self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
-        """Calls the module. If `is_frozen`, its batch norms use their moving statistics."""
+        """Calls the module. A batch norm whose statistics do not train uses the moving ones."""
 
     def export(self, arrays: Sequence[Any]) -> Any:
-        """Returns `arrays` as a variables dict for a Linen module, or as a module for NNX."""
+        """Returns `arrays` as a variables dict for a Linen module, and otherwise as a module."""
 
     def merged_with(self, earlier: Any) -> "Structure":
         """Returns this structure plus any arrays that only the structure `earlier` has."""

@@ -1,6 +1,6 @@
 """The base class of the layers that take Keras' arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypedDict
 
 import flax.linen as nn
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array, as_dtype
+from ipu_ops.layers.base import Trainable
 from ipu_ops.layers.flat_modules import Structure
 from ipu_ops.layers.flax_layer import Flax
 from ipu_ops.program.settings import FixedSettings
@@ -16,11 +17,12 @@ _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 
 
 class LayerOptions(TypedDict, total=False):
-    """The keywords `name`, `dtype` and `trainable`, which every `KerasLayer` takes."""
+    """The keywords that every `KerasLayer` takes."""
 
     name: str | None
     dtype: Any
-    trainable: bool
+    trainable: Trainable
+    variables: Mapping[Any, Any] | None
 
 
 class LayerScope(nn.Module):
@@ -46,21 +48,29 @@ class KerasLayer(FixedSettings, Flax):
         name: The prefix of its variables. The default is Keras', such as `dense` or `dense_1`.
         dtype: The type of its weights and computation. By default the weights are float32, and so
             is the computation unless the input is float16 or bfloat16.
-        trainable: Whether optimizers update its weights by default.
+        trainable: Whether optimizers update its weights by default, or a function of a weight's
+            name, such as `kernel`, that says so.
+        variables: Initial values by name, as in `{"kernel": kernel, "bias": bias}`.
     """
 
     _keras_names: ClassVar[dict[str, str]] = {}
     """Maps Flax's variable names to Keras' names, where they differ."""
 
     def __init__(
-        self, *, name: str | None = None, dtype: Any = None, trainable: bool = True
+        self,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+        trainable: Trainable = True,
+        variables: Mapping[Any, Any] | None = None,
     ) -> None:
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
-        super().__init__(LayerScope(self._forward, parent=None), name)
+        super().__init__(
+            LayerScope(self._forward, parent=None), name, variables=variables, trainable=trainable
+        )
         self._dtype = None if dtype is None else as_dtype(dtype)
         self._weight_dtype: Any = jnp.float32 if dtype is None else self._dtype
-        self.trainable = trainable
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         """Applies the layer. Only dropout and batch normalization look at `training`."""
@@ -92,5 +102,5 @@ class KerasLayer(FixedSettings, Flax):
         # Never used: a layer that drops values passes `_forward` a key, and only when training.
         return jax.random.key(0)
 
-    def _names(self, structure: Structure) -> list[str]:
-        return [f"{self.name}/{self._keras_names.get(path, path)}" for path in structure.paths]
+    def _paths(self, structure: Structure) -> list[str]:
+        return [self._keras_names.get(path, path) for path in structure.paths]

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from ipu_ops.layers.flat_modules import Applied, Arguments, DrawKey, Role, is_loss, numbered
+from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Trains, is_loss, numbered
 from ipu_ops.layers.linen_adapters import adapting
 from ipu_ops.layers.linen_calls import KeyPath, UsageTracker
+from ipu_ops.layers.pretrained import by_path, is_under
 
 _ROLES = {"params": Role.WEIGHT, "batch_stats": Role.STATISTIC}
 
@@ -29,14 +30,16 @@ def flatten(module: nn.Module, key: jax.Array, arguments: Arguments) -> tuple[li
     # Parameters first, each in the order it was made, as Keras lists a layer's weights.
     flat = traverse_util.flatten_dict({"params": {}, **collections})
     flat = {path: nn.meta.unbox(value) for path, value in flat.items()}
-    for path in _sown_outputs(module, flat, usage, key, arguments):
+    outputs = _sown_outputs(module, flat, usage, key, arguments)
+    for path in outputs:
         del flat[path]
     for path, value in flat.items():
         if isinstance(value, list) and path[0] != "params":  # Checkpoints hold one array.
             flat[path] = jnp.asarray(value)
     trees = {path: jax.tree.structure(value) for path, value in flat.items()}
     arrays = list(map(jnp.asarray, jax.tree.leaves(list(flat.values()))))
-    return arrays, _LinenStructure(module, trees, usage)
+    spare = ["/".join(path) for path in outputs]
+    return arrays, _LinenStructure(module, trees, usage, spare, is_partial="method" in kwargs)
 
 
 def _sown_outputs(
@@ -50,17 +53,27 @@ def _sown_outputs(
     losses = [path for path in flat if path in usage.sown and is_loss("/".join(path))]
     others = (path for path in flat if path[0] != "params" and path not in losses)
     tuples = [path for path in others if type(flat[path]) is tuple]
-    after = _apply(module, flat, usage, key, arguments)[1] if tuples else {}
+    with adapting(trains=lambda _: True):
+        after = _apply(module, flat, usage, key, arguments)[1] if tuples else {}
     return losses + [path for path in tuples if len(after[path]) > len(flat[path])]
 
 
 @dataclasses.dataclass
 class _LinenStructure:
-    """Rebuilds a Linen variables dict from flat arrays. `trees` holds each variable's treedef."""
+    """Rebuilds a Linen variables dict from flat arrays.
+
+    Attributes:
+        trees: The treedef of each variable.
+        spare: The paths in the variables dict of Linen's `init` that the layer does not store.
+        is_partial: Whether the call named a method, which may use only some of the variables.
+    """
 
     module: nn.Module
     trees: dict[KeyPath, Any]
     usage: UsageTracker
+    spare: Sequence[str]
+    is_partial: bool
+    draws: int = 1
 
     def __post_init__(self) -> None:
         # A path leaves its collection out, unless two collections would then share a variable.
@@ -72,12 +85,19 @@ class _LinenStructure:
         )
         self.roles: Sequence[Role] = [_ROLES.get(path[0], Role.STATE) for path in paths]
 
+    @property
+    def full_paths(self) -> Sequence[str]:
+        leaves = (by_path({path: value}) for path, value in self._flat(self.paths).items())
+        return [path for found in leaves for path, leaf in found.items() if leaf is not None]
+
+    def is_spare(self, path: str) -> bool:
+        return self.is_partial or is_under(path, self.spare)
+
     def apply(
-        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+        self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
-        with adapting(is_frozen=is_frozen):
-            before = self._flat(arrays)
-            result, flat = _apply(self.module, before, self.usage, draw_key(), arguments)
+        with adapting(trains=trains):
+            result, flat = _apply(self.module, self._flat(arrays), self.usage, keys[0], arguments)
         if lost := sorted(filter(is_loss, map("/".join, self.usage.dropped))):
             raise ValueError(
                 f"The loss {lost[0]!r} is sown inside a transformation that drops it. Name its "
@@ -91,7 +111,7 @@ class _LinenStructure:
         return traverse_util.unflatten_dict(self._flat(arrays))
 
     def merged_with(self, earlier: "_LinenStructure") -> "_LinenStructure":
-        return _LinenStructure(self.module, earlier.trees | self.trees, self.usage)
+        return dataclasses.replace(self, trees=earlier.trees | self.trees)
 
     def _flat(self, arrays: Sequence[Any]) -> dict[KeyPath, Any]:
         values = jax.tree.unflatten(jax.tree_util.treedef_tuple(self.trees.values()), arrays)

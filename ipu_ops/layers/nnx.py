@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ipu_ops.arrays import is_key
-from ipu_ops.layers.flat_modules import Applied, Arguments, DrawKey, Role, is_loss, numbered
+from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Trains, is_loss, numbered
 from ipu_ops.layers.nnx_adapters import adapt
+from ipu_ops.layers.pretrained import by_path
 from ipu_ops.state.names import naming
 from ipu_ops.tracing.bodies import dry_run
 
@@ -32,6 +33,7 @@ def flatten(source: Any, key: jax.Array, arguments: Arguments) -> tuple[list[Any
         tree,
         stream_tree,
         stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
+        stream_paths=by_path(streams).keys(),
         paths=_names(items),
         roles=[roles.get(name, Role.STATE) for name in _names(items)],
     )
@@ -47,17 +49,28 @@ class _NnxStructure:
     tree: Any
     stream_tree: Any
     stream_types: list[Any]
+    stream_paths: Collection[str]
     paths: Sequence[str]
     roles: Sequence[Role]
 
+    def __post_init__(self) -> None:
+        self.draws = sum(map(is_key, self.stream_types))
+
+    @property
+    def full_paths(self) -> Sequence[str]:
+        return self.paths
+
+    def is_spare(self, path: str) -> bool:
+        return path in self.stream_paths
+
     def apply(
-        self, arrays: Sequence[Any], draw_key: DrawKey, arguments: Arguments, *, is_frozen: bool
+        self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
         args, kwargs = arguments
-        module = self._merge(arrays, draw_key)
+        module = self._merge(arrays, keys)
         if kwargs.get("training") is not None:
             module.train() if kwargs["training"] else module.eval()
-        adapt(module, is_frozen=is_frozen)
+        adapt(module, trains=trains)
         before = {path: variable.get_value() for path, variable in _other_variables(module)}
         result = _call(module, *args, **kwargs)
         sown = _take_sown(module, before)
@@ -67,15 +80,15 @@ class _NnxStructure:
         return result, list(map(after.get, self.paths, arrays)), sown
 
     def export(self, arrays: Sequence[Any]) -> Any:
-        seeds = iter(range(len(self.stream_types)))
-        return self._merge(arrays, lambda: jax.random.key(next(seeds)))
+        return self._merge(arrays, [jax.random.key(seed) for seed in range(self.draws)])
 
     def merged_with(self, earlier: "_NnxStructure") -> "_NnxStructure":
         return self  # An NNX module has all its arrays from the start.
 
-    def _merge(self, arrays: Sequence[Any], draw_key: DrawKey) -> Any:
+    def _merge(self, arrays: Sequence[Any], keys: Sequence[jax.Array]) -> Any:
+        unused = iter(keys)
         streams = self.stream_tree.unflatten(
-            jax.random.split(draw_key(), aval.shape)
+            jax.random.split(next(unused), aval.shape)
             if is_key(aval)
             else jnp.zeros(aval.shape, aval.dtype)
             for aval in self.stream_types

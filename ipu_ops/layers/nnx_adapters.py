@@ -5,21 +5,23 @@ from typing import Any
 
 from flax import nnx
 
-from ipu_ops.layers.batch_statistics import group_size, moving_average, pooled_moments
+from ipu_ops.layers.batch_statistics import moving_average, pooled_moments, pooled_replicas
+from ipu_ops.layers.flat_modules import Trains
 from ipu_ops.nn.embedding import checked_flax_ids
 
 
-def adapt(module: nnx.Module, *, is_frozen: bool) -> None:
+def adapt(module: nnx.Module, *, trains: Trains) -> None:
     """Edits `module` so that each `Embed` checks its ids and each `BatchNorm` can span replicas.
 
-    If `is_frozen`, `BatchNorm` uses its moving statistics. Subclasses that override `__call__`
-    are not adapted.
+    A `BatchNorm` whose statistics do not train uses the moving ones. Subclasses that override
+    `__call__` are not adapted.
     """
     for path, node in nnx.iter_graph(module):
         kind: Any = type(node)
         if kind.__call__ is nnx.Embed.__call__:
             object.__setattr__(node, "__class__", _embed(kind, "/".join(map(str, path))))
-        elif kind.__call__ is nnx.BatchNorm.__call__ and (is_frozen or group_size() > 1):
+        elif kind.__call__ is nnx.BatchNorm.__call__:
+            is_frozen = not trains("/".join(map(str, (*path, "mean"))))
             object.__setattr__(node, "__class__", _batch_norm(kind, is_frozen))
 
 
@@ -40,7 +42,12 @@ def _batch_norm(kind: Any, is_frozen: bool) -> type:
             flag = self.use_running_average if use_running_average is None else use_running_average
             if is_frozen or flag:
                 return super().__call__(x, use_running_average=True)
-            statistics, samples = (self.mean, self.var), pooled_moments(x, self.axis, mask)[:2]
+            if (group := pooled_replicas(self)) is None:
+                return super().__call__(x, use_running_average, mask=mask)
+            statistics, samples = (
+                (self.mean, self.var),
+                pooled_moments(x, self.axis, group, mask)[:2],
+            )
             averages = [statistic.get_value() for statistic in statistics]
             for statistic, sample in zip(statistics, samples, strict=True):
                 statistic.set_value(sample)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
-from ipu_ops.layers.batch_statistics import moving_average, pooled_moments
+from ipu_ops.layers.batch_statistics import group_size, moving_average, pooled_moments
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.state.initializers import Initializer
 
@@ -88,7 +88,7 @@ class BatchNormalization(_Normalization):
         )
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
-        return self._run(inputs, training=bool(training and self.trainable))
+        return self._run(inputs, training=bool(training and self._trains("moving_mean")))
 
     def _forward(self, scope: LayerScope, x: jax.Array, training: bool = False) -> jax.Array:
         x, axes = self._cast(x), self._axes(x)
@@ -102,7 +102,7 @@ class BatchNormalization(_Normalization):
         ]
         mean, variance = (statistic.value for statistic in moving)
         if training and 0 not in x.shape and not scope.is_initializing():  # No data, no statistics.
-            mean, variance, count = pooled_moments(x, axes)
+            mean, variance, count = pooled_moments(x, axes, group_size())
             correction = count / jnp.maximum(count - 1, 1) if _is_fused(x, axes) else 1
             momentum = options.fraction("momentum", self.momentum)
             for statistic, sample in zip(moving, (mean, variance * correction), strict=True):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +17,13 @@ import onnx
 
 from ipu_ops import errors
 from ipu_ops.arrays import as_input
-from ipu_ops.layers.base import Layer
+from ipu_ops.layers.base import Layer, Trainable
 from ipu_ops.onnx.graph import Graph, GraphNode, Values, opsets_of
 from ipu_ops.onnx.loading import ModelSource, load_model
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import freeze_statistics, fuse_log_sum_exp
 from ipu_ops.precision import NARROW
+from ipu_ops.state.initializers import Start
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.checks import checked
 from ipu_ops.tracing.collectives import cross_replica_mean
@@ -46,9 +47,18 @@ class Onnx(Layer):
     Args:
         model: A path, a serialised model or an `onnx.ModelProto`, which is never changed.
         name: The prefix of its variables. The default is `onnx`.
+        variables: Initial values in place of the model's, by the names of its initializers.
+        trainable: A bool, or a function of an initializer's name that returns one.
     """
 
-    def __init__(self, model: ModelSource, name: str | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        name: str | None = None,
+        *,
+        variables: Mapping[Any, Any] | None = None,
+        trainable: Trainable = True,
+    ) -> None:
         proto = load_model(model)
         fuse_log_sum_exp(proto.graph)
         graph = self._graph = Graph(proto.graph, opsets_of(proto.opset_import))
@@ -63,7 +73,7 @@ class Onnx(Layer):
         }
         self._static = graph.static_values()
         self._is_trainable = _weights(graph, self._static)
-        super().__init__("onnx", name)
+        super().__init__("onnx", name, variables=variables, trainable=trainable)
 
     def __call__(self, /, *inputs: Any, training: bool = False, **inputs_by_name: Any) -> Any:
         """Returns the model's output, or a dict by name if the model has several outputs.
@@ -79,9 +89,9 @@ class Onnx(Layer):
                 name: self._inputs[name].convert(value, is_static=name in self._static)
                 for name, value in self._bind(inputs, inputs_by_name).items()
             }
-            variables = {name: self._declare(name) for name in self._is_trainable}
+            variables = self._declare()
             weights = {name: jnp.asarray(variable) for name, variable in variables.items()}
-            graph = self._graph if self.trainable else self._frozen_graph
+            graph = self._graph if self._updates_statistics() else self._frozen_graph
             with jax.named_scope(self.name):
                 values = graph(given | weights, training=bool(training))
             if training:
@@ -105,11 +115,25 @@ class Onnx(Layer):
             return bound | by_name
         raise TypeError(f"Layer {self.name!r} takes the inputs {names}, but {problem}.")
 
-    def _declare(self, name: str) -> Variable:
-        value = self._graph.initializers[name]
-        aval = ShapedArray(value.shape, value.dtype)
-        start = aval, lambda: np.array(value, aval.dtype)
-        return self._variable(f"{self.name}/{name}", start, is_weight=self._is_trainable[name])
+    def _declare(self) -> dict[str, Variable]:
+        own = {name: _start(self._graph.initializers[name]) for name in self._is_trainable}
+        return {
+            name: self._variable(f"{self.name}/{name}", start, is_weight=self._is_trainable[name])
+            for name, start in self._pretrained_starts(own).items()
+        }
+
+    def _updates_statistics(self) -> bool:
+        moving = [statistic.name for statistic in self._graph.statistics() if statistic.updated]
+        if len(set(map(self._trains, moving))) > 1:
+            raise errors.UnimplementedError(
+                f"`trainable` freezes only some of the batch statistics of layer {self.name!r}. An "
+                f"ONNX model updates all or none of them: {moving!s:.200}."
+            )
+        return all(map(self._trains, moving))
+
+
+def _start(value: np.ndarray) -> Start:
+    return ShapedArray(value.shape, value.dtype), lambda: np.array(value)
 
 
 class _DeclaredInput:

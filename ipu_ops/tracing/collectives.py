@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 
 from ipu_ops.arrays import as_array, as_float, is_array_data
+from ipu_ops.devices.layout import count_replicas
+from ipu_ops.devices.system import ipu_count
 from ipu_ops.lowering.primitives import (
     all_gather_p,
     all_reduce_p,
@@ -22,6 +24,7 @@ from ipu_ops.lowering.primitives import (
     replica_index_p,
 )
 from ipu_ops.precision import NARROW
+from ipu_ops.tracing.device_scope import current_ordinal
 from ipu_ops.tracing.frames import current_frame
 
 
@@ -45,9 +48,36 @@ def cross_replica_mean(
     return _all_reduce(_number(x), _group("replica_group_size", replica_group_size), mean=True)
 
 
+def pooled_sum(x: Any, group: int) -> jax.Array:
+    """Returns `cross_replica_sum(x, group)`, for a sum that is part of a model's forward pass.
+
+    If the replicas' batches differ in size, their gradients are weighted by their shares of the
+    examples. This sum then weights what it passes back, so the result is that of one large batch.
+    """
+    array = _number(x)
+    if group == 1 or not _is_uneven() or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return cross_replica_sum(array, group)
+    member = replication_index() % group
+    share = cross_replica_mean(jnp.arange(group) == member, group)[member]
+    total = cross_replica_mean(as_float(array) / jnp.where(share > 0, share, 1), group)
+    return total.astype(array.dtype)
+
+
 def replication_index(name: str | None = None) -> jax.Array:
     """Returns this replica's index, from 0, as an int32 scalar."""
     return replica_index_p.bind() if current_frame() else jnp.int32(0)
+
+
+def replica_count() -> int:
+    """Returns the number of replicas while tracing, for code whose shapes or constants need it.
+
+    A program that then uses more shards, and so has fewer replicas, is refused when it is built.
+    """
+    frame = current_frame()
+    if frame is None or frame.tracing.single_replica:
+        return 1
+    ipus, shards = ipu_count(current_ordinal()), frame.tracing.shards
+    return _sized_group(frame.tracing.replicas or count_replicas(ipus=ipus, shards=shards))
 
 
 def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
