@@ -3,12 +3,13 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 import ipu_ops
+from ipu_estimator.keras.scopes import keras_on
 from ipu_ops.arrays import as_arrays
 from ipu_ops.extend import Device, instructing
 
@@ -37,7 +38,8 @@ class IPUStrategy:
         ipu_device: The configured device to run on, which decides the number of replicas.
         enable_dataset_iterators: Whether `iter(dataset)` in the scope makes an infeed.
         cpu_device: Has no effect.
-        enable_keras_extensions: Has no effect.
+        enable_keras_extensions: Whether Keras 3's `fit`, `evaluate` and `predict` run on the device
+            when they are called in the scope. If false, they are plain Keras.
     """
 
     def __init__(
@@ -53,15 +55,21 @@ class IPUStrategy:
         )
         if self._device.ordinal is None:
             raise ValueError(f"`ipu_device` must be like '/device:IPU:0', got {ipu_device!r}.")
+        self._keras_device = self._device if enable_keras_extensions else None
 
     @property
     def num_replicas_in_sync(self) -> int:
         """Always 1, so that ported code can divide its loss by this number with no effect."""
         return 1
 
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        """Makes this strategy's device the default, and makes `iter(dataset)` return an infeed."""
-        return self._device.scope()
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Makes this strategy's device the default, for programs and for Keras 3's models.
+
+        In the scope, `iter(dataset)` returns an infeed.
+        """
+        with self._device.scope(), keras_on(self._keras_device):
+            yield
 
     def run(
         self,

@@ -16,6 +16,7 @@ os.environ.setdefault(
 # Workers and subprocesses share a GPU, so none may take most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+os.environ["KERAS_BACKEND"] = "jax"  # For Keras 3. TensorFlow's tests use `tf_keras`.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import jax
@@ -50,6 +51,10 @@ if HAS_OLD_EMITTER:
 
 if jax.default_backend() != "cpu":  # A GPU's default keeps only three digits of each factor.
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("keras_versions")  # It must also cover the doctests.
 
 
 def pytest_collection_finish():

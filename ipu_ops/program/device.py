@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ipu_ops.data.dataset import iterating_with
-from ipu_ops.devices.system import parse_device
+from ipu_ops.devices.system import ipu_count, parse_device
 from ipu_ops.feeds.infeed import started_infeed
 from ipu_ops.program.replica_results import over_replicas
 from ipu_ops.program.signatures import Static
@@ -41,6 +41,11 @@ class Device:
         self._make_iterator = started_infeed if makes_infeeds else None
         self._while_tracing = while_tracing
         self._traces_of = functools.lru_cache(maxsize=128, typed=True)(self._new_traces)
+
+    @property
+    def ipus(self) -> int:
+        """The number of IPUs that the current configuration gives this device."""
+        return ipu_count(self.ordinal or 0)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
