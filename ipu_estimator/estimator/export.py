@@ -10,11 +10,11 @@ from ipu_estimator.estimator.engine.protocol import ExportableModel, StepModel
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.summaries.recording import DeviceRecorder, recording
 from ipu_ops import VariableStore, ipu_scope
-from ipu_ops.arrays import as_array, as_numpy, columns_of, is_table
-from ipu_ops.export import save_model
+from ipu_ops.arrays import as_array, as_dtype, as_numpy, columns_of, is_table
+from ipu_ops.export import ArrayType, Features, save_model
 from ipu_ops.extend import Program, Snapshot, StepContext
 from ipu_ops.files import PathLike
-from ipu_ops.strings import Strings, device_type, holds_strings
+from ipu_ops.strings import Strings, holds_strings
 
 
 def export_model(
@@ -26,41 +26,42 @@ def export_model(
     as_text: bool,
 ) -> str:
     """Writes an export to a new, timestamped folder under `base`, and returns the folder's path."""
-    features, trace = _feature_types(receiver_fn), functools.partial(_program, model)
+    features, trace = _declared_features(receiver_fn), functools.partial(_program, model)
     store = VariableStore(seed=model.config.tf_random_seed or 0)
     with store, ipu_scope(f"/device:IPU:{model.config.ipu_run_config.ordinal}"):
-        # Tracing a concrete batch size first raises a model's errors just as `predict` does.
-        program = trace(features)
-        weights(program, store).restore(store)
+        try:  # Tracing concrete sizes first raises a model's errors just as `predict` does.
+            program = trace(features.at(features.sample))
+            weights(program, store).restore(store)
+        except Exception as error:
+            if features.axes:
+                error.add_note(
+                    f"The export's free axes had the sizes {features.sample}. If the model cannot "
+                    "take those, bound them with `Axis`, or declare them as numbers."
+                )
+            raise
         return save_model(base, program, features, trace, assets=assets or {}, as_text=as_text)
 
 
-def _feature_types(receiver_fn: Callable[[], Any]) -> Any:
+def _declared_features(receiver_fn: Callable[[], Any]) -> Features:
     def type_of(value: Any) -> Any:
         if is_table(value):
             return jax.tree.map(type_of, columns_of(value))
         try:
-            array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_feature(value)
+            is_type = isinstance(value, ArrayType | jax.ShapeDtypeStruct)
+            array = value if is_type else _as_feature(value)
+            return ArrayType(tuple(array.shape), as_dtype(array.dtype))
         except TypeError as error:
             raise TypeError(f"`serving_input_receiver_fn` must return features. {error}") from error
-        shape = [1 if size is None and not axis else size for axis, size in enumerate(array.shape)]
-        if None in shape:
-            raise ValueError(f"Only the batch axis of an export is free, but got {array.shape}.")
-        return device_type(shape, array.dtype)
+
+    def is_leaf(value: Any) -> bool:
+        return isinstance(value, list | Strings | ArrayType)
 
     if not callable(receiver_fn):
         raise TypeError(
             f"`serving_input_receiver_fn` must be a function, got {type(receiver_fn).__name__}. "
             "Write `lambda: features`."
         )
-    types = jax.tree.map(type_of, receiver_fn(), is_leaf=lambda x: isinstance(x, list | Strings))
-    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(types)}
-    if len(sizes) != 1 or sizes <= {(), (0,)}:
-        raise ValueError(
-            "`serving_input_receiver_fn` must return one batch of features: arrays or "
-            f"`jax.ShapeDtypeStruct`s whose first axes have one positive size. It gave {types}."
-        )
-    return types
+    return Features.of(jax.tree.map(type_of, receiver_fn(), is_leaf=is_leaf))
 
 
 def _as_feature(value: Any) -> Any:

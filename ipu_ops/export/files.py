@@ -14,12 +14,14 @@ import numpy as np
 
 from ipu_ops import errors
 from ipu_ops.export.archives import read_archive, write_archive
+from ipu_ops.export.axes import Axis
 from ipu_ops.export.portable import Portable
 from ipu_ops.files import AnyPath, names_in, replace_file
 from ipu_ops.lowering.check import Check
 from ipu_ops.lowering.failures import Checks
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
+DEFAULT_SIGNATURE = "serving_default"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Interface:
         returns: Whether a call returns one array, a list, or a dict by name.
         tiles: Whether a batch may be split and padded to fit the module's fixed batch size.
         strings: The names of the inputs that are strings. The module takes their fingerprints.
+        axes: The free axes of the inputs, other than the batch.
+        independent: Whether an example's results are known not to depend on the rest of its batch.
+        signature: The name that the model gave to its outputs as a whole.
     """
 
     inputs: Sequence[str]
@@ -38,6 +43,9 @@ class Interface:
     returns: Literal["array", "list", "dict"]
     tiles: bool = False
     strings: Sequence[str] = ()
+    axes: Sequence[Axis] = ()
+    independent: bool = False
+    signature: str = DEFAULT_SIGNATURE
 
 
 def positional(count: int) -> list[str]:
@@ -71,12 +79,15 @@ def write_export(stem: AnyPath, portable: Portable, interface: Interface) -> Non
         "inputs": _described(interface.inputs, portable.arguments),
         "outputs": _described(interface.outputs, portable.results),
         "strings": interface.strings,
+        "axes": list(map(dataclasses.asdict, interface.axes)),
         "checks": [
             {"message": check.message, "details": {name: t.name for name, t in check.details}}
             for check in portable.checks.items
         ],
         "returns": interface.returns,
+        "signature": interface.signature,
         "tiles": interface.tiles,
+        "independent": interface.independent,
         "binary_sha256": binary_checksum,
     }
     text = json.dumps(description | {"sha256": _checksum(description)}, indent=1)
@@ -100,8 +111,16 @@ def read_export(path: AnyPath) -> tuple[Portable, Interface, bool]:
         for i, weight in enumerate(description["weights"])
     ]
     inputs, outputs = ([x["name"] for x in description[side]] for side in ("inputs", "outputs"))
-    strings = description.get("strings", ())  # Formats 1 and 2 have none.
-    interface = Interface(inputs, outputs, description["returns"], description["tiles"], strings)
+    interface = Interface(
+        inputs,
+        outputs,
+        description["returns"],
+        description["tiles"],
+        description.get("strings", ()),  # From format 3.
+        [Axis(**axis) for axis in description.get("axes", ())],  # From format 4, as are the rest.
+        description.get("independent", False),
+        description.get("signature", DEFAULT_SIGNATURE),
+    )
     return Portable(module, weights, _read_checks(description)), interface, description["x64"]
 
 

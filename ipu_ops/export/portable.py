@@ -75,9 +75,7 @@ def make_portable(source: Program[Any]) -> Portable:
     The module runs on the CPU, and also on CUDA if this installation of JAX can lower it for CUDA.
     It assigns no variables.
     """
-    graph = source.graph
-    body = graph.body.replace(outvars=graph.body.outvars[len(graph.writes) :])
-    body = body.prune(keep_effects=False)
+    graph, body = source.graph, results_of(source)
     state = [(source.cells[i].label, _value_of(source.cells[i])) for i in graph.reads]
     constants = [("a constant", hosts.local_shard(value)) for value in source.constants]
     held = dict(zip(body.invars, [*state, *constants], strict=False))
@@ -108,6 +106,12 @@ def make_portable(source: Program[Any]) -> Portable:
             module = jax.export.export(program, platforms=("cpu",))(*types)
     arrays = [(label, np.asarray(value)) for label, value in weights.values()]
     return Portable(_without_locations(module), arrays, checks)
+
+
+def results_of(source: Program[Any]) -> Body:
+    """Returns the part of a program that computes its results."""
+    body, writes = source.graph.body, len(source.graph.writes)
+    return body.replace(outvars=body.outvars[writes:]).prune(keep_effects=False)
 
 
 def _value_of(cell: Cell) -> Any:
@@ -145,7 +149,7 @@ class _PortableLowering(Lowering):
         try:
             return lax.platform_dependent(*args, cpu=rewritten, default=original)
         except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):
-            return original(*args)  # The rewrite needs to know the batch size.
+            return original(*args)  # The rewrite needs to know a size that is free.
 
 
 def _without_locations(module: jax.export.Exported) -> jax.export.Exported:

@@ -1,51 +1,71 @@
-"""Trials on random inputs, which show for which batch sizes an export is correct."""
+"""Trials on random inputs, which show for which sizes an export is correct."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
+from ipu_ops.export.axes import BATCH, Axis, Features, Sizes, names_in
 from ipu_ops.export.files import Interface
 from ipu_ops.export.portable import Portable
 from ipu_ops.export.runner import Runner
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
+_LARGEST_TRIAL = 4096
 
-class BatchTrials:
-    """Compares an export's results with those of the model traced for concrete batch sizes.
+
+class Trials:
+    """Compares an export's results with those of the model traced for concrete sizes.
 
     Args:
-        fixed: The model lowered for the batch size that the user gave.
-        for_size: Lowers the model for another batch size.
+        fixed: The model lowered for `features.sample`.
+        lower: Lowers the model for other sizes.
     """
 
     def __init__(
-        self, fixed: Portable, interface: Interface, for_size: Callable[[int], Portable]
+        self,
+        fixed: Portable,
+        interface: Interface,
+        features: Features,
+        lower: Callable[[Sizes], Portable],
     ) -> None:
-        self._fixed, self._interface, self._for_size = fixed, interface, for_size
-        self._size = fixed.arguments[0].shape[0]
+        self._fixed, self._interface, self._lower = fixed, interface, lower
+        self._features, self._size = features, features.batch
 
-    def check_free(self, free: Portable) -> None:
-        """Raises `ValueError` if `free`, an export for any batch size, gives wrong results.
+    def check_free(self, free: Portable, compared: Iterable[str]) -> None:
+        """Raises `ValueError` if `free`, which was traced with symbolic sizes, gives wrong results.
 
-        `free` is tried at the user's batch size and at size 1, since a test such as
-        `x.shape[0] == 1` is always false for a symbolic size. A random model is not checked.
+        A test such as `x.shape[0] == 1` is always false for a symbol. So `free` is tried at the
+        sample's sizes, at the smallest ones, and at each number in the differences `compared`.
         """
-        if free.is_random:
-            return
-        for known in filter(None, (self._fixed, self._traced_for(1))):
+        for sizes in self._doubtful(names_in([x.shape for x in free.arguments]), compared):
+            if not (known := self._traced_for(sizes)):
+                continue
             with contextlib.suppress(errors.InvalidArgumentError):  # The model rejects the inputs.
                 arrays, wanted = self._sample(known)
                 if not _are_close(_flat(self._run(free, arrays)), _flat(wanted)):
-                    raise ValueError(
-                        f"its results for {len(arrays[0])} examples depend on that number"
-                    )
+                    axes = [f"{name} {size}" for name, size in sizes.items() if name != BATCH]
+                    where = " and ".join([f"{sizes[BATCH]} examples", *axes])
+                    what = "those numbers" if axes else "that number"
+                    raise ValueError(f"its results for {where} depend on {what}")
+
+    def is_independent(self, free: Portable) -> bool:
+        """Returns whether `free` gives each example of a batch the results that it gives alone."""
+        try:
+            arrays, results = self._sample(free, {BATCH: 3})
+            runner = self._runner(free)
+            rows = [runner(*(x[[row]] for x in arrays)) for row in range(3)]
+        except errors.InvalidArgumentError:  # The model refuses the trial's inputs.
+            return False
+        return _are_close(list(map(np.concatenate, zip(*rows, strict=True))), results)
 
     def may_tile(self) -> bool:
         """Returns whether a batch's results stay the same if it is split and padded to fit."""
@@ -66,37 +86,60 @@ class BatchTrials:
         return _are_close([x[row] for x in results], [x[row] for x in alone])
 
     def _matches_a_larger_batch(self) -> bool:
-        if not (larger := self._traced_for(2 * self._size + 1)):
+        if not (larger := self._traced_for({BATCH: 2 * self._size + 1})):
             return True
         arrays, wanted = self._sample(larger)
         return _are_close(self._run(self._fixed, arrays, tiles=True), wanted)
 
     def _matches_one_example(self, arrays: Arrays, results: Arrays) -> bool:
-        if not (single := self._traced_for(1)):
+        if self._size == 1 or not (single := self._traced_for({BATCH: 1})):
             return True
         firsts = self._run(single, [x[:1] for x in arrays])
         # The other rows are included because the tolerance is relative to the largest value.
         joined = [np.append(first, x[1:]) for first, x in zip(firsts, results, strict=True)]
         return _are_close(joined, _flat(results))
 
-    def _traced_for(self, size: int) -> Portable | None:
-        """Lowers the model for a batch `size` other than the user's. Returns `None` on failure."""
+    def _doubtful(self, free: Sequence[str], compared: Iterable[str]) -> Iterator[Sizes]:
+        sample, axes = self._features.sample, {BATCH: Axis(BATCH), **self._features.axes}
+        changes = [{}, {name: axis.nearest(1) for name, axis in axes.items() if name in free}]
+        for difference in sorted(compared):
+            names = names_in(difference)
+            numbers = [*map(int, re.findall(r"\b\d+", difference))] or [sample[k] for k in names]
+            changes += [{k: n for k in names if n in axes[k]} for n in numbers]
+        for items in dict.fromkeys(tuple((sample | change).items()) for change in changes):
+            for name, size in items:
+                if size > max(_LARGEST_TRIAL, sample[name]):
+                    raise ValueError(f"it compares `{name}` with {size}, which is too large to try")
+            yield dict(items)
+
+    def _traced_for(self, changes: Sizes) -> Portable | None:
+        """Lowers the model for the sample's sizes with `changes`. Returns `None` on failure."""
+        sizes = self._features.sample | changes
         with contextlib.suppress(Exception):  # A model written for one size can raise anything.
-            return None if size == self._size else self._for_size(size)
+            return self._fixed if sizes == self._features.sample else self._lower(sizes)
         return None
 
-    def _sample(self, module: Portable) -> tuple[Arrays, Arrays]:
-        draw = functools.partial(_random_inputs, module, self._interface)
+    def _sample(self, module: Portable, changes: Sizes | None = None) -> tuple[Arrays, Arrays]:
+        """Returns random inputs and their results. `changes` has sizes for a symbolic module."""
+        types = module.arguments
+        if changes:
+            types = jax.tree.leaves(self._features.at(self._features.sample | changes))
+        draw = functools.partial(_random_inputs, module, types, self._interface)
         with contextlib.suppress(errors.InvalidArgumentError):
             return (arrays := draw(first_id=0)), self._run(module, arrays)
         return (arrays := draw(first_id=1)), self._run(module, arrays)
 
     def _run(self, module: Portable, arrays: Arrays, *, tiles: bool = False) -> Any:
+        return self._runner(module, tiles=tiles)(*arrays)
+
+    def _runner(self, module: Portable, *, tiles: bool = False) -> Runner:
         form = dataclasses.replace(self._interface, returns="list", tiles=tiles, strings=())
-        return Runner(module, form, module.is_wide)(*arrays)
+        return Runner(module, form, module.is_wide)
 
 
-def _random_inputs(portable: Portable, interface: Interface, first_id: int) -> Arrays:
+def _random_inputs(
+    portable: Portable, types: Sequence[Any], interface: Interface, first_id: int
+) -> Arrays:
     random = np.random.default_rng(0)
     # A vocabulary gives all random strings one id, which would hide how examples interact.
     vocabularies = [x for _, x in portable.weights if x.dtype == np.uint64 and x.ndim == 1]
@@ -109,7 +152,7 @@ def _random_inputs(portable: Portable, interface: Interface, first_id: int) -> A
             return random.random(x.shape)
         return random.integers(2, size=x.shape) + (0 if x.dtype == bool else first_id)
 
-    return list(map(draw, interface.inputs, portable.arguments))
+    return list(map(draw, interface.inputs, types))
 
 
 def _flat(arrays: Arrays) -> Arrays:

@@ -364,8 +364,8 @@ def test_a_newer_or_missing_export_says_so(tmp_path):
     (tmp_path / "model.ipu_bin").touch()
     with pytest.raises(errors.NotFoundError, match=r"no .*model\.json"):
         load_exported(tmp_path)
-    (tmp_path / "model.json").write_text('{"format": 4}')
-    with pytest.raises(errors.InvalidArgumentError, match=r"format 4.*Upgrade"):
+    (tmp_path / "model.json").write_text('{"format": 5}')
+    with pytest.raises(errors.InvalidArgumentError, match=r"format 5.*Upgrade"):
         load_exported(tmp_path)
 
 
