@@ -11,12 +11,15 @@ from ipu_estimator.estimator.validation import EvalSpec, TrainSpec, train_and_ev
 from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks import NanLossDuringTrainingError
 from ipu_estimator.run_config import IPURunConfig, RunConfig
+from ipu_estimator.serving import serve
 from ipu_estimator.strategy import IPUStrategy, IPUStrategyV1, ReduceOp, get_replica_context
 from ipu_estimator.summaries.events import summary_iterator
-from ipu_ops.export import load_exported
+from ipu_ops.export import ArrayType, Axis, load_exported
 
 __all__ = [
     "LOSS_METRIC_KEY",
+    "ArrayType",
+    "Axis",
     "EstimatorSpec",
     "EvalSpec",
     "IPUEstimator",
@@ -40,6 +43,7 @@ __all__ = [
     "latest_checkpoint",
     "load_exported",
     "metrics",
+    "serve",
     "summary",
     "summary_iterator",
     "train_and_evaluate",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ipu_ops import errors
 
-_COMMANDS = ("inspect", "kernels", "launch", "python", "report", "run")
+_COMMANDS = ("inspect", "kernels", "launch", "python", "report", "run", "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
