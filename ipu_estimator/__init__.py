@@ -5,6 +5,7 @@ from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.checkpoints.saver import Saver
 from ipu_estimator.checkpoints.warm_start_settings import WarmStartReport, WarmStartSettings
 from ipu_estimator.estimator.estimators import IPUEstimator, IPUPipelineEstimator
+from ipu_estimator.estimator.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from ipu_estimator.estimator.pipeline_spec import IPUPipelineEstimatorSpec
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY, EstimatorSpec, IPUEstimatorSpec, ModeKeys
 from ipu_estimator.estimator.validation import EvalSpec, TrainSpec, train_and_evaluate
@@ -20,8 +21,11 @@ __all__ = [
     "LOSS_METRIC_KEY",
     "ArrayType",
     "Axis",
+    "BestExporter",
     "EstimatorSpec",
     "EvalSpec",
+    "Exporter",
+    "FinalExporter",
     "IPUEstimator",
     "IPUEstimatorSpec",
     "IPUPipelineEstimator",
@@ -29,6 +33,7 @@ __all__ = [
     "IPURunConfig",
     "IPUStrategy",
     "IPUStrategyV1",
+    "LatestExporter",
     "ModeKeys",
     "NanLossDuringTrainingError",
     "ReduceOp",

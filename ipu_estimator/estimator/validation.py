@@ -62,8 +62,8 @@ class EvalSpec:
         steps: The largest number of steps, or `None` for all the data. `"auto"` evaluates all of a
             finite dataset, and 100 steps of one that is known to repeat for ever. It raises if data
             of unknown length has not ended after 10,000 steps.
-        exporters: Objects with a `name`, and a method `export(estimator, export_path,
-            checkpoint_path, eval_result, is_the_final_export)` to call after each evaluation.
+        exporters: One `Exporter`, such as a `BestExporter`, or several. They are called after each
+            evaluation.
         start_delay_secs: How long training runs before the first evaluation.
         throttle_secs: The shortest time between the starts of two evaluations. The final checkpoint
             is always evaluated, whatever these two times are.
