@@ -110,7 +110,7 @@ def _extend(xp: Library, blank: int, width: int, beams: Sequence[Any], frame: An
     joins &= (total > _NEVER)[:, None]
     joined = xp.where(joins, xp.gather(longer, last, axis=2, batch_dims=1), _NEVER)
     opened = xp.logaddexp(opened, xp.max(joined, 1))
-    one, zero = np.float32([1, 0])
+    one, zero = np.float32(1), np.float32(0)
     is_taken = xp.where(joins, one, zero) @ xp.where(repeats, one, zero) > 0
     longer = xp.where(is_taken, _NEVER, longer)
 

@@ -50,6 +50,11 @@ def operator(
     return register
 
 
+def registered() -> list[tuple[str, str, int]]:
+    """Returns the domain, type and first opset of each implementation."""
+    return [(*key, op.since) for key, versions in _operators.items() for op in versions]
+
+
 def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
     candidates = (op for op in _operators.get((domain, op_type), ()) if op.since <= opset)
     return max(candidates, key=lambda op: op.since, default=None)

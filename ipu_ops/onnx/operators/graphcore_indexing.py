@@ -11,11 +11,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators import shapes
-from ipu_ops.onnx.operators._ranges import in_range
+from ipu_ops.onnx.operators._ranges import checked_starts, in_range
 from ipu_ops.onnx.operators.elementwise import check_same_type
 from ipu_ops.onnx.operators.indexing import scatter_elements
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.tracing.checks import checked, signed
+from ipu_ops.tracing.checks import signed
 
 operator("Reshape", domain=GRAPHCORE)(shapes.reshape)
 operator("DepthToSpace", domain=GRAPHCORE)(shapes.depth_to_space)
@@ -86,19 +86,13 @@ def sequence_slice(node: Node, source: Array, target: Array, *runs: Array) -> Ar
     lengths, origins, starts = (signed(jnp.asarray(x))[None] for x in runs)
     if source.shape[1:] != target.shape[1:]:
         raise node.invalid(f"the rows of {list(source.shape)} and {list(target.shape)} differ")
-    origins = _checked_starts(node, origins, lengths, source)
-    starts = _checked_starts(node, starts, lengths, target)
+    origins = checked_starts(node, origins, lengths, source.shape)
+    starts = checked_starts(node, starts, lengths, target.shape)
     places = jnp.arange(len(target), dtype=jnp.int32)[:, None] - starts
     is_inside = (places >= 0) & (places < lengths)
     rows = jnp.where(is_inside, origins + places, -1).max(1, initial=-1)
     is_copied = jnp.expand_dims(rows >= 0, range(1, target.ndim))
     return jnp.where(is_copied, jnp.take(source, rows, 0), 0 if node["zeroUnused"] else target)
-
-
-def _checked_starts(node: Node, starts: Array, lengths: Array, x: Array) -> Array:
-    fits = (lengths == 0) | ((lengths > 0) & (starts >= 0) & (lengths <= len(x) - starts))
-    error = node.invalid(f"a run of {{length}} rows at {{start}} overhangs {list(x.shape)}")
-    return checked(starts, fits, error.message, length=lengths, start=starts)
 
 
 @operator("ScatterReduce", domain=GRAPHCORE)

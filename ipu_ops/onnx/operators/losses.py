@@ -15,9 +15,8 @@ from jax import Array, lax
 from ipu_ops.arrays import as_float
 from ipu_ops.onnx.node import Node, device_dtype
 from ipu_ops.onnx.operators._precision import magnitude
-from ipu_ops.onnx.operators._ranges import checked_lengths, in_range
+from ipu_ops.onnx.operators._ranges import checked_lengths, in_range, integers
 from ipu_ops.onnx.registry import GRAPHCORE, operator
-from ipu_ops.tracing.checks import signed
 
 
 @operator("NegativeLogLikelihoodLoss")
@@ -65,7 +64,7 @@ def graphcore_nll_loss(node: Node, p: Array, labels: Array, logits: Array | None
             f"for probabilities of shape {list(p.shape)}, with the classes last, the labels must "
             f"have the shape {list(p.shape[:-1])}, not {list(labels.shape)}"
         )
-    labels = _integers(node, "labels", labels)
+    labels = integers(node, "labels", labels)
     labels, is_kept = _class_labels(node, labels, p.shape[-1], node["ignoreIndex"])
     log_p = _picked(p, labels)
     if not node["inputIsLogProbability"]:
@@ -95,11 +94,11 @@ def ctc_loss(
         raise node.invalid(f"it takes the shapes [T, N, C], [N, S], [N] and [N], not {shapes}")
     if not 0 <= blank < log_p.shape[2]:
         raise node.invalid(f"blank must be in [0, {log_p.shape[2]}), but got {blank}")
-    lengths = checked_lengths(node, _integers(node, "lengths", lengths), len(log_p))
-    target_lengths = _integers(node, "lengths", target_lengths)
+    lengths = checked_lengths(node, integers(node, "lengths", lengths), len(log_p))
+    target_lengths = integers(node, "lengths", target_lengths)
     target_lengths = checked_lengths(node, target_lengths, targets.shape[1])
     is_padding = jnp.indices(targets.shape, jnp.int32)[1] >= target_lengths[:, None]
-    targets = jnp.where(is_padding, blank, _integers(node, "targets", targets))
+    targets = jnp.where(is_padding, blank, integers(node, "targets", targets))
     targets, _ = _class_labels(node, targets, log_p.shape[2], None)
 
     def of_items(log_p: Array) -> Array:
@@ -159,12 +158,6 @@ def _class_labels(
     is_kept = jnp.ones(labels.shape, bool) if ignored is None else jnp.asarray(labels != ignored)
     problem = f"the label {{value}} is not one of the {classes} classes"
     return in_range(node, jnp.where(is_kept, labels, 0), 0, classes, problem), is_kept
-
-
-def _integers(node: Node, what: str, values: Array) -> Array:
-    if not jnp.issubdtype(values.dtype, jnp.integer):
-        raise node.invalid(f"its {what} must be integers, not {values.dtype}")
-    return signed(jnp.asarray(values))
 
 
 def _picked(scores: Array, labels: Array) -> Array:
