@@ -18,13 +18,14 @@ from ipu_estimator.popart.errors import (
 )
 from ipu_estimator.popart.models.annotations import RecomputeType
 from ipu_estimator.popart.models.builder import Builder, reshape_const
-from ipu_estimator.popart.models.graphcore import CommGroup, CommGroupType, ScatterReduction
+from ipu_estimator.popart.models.graphcore import ScatterReduction
 from ipu_estimator.popart.models.namespace import (
     defaultAiGraphcoreOpset,
     defaultAiOnnxMlOpset,
     defaultAiOnnxOpset,
 )
 from ipu_estimator.popart.models.numerics import NumericsReport
+from ipu_estimator.popart.models.supported import OperatorIdentifier, getSupportedOperations
 from ipu_estimator.popart.models.tensor_info import DataType, InputShapeInfo, TensorInfo
 from ipu_estimator.popart.models.transformer import GraphTransformer
 from ipu_estimator.popart.names import PREFIX_FUNCTIONS as _PREFIX_FUNCTIONS
@@ -43,7 +44,12 @@ from ipu_estimator.popart.sessions.losses import IdentityLoss, L1Loss, Loss, Nll
 from ipu_estimator.popart.sessions.session import InferenceSession, Session, TrainingSession
 from ipu_estimator.popart.sessions.stepio import IStepIO, PyStepIO, PyStepIOCallback
 from ipu_estimator.popart.sessions.weights import PyWeightsIO
-from ipu_estimator.popart.settings.dataflow import AnchorReturnType, AnchorReturnTypeId, DataFlow
+from ipu_estimator.popart.settings.dataflow import (
+    AnchorReturnType,
+    AnchorReturnTypeId,
+    DataFlow,
+    InputSettings,
+)
 from ipu_estimator.popart.settings.devices import (
     DeviceConnectionType,
     DeviceInfo,
@@ -58,7 +64,12 @@ from ipu_estimator.popart.settings.hints import (
     BatchSerializationSettings,
     ReplicatedCollectivesSettings,
 )
-from ipu_estimator.popart.settings.locations import TensorLocation, TensorLocationSettings
+from ipu_estimator.popart.settings.locations import (
+    CommGroup,
+    TensorLocation,
+    TensorLocationSettings,
+    VariableSettings,
+)
 from ipu_estimator.popart.settings.logs import VERSION as _VERSION
 from ipu_estimator.popart.settings.logs import getLogger, versionString
 from ipu_estimator.popart.settings.option_types import (
@@ -67,7 +78,9 @@ from ipu_estimator.popart.settings.option_types import (
     BatchSerializationBatchSchedule,
     BatchSerializationMethod,
     BatchSerializationTransformContext,
+    CommGroupType,
     DotCheck,
+    ExchangeStrategy,
     ExecutionPhaseIOSchedule,
     ExecutionPhaseSchedule,
     InitType,
@@ -77,11 +90,13 @@ from ipu_estimator.popart.settings.option_types import (
     MergeVarUpdateType,
     RecomputationType,
     ReductionType,
+    ReplicatedStreamMode,
     ReplicatedTensorSharding,
     SubgraphCopyingStrategy,
     SyntheticDataMode,
     TensorStorage,
     TileSet,
+    VariableRetrievalMode,
     VirtualGraphMode,
 )
 from ipu_estimator.popart.settings.options import (
@@ -123,6 +138,7 @@ __all__ = [
     "DeviceSelectionCriterion",
     "DeviceType",
     "DotCheck",
+    "ExchangeStrategy",
     "ExecutionPhaseIOSchedule",
     "ExecutionPhaseSchedule",
     "ExecutionPhaseSettings",
@@ -131,6 +147,7 @@ __all__ = [
     "IdentityLoss",
     "InferenceSession",
     "InitType",
+    "InputSettings",
     "InputShapeInfo",
     "Instrumentation",
     "IrSerializationFormat",
@@ -140,6 +157,7 @@ __all__ = [
     "MergeVarUpdateType",
     "NllLoss",
     "NumericsReport",
+    "OperatorIdentifier",
     "Optimizer",
     "OptimizerValue",
     "OptimizerValueMap",
@@ -154,6 +172,7 @@ __all__ = [
     "RecomputeType",
     "ReductionType",
     "ReplicatedCollectivesSettings",
+    "ReplicatedStreamMode",
     "ReplicatedTensorSharding",
     "SGDAccumulatorAndMomentum",
     "ScatterReduction",
@@ -168,6 +187,8 @@ __all__ = [
     "TensorStorage",
     "TileSet",
     "TrainingSession",
+    "VariableRetrievalMode",
+    "VariableSettings",
     "VirtualGraphMode",
     "WeightDecayMode",
     "builder",
@@ -175,6 +196,7 @@ __all__ = [
     "defaultAiOnnxMlOpset",
     "defaultAiOnnxOpset",
     "getLogger",
+    "getSupportedOperations",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",

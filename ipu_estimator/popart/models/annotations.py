@@ -1,6 +1,7 @@
 """Sets and reads ONNX node attributes for IPU placement, recomputation and compiler hints."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -9,9 +10,10 @@ import onnx
 from onnx import AttributeProto
 
 from ipu_estimator.popart.enums import Enum
-from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.errors import check_type, popart_exception
 from ipu_estimator.popart.models.files import remove_named
 from ipu_estimator.popart.models.protos import make_attribute
+from ipu_estimator.popart.settings.locations import TensorLocation
 from ipu_ops.onnx.node import attribute_value
 
 VIRTUAL_GRAPH = "__ipu_number"
@@ -19,6 +21,10 @@ PIPELINE_STAGE = "__pipeline_stage"
 EXECUTION_PHASE = "__execution_phase"
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _PARTIALS_TYPE = "__partials_type"
+_OUTPUT_LOCATION = "__output_tensor_location"
+
+BROADCAST = "__broadcast"
+"""The key in an input's `metadata_props` that says that all replicas get the same data."""
 
 UNCAST = "Int64___"
 """Marks the id of an int64 result that is cast to PopART's int32. Both nodes share attributes."""
@@ -34,6 +40,12 @@ class RecomputeType(Enum):
     Checkpoint = 1
     Recompute = 2
     Recomputed = 3
+
+
+def _as_integers(location: TensorLocation | None) -> list[int]:
+    check_type("value", location, TensorLocation | None)
+    *choices, group = dataclasses.astuple(location or TensorLocation())
+    return [int(each) for each in (*choices, *group)]
 
 
 def _getter(kind: int) -> Any:
@@ -123,6 +135,21 @@ class Annotations:
     def recomputeOutput(self, value: RecomputeType = RecomputeType.Recompute) -> Scope:
         """Returns a context that sets whether the backward pass recomputes nodes added in it."""
         return self._attribute_scope(make_attribute(RECOMPUTE, int(value)))
+
+    def outputTensorLocation(
+        self,
+        nodeOutputNames: Outputs | TensorLocation | None = None,
+        value: TensorLocation | None = None,
+    ) -> Any:
+        """Given `(outputs, location)`, records the `TensorLocation` of a node's outputs.
+
+        Given only `(location)`, returns a context that does so for every node added inside it.
+        The location has no effect.
+        """
+        if isinstance(nodeOutputNames, str | Iterable):
+            return self._write(nodeOutputNames, _OUTPUT_LOCATION, _as_integers(value))
+        integers = _as_integers(value or nodeOutputNames)
+        return self._attribute_scope(make_attribute(_OUTPUT_LOCATION, integers))
 
     def setAvailableMemoryProportion(
         self, nodeOutputName: Outputs, availableMemoryProportion: float

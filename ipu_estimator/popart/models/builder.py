@@ -9,21 +9,25 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.enums import Enum
+from ipu_estimator.popart.errors import check_type, popart_exception
 from ipu_estimator.popart.keywords import old_debug_keywords
 from ipu_estimator.popart.models import files, shapes
-from ipu_estimator.popart.models.annotations import Annotations, RecomputeType
+from ipu_estimator.popart.models.annotations import BROADCAST, Annotations, RecomputeType
 from ipu_estimator.popart.models.checks import check_windows
 from ipu_estimator.popart.models.graphcore import AiGraphcore
 from ipu_estimator.popart.models.namespace import ModelNamespace, defaultAiOnnxOpset
 from ipu_estimator.popart.models.opsets import NodeAdder, Opset
 from ipu_estimator.popart.models.protos import is_float, make_attribute, make_tensor
 from ipu_estimator.popart.models.tensor_info import TensorInfo, element_type
+from ipu_estimator.popart.settings.dataflow import InputSettings
+from ipu_estimator.popart.settings.locations import VariableSettings
+from ipu_estimator.popart.settings.option_types import ReplicatedStreamMode
 from ipu_ops.files import PathLike
 from ipu_ops.onnx.loading import ModelSource
 
 _DOMAINS = {"Onnx": "", "OnnxMl": "ai.onnx.ml"}
-_INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape")
+_INPUT_KEYWORDS = ("tensorInfo", "dataType", "shape", "settings", "inputSettings")
 
 
 class Builder(Annotations):
@@ -86,20 +90,39 @@ class Builder(Annotations):
 
     @old_debug_keywords
     def addInputTensor(self, *args: Any, debugContext: str = "", **kwargs: Any) -> str:
-        """Adds an input. Takes `(tensorInfo)` or `(dataType, shape)`, then an optional name."""
+        """Adds an input, and returns its id.
+
+        Takes `(tensorInfo)` or `(dataType, shape)`, then optional `InputSettings`, then an optional
+        name.
+        """
         given = [*args, *(kwargs.pop(key) for key in _INPUT_KEYWORDS if key in kwargs)]
         if given and not isinstance(given[0], TensorInfo):
             given[:2] = [TensorInfo(*given[:2])]
-        if kwargs or not 1 <= len(given) <= 2:
-            raise TypeError("addInputTensor takes a TensorInfo or a type and a shape, then a name.")
+        has_settings = len(given) > 1 and isinstance(given[1], InputSettings)
+        settings = given.pop(1) if has_settings else InputSettings()
+        if kwargs or not 1 <= len(given) <= 2 or isinstance(given[-1], Enum):
+            raise TypeError(
+                "addInputTensor takes a TensorInfo or a type and a shape, then InputSettings, then "
+                "a name."
+            )
         info, name, *_ = *given, debugContext
-        id = self._new_id(name or "input")
-        kind = element_type(info.data_type())
-        return self._add_input(onnx.helper.make_tensor_value_info(id, kind, info.shape()))
+        id, kind = self._new_id(name or "input"), element_type(info.data_type())
+        value = onnx.helper.make_tensor_value_info(id, kind, info.shape())
+        if settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast:
+            value.metadata_props.add(key=BROADCAST, value="1")
+        return self._add_input(value)
 
     @old_debug_keywords
-    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
-        """Adds a copy of the array `initVal` as an initializer and graph input. Returns its id."""
+    def addInitializedInputTensor(
+        self, initVal: Any, variableSettings: Any = None, debugContext: str = ""
+    ) -> str:
+        """Adds a copy of the array `initVal` as an initializer and graph input. Returns its id.
+
+        Without `VariableSettings`, the name may be the second argument.
+        """
+        if isinstance(variableSettings, str) and not debugContext:
+            variableSettings, debugContext = None, variableSettings
+        check_type("variableSettings", variableSettings, VariableSettings | None)
         tensor = make_tensor(initVal)
         id = tensor.name = self._new_id(debugContext or "init_input")
         self._add_input(onnx.helper.make_tensor_value_info(id, tensor.data_type, tensor.dims))
@@ -251,7 +274,7 @@ class Builder(Annotations):
         node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
         for key, value in {**self._tags, **attributes}.items():
             if isinstance(value, Builder):
-                value = self._as_graph(value, op_type, 0 if op_type == "If" else len(inputs))
+                value = self._as_graph(value, op_type, _count_arguments(node))
             if value is not None:
                 is_made = isinstance(value, onnx.AttributeProto)
                 node.attribute.append(value if is_made else make_attribute(key, value))
@@ -306,6 +329,12 @@ class Builder(Annotations):
         if (answer := getattr(tensor, what)) is None:
             raise popart_exception(f"The {what} of {id!r} is not known: {tensor.problem}")
         return answer
+
+
+def _count_arguments(node: onnx.NodeProto) -> int:
+    """Returns how many inputs a node passes to its subgraphs."""
+    count = len(node.input)
+    return {"If": 0, "PackedDataBlock": count // 3}.get(node.op_type, count)
 
 
 @old_debug_keywords

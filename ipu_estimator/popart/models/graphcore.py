@@ -1,15 +1,18 @@
 """`builder.aiGraphcore`: the methods that add Graphcore's own operators."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
+
+from onnx import AttributeProto
 
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import check_type, popart_exception
-from ipu_estimator.popart.keywords import old_debug_keywords
+from ipu_estimator.popart.keywords import old_debug_keywords, old_keywords
 from ipu_estimator.popart.models.checks import check_count
 from ipu_estimator.popart.models.opsets import NodeAdder
+from ipu_estimator.popart.models.protos import make_attribute
 from ipu_estimator.popart.models.tensor_info import element_type
+from ipu_estimator.popart.settings.locations import CommGroup
 from ipu_estimator.popart.settings.option_types import ReductionType
 from ipu_ops.onnx.registry import GRAPHCORE
 
@@ -28,23 +31,6 @@ class ScatterReduction(Enum):
     NoReduction = 4
 
 
-class CommGroupType(Enum):
-    """Which replicas form a group: all, consecutive ones, evenly spaced ones, or each alone."""
-
-    All = 0
-    Consecutive = 1
-    Orthogonal = 2
-    Ungrouped = 3
-
-
-@dataclasses.dataclass
-class CommGroup:
-    """How replicas are divided into groups, within each of which `replicatedallreduce` sums."""
-
-    type: CommGroupType = CommGroupType.All
-    replicaGroupSize: int = 0
-
-
 def _simple_operator(op_type: str, inputs: int) -> Any:
 
     def add(self: "AiGraphcore", args: Ids, debugContext: Any = "") -> str:
@@ -53,13 +39,6 @@ def _simple_operator(op_type: str, inputs: int) -> Any:
     add.__name__, add.__doc__ = op_type.lower(), f"Adds Graphcore's `{op_type}`."
     add.__qualname__ = f"AiGraphcore.{add.__name__}"
     return add
-
-
-def _unsupported(name: str, instead: str) -> Any:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise popart_exception(f"aiGraphcore.{name} is not supported. {instead}.")
-
-    return refuse
 
 
 def _with_old_keywords(cls: type[T]) -> type[T]:
@@ -97,10 +76,6 @@ class AiGraphcore:
     remainder = _simple_operator("Remainder", 2)
     round = _simple_operator("Round", 1)
     swish = _simple_operator("Swish", 1)
-    ctcbeamsearchdecoder = _unsupported(
-        "ctcbeamsearchdecoder", "Anchor the log-probabilities and decode them on the host"
-    )
-    packedDataBlock = _unsupported("packedDataBlock", "Unpack the sequences with sequenceslice")
 
     def identityloss(
         self, args: Ids, reduction: ReductionType = ReductionType.Mean, debugContext: Any = ""
@@ -144,6 +119,23 @@ class AiGraphcore:
         """
         kind = element_type(outDataType)
         return self._loss("Ctc", args, 4, debugContext, reduction, blank=blank, outDataType=kind)
+
+    @old_keywords(beamWidth="beam_width", topPaths="top_paths")
+    def ctcbeamsearchdecoder(
+        self,
+        args: Ids,
+        blank: int = 0,
+        beam_width: int = 100,
+        top_paths: int = 1,
+        debugContext: Any = "",
+    ) -> list[str]:
+        """Finds the most probable labels. `args` is `[log_probabilities, lengths]`, as for CTC.
+
+        Returns the negative log probabilities and the lengths, each `[batch, top_paths]`, and the
+        labels, `[batch, top_paths, time]`.
+        """
+        search = {"blank": blank, "beam_width": beam_width, "top_paths": top_paths}
+        return self._add("CtcBeamSearchDecoder", args, 2, debugContext, 3, **search)
 
     def groupnormalization(
         self, args: Ids, num_groups: int, epsilon: float = 1e-5, debugContext: Any = ""
@@ -303,10 +295,38 @@ class AiGraphcore:
             )
         return self._add("Call", args, len(inputs), debugContext, num_outputs, callee=callee)
 
+    def packedDataBlock(
+        self,
+        args: Ids,
+        maxSequenceLengths: Ints,
+        resultSize: int,
+        callbackBatchSize: int,
+        callback: Any,
+        debugContext: Any = "",
+    ) -> str:
+        """Runs the subgraph `callback` on padded batches of packed sequences, and packs the result.
+
+        `args` has `data, offsets, lengths` for each of `maxSequenceLengths`, and then the result's
+        `offsets, lengths`.
+        """
+        longest = make_attribute("maxSequenceLengths", maxSequenceLengths, AttributeProto.INTS)
+        sizes = {"resultSize": resultSize, "callbackBatchSize": callbackBatchSize}
+        attributes = {"maxSequenceLengths": longest, "callback": callback} | {
+            name: make_attribute(name, size, AttributeProto.INT) for name, size in sizes.items()
+        }
+        if not hasattr(callback, "getOutputTensorIds"):
+            raise popart_exception(
+                f"`callback` must come from `createSubgraphBuilder()`, but got {callback!r:.80}."
+            )
+        check_count("PackedDataBlock", "callback outputs", len(callback.getOutputTensorIds()), 1, 1)
+        inputs = 3 * len(longest.ints) + 2
+        return self._add("PackedDataBlock", args, inputs, debugContext, 1, **attributes)[0]
+
     def replicatedallreduce(
         self, args: Ids, commGroup: CommGroup | None = None, debugContext: Any = ""
     ) -> str:
         """Sums the tensor `args[0]` over the replicas in `commGroup`, by default all of them."""
+        check_type("commGroup", commGroup, CommGroup | None)
         group = commGroup and [int(commGroup.type), commGroup.replicaGroupSize]
         attributes = {"__collectiveCommGroup": group}
         return self._add("ReplicatedAllReduce", args, 1, debugContext, 1, **attributes)[0]

@@ -8,13 +8,14 @@ from onnx import defs
 from ipu_estimator.popart.errors import popart_exception
 from ipu_ops.onnx.graph import opsets_of
 from ipu_ops.onnx.loading import find_messages
+from ipu_ops.onnx.support import OLDEST_OPSET
 
 defaultAiOnnxOpset = 10
 defaultAiOnnxMlOpset = 1
 defaultAiGraphcoreOpset = 1
 
 VERSIONS = {
-    "": range(6, defs.onnx_opset_version() + 1),
+    "": range(OLDEST_OPSET, defs.onnx_opset_version() + 1),
     "ai.onnx.ml": range(1, defs.onnx_ml_opset_version() + 1),
     "ai.graphcore": range(1, 2),
 }

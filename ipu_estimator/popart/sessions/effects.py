@@ -82,7 +82,7 @@ class Effects:
                 scope.latest[scope.aliases[node.input[0]]] = node.output[0]
             elif node.op_type in ("Call", "If"):
                 self._visit_call_or_if(node, scope)
-            elif node.op_type in ("Loop", "Scan"):
+            elif node.op_type in ("Loop", "PackedDataBlock", "Scan"):
                 self._visit_loop(node, scope)
 
     def _visit_batch_norm(self, node: NodeProto, scope: _GraphState) -> None:
@@ -109,14 +109,8 @@ class Effects:
             node.output.append(scope.latest[variable])
 
     def _visit_loop(self, node: NodeProto, scope: _GraphState) -> None:
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        body, is_loop = attributes["body"].g, node.op_type == "Loop"
-        # The state follows a Loop's trip count and condition, and precedes a Scan's sequences.
-        inputs = (
-            max(len(node.input), 2)
-            if is_loop
-            else len(node.input) - attributes["num_scan_inputs"].i
-        )
+        body = next(attribute.g for attribute in node.attribute if attribute.HasField("g"))
+        inputs, is_loop = _end_of_state(node), node.op_type == "Loop"
         carried = inputs - 2 * is_loop
         first = functools.cache(lambda variable: self._new_id())
         arguments = dict(list(_arguments(node, body).items())[inputs - carried : inputs])
@@ -181,6 +175,17 @@ def unshare_statistics(model: onnx.ModelProto) -> None:
             tensor.name = id
             append_initializer(model, tensor)
             graph.node.remove(node)
+
+
+def _end_of_state(loop: NodeProto) -> int:
+    """Returns the position after a loop's last input of carried state."""
+    match loop.op_type:
+        case "Loop":  # The state follows the trip count and the condition.
+            return max(len(loop.input), 2)
+        case "Scan":  # The state precedes the sequences.
+            return len(loop.input) - onnx.helper.get_node_attr_value(loop, "num_scan_inputs")
+        case _:
+            return 0
 
 
 def _condition(abort: NodeProto) -> str:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import onnx
 
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.models.annotations import BROADCAST
 from ipu_estimator.popart.models.tensor_info import InputShapeInfo
 from ipu_estimator.popart.sessions.effects import Effects
 from ipu_ops.onnx.graph import Graph, opsets_of
@@ -14,7 +15,7 @@ from ipu_ops.onnx.loading import find_messages
 from ipu_ops.onnx.node import device_dtype
 from ipu_ops.onnx.rewrites import fuse_log_sum_exp, fuse_softmax_losses
 
-_NO_GRADIENT = ("Detach", "Shape", "Size")
+_NO_GRADIENT = ("CtcBeamSearchDecoder", "Detach", "Shape", "Size")
 
 
 class Model:
@@ -30,6 +31,7 @@ class Model:
         ids: The id of every tensor, including those of dropped nodes.
         inputs: The type of each input that the remaining nodes or the outputs need.
         streamable: The ids of all inputs, including unused ones.
+        broadcast: The ids of the inputs that give all replicas the same data.
         updates, aborts: See `Effects`.
         floats: The float initializers that are read, except those that determine a shape.
         differentiated: The ids that the loss depends on through differentiable nodes.
@@ -65,6 +67,9 @@ class Model:
         initializers = self.graph.initializers
         streamable = [value for value in graph.input if value.name not in initializers]
         self.streamable = [value.name for value in streamable]
+        self.broadcast = {
+            v.name for v in streamable for p in v.metadata_props if p.key == BROADCAST
+        }
         self.inputs = {v.name: _input_type(v, shapes) for v in streamable if v.name in needed}
         static = self.graph.static_values()
         self.floats = [

@@ -61,10 +61,10 @@ def place(job: Job, device_ipus: int, trace: Callable[[], Mapping[str, Type]]) -
     else:
         settings = options.executionPhaseSettings
         if any(tag(step, EXECUTION_PHASE) is not None for step in steps):
-            phases = _tags(steps, EXECUTION_PHASE, "executionPhase", "Phased execution")
+            phases = _phases(steps)
         else:
             phases = _balanced_split(model, steps, trace(), max(settings.phases, 1))
-        ipus_used = max(1, min(settings.stages, ipus))
+        ipus_used = min(settings.stages, ipus)
         placement = NodePlacement(
             {step: n % ipus_used for step, n in phases.items()}, phases=phases
         )
@@ -104,6 +104,17 @@ def _tags(steps: Sequence[GraphNode], name: str, method: str, feature: str) -> d
         if number < 0:
             raise popart_exception(f"{_describe(step)} has the negative `{method}` {number}.")
     return tags
+
+
+def _phases(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:
+    """Returns each node's phase. A node without a tag takes the latest phase of its inputs."""
+    tagged = [step for step in steps if tag(step, EXECUTION_PHASE) is not None]
+    phases = _tags(tagged, EXECUTION_PHASE, "executionPhase", "Phased execution")
+    phase_of: dict[str, int] = {}
+    for step in steps:
+        latest = max((phase_of.get(name, 0) for name in step.needs), default=0)
+        phase_of |= dict.fromkeys(step.proto.output, phases.setdefault(step, latest))
+    return phases
 
 
 def _stage_tags(steps: Sequence[GraphNode]) -> dict[GraphNode, int]:

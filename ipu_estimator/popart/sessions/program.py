@@ -66,7 +66,9 @@ class SessionProgram:
         self.types = {name: Type(x.shape, x.dtype) for name, x in self._values.items()}
         self._values.clear()
         anchors = {name: anchor.type for name, anchor in self._anchors.items()}
-        self.streams = Streams(model.inputs, anchors, model.streamable, flow, job.batching)
+        self.streams = Streams(
+            model.inputs, anchors, model.streamable, model.broadcast, flow, job.batching
+        )
 
     @functools.cached_property
     def stepwise(self) -> "SessionProgram":

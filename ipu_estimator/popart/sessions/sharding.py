@@ -10,11 +10,15 @@ from ipu_ops.extend import Category, shard_across_replicas
 def shard_tensors(job: Job) -> None:
     """Marks the tensors that the session's options ask to shard. Call it in the trace."""
     options, weights = job.options, job.weights
+    overrides = {
+        id: converted(f"tensorLocationSettingsOverride[{id!r}]", TensorLocation, location)
+        for id, location in options.tensorLocationSettingsOverride.items()
+    }
     for id, variable in weights.stateful.items():
         settings = options.optimizerStateTensorLocationSettings
         settings = options.weightTensorLocationSettings if id in weights.variables else settings
-        if (location := options.tensorLocationSettingsOverride.get(id)) is not None:
-            if _is_sharded(converted(f"The override of {id!r}", TensorLocation, location)):
+        if id in overrides:
+            if _is_sharded(overrides[id]):
                 shard_across_replicas(variable)
         elif _is_sharded(settings.location):
             least = settings.minElementsForReplicatedTensorSharding

@@ -48,13 +48,19 @@ class Streams:
     Attributes:
         inputs, anchors: The type of a row, by id.
         accepted: The ids of all the model's inputs, including the unused ones, which are optional.
+        broadcast: The ids of the inputs of which all replicas get the same row.
     """
 
     inputs: Mapping[str, Type]
     anchors: Mapping[str, Type]
     accepted: Collection[str]
+    broadcast: Collection[str]
     flow: DataFlow
     batching: Batching
+
+    def readers(self, name: str) -> int:
+        """Returns how many replicas read each row of an input."""
+        return self.batching.replicas if name in self.broadcast else 1
 
     def anchor_shape(self, name: str) -> tuple[int, ...]:
         """Returns an output's shape, without any batch, accumulation or replica axis of size 1."""
@@ -69,7 +75,10 @@ class Streams:
     def input_sizes(self) -> list[tuple[str, np.dtype, int]]:
         """The id, the dtype and the number of elements of each input of a whole run."""
         rows = self.batching.steps * self.batching.replicas
-        return [(name, row.dtype, rows * row.size) for name, row in self.inputs.items()]
+        return [
+            (name, row.dtype, rows // self.readers(name) * row.size)
+            for name, row in self.inputs.items()
+        ]
 
     @functools.cached_property
     def anchor_sizes(self) -> list[tuple[str, np.dtype, int]]:
@@ -120,7 +129,7 @@ class PyStepIO(IStepIO):
     """Reads a run's inputs from arrays and writes its outputs into arrays, without copying them.
 
     An input is laid out as `[batches, accumulation, replicas, *shape]`, but only its number of
-    elements is checked.
+    elements is checked. A broadcast input has no axis for the replicas.
     """
 
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, np.ndarray]) -> None:
@@ -139,7 +148,8 @@ class PyStepIO(IStepIO):
         for name, dtype, size in streams.input_sizes:
             self._flat[name] = flat = as_input(name, self._inputs[name], dtype).reshape(-1)
             if flat.size != size:
-                self._refuse_size(f"The input {name!r}", flat.size, size)
+                kind = "broadcast input" if name in streams.broadcast else "input"
+                self._refuse_size(f"The {kind} {name!r}", flat.size, size)
         for name, dtype, size in streams.anchor_sizes:
             check_output(name, array := self._outputs[name], dtype)
             if array.size != size:
@@ -179,9 +189,10 @@ class PyStepIO(IStepIO):
     def _read(self, count: int) -> list[np.ndarray]:
         stacks = []
         for name, row in self._streams.inputs.items():
-            flat = self._flat[name]
-            indices = _advance(self._read_to, name, count * row.size, flat.size)
-            stacks.append(flat[indices].reshape(count, *row.shape))
+            flat, readers = self._flat[name], self._streams.readers(name)
+            indices = _advance(self._read_to, name, count // readers * row.size, flat.size)
+            rows = flat[indices].reshape(count // readers, *row.shape)
+            stacks.append(rows.repeat(readers, 0) if readers > 1 else rows)
         return stacks
 
     def _write(self, name: str, rows: np.ndarray) -> None:
@@ -217,6 +228,9 @@ class PyStepIOCallback(IStepIO):
         stacks = {name: np.empty((count, *row.shape), row.dtype) for name, row in inputs.items()}
         for index in range(count):
             for name, row in inputs.items():
+                if index % self._streams.readers(name):
+                    stacks[name][index] = stacks[name][index - 1]
+                    continue
                 if (given := self._input(name, False)) is None:
                     raise popart_runtime_error(
                         f"The input callback returned None for {name!r}. It may do so only when "

@@ -1,4 +1,4 @@
-"""Which tensors a session's run returns, called anchors, and how often."""
+"""How a session's run reads its inputs, and which tensors, called anchors, it returns."""
 
 import numbers
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,44 @@ from typing import Any
 
 from ipu_estimator.popart.enums import Enum
 from ipu_estimator.popart.errors import popart_exception
+from ipu_estimator.popart.settings.checked import bind_by_type
+from ipu_estimator.popart.settings.option_types import (
+    ExchangeStrategy,
+    ReplicatedStreamMode,
+    TileSet,
+)
+
+_OVERLAP = {"tileSet": TileSet.Compute, "exchangeStrategy": ExchangeStrategy.JustInTime}
+
+
+class _Transfer:
+    """The settings of a transfer between the host and the device."""
+
+    _settings: dict[str, Any]
+
+    def tileSet(self) -> TileSet:
+        return self._settings["tileSet"]
+
+    def exchangeStrategy(self) -> ExchangeStrategy:
+        return self._settings["exchangeStrategy"]
+
+
+class InputSettings(_Transfer):
+    """How an input reaches the device. Pass it to `Builder.addInputTensor`.
+
+    It takes a `tileSet` and an `exchangeStrategy`, which have no effect, and a
+    `replicatedStreamMode`. Pass any of them, by position or by keyword.
+
+    >>> InputSettings(TileSet.IO, ExchangeStrategy.OverlapInnerLoop).replicatedStreamMode().name
+    'Replicate'
+    """
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        defaults = {**_OVERLAP, "replicatedStreamMode": ReplicatedStreamMode.Replicate}
+        self._settings = bind_by_type("InputSettings", defaults, values, named)
+
+    def replicatedStreamMode(self) -> ReplicatedStreamMode:
+        return self._settings["replicatedStreamMode"]
 
 
 class AnchorReturnTypeId(Enum):
@@ -20,7 +58,7 @@ class AnchorReturnTypeId(Enum):
 _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 
 
-class AnchorReturnType:
+class AnchorReturnType(_Transfer):
     """Which of a tensor's values a run returns.
 
     >>> AnchorReturnType("EVERYN", 2)
@@ -29,10 +67,16 @@ class AnchorReturnType:
     Args:
         kind: "All" for the value in every micro-batch, "EveryN" for every Nth micro-batch, "Final"
             for the last value, or "Sum" for the sum of the values. Case is ignored.
-        returnPeriod: The N of "EveryN".
+        returnPeriod: The N of "EveryN". For the other kinds, leave it out.
+        *values, **named: A `tileSet` and an `exchangeStrategy`, which have no effect.
     """
 
-    def __init__(self, kind: str | AnchorReturnTypeId, returnPeriod: int | None = None) -> None:
+    def __init__(
+        self, kind: str | AnchorReturnTypeId, returnPeriod: Any = None, *values: Any, **named: Any
+    ) -> None:
+        if isinstance(returnPeriod, TileSet | ExchangeStrategy):
+            returnPeriod, values = None, (returnPeriod, *values)
+        self._settings = bind_by_type("AnchorReturnType", _OVERLAP, values, named)
         name = kind.name if isinstance(kind, AnchorReturnTypeId) else str(kind)
         if name.lower() not in _KINDS:
             raise popart_exception(

@@ -5,7 +5,7 @@ None of them changes what is computed, not even those that permit lower precisio
 
 from dataclasses import KW_ONLY
 
-from ipu_estimator.popart.settings.checked import Checked, new
+from ipu_estimator.popart.settings.checked import Checked, at_least, new
 from ipu_estimator.popart.settings.option_types import (
     AccumulateOuterFragmentSchedule,
     AutodiffStitchStrategy,
@@ -18,7 +18,7 @@ from ipu_estimator.popart.settings.option_types import (
 class BatchSerializationSettings(Checked):
     """The number of parts to compute a batch in. It has no effect."""
 
-    factor: int = 0
+    factor: int = at_least(0, default=0)
     concatOnVirtualGraphChange: bool = True
     concatOnExecutionPhaseChange: bool = True
     concatOnPipelineStageChange: bool = True

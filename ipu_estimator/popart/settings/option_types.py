@@ -127,6 +127,39 @@ class TileSet(Enum):
     IO = 1
 
 
+class ExchangeStrategy(Enum):
+    """How far a transfer from or to the host overlaps with computation. It has no effect."""
+
+    JustInTime = 0
+    OverlapInnerLoop = 1
+    OverlapLoops = 2
+    OverlapStep = 3
+
+
+class ReplicatedStreamMode(Enum):
+    """Whether each replica reads its own part of an input, or all replicas get the same data."""
+
+    Replicate = 0
+    Broadcast = 1
+
+
+class CommGroupType(Enum):
+    """Which replicas form a group: all, consecutive ones, evenly spaced ones, or each alone."""
+
+    All = 0
+    Consecutive = 1
+    Orthogonal = 2
+    Ungrouped = 3
+
+
+class VariableRetrievalMode(Enum):
+    """Which replicas' values of a weight the host gets. Only `OnePerGroup` is supported."""
+
+    OnePerGroup = 0
+    AllReduceReplicas = 1
+    AllReplicas = 2
+
+
 class ExecutionPhaseIOSchedule(Enum):
     """When an execution phase loads its tensors. It has no effect."""
 

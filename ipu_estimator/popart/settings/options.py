@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, field
 from typing import Any
 
 from ipu_estimator.popart.errors import popart_exception
-from ipu_estimator.popart.settings.checked import Checked, converted, new
+from ipu_estimator.popart.settings.checked import Checked, at_least, converted, new
 from ipu_estimator.popart.settings.hints import (
     AccumulateOuterFragmentSettings,
     BatchSerializationSettings,
@@ -44,8 +44,8 @@ _UNSUPPORTED = {
 class ExecutionPhaseSettings(Checked):
     """Splits a model into `phases` consecutive parts, which take turns on `stages` IPUs."""
 
-    phases: int = 0
-    stages: int = 2
+    phases: int = at_least(0, default=0)
+    stages: int = at_least(1, default=2)
     weightIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.Preload
     activationIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.Preload
     optimizerStateIOSchedule: ExecutionPhaseIOSchedule = ExecutionPhaseIOSchedule.OnDemand
@@ -81,9 +81,9 @@ class SessionOptions(Hints):
 
     # These change results.
     enableGradientAccumulation: bool = False
-    accumulationFactor: int = 1
+    accumulationFactor: int = at_least(1, default=1)
     enableReplicatedGraphs: bool = False
-    replicatedGraphCount: int = 1
+    replicatedGraphCount: int = at_least(1, default=1)
     accumulationAndReplicationReductionType: ReductionType = ReductionType.Sum
     accumulationReductionType: ReductionType = field(default=ReductionType.Sum, kw_only=True)
     meanAccumulationAndReplicationReductionStrategy: MeanReductionStrategy = (
@@ -146,7 +146,7 @@ class SessionOptions(Hints):
     enablePrefetchDatastreams: bool = True
     rearrangeAnchorsOnHost: bool = True
     groupHostSync: bool = False
-    numIOTiles: int = 0
+    numIOTiles: int = at_least(0, default=0)
     enableFullyConnectedPass: bool = True
     lstmOptions: dict[str, str] = new(dict)
     matmulOptions: dict[str, str] = new(dict)
@@ -217,12 +217,19 @@ class SessionOptions(Hints):
     def pingPongPhases(self, phases: int) -> None:
         self.executionPhaseSettings.phases = phases
 
+    @property
+    def batchSerializationFactor(self) -> int:
+        """The older name of `batchSerializationSettings.factor`."""
+        return self.batchSerializationSettings.factor
+
+    @batchSerializationFactor.setter
+    def batchSerializationFactor(self, factor: int) -> None:
+        self.batchSerializationSettings.factor = factor
+
     def _check(self, name: str, value: Any) -> None:
         if name == "compilationProgressLogger" and not (value is None or callable(value)):
             raise TypeError(f"{name} must be a function of two integers, got {value!r:.80}.")
         if name in _UNSUPPORTED and value:
             raise popart_exception(f"The option `{name}` is not supported. {_UNSUPPORTED[name]}")
-        if name in ("accumulationFactor", "replicatedGraphCount") and value < 1:
-            raise popart_exception(f"{name} must be at least 1, got {value}.")
         if value is ReductionType.NoReduction:
             raise popart_exception(f"{name} must be Sum or Mean, got NoReduction.")

@@ -369,7 +369,6 @@ def test_abort_has_no_outputs():
         ("l1loss", [X], [1, "Sum"], "must be of type ReductionType, got 'Sum'"),
         ("ctcloss", CTC, [SUM, 0, "REAL"], "'REAL' is not a tensor type"),
         ("subsample", [X], [[1, 0]], r"must be positive, but got \[1, 0\]"),
-        ("packedDataBlock", [X], [], "packedDataBlock is not supported"),
         (lambda b, ids: b.aiGraphcore.gelu(ids[0]), [X], [], r"list of tensor ids. Pass \['x0'\]"),
         (
             lambda b, ids: b.aiGraphcore.call(ids, 0, b.createSubgraphBuilder()),
