@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import Final
+from typing import Any, Final
 
 from ipu_ops.contexts import setting
 from ipu_ops.state.registry import current_registry
@@ -24,13 +24,14 @@ class Namespace:
         owner: Identifies the traced code. Traces with equal owners share unnamed layers.
         declared: The name of each variable in the trace, and the object that declared it.
         unnamed: The objects that the trace created without a name, by their automatic names.
-        unread_losses: For each layer call whose `losses` the model has not read yet, the values
-            that the call recorded with Flax's `sow`, and a description of one loss.
+        extra_losses: The `ExtraLoss`es that layers have recorded, such as regularizers' penalties.
+        unread_losses: Those that the model has not read yet, each with its description.
     """
 
     owner: Hashable
     declared: dict[str, object] = dataclasses.field(default_factory=dict)
     unnamed: dict[str, Unnamed] = dataclasses.field(default_factory=dict)
+    extra_losses: list[Any] = dataclasses.field(default_factory=list)
     unread_losses: list[tuple[object, str]] = dataclasses.field(default_factory=list)
 
 
@@ -76,7 +77,9 @@ def rewound_naming() -> contextlib.AbstractContextManager[None]:
     Call this before the first trace, and enter the returned context for the second.
     """
     now = current_namespace()
-    copy = now and Namespace(now.owner, now.declared.copy(), now.unnamed.copy())
+    copy = now and Namespace(
+        now.owner, now.declared.copy(), now.unnamed.copy(), now.extra_losses.copy()
+    )
     return setting(_namespace, copy)
 
 

@@ -309,9 +309,9 @@ def _check_global_step(global_step: Any, pairs: GradsAndVars) -> None:
 def _check_losses_were_read() -> None:
     if (namespace := current_namespace()) and namespace.unread_losses:
         raise ValueError(
-            f"A module sows {namespace.unread_losses[0][1]}, which is not part of "
-            "the loss. After each call of its layer, add `sum(layer.losses)` to the loss. To train "
-            "without it, read `layer.losses` and leave it unused."
+            f"The loss leaves out {namespace.unread_losses[0][1]}. After each call of the layer, "
+            "add `sum(layer.losses)` to the loss, or add `losses.get_regularization_loss()` once "
+            "for all layers. To train without it, read one of those and leave it unused."
         )
 
 
