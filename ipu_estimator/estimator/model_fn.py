@@ -18,7 +18,7 @@ from ipu_estimator.run_config import RunConfig
 from ipu_ops import IPUInfeedQueue, automatic_sharding
 from ipu_ops.arrays import as_array, as_arrays
 from ipu_ops.callables import check_takes
-from ipu_ops.export import flat_dict
+from ipu_ops.export import Signature, flat_dict
 from ipu_ops.extend import PipelineOptions, StepContext
 from ipu_ops.strings import is_strings
 
@@ -325,12 +325,13 @@ def only_output(outputs: Any) -> Any:
 
 def _exported_outputs(outputs: Any) -> Any:
     """Returns `export_outputs` as an array or a flat dict, unwrapping a dict of one signature."""
+    signature = "serving_default"
     if isinstance(outputs, dict) and len(outputs) == 1:
-        ((name, only),) = outputs.items()
-        outputs = only if name == "serving_default" or isinstance(only, dict) else outputs
+        ((signature, only),) = outputs.items()
+        outputs = only if signature == "serving_default" or isinstance(only, dict) else outputs
     try:
         flat = flat_dict(outputs) if isinstance(outputs, dict) else outputs
-        return _checked_predictions(flat)
+        return Signature(_checked_predictions(flat), str(signature))
     except (TypeError, ValueError) as error:
         raise ValueError(
             "`export_outputs` must be an array, a dict of arrays, or a dict of such dicts, got "

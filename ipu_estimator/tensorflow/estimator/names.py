@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from ipu_estimator.aliases import alias, publish
+from ipu_estimator.estimator import exporters
 from ipu_estimator.estimator.specs import LOSS_METRIC_KEY
 from ipu_estimator.tensorflow.estimator import (
     early_stopping,
-    exporters,
     extra_hooks,
     inputs,
     keras_models,
