@@ -2,11 +2,14 @@
 
 import argparse
 import contextlib
+import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from ipu_estimator import weights
 from ipu_estimator.checkpoints.listing import LISTING
+from ipu_estimator.checkpoints.sources.finding import as_source, open_source
 from ipu_estimator.cli.reading import RunContents, as_json, json_files, read_run
 from ipu_estimator.cli.report import is_report
 from ipu_estimator.cli.tables import as_tables, printable
@@ -19,9 +22,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="also draw the scalars and evaluations"
     )
+    parser.add_argument(
+        "--weights",
+        nargs="?",
+        const=True,
+        metavar="FILE.safetensors",
+        help="instead, list the weights of MODEL_DIR, a checkpoint, a safetensors file or an Orbax "
+        "tree, or write them to a file",
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.weights is None:
+        _show_run(arguments)
+    elif arguments.json or arguments.plot:
+        raise ValueError("--weights cannot be combined with --json or --plot.")
+    elif arguments.weights is True:
+        _show_weights(arguments.model_dir)
+    else:
+        weights.save(arguments.model_dir, arguments.weights)
+
+
+def _show_weights(path: str) -> None:
+    source = open_source(as_source("MODEL_DIR", path), together=False)
+    arrays = {name: source.snapshot.variables[name].array for name in sorted(source.weights)}
+    types = [f"{array.dtype}{list(array.shape)}" for array in arrays.values()]
+    width = max(map(len, types), default=0)
+    for name, kind in zip(arrays, types, strict=True):
+        print(f"{kind:{width}}  {printable(name)}")
+    print(f"{sum(math.prod(x.shape) for x in arrays.values()):,} numbers in {len(arrays)} arrays")
+
+
+def _show_run(arguments: argparse.Namespace) -> None:
     model_dir = as_path(arguments.model_dir, "MODEL_DIR")
     save_plot = _plotter(arguments.plot, model_dir) if arguments.plot else None
     run = read_run(model_dir)
