@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_estimator.checkpoints.bookkeeping import TRAINING_STATE, is_bookkeeping
+from ipu_estimator.checkpoints.bookkeeping import TRAINING_STATE
 from ipu_estimator.checkpoints.computed import rounded
 from ipu_estimator.checkpoints.name_maps import Counterpart, NameMap
 from ipu_estimator.checkpoints.sources.finding import Tensors, open_source
@@ -173,7 +173,7 @@ class WarmStart:
         self, source: Tensors, variables: Mapping[str, Variable], matched: dict[str, str]
     ) -> None:
         others = (variable for name, variable in variables.items() if name not in matched)
-        initial = [v.name for v in others if not is_bookkeeping(Snapshot.category_of(v), v.shape)]
+        initial = [v.name for v in others if not (_is_training_state(v) or Snapshot.is_optional(v))]
         unused = sorted(set(source.weights) - set(matched.values()))
         report = WarmStartReport(source.label, matched, sorted(initial), unused)
         if report != self.report:

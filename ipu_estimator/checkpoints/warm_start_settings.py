@@ -50,7 +50,7 @@ class WarmStartReport:
     Attributes:
         source: The path or URL that the weights came from.
         matched: The source's name for each variable that took a value.
-        initial: The model's weights and statistics that keep their initial values.
+        initial: The variables that keep their initial values, except optimizer state and the step.
         unused: The source's weights that no variable took.
     """
 

@@ -90,11 +90,13 @@ def _read_alone(path: str) -> Checkpoint:
 
 def _open_other_format(path: AnyPath) -> Mapping[str, Any] | None:
     """Returns the arrays at `path`, or `None` if it is to be read as a checkpoint."""
-    if find_index(path).exists():
+    is_safetensors = path.name.endswith(safetensors_files.ENDINGS)
+    # A signed URL allows no request for another file, so look for an index only if need be.
+    if not (is_safetensors and path.is_file()) and find_index(path).exists():
         return None
     if path.name.lower().endswith(_PICKLES) and not path.is_dir():
         raise safetensors_files.pickle_error(path)
-    if path.name.endswith(safetensors_files.ENDINGS) or path.is_file():
+    if path.is_file() or (is_safetensors and not path.is_dir()):
         return safetensors_files.open_file(path)
     if not path.is_dir() or latest_checkpoint(path):
         return None

@@ -163,10 +163,33 @@ def _uploading(path: RemotePath) -> Iterator[Path]:
         hidden = path.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
             copy_file(local, hidden)
-            with path.store() as (store, key), hidden.store() as (_, hidden_key):
-                store.mv(hidden_key, key)
+            if not _rename(hidden, path):
+                _write_in_place(local, path)
         finally:
             hidden.unlink()
+
+
+def _rename(source: RemotePath, target: RemotePath) -> bool:
+    """Has the store move or copy a file by itself, and returns whether it could."""
+    from fsspec import AbstractFileSystem
+
+    with source.store() as (store, old), target.store() as (_, new):
+        # The default `mv` only copies and deletes, and reads `[` in a name as a pattern.
+        move = store.cp_file if type(store).mv is AbstractFileSystem.mv else store.mv
+        with contextlib.suppress(NotImplementedError):
+            move(old, new)
+            return True
+        return False
+
+
+def _write_in_place(local: Path, path: RemotePath) -> None:
+    """A failure may leave a file that is too short, which every reader refuses."""
+    if path.exists():
+        raise FileExistsError(
+            f"{path} exists, and its store cannot replace a file in one step. Delete it first, or "
+            "use another name."
+        )
+    copy_file(local, path)
 
 
 @contextlib.contextmanager

@@ -197,6 +197,16 @@ def test_training_leaves_the_given_arrays_alone(convert, tmp_path):
     assert (source["w"] == 1).all()
 
 
+def test_an_integer_that_the_source_lacks_is_reported(tmp_path):
+    def shifted(features, mode):
+        shift = ipu_ops.get_variable("shift", initializer=1, trainable=False)
+        return EstimatorSpec(mode, features * ipu_ops.get_variable("w", initializer=0.0) + shift)
+
+    model = IPUEstimator(shifted, tmp_path, RunConfig(), warm_start_from={"w": 2.0})
+    assert next(model.predict(ones)) == 3
+    assert model.warm_start_report.initial == ["shift"]
+
+
 @pytest.fixture(scope="module")
 def averaging(tmp_path_factory):
     """`w` was 3 and is 6, so its average is 5."""

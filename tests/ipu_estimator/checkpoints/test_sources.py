@@ -1,5 +1,6 @@
 """Every format that a warm start and `weights.load` read, as its own library writes it."""
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -13,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors
+import stores
 from flax import nnx
 from paths import FIXTURES
 from safetensors.numpy import load_file, save_file
@@ -63,7 +65,7 @@ def write_orbax(path, tree):
 
 @pytest.fixture
 def url(tmp_path):
-    folder = f"memory://weights/{tmp_path.name}"
+    folder = f"memory://weights/{tmp_path.name} [1]"
     yield folder
     remove_tree(as_path(folder))
 
@@ -152,6 +154,20 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, url):
         assert names_in(as_path(folder)) == ["a.safetensors"]
 
 
+def test_a_store_that_cannot_rename_never_loses_a_file_or_gives_half_of_one():
+    def save(url):
+        weights.save(ARRAYS, f"{url}/a.safetensors")
+
+    save(url := stores.new_url())
+    with pytest.raises(FileExistsError, match="Delete it first"):
+        weights.save({"w": 1}, f"{url}/a.safetensors")
+    assert_same(weights.load(url), ARRAYS)
+    assert list(stores.stored_under(url)) == ["a.safetensors"]
+    for url, _ in stores.each_failure(lambda url: None, save):
+        with contextlib.suppress(errors.NotFoundError, errors.InvalidArgumentError):
+            assert_same(weights.load(f"{url}/a.safetensors"), ARRAYS)
+
+
 def test_saving_holds_only_a_part_of_the_weights(tmp_path):
     source = {f"w{i}": np.ones((1024, 1024), "f4") for i in range(16)}
     weights.save(source, tmp_path / "a.safetensors")
@@ -238,7 +254,7 @@ def test_an_orbax_tree_that_lost_a_chunk_is_not_read_as_zeros(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_checkpoints_of_every_format_give_their_weights(version):
     found = weights.load(FIXTURES / f"checkpoint_format_{version}")
-    assert {"dense/kernel", "mean"} <= found.keys() <= {"dense/kernel", "mean", "empty", "../é"}
+    assert found.keys() == {"dense/kernel", "mean", "empty"}
     assert found["mean"].shape == (1,)
 
 
