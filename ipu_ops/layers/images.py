@@ -31,9 +31,10 @@ class _Sliding(KerasLayer):
         axes = "channels, height, width" if self._channels_first else "height, width, channels"
         self._check_input(x, x.ndim == 4, f"of shape [batch, {axes}]")
         images = jnp.moveaxis(x, 1, -1) if self._channels_first else x
-        fits = all(n <= size for n, size in zip(self._window, images.shape[1:3], strict=True))
+        sides = zip(self._window, images.shape[1:3], strict=True)
+        fits = self._padding == "SAME" or all(n <= size for n, size in sides)
         expected = f'of height and width at least {self._window}, unless `padding` is "same"'
-        self._check_input(x, fits or self._padding == "SAME", expected)
+        self._check_input(x, fits, expected)
         y = self._slide(scope, self._cast(images))
         return jnp.moveaxis(y, -1, 1) if self._channels_first else y
 
