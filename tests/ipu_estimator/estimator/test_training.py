@@ -284,5 +284,7 @@ def test_progress_bar(tmp_path, capsys, monkeypatch, wanted, is_terminal, is_sho
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     unsaved(summing, tmp_path, loop=2, progress_bar=wanted).train(numbers(9), steps=5)
     out, err = capsys.readouterr()
-    assert all(part in err for part in ("5/5", "loss=4", "examples/s")) if is_shown else not err
+    assert ("\r" in err) == is_shown
+    is_silent = wanted is False
+    assert not err if is_silent else all(part in err for part in ("5/5", "loss=4", "examples/s"))
     assert not out
