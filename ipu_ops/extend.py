@@ -8,6 +8,7 @@ from ipu_ops.devices import hosts
 from ipu_ops.devices.system import System
 from ipu_ops.execution import regions
 from ipu_ops.execution.lazy import LazyArray
+from ipu_ops.execution.origins import Computed, Element, is_alike
 from ipu_ops.execution.run import Distribution, Stored
 from ipu_ops.feeds.block_source import BlockSource
 from ipu_ops.feeds.infeed import dequeue, infeed_options
@@ -20,6 +21,7 @@ from ipu_ops.program.cutting import Node, choose_shards
 from ipu_ops.program.device import Device
 from ipu_ops.program.loops import iterations, loop_index, until_exhausted
 from ipu_ops.program.program import Program
+from ipu_ops.program.replay import Fed, Held, Inspection, Rerun
 from ipu_ops.program.sharding import shard_across_replicas, stack_replicas
 from ipu_ops.program.sparse import from_rows, most_replicas, row_capacities, to_rows
 from ipu_ops.state.names import naming
@@ -43,9 +45,14 @@ from ipu_ops.tuned.build import build as build_kernels
 __all__ = [
     "BlockSource",
     "Category",
+    "Computed",
     "Device",
     "Distribution",
+    "Element",
     "ElementSpec",
+    "Fed",
+    "Held",
+    "Inspection",
     "Keep",
     "LazyArray",
     "Node",
@@ -54,6 +61,7 @@ __all__ = [
     "PipelineOptions",
     "Prefetcher",
     "Program",
+    "Rerun",
     "Snapshot",
     "Stages",
     "StepContext",
@@ -80,6 +88,7 @@ __all__ = [
     "hosts",
     "infeed_options",
     "instructing",
+    "is_alike",
     "iterations",
     "loop_index",
     "most_replicas",

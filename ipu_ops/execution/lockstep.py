@@ -158,10 +158,12 @@ def run_in_lockstep(replicas: Sequence[RunningReplica], examples: Sequence[float
         size, replies = eqns[0].params["group"] or len(replicas), []
         for start in range(0, len(replicas), size):
             group = slice(start, start + size)
-            replies += _results(eqns[0], operands[group], examples[group])
+            replies += collective_results(eqns[0], operands[group], examples[group])
 
 
-def _results(eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]) -> list[Any]:
+def collective_results(
+    eqn: JaxprEqn, operands: Sequence[Any], examples: Sequence[float]
+) -> list[Any]:
     """Returns a collective's result for each member of one group."""
     if eqn.primitive is markers.all_gather_p:
         return [np.stack(operands)] * len(operands)

@@ -68,6 +68,8 @@ class Program(Generic[T]):
         shards: The number of IPUs that one replica uses: its highest shard plus one.
         graph: The jaxpr from (*cells read, *constants, *arguments) to (*cells written, *results).
         cells: The state that the program uses. The graph refers to a cell by its index here.
+        cells_read: Those whose values are the graph's first inputs, in that order.
+        queues: The infeeds and outfeeds, by their indices in the graph.
         created_cells: The cells of the variables that `fn` declared.
         constants: The arrays that `fn` closes over, on the device.
         is_wide: Whether the program has 64-bit values, and so runs in JAX's 64-bit mode.
@@ -112,12 +114,12 @@ class Program(Generic[T]):
         self.store, self.cells = current_store(), list(tracing.cells)
         known = registry_of(self.store).cells
         self.created_cells = [known[name] for name in namespace.declared if name in known]
-        self._cells_read = frozenset(traced.reads)
-        self._reads = [self.cells[index] for index in self.graph.reads]
-        self._unread = [cell for cell in self.created_cells if cell not in self._cells_read]
+        self._read_set = frozenset(traced.reads)
+        self.cells_read = [self.cells[index] for index in self.graph.reads]
+        self._unread = [cell for cell in self.created_cells if cell not in self._read_set]
         self._averaged = frozenset(map(tracing.cell_index, tracing.averaged))
 
-        self._feeds = tracing.feeds
+        self._feeds, self.queues = tracing.feeds, list(tracing.feeds)
         self._has_infeed = bool(self._feeds) and contains(self.graph.body.eqns, [dequeue_p])
         for cell in traced.writes:
             cell.changes_while_fed |= self._has_infeed
@@ -141,7 +143,7 @@ class Program(Generic[T]):
             state = self._state()
             if large := {i: x for i, x in enumerate(state) if is_large_on_host(x.array)}:
                 executable = self._executable_for(state)
-                sent = [(self._reads[i].label, x.array) for i, x in large.items()]
+                sent = [(self.cells_read[i].label, x.array) for i, x in large.items()]
                 for observer in enabled_observers():
                     observer.before_load(self, executable, sent)
                 executable.load(run, large)
@@ -149,7 +151,7 @@ class Program(Generic[T]):
     def compile(self) -> list[jax.stages.Compiled]:
         """Compiles the program without running it, and returns its XLA executables."""
         with on_host():
-            executable = self._executable_for([cell.stored for cell in self._reads])
+            executable = self._executable_for([cell.stored for cell in self.cells_read])
             for observer in enabled_observers():
                 observer.before_compile(self, executable)
             with x64_if(self.is_wide):
@@ -174,7 +176,7 @@ class Program(Generic[T]):
 
     def reads(self, variable: Variable) -> bool:
         """Returns whether the program uses the value that `variable` has before a run."""
-        return cell_of(variable) in self._cells_read
+        return cell_of(variable) in self._read_set
 
     def varying_among(self, variables: Iterable[Variable]) -> list[Variable]:
         """Returns the variables to which a run may assign a different value on each replica."""
@@ -182,6 +184,12 @@ class Program(Generic[T]):
         flags = variation.flags(self.graph.body.outvars)
         cells = {self.cells[index] for index in itertools.compress(self.graph.writes, flags)}
         return [variable for variable in variables if cell_of(variable) in cells]
+
+    def varying_cells(self, state: Sequence[Stored]) -> frozenset[int]:
+        """Returns the indices of the cells whose values in `state` differ by replica."""
+        pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
+        varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
+        return varying - self._averaged  # Loading takes the mean of their copies.
 
     def foreign_cells(self, store: VariableStore) -> list[tuple[Cell, bool]]:
         """Returns (cell, is_written) for each cell that the program uses from outside `store`."""
@@ -219,10 +227,10 @@ class Program(Generic[T]):
         with STATE_LOCK:
             for cell in self._unread:
                 cell.initialize()  # Its initializer may read a variable that a run changes.
-            return [cell.initialize() for cell in self._reads]
+            return [cell.initialize() for cell in self.cells_read]
 
     def _executable_for(self, state: Sequence[Stored]) -> Executable:
-        varying = self._varying(state) if self.layout.replicas > 1 else frozenset()
+        varying = self.varying_cells(state) if self.layout.replicas > 1 else frozenset()
         if varying not in self._executables:
             with timed(Part.COMPILE):
                 executable = executable_for(
@@ -234,14 +242,8 @@ class Program(Generic[T]):
         executable, self.direct = self._executables[varying]
         return executable
 
-    def _varying(self, state: Sequence[Stored]) -> frozenset[int]:
-        """Returns the cells that now have a separate value for each of the program's replicas."""
-        pairs, replicas = zip(self.graph.reads, state, strict=True), self.layout.replicas
-        varying = frozenset([i for i, c in pairs if c.per_replica and c.copies == replicas])
-        return varying - self._averaged  # Loading takes the mean of their copies.
-
     def _sent_from_host(self, args: Sequence[Any]) -> list[Any]:
-        arrays = ((cell.label, cell.stored.array) for cell in self._reads)
+        arrays = ((cell.label, cell.stored.array) for cell in self.cells_read)
         sent = [(label, array) for label, array in arrays if not isinstance(array, jax.Array)]
         return [*sent, *((f"argument {i}", arg) for i, arg in enumerate(args))]
 

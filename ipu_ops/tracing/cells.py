@@ -72,6 +72,11 @@ class Cell:
         """Replaces the value. `None` resets the cell to its initial value."""
         self._stored = stored
 
+    @property
+    def is_unset(self) -> bool:
+        """Whether the cell has its initial value, and has not computed that yet."""
+        return self._stored is None
+
     def initialize(self) -> Stored:
         """Returns the current value, first computing the initial value if there is none."""
         if self._stored is None:

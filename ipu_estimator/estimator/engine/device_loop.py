@@ -1,5 +1,6 @@
 """The compiled loop that runs a model's step on consecutive batches of one shape."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,23 @@ import numpy as np
 
 from ipu_estimator.estimator.engine.batches import examples_in
 from ipu_estimator.estimator.engine.device_step import MOST_STEPS, DeviceStep
+from ipu_estimator.estimator.engine.past_batches import PastBatches
 from ipu_estimator.estimator.engine.protocol import StepModel
 from ipu_estimator.estimator.specs import ModeKeys
 from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outlets import Outlet
 from ipu_estimator.outputs import Outputs
-from ipu_ops.extend import ElementSpec, Prefetcher, Program, StepContext, StepLoop, dequeue
+from ipu_ops.extend import (
+    Element,
+    ElementSpec,
+    Inspection,
+    Prefetcher,
+    Program,
+    Rerun,
+    StepContext,
+    StepLoop,
+    dequeue,
+)
 
 _INT32 = jax.ShapeDtypeStruct((), np.int32)
 
@@ -75,6 +87,27 @@ class DeviceLoop(DeviceStep):
             outputs = self.take_outputs(self._examples_per_step)
         return outputs
 
+    def rerun(self, batches: PastBatches, steps: int) -> np.ndarray:
+        """Runs `steps` steps again, unseen by any hook, and returns their losses."""
+        arrays = batches.take(steps * self.replicas, self.element)
+        return self._rerun(_without_summaries(steps), arrays, self.loss_outlet)
+
+    def inspect(
+        self, inspection: Inspection, batches: PastBatches
+    ) -> dict[tuple[int, int], Element]:
+        """Runs one weight update again, and returns the loss of each step and replica."""
+        arrays = batches.take(self.window * self.replicas, self.element)
+        inspection.run(self.program, _without_summaries(self.window), arrays)
+        return inspection.sent([self.loss_outlet])
+
+    def step_at(self, step: int, replica: int) -> DeviceStep:
+        """Returns the trace that a replica runs in one step of a weight update."""
+        return self
+
+    @functools.cached_property
+    def _rerun(self) -> Rerun:
+        return Rerun(self.program)
+
     def connect(self, replicas: int) -> Any:
         """Returns the batches for the infeed. Called each time the compiled loop starts."""
         return self._reader and self._reader.elements(self.element)
@@ -95,3 +128,7 @@ class DeviceLoop(DeviceStep):
 
     def _send_terms(self, counts: Any, terms: Any) -> None:
         self._outlets["terms"] = Outlet((counts, terms))
+
+
+def _without_summaries(steps: int) -> list[np.int32]:
+    return [np.int32(steps), np.int32(0), np.int32(0)]

@@ -44,6 +44,10 @@ class DeviceStep:
         self._outlets: dict[str, Outlet] = {}
         self._global_step = get_global_step()
 
+    @property
+    def loss_outlet(self) -> Outlet:
+        return self._outlets["loss"]
+
     def take_outputs(self, examples_per_step: int) -> Outputs:
         """Removes and returns the values that steps have sent since the last call."""
         values = {field: outlet.take() for field, outlet in self._outlets.items()}

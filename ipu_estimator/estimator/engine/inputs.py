@@ -1,11 +1,12 @@
 """The input data of one call of `train`, `evaluate` or `predict`."""
 
 import contextlib
+import contextvars
 import secrets
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -62,6 +63,7 @@ class Input:
 
     def open(self, place: dict[str, Any] | None = None) -> None:
         """Calls `input_fn`, and moves to a checkpoint's `place` in the data if one is given."""
+        self._context = contextvars.copy_context()
         self._connect(place)
         self.element, self._fingerprint = self.reader.spec, None
         if place:
@@ -85,6 +87,21 @@ class Input:
             "checksums": history and history.checksums(),
             "seeds": history and history.origin,
         }
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[Prefetcher]:
+        """Yields a second reader of the same data in the same order, leaving this one as it is."""
+        reader = self.reader
+        if reader.is_one_shot and self._may_be_reused:
+            raise errors.FailedPreconditionError(
+                "`input_fn` returned an iterator that cannot be read again, and the batches were "
+                "too large to keep. Make a new iterator in each call of `input_fn`."
+            )
+        is_known = reader.is_in_memory or isinstance(self._source, IPUInfeedQueue)
+        other = Input((lambda: reader.source) if is_known else self._make_source, self._config)
+        with contextlib.closing(other):
+            self._context.run(other._connect, {**reader.order, "seeds": self._recorded_seeds})
+            yield other.reader
 
     def stop_waiting(self) -> None:
         """Makes the data end once a batch takes over one second. Safe in a signal handler."""

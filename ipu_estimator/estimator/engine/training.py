@@ -5,7 +5,7 @@ import logging
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,9 @@ from ipu_estimator.checkpoints.storage import Checkpoint
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.device_step import MOST_STEPS
+from ipu_estimator.estimator.engine.diagnosis import diagnose
+from ipu_estimator.estimator.engine.journal import Journal
+from ipu_estimator.estimator.engine.replay import Replay, Trail
 from ipu_estimator.estimator.engine.signals import HeldSignals
 from ipu_estimator.estimator.engine.uneven import UnevenUpdate
 from ipu_estimator.estimator.engine.weights import ReplicaCheck, WeightCheck
@@ -24,7 +27,7 @@ from ipu_estimator.global_step import get_global_step
 from ipu_estimator.hooks.base import notify_failed_loop
 from ipu_estimator.hooks.monitoring import MonitorHook
 from ipu_estimator.hooks.progress import ProgressHook
-from ipu_estimator.hooks.saving import finish_writes, save_now
+from ipu_estimator.hooks.saving import directory_of, finish_writes, save_now
 from ipu_estimator.hooks.session import TrainingHookSession
 from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.events import event_writer
@@ -40,6 +43,7 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
     """One call of `train`, which runs training steps and provides checkpoints for hooks to save."""
 
     allows_infinite_loss = False  # A loss of NaN always ends training.
+    _bad_loss: tuple[Any, ...] = ()  # The index of the step whose loss is not finite, and the loss.
     _stride = 1  # The most by which one step has advanced the global step.
 
     def train(self, steps: int | None, listeners: Sequence[Any], *, may_restart: bool) -> None:
@@ -63,7 +67,11 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
         self._check_weights = WeightCheck(self.model.store)
         if may_restart and self.data.reader.position and self.data.reader.spec_at(0) is None:
             self.data.open()
+        self._journal = Journal(self.model, self.data.reader) if hosts.count() == 1 else None
+        if self._journal and session.restored:
+            self._journal.saved(session.model_dir, session.step)
         with (
+            self._explaining(),
             self._signals,
             ProgressHook(session.config) as progress,
             contextlib.ExitStack() as stack,
@@ -78,6 +86,7 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
                 event_writer(session.model_dir).text("compile_summary", text, session.step)
             with self.active():  # Or the first save would need a copy of what is still lazy.
                 self.model.main.program.load()
+            stack.enter_context(self._journal or contextlib.nullcontext())
             self.begin()
             while self._has_work():
                 self._run_loop()
@@ -98,12 +107,30 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
     def _make_session(self, **fields: Any) -> TrainingHookSession:
         return TrainingHookSession(checkpoint=self._checkpoint, **fields)
 
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Adds the cause to the error of a loss or a weight that is not finite."""
+        try:
+            yield
+        except hooks.NanLossDuringTrainingError as error:
+            if self._bad_loss or self._check_weights.spoilt:  # Or a hook has raised it.
+                with self.model.entered():
+                    error.args = (f"{error}\n{diagnose(self._journal, self.data, self._trail)}",)
+            raise
+
+    def _trail(self, replay: Replay) -> Trail:
+        if name := self._check_weights.spoilt:
+            return replay.of_weight(self.model.store.variables[name])
+        return replay.of_loss(*self._bad_loss)
+
     def _checkpoint(self, *, copy: bool = True) -> Checkpoint:
         session = self.session
         place = {**self.data.place(), "interrupted": not session.is_finished}
         with Snapshot.borrowed(self.model.store) as live:
             self._check_weights(live, session.step)
             state = live.on_host() if copy else live
+        if self._journal and session.savers:
+            self._journal.saved(directory_of(next(iter(session.savers))), session.step)
         loss = session.loop.loss if session.loop.outputs else None
         extras = {"input": place, "scheduled_step": session.scheduled_step, "loss": loss}
         return to_checkpoint(state, step=session.step, extras=extras)
@@ -155,6 +182,8 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
                 break  # Finish this loop normally. The next loop raises the error again.
             if work is None:
                 break
+            if self._journal:
+                self._journal.before(work, session.step)
             if isinstance(work, DeviceLoop):
                 self._finish_steps(work.run(reader, steps, schedule))
             else:
@@ -170,6 +199,8 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
 
     def _finish_steps(self, outputs: Outputs) -> None:
         self.record(outputs)
+        if self._journal:
+            self._journal.after(outputs)
         self._check_loss(outputs)
         advance = outputs.steps
         if self.model.main.result.counts_steps and outputs.steps:
@@ -204,10 +235,13 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
         is_bad = np.isnan(losses) if self.allows_infinite_loss else ~np.isfinite(losses)
         if is_bad.any():
             step = is_bad.any(axis=1).argmax()
-            value = "NaN" if np.isnan(losses[step]).any() else "infinite"
+            is_nan = np.isnan(losses[step]).any()
+            index = self.session.steps_run - outputs.steps + int(step)
+            self._bad_loss = index, np.nan if is_nan else np.inf
+            value = "NaN" if is_nan else "infinite"
             raise hooks.NanLossDuringTrainingError(
                 f"The loss is {value} at step {self.session.step + step}. Nothing from this loop "
-                "was saved. Try a lower learning rate, and check the data for NaNs."
+                "was saved."
             )
 
     def _call_host(self, fn: Any, outputs: Outputs) -> None:

@@ -55,7 +55,12 @@ class WeightCheck:
     """Raises if a weight has become NaN or infinite, and warns if no weight is changing.
 
     Call it with each snapshot that one `train` call saves, starting before the first step.
+
+    Attributes:
+        spoilt: The name of the weight for which it has raised, if it has.
     """
+
+    spoilt: str | None = None
 
     def __init__(self, store: VariableStore) -> None:
         self._store = store
@@ -86,9 +91,10 @@ class WeightCheck:
             self._non_finite_at_start = counts
         for name, count in counts.items():
             if count > self._non_finite_at_start.get(name, 0):
+                self.spoilt = name
                 raise NanLossDuringTrainingError(
                     f"The variable {name!r} is not finite after step {step - 1}, so it was not "
-                    "saved. Try a lower learning rate, or clip the gradients."
+                    "saved."
                 )
 
 
