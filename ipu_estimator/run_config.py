@@ -145,7 +145,10 @@ class RunConfig:
         session_config: Accepted for ported programs, and has no effect.
         resume_input: Whether training continues the data from the checkpoint's position. `None`
             does so only if the call that wrote the checkpoint was interrupted.
-        progress_bar: Whether to show a progress bar. `None` shows it only on a terminal.
+        progress_bar: Whether to show a progress bar. `None` shows it on a terminal, and otherwise
+            writes plain lines to standard error, unless logging is set up to show the loss.
+        run_eagerly: Calls `model_fn` for every step and replica with real values, so that `print`,
+            `if` and a debugger see numbers. It is much slower.
     """
 
     ipu_run_config: IPURunConfig = _setting("ipu_run_config")
@@ -161,6 +164,7 @@ class RunConfig:
     session_config: object = _setting("session_config")
     resume_input: bool | None = _setting("resume_input")
     progress_bar: bool | None = _setting("progress_bar")
+    run_eagerly: bool | None = _setting("run_eagerly")
 
     def __init__(
         self, ipu_run_config: IPURunConfig | None = None, master: str | None = None, **settings: Any
@@ -257,6 +261,7 @@ _SETTINGS: Mapping[str, tuple[Any, arguments.Check]] = {
     "session_config": (None, lambda name, value: value),
     "resume_input": (None, arguments.flag),
     "progress_bar": (None, arguments.flag),
+    "run_eagerly": (False, arguments.flag),
 }
 _INTERVALS = ("save_checkpoints_steps", "save_checkpoints_secs")
 _DISTRIBUTION_KEYWORDS = {

@@ -19,6 +19,7 @@ from ipu_ops.lookups.vocabulary import check_vocabularies
 from ipu_ops.lowering.primitives import Keep
 from ipu_ops.program.cutting import Node, choose_shards
 from ipu_ops.program.device import Device
+from ipu_ops.program.eager import EagerStep
 from ipu_ops.program.loops import iterations, loop_index, until_exhausted
 from ipu_ops.program.program import Program
 from ipu_ops.program.replay import Fed, Held, Inspection, Rerun
@@ -32,6 +33,7 @@ from ipu_ops.state.variables import declare
 from ipu_ops.tracing.calls import as_list, call_with_element, check_infeed, spread
 from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.checks import check
+from ipu_ops.tracing.concrete import muted
 from ipu_ops.tracing.printing import print_with
 from ipu_ops.tracing.values import Op
 from ipu_ops.training.instructions import instructing
@@ -48,6 +50,7 @@ __all__ = [
     "Computed",
     "Device",
     "Distribution",
+    "EagerStep",
     "Element",
     "ElementSpec",
     "Fed",
@@ -92,6 +95,7 @@ __all__ = [
     "iterations",
     "loop_index",
     "most_replicas",
+    "muted",
     "naming",
     "outfeed_options",
     "print_with",

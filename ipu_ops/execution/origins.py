@@ -34,11 +34,13 @@ class Value:
         is_shared: Whether all replicas compute it from the same values.
         origin: Where it came from, such as a `Computed`. It is kept only if the array has a
             non-finite element, so that all other intermediate values are freed.
+        is_mask: Whether it is an array of booleans that was converted to numbers.
     """
 
     array: Any
     is_shared: bool = True
     origin: Any = None
+    is_mask: bool = False
 
     @classmethod
     def of(cls, array: Any, origin: Any, *, is_shared: bool = True) -> "Value":

@@ -23,6 +23,7 @@ Stepping: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Value]]
 """Yields each collective with its operand, is sent the result, and returns the outputs."""
 
 _PREPARATIONS = (primitives.broadcast_in_dim_p, primitives.convert_element_type_p)
+_KEEP_MASKS = (*_PREPARATIONS, primitives.reshape_p, primitives.transpose_p)
 _IDENTITIES = (markers.assign_p, markers.detach_p, markers.borrowed_key_p)
 
 
@@ -39,6 +40,8 @@ class Stepper:
     Args:
         dequeue: Returns the next element of the infeed, given the step that it belongs to.
         exchanged: Shared by the replicas. It gets each one's operand of each collective.
+        selects: Whether to multiply by a mask as XLA often does, by selecting. A NaN or an infinity
+            times 0 is then 0.
 
     Attributes:
         step: The step that is running. Each element of the infeed starts one.
@@ -51,9 +54,11 @@ class Stepper:
         dequeue: Callable[[int], list[Value]],
         exchanged: dict[int, dict[int, Value]],
         step: int = -1,
+        *,
+        selects: bool,
     ) -> None:
         self._replica, self._dequeue, self._exchanged = replica, dequeue, exchanged
-        self.step, self._collectives = step, 0
+        self.step, self._collectives, self._selects = step, 0, selects
         self.sent: dict[tuple[int, int], list[Value]] = {}
 
     def run(self, body: Body, args: Sequence[Value], at: Location) -> Stepping:
@@ -109,11 +114,16 @@ class Stepper:
         if primitive is markers.enqueue_p:
             self.sent[eqn.params["feed"], self.step] = args
             return []
-        results = _bind(eqn, *(x.array for x in args))
-        return [
+        if primitive is primitives.mul_p and self._selects and any(x.is_mask for x in args):
+            mask, other = args if args[0].is_mask else args[::-1]
+            return [self._apply(functools.partial(_selected, eqn), [mask, other], at)]
+        results = [
             self._result(array, lambda *xs, i=i: _bind(eqn, *xs)[i], args, at)
-            for i, array in enumerate(results)
+            for i, array in enumerate(_bind(eqn, *(x.array for x in args)))
         ]
+        if primitive in _KEEP_MASKS and (args[0].is_mask or args[0].array.dtype == bool):
+            return [dataclasses.replace(results[0], is_mask=True)]
+        return results
 
     def _loop(self, eqn: JaxprEqn, args: list[Value], at: Location) -> Stepping:
         form, first = eqn.params["form"], self.step
@@ -193,6 +203,11 @@ def _as_array(value: Any, atom: Atom) -> Any:
 def _bind(eqn: JaxprEqn, *arrays: Any) -> Sequence[Any]:
     results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def _selected(product: JaxprEqn, mask: Any, other: Any) -> Any:
+    (result,) = _bind(product, mask, other)
+    return np.where(np.asarray(mask) == 0, np.zeros((), result.dtype), result)
 
 
 def _stack(var: Atom, *rows: Any) -> Any:

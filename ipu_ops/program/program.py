@@ -26,7 +26,7 @@ from ipu_ops.execution.run import STATE_LOCK, Run, Stored
 from ipu_ops.execution.stopwatch import Part, record_run, running_stopwatches, timed
 from ipu_ops.lowering.bodies import contains, refs
 from ipu_ops.lowering.fingerprint import contents
-from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p
+from ipu_ops.lowering.primitives import COLLECTIVES, dequeue_p, divisor_p
 from ipu_ops.lowering.sparse.markers import few_rows_p
 from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
@@ -173,6 +173,11 @@ class Program(Generic[T]):
     def has_collectives(self) -> bool:
         """Whether the program has a cross-replica operation, such as an all-reduce."""
         return contains(self.graph.body.eqns, COLLECTIVES)
+
+    @property
+    def has_weighted_losses(self) -> bool:
+        """Whether the program has a loss that is divided by its number of nonzero weights."""
+        return contains(self.graph.body.eqns, [divisor_p])
 
     def reads(self, variable: Variable) -> bool:
         """Returns whether the program uses the value that `variable` has before a run."""

@@ -52,7 +52,7 @@ class Held:
     def now(self) -> np.ndarray:
         """Returns the replica's current value of the cell, flattened."""
         stored = self.cell.stored
-        return np.array(_copy_of(stored, self.replica, stored.copies or 1)).ravel()
+        return np.array(value_on(stored, self.replica, stored.copies or 1)).ravel()
 
 
 class Rerun:
@@ -105,9 +105,13 @@ class Inspection:
     """Runs steps an operation at a time, and then explains their NaNs and infinities.
 
     The steps print nothing, and send nothing to an outfeed.
+
+    Args:
+        selects: Whether a NaN or an infinity times a boolean mask's 0 is 0. XLA often makes it so.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, selects: bool) -> None:
+        self._stepper = functools.partial(Stepper, selects=selects)
         self._exchanged: dict[int, dict[int, Value]] = {}
         self._sent: dict[tuple[object, int, int], list[Value]] = {}
         self._written: list[dict[Cell, dict[int, Value]]] = []  # For each call of a program.
@@ -125,8 +129,8 @@ class Inspection:
                 return _fed([leaf[step * count + index, ...] for leaf in batches], index, step)
 
             replica = lockstep.LockstepReplica(index, Run({}), divide_by=lambda _count: None)
-            arrays = [*(_copy_of(x, index, count) for x in state), *program.constants, *args]
-            stepper = Stepper(replica, dequeue, self._exchanged)
+            arrays = [*(value_on(x, index, count) for x in state), *program.constants, *args]
+            stepper = self._stepper(replica, dequeue, self._exchanged)
             return self._run(program, body, stepper, index, arrays, batch=0)
 
         with self._precision(program.is_wide):
@@ -140,7 +144,7 @@ class Inspection:
 
         def routine(replica: lockstep.LockstepReplica, arrays: Sequence[Any]) -> Any:
             index = replica.index
-            stepper = Stepper(replica, lambda _step: [], self._exchanged, self._calls[index])
+            stepper = self._stepper(replica, lambda _step: [], self._exchanged, self._calls[index])
             values = yield from self._run(
                 program, body, stepper, index, arrays, batch=program.batch_arrays
             )
@@ -218,7 +222,8 @@ def _fed(arrays: Sequence[Any], replica: int, step: int) -> list[Value]:
     return [Value.of(x, Fed(i, replica, step), is_shared=False) for i, x in enumerate(arrays)]
 
 
-def _copy_of(stored: Stored, replica: int, replicas: int) -> Any:
+def value_on(stored: Stored, replica: int, replicas: int) -> Any:
+    """Returns a cell's value as one of a program's `replicas` replicas would read it."""
     return np.asarray(stored.array)[replica, ...] if stored.copies == replicas else stored.merged
 
 

@@ -33,6 +33,7 @@ from ipu_ops.lowering.tags import Tag
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
 from ipu_ops.tracing.cells import Cell
+from ipu_ops.tracing.concrete import muted_dry_run
 from ipu_ops.tracing.frames import Deferred, Frame, Tracing, current_frame
 from ipu_ops.tracing.host import on_host
 
@@ -41,7 +42,8 @@ T = TypeVar("T")
 _KNOWN_ONLY_AT_RUN_TIME = (dequeue_p, gradients_p, replica_index_p)
 _NO_PYTHON_CONTROL = (
     "Python's `if`, `while` and `range` cannot use a device value, which every numeric argument "
-    "is. Use `ipu_ops.cond`, `while_loop` or `repeat`."
+    "is. Use `ipu_ops.cond`, `while_loop` or `repeat`. To debug a `model_fn`, set "
+    "`RunConfig(run_eagerly=True)`."
 )
 _WIDE_OPERANDS = (
     "Data that 32 bits would destroy, such as large ids and timestamps, is 64-bit on the device. "
@@ -195,7 +197,8 @@ def dry_run(
     """
 
     def record() -> tuple[list[Any], Any]:
-        arrays, extra = fn()
+        with muted_dry_run():
+            arrays, extra = fn()
         return [], ([jax.typeof(array) for array in arrays], defer(arrays, lazily=lazily), extra)
 
     return trace_body(record, [], Frame(Tracing(), current_frame())).extra

@@ -5,6 +5,7 @@ A body is a program, a loop's step or a branch. A cell is the mutable array behi
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, Self
@@ -18,6 +19,7 @@ from ipu_ops.lowering.introspection import trace_of
 from ipu_ops.lowering.primitives import assign_p, read_p
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.checks import trap
+from ipu_ops.tracing.concrete import values_of
 from ipu_ops.tracing.host import active_frame, cache_generation, current_trace
 from ipu_ops.tracing.windows import UnevenWindow
 
@@ -92,12 +94,14 @@ class Feed(Protocol):
 
 
 class Deferred:
-    """Tracers that initialise variables. `compute` gives their values after tracing has ended."""
+    """Tracers that initialise variables. `compute` gives their values after tracing has ended.
 
-    compute: Callable[[], list[Any]]
+    Only a step that runs eagerly can have the values sooner.
+    """
 
     def __init__(self, tracers: list[Any]) -> None:
         self.tracers = tracers
+        self.compute: Callable[[], list[Any]] = functools.partial(values_of, tracers)
 
 
 class Frame:

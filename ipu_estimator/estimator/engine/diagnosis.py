@@ -42,14 +42,27 @@ def _describe(trail: Trail) -> str:
     links = trail.links[::-1]
     computed = [link for link in links if isinstance(_origin(link), Computed)]
     backward = next((link for link in computed if _origin(link).location.is_backward), None)
-    parts, first = [_beginning(trail, backward)], links[0] if links else None
-    if backward and first and not _is_derivative(first, backward):
+    turn = next((link for link in computed if np.isnan(link.element.number)), None)
+    if links and np.isnan(links[0].element.number):
+        turn = None  # It was never an infinity.
+    parts = []
+    if trail.held:
+        parts.append(_in_variable(*trail.held, is_assigned=trail.is_assigned))
+    elif isinstance(_origin(first := links[0]), Fed):
+        parts.append(_in_input(first))
+    elif isinstance(_origin(first), Computed):
+        parts.append(_in_operation(first, backward))
+    else:  # A constant, such as a mask of -inf, is at fault only where it does harm.
+        user = computed[0] if computed else first
+        parts += [_in_operation(link, backward) for link in ([turn] if turn else computed[:1])]
+        parts.append(f"The {_text(first.element.number)} is a constant of the model{_place(user)}")
+        turn = None
+    if backward and not _is_derivative(links[0], backward):
         parts.append(
             "A `where` that hides a value from the loss does not hide it from the gradient. In "
             f"step {_step(backward)}, it spoilt the gradient of this line{_place(backward)}"
         )
-    turn = next((link for link in computed if np.isnan(link.element.number)), None)
-    if turn and first and not np.isnan(first.element.number):
+    if turn:
         parts.append(f"In step {_step(turn)}, {_operation(turn, backward)}{_place(turn)}")
     later = links[1:] if trail.held else links
     if cells := [_origin(link).cell.label for link in later if isinstance(_origin(link), Held)]:
@@ -57,29 +70,28 @@ def _describe(trail: Trail) -> str:
     return "\n".join(parts)
 
 
-def _beginning(trail: Trail, backward: Link | None) -> str:
-    if trail.held:
-        held, step = trail.held
-        if trail.is_assigned:
-            return f"It began before step {step}, when a hook assigned it to {held.cell.label}."
-        return (
-            f"It was in {held.cell.label} before step {step}, which is the earliest step that "
-            "could be replayed. Check that variable's initial or restored value."
-        )
-    first = trail.links[-1]
-    origin, number = _origin(first), _text(first.element.number)
-    if isinstance(origin, Fed):
-        index = np.unravel_index(first.element.position, first.element.value.array.shape)
-        name = f"{_input_name(first, origin)}{list(map(int, index)) or ''}"
-        return (
-            f"It began in the input data: `{name}` is {number} in the batch of step {_step(first)}"
-            f"{_replica(first)}."
-        )
-    if isinstance(origin, Computed):
-        what = _operation(first, backward)
-        return f"It began in step {_step(first)}{_replica(first)}, where {what}{_place(first, 4)}"
-    user = trail.links[-2] if len(trail.links) > 1 else first
-    return f"It began as a constant {number} that the model uses{_place(user, 4)}"
+def _in_variable(held: Held, step: int, *, is_assigned: bool) -> str:
+    if is_assigned:
+        return f"It began before step {step}, when a hook assigned it to {held.cell.label}."
+    return (
+        f"It was in {held.cell.label} before step {step}, the earliest that could be replayed. It "
+        "comes from an earlier step, or from that variable's initial or restored value."
+    )
+
+
+def _in_input(link: Link) -> str:
+    element = link.element
+    index = np.unravel_index(element.position, element.value.array.shape)
+    name = f"{_input_name(link, _origin(link))}{list(map(int, index)) or ''}"
+    return (
+        f"It began in the input data: `{name}` is {_text(element.number)} in the batch of step "
+        f"{_step(link)}{_replica(link)}."
+    )
+
+
+def _in_operation(link: Link, backward: Link | None) -> str:
+    what = _operation(link, backward)
+    return f"It began in step {_step(link)}{_replica(link)}, where {what}{_place(link, calls=4)}"
 
 
 def _operation(link: Link, backward: Link | None) -> str:
@@ -104,7 +116,7 @@ def _is_derivative(link: Link, backward: Link | None) -> bool:
     return bool(location.is_backward or is_residual)
 
 
-def _place(link: Link, calls: int = 1) -> str:
+def _place(link: Link, *, calls: int = 1) -> str:
     """Ends a sentence with the scope and the source lines of an element, as far as known."""
     if (location := getattr(_origin(link), "location", None)) is None:
         return "."

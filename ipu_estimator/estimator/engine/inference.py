@@ -12,6 +12,7 @@ import numpy as np
 
 from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
+from ipu_estimator.estimator.engine.eager import EagerModel
 from ipu_estimator.hooks.session import HookSession
 from ipu_estimator.outlets import squeeze_replica_axis
 from ipu_estimator.outputs import Outputs
@@ -50,7 +51,8 @@ class InferenceCall(EstimatorCall[HookSession]):
     def _run_batches(self, batches: int, finish: Callable[[Outputs], T], finished: list[T]) -> None:
         batches = min(batches, self.session.loop_limit * self.model.main.replicas)
         while batches and (loop := self._next_loop(batches)):
-            outputs = loop.run(self.data.reader, min(batches // loop.replicas, loop.bound), (0, 0))
+            most = 1 if isinstance(self.model, EagerModel) else loop.bound
+            outputs = loop.run(self.data.reader, min(batches // loop.replicas, most), (0, 0))
             self.record(outputs)
             finished.append(finish(outputs))
             batches -= outputs.steps * outputs.replicas
@@ -63,11 +65,13 @@ class InferenceCall(EstimatorCall[HookSession]):
                 return None
             others = (reader.spec_at(offset) for offset in range(1, replicas))
             is_full = batches >= replicas and all(other == element for other in others)
-            return self.model.loop(element, single_replica=not is_full)
+            if not isinstance(self.model, EagerModel):
+                return self.model.loop(element, single_replica=not is_full)
         except Exception:
             if not self.session.loop.outputs:
                 raise
             return None  # Deliver the earlier results first. The next loop raises the error again.
+        return self.model.next_step(reader, element, replicas if is_full else 1)
 
 
 def predictions(

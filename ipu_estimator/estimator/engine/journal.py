@@ -19,6 +19,7 @@ from ipu_estimator.checkpoints.directory import read_at
 from ipu_estimator.checkpoints.names import checkpoint_name
 from ipu_estimator.checkpoints.state import to_state
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
+from ipu_estimator.estimator.engine.eager import EagerModel
 from ipu_estimator.estimator.engine.model import TracedModel
 from ipu_estimator.estimator.engine.uneven import UnevenUpdate
 from ipu_estimator.outputs import Outputs
@@ -31,17 +32,22 @@ State: TypeAlias = dict[Any, Stored]
 STATE_BYTES = 16 << 20  # The largest state that is copied, and the most assigned values to keep.
 BATCH_BYTES = 32 << 20
 _MOST_ENTRIES = 4096
+_MOST_EAGER_ENTRIES = 64  # Each of these holds traces of its own.
 _COPY_SECONDS = 10.0  # The time between copies, unless batches or entries call for one sooner.
 _COPY_SHARE = 0.01  # The most of the training time that copying takes.
 
 
 @dataclasses.dataclass
 class Start:
-    """A state from which steps can run again. `load` puts it into the variables."""
+    """A state from which steps can run again. `load` puts it into the variables.
+
+    Attributes:
+        seconds: The time that the steps before it took.
+    """
 
     index: int
     load: Callable[[], None]
-    time: float = dataclasses.field(default_factory=time.monotonic)
+    seconds: float
 
 
 @dataclasses.dataclass
@@ -65,17 +71,18 @@ class Journal:
     """The record of one call of `train`. Make it before anything reads the variables.
 
     Attributes:
-        index: The number of steps that have run.
+        index, seconds: The number of steps that have run, and the time that they took.
         chunks: The newest batches, unless the data is in memory anyway.
         losses: The index and the `[steps, replicas]` losses of each of the last few runs.
     """
 
     def __init__(self, model: TracedModel, reader: Prefetcher) -> None:
-        self._model, self._reader, self.index = model, reader, 0
+        self._model, self._reader, self.index, self.seconds = model, reader, 0, 0.0
         self.entries = collections.deque[Entry]()
         self.chunks = collections.deque[Any]()
         self.losses = collections.deque[tuple[int, np.ndarray]](maxlen=16)
         self._copies, self._saves = (collections.deque[Start](maxlen=2) for _ in range(2))
+        self._most = _MOST_EAGER_ENTRIES if isinstance(model, EagerModel) else _MOST_ENTRIES
         self._program: Any = None
         self._seen: State = {}
         self._batch_bytes = self._assigned_bytes = 0
@@ -113,21 +120,28 @@ class Journal:
         if changed or not self.entries or self.entries[-1].work is not work:
             self._add_entry(work, step, changed)
         elapsed = time.monotonic() - self._copied_at
-        if max(self._wear, elapsed / _COPY_SECONDS) >= 1 and (
-            elapsed * _COPY_SHARE >= self._copy_seconds
-        ):
+        is_due = self._wear >= 1 or elapsed >= _COPY_SECONDS
+        if is_due and elapsed * _COPY_SHARE >= self._copy_seconds:
             self._copy()
+        self._began = time.monotonic()
 
     def after(self, outputs: Outputs) -> None:
         """Notes that some steps have run."""
         self.losses.append((self.index, outputs.values["loss"]))
         self.entries[-1].steps += outputs.steps
         self.index += outputs.steps
+        began, self._began = self._began, time.monotonic()
+        self.seconds += self._began - began
         self._see()
 
     def start_here(self, index: int) -> Start:
         """Copies the variables as they are now."""
-        return Start(index, functools.partial(assign, _copied(self._seen)))
+        return Start(index, functools.partial(assign, _copied(self._seen)), self.seconds)
+
+    def clear(self) -> None:
+        """Frees the record now. The call is in reference cycles, which would keep it longer."""
+        for part in (self.entries, self.chunks, self._copies, self._saves, self._seen):
+            part.clear()
 
     def foreign_state(self) -> State:
         """Returns the values of the variables that the model reads, but did not make."""
@@ -146,7 +160,7 @@ class Journal:
             read().restore(self._model.store)
             assign(foreign)
 
-        self._saves.append(Start(self.index, load))
+        self._saves.append(Start(self.index, load, self.seconds))
 
     def _add_entry(self, work: DeviceLoop | UnevenUpdate, step: int, changed: list[Any]) -> None:
         if (size := _bytes_of(changed)) > STATE_BYTES:  # No earlier state leads here.
@@ -154,11 +168,11 @@ class Journal:
             changed, size = [], 0
         self.entries.append(Entry(work, self.index, step, self._reader.position, _copied(changed)))
         self._assigned_bytes += size
-        self._wear += 4 * max(size / STATE_BYTES, 1 / _MOST_ENTRIES)
+        self._wear += 4 * max(size / STATE_BYTES, 1 / self._most)
         starts = self.starts
         while len(self.entries) > 1 and (
             self.entries[1].index <= (starts[0].index if starts else self.index)
-            or len(self.entries) > _MOST_ENTRIES
+            or len(self.entries) > self._most
             or self._assigned_bytes > STATE_BYTES
         ):
             self._assigned_bytes -= _bytes_of(self.entries.popleft().assigned)

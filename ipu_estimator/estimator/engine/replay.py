@@ -7,8 +7,8 @@ spoilt, bisection finds the update that spoilt it, and that update is inspected 
 
 import bisect
 import logging
-import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from ipu_ops import Variable
 from ipu_ops.extend import Element, Held, Inspection, is_alike, regions
 
 _logger = logging.getLogger("ipu_estimator")
+
+_Losses: TypeAlias = dict[tuple[int, int], Element]  # By step of the update, and replica.
 
 _MOST_SECONDS = 30 * 60
 _QUIET_SECONDS = 30
@@ -54,10 +56,10 @@ class Replay:
 
     def __init__(self, journal: Journal, batches: PastBatches) -> None:
         self._journal, self._batches, self._entries = journal, batches, list(journal.entries)
-        self._starts = [x for x in journal.starts if time.monotonic() - x.time < _MOST_SECONDS]
+        self._starts = [x for x in journal.starts if journal.seconds - x.seconds < _MOST_SECONDS]
         self._waypoint: Start | None = None  # A copy made during the replay.
         self._index: int | None = None  # The index that the variables are at.
-        self._is_verified = False
+        self._is_verified = self._has_warned = False
         if not self._starts:
             raise Inexact(
                 "The model is too large to keep a copy of, and has no checkpoint from the last "
@@ -68,13 +70,14 @@ class Replay:
         """Explains the loss of the step at `index`, which was `number` on some replica."""
         update = self._update_at(index)
         self._approach(update)
-        inspection, losses = self._inspect(update)
-        bad = [
-            loss
-            for (step, _), loss in sorted(losses.items())
-            if step == index - update and is_alike(loss.number, number)
-        ]
-        return self._follow(inspection, next(iter(bad), None), update)
+
+        def find(_: Inspection, losses: _Losses) -> Element | None:
+            own = (losses[key] for key in sorted(losses) if key[0] == index - update)
+            return next((loss for loss in own if is_alike(loss.number, number)), None)
+
+        if not (links := self._explain(update, find)):
+            raise Inexact(_ROUNDING)
+        return self._follow(links, update)
 
     def of_weight(self, variable: Variable) -> Trail:
         """Explains an element of a variable that the last steps have made NaN or infinite."""
@@ -89,16 +92,22 @@ class Replay:
         self._approach(end)
         return self._follow_variable(held, position, copies[held][position], end)
 
-    def _follow(self, inspection: Inspection, element: Element | None, update: int) -> Trail:
-        if element is None:
-            raise Inexact(
-                "Run one operation at a time, the step stays finite, so the cause depends on how "
-                "the compiled step rounds."
-            )
+    def _explain(
+        self, update: int, find: Callable[[Inspection, _Losses], Element | None]
+    ) -> list[Link]:
+        """Inspects an update, and returns the ancestry of the element that `find` picks, if any."""
+        for selects in (True, False):  # What a mask hides is blamed only if nothing else is.
+            self._go_to(update)
+            inspection = Inspection(selects=selects)
+            if element := find(inspection, self._inspect(update, inspection)):
+                entry, step = self._entry_at(update), self._step_at(update)
+                return [Link(each, entry, step) for each in inspection.explain(element)]
+        return []
+
+    def _follow(self, links: list[Link], update: int) -> Trail:
+        """Continues an ancestry that ends in a variable into the updates before `update`."""
         if not self._is_verified and not self._batches.are_verified():
             raise Inexact("`input_fn` gave other batches when it was called again.")
-        entry, step = self._entry_at(update), self._step_at(update)
-        links = [Link(each, entry, step) for each in inspection.explain(element)]
         last = links[-1].element
         if not isinstance(held := last.value.origin, Held):
             return Trail(links)
@@ -123,22 +132,19 @@ class Replay:
                 high = middle
             else:
                 low, self._waypoint = middle, self._journal.start_here(middle)
-        self._go_to(low)
-        inspection, _ = self._inspect(low)
-        element = inspection.written(held, position, number)
-        if element is None and self._is_assigned(held, high):
-            return Trail([], (held, self._step_at(high)), is_assigned=True)
-        return self._follow(inspection, element, low)
+        if links := self._explain(low, lambda found, _: found.written(held, position, number)):
+            return self._follow(links, low)
+        if not self._is_assigned(held, high):
+            raise Inexact(_ROUNDING)
+        return Trail([], (held, self._step_at(high)), is_assigned=True)
 
     def _is_assigned(self, held: Held, index: int) -> bool:
         entry = self._entry_at(index)
         return entry.index == index and held.cell in entry.assigned
 
-    def _inspect(self, update: int) -> tuple[Inspection, dict[tuple[int, int], Element]]:
-        """Runs the next update. Returns the inspection, and the loss of each step and replica."""
-        entry, inspection, self._index = self._entry_at(update), Inspection(), None
-        self._batches.position = self._position_at(update)
-        return inspection, entry.work.inspect(inspection, self._batches)
+    def _inspect(self, update: int, inspection: Inspection) -> _Losses:
+        self._index, self._batches.position = None, self._position_at(update)
+        return self._entry_at(update).work.inspect(inspection, self._batches)
 
     def _approach(self, index: int) -> None:
         """Goes to `index`, and keeps the state before the last update, the likeliest culprit."""
@@ -160,7 +166,7 @@ class Replay:
                 self._verify(index, work.rerun(self._batches, steps))
                 index += steps
             else:
-                self._inspect(index)
+                self._inspect(index, Inspection(selects=True))
                 index = self._end_of(index)
             self._arrive(index)
 
@@ -173,7 +179,9 @@ class Replay:
             except Exception as error:  # A checkpoint may have been rotated away.
                 problem = f" {error}"
                 continue
-            if (seconds := time.monotonic() - start.time) > _QUIET_SECONDS and not self._waypoint:
+            seconds = self._journal.seconds - start.seconds
+            if seconds > _QUIET_SECONDS and not self._has_warned:
+                self._has_warned = True
                 _logger.warning(_LONG_REPLAY, self._step_at(start.index), seconds)
             self._arrive(start.index)
             return start.index
@@ -227,6 +235,10 @@ def _most_steps(loop: DeviceLoop) -> int:
     return min(loop.bound, loop.window * max(1, BATCH_BYTES // max(1, size)))
 
 
+_ROUNDING = (
+    "One operation at a time, the step gives another result, so the cause depends on how the "
+    "compiled step rounds."
+)
 _LONG_REPLAY = (
     "The loss or a weight is not finite. To find the cause, the steps from %d are running again, "
     "which may take %.0f seconds. Press Ctrl-C to skip that."

@@ -18,6 +18,7 @@ from ipu_estimator.estimator.engine.call import EstimatorCall
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.device_step import MOST_STEPS
 from ipu_estimator.estimator.engine.diagnosis import diagnose
+from ipu_estimator.estimator.engine.eager import EagerModel, EagerUpdate
 from ipu_estimator.estimator.engine.journal import Journal
 from ipu_estimator.estimator.engine.replay import Replay, Trail
 from ipu_estimator.estimator.engine.signals import HeldSignals
@@ -117,6 +118,9 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
                 with self.model.entered():
                     error.args = (f"{error}\n{diagnose(self._journal, self.data, self._trail)}",)
             raise
+        finally:
+            if self._journal:
+                self._journal.clear()
 
     def _trail(self, replay: Replay) -> Trail:
         if name := self._check_weights.spoilt:
@@ -182,6 +186,9 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
                 break  # Finish this loop normally. The next loop raises the error again.
             if work is None:
                 break
+            if isinstance(work, ElementSpec):
+                assert isinstance(self.model, EagerModel)
+                work, steps = self.model.next_step(reader, work, self.model.main.replicas), 1
             if self._journal:
                 self._journal.before(work, session.step)
             if isinstance(work, DeviceLoop):
@@ -211,13 +218,20 @@ class TrainingCall(EstimatorCall[TrainingHookSession]):
             get_global_step().assign(self.session.step + advance)
         self.session.step += advance
 
-    def _next_work(self) -> DeviceLoop | UnevenUpdate | None:
-        """Returns the program for the next update's batches, or `None` at the end of the data."""
+    def _next_work(self) -> DeviceLoop | UnevenUpdate | ElementSpec | None:
+        """Returns the program for the next update's batches, or `None` at the end of the data.
+
+        For an eager step, which is traced only when it is about to run, it returns their shape.
+        """
         main = self.model.main
         elements = self._next_elements(min(self._steps_left(), main.window) * main.replicas)
         if not elements:
             return None
-        if elements.count(elements[0]) == main.window * main.replicas:
+        is_even = elements.count(elements[0]) == main.window * main.replicas
+        if isinstance(self.model, EagerModel):
+            is_one_step = is_even and main.window == 1
+            return elements[0] if is_one_step else EagerUpdate(elements, self.model)
+        if is_even:
             return self.model.loop(elements[0])
         with self.model.entered():
             return UnevenUpdate(elements, self.model.replica_step, self.model.uneven, main.replicas)

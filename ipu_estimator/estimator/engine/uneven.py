@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from ipu_estimator.hooks.base import SessionRunHook
 from ipu_estimator.outputs import Outputs
 from ipu_estimator.summaries.recording import merged_summaries
 from ipu_ops.extend import Element, ElementSpec, Inspection, Prefetcher, StepContext, UnevenSteps
+
+_Arrays: TypeAlias = list[list[list[np.ndarray]]]  # By step and replica, the arrays of a batch.
 
 
 class ReplicaStep(DeviceStep):
@@ -50,6 +52,9 @@ class UnevenUpdate:
 
     As in a loop, replica r gets batch `t * replicas + r` in step t. Only `run` consumes batches.
 
+    Args:
+        step_for: Returns the trace for a shape of batch. `None` leaves that to a subclass.
+
     Attributes:
         window: The number of steps.
     """
@@ -57,37 +62,24 @@ class UnevenUpdate:
     def __init__(
         self,
         elements: Sequence[ElementSpec],
-        step_for: Callable[[ElementSpec], ReplicaStep],
+        step_for: Callable[[ElementSpec], ReplicaStep] | None,
         uneven: UnevenSteps,
         replicas: int,
     ) -> None:
         self._uneven, self._sizes = uneven, batch_sizes(elements)
-        each = list(map(step_for, elements))
-        self._steps = [each[start : start + replicas] for start in range(0, len(each), replicas)]
-        self.window, self.replicas = len(self._steps), replicas
+        self._elements = [elements[i : i + replicas] for i in range(0, len(elements), replicas)]
+        self.window, self.replicas = len(self._elements), replicas
+        self._steps = [list(map(step_for, step)) for step in self._elements] if step_for else []
         for parts in self._steps:
             uneven.check([part.program for part in parts])
 
     def run(self, reader: Prefetcher, summary_schedule: tuple[int, int]) -> Iterator[Outputs]:
         """Runs the update on `reader`'s next batches, and yields the outputs of each step."""
-
-        def take(element: ElementSpec) -> list[np.ndarray]:
-            _, leaves = reader.peek(1, element)
-            reader.advance(1)
-            return leaves
-
-        batches = [self._batches(parts, take) for parts in self._steps]
-        schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
-        for parts, _ in zip(self._steps, self._uneven.run(batches, schedule), strict=True):
-            # A step that several replicas ran holds an entry for each of them.
-            by_shape = [
-                part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
-            ]
-            yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
+        return self._run(self._consume(reader), summary_schedule)
 
     def inspect(self, inspection: Inspection, past: PastBatches) -> dict[tuple[int, int], Element]:
         """Runs the update again, unseen, and returns the loss of each step and replica."""
-        steps = (self._batches(parts, functools.partial(past.take, 1)) for parts in self._steps)
+        steps = self._batches(self._arrays(functools.partial(past.take, 1)))
         batches = [[(inspection.stepwise(x), *rest) for x, *rest in step] for step in steps]
         collections.deque(self._uneven.run(batches, [np.zeros((), np.int32)] * 2), maxlen=0)
         return inspection.sent([part.loss_outlet for parts in self._steps for part in parts])
@@ -96,16 +88,41 @@ class UnevenUpdate:
         """Returns the trace that a replica runs in one step of the update."""
         return self._steps[step][replica]
 
-    def _batches(
-        self, parts: Sequence[ReplicaStep], take: Callable[[ElementSpec], list[np.ndarray]]
-    ) -> list[Any]:
-        sizes: Sequence[float] = [self._sizes[part.element] for part in parts]
-        if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
-            sizes = [sum(sizes) / len(sizes)] * len(sizes)
-        return [
-            (part.program, [leaf[0, ...] for leaf in take(part.element)], size)
-            for part, size in zip(parts, sizes, strict=True)
-        ]
+    def _run(
+        self,
+        arrays: _Arrays,
+        summary_schedule: tuple[int, int],
+        retrace: Callable[[int], Sequence[Any]] | None = None,
+    ) -> Iterator[Outputs]:
+        schedule = [np.asarray(min(n, MOST_STEPS), np.int32) for n in summary_schedule]
+        running = self._uneven.run(self._batches(arrays), schedule, retrace)
+        for parts, _ in zip(self._steps, running, strict=True):
+            # A step that several replicas ran holds an entry for each of them.
+            by_shape = [
+                part.take_outputs(self._sizes[part.element]) for part in dict.fromkeys(parts)
+            ]
+            yield _as_one_step(by_shape, by_examples=not parts[0].counts_all_replicas)
+
+    def _consume(self, reader: Prefetcher) -> _Arrays:
+        def take(element: ElementSpec) -> list[np.ndarray]:
+            _, leaves = reader.peek(1, element)
+            reader.advance(1)
+            return leaves
+
+        return self._arrays(take)
+
+    def _arrays(self, take: Callable[[ElementSpec], list[np.ndarray]]) -> _Arrays:
+        return [[[leaf[0, ...] for leaf in take(x)] for x in step] for step in self._elements]
+
+    def _batches(self, arrays: _Arrays) -> list[list[Any]]:
+        """Returns the program, the arrays and the number of examples of each step and replica."""
+        batches = []
+        for parts, elements, step in zip(self._steps, self._elements, arrays, strict=True):
+            sizes: Sequence[float] = [self._sizes[element] for element in elements]
+            if parts[0].counts_all_replicas:  # The loss has weighted the replicas already.
+                sizes = [sum(sizes) / len(sizes)] * len(sizes)
+            batches.append(list(zip((part.program for part in parts), step, sizes, strict=True)))
+        return batches
 
 
 def _as_one_step(by_shape: Sequence[Outputs], *, by_examples: bool) -> Outputs:

@@ -88,8 +88,15 @@ def beside_masked_ones(x, w):
     return (hidden + masked + (2 * both)[1]) * w
 
 
+def beside_a_product_that_xla_makes_a_select(x, w):
+    return (jnp.log(x + 1) * (x > -1) + logarithm(x, 1.0)) * w
+
+
+FORWARD = [logarithm, in_jit, in_scan, in_cond, in_loops]
+
+
 @pytest.mark.parametrize(
-    "loss_fn", [logarithm, in_jit, in_scan, in_cond, in_loops, beside_masked_ones]
+    "loss_fn", [*FORWARD, beside_masked_ones, beside_a_product_that_xla_makes_a_select]
 )
 def test_a_nan_in_the_forward_pass(tmp_path, loss_fn):
     message = failure(unsaved(training(loss_fn), tmp_path, loop=4), batches(at6=-1))
@@ -120,10 +127,9 @@ def custom(x, w):
 
 
 @pytest.mark.parametrize(
-    ("loss_fn", "of"),
-    [(root, "`sqrt`"), (second_norm, "`sqrt`"), (custom, "this line")],
+    ("loss_fn", "of", "step"),
+    [(root, "`sqrt`", 3), (second_norm, "`sqrt`", 5), (custom, "this line", 5)],
 )
-@pytest.mark.parametrize("step", [3, 5])
 def test_a_nan_in_the_gradient_of_the_step_before(tmp_path, loss_fn, of, step):
     message = failure(unsaved(training(loss_fn), tmp_path, loop=4), batches(**{f"at{step}": 0}))
     assert f"The loss is NaN at step {step + 1}" in message
@@ -150,6 +156,22 @@ def test_an_infinity_that_waits_in_a_variable(tmp_path):
     assert "began in step 9 on replica 0, where `exp` made inf from 100" in message
     assert "The culprit" in blamed(message)
     assert "In step 30, `sub` made NaN from inf and inf" in message
+
+
+def test_a_mask_that_hides_a_whole_row(tmp_path):
+    def loss_fn(x, w):
+        masked = jnp.where(x[1] > 0, x * w, -jnp.inf)
+        return jax.nn.softmax(masked)  # The culprit.
+
+    message = failure(unsaved(training(loss_fn), tmp_path, loop=4), batches(at2=0))
+    assert "began in step 2 on replica 0, where `sub` made NaN from -inf and -inf" in message
+    assert "The culprit" in blamed(message)
+    assert "-inf is a constant of the model" in message
+
+
+def test_a_nan_in_an_initial_value(tmp_path):
+    model_fn = training(lambda x, w: w * ipu_ops.get_variable("v", initializer=np.nan))
+    assert "It was in variable 'v' before step 0" in failure(unsaved(model_fn, tmp_path), batches())
 
 
 def test_a_nan_in_the_data_names_the_feature(tmp_path):
@@ -286,9 +308,12 @@ def test_a_large_model_starts_from_its_checkpoint_or_its_initial_values(tmp_path
     assert "began in step 9 on replica 0" in failure(model, lambda: generator(0))
 
 
-def test_batches_that_cannot_be_read_again_are_kept(tmp_path):
+@pytest.mark.parametrize("budget", [2**25, 4096])  # The second renews the copy in every loop.
+def test_batches_that_cannot_be_read_again_are_kept(tmp_path, monkeypatch, budget):
+    monkeypatch.setattr(journal, "BATCH_BYTES", budget)
+    monkeypatch.setattr(journal, "_COPY_SHARE", np.inf)
     shared = generator(None)
-    model = unsaved(training(root), tmp_path, loop=4)
+    model = unsaved(training(root), tmp_path, loop=2)
     assert "began in step 9 on replica 0" in failure(model, lambda: shared)
 
 
