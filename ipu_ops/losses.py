@@ -1,7 +1,7 @@
 """Losses that reduce a batch to one number, as `tf.losses` does.
 
-Each returns `sum(weights * losses)` divided by the number of losses whose weight is not zero, or 0
-if there are none. `weights` is a scalar, one number per example, or one per loss.
+Each loss of labels returns `sum(weights * losses)` divided by the number of losses whose weight is
+not zero, or 0 if there are none. `weights` is a scalar, one number per example, or one per loss.
 
 The nonzero weights are counted over all the batches of a weight update or of an evaluation. The
 mean over replicas, accumulated mini-batches or evaluation batches therefore equals the loss of one
@@ -21,9 +21,17 @@ from ipu_ops.nn.cross_entropy import (
 )
 from ipu_ops.precision import explicit_dtypes
 from ipu_ops.program.divisors import divisor
+from ipu_ops.state import extra_losses
+from ipu_ops.tracing.checks import checked
 from ipu_ops.weighting import broadcast_weights, match_shapes, weighted_sum
 
-__all__ = ["mean_squared_error", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
+__all__ = [
+    "get_regularization_loss",
+    "mean_squared_error",
+    "sigmoid_cross_entropy",
+    "softmax_cross_entropy",
+    "sparse_softmax_cross_entropy",
+]
 
 
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> jax.Array:
@@ -63,14 +71,55 @@ def softmax_cross_entropy(
     >>> print(softmax_cross_entropy([[0, 1]], [[0, 0]], label_smoothing=0.5))
     0.6931472
     """
-    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}.")
+    _check_smoothing(label_smoothing)
     labels = as_float(onehot_labels)
     if labels.ndim:  # A scalar is refused below.
         labels = labels * (1 - label_smoothing) + jnp.divide(label_smoothing, labels.shape[-1])
     logits = as_float(logits)
     labels, logits = (_masked(x, weights, logits.shape[:-1]) for x in (labels, logits))
     return _reduce(softmax_cross_entropy_with_logits(labels, logits), weights)
+
+
+def sigmoid_cross_entropy(
+    multi_class_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0
+) -> jax.Array:
+    """Averages the cross-entropy of each logit, as a yes or no of its own, against its label.
+
+    A label is a probability, usually 0 or 1. `label_smoothing` is the fraction of the way by which
+    to move it towards one half.
+
+    >>> print(sigmoid_cross_entropy([1, 0], [1000.0, 1000.0]))
+    500.0
+    """
+    _check_smoothing(label_smoothing)
+    labels, logits = match_shapes(*(as_float(as_array(x)) for x in (multi_class_labels, logits)))
+    labels, logits = (_masked(x, weights, x.shape) for x in (labels, logits))
+    problem = "A label must be from 0 to 1, got {label}. Give one that is padding a weight of 0."
+    labels = checked(labels, (labels >= 0) & (labels <= 1), problem, label=labels)
+    labels = labels * (1 - label_smoothing) + label_smoothing / 2
+    # A term whose probability is 0 is left out, so that an infinite logit can be right.
+    sides = (labels, -logits), (1 - labels, logits)
+    yes, no = (p * jax.nn.softplus(jnp.where(jnp.isinf(x) & (p == 0), 0, x)) for p, x in sides)
+    return _reduce(yes + no, weights)
+
+
+def get_regularization_loss(scope: str | None = None, name: str | None = None) -> jax.Array:
+    """Returns the sum of the `losses` of the layers that this device code has called so far.
+
+    A weight's penalty counts once, however often its layer is called. An activity regularizer or a
+    sown loss counts for each call. Once those have been summed, the layer's next call replaces
+    them, so each of several steps in one function gets its own.
+
+    Args:
+        scope: Counts only the layers whose names start with this.
+        name: Has no effect.
+    """
+    return extra_losses.total(scope or "")
+
+
+def _check_smoothing(label_smoothing: Any) -> None:
+    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}.")
 
 
 def _is_unmasked(weights: Any) -> bool:

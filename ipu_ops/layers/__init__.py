@@ -1,8 +1,9 @@
-"""Layers: wrappers for any Flax module or ONNX model, and the common Keras layers."""
+"""Layers: wrappers for Flax, Equinox, Keras and ONNX models, and the common Keras layers."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ipu_ops.layers import constraints, regularizers
 from ipu_ops.layers.flax_layer import Flax
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ __all__ = [
     "Flax",
     "LayerNormalization",
     "MaxPooling2D",
+    "constraints",
+    "regularizers",
 ]
 
 

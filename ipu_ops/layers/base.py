@@ -4,9 +4,12 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+import jax
 import numpy as np
 
 from ipu_ops.layers.pretrained import Pretrained
+from ipu_ops.state import extra_losses
+from ipu_ops.state.extra_losses import ExtraLoss
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name
 from ipu_ops.state.store import current_store
@@ -36,6 +39,7 @@ class Layer:
         self._name = Name(kind, name)
         self._variables: dict[str, Variable] = {}
         self._weight_variables: dict[str, Variable] = {}  # By path.
+        self._losses: dict[ExtraLoss, None] = {}  # Not a list, which a compiled function watches.
 
     @property
     def name(self) -> str:
@@ -60,6 +64,20 @@ class Layer:
     @property
     def trainable_variables(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.trainable]
+
+    @property
+    def losses(self) -> list[jax.Array]:
+        """The scalars that the last call adds to the loss: regularizers' penalties and sown losses.
+
+        Add them to your loss, or add `losses.get_regularization_loss()` for those of all layers.
+        """
+        extra_losses.mark_read(self._losses)
+        return [loss.read() for loss in self._losses]
+
+    def _keep_losses(self, losses: Sequence[ExtraLoss]) -> None:
+        """Records the losses of a call. Optimizers refuse to train until the model reads them."""
+        self._losses = dict.fromkeys(losses)
+        extra_losses.record(losses)
 
     def _trains(self, path: str) -> bool:
         """Returns whether the weight or batch statistic at `path` within the layer is updated."""

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
+from ipu_ops.layers.constraints import Constraint
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation
 from ipu_ops.nn.embedding import check_combiner, embedding_bag, embedding_lookup
+from ipu_ops.state.extra_losses import Regularizer
 from ipu_ops.state.initializers import Initializer
 from ipu_ops.state.randomness import next_rng_key
 
@@ -38,6 +40,11 @@ class Dense(KerasLayer):
         use_bias: bool = True,
         kernel_initializer: str | Initializer = "glorot_uniform",
         bias_initializer: str | Initializer = "zeros",
+        kernel_regularizer: str | Regularizer | None = None,
+        bias_regularizer: str | Regularizer | None = None,
+        *,
+        kernel_constraint: str | Constraint | None = None,
+        bias_constraint: str | Constraint | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         self._activation = options.activation("activation", activation)
@@ -48,6 +55,8 @@ class Dense(KerasLayer):
             "bias_init": options.initializer("bias_initializer", bias_initializer),
         }
         super().__init__(**common)
+        self._restrict("kernel", kernel_regularizer, kernel_constraint)
+        self._restrict("bias", bias_regularizer, bias_constraint)
 
     def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         self._check_input(x, x.ndim > 0, "of shape [..., features]")
@@ -70,11 +79,15 @@ class Embedding(KerasLayer):
         input_dim: int,
         output_dim: int,
         embeddings_initializer: str | Initializer = "uniform",
+        embeddings_regularizer: str | Regularizer | None = None,
+        *,
+        embeddings_constraint: str | Constraint | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         self._shape = options.size("input_dim", input_dim), options.size("output_dim", output_dim)
         self._initializer = options.initializer("embeddings_initializer", embeddings_initializer)
         super().__init__(**common)
+        self._restrict("embeddings", embeddings_regularizer, embeddings_constraint)
 
     def _table(self, scope: LayerScope) -> jax.Array:
         # `nn.Embed` has the same parameter, but its lookup would count a negative id from the end.
@@ -99,14 +112,23 @@ class EmbeddingBag(Embedding):
         input_dim: int,
         output_dim: int,
         embeddings_initializer: str | Initializer = "uniform",
+        embeddings_regularizer: str | Regularizer | None = None,
         *,
+        embeddings_constraint: str | Constraint | None = None,
         combiner: str = "mean",
         padding_id: int | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         check_combiner(combiner)
         self._bag = functools.partial(embedding_bag, combiner=combiner, padding_id=padding_id)
-        super().__init__(input_dim, output_dim, embeddings_initializer, **common)
+        super().__init__(
+            input_dim,
+            output_dim,
+            embeddings_initializer,
+            embeddings_regularizer,
+            embeddings_constraint=embeddings_constraint,
+            **common,
+        )
 
     def __call__(self, inputs: Any, training: bool | None = None, *, weights: Any = None) -> Any:
         if not isinstance(training, bool | None):

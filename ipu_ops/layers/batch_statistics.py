@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops import errors
 from ipu_ops.arrays import as_float
 from ipu_ops.devices.system import active_config
 from ipu_ops.layers.replica_axis import axis_names, group_size_of, is_bound
@@ -26,6 +27,11 @@ def pooled_replicas(norm: Any) -> int | None:
     names = axis_names(norm.axis_name)
     if names and not any(map(is_bound, names)):
         return group_size_of(norm.axis_index_groups)
+    if names and group_size() > 1:
+        raise errors.UnimplementedError(
+            f"A BatchNorm pools the axes {names}, so `distributed_batch_norm_replica_group_size` "
+            "cannot apply to it. Unset that option, or leave out `axis_name`."
+        )
     return group_size() if group_size() > 1 else None
 
 

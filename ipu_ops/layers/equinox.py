@@ -83,7 +83,7 @@ class _EquinoxStructure:
             if state is None
             else filter(_is_stored, jax.tree.leaves(_with_values(module, state)))
         )
-        return result, list(after), {}
+        return Applied(result, list(after), {})
 
     def export(self, arrays: Sequence[Any]) -> Any:
         module = self._merge(arrays)

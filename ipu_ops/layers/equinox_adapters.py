@@ -31,11 +31,12 @@ def adapt(module: Any, *, trains: Trains, examples: Hashable | None) -> Any:
     """
 
     def adapted(keys: Any, node: Any) -> Any:
+        kind: Any = type(node)
         if _is_plain(node, eqx.nn.Embedding):
-            return _as(_embedding(type(node), path_of(keys)), node)
+            return _as(_embedding(kind, path_of(keys)), node)
         if _is_plain(node, eqx.nn.BatchNorm):
             means = f"{path_of(keys)}/{node.mode}_state_index/0".lstrip("/")
-            return _as(_batch_norm(type(node), examples, not trains(means)), node)
+            return _as(_batch_norm(kind, examples, not trains(means)), node)
         return node
 
     kinds = eqx.nn.Embedding, eqx.nn.BatchNorm

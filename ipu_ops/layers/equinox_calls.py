@@ -98,8 +98,7 @@ def call(
         module = eqx.nn.inference_mode(module, offered["inference"])
     module = adapted(module)
     fn = eqx.Partial(method, module) if callable(method) else getattr(module, method or "__call__")
-    signature = inspect.signature(method if callable(method) else fn)
-    parameters = list(signature.parameters.values())[callable(method) :]
+    parameters = _parameters(fn)
     if _is_raw_key(kwargs.get("key")):
         kwargs["key"] = jax.random.wrap_key_data(kwargs["key"])
 
@@ -113,6 +112,15 @@ def call(
         return _without_state(fn(*positional, **keywords))
 
     return batching.map(on_example, (args, kwargs))
+
+
+def _parameters(fn: Any) -> list[inspect.Parameter]:
+    """Returns the parameters of a function, module or method, also under `eqx.filter_jit`."""
+    if isinstance(fn, eqx.Partial):
+        return _parameters(fn.func)[len(fn.args) :]
+    if isinstance(fn, eqx.Module) and callable(fn) and not hasattr(fn, "__wrapped__"):
+        return _parameters(fn.__call__)
+    return list(inspect.signature(fn).parameters.values())
 
 
 def _take_mode(kwargs: dict[str, Any]) -> dict[str, bool]:

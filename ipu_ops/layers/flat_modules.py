@@ -4,13 +4,27 @@ import enum
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Trains = Callable[[str], bool]  # Whether the batch statistic at a path is updated.
-Applied = tuple[Any, list[Any], dict[str, Any]]  # The result, the updated arrays, the sown values.
+
+
+class Applied(NamedTuple):
+    """The outcome of a call of a module.
+
+    Attributes:
+        arrays: The new value of each array. One that did not change is the same object.
+        sown: The values that the call recorded, by `"<collection>/<path>"`.
+        returned: The names of those that are also in `result`.
+    """
+
+    result: Any
+    arrays: Sequence[Any]
+    sown: dict[str, Any]
+    returned: Sequence[str] = ()
 
 
 class Role(enum.Enum):

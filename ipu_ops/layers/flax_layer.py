@@ -5,13 +5,11 @@ from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
-from ipu_ops.arrays import as_float
 from ipu_ops.layers.base import Trainable
-from ipu_ops.layers.flat_modules import Arguments, Structure, is_loss
+from ipu_ops.layers.flat_modules import Arguments, Structure
 from ipu_ops.layers.module_layer import ModuleLayer, VariableSource
-from ipu_ops.state.names import current_namespace
+from ipu_ops.state.extra_losses import mark_read
 
 
 class Flax(ModuleLayer):
@@ -72,24 +70,19 @@ class Flax(ModuleLayer):
     @property
     def sown(self) -> dict[str, Any]:
         """The values that the last call recorded with Flax's `sow`, by `"<collection>/<path>"`."""
-        if namespace := current_namespace():
-            unread = namespace.unread_losses
-            unread[:] = [(sown, label) for sown, label in unread if sown is not self._sown]
+        mark_read(self._losses)
         return dict(self._sown)
-
-    @property
-    def losses(self) -> list[jax.Array]:
-        """The losses that the last call recorded with `sow`, each summed. Add them to your loss.
-
-        A recorded value is a loss if its collection or its name ends in "loss" or "losses".
-        """
-        values = [value for name, value in self.sown.items() if is_loss(name)]
-        return [jnp.sum(as_float(leaf)) for leaf in jax.tree.leaves(values)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module. For NNX, `training=` also selects train or eval mode.
 
-        `method=` names a method to run in place of `__call__`.
+        These keywords are the layer's own, and work as in Linen's `apply`:
+
+        - `method`: A method, submodule or function to run in place of `__call__`.
+        - `rngs`: Keys to use in place of the layer's.
+        - `mutable`: The collections, or for NNX a filter, to return as `(result, state)`.
+        - `variables`: Such a state, to use in place of the layer's own. It is not stored.
+        - `capture_intermediates`: For Linen, adds each submodule's output to the state.
         """
         return self._apply(args, kwargs)
 

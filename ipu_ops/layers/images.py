@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from ipu_ops.layers import options
+from ipu_ops.layers.constraints import Constraint
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation, Pair
+from ipu_ops.state.extra_losses import Regularizer
 from ipu_ops.state.initializers import Initializer
 
 
@@ -63,6 +65,11 @@ class Conv2D(_Sliding):
         use_bias: bool = True,
         kernel_initializer: str | Initializer = "glorot_uniform",
         bias_initializer: str | Initializer = "zeros",
+        kernel_regularizer: str | Regularizer | None = None,
+        bias_regularizer: str | Regularizer | None = None,
+        *,
+        kernel_constraint: str | Constraint | None = None,
+        bias_constraint: str | Constraint | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         kernel_size = options.pair("kernel_size", kernel_size)
@@ -83,6 +90,8 @@ class Conv2D(_Sliding):
             raise ValueError(f"`filters` must be a multiple of `groups`, got {filters}, {groups}.")
         window = [(n - 1) * gap + 1 for n, gap in zip(kernel_size, dilation_rate, strict=True)]
         super().__init__(window, padding, data_format, common)
+        self._restrict("kernel", kernel_regularizer, kernel_constraint)
+        self._restrict("bias", bias_regularizer, bias_constraint)
 
     def _forward(self, scope: LayerScope, x: jax.Array) -> jax.Array:
         return self._activation(super()._forward(scope, x))

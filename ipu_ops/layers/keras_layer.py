@@ -1,17 +1,21 @@
 """The base class of the layers that take Keras' arguments."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ipu_ops.arrays import as_array, as_dtype
+from ipu_ops.arrays import as_array, as_dtype, as_float
+from ipu_ops.layers import options as parse
 from ipu_ops.layers.base import Trainable
-from ipu_ops.layers.flat_modules import Structure
+from ipu_ops.layers.constraints import Constraint
+from ipu_ops.layers.flat_modules import Applied, Structure
 from ipu_ops.layers.flax_layer import Flax
 from ipu_ops.program.settings import FixedSettings
+from ipu_ops.state.extra_losses import ExtraLoss, Regularizer, summed
+from ipu_ops.state.variables import Variable
 
 _HALF_TYPES = (jnp.float16, jnp.bfloat16)
 
@@ -23,6 +27,13 @@ class LayerOptions(TypedDict, total=False):
     dtype: Any
     trainable: Trainable
     variables: Mapping[Any, Any] | None
+    activity_regularizer: str | Regularizer | None
+
+
+class _WeightRules(NamedTuple):
+    path: str
+    regularizer: Regularizer | None
+    constraint: Constraint | None
 
 
 class LayerScope(nn.Module):
@@ -51,6 +62,7 @@ class KerasLayer(FixedSettings, Flax):
         trainable: Whether optimizers update its weights by default, or a function of a weight's
             name, such as `kernel`, that says so.
         variables: Initial values by name, as in `{"kernel": kernel, "bias": bias}`.
+        activity_regularizer: A penalty on each output, which is divided by the batch size.
     """
 
     _keras_names: ClassVar[dict[str, str]] = {}
@@ -63,6 +75,7 @@ class KerasLayer(FixedSettings, Flax):
         dtype: Any = None,
         trainable: Trainable = True,
         variables: Mapping[Any, Any] | None = None,
+        activity_regularizer: str | Regularizer | None = None,
     ) -> None:
         if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"A layer's `dtype` must be a floating-point type, got {dtype!r}.")
@@ -71,6 +84,8 @@ class KerasLayer(FixedSettings, Flax):
         )
         self._dtype = None if dtype is None else as_dtype(dtype)
         self._weight_dtype: Any = jnp.float32 if dtype is None else self._dtype
+        self._activity = parse.regularizer("activity_regularizer", activity_regularizer)
+        self._rules: tuple[_WeightRules, ...] = ()
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:
         """Applies the layer. Only dropout and batch normalization look at `training`."""
@@ -81,6 +96,32 @@ class KerasLayer(FixedSettings, Flax):
 
     def _run(self, inputs: Any, **options: Any) -> Any:
         return super().__call__(as_array(inputs), **options)
+
+    def _restrict(self, weight: str, regularizer: Any, constraint: Any) -> None:
+        """Gives the weight with this name a regularizer and a constraint. Either may be `None`."""
+        prefix = weight.partition("_")[0]  # As in `recurrent_regularizer`.
+        regularizer = parse.regularizer(f"{prefix}_regularizer", regularizer)
+        constraint = parse.constraint(f"{prefix}_constraint", constraint)
+        self._rules += (_WeightRules(weight, regularizer, constraint),)
+
+    def _keep_outputs(self, applied: Applied, variables: dict[str, Variable]) -> None:
+        losses = self._activity_losses(applied.result)
+        for path, regularizer, constraint in self._rules:
+            if (weight := variables.get(path)) is None:
+                continue
+            weight.constraint = constraint or weight.constraint
+            if regularizer and weight.trainable:
+                losses.append(ExtraLoss.of_weight(weight, regularizer))
+        self._keep_losses(losses)
+
+    def _activity_losses(self, result: Any) -> list[ExtraLoss]:
+        if (regularizer := self._activity) is None:
+            return []
+        label = f"the activity regularizer of the layer {self.name!r}"
+        return [
+            ExtraLoss(self.name, label, summed(regularizer(y)) / jnp.maximum((*y.shape, 1)[0], 1))
+            for y in map(as_float, jax.tree.leaves(result))
+        ]
 
     def _cast(self, x: jax.Array) -> jax.Array:
         if jnp.iscomplexobj(x):

@@ -12,25 +12,28 @@ from flax import traverse_util
 
 from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Trains, is_loss, numbered
 from ipu_ops.layers.linen_adapters import adapting
-from ipu_ops.layers.linen_calls import KeyPath, UsageTracker
+from ipu_ops.layers.linen_calls import KeyPath, LinenCall, UsageTracker
 from ipu_ops.layers.pretrained import by_path, is_under
 
 _ROLES = {"params": Role.WEIGHT, "batch_stats": Role.STATISTIC}
+_CACHE = (
+    "The module decodes with a cache, whose length this call does not give. Make it from an input "
+    'of the full length, with `_, cache = layer(inputs, mutable=["cache"])`. Then decode with '
+    '`y, cache = layer(token, variables=cache, mutable=["cache"])`.'
+)
 
 
 def flatten(module: nn.Module, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
     """Initializes a module from an example call, and returns its arrays and their `Structure`."""
-    args, kwargs = arguments
-    if taken := sorted({"mutable", "rngs"} & kwargs.keys()):
-        raise TypeError(
-            f"Leave out {taken}. The layer supplies random keys and stores what changes."
-        )
-    usage = UsageTracker()
-    collections = usage.run(lambda keys: module.init(keys, *args, **kwargs), key)
+    call, usage = LinenCall.of(arguments), UsageTracker()
+    made = usage.run(lambda keys: module.init(keys, *call.args, **call.kwargs), key)
+    collections = {name: values for name, values in made.items() if not call.holds(name)}
     # Parameters first, each in the order it was made, as Keras lists a layer's weights.
     flat = traverse_util.flatten_dict({"params": {}, **collections})
     flat = {path: nn.meta.unbox(value) for path, value in flat.items()}
-    outputs = _sown_outputs(module, flat, usage, key, arguments)
+    if any((path[0], path[-1]) == ("cache", "cached_key") for path in flat):
+        raise ValueError(_CACHE)
+    outputs = _sown_outputs(module, flat, usage, key, call)
     for path in outputs:
         del flat[path]
     for path, value in flat.items():
@@ -38,8 +41,10 @@ def flatten(module: nn.Module, key: jax.Array, arguments: Arguments) -> tuple[li
             flat[path] = jnp.asarray(value)
     trees = {path: jax.tree.structure(value) for path, value in flat.items()}
     arrays = list(map(jnp.asarray, jax.tree.leaves(list(flat.values()))))
-    spare = ["/".join(path) for path in outputs]
-    return arrays, _LinenStructure(module, trees, usage, spare, is_partial="method" in kwargs)
+    spare = ["cache", *call.variables, *map("/".join, outputs)]
+    return arrays, _LinenStructure(
+        module, trees, usage, spare, is_partial=bool(call.kwargs.get("method"))
+    )
 
 
 def _sown_outputs(
@@ -47,14 +52,16 @@ def _sown_outputs(
     flat: dict[KeyPath, Any],
     usage: UsageTracker,
     key: jax.Array,
-    arguments: Arguments,
+    call: LinenCall,
 ) -> list[KeyPath]:
     """Returns the paths of the variables that hold `sow` outputs: losses and growing tuples."""
     losses = [path for path in flat if path in usage.sown and is_loss("/".join(path))]
     others = (path for path in flat if path[0] != "params" and path not in losses)
     tuples = [path for path in others if type(flat[path]) is tuple]
+    if not tuples:
+        return losses
     with adapting(trains=lambda _: True):
-        after = _apply(module, flat, usage, key, arguments)[1] if tuples else {}
+        after = flat | traverse_util.flatten_dict(call.apply(module, flat, usage, key)[1])
     return losses + [path for path in tuples if len(after[path]) > len(flat[path])]
 
 
@@ -96,8 +103,11 @@ class _LinenStructure:
     def apply(
         self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
+        call, before = LinenCall.of(arguments), self._flat(arrays)
         with adapting(trains=trains):
-            result, flat = _apply(self.module, self._flat(arrays), self.usage, keys[0], arguments)
+            result, changed = call.apply(self.module, before, self.usage, keys[0])
+        own = {name: values for name, values in changed.items() if not call.holds(name)}
+        flat = before | traverse_util.flatten_dict(own)
         if lost := sorted(filter(is_loss, map("/".join, self.usage.dropped))):
             raise ValueError(
                 f"The loss {lost[0]!r} is sown inside a transformation that drops it. Name its "
@@ -105,7 +115,9 @@ class _LinenStructure:
             )
         after = [x for at, tree in self.trees.items() for x in tree.flatten_up_to(flat[at])]
         sown = {"/".join(path): x for path, x in flat.items() if path not in self.trees}
-        return result, after, sown
+        if call.mutable is not False:
+            result = result, {name: x for name, x in changed.items() if call.returns(name)}
+        return Applied(result, after, sown, [x for x in sown if call.returns(x.split("/")[0])])
 
     def export(self, arrays: Sequence[Any]) -> Any:
         return traverse_util.unflatten_dict(self._flat(arrays))
@@ -116,21 +128,3 @@ class _LinenStructure:
     def _flat(self, arrays: Sequence[Any]) -> dict[KeyPath, Any]:
         values = jax.tree.unflatten(jax.tree_util.treedef_tuple(self.trees.values()), arrays)
         return dict(zip(self.trees, values, strict=True))
-
-
-def _apply(
-    module: nn.Module,
-    flat: dict[KeyPath, Any],
-    usage: UsageTracker,
-    key: jax.Array,
-    arguments: Arguments,
-) -> tuple[Any, dict[KeyPath, Any]]:
-    args, kwargs = arguments
-
-    def call(keys: dict[str, jax.Array]) -> Any:
-        mutable = sorted({path[0] for path in flat} - {"params"} | usage.collections)
-        variables = traverse_util.unflatten_dict(flat)
-        return module.apply(variables, *args, **kwargs, rngs=keys, mutable=mutable)
-
-    result, changed = usage.run(call, key)
-    return result, flat | traverse_util.flatten_dict(changed)

@@ -7,12 +7,16 @@ drops values sown into an immutable collection. So `make_rng` and `sow` are inte
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias, TypeVar
 
 import flax.linen as nn
 import jax
+from flax import traverse_util
+from flax.core.scope import in_filter, union_filters
 from flax.errors import InvalidRngError
+
+from ipu_ops.layers.flat_modules import Arguments
 
 T = TypeVar("T")
 
@@ -78,6 +82,59 @@ class UsageTracker:
         if not (is_stored := sow(col, name, *args, **kwargs)):
             self.dropped.add((col, *path, name))
         return is_stored
+
+
+@dataclasses.dataclass(frozen=True)
+class LinenCall:
+    """The arguments of a layer's call, with the keywords of Linen's `apply` set apart.
+
+    Attributes:
+        variables: The collections that the caller holds, which replace the layer's own.
+        mutable: The filter for the collections to return beside the result.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    variables: Mapping[str, Any]
+    rngs: Mapping[str, Any]
+    mutable: Any
+    capture: Any
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> Self:
+        args, kwargs = arguments[0], dict(arguments[1])
+        variables, rngs = kwargs.pop("variables", None) or {}, kwargs.pop("rngs", None)
+        mutable, capture = kwargs.pop("mutable", False), kwargs.pop("capture_intermediates", False)
+        if not isinstance(rngs, Mapping):
+            rngs = {} if rngs is None else {"params": rngs}
+        mutable = union_filters(mutable, "intermediates") if capture else mutable
+        return cls(args, kwargs, variables, rngs, mutable, capture)
+
+    def holds(self, collection: str) -> bool:
+        """Returns whether the caller keeps a collection, which the layer then does not store."""
+        return collection in self.variables or (collection == "cache" and self.returns(collection))
+
+    def returns(self, collection: str) -> bool:
+        return in_filter(self.mutable, collection)
+
+    def apply(
+        self, module: nn.Module, flat: dict[KeyPath, Any], usage: UsageTracker, key: jax.Array
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns the module's result for the variables `flat`, and its mutable collections."""
+
+        def call(keys: dict[str, jax.Array]) -> Any:
+            own = sorted({path[0] for path in flat} - {"params"} | usage.collections)
+            return module.apply(
+                {**traverse_util.unflatten_dict(flat), **self.variables},
+                *self.args,
+                **self.kwargs,
+                # Linen draws any stream that is not given from "params".
+                rngs={**self.rngs} if "params" in self.rngs else {**keys, **self.rngs},
+                mutable=union_filters(own, self.mutable),
+                capture_intermediates=self.capture,
+            )
+
+        return usage.run(call, key)
 
 
 def _stream(key: jax.Array, name: str) -> jax.Array:

@@ -10,11 +10,11 @@ import numpy as np
 
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer, Trainable
-from ipu_ops.layers.flat_modules import Arguments, Role, Structure, is_loss
+from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Structure, is_loss
 from ipu_ops.layers.replica_axis import naming_replicas
 from ipu_ops.precision import explicit_dtypes
+from ipu_ops.state.extra_losses import ExtraLoss, mark_read, summed
 from ipu_ops.state.initializers import Start, initial_key, starts_from
-from ipu_ops.state.names import current_namespace
 from ipu_ops.state.randomness import next_rng_key
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
@@ -58,14 +58,14 @@ class ModuleLayer(Layer):
         keys = [self._draw_key() for _ in range(structure.draws)]
         apply = functools.partial(structure.apply, before, keys, arguments, self._trains)
         with jax.named_scope(self.name), explicit_dtypes():
-            result, after, sown = naming_replicas(self._replica_axis, apply)
+            applied = naming_replicas(self._replica_axis, apply)
         for path, role, variable, old, new in zip(
-            paths, roles, variables, before, after, strict=True
+            paths, roles, variables, before, applied.arrays, strict=True
         ):
             if new is not old and (role is not Role.STATISTIC or self._trains(path)):
                 variable.assign(_shared(new, variable) if role is Role.STATISTIC else new)
-        self._keep_sown(sown)
-        return result
+        self._keep_outputs(applied, dict(zip(paths, variables, strict=True)))
+        return applied.result
 
     def _export(self, source: VariableSource | None, example: Arguments | None = None) -> Any:
         """Returns the module with the values in `source`, or in this layer's variables."""
@@ -114,10 +114,16 @@ class ModuleLayer(Layer):
             for path, role in zip(paths, structure.roles, strict=True)
         ]
 
-    def _keep_sown(self, sown: dict[str, Any]) -> None:
-        self._sown, loss = sown, next(filter(is_loss, sown), None)
-        if loss and (namespace := current_namespace()):
-            namespace.unread_losses.append((sown, f"{loss!r} in the layer {self.name!r}"))
+    def _keep_outputs(self, applied: Applied, variables: dict[str, Variable]) -> None:
+        """Keeps what a call gave beside its result. `variables` are those it used, by path."""
+        self._sown = applied.sown
+        losses = [
+            (name, ExtraLoss(self.name, f"{name!r} in the layer {self.name!r}", summed(leaf)))
+            for name in filter(is_loss, applied.sown)
+            for leaf in jax.tree.leaves(applied.sown[name])
+        ]
+        self._keep_losses([loss for _, loss in losses])
+        mark_read([loss for name, loss in losses if name in applied.returned])
 
     def _draw_key(self) -> jax.Array:
         return next_rng_key()
@@ -146,4 +152,8 @@ def _on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 
 def _map_arrays(fn: Callable[[Any], Any], nest: Any) -> Any:
-    return jax.tree.map(lambda x: fn(x) if isinstance(x, jax.Array | np.ndarray) else x, nest)
+    def convert(leaf: Any) -> Any:
+        return fn(leaf) if isinstance(leaf, jax.Array | np.ndarray) else leaf
+
+    # NNX's `Rngs` is a pytree. A copy would leave the caller's to draw the same keys again.
+    return jax.tree.map(convert, nest, is_leaf=lambda x: type(x).__name__ in ("Rngs", "RngStream"))

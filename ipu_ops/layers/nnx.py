@@ -1,8 +1,7 @@
 """An NNX module as a flat list of arrays."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +11,8 @@ from flax import nnx
 from ipu_ops.arrays import is_key
 from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Trains, is_loss, numbered
 from ipu_ops.layers.nnx_adapters import adapt
-from ipu_ops.layers.pretrained import by_path
-from ipu_ops.state.names import naming
-from ipu_ops.tracing.bodies import dry_run
+from ipu_ops.layers.nnx_calls import NnxCall
+from ipu_ops.layers.pretrained import by_path, is_under
 
 
 def flatten(source: Any, key: jax.Array, arguments: Arguments) -> tuple[list[Any], Any]:
@@ -34,6 +32,7 @@ def flatten(source: Any, key: jax.Array, arguments: Arguments) -> tuple[list[Any
         stream_tree,
         stream_types=[jax.typeof(leaf) for leaf in stream_leaves],
         stream_paths=by_path(streams).keys(),
+        needs_rngs=NnxCall(module, arguments).needs_rngs(has_streams=bool(stream_leaves)),
         paths=_names(items),
         roles=[roles.get(name, Role.STATE) for name in _names(items)],
     )
@@ -50,11 +49,12 @@ class _NnxStructure:
     stream_tree: Any
     stream_types: list[Any]
     stream_paths: Collection[str]
+    needs_rngs: bool
     paths: Sequence[str]
     roles: Sequence[Role]
 
     def __post_init__(self) -> None:
-        self.draws = sum(map(is_key, self.stream_types))
+        self.draws = sum(map(is_key, self.stream_types)) + self.needs_rngs
 
     @property
     def full_paths(self) -> Sequence[str]:
@@ -66,18 +66,25 @@ class _NnxStructure:
     def apply(
         self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
-        args, kwargs = arguments
         module = self._merge(arrays, keys)
-        if kwargs.get("training") is not None:
-            module.train() if kwargs["training"] else module.eval()
+        call = NnxCall(module, arguments)
+        call.prepare(module)
         adapt(module, trains=trains)
         before = {path: variable.get_value() for path, variable in _other_variables(module)}
-        result = _call(module, *args, **kwargs)
-        sown = _take_sown(module, before)
+        result = call(module, keys[-1] if self.needs_rngs else None)
+        returned, held = {}, set(call.variables)
+        if call.mutable is not None:
+            state = nnx.clone(nnx.state(module, call.mutable))
+            result, returned = (result, state), dict(nnx.to_flat_state(state))
+            held |= {path for path, x in returned.items() if isinstance(x, nnx.Cache)}
+        sown = _take_sown(module, before, held)
         _, params, _, others = _split(module)
         items = jax.tree.leaves_with_path((params, others))
-        after = {name: leaf for name, (_, leaf) in zip(_names(items), items, strict=True)}
-        return result, list(map(after.get, self.paths, arrays)), sown
+        prefixes = ["/".join(map(str, path)) for path in held]
+        pairs = zip(_names(items), items, strict=True)
+        after = {name: leaf for name, (_, leaf) in pairs if not is_under(name, prefixes)}
+        names = [_sown_name(path, variable) for path, variable in returned.items()]
+        return Applied(result, list(map(after.get, self.paths, arrays)), sown, names)
 
     def export(self, arrays: Sequence[Any]) -> Any:
         return self._merge(arrays, [jax.random.key(seed) for seed in range(self.draws)])
@@ -108,11 +115,13 @@ def _other_variables(module: nnx.Module) -> list[tuple[Any, nnx.Variable[Any]]]:
     ]
 
 
-def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
+def _take_sown(module: nnx.Module, before: dict[Any, Any], held: Collection[Any]) -> dict[str, Any]:
     """Returns the values that `sow` added to `module` since its variables were as in `before`."""
     sown = {}
     for path, variable in _other_variables(module):
-        name, value = "/".join(map(str, (type(variable).__name__, *path))), variable.get_value()
+        if path in held:
+            continue
+        name, value = _sown_name(path, variable), variable.get_value()
         if path not in before:
             sown[name] = value
             continue
@@ -126,28 +135,8 @@ def _take_sown(module: nnx.Module, before: dict[Any, Any]) -> dict[str, Any]:
     return sown
 
 
-def _call(module: Any, /, *args: Any, method: Any = None, **kwargs: Any) -> Any:
-    """Calls a module's `method` (a name or a function), passing `training` only if it takes it."""
-    fn = method if callable(method) else getattr(type(module), method or "__call__")
-    if "training" in kwargs and not _accepts_training(fn, module, args, kwargs):
-        del kwargs["training"]
-    return fn(module, *args, **kwargs)
-
-
-def _accepts_training(fn: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> bool:
-    def attempt() -> tuple[list[Any], None]:
-        fn(nnx.clone(module), *args, **kwargs)
-        return [], None
-
-    parameters = inspect.signature(fn).parameters
-    if "training" in parameters or all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
-        return "training" in parameters
-    try:
-        with naming(None):
-            dry_run(attempt)
-    except TypeError as error:
-        return "unexpected keyword argument 'training'" not in str(error)
-    return True
+def _sown_name(path: Any, variable: nnx.Variable[Any]) -> str:
+    return "/".join(map(str, (type(variable).__name__, *path)))
 
 
 def _names(items: Sequence[tuple[Any, Any]]) -> list[str]:

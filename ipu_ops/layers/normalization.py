@@ -12,7 +12,9 @@ import numpy as np
 from ipu_ops.arrays import as_float
 from ipu_ops.layers import options
 from ipu_ops.layers.batch_statistics import group_size, moving_average, pooled_moments
+from ipu_ops.layers.constraints import Constraint
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
+from ipu_ops.state.extra_losses import Regularizer
 from ipu_ops.state.initializers import Initializer
 
 
@@ -32,6 +34,10 @@ class _Normalization(KerasLayer):
         scale: bool = True,
         beta_initializer: str | Initializer = "zeros",
         gamma_initializer: str | Initializer = "ones",
+        beta_regularizer: str | Regularizer | None = None,
+        gamma_regularizer: str | Regularizer | None = None,
+        beta_constraint: str | Constraint | None = None,
+        gamma_constraint: str | Constraint | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         self._axis = tuple(map(operator.index, np.atleast_1d(axis).tolist()))
@@ -43,6 +49,8 @@ class _Normalization(KerasLayer):
             "scale_init": options.initializer("gamma_initializer", gamma_initializer),
         }
         super().__init__(**common)
+        self._restrict("beta", beta_regularizer, beta_constraint)
+        self._restrict("gamma", gamma_regularizer, gamma_constraint)
 
     def _axes(self, x: jax.Array) -> Any:
         fits = all(-x.ndim <= axis < x.ndim for axis in self._axis)
@@ -76,6 +84,10 @@ class BatchNormalization(_Normalization):
         gamma_initializer: str | Initializer = "ones",
         moving_mean_initializer: str | Initializer = "zeros",
         moving_variance_initializer: str | Initializer = "ones",
+        beta_regularizer: str | Regularizer | None = None,
+        gamma_regularizer: str | Regularizer | None = None,
+        beta_constraint: str | Constraint | None = None,
+        gamma_constraint: str | Constraint | None = None,
         **common: Unpack[LayerOptions],
     ) -> None:
         self.momentum = options.fraction("momentum", momentum)
@@ -84,7 +96,17 @@ class BatchNormalization(_Normalization):
             "var": options.initializer("moving_variance_initializer", moving_variance_initializer),
         }
         super().__init__(
-            axis, epsilon, center, scale, beta_initializer, gamma_initializer, **common
+            axis,
+            epsilon,
+            center,
+            scale,
+            beta_initializer,
+            gamma_initializer,
+            beta_regularizer,
+            gamma_regularizer,
+            beta_constraint,
+            gamma_constraint,
+            **common,
         )
 
     def __call__(self, inputs: Any, training: bool | None = None) -> Any:

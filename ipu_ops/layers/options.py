@@ -1,4 +1,4 @@
-"""Parses Keras-style layer arguments: activations, initializers, sizes and rates."""
+"""Parses Keras-style arguments: activations, initializers, penalties, sizes and rates."""
 
 import functools
 import numbers
@@ -11,6 +11,9 @@ import numpy as np
 from jax.nn import initializers
 
 from ipu_ops.arrays import as_array
+from ipu_ops.layers import constraints, regularizers
+from ipu_ops.layers.constraints import Constraint
+from ipu_ops.state.extra_losses import Regularizer
 from ipu_ops.state.initializers import Initializer, with_key
 
 T = TypeVar("T")
@@ -84,6 +87,26 @@ def initializer(argument: str, value: str | Initializer) -> Initializer:
         return jnp.asarray(array, dtype)
 
     return initialize
+
+
+def regularizer(argument: str, value: str | Regularizer | None) -> Regularizer | None:
+    return _function_from(regularizers, argument, value)
+
+
+def constraint(argument: str, value: str | Constraint | None) -> Constraint | None:
+    return _function_from(constraints, argument, value)
+
+
+def _function_from(module: Any, argument: str, value: Any) -> Any:
+    """Returns a function as it is, and for a name what `module`'s maker of that name makes."""
+    makers = {name: getattr(module, name) for name in module.__all__}
+    if isinstance(value, type) or any(value is maker for maker in makers.values()):
+        raise TypeError(f"`{argument}` needs `{value.__name__}()`, not `{value.__name__}`.")
+    if value is None or callable(value):
+        return value
+    spellings = {name.replace("_", ""): name for name in makers}  # Keras also takes "MaxNorm".
+    name = spellings.get(value.lower(), value) if isinstance(value, str) else value
+    return _choice(argument, name, makers, "a function or ")()
 
 
 def size(argument: str, value: Any) -> int:

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 
 from ipu_ops.arrays import as_array
 from ipu_ops.layers import options
+from ipu_ops.layers.constraints import Constraint
 from ipu_ops.layers.keras_layer import KerasLayer, LayerOptions, LayerScope
 from ipu_ops.layers.options import Activation
+from ipu_ops.state.extra_losses import Regularizer
 from ipu_ops.state.initializers import Initializer
 from ipu_ops.state.randomness import next_rng_key
 
@@ -154,7 +156,13 @@ class LSTM(_Recurrent):
         recurrent_initializer: str | Initializer = "orthogonal",
         bias_initializer: str | Initializer = "zeros",
         unit_forget_bias: bool = True,
+        kernel_regularizer: str | Regularizer | None = None,
+        recurrent_regularizer: str | Regularizer | None = None,
+        bias_regularizer: str | Regularizer | None = None,
         *,
+        kernel_constraint: str | Constraint | None = None,
+        recurrent_constraint: str | Constraint | None = None,
+        bias_constraint: str | Constraint | None = None,
         dropout: float = 0.0,
         return_sequences: bool = False,
         return_state: bool = False,
@@ -165,6 +173,9 @@ class LSTM(_Recurrent):
         self._set_cell(units, activation, recurrent_activation, use_bias)
         self._set_initializers(kernel_initializer, recurrent_initializer, bias_initializer)
         super().__init__(dropout, return_sequences, return_state, go_backwards, common)
+        self._restrict("kernel", kernel_regularizer, kernel_constraint)
+        self._restrict("recurrent_kernel", recurrent_regularizer, recurrent_constraint)
+        self._restrict("bias", bias_regularizer, bias_constraint)
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         bias = self._bias_init(key, (4 * self._units,), dtype)
@@ -200,7 +211,13 @@ class GRU(_Recurrent):
         kernel_initializer: str | Initializer = "glorot_uniform",
         recurrent_initializer: str | Initializer = "orthogonal",
         bias_initializer: str | Initializer = "zeros",
+        kernel_regularizer: str | Regularizer | None = None,
+        recurrent_regularizer: str | Regularizer | None = None,
+        bias_regularizer: str | Regularizer | None = None,
         *,
+        kernel_constraint: str | Constraint | None = None,
+        recurrent_constraint: str | Constraint | None = None,
+        bias_constraint: str | Constraint | None = None,
         dropout: float = 0.0,
         return_sequences: bool = False,
         return_state: bool = False,
@@ -212,6 +229,9 @@ class GRU(_Recurrent):
         self._set_cell(units, activation, recurrent_activation, use_bias)
         self._set_initializers(kernel_initializer, recurrent_initializer, bias_initializer)
         super().__init__(dropout, return_sequences, return_state, go_backwards, common)
+        self._restrict("kernel", kernel_regularizer, kernel_constraint)
+        self._restrict("recurrent_kernel", recurrent_regularizer, recurrent_constraint)
+        self._restrict("bias", bias_regularizer, bias_constraint)
 
     def _initial_bias(self, key: jax.Array, dtype: Any) -> jax.Array:
         width = 3 * self._units

@@ -67,7 +67,8 @@ def naming_replicas(name: Hashable | None, fn: Callable[[], T], size: int | None
             if "unbound axis name" in str(error):
                 error.add_note(_UNBOUND)
             raise
-    size, seen = size or collectives.replica_count(), {}
+    size = size or collectives.replica_count()
+    seen: dict[str, Any] = {}
 
     def tracers() -> list[Any]:
         seen["leaves"], seen["tree"] = jax.tree.flatten(fn())

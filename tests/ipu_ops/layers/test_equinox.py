@@ -145,6 +145,20 @@ def test_a_given_key_is_split_among_the_examples(key):
     assert inference is False
 
 
+class Jitted(eqx.Module):
+    inner: Calls
+
+    @eqx.filter_jit
+    def __call__(self, x, key):
+        return self.inner(x, key=key)[1]
+
+
+def test_a_jitted_method_and_a_submodule_get_keys():
+    layer = Equinox(Jitted(Calls()))
+    keys = np.concatenate([layer(X[0]), layer(X[0], method="inner")[1]])
+    assert len(np.unique(keys, axis=0)) == 6
+
+
 def test_in_axes_chooses_the_batched_arguments():
     x, scale = X[0], np.float32([2, 3])
     assert_array_equal(Equinox(Calls(), in_axes=(0, None))(x, scale)[0], x * scale)

@@ -414,8 +414,6 @@ def test_misuse_is_explained():
     with pytest.raises(ValueError, match="example call"):
         Flax(LinenNet()).to_flax()
     layer = Flax(nn.Dense(1), "net")
-    with pytest.raises(TypeError, match=r"Leave out \['mutable', 'rngs'\]"):
-        layer(X, rngs={}, mutable=["batch_stats"])
     layer(X)
     with pytest.raises(ValueError, match=r"'net/kernel' is float32\[3, 1\], but"):
         layer(X[..., :2])

@@ -374,7 +374,7 @@ def test_to_flax_fits_the_linen_module():
         (lambda: layers.Dense(1, bias_initializer=0), "`bias_initializer` must be a function"),
         (lambda: layers.Dense(1, None, True, lambda shape, dtype: 0)([[1]]), "gave shape"),
         (lambda: layers.Dense(1, dtype="int32"), "floating-point"),
-        (lambda: layers.Dense(1, kernel_regularizer="l2"), "kernel_regularizer"),
+        (lambda: layers.Dense(1, kernel_regularizer="l3"), "kernel_regularizer"),
         (lambda: layers.Dense(1)([[1j]]), "takes real numbers"),
         (lambda: layers.Dense(1)(1.0), "'dense' expects an input"),
         (lambda: layers.Conv2D(1, (1, 2, 3)), "one integer or two"),
