@@ -6,6 +6,7 @@ examples, in one process. The first epoch compiles, and is reported by itself.
 
 import argparse
 import contextlib
+import io
 import os
 import time
 
@@ -49,7 +50,7 @@ def compiled(network, shape):
 def timed_epoch(model, scope, data, batch_size):
     """Returns the elapsed seconds, the processor's seconds and the loss."""
     start, processor = time.perf_counter(), time.process_time()
-    with scope(), open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):  # noqa: PTH123
+    with scope(), contextlib.redirect_stdout(io.StringIO()):  # Both draw their progress bars.
         (loss,) = model.fit(*data, batch_size).history["loss"]
     return time.perf_counter() - start, time.process_time() - processor, loss
 
@@ -66,10 +67,10 @@ def race(name, rounds):
 
     print(f"{name}: {steps} batches of {batch_size}")
     for label, (first, *later) in epochs.items():
-        step = np.median(later, axis=0)[0] / steps
+        elapsed, processor, _ = 1e3 * np.median(later, axis=0) / steps
         print(
             f"  {label:12} first epoch {first[0]:5.2f} s with loss {first[2]:.5f}, "
-            f"then {1e3 * step:6.2f} ms a step"
+            f"then {elapsed:6.2f} ms a step ({processor:.2f} of processor time)"
         )
     ratios = np.divide(epochs["plain"], epochs["IPUStrategy"])[1:, :2]
     for clock, column in zip(("elapsed", "processor"), ratios.T, strict=True):

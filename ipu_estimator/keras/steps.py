@@ -50,6 +50,9 @@ class ModelSteps:
         Raises:
             StopIteration: If there are no more batches.
         """
+        if not self._state and hosts.count() > 1 and execution.batches.replicas > 1:
+            # Unless Keras was seeded, each process has drawn its own initial values.
+            state = multihost_utils.broadcast_one_to_all(state)
         self._load(state)
         try:
             results = list(self._run_loops(execution))
@@ -77,8 +80,6 @@ class ModelSteps:
 
     def _load(self, state: Sequence[Sequence[Any]]) -> None:
         if state is not self._state:  # Keras has read its variables, which anyone may have changed.
-            if not self._state and hosts.count() > 1:  # Each process drew its own initial values.
-                state = multihost_utils.broadcast_one_to_all(state)
             groups = self._originals()
             self._state = tuple([Twin.of(x, category) for x in xs] for xs, category in groups)
             for twin, value in zip(*map(jax.tree.leaves, (self._state, state)), strict=True):
