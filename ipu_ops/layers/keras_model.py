@@ -26,12 +26,12 @@ from jax.experimental import multihost_utils
 
 from ipu_ops.devices import hosts
 from ipu_ops.layers.base import Trainable
-from ipu_ops.layers.flat_modules import Arguments, Structure
+from ipu_ops.layers.flat_modules import Applied, Arguments, Structure
 from ipu_ops.layers.keras_model_private import seeded
 from ipu_ops.layers.keras_model_structure import KerasStructure
 from ipu_ops.layers.module_layer import ModuleLayer, VariableSource
+from ipu_ops.state.extra_losses import ExtraLoss, summed
 from ipu_ops.state.initializers import Start
-from ipu_ops.state.names import current_namespace
 from ipu_ops.state.registry import current_registry
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.frames import current_frame
@@ -81,14 +81,6 @@ class Keras(ModuleLayer):
         kind = type(model).__name__.lower() if is_model else "model"
         super().__init__(kind, name, variables=variables, trainable=trainable, replica_axis=None)
 
-    @property
-    def losses(self) -> list[jax.Array]:
-        """The last call's losses from regularizers and `add_loss`. Add them to your loss."""
-        if namespace := current_namespace():
-            unread = namespace.unread_losses
-            unread[:] = [(sown, label) for sown, label in unread if sown is not self._sown]
-        return list(self._sown.values())
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model. Dropout and batch statistics apply only with `training=True`."""
         return self._apply(args, kwargs)
@@ -137,10 +129,17 @@ class Keras(ModuleLayer):
             self._variables.clear()
         if isinstance(self._source, keras.Layer) and current_frame() and hosts.count() > 1:
             starts = [(aval, functools.partial(_from_chief, compute)) for aval, compute in starts]
-        variables = super()._declare(starts, structure)
-        for variable, weight in zip(variables, structure.weights, strict=True):
+        return super()._declare(starts, structure)
+
+    def _keep_outputs(self, applied: Applied, variables: dict[str, Variable]) -> None:
+        assert isinstance(self._structure, KerasStructure)
+        label = f"an activity regularizer or `add_loss` in the layer {self.name!r}"
+        losses = [ExtraLoss(self.name, label, summed(x)) for x in applied.sown["add_loss"]]
+        for variable, weight in zip(variables.values(), self._structure.weights, strict=True):
             variable.constraint = weight.constraint or variable.constraint
-        return variables
+            if weight.regularizer and variable.trainable:
+                losses.append(ExtraLoss.of_weight(variable, weight.regularizer))
+        self._keep_losses(losses)
 
     def _trains(self, path: str) -> bool:
         return path not in self._frozen and super()._trains(path)

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from ipu_ops.arrays import as_float
 from ipu_ops.layers import keras_model_private as private
 from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Trains
 
@@ -57,9 +56,10 @@ class KerasStructure:
         self, arrays: Sequence[Any], keys: Sequence[jax.Array], arguments: Arguments, trains: Trains
     ) -> Applied:
         args, kwargs = arguments
-        values = list(zip(self.weights, arrays, strict=True))
         seeds = [jax.random.bits(key, (len(self._seeds), 2), jnp.uint32) for key in keys]
-        mapping = [*values, *zip(self._seeds, itertools.chain(*seeds), strict=True)]
+        mapping = list(
+            zip(self.weights + self._seeds, itertools.chain(arrays, *seeds), strict=True)
+        )
         scope = keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
         with scope, contextlib.ExitStack() as adapted:
             for prefix, layer in self._layers.items():
@@ -70,12 +70,8 @@ class KerasStructure:
                 f"The model {self._model.name!r} made weights during its call. Make them in "
                 "`build`, or call the model once on an example before giving it to the layer."
             )
-        losses = {f"losses/add_loss_{i}": loss for i, loss in enumerate(scope.losses)}
-        for path, (weight, value) in zip(self.paths, values, strict=True):
-            if weight.regularizer and trains(path):
-                losses[f"losses/{path}"] = weight.regularizer(value)
-        sown = {name: jnp.sum(as_float(loss)) for name, loss in losses.items()}
-        return result, list(map(scope.get_current_value, self.weights)), sown
+        after = list(map(scope.get_current_value, self.weights))
+        return Applied(result, after, {"add_loss": scope.losses})
 
     def export(self, arrays: Sequence[Any]) -> keras.Layer:
         model = self._make()

@@ -160,7 +160,7 @@ def test_masks_pass_between_layers_and_bad_ids_are_refused():
 
 def test_a_loss_that_is_left_out_is_refused():
     layer = Keras(kl.Dense(1, kernel_regularizer="l2"), "net")
-    with pytest.raises(ValueError, match=r"'net'.*sum\(layer\.losses\)"):
+    with pytest.raises(ValueError, match=r"'net/kernel'.*layer\.losses"):
         ipu_ops.compile(lambda x: SGD(0.1).minimize(layer(x).sum()), [X[0]])
 
 
