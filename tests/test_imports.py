@@ -172,3 +172,8 @@ def test_nothing_imports_the_inside_of_jax(package):
 def test_the_inside_of_tensorflow_is_imported_in_one_folder(inside):
     files = {file for package in PACKAGES for file, _ in reaching(inside, package=package)}
     assert {file for file in files if not Path(file).is_relative_to(TENSORFLOW_PRIVATE)} == set()
+
+
+def test_the_inside_of_keras_3_is_imported_in_one_module_of_each_package():
+    files = {file for package in PACKAGES for file, _ in reaching("keras.src", package=package)}
+    assert files == {"ipu_estimator/keras/private.py", "ipu_ops/layers/keras_model_private.py"}

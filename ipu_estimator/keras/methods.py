@@ -26,7 +26,7 @@ def running_on(device: Device, model: keras.Model, mode: str, callbacks: Any) ->
         callbacks: Those that the method is given.
     """
     _install()
-    listed = callbacks.callbacks if isinstance(callbacks, hooks.CallbackList) else callbacks
+    listed = callbacks.callbacks if type(callbacks) is hooks.CallbackList else callbacks
     is_watched = any(_watches_batches(each, mode) for each in keras.tree.flatten(listed or []))
     is_fixed = is_watched or model.steps_per_execution > 1
     with contextlib.ExitStack() as exits:

@@ -130,3 +130,14 @@ def test_an_error_in_the_input_leaves_the_weights_of_the_steps_before_it():
         return model.get_weights(), model.optimizer.iterations.numpy()
 
     assert assert_as_plain(program)[1] == 3
+
+
+def test_a_batch_callback_can_choose_the_next_batch(retrain):
+    def program():
+        chosen = [0]
+        batches = (BATCHES[chosen[-1]] for _ in itertools.count())
+        choose = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda i, _: chosen.append(i))
+        return retrain(batches, steps_per_epoch=3, callbacks=[choose])
+
+    configure(4)
+    assert_as_plain(program)
