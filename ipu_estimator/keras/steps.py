@@ -41,7 +41,7 @@ class ModelSteps:
     def __init__(self, model: keras.Model, mode: str) -> None:
         self._model, self._mode = model, mode
         self._state: _State = ()
-        self._setting: Hashable = None
+        self._setting: tuple[Any, ...] = ()
         self._loops: dict[Hashable, _Loop] = {}
 
     def run(self, state: Sequence[Sequence[Any]], execution: Execution) -> tuple[Any, _State]:
