@@ -136,7 +136,7 @@ def test_a_batch_callback_can_choose_the_next_batch(retrain):
     def program():
         chosen = [0]
         batches = (BATCHES[chosen[-1]] for _ in itertools.count())
-        choose = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda i, _: chosen.append(i))
+        choose = keras.callbacks.LambdaCallback(on_batch_begin=lambda i, logs: chosen.append(i))
         return retrain(batches, steps_per_epoch=3, callbacks=[choose])
 
     configure(4)
