@@ -94,10 +94,14 @@ class Program(Generic[T]):
         ipus = ipu_count(current_ordinal())
         new_tracing = functools.partial(Tracing, frozen, single_replica, replicas)
         traced, tracing, namespace = _trace(fn, types, owner, new_tracing)
+        self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=tracing.shards)
+        if tracing.shards > 1 and max(tracing.groups, default=1) > self.replicas:
+            # `replica_count` may have answered before the trace had reached its last shard.
+            new_tracing = functools.partial(new_tracing, shards=tracing.shards)
+            traced, tracing, namespace = _trace(fn, types, owner, new_tracing)
         self.extra: T = traced.extra
 
         self.shards, self.devices = tracing.shards, jax_devices()
-        self.replicas = tracing.replicas or count_replicas(ipus=ipus, shards=self.shards)
         self.layout = Layout.fit(1 if single_replica else self.replicas, self.devices)
         _check_trace(traced, tracing, self.layout.replicas)
 

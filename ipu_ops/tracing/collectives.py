@@ -71,7 +71,7 @@ def replication_index(name: str | None = None) -> jax.Array:
 def replica_count() -> int:
     """Returns the number of replicas while tracing, for code whose shapes or constants need it.
 
-    A program that then uses more shards, and so has fewer replicas, is refused when it is built.
+    A program that then uses more shards, and so has fewer replicas, is traced again.
     """
     frame = current_frame()
     if frame is None or frame.tracing.single_replica:

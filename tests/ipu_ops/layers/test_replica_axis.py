@@ -125,6 +125,18 @@ def test_jaxs_collectives_and_their_gradients_equal_those_under_vmap():
     assert_allclose(on_replicas(layer), expected, rtol=1e-3, atol=1e-3)
 
 
+def test_the_axis_has_the_size_that_later_shards_leave():
+    def program():
+        with ipu_ops.ipu_shard(0):
+            layer = Flax(Calls(lambda x: x * lax.axis_size("i")), replica_axis="i")
+            size = layer(jnp.ones(()))
+        with ipu_ops.ipu_shard(1):
+            return size + 1
+
+    configure(4)
+    assert ipu_ops.compile(program) == [2 + 1]
+
+
 def test_the_host_is_one_replica():
     configure(4)
     assert_allclose(Flax(Calls(lambda x: lax.pmean(x, "i")), replica_axis="i")(X), X)
