@@ -178,3 +178,16 @@ def test_a_rule_chooses_the_weights_and_statistics_that_train(module):
 def test_a_rule_must_be_a_bool_or_a_function():
     with pytest.raises(TypeError, match="bool, or a function of a variable's path"):
         Flax(Linen(), trainable="head")
+
+
+def test_an_onnx_layer_takes_values_and_a_rule_by_its_initializers_names():
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        line (float[N] x) => (float[N] y) <float w = {3}, float b = {1}>
+        { h = Mul(x, w)  y = Add(h, b) }
+    """)
+    given = {"w": 5, "b": None}
+    layer = ipu_ops.layers.Onnx(model, "net", variables=given, trainable=lambda path: path == "b")
+    assert layer([1, 2]).tolist() == [6, 11]
+    assert [variable.name for variable in layer.trainable_variables] == ["net/b"]
