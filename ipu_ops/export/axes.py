@@ -30,8 +30,8 @@ class Axis:
     (True, False)
 
     Attributes:
-        min, max: The smallest and the largest size. Without `max`, the largest is the model's own
-            limit, such as the rows of a position table, if it has one.
+        min, max: The smallest and the largest size. Each defaults to the model's own limit, such as
+            the width of a filter or the rows of a position table, if it has one.
         multiple_of: A number that divides every size, such as the width of a patch.
     """
 
@@ -156,10 +156,10 @@ class Features:
             device_type([sizes.get(n, n) for n in x.shape], x.dtype) for x in self.types
         )
 
-    def bounded(self, limits: Mapping[str, int | None]) -> Self:
-        """Returns these features with another `max` for some axes."""
-        axes = {k: dataclasses.replace(self.axes[k], max=limit) for k, limit in limits.items()}
-        return dataclasses.replace(self, axes={**self.axes, **axes})
+    def bounded(self, name: str, **bounds: Any) -> Self:
+        """Returns these features with another `min` or `max` for one axis."""
+        axis = dataclasses.replace(self.axes[name], **bounds)
+        return dataclasses.replace(self, axes={**self.axes, name: axis})
 
     def apart(self) -> Self:
         """Returns these features with an axis of its own for each `None`."""
@@ -172,7 +172,7 @@ class Features:
         return dataclasses.replace(self, types=types, axes=axes, unnamed=frozenset())
 
 
-def names_in(size: Any) -> list[str]:
+def axes_in(size: Any) -> list[str]:
     """Returns the names of the axes on which a size depends."""
     return [name for name in re.findall(r"[A-Za-z]\w*", str(size)) if name not in _RESERVED]
 

@@ -10,17 +10,18 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from ipu_ops.export.axes import BATCH, Features, names_in
+from ipu_ops.export.axes import BATCH, Features, axes_in
 from ipu_ops.lowering.bodies import Body, inner_bodies, walk
 from ipu_ops.lowering.primitives import check_p
 
 _LIMITS = [2**exponent for exponent in range(25)]
+_UNBOUNDED = {"min": 1, "max": None}
 _TRUSTED = ("jax.", "ipu_ops.")  # Their comparisons only choose among ways to get one result.
 _watching = threading.RLock()
 
 
 def settled(features: Features, trace: Callable[[Any], object]) -> Features:
-    """Decides what a declaration left open: which `None`s are one axis, and each axis's `max`.
+    """Decides what a declaration left open: which `None`s are one axis, and each axis's bounds.
 
     Raises:
         Exception: Whatever the model raises if it cannot be traced with symbolic sizes.
@@ -35,7 +36,7 @@ def settled(features: Features, trace: Callable[[Any], object]) -> Features:
 
 
 def _with_limits(features: Features, trace: Callable[[Any], object]) -> Features:
-    """Gives each axis without a `max` the largest one with which the model can be traced."""
+    """Narrows each axis to the sizes that the model takes, where the declaration set no bound."""
 
     def error_at(types: Any) -> Exception | None:
         try:
@@ -44,26 +45,45 @@ def _with_limits(features: Features, trace: Callable[[Any], object]) -> Features
             return error
         return None
 
-    def error_with(changes: dict[str, int | None]) -> Exception | None:
-        bounded = features.bounded(limits | changes)
+    def error_in(bounded: Features) -> Exception | None:
         return error_at(bounded.at(bounded.symbols(batch=features.batch)))
 
-    sample = features.sample
-    limits: dict[str, Any] = {k: sample[k] for k, x in features.axes.items() if x.max is None}
-    if not (error := error_with(dict.fromkeys(limits))):
-        return features
-    if error := error_with({}) if limits else error:
-        raise error
-    for name in limits:
-        if not (error := error_with({name: None})):
-            limits[name] = None
-            continue
-        limit = _largest(lambda n, k=name: not error_with({k: n}), sample[name])  # type: ignore[misc]
-        beyond = sample | {name: features.axes[name].nearest(limit + 1)}
-        if limit == _LIMITS[-1] or not error_at(features.at(beyond)):
+    def widened(known: Features, name: str, side: str) -> Features:
+        """Moves one bound as far from the sample's size as the symbolic trace allows."""
+
+        def works(bound: int) -> bool:
+            return not error_in(known.bounded(name, **{side: bound}))
+
+        unbounded = known.bounded(name, **{side: _UNBOUNDED[side]})
+        if not (error := error_in(unbounded)):
+            return unbounded
+        size, step = sample[name], features.axes[name].multiple_of
+        if side == "max":
+            bound = _largest(works, size)
+            beyond = features.axes[name].nearest(bound + 1)
+        else:
+            bound = bisect.bisect_left(range(size), True, lo=1, key=works)
+            beyond = (bound - 1) // step * step
+        if bound == _LIMITS[-1] or not error_at(features.at(sample | {name: beyond})):
             raise error  # The model takes more than that, and only the symbol is in its way.
-        limits[name] = limit
-    return features.bounded(limits)
+        return known.bounded(name, **{side: bound})
+
+    if not error_in(features):
+        return features
+    known, sample = features, features.sample
+    open_ends = [
+        (name, side)
+        for name, axis in features.axes.items()
+        for side, default in _UNBOUNDED.items()
+        if getattr(axis, side) == default
+    ]
+    for name, side in open_ends:
+        known = known.bounded(name, **{side: sample[name]})
+    if error := error_in(known):
+        raise error
+    for name, side in open_ends:
+        known = widened(known, name, side)
+    return known
 
 
 def _largest(works: Callable[[int], bool], known: int) -> int:
@@ -119,7 +139,7 @@ def keeps_the_batch(body: Body) -> bool:
     """
 
     def batch_sizes(atom: Any) -> list[Any]:
-        return [size for size in getattr(atom.aval, "shape", ()) if BATCH in names_in(size)]
+        return [size for size in getattr(atom.aval, "shape", ()) if BATCH in axes_in(size)]
 
     def is_by_example(atom: Any) -> bool:
         match batch_sizes(atom):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops import errors
-from ipu_ops.export.axes import BATCH, Axis, Features, Sizes, names_in
+from ipu_ops.export.axes import BATCH, Axis, Features, Sizes, axes_in
 from ipu_ops.export.files import Interface
 from ipu_ops.export.portable import Portable
 from ipu_ops.export.runner import Runner
@@ -46,7 +46,7 @@ class Trials:
         A test such as `x.shape[0] == 1` is always false for a symbol. So `free` is tried at the
         sample's sizes, at the smallest ones, and at each number in the differences `compared`.
         """
-        for sizes in self._doubtful(names_in([x.shape for x in free.arguments]), compared):
+        for sizes in self._doubtful(axes_in([x.shape for x in free.arguments]), compared):
             if not (known := self._traced_for(sizes)):
                 continue
             with contextlib.suppress(errors.InvalidArgumentError):  # The model rejects the inputs.
@@ -103,7 +103,7 @@ class Trials:
         sample, axes = self._features.sample, {BATCH: Axis(BATCH), **self._features.axes}
         changes = [{}, {name: axis.nearest(1) for name, axis in axes.items() if name in free}]
         for difference in sorted(compared):
-            names = names_in(difference)
+            names = axes_in(difference)
             numbers = [*map(int, re.findall(r"\b\d+", difference))] or [sample[k] for k in names]
             changes += [{k: n for k in names if n in axes[k]} for n in numbers]
         for items in dict.fromkeys(tuple((sample | change).items()) for change in changes):

@@ -84,6 +84,12 @@ def test_two_inputs_may_have_different_lengths(sizes, tmp_path):
     assert run(a=np.ones((2, 7)), b=np.full((2, 3), 2)).tolist() == [5, 5]
 
 
+def test_the_smallest_length_is_found_too(tmp_path):
+    run = export(lambda x: (x[:, 2:] - x[:, :-2]).max(1), FREE, tmp_path)
+    assert run.inputs["arr_0"].shape == (None, Axis("axis_1", min=3))
+    assert run([[1, 0, 5]]).tolist() == [4]
+
+
 def test_an_axis_may_be_a_multiple_and_outlives_jaxs_container(tmp_path, monkeypatch):
     monkeypatch.delattr(jax.export, "deserialize")
     declared = ArrayType((None, Axis("width", min=6, max=17, multiple_of=4)), "f4")
