@@ -162,7 +162,8 @@ class BestExporter(LatestExporter):
         self._best: dict[str, Results] = {}  # What this object last wanted, by `export_path`.
 
     def _wants(self, estimator: Any, export_path: str, results: Results, is_final: bool) -> bool:
-        is_best = hosts.is_chief() and self._is_best(estimator, export_path, results)
+        with hosts.failing_together():
+            is_best = hosts.is_chief() and self._is_best(estimator, export_path, results)
         if is_best := hosts.from_chief(is_best):
             self._best[export_path] = results
         return is_best

@@ -1,11 +1,13 @@
 """Converts between the JSON of TensorFlow Serving's REST API and an export's arrays."""
 
 import base64
+import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -17,6 +19,18 @@ from ipu_ops.strings import holds_strings
 
 _FORMATS = ("instances", "inputs")
 _DTYPES = {"object": "STRING", "float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, and collecting makes a million small lists several times slower."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +48,7 @@ class PredictRequest:
     rows: int | None
 
     @classmethod
+    @_collector_paused()
     def parse(cls, body: bytes | bytearray, model: Runner, limits: Limits) -> Self:
         """Raises `Refusal` unless `body` is a request that `model` can answer within `limits`."""
         document = _document(body)
@@ -50,6 +65,7 @@ class PredictRequest:
             raise Refusal(str(error)) from error
         return cls(arrays, outputs, len(document["instances"]) if "instances" in document else None)
 
+    @_collector_paused()
     def answer(self, results: Sequence[np.ndarray]) -> dict[str, Any]:
         """Returns the response, in the format of the request. An only output loses its name."""
         for name, position in self.outputs.items():
@@ -177,7 +193,8 @@ def _text(item: Any) -> bytes:
 def _check_sizes(arrays: Mapping[str, np.ndarray], model: Runner, limits: Limits) -> None:
     sizes: dict[Any, int] = {}
     for name, kind in model.inputs.items():
-        sizes |= zip(kind.shape, arrays[name].shape, strict=True)
+        for axis, size in zip(kind.shape, arrays[name].shape, strict=True):
+            sizes[axis] = max(size, sizes.get(axis, 0))
     if sizes.get(None) == 0:
         raise Refusal("The request has no examples.")
     limits.check("max_examples", sizes.get(None, 0), "examples")
@@ -189,7 +206,9 @@ def _check_sizes(arrays: Mapping[str, np.ndarray], model: Runner, limits: Limits
         known = (n for axis, n in enumerate(kind.shape) if n is not None or not axis)
         return math.prod(n if isinstance(n, int) else sizes.get(n, 1) for n in known)
 
-    limits.check("max_response_values", sum(map(size_of, model.outputs.values())), "results")
+    limits.check(
+        "max_response_values", sum(map(size_of, model.outputs.values())), "numbers in its answer"
+    )
 
 
 def _lists(array: np.ndarray) -> Any:

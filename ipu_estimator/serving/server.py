@@ -64,7 +64,7 @@ def _folder_name(base: AnyPath) -> str:
 
 def _checked_name(name: str) -> str:
     if arguments.text("name", name) in ("", ".", "..") or set(name) & set("/:"):
-        raise ValueError(f"A model's name is a part of its URL, without / or :, but got {name!r}.")
+        raise ValueError(f"The model needs a name for its URL, without / or :, but has {name!r}.")
     return name
 
 

@@ -49,7 +49,7 @@ class Version:
         kinds = self.model.inputs.values()
         is_fixed = not any(isinstance(n, Axis) for kind in kinds for n in kind.shape)
         most = self.max_batch_size if self.model.independent and is_fixed else 1
-        for size in sorted({self._padded(2**i) for i in range(most.bit_length() + (most > 1))}):
+        for size in sorted(set(map(self._padded, range(1, most + 1)))):
             yield tuple(_smallest(kind, size) for kind in kinds)
 
     def warm(self, shapes: Shapes) -> None:
