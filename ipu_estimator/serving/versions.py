@@ -139,12 +139,13 @@ class Versions:
             version = self._load(number, folder)
         except Exception as error:  # Whatever is wrong with it, the current version must go on.
             if not earlier or earlier.message != str(error):
-                _logger.warning("Skipping version %d: %s", number, error)
+                _logger.warning("Skipping version %d: %s", number, str(error))
             return Failure(str(error), None if isinstance(error, OSError) else files)
         if self.current:
             self._retired.add(self.current)
         self.current = version
-        _logger.info("Serving version %d: %s", number, version.model)
+        # A handler may keep the record, so it gets text and not the model with its weights.
+        _logger.info("Serving version %d: %s", number, repr(version.model))
         if not version.model.independent:
             _logger.info("Requests run one by one, since its examples may affect each other.")
         return None

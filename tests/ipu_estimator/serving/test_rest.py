@@ -9,6 +9,7 @@ import sys
 import urllib.parse
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -196,6 +197,16 @@ def test_signatures_choose_outputs_and_an_only_name_is_left_out(tmp_path):
         assert "Send `inputs` instead" in answer["error"]
 
 
+def test_an_only_signature_keeps_its_name(tmp_path):
+    def forward(x):
+        return {"predict": {"y": x.astype(jnp.bfloat16)}}
+
+    path = export(forward, np.zeros(1), np.zeros(1), tmp_path, "export_outputs")
+    with serve(path, port=0, max_batch_size=1) as url:
+        request = {"instances": [2], "signature_name": "predict"}
+        assert call(f"{url}:predict", request) == (200, {"predictions": [2]})
+
+
 def half_sent(url):
     """Returns a connection whose request the server has begun, and the rest of its body."""
     parts, body = urllib.parse.urlsplit(url), json.dumps(GOOD).encode()
@@ -236,7 +247,9 @@ def test_the_command_prints_its_port_refuses_overload_and_finishes_requests_on_s
             server.kill()
 
 
-def test_a_server_that_cannot_start_says_why(url, scorer, tmp_path, capsys):
+def test_a_server_that_cannot_start_says_why(url, scorer, tmp_path, capsys, caplog):
+    caplog.set_level("INFO", "ipu_estimator")  # The command sets it, and this undoes that.
+
     def refusal(*words):
         with pytest.raises(SystemExit):
             cli.main(["serve", "--rest_api_port=0", *map(str, words)])

@@ -67,7 +67,8 @@ def test_examples_that_affect_each_other_are_neither_joined_nor_padded(tmp_path)
     assert [x[0].tolist() for x in outcomes] == [[-n, 0, n] for n in range(4)]
 
 
-def test_a_new_version_is_warm_and_the_old_one_is_freed(scorers, tmp_path):
+def test_a_new_version_is_warm_and_the_old_one_is_freed(scorers, tmp_path, caplog):
+    caplog.set_level("INFO", "ipu_estimator")
     shutil.copytree(scorers[1], tmp_path / "1")
     versions, arrays = Versions(tmp_path, 4), [np.ones((3, 5), "i4"), np.ones(3, "f4")]
     versions.refresh()
