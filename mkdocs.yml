@@ -56,6 +56,10 @@ nav:
       - guides/several-ipus.md
       - guides/large-models.md
       - guides/training-loop.md
+      - guides/fine-tuning.md
+      - guides/two-optimizers.md
+      - guides/debugging.md
+      - guides/serving.md
       - guides/onnx.md
       - guides/speed.md
   - Concepts: concepts.md
@@ -65,9 +69,11 @@ nav:
       - reference/checkpoints.md
       - reference/storage.md
       - reference/export.md
+      - reference/serving.md
       - reference/hooks.md
       - reference/configuration.md
       - reference/layers.md
+      - reference/keras.md
       - reference/lookups.md
       - reference/optimizers.md
       - reference/metrics.md

@@ -13,8 +13,6 @@ import re
 import types
 from pathlib import Path
 
-from ipu_ops import layers
-
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests" / "fixtures" / "interface.txt"
 MODULES = [
@@ -25,9 +23,12 @@ MODULES = [
     "ipu_estimator.popart",
     "ipu_estimator.popart.torch",
     "ipu_estimator.summary",
+    "ipu_estimator.weights",
     "ipu_ops",
     "ipu_ops.errors",
     "ipu_ops.layers",
+    "ipu_ops.layers.constraints",
+    "ipu_ops.layers.regularizers",
     "ipu_ops.losses",
     "ipu_ops.nn",
     "ipu_ops.optimizers",
@@ -38,7 +39,8 @@ MODULES = [
 PLAIN = (bool, int, float, str, type(None))
 # A mkdocstrings block in the manual: its target, and the list in any `members` option.
 BLOCK = re.compile(r"^::: (\S+)$(?:(?:\n +.*)*?\n +members: \[([^]]*)\])?", re.M)
-OUTSIDE_ALL = ["ipu_ops.layers.Onnx", "ipu_estimator.popart.torch.torchwriter.PytorchNetWriter"]
+NEED_AN_EXTRA = ["ipu_ops.layers.Equinox", "ipu_ops.layers.Keras", "ipu_ops.layers.Onnx"]
+OUTSIDE_ALL = [*NEED_AN_EXTRA, "ipu_estimator.popart.torch.torchwriter.PytorchNetWriter"]
 # These are made at import, so mkdocstrings cannot see them. The PopART page describes them.
 GENERATED = re.compile(r"ipu_estimator\.popart\.reserved\w+Prefix")
 
@@ -88,7 +90,7 @@ def describe(path, value, seen):
 def interface():
     modules = {name: importlib.import_module(name) for name in MODULES}
     seen = {module: name for name, module in modules.items()}
-    roots = modules | {"ipu_ops.layers.Onnx": layers.Onnx}  # Not in `__all__`: it needs an extra.
+    roots = modules | {name: pkgutil.resolve_name(name) for name in NEED_AN_EXTRA}
     return sorted({line for name, root in roots.items() for line in describe(name, root, seen)})
 
 

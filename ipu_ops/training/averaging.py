@@ -40,7 +40,7 @@ class MovingAverageOptimizer(Wrapper):
     def __init__(self, opt: Any, decay: float = 0.999, name: str = "MovingAverage") -> None:
         if not (isinstance(decay, numbers.Real) and 0 < decay < 1):
             raise ValueError(f"`decay` must be between 0 and 1, such as 0.999, got {decay!r}.")
-        self._decay = float(decay)
+        self._decay: float = float(decay)
         self._averaged: dict[str, Variable] = {}
         super().__init__(opt, name)
         if has_optimizer(self._opt, MovingAverageOptimizer):
@@ -70,5 +70,5 @@ class MovingAverageOptimizer(Wrapper):
         count.assign_add(1)
         # The newest weights' share of the total: 1 at the first update, and 1 - decay in the end.
         share = (self._decay - 1) / jnp.expm1(jnp.asarray(count) * np.log(self._decay))
-        weights = as_float(var)
-        average.assign(jnp.where(count == 1, weights, average + share * (weights - average)))
+        old, weights = jnp.asarray(average), as_float(var)
+        average.assign(jnp.where(count == 1, weights, old + share * (weights - old)))

@@ -188,7 +188,7 @@ class Optimizer(FixedSettings):
 
     def _exact(self, var: Variable) -> jax.Array:
         """Returns the value of `var`, in at least float32 and with any rounding error put back."""
-        return as_float(var) + self._remainder(var) if is_half(var.dtype) else jnp.asarray(var)
+        return self._remainder(var) + as_float(var) if is_half(var.dtype) else jnp.asarray(var)
 
     def _remainder(self, var: Variable) -> Variable:
         remainder = self._slot(var, "remainder")
