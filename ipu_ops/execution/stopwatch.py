@@ -14,6 +14,8 @@ from typing import Any, Self
 
 import jax
 
+from ipu_ops.arrays import is_key
+
 _POLL_SECONDS = 0.001  # How often a wait for input checks whether the device has gone idle.
 _UNTIMED = contextlib.nullcontext()
 
@@ -104,7 +106,8 @@ def dispatched(results: Any) -> None:
     """Records that the device is busy until a call's `results`, a nest of arrays, are ready."""
     for stopwatch in _running.get():
         stopwatch.device_is_busy()  # Drops the results that are ready.
-        stopwatch.in_flight += jax.tree.leaves(results)[-1:]
+        arrays = jax.tree.leaves(results)[-1:]
+        stopwatch.in_flight += (x for x in arrays if not is_key(x))  # A key has no `is_ready`.
 
 
 def record_run(key: Hashable, program: Any) -> None:

@@ -31,3 +31,13 @@ def tracers_so_far(trace: Any) -> Mapping[Var, Any]:
 def captures_so_far(trace: Any) -> Mapping[Var, Any]:
     """Returns the values that an unfinished `make_jaxpr` trace closes over, by jaxpr variable."""
     return trace.frame.constvar_to_val
+
+
+def wrapped_by(tracer: Any) -> tuple[Any, int | None]:
+    """Returns the value inside a tracer of `grad`, `jvp` or `vmap`, and its mapped axis if any.
+
+    For any other tracer, the value is `None`.
+    """
+    if hasattr(type(tracer), "batch_dim"):
+        return tracer.val, tracer.batch_dim
+    return (tracer.primal if hasattr(type(tracer), "primal") else None), None

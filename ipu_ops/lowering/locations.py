@@ -70,7 +70,8 @@ class Location:
 
 def _users_frames(eqn: JaxprEqn) -> Iterator[traceback.FrameSummary]:
     stack = eqn.source_info.traceback
-    for code, offset in reversed(list(zip(*stack.raw_frames(), strict=True)) if stack else []):
+    codes, offsets = stack.raw_frames() if stack else ([], [])
+    for code, offset in zip(codes[::-1], offsets[::-1], strict=True):
         if not _is_library(code.co_filename):
             line, last, column, end = list(code.co_positions())[offset // 2]
             yield traceback.FrameSummary(

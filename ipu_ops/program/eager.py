@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from ipu_ops.devices.layout import Layout
 from ipu_ops.devices.system import jax_devices
 from ipu_ops.execution.lockstep import LockstepBody, LockstepReplica, run_in_lockstep
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering import primitives as markers
-from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables
+from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables, walk
 from ipu_ops.lowering.gradients import GradientResolver
 from ipu_ops.lowering.interpreter import abstract
-from ipu_ops.lowering.introspection import captures_so_far
+from ipu_ops.lowering.introspection import captures_so_far, trace_of
 from ipu_ops.lowering.silencing import silenced
 from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
@@ -32,8 +32,8 @@ from ipu_ops.tracing.probing import probe
 _Place: TypeAlias = tuple[int, int]  # A step of the update, and a replica.
 
 _INSIDE = (
-    "It has no single value, as it is in a loop's body or in one of JAX's transformations, such as "
-    "`checkpoint`, `grad` or `vmap`. Return it from there, or show it with `print_tensor`."
+    "It has no single value, as it depends on the arguments of a function that is traced apart, "
+    "such as a loop's body or a `jax.checkpoint`. Return it from there, or use `print_tensor`."
 )
 _OTHER_SHAPES = (
     "Its value depends on the update's other batches, which differ from this one in shape. Leave "
@@ -73,8 +73,8 @@ class EagerStep:
 
 class _Evaluator:
     def __init__(self, step: EagerStep, frame: Frame, batch: Sequence[Any]) -> None:
-        self._step, self._frame = step, frame
-        given = [(frame.index, np.int32(0))] if frame.index is not None else []
+        self._step, self._frame, self._kind = step, frame, type(batch[0])
+        given: list[tuple[Any, Any]] = [] if frame.index is None else [(frame.index, 0)]
         if frame.uneven:
             given += [(frame.uneven.examples, step.examples), (frame.uneven.step, step.step)]
         _, atoms = probe(frame, [*batch, *(tracer for tracer, _ in given)])
@@ -83,12 +83,14 @@ class _Evaluator:
         self._known: dict[tuple[Var, _Place], Any] = {}
 
     def value_of(self, tracer: Any) -> Any:
-        owner = (current_frame() or self._frame).owner_of(tracer)
-        return self._value(owner, tracer, (self._step.step, self._step.replica))
+        return self._value(tracer, (self._step.step, self._step.replica))
 
-    def _value(self, frame: Frame | None, tracer: Any, place: _Place) -> Any:
-        if frame is None:
+    def _value(self, tracer: Any, place: _Place) -> Any:
+        if not isinstance(tracer, self._kind):
             raise NoValueError(_INSIDE)
+        if (frame := (current_frame() or self._frame).owner_of(tracer)) is None:
+            frame = Frame(self._frame.tracing, None)  # JAX has started this trace by itself.
+            frame.trace = trace_of(tracer)
         eqns, (atom,) = probe(frame, [tracer])
         if isinstance(atom, Literal):
             return np.asarray(atom.val, abstract(atom).dtype)
@@ -124,6 +126,8 @@ class _Evaluator:
         eqns = [e for e in body.eqns if not any(v in reads or v in self._batch for v in e.outvars)]
         if contains(eqns, [markers.dequeue_p]):
             raise NoValueError("Its value comes from an infeed that the step reads itself.")
+        if any(map(_names_an_axis, walk(eqns))):
+            raise NoValueError("Its value comes from one of JAX's collectives, over a named axis.")
         defined = {var for eqn in eqns for var in eqn.outvars}
         inputs = list(dict.fromkeys([*free_variables(eqns), *set(body.outvars) - defined]))
         args = {r: [self._input(frame, x, reads, (step, r)) for x in inputs] for r in replicas}
@@ -154,7 +158,7 @@ class _Evaluator:
         if (value := captures_so_far(frame.trace).get(var)) is None:
             raise NoValueError(_INSIDE)
         is_traced = isinstance(value, jax.core.Tracer)
-        return self._value(frame.owner_of(value), value, place) if is_traced else value
+        return self._value(value, place) if is_traced else value
 
     def _read(self, frame: Frame, cell: Any, place: _Place) -> Any:
         """Returns the value that a cell has where the body `frame` starts."""
@@ -162,7 +166,7 @@ class _Evaluator:
             if (parent := frame.parent) is None or frame.index is not parent.index:
                 raise NoValueError(_INSIDE)
             if cell in parent.history:
-                return self._value(parent, parent.history[cell][-1], place)
+                return self._value(parent.history[cell][-1], place)
             frame = parent
         with on_host(), jax.disable_jit(False):
             return value_on(cell.stored, place[1], self._step.replicas)
@@ -171,6 +175,11 @@ class _Evaluator:
 class _Discard:
     def receive(self, leaves: list[np.ndarray]) -> None:
         pass
+
+
+def _names_an_axis(eqn: JaxprEqn) -> bool:
+    axes = eqn.params.get("axes") or ()
+    return "axis_name" in eqn.params or any(isinstance(axis, str) for axis in axes)
 
 
 def _runnable(body: Body) -> Body:

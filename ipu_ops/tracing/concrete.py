@@ -10,15 +10,18 @@ import dataclasses
 import functools
 import inspect
 import io
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ipu_ops.contexts import setting
+from ipu_ops.lowering.introspection import wrapped_by
 from ipu_ops.tracing.host import on_host
 
 _CONVERSIONS: dict[str, Callable[..., Any]] = {
@@ -65,9 +68,7 @@ def is_showing() -> bool:
 
 def values_of(tracers: Sequence[Any]) -> list[Any]:
     """Returns the current values of some tracers."""
-    if (current := _showing.get()) is None:
-        raise NoValueError("A value of a program is needed before the program has been traced.")
-    return list(map(current.value_of, tracers))
+    return [_value_of(tracer, stacks=False) for tracer in tracers]
 
 
 def text_of(tracer: Any, convert: Callable[[Any], str] = str) -> str:
@@ -75,11 +76,28 @@ def text_of(tracer: Any, convert: Callable[[Any], str] = str) -> str:
     if (current := _showing.get()) and current.is_muted:
         return "<traced>"
     try:
-        (value,) = values_of([tracer])
+        value = _value_of(tracer, stacks=True)
     except NoValueError as error:
         return f"<traced {jax.typeof(tracer).str_short()}. {error}>"
     with on_host():
-        return convert(value)
+        return convert(value) if value.shape == tracer.shape else f"<mapped: {value}>"
+
+
+def _value_of(tracer: Any, *, stacks: bool) -> Any:
+    """Under `vmap`, it returns the values of all the mapped elements if `stacks`, or raises."""
+    if not isinstance(tracer, jax.core.Tracer):
+        return tracer if hasattr(tracer, "shape") else np.asarray(tracer)
+    if (current := _showing.get()) is None:
+        raise NoValueError("A value of a program is needed before the program has been traced.")
+    inner, axis = wrapped_by(tracer)
+    if inner is None:
+        return current.value_of(tracer)
+    if axis is not None and not stacks:
+        raise NoValueError("It has no single value under `vmap`. `print` shows all its values.")
+    value = _value_of(inner, stacks=stacks)
+    outer = value.ndim - inner.ndim  # The axes of enclosing `vmap`s.
+    with on_host():
+        return value if axis is None else jnp.moveaxis(value, outer + axis, outer)
 
 
 @contextlib.contextmanager
@@ -111,11 +129,18 @@ def _ignore(*_args: Any, **_keywords: Any) -> None:
 @functools.cache
 def _teach_tracers() -> None:
     """Wraps the conversions of JAX's tracers. Outside `showing`, they behave as before."""
-    kinds: list[type] = []
+    kinds: set[type] = set()
+
+    def note(x: Any) -> Any:
+        kinds.add(type(x))
+        return x
+
     with on_host():
-        jax.make_jaxpr(lambda x: kinds.append(type(x)))(0)
-    for name, convert in (_CONVERSIONS | _TEXTS).items():
-        setattr(kinds[0], name, _converting(name, convert, getattr(kinds[0], name)))
+        for fn in (note, jax.grad(note), lambda x: jax.jvp(note, [x], [x])):
+            jax.make_jaxpr(fn)(0.0)
+        jax.make_jaxpr(jax.vmap(note))(np.zeros(1, np.float32))
+    for kind, (name, convert) in itertools.product(kinds, (_CONVERSIONS | _TEXTS).items()):
+        setattr(kind, name, _converting(name, convert, getattr(kind, name)))
 
 
 def _converting(name: str, convert: Callable[..., Any], original: Any) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import secrets
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -89,8 +90,11 @@ class Input:
         }
 
     @contextlib.contextmanager
-    def reopened(self) -> Iterator[Prefetcher]:
-        """Yields a second reader of the same data in the same order, leaving this one as it is."""
+    def reopened(self, patience: float) -> Iterator[Prefetcher]:
+        """Yields a second reader of the same data in the same order, leaving this one as it is.
+
+        After `patience` seconds, its data ends if the source stalls, as one that is live may.
+        """
         reader = self.reader
         if reader.is_one_shot and self._may_be_reused:
             raise errors.FailedPreconditionError(
@@ -99,8 +103,12 @@ class Input:
             )
         is_known = reader.is_in_memory or isinstance(self._source, IPUInfeedQueue)
         other = Input((lambda: reader.source) if is_known else self._make_source, self._config)
-        with contextlib.closing(other):
-            self._context.run(other._connect, {**reader.order, "seeds": self._recorded_seeds})
+        place = {**reader.order, "seeds": self._recorded_seeds}
+        timer = threading.Timer(patience, other.stop_waiting)
+        with contextlib.closing(other), contextlib.ExitStack() as stack:
+            timer.start()
+            stack.callback(timer.cancel)
+            self._context.run(other._connect, place)
             yield other.reader
 
     def stop_waiting(self) -> None:

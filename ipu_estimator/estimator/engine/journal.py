@@ -84,7 +84,7 @@ class Journal:
         self._copies, self._saves = (collections.deque[Start](maxlen=2) for _ in range(2))
         self._most = _MOST_EAGER_ENTRIES if isinstance(model, EagerModel) else _MOST_ENTRIES
         self._program: Any = None
-        self._seen: State = {}
+        self._seen: dict[Any, Stored | None] = {}  # The values that the last run left.
         self._batch_bytes = self._assigned_bytes = 0
         self._wear = 1.0  # The fraction of a budget that has been used since the last copy.
         self._copied_at, self._copy_seconds = time.monotonic(), 0.0

@@ -1,6 +1,8 @@
 """The batches that `train` has consumed: those that are still in memory, or else read again."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +11,15 @@ import numpy as np
 from ipu_estimator.estimator.engine.inputs import Input
 from ipu_ops import errors
 from ipu_ops.extend import ElementSpec, Prefetcher
+
+_logger = logging.getLogger("ipu_estimator")
+
+MOST_SECONDS = 30 * 60  # To read the data again, and of steps to run again.
+QUIET_SECONDS = 30
+LONG_REPLAY = "The loss or a weight is not finite. To find the cause, %s. Ctrl-C skips that."
+OTHER_BATCHES = "`input_fn` gave other batches when it was called again."
+_PATIENCE_SECONDS = 120.0
+_SKIP_AT_ONCE = 64
 
 
 class PastBatches:
@@ -49,12 +60,25 @@ class PastBatches:
     def _read(self, start: int, count: int, spec: ElementSpec) -> list[np.ndarray]:
         if self._reader is None or self._reader.position > start:
             self.close()
-            self._reader = self._cleanup.enter_context(self._data.reopened())
-        self._reader.seek(start)
+            self._reader = self._cleanup.enter_context(self._data.reopened(_PATIENCE_SECONDS))
+        _skip(self._reader, start)
         found, leaves = self._reader.peek(count, spec)
         if found < count:
-            raise errors.FailedPreconditionError(
-                "`input_fn` gave other batches when it was called again."
-            )
+            raise errors.FailedPreconditionError(OTHER_BATCHES)
         self._reader.advance(count)
         return leaves
+
+
+def _skip(reader: Prefetcher, position: int) -> None:
+    if reader.can_seek:
+        reader.seek(position)
+    began, has_warned = time.monotonic(), False
+    while reader.position < position:
+        if reader.spec_at(0) is None:
+            raise errors.FailedPreconditionError(OTHER_BATCHES)
+        reader.skip_to(min(position, reader.position + _SKIP_AT_ONCE))
+        if (seconds := time.monotonic() - began) > MOST_SECONDS:
+            raise errors.FailedPreconditionError("Reading the data again took too long.")
+        if seconds > QUIET_SECONDS and not has_warned:
+            _logger.warning(LONG_REPLAY, f"{position} batches are being read again")
+            has_warned = True

@@ -14,16 +14,19 @@ import numpy as np
 
 from ipu_estimator.estimator.engine.device_loop import DeviceLoop
 from ipu_estimator.estimator.engine.journal import BATCH_BYTES, Entry, Journal, Start, assign
-from ipu_estimator.estimator.engine.past_batches import PastBatches
+from ipu_estimator.estimator.engine.past_batches import (
+    LONG_REPLAY,
+    MOST_SECONDS,
+    OTHER_BATCHES,
+    QUIET_SECONDS,
+    PastBatches,
+)
 from ipu_ops import Variable
 from ipu_ops.extend import Element, Held, Inspection, is_alike, regions
 
 _logger = logging.getLogger("ipu_estimator")
 
 _Losses: TypeAlias = dict[tuple[int, int], Element]  # By step of the update, and replica.
-
-_MOST_SECONDS = 30 * 60
-_QUIET_SECONDS = 30
 
 
 class Inexact(Exception):
@@ -56,14 +59,14 @@ class Replay:
 
     def __init__(self, journal: Journal, batches: PastBatches) -> None:
         self._journal, self._batches, self._entries = journal, batches, list(journal.entries)
-        self._starts = [x for x in journal.starts if journal.seconds - x.seconds < _MOST_SECONDS]
+        self._starts = [x for x in journal.starts if journal.seconds - x.seconds < MOST_SECONDS]
         self._waypoint: Start | None = None  # A copy made during the replay.
         self._index: int | None = None  # The index that the variables are at.
         self._is_verified = self._has_warned = False
         if not self._starts:
             raise Inexact(
                 "The model is too large to keep a copy of, and has no checkpoint from the last "
-                f"{_MOST_SECONDS // 60} minutes of unbroken training. Save checkpoints more often."
+                f"{MOST_SECONDS // 60} minutes of unbroken training. Save checkpoints more often."
             )
 
     def of_loss(self, index: int, number: Any) -> Trail:
@@ -107,7 +110,7 @@ class Replay:
     def _follow(self, links: list[Link], update: int) -> Trail:
         """Continues an ancestry that ends in a variable into the updates before `update`."""
         if not self._is_verified and not self._batches.are_verified():
-            raise Inexact("`input_fn` gave other batches when it was called again.")
+            raise Inexact(OTHER_BATCHES)
         last = links[-1].element
         if not isinstance(held := last.value.origin, Held):
             return Trail(links)
@@ -180,9 +183,9 @@ class Replay:
                 problem = f" {error}"
                 continue
             seconds = self._journal.seconds - start.seconds
-            if seconds > _QUIET_SECONDS and not self._has_warned:
+            if seconds > QUIET_SECONDS and not self._has_warned:
                 self._has_warned = True
-                _logger.warning(_LONG_REPLAY, self._step_at(start.index), seconds)
+                _logger.warning(LONG_REPLAY, f"{seconds:.0f} seconds of steps are running again")
             self._arrive(start.index)
             return start.index
         raise Inexact(f"No earlier state of the variables can be read.{problem}")
@@ -238,8 +241,4 @@ def _most_steps(loop: DeviceLoop) -> int:
 _ROUNDING = (
     "One operation at a time, the step gives another result, so the cause depends on how the "
     "compiled step rounds."
-)
-_LONG_REPLAY = (
-    "The loss or a weight is not finite. To find the cause, the steps from %d are running again, "
-    "which may take %.0f seconds. Press Ctrl-C to skip that."
 )

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import threading
 
 import flax.linen as nn
 import jax
@@ -20,9 +21,10 @@ from ipu_estimator import (
     IPURunConfig,
     NanLossDuringTrainingError,
     RunConfig,
+    get_global_step,
     hooks,
 )
-from ipu_estimator.estimator.engine import journal, replay
+from ipu_estimator.estimator.engine import journal, past_batches, replay
 from ipu_ops import optimizers
 
 
@@ -328,6 +330,34 @@ def test_an_inexact_replay_names_no_place(tmp_path):
         assert message.startswith("The loss is NaN at step 10.")
         assert reason in message
         assert "File" not in message
+
+
+@pytest.mark.usefixtures("large")
+def test_a_live_source_that_has_nothing_more_does_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(past_batches, "_PATIENCE_SECONDS", 0.1)
+    shared, over = generator(0), threading.Event()
+
+    def live():
+        yield from shared
+        over.wait()
+
+    message = failure(unsaved(training(root), tmp_path, loop=4), live, steps=12)
+    over.set()
+    assert "gave other batches" in message
+
+
+@pytest.mark.usefixtures("large")
+def test_shuffled_data_is_read_again_in_the_same_order_after_a_resume(tmp_path):
+    data = np.linspace(1, 2, 80, dtype="f4").reshape(40, 2)
+
+    def input_fn():
+        return ipu_ops.Dataset.from_tensor_slices(data).shuffle(40).map(np.abs).repeat()
+
+    def loss_fn(x, w):
+        return root(x * (get_global_step() != 9), w)
+
+    model = estimator(training(loss_fn), tmp_path, loop=4, resume_input=True)
+    assert "began in step 9 on replica 0" in failure(model.train(input_fn, steps=4), input_fn)
 
 
 def test_a_callback_with_a_result_is_not_called_again(tmp_path):
