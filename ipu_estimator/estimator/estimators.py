@@ -113,8 +113,9 @@ class IPUEstimator(BaseEstimator):
         """Writes the model for `load_exported`, and returns its new, timestamp-named folder.
 
         Args:
-            serving_input_receiver_fn: Returns one batch of features, as arrays or
-                `jax.ShapeDtypeStruct`s. The export takes any batch size.
+            serving_input_receiver_fn: Returns one batch of features, as arrays,
+                `jax.ShapeDtypeStruct`s or `ArrayType`s. The export takes any batch size, and any
+                size on an axis that an `ArrayType` leaves free.
             assets_extra: Files to copy, by their names under `assets.extra/`.
             as_text: Also write the StableHLO as text.
             checkpoint_path: A checkpoint's prefix, or a directory. The default is the newest.

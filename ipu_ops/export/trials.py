@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -20,6 +22,7 @@ from ipu_ops.export.runner import Runner
 Arrays: TypeAlias = Sequence[np.ndarray]
 
 _LARGEST_TRIAL = 4096
+_SIZE_FUNCTIONS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 
 
 class Trials:
@@ -44,7 +47,7 @@ class Trials:
         """Raises `ValueError` if `free`, which was traced with symbolic sizes, gives wrong results.
 
         A test such as `x.shape[0] == 1` is always false for a symbol. So `free` is tried at the
-        sample's sizes, at the smallest ones, and at each number in the differences `compared`.
+        sample's sizes, at the smallest ones, and where a difference in `compared` is 0.
         """
         for sizes in self._doubtful(axes_in([x.shape for x in free.arguments]), compared):
             if not (known := self._traced_for(sizes)):
@@ -101,16 +104,12 @@ class Trials:
 
     def _doubtful(self, free: Sequence[str], compared: Iterable[str]) -> Iterator[Sizes]:
         sample, axes = self._features.sample, {BATCH: Axis(BATCH), **self._features.axes}
-        changes = [{}, {name: axis.nearest(1) for name, axis in axes.items() if name in free}]
+        smallest = sample | {name: axis.nearest(1) for name, axis in axes.items() if name in free}
+        found = [sample, smallest]
         for difference in sorted(compared):
-            names = axes_in(difference)
-            numbers = [*map(int, re.findall(r"\b\d+", difference))] or [sample[k] for k in names]
-            changes += [{k: n for k in names if n in axes[k]} for n in numbers]
-        for items in dict.fromkeys(tuple((sample | change).items()) for change in changes):
-            for name, size in items:
-                if size > max(_LARGEST_TRIAL, sample[name]):
-                    raise ValueError(f"it compares `{name}` with {size}, which is too large to try")
-            yield dict(items)
+            for name, others in itertools.product(axes_in(difference), (sample, smallest)):
+                found += [others | {name: n} for n in _roots(difference, axes, name, others)]
+        return map(dict, dict.fromkeys(tuple(sizes.items()) for sizes in found))
 
     def _traced_for(self, changes: Sizes) -> Portable | None:
         """Lowers the model for the sample's sizes with `changes`. Returns `None` on failure."""
@@ -135,6 +134,23 @@ class Trials:
     def _runner(self, module: Portable, *, tiles: bool = False) -> Runner:
         form = dataclasses.replace(self._interface, returns="list", tiles=tiles, strings=())
         return Runner(module, form, module.is_wide)
+
+
+def _roots(difference: str, axes: Mapping[str, Axis], name: str, others: Sizes) -> list[int]:
+    """Returns the first sizes of the axis `name` at which a symbolic size is zero."""
+
+    def at(size: int) -> int:
+        sizes = others | {name: size}
+        symbols = {key: str(n // axes[key].multiple_of) for key, n in sizes.items()}
+        text = re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), difference)
+        return eval(text.replace("^", "**"), dict(_SIZE_FUNCTIONS))  # JAX wrote it, from numbers.
+
+    axis = axes[name]
+    tried = range(axis.nearest(1), axis.nearest(_LARGEST_TRIAL) + 1, axis.multiple_of)
+    roots = list(itertools.islice((size for size in tried if not at(size)), 2))
+    if not roots and at(tried[-1]) * at(axis.nearest(2**31)) <= 0:
+        raise ValueError(f"it tests whether {difference} is 0, at a size that is too large to try")
+    return roots
 
 
 def _random_inputs(

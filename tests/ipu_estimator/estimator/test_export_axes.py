@@ -108,6 +108,8 @@ def test_an_axis_may_be_a_multiple_and_outlives_jaxs_container(tmp_path, monkeyp
         (lambda x: x * (2 if x.shape[1] == 1 else 3), "axis_1 1 depend"),
         (lambda x: x * (2 if x.shape[1] in (77, 78) else 3), "axis_1 77 depend"),
         (lambda x: x * (2 if x.shape[1] % 5 else 3), "axis_1 5 depend"),
+        (lambda x: x * (2 if 3 * x.shape[1] == 99 else 3), "axis_1 33 depend"),
+        (lambda x: x * (2 if x.shape[1] // 64 == 100 else 3), "too large to try"),
         (lambda x: x * (2 if x.shape[1] != 10**6 else 3), "too large to try"),
         (lambda x: ipu_ops.nn.dropout(x) * (2 if x.shape[1] == 3 else 3), "axis_1 3 depend"),
     ],
