@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ipu_ops.layers.basic import Dense, Dropout, Embedding, EmbeddingBag, Flatten
     from ipu_ops.layers.equinox_layer import Equinox as Equinox
     from ipu_ops.layers.images import AveragePooling2D, Conv2D, MaxPooling2D
+    from ipu_ops.layers.keras_model import Keras as Keras
     from ipu_ops.layers.normalization import BatchNormalization, LayerNormalization
     from ipu_ops.layers.onnx_layer import Onnx as Onnx
     from ipu_ops.layers.recurrent import GRU, LSTM
