@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from jax.extend.core import JaxprEqn
 
@@ -69,8 +69,10 @@ class Location:
 
 
 def _users_frames(eqn: JaxprEqn) -> Iterator[traceback.FrameSummary]:
-    stack = eqn.source_info.traceback
-    codes, offsets = stack.raw_frames() if stack else ([], [])
+    stack: Any = eqn.source_info.traceback
+    if stack is None:
+        return
+    codes, offsets = stack.raw_frames()
     for code, offset in zip(codes[::-1], offsets[::-1], strict=True):
         if not _is_library(code.co_filename):
             line, last, column, end = list(code.co_positions())[offset // 2]

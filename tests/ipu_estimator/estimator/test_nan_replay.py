@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from estimator_support import Fetch, estimator, unsaved
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax.experimental import io_callback
 from support import ipu_options
 
@@ -192,6 +194,14 @@ def test_one_replica_spreads_it_through_a_sum(tmp_path, devices):
     model_fn = training(lambda x, w: ipu_ops.cross_replica_sum(logarithm(x, w)))
     model = unsaved(model_fn, tmp_path, loop=2, replicas=4, devices=devices)
     assert "began in step 1 on replica 2, where `log`" in failure(model, batches(16, at6=-1))
+
+
+@settings(max_examples=8)
+@given(bad=st.integers(0, 23), replicas=st.sampled_from([1, 2]), value=st.sampled_from([0, -1]))
+def test_any_bad_batch_is_found(tmp_path_factory, bad, replicas, value):
+    model = unsaved(training(root), tmp_path_factory.mktemp("run"), loop=4, replicas=replicas)
+    message = failure(model, batches(28, **{f"at{bad}": value}))
+    assert "began in step {} on replica {},".format(*divmod(bad, replicas)) in message
 
 
 def test_the_replay_draws_the_same_random_numbers(tmp_path):
