@@ -57,7 +57,7 @@ class LatestExporter(Exporter):
 
     Args:
         name: The exports go to `<model_dir>/export/<name>`.
-        serving_input_receiver_fn, assets_extra, as_text: The arguments of `export_saved_model`.
+        serving_input_receiver_fn: Goes to `export_saved_model`, with `assets_extra` and `as_text`.
         exports_to_keep: How many of the newest exports to keep, or `None` for all.
     """
 

@@ -68,7 +68,7 @@ class AnchorReturnType(_Transfer):
         kind: "All" for the value in every micro-batch, "EveryN" for every Nth micro-batch, "Final"
             for the last value, or "Sum" for the sum of the values. Case is ignored.
         returnPeriod: The N of "EveryN". For the other kinds, leave it out.
-        *values, **named: A `tileSet` and an `exchangeStrategy`, which have no effect.
+        *values: A `tileSet` and an `exchangeStrategy`, which have no effect. They may be named.
     """
 
     def __init__(
