@@ -1,11 +1,12 @@
 """Gives out the weights of a checkpoint, as a dict or as a safetensors file."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ipu_estimator.checkpoints.name_maps import NameMap, Names
+from ipu_estimator.checkpoints.name_maps import Layout, NameMap, Names, to_tensor
 from ipu_estimator.checkpoints.sources import safetensors_files
 from ipu_estimator.checkpoints.sources.finding import as_source, open_source
 from ipu_ops.extend import regions
@@ -65,15 +66,15 @@ def _arrays(source: Any, names: Names | None, averaged: bool, everything: bool) 
     tensors = open_source(as_source("source", source), together=False)
     snapshot = tensors.snapshot.averaged() if averaged and not everything else tensors.snapshot
     name_map.check_all_is_used(snapshot.variables)
-    arrays, owners = {}, dict[str, str]()
+    groups = defaultdict[str, dict[str, tuple[Layout, Any]]](dict)
     for name in snapshot.variables if everything else tensors.weights:
-        if (wanted := name_map(name)) is None:
-            continue
-        if (owner := owners.setdefault(wanted.name, name)) != name:
-            raise ValueError(f"`names` maps both {owner!r} and {name!r} to {wanted.name!r}.")
-        array = snapshot.variables[name].array
+        if wanted := name_map(name):
+            groups[wanted.name][name] = wanted.layout, snapshot.variables[name].array
+    arrays = {}
+    for name, group in groups.items():
         try:
-            arrays[wanted.name] = wanted.from_variable(array)
+            arrays[name] = to_tensor(list(group.values()))
         except ValueError as error:
-            raise ValueError(f"Cannot lay out {name!r}, of shape {array.shape}: {error}.") from None
+            shapes = {variable: array.shape for variable, (_, array) in group.items()}
+            raise ValueError(f"Cannot make {name!r} from {shapes}: {error}.") from None
     return arrays

@@ -94,7 +94,7 @@ def sigmoid_cross_entropy(
     _check_smoothing(label_smoothing)
     labels, logits = match_shapes(*(as_float(as_array(x)) for x in (multi_class_labels, logits)))
     labels, logits = (_masked(x, weights, x.shape) for x in (labels, logits))
-    problem = "A label must be from 0 to 1, got {label}. Give one that is padding a weight of 0."
+    problem = "A label must be from 0 to 1, got {label}. If it is padding, weight it by 0."
     labels = checked(labels, (labels >= 0) & (labels <= 1), problem, label=labels)
     labels = labels * (1 - label_smoothing) + label_smoothing / 2
     # A term whose probability is 0 is left out, so that an infinite logit can be right.

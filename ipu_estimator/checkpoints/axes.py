@@ -13,6 +13,7 @@ Side: TypeAlias = tuple[tuple[str, ...], ...]
 _REST = ("...",)
 _NAME = r"[^\W\d]\w*+(?:=[1-9]\d*+)?"
 _AXIS = rf"\.\.\.|1\b|{_NAME}|\((?:\s*{_NAME})+\s*\)"
+_PART = re.compile(r"\b(\d+)/(\d+)\b")
 _SIDE = re.compile(rf"(?:\s*(?:{_AXIS}))*\s*")
 
 
@@ -25,16 +26,25 @@ class Axes:
     Plan(split=(2, 3, 5), order=(2, 0, 1), shape=(5, 2, 3))
     >>> axes.reversed().plan((5, 2, 3)).shape
     (6, 5)
+
+    Attributes:
+        part: For a source that is several variables fused, as `"(2/3 out) in -> in out"` says, this
+            one's index and their number. `after` then starts with an axis that stacks them.
     """
 
     text: str
     before: Side
     after: Side
     sizes: dict[str, int]
+    part: tuple[int, int] | None
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        sides = text.split("->")
+        sides, part = text.split("->"), None
+        if (found := _PART.search(sides[0])) and 1 <= int(found[1]) <= int(found[2]):
+            part = int(found[1]) - 1, int(found[2])
+            sides[0] = _PART.sub(r"_part=\2", sides[0], count=1)
+            sides[-1] = f"_part {sides[-1]}"
         if len(sides) != 2 or not all(map(_SIDE.fullmatch, sides)):
             raise ValueError(
                 f"{text!r} is not a layout. Name the source's axes and then the variable's, as in "
@@ -44,8 +54,8 @@ class Axes:
         old, new = (sorted(_names(side)) for side in (before, after))
         if old != new or len(set(old)) < len(old):
             raise ValueError(f"The layout {text!r} must name each axis once on each side.")
-        sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", text)}
-        return cls(text, before, after, sizes)
+        sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", " ".join(sides))}
+        return cls(text, before, after, sizes, part)
 
     def reversed(self) -> Self:
         return dataclasses.replace(self, before=self.after, after=self.before)

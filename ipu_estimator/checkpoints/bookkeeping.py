@@ -35,7 +35,7 @@ def record(snapshot: Snapshot) -> dict[str, Any]:
         name
         for name, x in values.items()
         if (
-            _is_bookkeeping(known[name], x.shape)
+            known[name] in TRAINING_STATE
             if name in known
             else _seems_bookkeeping(name, x.array.dtype, x.shape, values)
         )
@@ -58,11 +58,6 @@ def weights_in(checkpoint: Checkpoint) -> list[str]:
         if (checkpoint.bundle is None or name in checkpoint.bundle.keys)
         and not _seems_bookkeeping(name, x.dtype, x.shape[name in checkpoint.per_replica :], values)
     ]
-
-
-def _is_bookkeeping(category: Category, shape: tuple[int, ...]) -> bool:
-    """Returns whether a variable is optimizer state, or a counter: an untrainable integer."""
-    return category in TRAINING_STATE or (category is Category.TEMPORARIES and not shape)
 
 
 def _seems_bookkeeping(

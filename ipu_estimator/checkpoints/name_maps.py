@@ -24,6 +24,10 @@ class Counterpart(NamedTuple):
     def to_variable(self, tensor: Any, shape: tuple[int, ...]) -> Any:
         """Returns `tensor` laid out as a variable of `shape`. A `ValueError` says why it cannot."""
         layout = self.layout
+        if isinstance(layout, Axes) and layout.part:
+            index, count = layout.part
+            plan = layout.plan(tensor.shape, (count, *shape))
+            return _lazily(lambda fused: plan(fused)[index], tensor, shape, tensor.dtype)
         if isinstance(layout, Axes):
             return _lazily(layout.plan(tensor.shape, shape), tensor, shape, tensor.dtype)
         if layout is None:
@@ -35,14 +39,27 @@ class Counterpart(NamedTuple):
             raise ValueError(f"the function in the name map gives it the shape {result.shape}")
         return _lazily(layout, tensor, shape, result.dtype)
 
-    def from_variable(self, value: Any) -> Any:
-        """Undoes `to_variable`."""
-        if self.layout is None:
-            return value
-        if not isinstance(self.layout, Axes):
-            raise ValueError("a function cannot be undone. Use a layout such as 'out in -> in out'")
-        plan = self.layout.reversed().plan(value.shape)
-        return _lazily(plan, value, plan.shape, value.dtype)
+
+def to_tensor(variables: Sequence[tuple[Layout, Any]]) -> Any:
+    """Undoes `to_variable`, given the layout and the value of each variable that a tensor holds."""
+    (layout, value), *others = variables
+    if isinstance(layout, Axes) and layout.part:
+        parts = {getattr(axes, "part", None): x for axes, x in variables}
+        wanted = [(index, layout.part[1]) for index in range(layout.part[1])]
+        if len(variables) != len(wanted) or parts.keys() != set(wanted):
+            raise ValueError(f"it needs one variable for each of its {len(wanted)} parts")
+        if len({(x.shape, x.dtype) for x in parts.values()}) > 1:
+            raise ValueError("its parts differ in shape or type")
+        arrays, shape = [parts[part] for part in wanted], (len(wanted), *value.shape)
+        value = Computed(lambda: np.stack(list(map(regions.copy, arrays))), shape, value.dtype)
+    elif others:
+        raise ValueError("only the parts of a fused tensor, such as '(1/3 out) in', may share it")
+    if layout is None:
+        return value
+    if not isinstance(layout, Axes):
+        raise ValueError("a function cannot be undone. Use a layout such as 'out in -> in out'")
+    plan = layout.reversed().plan(value.shape)
+    return _lazily(plan, value, plan.shape, value.dtype)
 
 
 class _Rule(NamedTuple):
@@ -94,7 +111,7 @@ class NameMap:
             raise ValueError(
                 f"In `{self._argument}`, {idle} match no variable. "
                 + ("A rule sees a name as the rules before it left it. " if self._rules else "")
-                + f"The variables are {sorted(variables)!s:.600}."
+                + f"The variables are {sorted(variables, key=len)!s:.600}."
             )
 
     def _follow_rules(self, name: str) -> tuple[Counterpart | None, list[_Rule]]:

@@ -74,7 +74,8 @@ class StepSpec(Spec):
             raise ValueError(f"`loss` must have one element, got shape {loss.shape}. Reduce it.")
         if self.mode == ModeKeys.TRAIN:
             self._require("train_op")
-            if callable(self.train_op) or isinstance(self.train_op, Optimizer):
+            parts = self.train_op if isinstance(self.train_op, list | tuple) else [self.train_op]
+            if any(callable(part) or isinstance(part, Optimizer) for part in parts):
                 raise TypeError(
                     "`train_op` must be the result of an update, such as "
                     f"`optimizer.minimize(loss)`, got {self.train_op!r:.80}."

@@ -10,6 +10,7 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
+from ipu_estimator.checkpoints.directory import latest_checkpoint
 from ipu_estimator.serving.limits import Limits
 from ipu_estimator.serving.versions import Versions
 from ipu_ops import arguments, errors
@@ -88,6 +89,11 @@ def _load_first(versions: Versions) -> None:
     if versions.failures:
         newest = versions.failures[max(versions.failures)]
         raise errors.FailedPreconditionError(f"No version can be served. {newest.message}")
+    if (exports := versions.base / "export").is_dir() or latest_checkpoint(versions.base):
+        raise ValueError(
+            f"{versions.base} is an estimator's `model_dir`. Name a folder of numbered exports: "
+            f"the one given to `export_saved_model`, or an exporter's folder in {exports}."
+        )
     _logger.warning("%s has no numbered export yet. Waiting for the first.", versions.base)
 
 

@@ -54,10 +54,12 @@ class Flax(ModuleLayer):
         packages = {cls.__module__.rpartition(".")[0] for cls in type(module).__mro__}
         self._module, self._is_linen = module, "flax.linen" in packages
         is_module = self._is_linen or "flax.nnx" in packages
-        if not is_module and (isinstance(module, type) or not callable(module)):
+        is_foreign = any(package.startswith(("equinox", "keras")) for package in packages)
+        if not is_module and (is_foreign or isinstance(module, type) or not callable(module)):
             raise TypeError(
                 "Expected an instance of a Linen or NNX module, or a factory such as "
-                f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}."
+                f"`lambda rngs: Model(rngs=rngs)`, got {module!r:.80}. For the other libraries, "
+                "use `layers.Equinox` or `layers.Keras`."
             )
         # Each half of Flax takes a while to import, and a program rarely needs both.
         half = "linen" if self._is_linen else "nnx"

@@ -47,8 +47,8 @@ class Keras(ModuleLayer):
 
     Args:
         model: A model or layer on Keras' JAX back end, or a function of no arguments that makes
-            one. A model supplies the initial values, and only `to_keras` changes them. In a
-            function, the initializers are seeded from the random seed and `name`.
+            one. A model supplies the initial values, and is never changed. In a function,
+            the initializers are seeded from the random seed and `name`.
         name: The prefix of its variables. The default comes from the model's class.
         variables: Initial values in place of the model's, as `{path: array}`.
         trainable: A bool, or a function of a path such as `dense/kernel` that returns one. What is
@@ -86,7 +86,7 @@ class Keras(ModuleLayer):
         return self._apply(args, kwargs)
 
     def to_keras(self, *args: Any, source: VariableSource | None = None, **kwargs: Any) -> Any:
-        """Loads the layer's values into its model, or a new one from its function, and returns it.
+        """Returns a copy of the model, or a new one from its function, with the layer's values.
 
         Args:
             *args: With `**kwargs`, the arguments of an example call. They are needed only if the

@@ -1,6 +1,7 @@
 """A Keras 3 model as a flat list of arrays."""
 
 import contextlib
+import copy
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,10 +75,23 @@ class KerasStructure:
         return Applied(result, after, {"add_loss": scope.losses})
 
     def export(self, arrays: Sequence[Any]) -> keras.Layer:
-        model = self._make()
+        if (model := self._make()) is self._model:  # The user's own, which must stay as it is.
+            model = self._copy()
         for weight, array in zip(KerasStructure(model, self._make).weights, arrays, strict=True):
             weight.assign(array)
         return model
+
+    def _copy(self) -> keras.Layer:
+        classes = {type(layer).__name__: type(layer) for layer in self._layers.values()}
+        try:
+            with keras.saving.custom_object_scope(classes):
+                return copy.deepcopy(self._model)
+        except Exception as error:
+            error.add_note(
+                "`to_keras` copies the model through Keras' saving. If that cannot save it, give "
+                "`layers.Keras` a function that makes or loads the model."
+            )
+            raise
 
     def merged_with(self, earlier: "KerasStructure") -> "KerasStructure":
         return self  # A model that is built has all its weights.

@@ -5,6 +5,7 @@ drops values sown into an immutable collection. So `make_rng` and `sow` are inte
 """
 
 import dataclasses
+import difflib
 import functools
 import zlib
 from collections.abc import Callable, Mapping
@@ -134,7 +135,11 @@ class LinenCall:
                 capture_intermediates=self.capture,
             )
 
-        return usage.run(call, key)
+        result = usage.run(call, key)
+        for name in self.rngs.keys() - usage.streams:  # The layer's own key would hide a typo.
+            if meant := difflib.get_close_matches(name, usage.streams - self.rngs.keys(), 1, 0.8):
+                raise ValueError(f"The module has no random stream {name!r}. Is it {meant[0]!r}?")
+        return result
 
 
 def _stream(key: jax.Array, name: str) -> jax.Array:

@@ -1,5 +1,6 @@
 """The base of the layers that wrap a module of Flax or Equinox, and keep its state in variables."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipu_ops import errors
 from ipu_ops.arrays import as_array, as_float, is_array_data
 from ipu_ops.layers.base import Layer, Trainable
 from ipu_ops.layers.flat_modules import Applied, Arguments, Role, Structure, is_loss
@@ -16,6 +18,7 @@ from ipu_ops.precision import explicit_dtypes
 from ipu_ops.state.extra_losses import ExtraLoss, mark_read, summed
 from ipu_ops.state.initializers import Start, initial_key, starts_from
 from ipu_ops.state.randomness import next_rng_key
+from ipu_ops.state.snapshots import average_names
 from ipu_ops.state.store import current_store
 from ipu_ops.state.variables import Variable
 from ipu_ops.tracing.collectives import cross_replica_mean
@@ -77,7 +80,7 @@ class ModuleLayer(Layer):
         structure = self._structure
         if structure is None or example:
             structure = self._initialize(_on_device(*example or ((), {})))[1]
-        read = source.get_variable_value if source else self._value_of
+        read = functools.partial(_served_value, source) if source else self._value_of
         names = [f"{self.name}/{path}" for path in self._paths(structure)]
         return structure.export([jnp.asarray(read(name)) for name in names])
 
@@ -139,6 +142,15 @@ class ModuleLayer(Layer):
                 "trained it as `source`."
             )
         return jnp.asarray(variable) if current_frame() else variable.numpy()
+
+
+def _served_value(source: VariableSource, name: str) -> Any:
+    """Returns the value that the estimator predicts with, which may be a moving average."""
+    value, (average, count) = source.get_variable_value(name), average_names(name)
+    with contextlib.suppress(errors.NotFoundError, KeyError):
+        if source.get_variable_value(count):
+            return source.get_variable_value(average).astype(value.dtype)
+    return value
 
 
 def _shared(statistic: Any, variable: Variable) -> Any:

@@ -61,10 +61,10 @@ class NnxCall:
         if "training" in kwargs and not self._accepts("training", module, kwargs):
             del kwargs["training"]
         try:
-            if kwargs.get("rngs") is not None:
-                kwargs["rngs"] = _as_rngs(kwargs["rngs"])
+            if (rngs := kwargs.get("rngs")) is not None:
+                kwargs["rngs"] = _as_rngs(rngs)
                 if not self._accepts("rngs", module, kwargs):
-                    _reseed(module, kwargs.pop("rngs"))
+                    _reseed(module, kwargs.pop("rngs"), rngs if isinstance(rngs, Mapping) else {})
             return self._function(module)(module, *self._args, **kwargs)
         except flax.errors.TraceContextError as error:
             if "Rng" in str(error):
@@ -112,14 +112,15 @@ def _as_rngs(value: Any) -> Any:
     return nnx.Rngs(value) if isinstance(value, jax.Array) else value
 
 
-def _reseed(module: nnx.Module, rngs: nnx.Rngs) -> None:
-    """Restarts each of the module's streams from its namesake in `rngs`, or else from another."""
+def _reseed(module: nnx.Module, rngs: nnx.Rngs, keys: Mapping[str, Any]) -> None:
+    """Restarts each of the module's streams from its namesake in `keys`, or else from `rngs`."""
     given = dict(rngs.items())
     streams = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream))
     tags = sorted({stream.key.tag for stream in streams})
     if given:
         fallback = given.get("default", given[min(given)])
-        nnx.reseed(module, policy="match_shape", **{t: given.get(t, fallback)() for t in tags})
+        seeds = {tag: keys[tag] if tag in keys else given.get(tag, fallback)() for tag in tags}
+        nnx.reseed(module, policy="match_shape", **seeds)
 
 
 def _child(node: Any, key: Any) -> Any:

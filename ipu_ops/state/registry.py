@@ -4,6 +4,7 @@ import contextvars
 import hashlib
 from collections import Counter
 from collections.abc import Hashable
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jax.core import ShapedArray
 
 from ipu_ops import errors
 from ipu_ops.execution.run import Stored
-from ipu_ops.state.unnamed import Unnamed, with_shapes
+from ipu_ops.state.unnamed import Unnamed, optimizer_part, with_shapes
 from ipu_ops.tracing.cells import Cell
 from ipu_ops.tracing.host import is_prefetching
 
@@ -26,6 +27,7 @@ class Registry:
         names: The result of `unique_name` for each `identity` argument.
         taken: The names that are in use by layers and optimizers.
         unnamed: For each `owner` given to `naming`, the layers and variables created with no name.
+        updated: The variables that each optimizer with state has updated, all by name.
         seed_cell: The random stream's key, and a flag for whether replicas draw different numbers.
         draws_cell: The number of random keys drawn so far.
     """
@@ -40,6 +42,7 @@ class Registry:
         self.names: dict[Hashable, str] = {}
         self.taken: set[str] = set()
         self.unnamed: dict[Hashable, dict[str, Unnamed]] = {}
+        self.updated: dict[str, set[str]] = {}
         self._suffixes: Counter[str] = Counter()
         word = np.dtype(np.uint32)
         self.seed_cell = Cell(ShapedArray((3,), word), self._seed_data, "the random seed")
@@ -67,9 +70,9 @@ class Registry:
         return name
 
     def unnamed_with_shapes(self) -> list[Unnamed]:
-        """Returns every unnamed layer and variable, with the shapes of its weights."""
+        """Returns the unnamed layers and variables with their shapes, and the optimizers."""
         parts = (part for known in self.unnamed.values() for part in known.values())
-        return with_shapes(parts, self.cells)
+        return [*with_shapes(parts, self.cells), *starmap(optimizer_part, self.updated.items())]
 
     def _seed_data(self) -> np.ndarray:
         return np.array([*self.key_data(""), self.replicas_differ], np.uint32)

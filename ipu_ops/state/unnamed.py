@@ -1,6 +1,7 @@
-"""Matches the unnamed layers of two traces of a model, which may number them differently."""
+"""Matches the unnamed layers and optimizers of two traces, which may number them differently."""
 
 import dataclasses
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ class Unnamed:
         name: Its automatic name, such as `dense_1`.
         kind: That name without its number.
         site: The call site that created it.
-        shapes: The shapes of its variables, as text.
+        shapes: The shapes of its variables, as text. An optimizer has none.
     """
 
     name: str
@@ -44,24 +45,30 @@ def with_shapes(parts: Iterable[Unnamed], cells: Mapping[str, Cell]) -> list[Unn
     return [dataclasses.replace(p, shapes=str(sorted(s))) for p, s in shapes.items() if s]
 
 
+def optimizer_part(name: str, variables: Iterable[str]) -> Unnamed:
+    """Describes an optimizer for `match`. The variables that it updates stand for its call site."""
+    digest = hashlib.blake2b(repr(sorted(variables)).encode(), digest_size=6).hexdigest()
+    return Unnamed(name, re.sub(r"_\d+$", "", name), (digest,))
+
+
 def saved_names(
     saved: Sequence[Unnamed], parts: Sequence[Unnamed], cells: Mapping[str, Cell]
 ) -> dict[str, str]:
     """Maps variables' current names to their names in a checkpoint, where the two differ.
 
-    `saved` are the checkpoint's unnamed layers, and `parts` are those of the current model.
+    `saved` are the checkpoint's unnamed layers and optimizers, and `parts` are the model's.
     """
     pairs, weights = match(saved, parts), _weight_names(cells)
     sources = {
-        weight: pairs[part.name] + weight.removeprefix(part.name)
+        name: pairs[part.name] + name.removeprefix(part.name)
         for part in parts
         if pairs.get(part.name, part.name) != part.name
-        for weight in filter(part.owns, weights)
+        for name in (filter(part.owns, weights) if part.shapes else [part.name])
     }
     if not sources:
         return {}
-    # Optimizer state has its weight's name inside its own. The longest matching name is the weight.
-    names = "|".join(map(re.escape, sorted(weights, key=len, reverse=True)))
+    # Optimizer state has the names of its weight and its optimizer inside its own.
+    names = "|".join(map(re.escape, sorted({*weights, *sources}, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![^/])({names})(?![^/])")
     renamed = {name: pattern.sub(lambda m: sources.get(m[0], m[0]), name) for name in cells}
     return {name: source for name, source in renamed.items() if name != source}
@@ -88,9 +95,10 @@ def match(earlier: Sequence[Unnamed], later: Sequence[Unnamed]) -> dict[str, str
     for old, new in _pair_alike(pairs, old_places, dict(_places(later, pairs))):
         if len(old) > len(new):
             raise ValueError(
-                f"The unnamed layer or variable {new[0]!r} could be any of {old} in the model that "
-                "made the weights, since some of those are not made here. Give each a `name`. To "
-                f"keep its weights, use the name that it had there, such as `name={old[0]!r}`."
+                f"The unnamed layer, variable or optimizer {new[0]!r} could be any of {old} in the "
+                "model that made the weights, since some of those are not made here. Give each a "
+                "`name`. To keep its values, use the name that it had there, such as "
+                f"`name={old[0]!r}`."
             )
     return pairs
 

@@ -17,6 +17,7 @@ from ipu_ops.program.settings import FixedSettings
 from ipu_ops.program.sparse import used_rows, where_used
 from ipu_ops.state.initializers import Start
 from ipu_ops.state.names import Name, current_namespace
+from ipu_ops.state.registry import current_registry
 from ipu_ops.state.variables import Variable, cell_of, declare, trainable_variables
 from ipu_ops.tracing.cells import Category
 from ipu_ops.tracing.collectives import cross_replica_sum
@@ -75,10 +76,17 @@ class Optimizer(FixedSettings):
         """
         require_frame("`compute_gradients`, like `minimize`,")
         variables = trainable_variables() if var_list is None else _variables(var_list)
+        if not variables and var_list is not None:
+            names = [variable.name for variable in trainable_variables()]
+            raise ValueError(
+                "`var_list` is empty, so there are no variables to optimize. A layer has none "
+                f"before its first call. The trainable variables so far are {names!s:.400}."
+            )
         if not variables:
             raise ValueError(
                 "There are no variables to optimize. Make the model's variables before calling "
-                "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`."
+                "the optimizer, and for an estimator inside `model_fn`, or pass a `var_list`. Wrap "
+                "a model of another library in a layer, and check any `trainable` rule."
             )
         _check_losses_were_read()
         if (scale := self._loss_scale()) is not None:
@@ -116,6 +124,7 @@ class Optimizer(FixedSettings):
                 for var in updated(pairs):
                     if var.constraint:
                         var.assign(var.constraint(as_float(var)))
+            self._claim(pairs)
         if global_step is not None:
             global_step.assign_add(1)
         return Op()
@@ -150,6 +159,12 @@ class Optimizer(FixedSettings):
     def _loss_scale(self) -> float | Variable | None:
         """Returns the factor by which to scale the loss before differentiating, or `None`."""
         return None
+
+    def _claim(self, pairs: GradsAndVars) -> None:
+        """Records what it updates, by which a resumed run finds its state under any number."""
+        if self._state:
+            names = current_registry().updated.setdefault(str(self._state_name), set())
+            names.update(var.name for var in updated(pairs))
 
     def _reads_loss(self, pairs: GradsAndVars) -> bool:
         """Returns whether an update with these gradients needs the value of their loss."""

@@ -61,6 +61,7 @@ class Wrapper(Optimizer):
         pairs = checked(grads_and_vars)
         with instructing(objective=objective_of(pairs)):
             self._process_gradients(pairs, forward)
+        self._claim(pairs)
         return Op()
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:

@@ -35,7 +35,7 @@ def flatten(argument: str, nest: Any) -> dict[str, Any]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"`{argument}` must hold arrays of numbers, but NumPy cannot read its {name!r}, a "
-                f"{type(leaf).__name__}, as one. Convert it, or leave it out."
+                f"{type(leaf).__name__}, as one ({error!s:.120}). Convert it, or leave it out."
             ) from error
     if not arrays:
         raise ValueError(f"`{argument}` holds no arrays.")

@@ -258,7 +258,9 @@ def test_the_best_checkpoint_comes_out(tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ([("[ab]", "c")], "maps both 'a' and 'b' to 'c'"),
+        ([("[ab]", "c")], r"Cannot make 'c' from \{'a'.*'b'.*only the parts"),
+        ({"a": ("c", "(1/2 x) -> x")}, "each of its 2 parts"),
+        ([("[ab]", "c", "(1/2 x) -> x")], "each of its 2 parts"),
         ({"a": ("c", np.transpose)}, "cannot be undone"),
         ({"a": ("c", "x y -> (y x)")}, "leaves the sizes"),
         ({"c": "a"}, "match no variable"),
@@ -287,3 +289,17 @@ def test_any_layout_agrees_with_einsum_and_can_be_undone(seed):
     axes = Axes.parse(f"({' '.join(old[:cut])}) 1 {' '.join(old[cut:])} -> {' '.join(new)}")
     np.testing.assert_equal(axes.plan(source.shape, expected.shape)(source), expected)
     np.testing.assert_equal(axes.reversed().plan(expected.shape)(expected), source)
+
+
+def test_a_fused_tensor_is_split_on_the_way_in_and_joined_on_the_way_out(tmp_path):
+    fused = {"qkv": RNG.normal(size=(18, 4)).astype("f4")}
+    names = {x: ("qkv", f"({n}/3 heads size) in -> in heads size") for n, x in enumerate("qkv", 1)}
+
+    def model_fn(features, mode):
+        parts = [ipu_ops.get_variable(name, shape=[4, 2, 3]) for name in "vqk"]
+        return EstimatorSpec(mode, loss=sum(part.sum() for part in parts), train_op=features)
+
+    settings = WarmStartSettings(fused, var_name_to_prev_var_name=names)
+    model = IPUEstimator(model_fn, tmp_path, RunConfig(), warm_start_from=settings).train(data)
+    np.testing.assert_equal(weights.load(model)["k"], fused["qkv"][6:12].T.reshape(4, 2, 3))
+    np.testing.assert_equal(weights.load(model, names=names), fused)

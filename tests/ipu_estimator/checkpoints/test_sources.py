@@ -276,7 +276,7 @@ def test_a_checkpoint_records_what_is_a_weight_whatever_its_name(tmp_path):
     optimizer = ipu_ops.optimizers.AdamOptimizer(0.5, name="mine")
     ipu_ops.compile(lambda: optimizer.minimize(w * w))
     prefix = Saver().save(None, tmp_path / "model.pt")
-    assert weights.load(prefix).keys() == {"Adam/w", "table"}
+    assert weights.load(prefix).keys() == {"Adam/w", "table", "counter"}
     assert "Adam/w/mine/m" in weights.load(prefix, everything=True)
 
 

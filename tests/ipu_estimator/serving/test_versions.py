@@ -118,3 +118,9 @@ def test_exports_at_a_url_are_served(scorers):
     with serve(base, port=0) as url:
         assert url.endswith("/scorer")
         assert call(f"{url}/versions/3:predict", REQUEST)[1]["outputs"]["score"] == [60]
+
+
+def test_a_model_dir_is_refused_rather_than_waited_on(tmp_path):
+    (tmp_path / "export" / "best").mkdir(parents=True)
+    with pytest.raises(ValueError, match="model_dir"), serve(tmp_path, port=0):
+        pass

@@ -199,3 +199,23 @@ def test_misuse_is_explained():
         Equinox(Calls())(X, training=True, inference=True)
     with pytest.raises(ValueError, match="one example at a time"):
         Equinox(model.hidden)(X[0, 0])
+
+
+def test_the_weights_that_come_out_predict_as_the_estimator_does(tmp_path):
+    """They are the averages, and include the integer with which batch norm corrects its bias."""
+
+    def model_fn(features, mode):
+        y = Equinox(Net(KEY), "net")(features, training=mode == ModeKeys.TRAIN)
+        loss = (y * features).mean()
+        optimizer = ipu_ops.optimizers.MovingAverageOptimizer(SGD(1.0), 0.9)
+        return EstimatorSpec(mode, y, loss, optimizer.minimize(loss))
+
+    trained = estimator(model_fn, tmp_path / "a").train(lambda: list(X))
+    expected = np.stack(list(trained.predict(lambda: [X[0]])))
+    ipu_estimator.weights.save(trained, path := tmp_path / "net.safetensors")
+    config = ipu_estimator.RunConfig()
+    started = ipu_estimator.IPUEstimator(model_fn, tmp_path / "b", config, warm_start_from=path)
+    assert_allclose(list(started.predict(lambda: [X[0]])), expected, atol=1e-6)
+    module, state = Equinox(Net(KEY), "net").to_equinox(source=trained)
+    run = jax.vmap(eqx.nn.inference_mode(module), (0, None), (0, None), axis_name="batch")
+    assert_allclose(run(X[0], state)[0], expected, atol=1e-6)

@@ -133,3 +133,17 @@ def test_rngs_restart_the_streams_of_an_nnx_module_that_does_not_take_them():
     assert_array_equal(first, again)
     assert (first != other).any()
     assert_array_equal(layer(jnp.asarray(ONES), method="drop", training=False), 1)
+
+
+def test_a_dict_of_keys_reseeds_as_nnx_does():
+    def make():
+        return nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=0)))
+
+    nnx.reseed(plain := make(), dropout=(key := jax.random.key(7)))
+    call = {"method": lambda module, x: module(x), "rngs": {"dropout": key}}
+    assert_array_equal(Flax(make())(np.ones(32), **call), plain(jnp.ones(32)))
+
+
+def test_a_misspelt_stream_is_refused():
+    with pytest.raises(ValueError, match=r"no random stream 'droput'\. Is it 'dropout'"):
+        Flax(nn.Dropout(0.5, deterministic=False))(np.ones(4), rngs={"droput": jax.random.key(0)})

@@ -104,7 +104,7 @@ def test_a_function_is_seeded_by_the_store_and_the_name():
     assert random.getstate() == state
 
 
-def test_pretrained_weights_change_only_with_to_keras():
+def test_pretrained_weights_never_change():
     model = network()
     before, expected = model.get_weights(), np.asarray(model(X[0]))
     layer = Keras(model)
@@ -113,8 +113,8 @@ def test_pretrained_weights_change_only_with_to_keras():
     (other := Keras(model, variables=given))(X[0])
     assert_close([v.numpy() for v in other.variables], [np.asarray(x + 1)[()] for x in before])
     assert_close(model.get_weights(), before)
-    assert other.to_keras() is model
-    assert_close(model.get_weights(), [x + 1 for x in before])
+    assert_close(other.to_keras().get_weights(), [x + 1 for x in before])
+    assert_close(model.get_weights(), before)
 
 
 @pytest.mark.parametrize("frozen_in_keras", [True, False])
