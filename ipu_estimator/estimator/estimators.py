@@ -19,6 +19,8 @@ from ipu_estimator.estimator.base import (
     choose_directory,
 )
 from ipu_estimator.estimator.engine.call import EstimatorCall
+from ipu_estimator.estimator.engine.eager import EagerModel
+from ipu_estimator.estimator.engine.inputs import Input
 from ipu_estimator.estimator.engine.model import TracedModel, state_for
 from ipu_estimator.estimator.export import export_model
 from ipu_estimator.estimator.model_fn import JaxModel, JaxPipeline, copy_containers
@@ -137,7 +139,7 @@ class IPUEstimator(BaseEstimator):
         with contextlib.ExitStack() as stack:
             with self._input_store:
                 data = stack.enter_context(self._input(request, make_source))
-            model = self._trace(self._model, data, request.hooks)
+            model = self._first_trace(request, data)
             state = self._initial_state(model, request.checkpoint)
             self._restore(model, state, reuse=self._idle_store)
             self._idle_store, step = None, _step_of(state)
@@ -156,6 +158,14 @@ class IPUEstimator(BaseEstimator):
             state.restore(model.store)
         else:  # The next call finds its weights on the device.
             self._idle_store = model.store
+
+    def _first_trace(self, request: Request, data: Input) -> TracedModel:
+        if not self.config.run_eagerly:
+            return self._trace(self._model, data, request.hooks)
+        saved = to_weights(request.checkpoint) if request.checkpoint else Snapshot()
+        with self._system().applied():
+            state = saved if request.mode == ModeKeys.TRAIN else saved.averaged()
+            return EagerModel.start(self._model, data, request.hooks, state)
 
     def _initial_state(self, model: TracedModel, checkpoint: Checkpoint | None) -> Snapshot:
         is_training = model.mode == ModeKeys.TRAIN

@@ -18,6 +18,7 @@ from ipu_ops.state.registry import check_new_variable, current_registry
 from ipu_ops.state.saved_values import fitted
 from ipu_ops.tracing.cells import Category, Cell
 from ipu_ops.tracing.checks import checked
+from ipu_ops.tracing.concrete import is_showing, text_of, values_of
 from ipu_ops.tracing.frames import current_frame
 from ipu_ops.tracing.values import Op
 
@@ -123,7 +124,9 @@ class Variable:
         return self.assign(self - delta)
 
     def numpy(self) -> Any:
-        """Returns a NumPy copy of replica 0's value. It works only on the host."""
+        """Returns a NumPy copy of replica 0's value. In device code, it needs `run_eagerly`."""
+        if current_frame() and is_showing():
+            return np.array(*values_of([self._cell.read()]))[()]
         if current_frame():
             raise RuntimeError(
                 f"Variable {self.name!r} has no NumPy value in device code. Use it in `jnp` "
@@ -178,7 +181,8 @@ class Variable:
         return format(self.numpy(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        return f"<Variable {self.name!r} {self.dtype}{list(self.shape)}>"
+        value = f": {text_of(self._cell.read())}" if current_frame() and is_showing() else ""
+        return f"<Variable {self.name!r} {self.dtype}{list(self.shape)}{value}>"
 
 
 def _apply(op: Any, *operands: Any) -> Any:
