@@ -197,7 +197,7 @@ class BestExporter(LatestExporter):
 def _as_record(results: Results | None) -> str:
     """Returns the scalar results as JSON. Equal results give equal text, whatever their types."""
     scalars = {
-        str(name): int(value) if name == GLOBAL_STEP else float(value)
+        str(name): round(float(value)) if name == GLOBAL_STEP else float(value)
         for name, value in (results or {}).items()
         if isinstance(value, numbers.Real | np.bool_)
     }
