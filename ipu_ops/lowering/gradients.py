@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from ipu_ops.lowering.bodies import Atom, Body, refs, variables
-from ipu_ops.lowering.interpreter import Env, Interpreter, lookup
+from ipu_ops.lowering.bodies import Atom, Body, contains, refs, variables
+from ipu_ops.lowering.interpreter import Env, Interpreter, abstract, lookup
 from ipu_ops.lowering.native import Native
 from ipu_ops.lowering.primitives import assign_p, detach_p, gradients_p, loop_p
 
@@ -126,6 +126,14 @@ class GradientResolver(Interpreter):
         detached = {var: detach_p.bind(env[var]) for var in tracked}
         self.execute([eqn], ChainMap(results, detached, env))
         env.update(results)
+
+
+def with_gradients(body: Body) -> Body:
+    """Returns a slice of an unfinished trace with a backward pass in place of each marker."""
+    if not contains(body.eqns, [gradients_p]):
+        return body
+    resolver = GradientResolver(body, on_assign=lambda _cell, _value: None)
+    return Body.trace(lambda *args: resolver.resolve(args), map(abstract, body.invars)).prune()
 
 
 def _check_no_ref_is_written(eqns: Sequence[JaxprEqn], path: GradientPath) -> None:

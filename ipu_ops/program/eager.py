@@ -16,7 +16,7 @@ from ipu_ops.execution.lockstep import LockstepBody, LockstepReplica, run_in_loc
 from ipu_ops.execution.run import Run
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import Atom, Body, contains, free_variables, walk
-from ipu_ops.lowering.gradients import GradientResolver
+from ipu_ops.lowering.gradients import with_gradients
 from ipu_ops.lowering.interpreter import abstract
 from ipu_ops.lowering.introspection import captures_so_far, trace_of
 from ipu_ops.lowering.silencing import silenced
@@ -137,7 +137,7 @@ class _Evaluator:
             results[replica.index] = yield from routine(replica, args[replica.index])
 
         with on_host(), jax.disable_jit(False):
-            body = _runnable(Body(inputs, eqns, body.outvars))
+            body = silenced(keep_rows(with_gradients(Body(inputs, eqns, body.outvars)), None))
             routine = LockstepBody(body, Layout.fit(1, jax_devices()))
             nowhere = Run(collections.defaultdict(_Discard))
             running = {r: run(routine, LockstepReplica(r, nowhere, make_divide_by())) for r in args}
@@ -180,14 +180,6 @@ class _Discard:
 def _names_an_axis(eqn: JaxprEqn) -> bool:
     axes = eqn.params.get("axes") or ()
     return "axis_name" in eqn.params or any(isinstance(axis, str) for axis in axes)
-
-
-def _runnable(body: Body) -> Body:
-    """Returns a slice of an unfinished trace as a body that can be compiled, and prints nothing."""
-    if contains(body.eqns, [markers.gradients_p]):
-        resolver = GradientResolver(body, lambda _cell, _value: None)
-        body = Body.trace(lambda *args: resolver.resolve(args), map(abstract, body.invars)).prune()
-    return silenced(keep_rows(body, None))
 
 
 def _replying(means: np.ndarray | None) -> Any:

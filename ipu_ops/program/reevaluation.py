@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ipu_ops.lowering.bodies import Body, free_variables, variables
-from ipu_ops.lowering.gradients import GradientResolver
-from ipu_ops.lowering.interpreter import abstract
+from ipu_ops.lowering.bodies import Body, contains, free_variables, variables
+from ipu_ops.lowering.gradients import with_gradients
 from ipu_ops.lowering.introspection import tracers_so_far
 from ipu_ops.lowering.native import Native
 from ipu_ops.lowering.primitives import check_p
+from ipu_ops.lowering.silencing import silenced
 from ipu_ops.state.variables import Variable, cell_of
 from ipu_ops.tracing.frames import require_frame
 from ipu_ops.tracing.probing import probe
@@ -37,17 +37,19 @@ def reevaluate(value: Any, weights: Mapping[Variable, Any]) -> Any:
     if not between and result not in inputs:
         return value
     others = [var for var in free_variables(between) if var not in changed]
-    body = Body([*inputs, *others], between, [result])
-
-    # The loss may hold gradients itself, as a gradient penalty does.
-    resolver = GradientResolver(body, on_assign=lambda *_: None)
-    resolved = Body.trace(lambda *args: resolver.resolve(args), map(abstract, body.invars))
+    # The value may hold gradients itself, as a gradient penalty does.
+    body = silenced(with_gradients(Body([*inputs, *others], between, [result])))
     tracers = tracers_so_far(frame.trace)
     news = [jnp.asarray(weights[var], var.dtype) for _, var in olds]
-    return _Quiet().run(resolved, [*news, *(tracers[var] for var in others)])[0]
+    return _Unchecked().run(body, [*news, *(tracers[var] for var in others)])[0]
 
 
-class _Quiet(Native):
+class _Unchecked(Native):
+    """Drops the run-time checks, which the step's own weights and batch have passed."""
+
     def __init__(self) -> None:
-        super().__init__(silent=True)
+        super().__init__()
         self.rules[check_p] = lambda eqn, *operands: eqn.params["check"].split(operands)[2]
+
+    def default(self, eqn: JaxprEqn, *args: Any) -> Any:
+        return super().default(self.retrace(eqn) if contains([eqn], [check_p]) else eqn, *args)

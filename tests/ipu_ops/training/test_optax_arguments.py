@@ -64,7 +64,8 @@ def variables():
 
 
 def our_loss(a, b, x, y):
-    return ipu_ops.losses.sparse_softmax_cross_entropy(y, jnp.tanh(x @ a) @ b)
+    loss = ipu_ops.losses.sparse_softmax_cross_entropy
+    return jax.jit(lambda logits: loss(y, logits))(jnp.tanh(x @ a) @ b)  # It checks the labels.
 
 
 def batches(parts):
