@@ -24,6 +24,7 @@ from ipu_ops.lowering.sparse.rewrite import keep_rows
 from ipu_ops.lowering.widths import is_wide
 from ipu_ops.precision import x64_if
 from ipu_ops.program.replay import value_on
+from ipu_ops.state.registry import current_registry
 from ipu_ops.tracing.concrete import NoValueError, showing
 from ipu_ops.tracing.frames import Frame, current_frame, require_frame
 from ipu_ops.tracing.host import on_host
@@ -66,7 +67,10 @@ class EagerStep:
     @contextlib.contextmanager
     def showing(self, element: Any) -> Iterator[None]:
         """Gives values to the tracers of the current step, whose traced batch is `element`."""
-        evaluator = _Evaluator(self, require_frame("A step"), jax.tree.leaves(element))
+        frame = require_frame("A step")
+        for cell in current_registry().cells.values():
+            frame.entry_value(cell)  # Or a print on one replica would reorder its trace's inputs.
+        evaluator = _Evaluator(self, frame, jax.tree.leaves(element))
         with showing(evaluator.value_of, mutes_dry_runs=self.mutes_dry_runs):
             yield
 

@@ -19,6 +19,7 @@ from ipu_estimator import (
     IPURunConfig,
     NanLossDuringTrainingError,
     RunConfig,
+    get_global_step,
     hooks,
     metrics,
 )
@@ -248,3 +249,15 @@ def test_a_compiled_run_still_refuses_pythons_if(tmp_path):
     unsaved(model_fn, tmp_path, run_eagerly=True).train(numbers(1))
     with pytest.raises(jax.errors.TracerBoolConversionError, match="run_eagerly"):
         unsaved(model_fn, tmp_path).train(numbers(1))
+
+
+def test_one_replica_may_look_at_a_variable_before_the_step_uses_it(tmp_path, capsys):
+    def model_fn(features, mode):
+        if features[0] == 3:
+            print("step", int(get_global_step()))
+        loss = (ipu_ops.layers.Dense(1)(features[:, None]) ** 2).mean()
+        optimizer = optimizers.CrossReplicaOptimizer(optimizers.SGD(0.01))
+        return EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss))
+
+    unsaved(model_fn, tmp_path, replicas=2, run_eagerly=True).train(numbers(4))
+    assert printed(capsys, "step") == [1]
