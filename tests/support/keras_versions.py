@@ -13,7 +13,7 @@ import pytest
 from ipu_estimator import aliases
 
 USES_KERAS_3 = re.compile(
-    r"ipu_estimator/keras/|layers/(test_)?keras_model|test_(interface|libraries|keras_fit)\.py"
+    r"ipu_estimator/keras/|layers/(test_)?keras_model|test_(interface|libraries|keras_fit|regularizers)\.py"
     r"|reference/keras\.md"
 )
 _modules = {}  # Those of Keras 3, while the name is not its.

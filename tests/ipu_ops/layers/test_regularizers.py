@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -31,7 +32,6 @@ CASES = {
 
 @pytest.mark.parametrize("kind", CASES)
 def test_losses_and_a_constrained_step_are_those_of_keras(kind):
-    keras = pytest.importorskip("keras")
     args, x, weights = CASES[kind]
     options = {"activity_regularizer": "l2"}
     for weight, penalty, limit in zip(
@@ -67,7 +67,6 @@ def test_losses_and_a_constrained_step_are_those_of_keras(kind):
 
 
 def test_the_makers_take_keras_arguments():
-    keras = pytest.importorskip("keras")
     pairs = [
         (regularizers.l1_l2(0.3, 0.7), keras.regularizers.L1L2(0.3, 0.7)),
         (constraints.max_norm(1, (0, 1, 2)), keras.constraints.MaxNorm(1, (0, 1, 2))),
