@@ -31,14 +31,17 @@ class NnxCall:
         self._args, self._kwargs = arguments[0], dict(arguments[1])
         self._method = self._kwargs.pop("method", None) or "__call__"
         self._parameters = inspect.signature(self._function(module)).parameters
+        self._is_sequential = isinstance(module, nnx.Sequential) and self._method == "__call__"
         self.mutable = self._take("mutable")
         self.variables = dict(nnx.to_flat_state(self._take("variables") or nnx.State({})))
 
     def needs_rngs(self, *, has_streams: bool) -> bool:
         """Returns whether the method lacks its `rngs`, and has no other source of keys."""
         rngs = self._parameters.get("rngs")
-        if rngs is None or self._kwargs.get("rngs") is not None:
+        if self._kwargs.get("rngs") is not None:
             return False
+        if rngs is None:  # In newer Flax, a `Sequential` takes it among its other keywords.
+            return self._is_sequential and not has_streams
         position = list(self._parameters).index("rngs")
         is_given = rngs.kind != rngs.KEYWORD_ONLY and position <= len(self._args)
         return not is_given and (rngs.default is rngs.empty or not has_streams)
@@ -90,7 +93,8 @@ class NnxCall:
             return keyword in self._parameters
 
         def attempt() -> tuple[list[Any], None]:
-            others = {"training", "rngs"} - {keyword, *self._parameters}
+            known = [*self._parameters, *(["rngs"] if self._is_sequential else [])]
+            others = {"training", "rngs"} - {keyword, *known}
             keywords = {name: x for name, x in kwargs.items() if name not in others}
             if keywords.get("rngs") is not None:
                 keywords["rngs"] = _as_rngs(keywords["rngs"])

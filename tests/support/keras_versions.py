@@ -48,6 +48,11 @@ def _context(node):
     return _keras_3() if USES_KERAS_3.search(node.nodeid) else contextlib.nullcontext()
 
 
+def pytest_itemcollected(item):
+    if USES_KERAS_3.search(item.nodeid):  # On JAX 0.12, plain Keras warns so about 64-bit data.
+        item.add_marker(pytest.mark.filterwarnings("ignore:Explicitly requested dtype"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     with _context(collector):
