@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
@@ -16,7 +15,7 @@ from ipu_ops.execution.lockstep import LockstepReplica, collective_results
 from ipu_ops.execution.origins import Computed, Value
 from ipu_ops.lowering import primitives as markers
 from ipu_ops.lowering.bodies import CALLS, Atom, Body, callee, inner_bodies, variables
-from ipu_ops.lowering.jax_control import scan_operands
+from ipu_ops.lowering.jax_control import scan_operands, where_running, while_operands
 from ipu_ops.lowering.locations import Location
 
 Stepping: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Value]]
@@ -24,7 +23,6 @@ Stepping: TypeAlias = Generator[tuple[JaxprEqn, Any], Any, list[Value]]
 
 _PREPARATIONS = (primitives.broadcast_in_dim_p, primitives.convert_element_type_p)
 _KEEP_MASKS = (*_PREPARATIONS, primitives.reshape_p, primitives.transpose_p)
-_IDENTITIES = (markers.assign_p, markers.detach_p, markers.borrowed_key_p)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +97,7 @@ class Stepper:
 
     def _operation(self, eqn: JaxprEqn, args: list[Value], at: Location) -> list[Value]:
         primitive = eqn.primitive
-        if primitive in _IDENTITIES:
+        if primitive in markers.IDENTITIES:
             return args
         if primitive is markers.check_p:
             return eqn.params["check"].split(args)[2]
@@ -153,16 +151,14 @@ class Stepper:
 
     def _while(self, eqn: JaxprEqn, args: list[Value], at: Location) -> Stepping:
         condition, body = (Body.of(eqn.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
-        first = eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
-        tested, constants, carry = args[:first], args[first:second], args[second:]
+        tested, constants, carry = while_operands(eqn, args)
         while True:
             (flag,) = yield from self.run(condition, [*tested, *carry], at)
             if not np.any(flag.array):
                 return carry
             results = yield from self.run(body, [*constants, *carry], at)
             pairs = zip(results, carry, strict=True)  # Under `vmap`, each element has a flag.
-            carry = [self._apply(_where_running, [flag, *pair], at) for pair in pairs]
+            carry = [self._apply(where_running, [flag, *pair], at) for pair in pairs]
 
     def _collective(self, eqn: JaxprEqn, operand: Value, at: Location) -> Stepping:
         index, self._collectives = self._replica.index, self._collectives + 1
@@ -214,11 +210,6 @@ def _stack(var: Atom, *rows: Any) -> Any:
     if not rows or is_key(rows[0]):
         return jnp.stack(rows) if rows else jnp.zeros(var.aval.shape, var.aval.dtype)
     return np.stack(rows)
-
-
-def _where_running(flag: Any, new: Any, old: Any) -> Any:
-    flags = jax.lax.broadcast_in_dim(flag, new.shape, range(flag.ndim))
-    return jax.lax.select(flags, new, old)
 
 
 def _unshared(value: Value) -> Value:

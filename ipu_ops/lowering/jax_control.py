@@ -54,7 +54,7 @@ def _while(evaluate: Evaluate, eqn: JaxprEqn, args: Sequence[Any], record: Any) 
         flag, carry, record = before
         results, record = evaluate(body, [*constants, *carry], record)
         if flag.ndim:  # After `vmap`, each element has a flag, and keeps its values once done.
-            results = list(map(functools.partial(_where_running, flag), results, carry))
+            results = list(map(functools.partial(where_running, flag), results, carry))
         return test(results, record)
 
     def is_running(now: Any) -> Any:
@@ -75,7 +75,8 @@ def _cut(args: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[
     return list(args[:first]), list(args[first : first + second]), list(args[first + second :])
 
 
-def _where_running(flag: Any, new: Any, old: Any) -> Any:
+def where_running(flag: Any, new: Any, old: Any) -> Any:
+    """Returns `new` for the elements of a mapped `while` that still run, and else `old`."""
     return lax.select(lax.broadcast_in_dim(flag, new.shape, range(flag.ndim)), new, old)
 
 

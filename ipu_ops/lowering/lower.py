@@ -39,7 +39,7 @@ class PureLowering(Interpreter):
         self.replicas = failure.replicas
         self.rules = {
             **dict.fromkeys(CALLS, self.inline),
-            **dict.fromkeys((markers.assign_p, markers.detach_p, markers.borrowed_key_p), forward),
+            **dict.fromkeys(markers.IDENTITIES, forward),
             markers.divisor_p: lambda _, _own, shared: shared,
             primitives.remat_p: self._recompute,
             markers.replica_index_p: with_params(self.replicas.index),

@@ -149,6 +149,8 @@ divisor_p = _pure("divisor", lambda own, shared: shared)
 # each element its own, and a loop is refused.
 borrowed_key_p = _pure("borrowed_key", lambda counter: counter)
 
+IDENTITIES = (assign_p, detach_p, borrowed_key_p)  # When they run, they return their operand.
+
 
 CHECKPOINT = "ipu_recomputation_checkpoint"
 

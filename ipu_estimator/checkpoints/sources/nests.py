@@ -9,6 +9,7 @@ import numpy as np
 from ipu_estimator.checkpoints.computed import View
 from ipu_estimator.checkpoints.contents import check_numeric, native
 from ipu_ops import Variable
+from ipu_ops.arrays import is_key
 from ipu_ops.extend import hosts
 
 # Flax wraps an array in an `nnx.Variable` or an `nn.Partitioned`, which adds nothing to its name.
@@ -80,5 +81,4 @@ def _as_array(leaf: Any) -> Any:
         return leaf.numpy()
     if not isinstance(leaf, jax.Array):
         return np.asarray(leaf)
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(leaf) if is_key else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
